@@ -1,0 +1,41 @@
+"""The command's entry point, and its exit statuses."""
+
+import sys
+from typing import Any
+
+import click
+
+from .console import console_log
+from .evaluate import evaluate
+from .predict import predict
+from .score import score
+from .train import train
+
+
+class _Mistake(click.ClickException):
+    exit_code = 2
+
+
+class _Group(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            with console_log():
+                return super().invoke(ctx)
+        except Exception as error:
+            errors = sys.modules.get("utils.errors")  # of whichever trial folder was chosen
+            if errors and isinstance(error, errors.UserError):
+                raise _Mistake(str(error)) from None
+            if errors and isinstance(error, errors.RunError):
+                raise click.ClickException(str(error)) from None
+            raise
+
+
+@click.group(
+    "unite",
+    cls=_Group,
+    commands=[train, evaluate, score, predict],
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+@click.version_option(package_name="unite")
+def main() -> None:
+    """Train one model to segment images and predict their surface normals."""

@@ -1,0 +1,30 @@
+"""Arguments and options that several commands share."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import click
+
+
+class UserPath(click.Path):
+    """A path in which `~` works even where the shell left it alone, as in --out=~/run."""
+
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(path_type=Path, **kwargs)
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        return super().convert(os.path.expanduser(value), param, ctx)
+
+
+experiment = click.argument("experiment", type=UserPath(exists=True, dir_okay=False))
+run = click.argument("run", type=UserPath())
+best = click.option("--best", is_flag=True, help="Use the run's best checkpoint, not its latest.")
+as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+assignments = click.option(
+    "--set",
+    "assignments",
+    multiple=True,
+    metavar="KEY=VALUE",
+    help="Change a setting, such as DATASET_DIR=../nyuv2 or 'MTL.TASKS=[seg]'. May be repeated.",
+)

@@ -1,0 +1,48 @@
+"""unite predict"""
+
+from pathlib import Path
+
+import click
+
+from . import options
+from .console import log
+from .trial_folder import use_installed_code
+
+
+@click.command()
+@options.run
+@click.argument(
+    "inputs", nargs=-1, required=True, type=options.UserPath(), metavar="IMAGE_OR_FOLDER..."
+)
+@click.option(
+    "--out",
+    required=True,
+    type=options.UserPath(file_okay=False),
+    metavar="PREDICTIONS",
+    help="The folder for the predictions.",
+)
+@options.best
+@click.option("--overwrite", is_flag=True, help="Replace files of the same names in PREDICTIONS.")
+@options.assignments
+def predict(
+    run: Path,
+    inputs: tuple[Path, ...],
+    out: Path,
+    best: bool,
+    overwrite: bool,
+    assignments: tuple[str, ...],
+) -> None:
+    """Predict every task for images. RUN is a run folder or one checkpoint."""
+    use_installed_code()
+    from experiments.settings import command_line_layer
+    from experiments.trained import load_trained
+    from utils.devices import default_device
+    from utils.predicting import predict_files
+    from utils.predictions import find_images
+
+    images, device = find_images(inputs, out), default_device()
+    trained = load_trained(run, device, best, [command_line_layer(assignments)])
+    if trained.cfg.NORMAL_PROTOCOL != "geometric":
+        log.warning("This model's normals follow the nddr protocol: they are not true directions.")
+    predict_files(trained.predictor, trained.tasks, images, out, device, overwrite)
+    click.echo(f"Predicted {len(images)} {'image' if len(images) == 1 else 'images'} into {out}")

@@ -1,0 +1,41 @@
+"""unite score"""
+
+from pathlib import Path
+
+import click
+
+from . import options
+from .console import log, print_results
+from .trial_folder import use_trial_folder
+
+
+@click.command()
+@options.experiment
+@click.argument("predictions", type=options.UserPath())
+@options.assignments
+@options.as_json
+def score(experiment: Path, predictions: Path, assignments: tuple[str, ...], as_json: bool) -> None:
+    """Score saved predictions, from any model, on EXPERIMENT's validation set.
+
+    PREDICTIONS holds seg/STEM.png and normal/STEM.npy, as `unite predict` writes them.
+    """
+    folder = use_trial_folder(experiment)
+    from data.augment import Augmentation
+    from experiments import build
+    from experiments.experiment import Overrides, load_experiment
+    from experiments.settings import command_line_layer
+    from utils.errors import UserError
+    from utils.results import with_protocol
+    from utils.scoring import score_files
+
+    overrides = Overrides(command_line_layer(assignments).parsed())
+    cfg = load_experiment(experiment, folder, overrides).cfg
+    samples = build.validation_samples(cfg)
+    if samples.augmentation != Augmentation():
+        raise UserError(
+            "Saved predictions are of whole, unchanged images. "
+            "Set TEST.OUTPUT_SIZE to [-1, -1], and the TEST.RANDOM_* switches to false."
+        )
+    scores = score_files(predictions, samples, build.evaluator(cfg))
+    log.info("Scored %d images.", scores.n_images)
+    print_results(with_protocol(scores.metrics, cfg.NORMAL_PROTOCOL), as_json)

@@ -1,0 +1,28 @@
+"""Choosing whose `model_def.py`, `data`, `modules`, `utils` and `experiments` run."""
+
+import sys
+from pathlib import Path
+
+INSTALLED = Path(__file__).resolve().parents[1]
+
+
+def use_installed_code() -> None:
+    _put_first(INSTALLED)
+
+
+def use_trial_folder(experiment: Path) -> Path:
+    """Prefer the code of the nearest trial folder at or above `experiment`, as a cluster would.
+
+    Returns the folder that the experiment's relative paths start from.
+    """
+    use_installed_code()
+    experiment = experiment.resolve()
+    for folder in experiment.parents:
+        if (folder / "model_def.py").is_file():
+            _put_first(folder)
+            return folder
+    return experiment.parent
+
+
+def _put_first(folder: Path) -> None:
+    sys.path[:] = [str(folder), *(entry for entry in sys.path if entry != str(folder))]

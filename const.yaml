@@ -1,0 +1,15 @@
+# One slot and the built-in rooms: no data set, weights or network needed.
+name: unite-rooms
+entrypoint: model_def:UNITETrial
+hyperparameters:
+  global_batch_size: 8
+  n_workers: 0
+  config: experiments/configs/rooms.yaml
+searcher:
+  name: single
+  metric: mIoU
+  smaller_is_better: false
+  max_length: {epochs: 3}
+min_validation_period: {epochs: 1}
+min_checkpoint_period: {epochs: 1}
+scheduling_unit: 20

@@ -1,0 +1,1 @@
+"""From files to augmented samples. Private: see docs/python.md."""

@@ -1,0 +1,101 @@
+"""Scale, jitter, pad, crop and mirror a frame."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+from PIL import Image
+from torchvision.transforms.functional import adjust_hue, adjust_saturation
+
+from data.frames import Frame
+from data.labels import LabelKind
+
+_JITTER = 0.05
+_PADDING_COLOUR = (124, 116, 104)  # ImageNet's mean
+
+
+@dataclass(frozen=True)
+class _Axis:
+    """One axis of a view: `source` pixels become `scaled`, and `length` are kept from `start`.
+
+    The view reaches past the scaled image where it is padded, so `start` can be negative.
+    """
+
+    source: int
+    scaled: int
+    length: int
+    start: int
+
+    @property
+    def kept(self) -> range:
+        """The scaled image's pixels that are in the view."""
+        return range(max(self.start, 0), min(self.start + self.length, self.scaled))
+
+    @property
+    def target(self) -> slice:
+        """Where they are in the view."""
+        return slice(self.kept.start - self.start, self.kept.stop - self.start)
+
+    @property
+    def edges(self) -> tuple[float, float]:
+        """Their extent in the source."""
+        return (
+            self.kept.start * self.source / self.scaled,
+            self.kept.stop * self.source / self.scaled,
+        )
+
+    @property
+    def nearest(self) -> np.ndarray:
+        """The source pixel under each one's centre."""
+        return (2 * np.array(self.kept) + 1) * self.source // (2 * self.scaled)
+
+
+@dataclass(frozen=True)
+class Augmentation:
+    """The defaults change nothing. A `size` of -1 is the image's own, after `short_side`."""
+
+    size: tuple[int, int] = (-1, -1)
+    short_side: int = 0
+    scale_range: tuple[float, float] = (1.0, 1.0)
+    mirror: bool = False
+    random_crop: bool = False
+    jitter: bool = False
+
+    def __call__(
+        self, frame: Frame, kinds: Mapping[str, LabelKind], rng: np.random.Generator
+    ) -> dict[str, np.ndarray]:
+        """`image` as H×W×3 bytes, and each task's decoded label."""
+        zoom, flip, top, left, hue, saturation = rng.random(6).tolist()
+        base = self.short_side / min(frame.image.size) if self.short_side else 1.0
+        scale = self.scale_range[0] + zoom * (self.scale_range[1] - self.scale_range[0])
+        rows = self._axis(frame.image.height, self.size[0], base, scale, top)
+        columns = self._axis(frame.image.width, self.size[1], base, scale, left)
+
+        box = (columns.edges[0], rows.edges[0], columns.edges[1], rows.edges[1])
+        size = (len(columns.kept), len(rows.kept))
+        image = frame.image.resize(size, Image.Resampling.BILINEAR, box)
+        if self.jitter:
+            image = adjust_hue(image, _JITTER * (2 * hue - 1))
+            image = adjust_saturation(image, 1 + _JITTER * (2 * saturation - 1))
+
+        mirror = self.mirror and flip < 0.5
+        pixels = _pad(np.asarray(image), rows, columns, _PADDING_COLOUR)
+        sample = {"image": pixels[:, ::-1] if mirror else pixels}
+        for task, kind in kinds.items():
+            stored = frame.labels[task].take(rows.nearest, 0).take(columns.nearest, 1)
+            label = _pad(kind.decode(stored), rows, columns, kind.invalid)
+            sample[task] = kind.mirrored(label) if mirror else label
+        return sample
+
+    def _axis(self, source: int, length: int, base: float, scale: float, draw: float) -> _Axis:
+        length = length if length > 0 else round(source * base)
+        scaled = max(round(source * base * scale), 1)
+        slack = scaled - length
+        start = min(slack, 0) + int(draw * (abs(slack) + 1)) if self.random_crop else slack // 2
+        return _Axis(source, scaled, length, start)
+
+
+def _pad(values: np.ndarray, rows: _Axis, columns: _Axis, fill: object) -> np.ndarray:
+    padded = np.full((rows.length, columns.length, *values.shape[2:]), fill, values.dtype)
+    padded[rows.target, columns.target] = values
+    return padded

@@ -1,0 +1,57 @@
+"""A run's config.yaml, and which changes to it a resume allows."""
+
+import platform
+from collections.abc import Mapping
+from importlib import metadata
+from typing import Any
+
+from experiments.experiment import Experiment, Overrides
+from experiments.hyperparameters import RUN_SECTION
+from experiments.schema import SCHEMA
+from experiments.settings import flatten, plain
+from utils.errors import UserError
+from utils.run_folder import RunFolder
+
+_PACKAGES = ("unite", "determined", "torch", "torchvision", "numpy", "pillow", "yacs")
+_MAY_CHANGE = ("DATASET_DIR", "MTL.WEIGHT_DIR", "MTL.WEIGHT_PER_TASK")
+_FIXED_IN_RUN = ("seed", "global_batch_size", "length", "accumulation")
+
+
+def describe(experiment: Experiment, overrides: Overrides) -> dict[str, Any]:
+    plan = experiment.plan
+    installed = {d.name.lower(): d.version for d in metadata.distributions()}
+    return plain(experiment.cfg) | {
+        RUN_SECTION: {
+            "seed": plan.seed,
+            "global_batch_size": experiment.config["hyperparameters"]["global_batch_size"],
+            "length": f"{plan.length.count} {plan.length.unit}",
+            "accumulation": plan.accumulation,
+            "metric": plan.metric,
+            "smaller_is_better": plan.smaller_is_better,
+            "overrides": vars(overrides),
+            "versions": {"python": platform.python_version()}
+            | {name: installed[name] for name in _PACKAGES if name in installed},
+        }
+    }
+
+
+def earlier_overrides(run: RunFolder) -> Overrides:
+    return Overrides(**run.read_config()[RUN_SECTION]["overrides"])
+
+
+def check_resume(run: RunFolder, config: Mapping[str, Any]) -> None:
+    """Refuse what would make the rest of the run differ from an uninterrupted one."""
+    defaults = {key: setting.default for key, setting in SCHEMA.items()}
+    before, now = defaults | flatten(run.read_config()), flatten(config)
+    keys = [key for key in SCHEMA if key not in _MAY_CHANGE]
+    keys += [f"{RUN_SECTION}.{key}" for key in _FIXED_IN_RUN]
+    changes = [
+        f"{key.removeprefix(f'{RUN_SECTION}.')} was {before[key]} and is now {now[key]}"
+        for key in keys
+        if before[key] != now[key]
+    ]
+    if changes:
+        raise UserError(
+            f"Cannot resume {run.path}: {'; '.join(changes)}. Undo the change, or start a new run "
+            "from these weights with --set MTL.WEIGHT_PER_TASK=RUN."
+        )

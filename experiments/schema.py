@@ -1,0 +1,103 @@
+"""Every setting, with its default and its parser. docs/settings.md explains each."""
+
+from typing import Any, NamedTuple
+
+from data.labels import NORMAL_PROTOCOLS
+from experiments.datasets import DATASETS
+from experiments.values import Parser, integer, list_of, number, one_of, switch, text
+from modules.backbones import BACKBONES
+from modules.predictor import MIN_SIDE
+from modules.similarity import SIMILARITIES
+from modules.unite_layer import CONTEXT_SOURCES, INIT_METHODS, RECONSTRUCTIONS
+from utils.schedules import SCHEDULES
+from utils.tasks import TASKS
+
+
+class Setting(NamedTuple):
+    default: Any
+    parser: Parser
+
+
+def _side(own: int) -> Parser:
+    def parser(value: Any) -> int:
+        side = int(integer()(value))
+        if side < MIN_SIDE and side != own:
+            raise ValueError(f"at least {MIN_SIDE} pixels, or {own} for the image's own size")
+        return side
+
+    return parser
+
+
+def _patches(value: Any) -> int | list[int]:
+    try:
+        return list_of(integer(1), 2)(value) if isinstance(value, list) else integer(1)(value)
+    except ValueError:
+        raise ValueError("a count from 1, or two as [rows, columns]") from None
+
+
+def _stride(value: Any) -> int:
+    if (stride := int(integer()(value))) not in (8, 16):
+        raise ValueError("8 or 16")
+    return stride
+
+
+def _augmentation(section: str, size: list[int], on: bool) -> dict[str, Setting]:
+    return {
+        f"{section}.OUTPUT_SIZE": Setting(size, list_of(_side(own=-1), 2)),
+        f"{section}.RANDOM_SCALE": Setting(on, switch),
+        f"{section}.RANDOM_MIRROR": Setting(on, switch),
+        f"{section}.RANDOM_CROP": Setting(on, switch),
+        f"{section}.RANDOM_JITTER": Setting(False, switch),
+    }
+
+
+SCHEMA = {
+    "DATASET_NAME": Setting("nyud", one_of(DATASETS)),
+    "DATASET_DIR": Setting("", text),
+    "IGNORE_LABEL": Setting(255, integer()),
+    "NORMAL_PROTOCOL": Setting("geometric", one_of(NORMAL_PROTOCOLS)),
+    "INPUT_SHORT_SIDE": Setting(0, _side(own=0)),
+    "ROOMS.N_TRAIN": Setting(512, integer(1)),
+    "ROOMS.N_VAL": Setting(64, integer(1)),
+    "ROOMS.SIZE": Setting([97, 129], list_of(integer(MIN_SIDE), 2)),
+    **_augmentation("TRAIN", [321, 321], on=True),
+    "TRAIN.SCALE_RANGE": Setting([0.5, 1.5], list_of(number(0.01), 2)),
+    "TRAIN.HOLDOUT": Setting(0.0, number(0, below=1)),
+    **_augmentation("TEST", [-1, -1], on=False),
+    "TEST.LIMIT": Setting(0, integer(0)),
+    "MTL.TASKS": Setting(["seg", "normal"], list_of(one_of(TASKS))),
+    "MTL.N_OUTPUT_PER_TASK": Setting([], list_of(integer(1))),
+    "MTL.LOSS_FACTORS": Setting([], list_of(number(0))),
+    "MTL.BACKBONE_TYPE": Setting("VGG16V1", one_of(BACKBONES)),
+    "MTL.WEIGHT_DIR": Setting("", text),
+    "MTL.WEIGHT_PER_TASK": Setting([], list_of(text)),
+    "MTL.FILTER_LENGTH": Setting(0.0, number(0)),
+    "MODEL.OUTPUT_STRIDE": Setting(8, _stride),
+    "MODEL.N_PATCHES": Setting([4, 4, 4, 4, 4], list_of(_patches)),
+    "MODEL.SIMILARITY": Setting("additive", one_of(SIMILARITIES)),
+    "MODEL.RECONSTRUCT_SRC": Setting("unpool", one_of(RECONSTRUCTIONS)),
+    "MODEL.CONTEXT_FROM": Setting("own", one_of(CONTEXT_SOURCES)),
+    "MODEL.INIT_METHOD": Setting("constant", one_of(INIT_METHODS)),
+    "MODEL.INIT_WEIGHTS": Setting([0.9, 0.1], list_of(number())),
+    "MODEL.SHORTCUT": Setting(True, switch),
+    "MODEL.BN_BEFORE_ACTIVATION": Setting(False, switch),
+    "MODEL.RESIDUAL": Setting(False, switch),
+    "BASE_LR": Setting(1e-3, number(0)),
+    "BASE_FACTOR": Setting(1.0, number(0)),
+    "UNITES_FACTOR": Setting(100.0, number(0)),
+    "HEAD_FACTOR": Setting(50.0, number(0)),
+    "FC8_W_FACTOR": Setting(10.0, number(0)),
+    "FC8_B_FACTOR": Setting(20.0, number(0)),
+    "CLASSIFIER_FACTOR": Setting(50.0, number(0)),
+    "MOMENTUM": Setting(0.9, number(0, below=1)),
+    "CYCLE_MOMENTUM": Setting(True, switch),
+    "WEIGHT_DECAY": Setting(2.5e-4, number(0)),
+    "DECAY_NORMS_AND_BIASES": Setting(True, switch),
+    "SCHEDULER": Setting("OneCycle", one_of(SCHEDULES)),
+    "N_WARMUP_UNITS": Setting(0, integer(0)),
+    "POLY_POWER": Setting(0.9, number(0)),
+}
+
+# One entry a task. Left empty, they follow from the tasks and the data set.
+PER_TASK = ("MTL.N_OUTPUT_PER_TASK", "MTL.LOSS_FACTORS", "MTL.WEIGHT_PER_TASK")
+FOLDERS = ("DATASET_DIR", "MTL.WEIGHT_DIR")

@@ -1,0 +1,49 @@
+"""A trained model, rebuilt from a checkpoint alone."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from yacs.config import CfgNode
+
+from experiments import build
+from experiments.settings import Layer, flatten, resolve
+from modules import Predictor
+from utils.checkpoint import Checkpoint, read_checkpoint
+from utils.errors import UserError
+from utils.run_folder import find_checkpoint
+from utils.tasks import Task
+
+# These describe the trained network, so they cannot change after training.
+_FIXED = ("MODEL.", "MTL.TASKS", "MTL.N_OUTPUT_PER_TASK", "MTL.BACKBONE_TYPE", "NORMAL_PROTOCOL")
+
+
+@dataclass(frozen=True)
+class Trained:
+    cfg: CfgNode
+    tasks: dict[str, Task]
+    predictor: Predictor
+    checkpoint: Checkpoint
+
+
+def load_trained(
+    run: Path, device: torch.device, best: bool = False, layers: Iterable[Layer] = ()
+) -> Trained:
+    """`run` is a run folder or a checkpoint. This reads no data set, starting weights or code."""
+    checkpoint = read_checkpoint(find_checkpoint(run, best))
+    stored = Layer(checkpoint.settings, str(checkpoint.path))
+    before = flatten(resolve([stored]))
+    layers = list(layers)
+    for layer in layers:
+        for key, value in layer.parsed().items():
+            if key.startswith(_FIXED) and value != before[key]:
+                raise UserError(
+                    f"{layer.source}: {key} cannot change, since {run} was trained with "
+                    f"{before[key]}. Leave it out, or train another run."
+                )
+    cfg = resolve([stored, *layers])
+    net = build.network(cfg)
+    net.load_state_dict(checkpoint.weights)
+    predictor = build.predictor(cfg, net).to(device).eval()
+    return Trained(cfg, build.tasks(cfg, checkpoint.class_names), predictor, checkpoint)

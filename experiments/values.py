@@ -1,0 +1,115 @@
+"""Parsers for settings' values, as YAML files and the command line give them.
+
+A parser returns the clean value, or raises ValueError with what it expected.
+"""
+
+import math
+from collections.abc import Callable, Collection
+from pathlib import Path
+from typing import Any
+
+from ruamel.yaml import YAML, YAMLError
+
+from data.files import read_text
+from utils.errors import UserError, unknown
+
+Parser = Callable[[Any], Any]
+
+_SWITCHES = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    """The mapping in a YAML file. An empty file is an empty mapping."""
+    try:
+        content = YAML(typ="safe", pure=True).load(read_text(path))
+    except YAMLError as error:
+        mark = getattr(error, "problem_mark", None)
+        where = f"{path}, line {mark.line + 1}" if mark else path
+        problem = getattr(error, "problem", error)
+        raise UserError(f"{where}: not valid YAML ({problem}). Correct the file.") from None
+    if not isinstance(content, dict | None):
+        raise UserError(f"{path} must hold KEY: VALUE lines, not a {type(content).__name__}.")
+    return content or {}
+
+
+def parse(parser: Parser, value: Any, key: str, source: str) -> Any:
+    try:
+        return parser(value)
+    except UserError as error:
+        raise UserError(f"{source}: {key}: {error}") from None
+    except ValueError as expected:
+        raise UserError(f"{source}: {key} must be {expected}, not {value!r}.") from None
+
+
+def switch(value: Any) -> bool:
+    if str(value).lower() not in _SWITCHES:
+        raise ValueError("true or false")
+    return _SWITCHES[str(value).lower()]
+
+
+def text(value: Any) -> str:
+    if isinstance(value, list | tuple | dict | bool):
+        raise ValueError("text")
+    return "" if value is None else str(value)
+
+
+def number(least: float = -math.inf, below: float = math.inf, whole: bool = False) -> Parser:
+    expected = "a whole number" if whole else "a number"
+    expected += f" from {least}" if least > -math.inf else ""
+    expected += f" and below {below}" if below < math.inf else ""
+
+    def parser(value: Any) -> float:
+        try:
+            result = float(str(value))
+        except ValueError:
+            raise ValueError(expected) from None
+        if not (math.isfinite(result) and least <= result < below) or (whole and result % 1):
+            raise ValueError(expected)
+        return int(result) if whole else result
+
+    return parser
+
+
+def integer(least: float = -math.inf, below: float = math.inf) -> Parser:
+    return number(least, below, whole=True)
+
+
+def one_of(names: Collection[str]) -> Parser:
+    def parser(value: Any) -> str:
+        if not isinstance(value, str) or value not in names:
+            raise unknown("the value", value, names)
+        return value
+
+    return parser
+
+
+def list_of(item: Parser, length: int | None = None) -> Parser:
+    """A list in square or round brackets. With no fixed `length`, a lone item is a list too."""
+
+    def parser(value: Any) -> list[Any]:
+        items = _as_list(value, nested=item is not text)
+        if length is not None and len(items) != length:
+            raise ValueError(f"a list of {length} entries")
+        try:
+            return [item(entry) for entry in items]
+        except UserError:
+            raise
+        except ValueError as expected:
+            raise ValueError(f"a list in which each entry is {expected}") from None
+
+    return parser
+
+
+def _as_list(value: Any, nested: bool) -> list[Any]:
+    """YAML reads round brackets as text, so they are made square; in paths only the outer ones."""
+    if isinstance(value, str) and value.strip().startswith(("(", "[")):
+        value = value.strip()
+        if nested:
+            value = value.replace("(", "[").replace(")", "]")
+        elif value[0] + value[-1] == "()":
+            value = f"[{value[1:-1]}]"
+        try:
+            value = YAML(typ="safe", pure=True).load(value)
+        except YAMLError:
+            raise ValueError("a list such as [a, b]") from None
+    return list(value) if isinstance(value, list | tuple) else [value]

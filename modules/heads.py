@@ -1,0 +1,88 @@
+"""The DeepLab heads: LargeFOV, V3 and V3+."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from modules.blocks import NORM_EPS, ConvNormReLU, kaiming_conv
+from modules.trunk import Trunk
+
+
+class Head(nn.Module):
+    """Turns the trunk's result into a task's output, at the head's own resolution.
+
+    `forward(x, stages)` also gets each stage's output before fusion.
+    """
+
+    def parameter_groups(self) -> dict[str, list[nn.Parameter]]:
+        """Every parameter, by learning-rate group."""
+        return {"classifier": list(self.parameters())}
+
+
+class LargeFOV(Head):
+    def __init__(self, trunk: Trunk, n_outputs: int) -> None:
+        super().__init__()
+        self.fc6 = ConvNormReLU(trunk.channels[-1], 1024, 3, dilation=12)
+        self.fc7 = ConvNormReLU(1024, 1024)
+        self.dropout = nn.Dropout(0.5)
+        self.fc8 = kaiming_conv(1024, n_outputs, bias=True)
+
+    def forward(self, x: Tensor, stages: Sequence[Tensor]) -> Tensor:
+        return self.fc8(self.dropout(self.fc7(self.dropout(self.fc6(x)))))
+
+    def parameter_groups(self) -> dict[str, list[nn.Parameter]]:
+        weight, bias = self.fc8.parameters()
+        hidden = [*self.fc6.parameters(), *self.fc7.parameters()]
+        return {"head": hidden, "fc8_weight": [weight], "fc8_bias": [bias]}
+
+
+class ASPP(nn.Module):
+    """Atrous spatial pyramid pooling, B×C×H×W to B×256×H×W.
+
+    DeepLab's image-pooling branch has a batch norm, which cannot train on one 1×1 map. This one
+    normalises over the channels instead, with as many parameters.
+    """
+
+    def __init__(self, channels: int, stride: int) -> None:
+        super().__init__()
+        rates = [rate * 8 // stride for rate in (12, 24, 36)]
+        self.branches = nn.ModuleList(
+            [ConvNormReLU(channels, 256), *(ConvNormReLU(channels, 256, 3, r) for r in rates)]
+        )
+        self.pooling = nn.Sequential(
+            kaiming_conv(channels, 256), nn.GroupNorm(1, 256, eps=NORM_EPS), nn.ReLU()
+        )
+        self.projection = ConvNormReLU(5 * 256, 256)
+        self.dropout = nn.Dropout(0.5)
+
+    def forward(self, x: Tensor) -> Tensor:
+        maps = [branch(x) for branch in self.branches]
+        maps.append(self.pooling(x.mean((2, 3), keepdim=True)).expand_as(maps[0]))
+        return self.dropout(self.projection(torch.cat(maps, dim=1)))
+
+
+class DeepLabV3(Head):
+    def __init__(self, trunk: Trunk, n_outputs: int) -> None:
+        super().__init__()
+        self.aspp = ASPP(trunk.channels[-1], trunk.stride)
+        self.refine = ConvNormReLU(256, 256, 3)
+        self.output = kaiming_conv(256, n_outputs, bias=True)
+
+    def forward(self, x: Tensor, stages: Sequence[Tensor]) -> Tensor:
+        return self.output(self.refine(self.aspp(x)))
+
+
+class DeepLabV3Plus(Head):
+    def __init__(self, trunk: Trunk, n_outputs: int) -> None:
+        super().__init__()
+        self.aspp = ASPP(trunk.channels[-1], trunk.stride)
+        self.detail = ConvNormReLU(trunk.channels[1], 48)
+        self.refine = ConvNormReLU(256 + 48, 256, 3)
+        self.output = kaiming_conv(256, n_outputs, bias=True)
+
+    def forward(self, x: Tensor, stages: Sequence[Tensor]) -> Tensor:
+        detail = self.detail(stages[1])
+        coarse = F.interpolate(self.aspp(x), detail.shape[-2:], mode="bilinear")
+        return self.output(self.refine(torch.cat([coarse, detail], dim=1)))

@@ -1,0 +1,53 @@
+"""How alike two tasks' patches are. Each maps a pair of B×P×D tensors to B×P×P scores."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+
+class Similarity(nn.Module):
+    compares_raw_patches = False  # rather than tokens
+
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+
+
+class Additive(Similarity):
+    """S[p, q] = v · tanh(A t_i[p] + B t_j[q])."""
+
+    def __init__(self, channels: int) -> None:
+        super().__init__(channels)
+        self.A = nn.Linear(channels, channels, bias=False)
+        self.B = nn.Linear(channels, channels, bias=False)
+        self.v = nn.Parameter(torch.randn(channels))
+
+    def forward(self, t_i: Tensor, t_j: Tensor) -> Tensor:
+        return torch.tanh(self.A(t_i)[:, :, None] + self.B(t_j)[:, None]) @ self.v
+
+
+class ScaledDot(Similarity):
+    """S[p, q] = r_i[p] · r_j[q] / √D."""
+
+    compares_raw_patches = True
+
+    def forward(self, r_i: Tensor, r_j: Tensor) -> Tensor:
+        return r_i @ r_j.mT / math.sqrt(r_i.shape[-1])
+
+
+class Bilinear(Similarity):
+    """S[p, q] = t_i[p]ᵀ M t_j[q] / √C."""
+
+    def __init__(self, channels: int) -> None:
+        super().__init__(channels)
+        self.M = nn.Parameter(torch.eye(channels))
+
+    def forward(self, t_i: Tensor, t_j: Tensor) -> Tensor:
+        return t_i @ self.M @ t_j.mT / math.sqrt(t_i.shape[-1])
+
+
+SIMILARITIES: dict[str, type[Similarity]] = {
+    "additive": Additive,
+    "scaled-dot": ScaledDot,
+    "bilinear": Bilinear,
+}

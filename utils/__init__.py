@@ -1,0 +1,1 @@
+"""Tasks, optimisation, checkpoints and the local runner. Private: see docs/python.md."""

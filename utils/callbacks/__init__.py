@@ -1,0 +1,1 @@
+"""What the trial does around its steps, as Determined callbacks and reducers."""

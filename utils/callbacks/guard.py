@@ -1,0 +1,75 @@
+"""The training losses' report, and the guard that keeps a diverged model out of checkpoints."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, NoReturn
+
+import torch
+from determined.pytorch import MetricReducer, PyTorchCallback
+from torch import Tensor, nn
+
+
+class TrainingLosses(MetricReducer):
+    """Leaves each step's losses on the device until the report, so that no step waits for them."""
+
+    def __init__(self, loss_factors: Mapping[str, float]) -> None:
+        self._factors = loss_factors
+        self.non_finite: tuple[str, int] | None = None  # the first such task and step
+        self.reset()
+
+    def reset(self) -> None:
+        self._losses: dict[int, Tensor] = {}
+        self._rates: Mapping[str, float] = {}
+
+    def add(self, step: int, losses: Mapping[str, Tensor], rates: Mapping[str, float]) -> None:
+        self._losses[step] = torch.stack([losses[task].detach() for task in self._factors])
+        self._rates = rates
+
+    def per_slot_reduce(self) -> list[list[float]]:
+        return torch.stack(list(self._losses.values())).tolist()
+
+    def cross_slot_reduce(self, per_slot_metrics: list[Any]) -> dict[str, float]:
+        """Each loss's mean over the report's steps, and the last step's rates."""
+        losses = torch.tensor(per_slot_metrics, dtype=torch.float64).mean(0)
+        if bad := (~losses.isfinite()).nonzero().tolist():
+            self.non_finite = (list(self._factors)[bad[0][1]], list(self._losses)[bad[0][0]])
+        means = dict(zip(self._factors, losses.mean(0).tolist(), strict=True))
+        total = sum(self._factors[task] * loss for task, loss in means.items())
+        return {"loss": total, **{f"{task}_loss": v for task, v in means.items()}, **self._rates}
+
+
+class Guard(PyTorchCallback):
+    """Determined reports before it validates or saves, so a check at each report is in time."""
+
+    def __init__(
+        self,
+        net: nn.Module,
+        losses: TrainingLosses,
+        step: Callable[[], int],
+        allgather: Callable[[Any], list[Any]],
+        give_up: Callable[[str], NoReturn],
+    ) -> None:
+        self._net, self._losses, self._step = net, losses, step
+        self._allgather, self._give_up = allgather, give_up
+
+    def on_training_workload_end(self, avg_metrics: Any, batch_metrics: Any) -> None:
+        if self._losses.non_finite:
+            task, step = self._losses.non_finite
+            self._diverged(f"The {task} loss is not finite at step {step}")
+        # The last step's update has met no loss yet.
+        state = {k: v for k, v in self._net.state_dict().items() if v.is_floating_point()}
+        broken = next((key for key, tensor in state.items() if not tensor.isfinite().all()), None)
+        if broken := next(filter(None, self._allgather(broken)), None):
+            self._diverged(f"{broken} is not finite after step {self._step()}")
+
+    def on_validation_end(self, metrics: dict[str, Any]) -> None:
+        for name, value in metrics.items():
+            if name.endswith("_loss") and name != "validation_loss" and not math.isfinite(value):
+                task = name.removesuffix("_loss")
+                self._diverged(f"The {task} validation loss is not finite at step {self._step()}")
+
+    def _diverged(self, finding: str) -> NoReturn:
+        self._give_up(
+            f"{finding}, so training stopped and this model was not saved. "
+            "Lower BASE_LR, a group's factor or MTL.LOSS_FACTORS."
+        )

@@ -1,0 +1,45 @@
+"""A picture of a few validation images' labels and predictions, after every validation."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+from determined.pytorch import PyTorchCallback, PyTorchTrialContext
+from PIL import Image
+
+from data.samples import Samples
+from modules import Predictor
+from utils.sheet import draw_sheet
+from utils.tasks import Task
+
+_N_IMAGES = 4
+
+
+class Previews(PyTorchCallback):
+    def __init__(
+        self,
+        context: PyTorchTrialContext,
+        predictor: Predictor,
+        tasks: Mapping[str, Task],
+        step: Callable[[], int],
+    ) -> None:
+        self._context, self._predictor, self._tasks, self._step = context, predictor, tasks, step
+        self.samples: Samples | None = None
+        self.latest: Image.Image | None = None
+
+    def on_validation_end(self, metrics: dict[str, Any]) -> None:
+        if self._context.distributed.rank != 0 or self.samples is None:
+            return
+        n = len(self.samples)  # neighbours often show one scene, so spread the choice
+        labels = [
+            self.samples.load(i) for i in sorted({k * n // _N_IMAGES for k in range(_N_IMAGES)})
+        ]
+        images = [sample["image"] for sample in labels]
+        predictions = []
+        for image in images:
+            outputs = self._predictor(image[None].to(self._context.device))
+            predictions.append({k: task.predict(outputs[k])[0] for k, task in self._tasks.items()})
+        self.latest = draw_sheet(self._tasks, images, predictions, labels)
+        if self._context.get_enable_tensorboard_logging():
+            writer = self._context.get_tensorboard_writer()
+            writer.add_image("samples", np.array(self.latest), self._step(), dataformats="HWC")

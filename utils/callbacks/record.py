@@ -1,0 +1,65 @@
+"""A run's history, and what a checkpoint carries besides Determined's own state."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from determined.pytorch import PyTorchCallback
+from torch.nn.modules.utils import consume_prefix_in_state_dict_if_present
+
+from utils.callbacks.validation import ValidationScores
+from utils.checkpoint import FORMAT_VERSION, RECORD_KEY, read_record
+from utils.results import as_line, with_protocol
+
+log = logging.getLogger("unite")
+
+
+class Record(PyTorchCallback):
+    def __init__(
+        self, settings: Mapping[str, Any], class_names: Sequence[str], scores: ValidationScores
+    ) -> None:
+        self._settings, self._class_names, self._scores = settings, class_names, scores
+        self.step = 0  # batches trained
+        self.steps_per_epoch = 1
+        self.history: list[dict[str, Any]] = []
+        self.metrics: dict[str, Any] = {}  # of the last validation
+        self.details: dict[str, Any] = {}
+
+    def on_trial_startup(self, first_batch_idx: int, checkpoint_uuid: str | None) -> None:
+        self.step = first_batch_idx
+
+    def on_training_workload_end(self, avg_metrics: dict[str, Any], batch_metrics: Any) -> None:
+        self._note(
+            "training", {k: v for k, v in avg_metrics.items() if k not in ("batches", "epochs")}
+        )
+
+    def on_validation_end(self, metrics: dict[str, Any]) -> None:
+        self.metrics = with_protocol(metrics, self._settings["NORMAL_PROTOCOL"])
+        self.details = self._scores.details
+        self._note("validation", self.metrics)
+
+    def _note(self, kind: str, results: Mapping[str, Any]) -> None:
+        epoch = self.step / self.steps_per_epoch
+        self.history.append({"kind": kind, "step": self.step, "epoch": epoch, **results})
+        log.info("step %d, epoch %.4g, %s: %s", self.step, epoch, kind, as_line(results))
+
+    def on_checkpoint_save_start(self, checkpoint: dict[str, Any]) -> None:
+        # Determined loads with weights_only, which refuses the NumPy array that it saved here.
+        name, keys, *rest = checkpoint["rng_state"]["np_rng_state"]
+        checkpoint["rng_state"]["np_rng_state"] = (name, keys.tolist(), *rest)
+        consume_prefix_in_state_dict_if_present(checkpoint["models_state_dict"][0], "module.")
+        checkpoint[RECORD_KEY] = {
+            "format_version": FORMAT_VERSION,
+            "settings": self._settings,
+            "class_names": list(self._class_names),
+            "step": self.step,
+            "history": self.history,
+            "metrics": self.metrics,
+            "details": self.details,
+        }
+
+    def on_checkpoint_load_start(self, checkpoint: dict[str, Any]) -> None:
+        record = read_record(checkpoint, "The checkpoint")
+        if self.step > 0:  # else the checkpoint is another trial's, and only its weights count
+            self.history, self.metrics = record["history"], record["metrics"]
+            self.details = record["details"]

@@ -1,0 +1,24 @@
+"""The errors that the command line reports without a traceback."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class UserError(ValueError):
+    """A mistake in a setting, a path or a file. The message names it and gives the remedy."""
+
+
+class RunError(RuntimeError):
+    """A run that cannot go on, for a known reason that is no mistake in its input."""
+
+
+def unknown(what: str, name: object, valid: Iterable[str]) -> UserError:
+    """Refuse `name`, offering the nearest valid names, or all of them if they are few."""
+    by_lower = {choice.lower(): choice for choice in valid}
+    near = [by_lower[n] for n in get_close_matches(str(name).lower(), by_lower, cutoff=0.5)]
+    message = f"{what} {name!r} is unknown."
+    if near:
+        message += f" Did you mean {' or '.join(near)}?"
+    if len(by_lower) <= 20 or not near:
+        message += f" Choose from: {', '.join(by_lower.values())}."
+    return UserError(message)

@@ -1,0 +1,44 @@
+"""SGD in learning-rate groups."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import nn
+
+from modules import UNITENet
+
+_NORMS = (nn.BatchNorm2d, nn.SyncBatchNorm, nn.GroupNorm, nn.LayerNorm)
+
+
+def grouped_sgd(
+    net: UNITENet,
+    peak_rates: Mapping[str, float],
+    momentum: float,
+    weight_decay: float,
+    decay_norms_and_biases: bool = True,
+) -> torch.optim.SGD:
+    """Each of the network's groups becomes one of torch's, or two if some of it does not decay."""
+    exempt = set() if decay_norms_and_biases else _norms_and_biases(net)
+    groups = []
+    for name, parameters in net.parameter_groups().items():
+        for decays in (True, False):
+            if chosen := [p for p in parameters if p.requires_grad and (p not in exempt) == decays]:
+                decay = weight_decay if decays else 0.0
+                groups.append(
+                    {"params": chosen, "name": name, "lr": peak_rates[name], "weight_decay": decay}
+                )
+    return torch.optim.SGD(groups, momentum=momentum)
+
+
+def current_rates(optimiser: torch.optim.Optimizer) -> dict[str, float]:
+    """Each group's rate, under the name that it is reported by."""
+    return {f"lr_{group['name']}": float(group["lr"]) for group in optimiser.param_groups}
+
+
+def _norms_and_biases(net: nn.Module) -> set[nn.Parameter]:
+    return {
+        parameter
+        for module in net.modules()
+        for parameter in module.parameters(recurse=False)
+        if isinstance(module, _NORMS) or parameter is getattr(module, "bias", None)
+    }

@@ -1,0 +1,152 @@
+"""The folder of a local run: its files, its lock and its checkpoints. This needs no torch."""
+
+import fcntl
+import io
+import json
+import os
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from ruamel.yaml import YAML
+
+from utils.errors import UserError
+
+_LOCK, _LOG = ".lock", "train.log"
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.config = path / "config.yaml"
+        self.metrics = path / "metrics.json"
+        self.details = path / "details.json"
+        self.history = path / "history.jsonl"
+        self.samples = path / "samples.png"
+        self.log = path / _LOG
+        self.checkpoints = path / "checkpoints"
+        self.tensorboard = path / "tensorboard"
+
+    @contextmanager
+    def claim(self, resume: bool) -> Iterator[None]:
+        """Hold the folder for one run. A run that fails before its first step leaves nothing."""
+        if self.path.exists() and not self.path.is_dir():
+            raise UserError(f"{self.path} is a file. Give --out a new folder.")
+        if resume and not self.path.exists():
+            raise UserError(f"{self.path} does not exist. Correct --out, or leave out --resume.")
+        if self.config.exists() and (self.checkpoints.exists() or self.history.exists()):
+            if not resume:
+                raise UserError(
+                    f"{self.path} holds an earlier run. Add --resume, or give --out a new folder."
+                )
+        elif self.path.exists() and not self._holds_only_an_aborted_start():
+            raise UserError(f"{self.path} is not empty, and is no run. Give --out a new folder.")
+        created = not self.path.exists()
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock = (self.path / _LOCK).open("a")
+        except OSError as error:
+            raise UserError(
+                f"Cannot write to {self.path}: {error.strerror}. Change --out."
+            ) from None
+        with lock:
+            try:
+                fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # not inherited by loader workers
+            except (BlockingIOError, PermissionError):
+                raise UserError(
+                    f"{self.path} is still being trained. Stop that run first."
+                ) from None
+            try:
+                yield
+            finally:
+                if not self.config.exists():
+                    self.log.unlink(missing_ok=True)
+                    (self.path / _LOCK).unlink()
+                    if created:
+                        with suppress(OSError):
+                            self.path.rmdir()
+
+    def _holds_only_an_aborted_start(self) -> bool:
+        names = {entry.name for entry in self.path.iterdir()}
+        early = {_LOCK, _LOG, self.checkpoints.name, _partial(self.config).name}
+        return not names or (_LOCK in names and names <= early and not self.complete_checkpoints())
+
+    def read_config(self) -> dict[str, Any]:
+        return YAML(typ="safe", pure=True).load(self.config)
+
+    def write_config(self, config: Mapping[str, Any]) -> None:
+        yaml, text = YAML(typ="safe", pure=True), io.BytesIO()
+        yaml.representer.sort_base_mapping_type_on_output = False
+        yaml.dump(json.loads(json.dumps(config)), text)  # a copy, so that YAML writes no aliases
+        self.checkpoints.mkdir(exist_ok=True)
+        write_atomically(self.config, text.getvalue())
+
+    def complete_checkpoints(self) -> dict[int, Path]:
+        """By step, oldest first. Determined writes metadata.json last."""
+        found = {}
+        for metadata in self.checkpoints.glob("*/metadata.json"):
+            with suppress(OSError, ValueError, KeyError):
+                found[json.loads(metadata.read_bytes())["steps_completed"]] = metadata.parent
+        return dict(sorted(found.items()))
+
+    def ranked_checkpoints(self) -> list[Path]:
+        """The validated ones, best first by the searcher's metric."""
+        if not (self.config.exists() and self.history.exists()):
+            return []
+        run, complete = self.read_config()["RUN"], self.complete_checkpoints()
+        sign = 1 if run["smaller_is_better"] else -1
+        scored = [
+            (sign * entry[run["metric"]], -entry["step"])
+            for entry in map(json.loads, self.history.read_bytes().splitlines())
+            if entry["kind"] == "validation" and entry.get(run["metric"]) is not None
+        ]
+        return [complete[-step] for _, step in sorted(scored) if -step in complete]
+
+    def prune(self, keep_best: int) -> None:
+        """Delete the checkpoints that are neither the latest nor among the best."""
+        complete = list(self.complete_checkpoints().values())
+        for folder in set(complete[:-1]) - set(self.ranked_checkpoints()[:keep_best]):
+            (folder / "metadata.json").unlink()  # first, so that half a deletion is incomplete
+            shutil.rmtree(folder)
+
+    def discard_incomplete(self) -> None:
+        complete = set(self.complete_checkpoints().values())
+        for folder in self.checkpoints.glob("????????-????-????-????-????????????"):
+            if folder not in complete:
+                shutil.rmtree(folder)
+
+
+def find_checkpoint(path: Path, best: bool = False) -> Path:
+    """`path` itself if it is a checkpoint; else that run's latest or best."""
+    if (path / "state_dict.pth").is_file():
+        return path
+    if not path.is_dir():
+        raise UserError(f"{path} is not a folder. Give a run folder, or one checkpoint's folder.")
+    run = RunFolder(path)
+    complete = list(run.complete_checkpoints().values())
+    if not complete:
+        raise UserError(
+            f"{path} holds no complete checkpoint. Give a run folder that has trained as far as "
+            "one, or one checkpoint's folder."
+        )
+    if not best:
+        return complete[-1]
+    if ranked := run.ranked_checkpoints():
+        return ranked[0]
+    raise UserError(f"{path} has no validated checkpoint. Leave out --best.")
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    """Whatever happens, `path` holds the old content or the new."""
+    partial = _partial(path)
+    with partial.open("wb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+    partial.replace(path)
+
+
+def _partial(path: Path) -> Path:
+    return path.with_name(f".{path.name}.partial")

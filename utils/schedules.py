@@ -1,0 +1,46 @@
+"""Learning-rate schedules, stepped with the optimiser over exactly the run's steps."""
+
+import math
+from collections.abc import Callable
+
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LambdaLR, LRScheduler, OneCycleLR
+
+MOMENTUM_SWING = 0.05
+
+# The share of the peak rate, from the share of the steps after the warm-up that are done.
+_DECAYS: dict[str, Callable[[float, float], float]] = {
+    "Poly": lambda done, power: (1 - done) ** power,
+    "Cosine": lambda done, _: (1 + math.cos(math.pi * done)) / 2,
+    "Step": lambda done, _: 0.1 ** int(4 * done),
+}
+SCHEDULES = ("OneCycle", *_DECAYS)
+
+
+def make_schedule(
+    optimiser: Optimizer,
+    name: str,
+    steps: int,
+    *,
+    warmup: int = 0,
+    power: float = 0.9,
+    cycle_momentum: bool = True,
+) -> LRScheduler:
+    """Each group's present rate becomes its peak. OneCycle has its own warm-up."""
+    if name == "OneCycle":
+        momentum = optimiser.defaults["momentum"]
+        return OneCycleLR(
+            optimiser,
+            max_lr=[group["lr"] for group in optimiser.param_groups],
+            total_steps=steps,
+            cycle_momentum=cycle_momentum,
+            base_momentum=momentum - MOMENTUM_SWING,
+            max_momentum=momentum + MOMENTUM_SWING,
+        )
+
+    def share(step: int) -> float:
+        if step < warmup:
+            return (step + 1) / warmup
+        return _DECAYS[name](min((step - warmup) / max(steps - warmup, 1), 1), power)
+
+    return LambdaLR(optimiser, share)

@@ -1,0 +1,136 @@
+"""Finding the weights that each entry of MTL.WEIGHT_PER_TASK stands for."""
+
+import json
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from huggingface_hub import hf_hub_download
+from huggingface_hub.errors import EntryNotFoundError
+from torch import Tensor
+
+from modules import BACKBONES, Branch, UNITENet, weights
+from modules.rescale import rescale_filters
+from utils.checkpoint import read_checkpoint, read_tensors
+from utils.errors import UserError
+from utils.run_folder import find_checkpoint
+
+log = logging.getLogger("unite")
+
+_MTL_NAS_FILES = {
+    "DeepLab": "vgg_deeplab_lfov/tf_deeplab.pth",
+    "Seg": "{dataset}/tf_finetune_seg.pth",
+    "Normal": "{dataset}/tf_finetune_normal.pth",
+}
+_PUBLISHED = (*_MTL_NAS_FILES, "DeepLabV3", "DeepLabV3Plus")
+_KEY = "MTL.WEIGHT_PER_TASK"
+
+
+def is_path(entry: str) -> bool:
+    return entry not in ("", "random", "imagenet", *_PUBLISHED) and not entry.startswith("hf:")
+
+
+@dataclass(frozen=True)
+class StartingWeights:
+    entries: Mapping[str, str]  # by task
+    backbone: str
+    folder: str = ""
+    dataset: str = "nyud"
+    normal_protocol: str = "geometric"
+    filter_length: float = 0.0
+
+    def load_into(self, net: UNITENet) -> None:
+        for task, entry in self.entries.items():
+            if entry == "random":
+                log.info("%s starts from random weights.", task)
+                continue
+            branch = net.branch(task)
+            taken, total = self._load(branch, task, entry), len(branch.state_dict())
+            log.info("%s took %d tensors from %s; its branch has %d.", task, taken, entry, total)
+            if self.filter_length:
+                rescale_filters(branch.trunk, self.filter_length)
+
+    def _load(self, branch: Branch, task: str, entry: str) -> int:
+        if entry == "imagenet":
+            repository = BACKBONES[self.backbone].imagenet
+            return weights.load_trunk(branch.trunk, _hub_weights(repository), repository)
+        if entry.startswith("hf:"):
+            repository = entry.removeprefix("hf:")
+            state = _hub_weights(repository)
+            return weights.load_trunk(branch.trunk, state, entry, **_hub_scaling(repository))
+        if entry in _PUBLISHED:
+            return self._load_published(branch, entry)
+        path = Path(self.folder) / Path(entry).expanduser()
+        if not entry or not path.exists():
+            raise UserError(
+                f"{_KEY}: {entry!r} is no path that exists, here or under MTL.WEIGHT_DIR. Give a "
+                "run, a checkpoint or a weights file, or random, imagenet or hf:OWNER/NAME."
+            )
+        if path.is_dir():
+            return self._load_run(branch, task, path)
+        state = _state_dict(path)
+        if weights.is_mtl_nas(state):
+            return weights.load_mtl_nas(branch, state, str(path), fc8=False)
+        return weights.load_trunk(branch.trunk, state, str(path))
+
+    def _load_run(self, branch: Branch, task: str, path: Path) -> int:
+        checkpoint = read_checkpoint(find_checkpoint(path))
+        state = weights.under(checkpoint.weights, f"branches.{task}.")
+        if not state:
+            raise UserError(
+                f"{_KEY}: {path} has no {task} branch, only {checkpoint.settings['MTL']['TASKS']}. "
+                "Give one entry a task, in the order of MTL.TASKS."
+            )
+        return weights.load_branch(branch, state, str(path))
+
+    def _load_published(self, branch: Branch, entry: str) -> int:
+        if self.backbone != "VGG16V1" or entry not in _MTL_NAS_FILES:
+            raise UserError(
+                f"{_KEY}: the file that {entry} names for {self.backbone} was never released. "
+                "Give a path to a single-task run or a state dict, or use imagenet."
+            )
+        name = _MTL_NAS_FILES[entry].format(dataset=self.dataset)
+        path = Path(self.folder) / name
+        if not self.folder or not path.is_file():
+            raise UserError(
+                f"{_KEY}: {entry} needs {name} under MTL.WEIGHT_DIR ({self.folder or 'not set'}). "
+                "Get it from the MTL-NAS project, or use imagenet."
+            )
+        if entry == "Normal" and self.normal_protocol != "nddr":
+            log.warning("%s predicts in the nddr protocol, so its head has to relearn.", path)
+        return weights.load_mtl_nas(branch, _state_dict(path), str(path), fc8=entry != "DeepLab")
+
+
+def _state_dict(path: Path) -> dict[str, Tensor]:
+    """A state dict, also as training scripts wrap it."""
+    state = read_tensors(path)
+    for wrapper in ("state_dict", "model_state_dict", "model"):
+        if isinstance(state, dict) and wrapper in state:
+            state = state[wrapper]
+    if not isinstance(state, dict) or not all(isinstance(v, Tensor) for v in state.values()):
+        raise UserError(
+            f"{_KEY}: {path} is not a state dict. Give a trunk's, or a checkpoint's whole folder."
+        )
+    return {str(key).removeprefix("module."): tensor for key, tensor in state.items()}
+
+
+def _hub_weights(repository: str) -> dict[str, Tensor]:
+    try:
+        path = hf_hub_download(repository, "model.safetensors")
+    except (OSError, ValueError, EntryNotFoundError) as error:
+        raise UserError(
+            f"{_KEY}: cannot fetch model.safetensors of {repository} from the Hugging Face hub "
+            f"({type(error).__name__}). Check the name and the network, or give a file's path."
+        ) from None
+    return _state_dict(Path(path))
+
+
+def _hub_scaling(repository: str) -> dict[str, list[float]]:
+    """The mean and deviation that a timm repository states. Without them, ImageNet's apply."""
+    try:
+        config = json.loads(Path(hf_hub_download(repository, "config.json")).read_bytes())
+    except EntryNotFoundError:
+        return {}
+    stated = config.get("pretrained_cfg", {})
+    return {key: [255 * v for v in stated[key]] for key in ("mean", "std") if key in stated}

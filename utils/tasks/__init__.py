@@ -1,0 +1,7 @@
+"""The table of tasks."""
+
+from utils.tasks.normal import Normal
+from utils.tasks.seg import Seg
+from utils.tasks.task import Task
+
+TASKS: dict[str, type[Task]] = {"seg": Seg, "normal": Normal}

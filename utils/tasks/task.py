@@ -1,0 +1,75 @@
+"""What the trainer needs to know about a task."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+from torch import Tensor
+
+from data.labels import VOID, LabelKind
+
+Tally = dict[str, Tensor]  # counts and sums of a fixed size, which add up over batches and slots
+Colour = tuple[int, int, int]
+
+
+@dataclass(frozen=True)
+class Conventions:
+    """What a run's labels mean."""
+
+    class_names: tuple[str, ...]
+    ignore_label: int = VOID
+    normal_protocol: str = "geometric"
+
+
+class Task(ABC):
+    """An *output* is the network's, B×n_outputs×H×W. A *prediction* has the form of a label."""
+
+    default_loss_factor: ClassVar[float]
+    metric_names: ClassVar[tuple[str, ...]]
+    suffix: ClassVar[str]  # of a prediction's file
+    n_outputs: int
+    label_kind: LabelKind
+
+    def __init__(self, conventions: Conventions) -> None:
+        self.conventions = conventions
+
+    @abstractmethod
+    def valid(self, label: Tensor) -> Tensor:
+        """B×H×W: which pixels have a label."""
+
+    @abstractmethod
+    def pixel_losses(self, output: Tensor, label: Tensor) -> Tensor:
+        """B×H×W, and zero where the label is invalid."""
+
+    @abstractmethod
+    def predict(self, output: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def tally(self, prediction: Tensor, label: Tensor) -> Tally: ...
+
+    @abstractmethod
+    def metrics(self, tally: Mapping[str, Tensor]) -> dict[str, float]:
+        """The values of `metric_names`; NaN if no pixel was valid."""
+
+    def details(self, tally: Mapping[str, Tensor]) -> dict[str, Any]:
+        """Results that are not single numbers, as plain Python values."""
+        return {}
+
+    @abstractmethod
+    def picture(self, values: Tensor) -> np.ndarray:
+        """One image's label or prediction as H×W×3 bytes, black where invalid."""
+
+    def legend(self, values: Tensor) -> dict[str, Colour]:
+        """The named colours in `picture(values)`."""
+        return {}
+
+    @abstractmethod
+    def write(self, prediction: Tensor, path: Path) -> None:
+        """Save one image's prediction."""
+
+    @abstractmethod
+    def read(self, path: Path) -> Tensor:
+        """The inverse of `write`."""
