@@ -31,7 +31,8 @@ class Overrides:
 
     def on_top_of(self, earlier: "Overrides") -> "Overrides":
         given = {name: value for name, value in vars(self).items() if value is not None}
-        return replace(earlier, **given | {"settings": earlier.settings | self.settings})
+        given["settings"] = earlier.settings | self.settings
+        return replace(earlier, **given)
 
 
 @dataclass(frozen=True)

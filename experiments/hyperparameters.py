@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from experiments.schema import SCHEMA
 from experiments.settings import Layer
 from experiments.values import integer, parse, read_yaml, switch, text
 from utils.errors import UserError, unknown
@@ -35,8 +36,8 @@ def read_hyperparameters(
     """`folder` is where `config` and other relative paths start from."""
     values = {key: _pick(value, key, source) for key, value in raw.items()}
     for key in values:
-        if key not in _OWN and str(key).islower() and str(key)[:2] in {own[:2] for own in _OWN}:
-            raise UserError(f"{source}: {unknown('the hyperparameter', key, _OWN)}")
+        if key not in _OWN and str(key).islower():  # settings are in capitals
+            raise UserError(f"{source}: {unknown('the hyperparameter', key, [*_OWN, *SCHEMA])}")
     if "global_batch_size" not in values:
         raise UserError(f"{source}: global_batch_size is missing. Add it to the hyperparameters.")
     layers = []

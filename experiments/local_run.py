@@ -1,6 +1,7 @@
 """Training an experiment here, through Determined's own loop, with no master."""
 
 import logging
+import sys
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,8 @@ from utils.run_folder import RunFolder
 from utils.trial_code import standing_in_code
 
 log = logging.getLogger("unite")
+
+_NEVER = Length("batches", sys.maxsize)
 
 
 def train(path: Path, folder: Path, run: RunFolder, overrides: Overrides) -> None:
@@ -55,7 +58,7 @@ def _train(
             trial,
             context,
             length=_unit(plan.length, batch_size),
-            validation_period=plan.validation_period and _unit(plan.validation_period, batch_size),
+            validation_period=_unit(plan.validation_period or _NEVER, batch_size),
             checkpoint_period=_unit(plan.checkpoint_period or Length("epochs", 1), batch_size),
             report_every=plan.report_every,
             initial_validation=plan.initial_validation,

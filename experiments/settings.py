@@ -72,7 +72,7 @@ def resolve(layers: Iterable[Layer]) -> CfgNode:
 
 
 def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in values.items():
         if isinstance(value, Mapping) and f"{prefix}{key}" not in SCHEMA:
             flat |= flatten(value, f"{prefix}{key}.")
@@ -123,7 +123,7 @@ def _complete_per_task_lists(values: dict[str, Any]) -> None:
     if len(values["MTL.WEIGHT_PER_TASK"]) == 1:
         values["MTL.WEIGHT_PER_TASK"] = values["MTL.WEIGHT_PER_TASK"] * len(tasks)
     n_outputs = [TASKS[task](Conventions(dataset.class_names)).n_outputs for task in tasks]
-    defaults = {
+    defaults: dict[str, list[Any]] = {
         "MTL.N_OUTPUT_PER_TASK": n_outputs,
         "MTL.LOSS_FACTORS": [TASKS[task].default_loss_factor for task in tasks],
         "MTL.WEIGHT_PER_TASK": ["imagenet"] * len(tasks),

@@ -37,7 +37,7 @@ class VGG16(Trunk):
     def rename_flat(self, state: Mapping[str, Tensor], convs: Sequence[int]) -> dict[str, Tensor]:
         """Rename `features.N.*`, where N is one of `convs` or, for its norm, the next index."""
         blocks = [name for name, block in self.named_modules() if isinstance(block, ConvNormReLU)]
-        renamed = {}
+        renamed: dict[str, Tensor] = {}
         for block, index in zip(blocks, convs, strict=True):
             renamed |= rename_block(state, "features", index, block)
         return renamed

@@ -5,7 +5,6 @@ choice of folders. So local runs drive the same controller directly.
 """
 
 import logging
-import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -73,7 +72,7 @@ class LocalLoop(pytorch._PyTorchTrialController):
         context: pytorch.PyTorchTrialContext,
         *,
         length: pytorch.TrainUnit,
-        validation_period: pytorch.TrainUnit | None,
+        validation_period: pytorch.TrainUnit,
         checkpoint_period: pytorch.TrainUnit,
         report_every: int,
         initial_validation: bool,
@@ -84,7 +83,7 @@ class LocalLoop(pytorch._PyTorchTrialController):
             trial_inst=trial,
             context=context,
             checkpoint_period=checkpoint_period,
-            validation_period=validation_period or pytorch.Batch(sys.maxsize),
+            validation_period=validation_period,
             reporting_period=pytorch.Batch(report_every),
             smaller_is_better=True,
             steps_completed=context.get_initial_batch(),

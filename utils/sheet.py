@@ -19,7 +19,8 @@ def draw_sheet(
     height: int = 192,
 ) -> Image.Image:
     """A row for each image: the input, then each task's label, if given, and prediction."""
-    rows, legend = [], {}
+    rows = []
+    legend: dict[str, Colour] = {}
     for index, image in enumerate(images):
         row = {"input": _tile(image.permute(1, 2, 0).cpu().numpy(), height, smooth=True)}
         shown = {"label": labels[index]} if labels else {}

@@ -16,8 +16,8 @@ from utils.tasks.task import Colour, Conventions, Tally, Task
 
 
 def _colour(index: int) -> list[int]:
-    """Hues a golden angle apart, in three tones, keep neighbouring classes distinct."""
-    saturation, value = ((0.45, 0.9), (0.85, 0.75), (0.7, 1.0))[index % 3]
+    """Hues a golden angle apart, in five tones, keep the classes distinct."""
+    saturation, value = ((0.4, 0.9), (0.85, 0.75), (0.75, 1.0), (0.6, 0.5), (0.2, 0.7))[index % 5]
     return [
         round(255 * c) for c in colorsys.hsv_to_rgb((0.58 + 0.382 * index) % 1, saturation, value)
     ]

@@ -1,0 +1,1 @@
+DATASET_NAME: nyud

@@ -1,0 +1,14 @@
+# A ResNet-18 UNITENet from ImageNet weights, for two CPU cores. It validates once, at the end.
+name: unite-nyud-cpu
+entrypoint: model_def:UNITETrial
+hyperparameters:
+  global_batch_size: 8
+  n_workers: 0
+  config: experiments/configs/nyud_cpu.yaml
+searcher:
+  name: single
+  metric: mIoU
+  smaller_is_better: false
+  max_length: {epochs: 8}
+min_checkpoint_period: {epochs: 1}
+scheduling_unit: 50

@@ -1,0 +1,19 @@
+# UNITENet at full size, for a GPU. Each branch starts from its single-task run, so first train
+# r50v3p_seg.yaml and r50v3p_normal.yaml into runs of those names under MTL.WEIGHT_DIR.
+# To skip that, set MTL.WEIGHT_PER_TASK to imagenet.
+name: unite-nyud-r50v3p
+entrypoint: model_def:UNITETrial
+hyperparameters:
+  global_batch_size: 8
+  n_workers: 4
+  config: experiments/configs/nyud_r50v3p.yaml
+  MTL:
+    WEIGHT_DIR: runs
+    WEIGHT_PER_TASK: [r50v3p_seg, r50v3p_normal]
+searcher:
+  name: single
+  metric: mIoU
+  smaller_is_better: false
+  max_length: {epochs: 200}
+min_validation_period: {epochs: 10}
+min_checkpoint_period: {epochs: 2}

@@ -1,0 +1,16 @@
+# The normal branch alone, from ImageNet weights. r50v3p.yaml starts from this run.
+name: unite-nyud-r50v3p-normal
+entrypoint: model_def:UNITETrial
+hyperparameters:
+  global_batch_size: 8
+  n_workers: 4
+  config: experiments/configs/nyud_r50v3p.yaml
+  MTL:
+    TASKS: [normal]
+searcher:
+  name: single
+  metric: mean
+  smaller_is_better: true
+  max_length: {epochs: 200}
+min_validation_period: {epochs: 10}
+min_checkpoint_period: {epochs: 2}

@@ -1,0 +1,16 @@
+# The seg branch alone, from ImageNet weights. vgg16v1.yaml starts from this run.
+name: unite-nyud-vgg16v1-seg
+entrypoint: model_def:UNITETrial
+hyperparameters:
+  global_batch_size: 8
+  n_workers: 4
+  config: experiments/configs/nyud_vgg16v1.yaml
+  MTL:
+    TASKS: [seg]
+searcher:
+  name: single
+  metric: mIoU
+  smaller_is_better: false
+  max_length: {epochs: 200}
+min_validation_period: {epochs: 10}
+min_checkpoint_period: {epochs: 2}

@@ -1,0 +1,52 @@
+import shutil
+
+import pytest
+
+from data.samples import Samples
+from tests.support.commands import (
+    ROOT,
+    TINY,
+    assert_same_weights,
+    history,
+    refusal,
+    unite,
+)
+from utils.run_folder import RunFolder
+
+CONST = ROOT / "const.yaml"
+
+
+def test_a_crashed_run_resumes_to_the_same_weights_and_history(tiny_run, tmp_path, monkeypatch):
+    run, load = tmp_path / "run", Samples.load
+
+    def failing(self, index, epoch=0):
+        if epoch == 1:
+            raise MemoryError
+        return load(self, index, epoch)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Samples, "load", failing)
+        with pytest.raises(MemoryError):
+            unite("train", CONST, "--out", run, "--epochs", 2, *TINY)
+    assert "from step 3" in unite("train", CONST, "--out", run, "--resume").stderr
+    assert_same_weights(run, tiny_run)
+    assert history(run) == history(tiny_run)
+
+
+def test_a_finished_run_stays_as_it_is_and_changes_are_refused(tiny_run, tmp_path):
+    run = shutil.copytree(tiny_run, tmp_path / "run")
+    for change, reason in (
+        (["--epochs", 3], "length was 2 epochs and is now 3 epochs"),
+        (["--seed", 1], "seed was 0"),
+        (["--batch-size", 3], "global_batch_size was 2"),
+        (["--set", "MODEL.SHORTCUT=false"], "MODEL.SHORTCUT was True"),
+        (["--set", "ROOMS.N_TRAIN=9"], "ROOMS.N_TRAIN was 6"),
+    ):
+        assert reason in refusal("train", CONST, "--out", run, "--resume", *change)
+    unite("train", CONST, "--out", run, "--resume", "--epochs", 2, *TINY)
+    assert history(run) == history(tiny_run)
+    assert list(RunFolder(run).complete_checkpoints()) == [3, 6]
+
+
+def test_there_must_be_a_run_to_resume(tmp_path):
+    assert "leave out --resume" in refusal("train", CONST, "--out", tmp_path / "typo", "--resume")

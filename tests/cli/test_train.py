@@ -1,0 +1,213 @@
+import json
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+from PIL import Image
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from experiments.values import read_yaml
+from tests.support.commands import (
+    BIN,
+    ROOT,
+    TINY,
+    history,
+    metrics,
+    offline_environment,
+    refusal,
+    sets,
+    unite,
+    weights,
+)
+from tests.support.datasets import write_list_layout
+from utils.run_folder import RunFolder
+from utils.tasks.normal import Normal
+
+CONST = ROOT / "const.yaml"
+
+
+def snapshot(folder):
+    return {p: p.stat().st_mtime_ns for p in folder.rglob("*")}
+
+
+def test_the_run_folder(tiny_run):
+    entries = history(tiny_run)
+    assert [(e["kind"], e["step"], e["epoch"]) for e in entries] == [
+        (kind, 3 * epoch, epoch) for epoch in (1, 2) for kind in ("training", "validation")
+    ]
+    assert metrics(tiny_run).items() <= entries[-1].items()
+    assert metrics(tiny_run)["normal_protocol"] == "geometric"
+    # The schedule ends exactly with the run, for every group.
+    for group in ("trunk", "fusion", "classifier"):
+        assert entries[-2][f"lr_{group}"] == pytest.approx(0.003 / 250_000)
+
+    iou = json.loads((tiny_run / "details.json").read_text())["seg"]["class_iou"]
+    present = [value for value in iou.values() if value is not None]
+    assert "ceiling" in iou
+    assert sum(present) / len(present) == pytest.approx(metrics(tiny_run)["mIoU"])
+
+    config = read_yaml(tiny_run / "config.yaml")
+    assert (config["BASE_LR"], config["RUN"]["seed"]) == (0.003, 0)
+    assert config["RUN"]["versions"]["determined"] == "0.38.1"
+    assert "mIoU=" in (tiny_run / "train.log").read_text()
+    assert Image.open(tiny_run / "samples.png").height > 4 * 192
+
+    events = EventAccumulator(str(tiny_run / "tensorboard")).Reload()
+    assert [e.step for e in events.Scalars("Determined/val_mIoU")] == [3, 6]
+    assert [e.step for e in events.Scalars("Determined/seg_loss")] == [3, 6]
+    assert len(events.Scalars("Determined/lr_fusion")) == 6
+    assert [e.step for e in events.Images("samples")] == [3, 6]
+
+
+def test_it_learns_rooms(tmp_path):
+    """A constant prediction of these labels scores below 10 mIoU and above 50°."""
+    small = {"INPUT_SHORT_SIDE": 33, "TRAIN.OUTPUT_SIZE": [33, 44], "ROOMS.SIZE": [48, 64]}
+    small |= {"MODEL.SHORTCUT": False, "ROOMS.N_VAL": 32}
+    unite("train", CONST, "--out", tmp_path / "run", "--batches", 40, *sets(small))
+    assert metrics(tmp_path / "run")["mIoU"] > 20
+    assert metrics(tmp_path / "run")["mean"] < 35
+
+
+@pytest.mark.parametrize("protocol", ["geometric", "nddr"])
+def test_files_of_mixed_sizes_fewer_than_a_batch(tmp_path, monkeypatch, protocol):
+    write_list_layout(tmp_path / "my nyu", sizes=[(40, 48), (51, 37), (40, 48)])
+    monkeypatch.chdir(tmp_path)
+    settings = {"DATASET_NAME": "nyud", "DATASET_DIR": "my nyu", "NORMAL_PROTOCOL": protocol}
+    unite("train", CONST, "--out", "run", "--epochs", 1, *TINY, "--batch-size", 4, *sets(settings))
+    run = tmp_path / "run"
+    details = json.loads((run / "details.json").read_text())
+    assert sum(map(sum, details["seg"]["confusion"])) == 2 * 37 * 48 + 48 * 37
+    assert sum(details["normal"]["pixels_per_degree"]) == 2 * 40 * 46 + 51 * 35
+    assert metrics(run)["normal_protocol"] == protocol
+    code = [path for path in run.glob("checkpoints/*/code/**/*") if path.is_file()]
+    assert {path.suffix for path in code} == {".py"}
+
+
+def test_single_task_runs_start_a_joint_one(tmp_path):
+    for task in ("seg", "normal"):
+        only = ("--set", f"MTL.TASKS=[{task}]")
+        unite("train", CONST, "--out", tmp_path / task, "--batches", 2, *TINY, *only)
+    assert "mIoU" not in metrics(tmp_path / "normal")
+    start = {"MTL.WEIGHT_DIR": tmp_path, "MTL.WEIGHT_PER_TASK": "[seg, normal]", "BASE_LR": 0}
+    unite("train", CONST, "--out", tmp_path / "joint", "--batches", 1, *TINY, *sets(start))
+    joint = weights(tmp_path / "joint")
+    for task in ("seg", "normal"):
+        for key, tensor in weights(tmp_path / task).items():
+            assert not key.endswith("weight") or torch.equal(joint[key], tensor)
+
+
+def test_a_hold_out_replaces_the_validation_set(tmp_path):
+    root = write_list_layout(tmp_path / "nyu", sizes=[(40, 48)] * 4)
+    for path in root.glob("list/testing_*"):
+        path.unlink()
+    settings = {"DATASET_NAME": "nyud", "DATASET_DIR": root, "TRAIN.HOLDOUT": 0.25}
+    result = unite(
+        "train", CONST, "--out", tmp_path / "run", "--batches", 1, *TINY, *sets(settings)
+    )
+    assert "Training on 3 images" in result.stderr
+
+
+def test_a_non_finite_loss_stops_the_run_and_reaches_no_checkpoint(tmp_path, monkeypatch):
+    calls, losses = [], Normal.pixel_losses
+
+    def poisoned(self, output, label):
+        calls.extend([1] * output.requires_grad)
+        return losses(self, output, label) * (torch.nan if len(calls) == 5 else 1)
+
+    monkeypatch.setattr(Normal, "pixel_losses", poisoned)
+    result = unite("train", CONST, "--out", tmp_path / "run", *TINY, status=1)
+    assert "The normal loss is not finite at step 5" in result.stderr
+    assert list(RunFolder(tmp_path / "run").complete_checkpoints()) == [3]
+
+
+def test_an_update_that_breaks_the_weights_reaches_no_checkpoint(tmp_path):
+    explode = sets({"SCHEDULER": "Step", "BASE_LR": 1e38, "MTL.LOSS_FACTORS": [1e9, 1e9]})
+    result = unite("train", CONST, "--out", tmp_path, "--batches", 1, *TINY, *explode, status=1)
+    assert "is not finite after step 1" in result.stderr
+    assert not list((tmp_path / "checkpoints").iterdir())
+
+
+@pytest.mark.parametrize(
+    ("settings", "named"),
+    [
+        ({"BASE_RL": 1}, "BASE_RL"),
+        ({"SCHEDULER": "Linear"}, "SCHEDULER"),
+        ({"MTL.LOSS_FACTORS": [1, 2, 3]}, "MTL.LOSS_FACTORS"),
+        ({"DATASET_NAME": "nyud"}, "DATASET_DIR is not set"),
+        ({"DATASET_NAME": "nyud", "DATASET_DIR": "/no/such"}, "/no/such"),
+        ({"DATASET_NAME": "nyud", "DATASET_DIR": ROOT}, "training_seg.txt"),
+        ({"MTL.WEIGHT_PER_TASK": "absent.pth"}, "absent.pth"),
+        ({"MTL.WEIGHT_PER_TASK": ROOT / "LICENSE"}, "LICENSE"),
+    ],
+)
+def test_a_mistake_stops_before_training_and_leaves_nothing(tmp_path, settings, named):
+    assert named in refusal("train", CONST, "--out", tmp_path / "run", *TINY, *sets(settings))
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "named"),
+    [
+        ("{epochs: 3}", "3", "searcher.max_length"),
+        ("metric: mIoU", "metric: miou", "Did you mean mIoU"),
+        ("UNITETrial", "Absent", "entrypoint"),
+        ("global_batch_size: 8", "global_batch_size: 0.5", "global_batch_size"),
+        ("searcher:", "search:", "not a Determined experiment"),
+    ],
+)
+def test_a_mistake_in_the_experiment_file(tmp_path, old, new, named):
+    text = CONST.read_text().replace("config: ", f"config: {ROOT}/")
+    assert old in text
+    (tmp_path / "e.yaml").write_text(text.replace(old, new))
+    assert named in refusal("train", tmp_path / "e.yaml", "--out", tmp_path / "run")
+
+
+def test_a_bad_file_met_by_a_loader_worker_is_named_plainly(tmp_path):
+    root = write_list_layout(tmp_path / "nyu")
+    (root / "img" / "2.png").write_bytes(b"")
+    text = CONST.read_text().replace("config: ", f"config: {ROOT}/")
+    (tmp_path / "e.yaml").write_text(text.replace("n_workers: 0", "n_workers: 1"))
+    data = sets({"DATASET_NAME": "nyud", "DATASET_DIR": root})
+    assert "2.png" in refusal("train", tmp_path / "e.yaml", "--out", tmp_path / "run", *TINY, *data)
+
+
+def test_nothing_is_overwritten(tiny_run, tmp_path):
+    before = snapshot(tiny_run)
+    assert "--resume" in refusal("train", CONST, "--out", tiny_run, *TINY)
+    assert snapshot(tiny_run) == before
+    for name in ("config.yaml", "train.log"):
+        folder = tmp_path / name[0]
+        folder.mkdir()
+        (folder / name).write_text("mine")
+        for resume in ([], ["--resume"]):
+            assert "not empty" in refusal("train", CONST, "--out", folder, *resume)
+        assert [path.read_text() for path in folder.iterdir()] == ["mine"]
+
+
+def test_the_nearest_trial_folders_code_runs(tmp_path):
+    folder = tmp_path / "trial"
+    for name in ("data", "modules", "utils", "experiments"):
+        shutil.copytree(ROOT / name, folder / name)
+    shutil.copy(ROOT / "model_def.py", folder)
+    shutil.copy(CONST, folder / "experiments" / "mine.yaml")
+    rooms = folder / "data" / "rooms.py"
+    rooms.write_text(rooms.read_text().replace('"ball"', '"orb"'))
+    command = [BIN / "unite", "train", "trial/experiments/mine.yaml", "--out", "trial/run"]
+    subprocess.run(
+        [*command, "--batches", "1", *TINY],
+        cwd=tmp_path,
+        env=offline_environment(tmp_path),
+        check=True,
+    )
+    assert "orb" in (folder / "run" / "details.json").read_text()
+
+
+@pytest.mark.parametrize("command", [[], ["train"], ["evaluate"], ["score"], ["predict"]])
+def test_help_does_not_import_torch(command):
+    line = [sys.executable, "-X", "importtime", BIN / "unite", *command, "--help"]
+    result = subprocess.run(line, capture_output=True, text=True, check=True)
+    assert "Usage: unite" in result.stdout
+    assert "click" in result.stderr
+    assert "torch" not in result.stderr

@@ -1,0 +1,114 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+
+from data.augment import Augmentation
+from data.frames import Frame
+from data.labels import ClassMap, NormalMap
+from data.raycast import Box, Cylinder, Plane, Sphere
+from data.rooms import Rooms, render
+from data.samples import Samples
+
+KINDS = {"seg": ClassMap(6), "normal": NormalMap()}
+ROOMS = Rooms("train", 8, (48, 64))
+FLIP = np.array([-1.0, 1, 1])
+
+
+def frame_of(maps):
+    return Frame(Image.fromarray(maps["image"]), maps)
+
+
+def mirrored_view(frame, kinds):
+    seed = next(s for s in range(99) if np.random.default_rng(s).random(2)[1] < 0.5)
+    return Augmentation(mirror=True)(frame, kinds, np.random.default_rng(seed))
+
+
+def mirror_scene(scene):
+    """The world itself reflected in x = 0, seen by an ordinary right-handed camera."""
+    reflect = {
+        Plane: lambda s: replace(s, facing=s.facing * FLIP),
+        Box: lambda s: replace(s, centre=s.centre * FLIP, yaw=-s.yaw),
+        Sphere: lambda s: replace(s, centre=s.centre * FLIP),
+        Cylinder: lambda s: replace(s, foot=s.foot * FLIP),
+    }
+    shapes = [reflect[type(shape)](shape) for shape in scene.shapes]
+    axes = FLIP[:, None] * scene.axes * FLIP
+    assert np.linalg.det(axes) == pytest.approx(1)
+    return replace(scene, shapes=shapes, camera=scene.camera * FLIP, axes=axes)
+
+
+@pytest.mark.parametrize("index", range(4))
+def test_a_mirrored_samples_normals_are_those_of_the_mirrored_scene(index):
+    maps = render(ROOMS.scene(index), ROOMS.size)
+    expected = render(mirror_scene(ROOMS.scene(index)), ROOMS.size)
+    sample = mirrored_view(frame_of(maps), KINDS)
+    assert np.array_equal(sample["image"], maps["image"][:, ::-1])
+    assert np.array_equal(sample["seg"], expected["seg"])
+    np.testing.assert_allclose(sample["normal"], expected["normal"], atol=1e-5)
+
+
+def test_the_nddr_protocol_keeps_the_bytes_and_their_x():
+    stored = np.array([[[200, 30, 100], [255, 255, 255], [127, 127, 127]]], np.uint8)
+    frame = Frame(Image.new("RGB", (3, 1)), {"normal": stored})
+    sample = mirrored_view(frame, {"normal": NormalMap("nddr")})
+    assert sample["normal"].tolist() == [[[127, 127, 127], [0, 0, 0], [200, 30, 100]]]
+
+
+def test_shrunken_labels_are_those_of_the_scene_rendered_small():
+    """A third of the size has its pixel centres exactly on the large render's."""
+    large, small = (render(ROOMS.scene(1), size) for size in ((144, 192), (48, 64)))
+    sample = Augmentation(short_side=48)(frame_of(large), KINDS, np.random.default_rng(0))
+    assert np.array_equal(sample["seg"], small["seg"])
+    np.testing.assert_allclose(sample["normal"], small["normal"], atol=1e-5)
+
+
+@given(seed=st.integers(0, 9999), size=st.tuples(st.integers(8, 90), st.integers(8, 90)))
+def test_image_and_labels_stay_aligned_and_padding_is_invalid(seed, size):
+    rows, columns = np.mgrid[:50, :60].astype(np.uint8)
+    image = Image.fromarray(np.stack([4 * rows, 4 * columns, 0 * rows], -1))
+    frame = Frame(image, {"row": rows, "column": columns, "normal": np.ones((50, 60, 3))})
+    kinds = {"row": ClassMap(50), "column": ClassMap(60), "normal": NormalMap()}
+    augment = Augmentation(size, scale_range=(0.5, 1.5), mirror=True, random_crop=True)
+    sample = augment(frame, kinds, np.random.default_rng(seed))
+
+    assert {value.shape[:2] for value in sample.values()} == {size}
+    real = sample["image"][..., 2] == 0
+    assert np.array_equal(sample["row"] != 255, real)
+    assert np.array_equal(sample["normal"].any(-1), real)
+    for channel, name in enumerate(("row", "column")):
+        offsets = sample["image"][real, channel] / 4 - sample[name][real]
+        assert np.abs(offsets).max() <= 0.75  # half a pixel, and the bytes' rounding
+
+
+def test_scales_and_mirrors_cover_their_range():
+    frame = Frame(
+        Image.new("RGB", (40, 40)), {"seg": np.tile(np.arange(40, dtype=np.uint8), (40, 1))}
+    )
+    augment = Augmentation((60, 60), scale_range=(0.5, 1.5), mirror=True)
+    views = [augment(frame, {"seg": ClassMap(40)}, np.random.default_rng(s)) for s in range(300)]
+    lines = [view["seg"][30][view["seg"][30] != 255] for view in views]
+    assert (min(map(len, lines)), max(map(len, lines))) == (20, 60)
+    assert 120 < sum(line[0] > line[-1] for line in lines) < 180
+
+
+def test_jitter_moves_only_the_images_hue_and_saturation_a_little():
+    frame = Frame(Image.new("RGB", (4, 4), (60, 180, 120)), {})
+    views = [Augmentation(jitter=True)(frame, {}, np.random.default_rng(s)) for s in range(50)]
+    hues = [Image.fromarray(v["image"]).convert("HSV").getpixel((0, 0))[0] / 255 for v in views]
+    assert 0.07 < max(hues) - min(hues) < 0.11
+
+
+def test_a_sample_depends_on_seed_epoch_and_index_alone():
+    augment = Augmentation((32, 32), 0, (0.5, 1.5), True, True, True)
+
+    def image(seed, epoch):
+        return Samples(ROOMS, KINDS, augment, seed)[epoch, 3]["image"]
+
+    assert torch.equal(image(0, 1), image(0, 1))
+    assert not torch.equal(image(0, 1), image(0, 2))
+    assert not torch.equal(image(0, 1), image(1, 1))

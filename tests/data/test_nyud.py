@@ -1,0 +1,116 @@
+import numpy as np
+import pytest
+from PIL import Image
+
+from data.augment import Augmentation
+from data.labels import ClassMap, NormalMap
+from data.nyud import CLASS_NAMES, open_nyud
+from data.samples import Samples
+from tests.support.datasets import write_list_layout
+from utils.errors import UserError
+
+KINDS = {"seg": ClassMap(40), "normal": NormalMap()}
+
+
+def load(root, index=0, kinds=KINDS, split="train"):
+    return Samples(open_nyud(root, split, list(kinds)), kinds, Augmentation()).load(index)
+
+
+@pytest.fixture
+def root(tmp_path):
+    return write_list_layout(tmp_path / "nyu v2")
+
+
+def test_the_real_splits_and_class_names(shared):
+    root = shared / "data" / "nyuv2"
+    assert [len(open_nyud(root, split, list(KINDS))) for split in ("train", "val")] == [795, 654]
+    published = (root / "class_names.txt").read_text().replace("refridg", "refrig").splitlines()
+    assert list(CLASS_NAMES) == published
+
+
+def test_real_files_decode_to_their_pixels(shared):
+    root = shared / "data" / "nyuv2-release"
+    sample = load(root, split="val")
+    image, seg, stored = (
+        np.asarray(Image.open(root / folder / "0061.png"))
+        for folder in ("img", "seg", "normal_mask")
+    )
+    assert np.array_equal(sample["image"].permute(1, 2, 0), image)
+    assert np.array_equal(sample["seg"], seg)
+    normal, zero = sample["normal"].permute(1, 2, 0).numpy(), (stored == 127).all(-1)
+    invalid = zero | (stored == 255).all(-1)
+    assert zero.any()
+    assert np.array_equal(~normal.any(-1), invalid)
+    np.testing.assert_allclose(normal[~invalid], stored[~invalid] / 127.5 - 1, atol=0.02)
+
+
+def test_real_normals_have_x_in_the_first_channel(shared):
+    """Walls on the left face right, which is what mirroring relies on."""
+    samples = [load(shared / "data" / "nyuv2", index) for index in range(0, 795, 40)]
+    walls = sum(sample["normal"] * (sample["seg"] == 0) for sample in samples)
+    sideways = walls[..., :160].mean((1, 2)) - walls[..., -160:].mean((1, 2))
+    assert sideways.abs().argmax() == 0
+    assert sideways[0] > 0
+
+
+@pytest.mark.parametrize(
+    "resave",
+    [
+        lambda text: "\ufeff" + text.replace("\n", "\r\n\r\n"),
+        lambda text: text.replace("\n", "\r").rstrip(),
+        lambda text: text.replace(" ", " \t ").replace("/", "\\"),
+        lambda text: text.replace("/img", "img").replace("\n", "  \n"),
+        lambda text: "".join(reversed(text.splitlines(keepends=True))),
+    ],
+)
+def test_lists_as_people_save_them(root, resave):
+    clean = open_nyud(root, "train", list(KINDS))
+    path = root / "list" / "training_normal_mask.txt"
+    path.write_bytes(resave(path.read_text()).encode())
+    saved = open_nyud(root, "train", list(KINDS))
+    assert (saved.images, saved.labels) == (clean.images, clean.labels)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "training_seg.txt is empty"),
+        ("img/0.png\n", "line 1: expected IMAGE LABEL"),
+        ("\nimg/0.png seg/9.png\n", "line 2: .*9.png does not exist"),
+        ("img/0.png seg/0.png\n", "training_seg.txt lacks img/1.png"),
+        ("img/0.png seg/0.png\nimg/0.png seg/1.png\n", "line 2: img/0.png already has another"),
+    ],
+)
+def test_bad_lists(root, text, message):
+    (root / "list" / "training_seg.txt").write_text(text)
+    with pytest.raises(UserError, match=message):
+        load(root)
+
+
+@pytest.mark.parametrize(
+    ("name", "pixels", "message"),
+    [
+        ("seg", np.full((40, 48), 40, np.uint8), "holds the value 40"),
+        ("seg", np.full((40, 48), 256, np.uint16), "holds the value 256"),
+        ("seg", np.zeros((20, 24), np.uint8), "is 20×24"),
+        ("seg", np.full((40, 48, 3), (1, 2, 3), np.uint8), "is in colours"),
+        ("normal_mask", np.zeros((40, 48), np.uint8), "holds uint8 of shape"),
+    ],
+)
+def test_bad_labels(root, name, pixels, message):
+    Image.fromarray(pixels).save(root / name / "0.png")
+    with pytest.raises(UserError, match=f"{name}/0.png {message}"):
+        load(root)
+
+
+@pytest.mark.parametrize("length", [0, 200])
+def test_a_truncated_image(root, length):
+    path = root / "img" / "0.png"
+    path.write_bytes(path.read_bytes()[:length])
+    with pytest.raises(UserError, match=r"img/0\.png cannot be read"):
+        load(root)
+
+
+def test_another_ignore_label(root):
+    Image.fromarray(np.tile(np.uint8([3, 40]), (40, 24))).save(root / "seg" / "0.png")
+    assert load(root, kinds={"seg": ClassMap(40, 40)})["seg"][0, :2].tolist() == [3, 255]

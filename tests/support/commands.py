@@ -1,0 +1,78 @@
+"""Running the commands, and reading what they leave."""
+
+import json
+import os
+import socket
+import sys
+from pathlib import Path
+
+import torch
+from click.testing import CliRunner
+
+from cli.main import main
+from utils.checkpoint import read_checkpoint
+from utils.run_folder import find_checkpoint
+
+ROOT = Path(__file__).resolve().parents[2]
+BIN = Path(sys.executable).parent
+
+TINY_SETTINGS = {
+    "ROOMS.N_TRAIN": 6,
+    "ROOMS.N_VAL": 5,
+    "ROOMS.SIZE": [40, 48],
+    "INPUT_SHORT_SIDE": 33,
+    "TRAIN.OUTPUT_SIZE": [33, 33],
+    "BASE_LR": 0.003,
+}
+
+
+def sets(settings):
+    return [word for key, value in settings.items() for word in ("--set", f"{key}={value}")]
+
+
+TINY = ["--batch-size", "2", *sets(TINY_SETTINGS)]
+
+
+def unite(*arguments, status=0):
+    """Run the command in this process."""
+    result = CliRunner().invoke(main, [str(a) for a in arguments], catch_exceptions=False)
+    assert result.exit_code == status, result.output
+    return result
+
+
+def refusal(*arguments):
+    """The message of a command that must end as a mistake of the user's."""
+    result = unite(*arguments, status=2)
+    assert "Traceback" not in result.output
+    return result.stderr
+
+
+def offline_environment(home):
+    """For a child process: no hub, no master, and no files outside `home`."""
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        port = unused.getsockname()[1]
+    return os.environ | {
+        "DET_MASTER": f"http://127.0.0.1:{port}",
+        "HF_HUB_OFFLINE": "1",
+        "HF_HOME": str(home / "hub"),
+        "XDG_DATA_HOME": str(home / "data"),
+        "XDG_CONFIG_HOME": str(home / "config"),
+        "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}",
+    }
+
+
+def history(run):
+    return [json.loads(line) for line in (run / "history.jsonl").read_text().splitlines()]
+
+
+def metrics(run):
+    return json.loads((run / "metrics.json").read_text())
+
+
+def weights(run):
+    return read_checkpoint(find_checkpoint(run)).weights
+
+
+def assert_same_weights(run, other):
+    torch.testing.assert_close(weights(run), weights(other), rtol=0, atol=0)

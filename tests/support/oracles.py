@@ -1,0 +1,26 @@
+"""Plain float64 formulations of the metrics, independent of the product's."""
+
+import numpy as np
+from sklearn.metrics import accuracy_score, jaccard_score, recall_score
+
+
+def seg_metrics(predictions, labels):
+    valid = labels != 255
+    truth, guess = labels[valid], predictions[valid]
+    return {
+        "mIoU": 100 * jaccard_score(truth, guess, average="macro"),
+        "pixel_acc": 100 * accuracy_score(truth, guess),
+        "mean_acc": 100 * recall_score(truth, guess, labels=np.unique(truth), average="macro"),
+    }
+
+
+def normal_metrics(predictions, labels):
+    """Of N×3 arrays that hold only valid pixels."""
+    a, b = predictions.astype(np.float64), labels.astype(np.float64)
+    angles = np.degrees(np.arctan2(np.linalg.norm(np.cross(a, b), axis=1), (a * b).sum(1)))
+    return {
+        "mean": angles.mean(),
+        "median": np.median(angles),
+        "rmse": np.sqrt((angles**2).mean()),
+        **{name: 100 * (angles <= float(name)).mean() for name in ("11.25", "22.5", "30", "45")},
+    }

@@ -1,0 +1,42 @@
+"""The trial under Determined's own commands."""
+
+import subprocess
+import sys
+
+from tests.support.commands import BIN, ROOT, offline_environment, weights
+from utils.run_folder import find_checkpoint
+
+
+def test_the_local_test_mode_passes_offline(tmp_path):
+    result = subprocess.run(
+        [BIN / "det", "experiment", "create", "--local", "--test", "const.yaml", "."],
+        cwd=ROOT,
+        env=offline_environment(tmp_path),
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert "The test experiment passed" in result.stdout
+    (code,) = tmp_path.glob("data/determined/*/code")
+    assert (code / "experiments" / "configs" / "rooms.yaml").is_file()
+    assert sum(path.stat().st_size for path in code.rglob("*")) < 1_000_000
+
+
+def test_determined_opens_a_checkpoint(tiny_run, tmp_path):
+    script = (
+        "import sys, torch; from determined import pytorch\n"
+        "trial = pytorch.load_trial_from_checkpoint_path(sys.argv[1])\n"
+        "outputs = trial.predictor.eval()(torch.zeros(1, 3, 40, 50))\n"
+        "print(list(outputs['seg'].shape), trial.net.state_dict()[sys.argv[2]].tolist())"
+    )
+    key = "branches.seg.head.output.bias"
+    result = subprocess.run(
+        [sys.executable, "-c", script, find_checkpoint(tiny_run), key],
+        cwd=tmp_path,
+        env=offline_environment(tmp_path),
+        capture_output=True,
+        text=True,
+    )
+    assert result.stdout.strip() == f"[1, 6, 40, 50] {weights(tiny_run)[key].tolist()}", (
+        result.stderr
+    )
