@@ -97,6 +97,7 @@ class UNITETrial(pytorch.PyTorchTrial):
         batches = TrainingBatches(len(samples), batch_size, self._seed, self._slots)
         steps = self._plan.length.batches(batches.steps_per_epoch, batch_size)
         self._record.steps_per_epoch, self._bars.total_steps = batches.steps_per_epoch, steps
+        self._record.training_set = samples.frames.fingerprint()
         self.context.wrap_lr_scheduler(
             build.schedule(self.cfg, self._optimiser, self._plan.updates(steps)),  # type: ignore[arg-type]
             pytorch.LRScheduler.StepMode.STEP_EVERY_OPTIMIZER_STEP,

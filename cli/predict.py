@@ -40,8 +40,9 @@ def predict(
     from utils.predicting import predict_files
     from utils.predictions import find_images
 
-    images, device = find_images(inputs, out), default_device()
+    device = default_device()
     trained = load_trained(run, device, best, [command_line_layer(assignments)])
+    images = find_images(inputs, out, trained.tasks)
     if trained.cfg.NORMAL_PROTOCOL != "geometric":
         log.warning("This model's normals follow the nddr protocol: they are not true directions.")
     predict_files(trained.predictor, trained.tasks, images, out, device, overwrite)

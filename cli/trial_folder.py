@@ -3,6 +3,8 @@
 import sys
 from pathlib import Path
 
+import click
+
 INSTALLED = Path(__file__).resolve().parents[1]
 
 
@@ -19,6 +21,11 @@ def use_trial_folder(experiment: Path) -> Path:
     experiment = experiment.resolve()
     for folder in experiment.parents:
         if (folder / "model_def.py").is_file():
+            if (folder / "utils").exists() and not (folder / "utils" / "harness.py").is_file():
+                raise click.UsageError(
+                    f"{folder} holds another project's model_def.py, whose code would run. "
+                    f"Copy {experiment.name} and its config into unite's folder."
+                )
             _put_first(folder)
             return folder
     return experiment.parent

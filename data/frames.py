@@ -32,6 +32,13 @@ class Frames(ABC):
     def read(self, index: int, kinds: Mapping[str, LabelKind]) -> Frame:
         """The image, and the labels of the tasks in `kinds`."""
 
+    def fingerprint(self) -> str:
+        """Changes with the images' names and their order, but not with where they are mounted."""
+        digest = sha256()
+        for index in range(len(self)):
+            digest.update(f"{self.name(index)}\n".encode())
+        return f"{len(self)} images, {digest.hexdigest()[:12]}"
+
 
 class FileFrames(Frames):
     """Frames in files under `root`. Each list of `labels` is in the order of `images`."""

@@ -9,11 +9,12 @@ from typing import Any
 
 from yacs.config import CfgNode
 
+from experiments.determined_keys import check_keys
 from experiments.hyperparameters import read_hyperparameters
 from experiments.plan import Plan, read_plan
 from experiments.settings import Layer, plain, resolve
 from experiments.values import read_yaml
-from utils.errors import UserError, unknown
+from utils.errors import UserError
 from utils.evaluator import metric_names
 from utils.tasks import TASKS
 
@@ -50,6 +51,7 @@ def load_experiment(path: Path, folder: Path, overrides: Overrides) -> Experimen
             f"{path} is not a Determined experiment: it needs `hyperparameters` and `searcher`. "
             "Start from const.yaml, whose hyperparameter `config` names a file of settings."
         )
+    check_keys(config, str(path))
     if overrides.length:
         config["searcher"]["max_length"] = overrides.length
     if overrides.batch_size:
@@ -66,8 +68,6 @@ def load_experiment(path: Path, folder: Path, overrides: Overrides) -> Experimen
         **plain(cfg),
     }
     metric = read_plan(config, str(path)).metric
-    if metric not in metric_names(TASKS):
-        raise UserError(f"{path}: {unknown('searcher.metric', metric, metric_names(TASKS))}")
     if metric not in metric_names({task: TASKS[task] for task in cfg.MTL.TASKS}):
         log.info("These tasks have no %s, so validation_loss ranks the checkpoints.", metric)
         config["searcher"] |= {"metric": "validation_loss", "smaller_is_better": True}

@@ -9,8 +9,7 @@ from experiments.schema import SCHEMA
 from experiments.settings import Layer
 from experiments.values import integer, parse, read_yaml, switch, text
 from utils.errors import UserError, unknown
-
-RUN_SECTION = "RUN"  # what a run's config.yaml holds besides settings
+from utils.run_folder import RUN_SECTION
 
 _OWN = ("global_batch_size", "n_workers", "config", "debug")
 _FIRST_VALUE = {

@@ -34,6 +34,8 @@ def train(path: Path, folder: Path, run: RunFolder, overrides: Overrides) -> Non
         check_resume(run, config)
         read_checkpoint(checkpoint)  # a clear error for a damaged one
         log.info("Resuming from step %d.", step)
+    elif run.config.exists():
+        log.info("The run had reached no checkpoint, so it starts again.")
     _train(experiment, run, config, step, checkpoint)
 
 

@@ -5,7 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from experiments.values import integer, parse, switch, text
-from utils.errors import UserError
+from utils.errors import UserError, unknown
+from utils.evaluator import metric_names
+from utils.tasks import TASKS
 
 _UNITS = ("epochs", "batches", "records")
 
@@ -56,7 +58,7 @@ def read_plan(config: Mapping[str, Any], source: str = "the experiment") -> Plan
     length = get("searcher.max_length", _length, None)
     if length is None:
         raise UserError(f"{source}: searcher.max_length is missing or 0. Give it as {{epochs: N}}.")
-    return Plan(
+    plan = Plan(
         length=length,
         validation_period=get("min_validation_period", _length, None),
         checkpoint_period=get("min_checkpoint_period", _length, None),
@@ -68,6 +70,20 @@ def read_plan(config: Mapping[str, Any], source: str = "the experiment") -> Plan
         keep_best=get("checkpoint_storage.save_trial_best", integer(0), 3),
         seed=get("reproducibility.experiment_seed", integer(0, below=2**32), 0),
     )
+    _check_metric(plan, source)
+    return plan
+
+
+def _check_metric(plan: Plan, source: str) -> None:
+    """The wrong direction would keep the worst checkpoints and trials, and delete the best."""
+    if plan.metric not in metric_names(TASKS):
+        raise UserError(f"{source}: {unknown('searcher.metric', plan.metric, metric_names(TASKS))}")
+    smaller = not any(plan.metric in task.larger_is_better for task in TASKS.values())
+    if plan.smaller_is_better != smaller:
+        raise UserError(
+            f"{source}: a {'smaller' if smaller else 'larger'} {plan.metric} is better. "
+            f"Set searcher.smaller_is_better to {str(smaller).lower()}."
+        )
 
 
 def _length(value: Any) -> Length | None:

@@ -6,11 +6,10 @@ from importlib import metadata
 from typing import Any
 
 from experiments.experiment import Experiment, Overrides
-from experiments.hyperparameters import RUN_SECTION
 from experiments.schema import SCHEMA
 from experiments.settings import flatten, plain
 from utils.errors import UserError
-from utils.run_folder import RunFolder
+from utils.run_folder import RUN_SECTION, RunFolder
 
 _PACKAGES = ("unite", "determined", "torch", "torchvision", "numpy", "pillow", "yacs")
 _MAY_CHANGE = ("DATASET_DIR", "MTL.WEIGHT_DIR", "MTL.WEIGHT_PER_TASK")
@@ -52,6 +51,6 @@ def check_resume(run: RunFolder, config: Mapping[str, Any]) -> None:
     ]
     if changes:
         raise UserError(
-            f"Cannot resume {run.path}: {'; '.join(changes)}. Undo the change, or start a new run "
-            "from these weights with --set MTL.WEIGHT_PER_TASK=RUN."
+            f"Cannot resume {run.path}: {'; '.join(changes)}. "
+            "Undo the change, or give --out a new folder."
         )

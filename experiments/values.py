@@ -20,9 +20,10 @@ _SWITCHES = {"true": True, "yes": True, "on": True, "false": False, "no": False,
 
 def read_yaml(path: Path) -> dict[str, Any]:
     """The mapping in a YAML file. An empty file is an empty mapping."""
+    source = read_text(path)
     try:
-        content = YAML(typ="safe", pure=True).load(read_text(path))
-    except YAMLError as error:
+        content = YAML(typ="safe", pure=True).load(source)
+    except (YAMLError, ValueError) as error:
         mark = getattr(error, "problem_mark", None)
         where = f"{path}, line {mark.line + 1}" if mark else path
         problem = getattr(error, "problem", error)

@@ -4,13 +4,11 @@ A checkpoint is Determined's folder. Its `state_dict.pth` has one more entry, RE
 docs/files.md describes.
 """
 
-import pickle
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
@@ -61,8 +59,7 @@ def read_tensors(path: Path) -> Any:
         return torch.load(path, map_location="cpu", weights_only=True)
     except FileNotFoundError:
         raise UserError(f"{path} does not exist. Check the path, or copy the file again.") from None
-    except (OSError, RuntimeError, EOFError, LookupError, ValueError, pickle.UnpicklingError,
-            SafetensorError) as error:  # fmt: skip
+    except Exception as error:  # torch raises a dozen kinds for a damaged file
         raise UserError(
             f"{path} cannot be read as weights ({type(error).__name__}): it is damaged, or holds "
             "more than tensors. Copy it again, or save a plain state dict."

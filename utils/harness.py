@@ -10,7 +10,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NoReturn
 
-import determined as det
 import torch
 from determined import core, pytorch
 
@@ -25,7 +24,7 @@ def give_up(context: pytorch.PyTorchTrialContext, reason: str) -> NoReturn:
     On a cluster it ends as invalid, so it is not restarted and its search goes on. Raising
     `det.InvalidHP` would do that too, but would first save the model.
     """
-    if det.get_cluster_info() is None:
+    if isinstance(context._core.train, core.DummyTrainContext):
         raise RunError(reason)
     if context.distributed.rank == 0:
         log.error(reason)
@@ -98,6 +97,14 @@ class LocalLoop(pytorch._PyTorchTrialController):
             profiling_enabled=False,
         )
         self.callbacks |= more_callbacks
+
+    def _checkpoint(self, already_exiting: bool) -> None:
+        """At the end Determined would save first, and the last validation would be left out."""
+        finished = self._steps_until_complete(self.max_length) <= 0
+        if finished and not already_exiting and not self._validation_is_current():
+            self._validate()  # which saves
+        else:
+            super()._checkpoint(already_exiting)
 
     def _upload_tb_files(self) -> None:
         """There is nowhere to upload to, so one event file can stay open."""

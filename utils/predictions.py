@@ -1,8 +1,9 @@
 """The folder of predictions: how its files are named, and how they are found again."""
 
+import glob
 import os
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path, PurePosixPath
 
 from data.files import IMAGE_SUFFIXES
@@ -11,14 +12,14 @@ from utils.errors import UserError
 PREVIEWS = "preview"
 
 
-def find_images(inputs: Iterable[Path], out: Path) -> list[Path]:
-    """The given files, and the images under the given folders but outside `out`, each once."""
+def find_images(inputs: Iterable[Path], out: Path, tasks: Iterable[str]) -> list[Path]:
+    """The given files, and the images under the given folders less our own in `out`."""
     found: list[Path] = []
-    out = Path(os.path.abspath(out))
+    skip = {Path(os.path.abspath(out / name)) for name in (*tasks, PREVIEWS)}
     for path in (Path(os.path.abspath(given)) for given in inputs):
         if not path.exists():
             raise UserError(f"{path} does not exist. Give images, or folders of them.")
-        images = [path] if path.is_file() else sorted(_images_under(path, out))
+        images = [path] if path.is_file() else sorted(_images_under(path, skip))
         if not images:
             raise UserError(
                 f"{path} holds no image. These count: {' '.join(sorted(IMAGE_SUFFIXES))}."
@@ -27,11 +28,11 @@ def find_images(inputs: Iterable[Path], out: Path) -> list[Path]:
     return list(dict.fromkeys(found))
 
 
-def _images_under(folder: Path, out: Path) -> Iterable[Path]:
-    for path in folder.rglob("*"):
-        hidden = any(part.startswith(".") for part in path.relative_to(folder).parts)
-        ours = out in path.parents and (folder in out.parents or folder == out)
-        if path.suffix.lower() in IMAGE_SUFFIXES and path.is_file() and not (hidden or ours):
+def _images_under(folder: Path, skip: Collection[Path]) -> Iterable[Path]:
+    for name in glob.iglob("**", root_dir=folder, recursive=True):  # follows links, skips .*
+        path = folder / name
+        ours = any(parent in skip for parent in path.parents if folder in parent.parents)
+        if path.suffix.lower() in IMAGE_SUFFIXES and path.is_file() and not ours:
             yield path
 
 

@@ -10,11 +10,15 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from ruamel.yaml import YAML
+from ruamel.yaml import YAML, YAMLError
 
 from utils.errors import UserError
 
+RUN_SECTION = "RUN"  # what config.yaml holds besides settings
+
 _LOCK, _LOG = ".lock", "train.log"
+_SAVED = ".saved"  # tells a run whose checkpoints were removed from one that never reached any
+_UUID = "????????-????-????-????-????????????"
 
 
 class RunFolder:
@@ -36,10 +40,15 @@ class RunFolder:
             raise UserError(f"{self.path} is a file. Give --out a new folder.")
         if resume and not self.path.exists():
             raise UserError(f"{self.path} does not exist. Correct --out, or leave out --resume.")
-        if self.config.exists() and (self.checkpoints.exists() or self.history.exists()):
+        if self._is_a_run():
             if not resume:
                 raise UserError(
                     f"{self.path} holds an earlier run. Add --resume, or give --out a new folder."
+                )
+            if (self.path / _SAVED).exists() and not self.complete_checkpoints():
+                raise UserError(
+                    f"{self.checkpoints} no longer holds a checkpoint to resume from. "
+                    "Put it back, or give --out a new folder."
                 )
         elif self.path.exists() and not self._holds_only_an_aborted_start():
             raise UserError(f"{self.path} is not empty, and is no run. Give --out a new folder.")
@@ -68,13 +77,23 @@ class RunFolder:
                         with suppress(OSError):
                             self.path.rmdir()
 
+    def _is_a_run(self) -> bool:
+        try:
+            return bool(self.read_config())
+        except UserError:
+            return False
+
     def _holds_only_an_aborted_start(self) -> bool:
         names = {entry.name for entry in self.path.iterdir()}
         early = {_LOCK, _LOG, self.checkpoints.name, _partial(self.config).name}
         return not names or (_LOCK in names and names <= early and not self.complete_checkpoints())
 
     def read_config(self) -> dict[str, Any]:
-        return YAML(typ="safe", pure=True).load(self.config)
+        with suppress(OSError, ValueError, YAMLError, LookupError, TypeError):
+            config = YAML(typ="safe", pure=True).load(self.config)
+            if "overrides" in config[RUN_SECTION]:
+                return config
+        raise UserError(f"{self.config} is not as unite wrote it. Restore the file.")
 
     def write_config(self, config: Mapping[str, Any]) -> None:
         yaml, text = YAML(typ="safe", pure=True), io.BytesIO()
@@ -85,17 +104,18 @@ class RunFolder:
 
     def complete_checkpoints(self) -> dict[int, Path]:
         """By step, oldest first. Determined writes metadata.json last."""
-        found = {}
-        for metadata in self.checkpoints.glob("*/metadata.json"):
-            with suppress(OSError, ValueError, KeyError):
-                found[json.loads(metadata.read_bytes())["steps_completed"]] = metadata.parent
-        return dict(sorted(found.items()))
+        steps = {folder: _step_of(folder) for folder in self._own_checkpoints()}
+        return dict(sorted((step, folder) for folder, step in steps.items() if step is not None))
+
+    def _own_checkpoints(self) -> list[Path]:
+        """A link, or a folder with another name, is the user's and is left alone."""
+        return [path for path in self.checkpoints.glob(_UUID) if not path.is_symlink()]
 
     def ranked_checkpoints(self) -> list[Path]:
         """The validated ones, best first by the searcher's metric."""
         if not (self.config.exists() and self.history.exists()):
             return []
-        run, complete = self.read_config()["RUN"], self.complete_checkpoints()
+        run, complete = self.read_config()[RUN_SECTION], self.complete_checkpoints()
         sign = 1 if run["smaller_is_better"] else -1
         scored = [
             (sign * entry[run["metric"]], -entry["step"])
@@ -112,16 +132,28 @@ class RunFolder:
             shutil.rmtree(folder)
 
     def discard_incomplete(self) -> None:
-        complete = set(self.complete_checkpoints().values())
-        for folder in self.checkpoints.glob("????????-????-????-????-????????????"):
-            if folder not in complete:
+        for folder in self._own_checkpoints():
+            if _step_of(folder) is None:
                 shutil.rmtree(folder)
+
+    def note_saved(self) -> None:
+        (self.path / _SAVED).touch()
+
+
+def _step_of(checkpoint: Path) -> int | None:
+    """None if its save did not finish."""
+    try:
+        return json.loads((checkpoint / "metadata.json").read_bytes())["steps_completed"]
+    except (FileNotFoundError, ValueError):
+        return None
 
 
 def find_checkpoint(path: Path, best: bool = False) -> Path:
     """`path` itself if it is a checkpoint; else that run's latest or best."""
     if (path / "state_dict.pth").is_file():
         return path
+    if path.name == "state_dict.pth" and path.is_file():
+        return path.parent
     if not path.is_dir():
         raise UserError(f"{path} is not a folder. Give a run folder, or one checkpoint's folder.")
     run = RunFolder(path)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from huggingface_hub import hf_hub_download
-from huggingface_hub.errors import EntryNotFoundError
+from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 from torch import Tensor
 
 from modules import BACKBONES, Branch, UNITENet, weights
@@ -82,7 +82,14 @@ class StartingWeights:
                 f"{_KEY}: {path} has no {task} branch, only {checkpoint.settings['MTL']['TASKS']}. "
                 "Give one entry a task, in the order of MTL.TASKS."
             )
-        return weights.load_branch(branch, state, str(path))
+        taken = weights.load_branch(branch, state, str(path))
+        if taken < len(branch.state_dict()):
+            log.warning("Part of the %s head of %s does not fit, and starts afresh.", task, path)
+        if weights.under(checkpoint.weights, "fusions."):
+            log.warning("Only the %s branch of %s is taken, not its fusion layers.", task, path)
+        if (protocol := checkpoint.settings["NORMAL_PROTOCOL"]) != self.normal_protocol:
+            log.warning("%s was trained in the %s protocol.", path, protocol)
+        return taken
 
     def _load_published(self, branch: Branch, entry: str) -> int:
         if self.backbone != "VGG16V1" or entry not in _MTL_NAS_FILES:
@@ -115,22 +122,27 @@ def _state_dict(path: Path) -> dict[str, Tensor]:
     return {str(key).removeprefix("module."): tensor for key, tensor in state.items()}
 
 
-def _hub_weights(repository: str) -> dict[str, Tensor]:
+def _download(repository: str, name: str) -> Path | None:
+    """None if the repository has no such file."""
     try:
-        path = hf_hub_download(repository, "model.safetensors")
-    except (OSError, ValueError, EntryNotFoundError) as error:
+        return Path(hf_hub_download(repository, name))
+    except Exception as error:  # the hub's client also passes on its HTTP library's errors
+        if isinstance(error, EntryNotFoundError) and not isinstance(error, LocalEntryNotFoundError):
+            return None
         raise UserError(
-            f"{_KEY}: cannot fetch model.safetensors of {repository} from the Hugging Face hub "
+            f"{_KEY}: cannot fetch {name} of {repository} from the Hugging Face hub "
             f"({type(error).__name__}). Check the name and the network, or give a file's path."
         ) from None
-    return _state_dict(Path(path))
+
+
+def _hub_weights(repository: str) -> dict[str, Tensor]:
+    if path := _download(repository, "model.safetensors"):
+        return _state_dict(path)
+    raise UserError(f"{_KEY}: {repository} has no model.safetensors. Give a weights file's path.")
 
 
 def _hub_scaling(repository: str) -> dict[str, list[float]]:
     """The mean and deviation that a timm repository states. Without them, ImageNet's apply."""
-    try:
-        config = json.loads(Path(hf_hub_download(repository, "config.json")).read_bytes())
-    except EntryNotFoundError:
-        return {}
-    stated = config.get("pretrained_cfg", {})
+    path = _download(repository, "config.json")
+    stated = json.loads(path.read_bytes()).get("pretrained_cfg", {}) if path else {}
     return {key: [255 * v for v in stated[key]] for key in ("mean", "std") if key in stated}

@@ -10,5 +10,6 @@ searcher:
   metric: mIoU
   smaller_is_better: false
   max_length: {epochs: 8}
+min_validation_period: {epochs: 8}
 min_checkpoint_period: {epochs: 1}
 scheduling_unit: 50

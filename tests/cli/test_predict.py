@@ -52,6 +52,15 @@ def test_a_rotated_photo_is_predicted_upright(tiny_run, tmp_path):
     assert np.array_equal(*(np.load(path) for path in tmp_path.glob("out/normal/*")))
 
 
+def test_linked_folders_count_and_earlier_predictions_do_not(tiny_run, tmp_path):
+    photos = save_room(tmp_path / "photos" / "a.png").parent
+    (photos / "more").symlink_to(save_room(tmp_path / "elsewhere" / "b.png").parent)
+    for _ in range(2):
+        assert (
+            "2 images" in unite("predict", tiny_run, photos, "--out", photos, "--overwrite").stdout
+        )
+
+
 def test_existing_files_need_overwrite(tiny_run, tmp_path):
     save_room(tmp_path / "img" / "0.png")
     label = save_room(tmp_path / "seg" / "0.png")

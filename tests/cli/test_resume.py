@@ -9,8 +9,10 @@ from tests.support.commands import (
     assert_same_weights,
     history,
     refusal,
+    sets,
     unite,
 )
+from tests.support.datasets import write_list_layout
 from utils.run_folder import RunFolder
 
 CONST = ROOT / "const.yaml"
@@ -46,6 +48,20 @@ def test_a_finished_run_stays_as_it_is_and_changes_are_refused(tiny_run, tmp_pat
     unite("train", CONST, "--out", run, "--resume", "--epochs", 2, *TINY)
     assert history(run) == history(tiny_run)
     assert list(RunFolder(run).complete_checkpoints()) == [3, 6]
+
+    shutil.rmtree(run / "checkpoints")
+    assert "no longer holds" in refusal("train", CONST, "--out", run, "--resume")
+    assert history(run) == history(tiny_run)
+
+
+def test_the_data_may_move_but_not_change(tmp_path):
+    root, run = write_list_layout(tmp_path / "nyu"), tmp_path / "run"
+    data = sets({"DATASET_NAME": "nyud", "DATASET_DIR": root, "MTL.TASKS": "seg"})
+    unite("train", CONST, "--out", run, "--batches", 1, *TINY, *data)
+    root = root.rename(tmp_path / "moved")
+    unite("train", CONST, "--out", run, "--resume", "--set", f"DATASET_DIR={root}")
+    (root / "list" / "training_seg.txt").write_text("img/0.png seg/0.png")
+    assert "training set was (3 images" in refusal("train", CONST, "--out", run, "--resume")
 
 
 def test_there_must_be_a_run_to_resume(tmp_path):

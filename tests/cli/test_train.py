@@ -19,10 +19,12 @@ from tests.support.commands import (
     refusal,
     sets,
     unite,
+    variant,
     weights,
 )
 from tests.support.datasets import write_list_layout
-from utils.run_folder import RunFolder
+from utils.checkpoint import read_checkpoint
+from utils.run_folder import RunFolder, find_checkpoint
 from utils.tasks.normal import Normal
 
 CONST = ROOT / "const.yaml"
@@ -152,25 +154,26 @@ def test_a_mistake_stops_before_training_and_leaves_nothing(tmp_path, settings, 
     [
         ("{epochs: 3}", "3", "searcher.max_length"),
         ("metric: mIoU", "metric: miou", "Did you mean mIoU"),
+        ("smaller_is_better", "smaller_is_beter", "Did you mean smaller_is_better"),
+        ("smaller_is_better: false", "", "a larger mIoU is better"),
+        ("min_validation", "min_validaton", "Did you mean min_validation_period"),
+        ("scheduling_unit", "BASE_LR", "Put it under hyperparameters"),
+        ("unite-rooms", "2025-02-30", "not valid YAML"),
         ("UNITETrial", "Absent", "entrypoint"),
         ("global_batch_size: 8", "global_batch_size: 0.5", "global_batch_size"),
         ("searcher:", "search:", "not a Determined experiment"),
     ],
 )
 def test_a_mistake_in_the_experiment_file(tmp_path, old, new, named):
-    text = CONST.read_text().replace("config: ", f"config: {ROOT}/")
-    assert old in text
-    (tmp_path / "e.yaml").write_text(text.replace(old, new))
-    assert named in refusal("train", tmp_path / "e.yaml", "--out", tmp_path / "run")
+    assert named in refusal("train", variant(tmp_path, old, new), "--out", tmp_path / "run")
 
 
 def test_a_bad_file_met_by_a_loader_worker_is_named_plainly(tmp_path):
     root = write_list_layout(tmp_path / "nyu")
     (root / "img" / "2.png").write_bytes(b"")
-    text = CONST.read_text().replace("config: ", f"config: {ROOT}/")
-    (tmp_path / "e.yaml").write_text(text.replace("n_workers: 0", "n_workers: 1"))
+    experiment = variant(tmp_path, "n_workers: 0", "n_workers: 1")
     data = sets({"DATASET_NAME": "nyud", "DATASET_DIR": root})
-    assert "2.png" in refusal("train", tmp_path / "e.yaml", "--out", tmp_path / "run", *TINY, *data)
+    assert "2.png" in refusal("train", experiment, "--out", tmp_path / "run", *TINY, *data)
 
 
 def test_nothing_is_overwritten(tiny_run, tmp_path):
@@ -181,9 +184,24 @@ def test_nothing_is_overwritten(tiny_run, tmp_path):
         folder = tmp_path / name[0]
         folder.mkdir()
         (folder / name).write_text("mine")
+        (folder / "checkpoints").mkdir()
         for resume in ([], ["--resume"]):
             assert "not empty" in refusal("train", CONST, "--out", folder, *resume)
-        assert [path.read_text() for path in folder.iterdir()] == ["mine"]
+        assert [path.read_text() for path in folder.iterdir() if path.is_file()] == ["mine"]
+
+
+def test_the_last_checkpoint_carries_the_only_validation(tmp_path):
+    experiment = variant(tmp_path, "min_validation_period: {epochs: 1}", "")
+    unite("train", experiment, "--out", tmp_path / "run", "--epochs", 1, *TINY)
+    record = read_checkpoint(find_checkpoint(tmp_path / "run")).record
+    assert record["metrics"] == metrics(tmp_path / "run")
+    assert record["history"] == history(tmp_path / "run")
+
+
+def test_another_projects_trial_folder_is_refused(tmp_path):
+    (tmp_path / "utils").mkdir()
+    (tmp_path / "model_def.py").touch()
+    assert "another project" in refusal("train", variant(tmp_path), "--out", tmp_path / "run")
 
 
 def test_the_nearest_trial_folders_code_runs(tmp_path):

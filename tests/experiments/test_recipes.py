@@ -1,3 +1,4 @@
+import json
 import subprocess
 import sys
 
@@ -5,6 +6,7 @@ import pytest
 import torch
 
 from experiments import build
+from experiments.determined_keys import KEYS
 from experiments.experiment import Overrides, load_experiment
 from tests.support.commands import ROOT
 
@@ -42,3 +44,10 @@ def test_full_size_recipes_start_from_their_single_task_runs(name):
             net.branch(task).load_state_dict(
                 alone.branch(task).state_dict() | {"trunk._extra_state": 1e-5}
             )
+
+
+def test_the_known_keys_are_those_of_determineds_schemas(shared):
+    for section, keys in KEYS.items():
+        name = section.replace("_", "-") or "experiment"
+        schema = json.loads((shared / "data" / "determined-schemas" / f"{name}.json").read_text())
+        assert set(keys.split()) == set(schema["properties"])

@@ -33,6 +33,14 @@ def sets(settings):
 TINY = ["--batch-size", "2", *sets(TINY_SETTINGS)]
 
 
+def variant(folder, old="", new=""):
+    """const.yaml with one change, as a file in `folder`."""
+    text = (ROOT / "const.yaml").read_text().replace("config: ", f"config: {ROOT}/")
+    assert old in text
+    (folder / "variant.yaml").write_text(text.replace(old, new))
+    return folder / "variant.yaml"
+
+
 def unite(*arguments, status=0):
     """Run the command in this process."""
     result = CliRunner().invoke(main, [str(a) for a in arguments], catch_exceptions=False)

@@ -1,4 +1,5 @@
 import json
+import shutil
 import uuid
 
 import pytest
@@ -8,7 +9,9 @@ from utils.run_folder import RunFolder, find_checkpoint
 
 def run_with(path, scores, smaller_is_better):
     run = RunFolder(path)
-    run.write_config({"RUN": {"metric": "m", "smaller_is_better": smaller_is_better}})
+    run.write_config(
+        {"RUN": {"overrides": {}, "metric": "m", "smaller_is_better": smaller_is_better}}
+    )
     entries = [{"kind": "validation", "step": step, "m": score} for step, score in scores.items()]
     run.history.write_text("".join(json.dumps(entry) + "\n" for entry in entries))
     for step in scores:
@@ -45,3 +48,13 @@ def test_a_half_written_checkpoint_does_not_count(tmp_path):
         find_checkpoint(tmp_path),
         run.checkpoints / "my notes",
     }
+
+
+def test_the_users_own_links_and_copies_are_left_alone(tmp_path):
+    run = run_with(tmp_path, {1: 0.9, 2: 0.1}, True)
+    first, latest = run.complete_checkpoints().values()
+    shutil.copytree(first, run.checkpoints / "keep-me")
+    (run.checkpoints / "latest").symlink_to(latest)
+    run.discard_incomplete()
+    run.prune(keep_best=0)
+    assert {path.name for path in run.checkpoints.iterdir()} == {"keep-me", "latest", latest.name}

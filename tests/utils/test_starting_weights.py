@@ -176,7 +176,9 @@ def test_weights_that_would_leave_part_of_a_trunk_random_or_unused_are_refused(t
 
 
 @pytest.mark.parametrize("name", ["w.pth", "w.safetensors"])
-@pytest.mark.parametrize("content", [b"", b"hello, world", b"PK\x03\x04cut", b"<html>404</html>"])
+@pytest.mark.parametrize(
+    "content", [b"", b"hello, world", b"PK\x03\x04cut", b"<html>404</html>", b"\x80\x02J1"]
+)
 def test_a_damaged_file_is_named(tmp_path, name, content):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(UserError, match=f"{name} cannot be read"):

@@ -9,6 +9,7 @@ from torch.nn.modules.utils import consume_prefix_in_state_dict_if_present
 
 from utils.callbacks.validation import ValidationScores
 from utils.checkpoint import FORMAT_VERSION, RECORD_KEY, read_record
+from utils.errors import UserError
 from utils.results import as_line, with_protocol
 
 log = logging.getLogger("unite")
@@ -21,6 +22,7 @@ class Record(PyTorchCallback):
         self._settings, self._class_names, self._scores = settings, class_names, scores
         self.step = 0  # batches trained
         self.steps_per_epoch = 1
+        self.training_set = ""  # its fingerprint
         self.history: list[dict[str, Any]] = []
         self.metrics: dict[str, Any] = {}  # of the last validation
         self.details: dict[str, Any] = {}
@@ -53,6 +55,7 @@ class Record(PyTorchCallback):
             "settings": self._settings,
             "class_names": list(self._class_names),
             "step": self.step,
+            "training_set": self.training_set,
             "history": self.history,
             "metrics": self.metrics,
             "details": self.details,
@@ -61,5 +64,10 @@ class Record(PyTorchCallback):
     def on_checkpoint_load_start(self, checkpoint: dict[str, Any]) -> None:
         record = read_record(checkpoint, "The checkpoint")
         if self.step > 0:  # else the checkpoint is another trial's, and only its weights count
+            if record["training_set"] != self.training_set:
+                raise UserError(
+                    f"Cannot resume: the training set was ({record['training_set']}) and is now "
+                    f"({self.training_set}). Restore its lists, or start a new run."
+                )
             self.history, self.metrics = record["history"], record["metrics"]
             self.details = record["details"]

@@ -56,6 +56,7 @@ class RunWriter(PyTorchCallback):
 
     def on_checkpoint_upload_end(self, uuid: str) -> None:
         _sync(self._run.checkpoints / uuid / "metadata.json")
+        self._run.note_saved()
         self._run.prune(self._keep_best)
 
     def _write_history(self) -> None:

@@ -22,6 +22,7 @@ _N_BINS = 180 * _BINS_PER_DEGREE
 class Normal(Task):
     default_loss_factor = 20.0
     metric_names = ("mean", "median", "rmse", *_THRESHOLDS)
+    larger_is_better = tuple(_THRESHOLDS)
     suffix = ".npy"
     n_outputs = 3
 

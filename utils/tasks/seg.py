@@ -28,7 +28,7 @@ PALETTE = np.array([*map(_colour, range(VOID)), [0, 0, 0]], dtype=np.uint8)
 
 class Seg(Task):
     default_loss_factor = 1.0
-    metric_names = ("mIoU", "pixel_acc", "mean_acc")
+    metric_names = larger_is_better = ("mIoU", "pixel_acc", "mean_acc")
     suffix = ".png"
 
     def __init__(self, conventions: Conventions) -> None:

@@ -29,6 +29,7 @@ class Task(ABC):
 
     default_loss_factor: ClassVar[float]
     metric_names: ClassVar[tuple[str, ...]]
+    larger_is_better: ClassVar[tuple[str, ...]]  # which of those
     suffix: ClassVar[str]  # of a prediction's file
     n_outputs: int
     label_kind: LabelKind
