@@ -12,7 +12,7 @@ from data.samples import Samples
 from experiments.datasets import DATASETS
 from modules import Predictor, UNITELayer, UNITENet, build_branch
 from utils.evaluator import Evaluator
-from utils.optimiser import grouped_sgd
+from utils.optimiser import grouped_optimiser
 from utils.schedules import make_schedule
 from utils.starting_weights import StartingWeights
 from utils.tasks import TASKS, Task
@@ -88,23 +88,24 @@ def starting_weights(cfg: CfgNode) -> StartingWeights:
         folder=cfg.MTL.WEIGHT_DIR,
         dataset=cfg.DATASET_NAME,
         normal_protocol=cfg.NORMAL_PROTOCOL,
-        filter_length=cfg.MTL.FILTER_LENGTH,
     )
 
 
 def optimiser(cfg: CfgNode, net: UNITENet) -> torch.optim.Optimizer:
     rates = {group: cfg.BASE_LR * cfg[factor] for group, factor in _GROUP_FACTORS.items()}
-    return grouped_sgd(net, rates, cfg.MOMENTUM, cfg.WEIGHT_DECAY, cfg.DECAY_NORMS_AND_BIASES)
+    return grouped_optimiser(
+        cfg.OPTIMIZER, net, rates, cfg.MOMENTUM, cfg.WEIGHT_DECAY, cfg.DECAY_NORMS_AND_BIASES
+    )
 
 
-def schedule(cfg: CfgNode, sgd: torch.optim.Optimizer, steps: int) -> LRScheduler:
+def schedule(cfg: CfgNode, optimiser: torch.optim.Optimizer, steps: int) -> LRScheduler:
     return make_schedule(
-        sgd,
+        optimiser,
         cfg.SCHEDULER,
         steps,
+        momentum=cfg.MOMENTUM if cfg.CYCLE_MOMENTUM else None,
         warmup=cfg.N_WARMUP_UNITS,
         power=cfg.POLY_POWER,
-        cycle_momentum=cfg.CYCLE_MOMENTUM,
     )
 
 

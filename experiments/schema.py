@@ -9,6 +9,7 @@ from modules.backbones import BACKBONES
 from modules.predictor import MIN_SIDE
 from modules.similarity import SIMILARITIES
 from modules.unite_layer import CONTEXT_SOURCES, INIT_METHODS, RECONSTRUCTIONS
+from utils.optimiser import OPTIMISERS
 from utils.schedules import SCHEDULES
 from utils.tasks import TASKS
 
@@ -71,7 +72,6 @@ SCHEMA = {
     "MTL.BACKBONE_TYPE": Setting("VGG16V1", one_of(BACKBONES)),
     "MTL.WEIGHT_DIR": Setting("", text),
     "MTL.WEIGHT_PER_TASK": Setting([], list_of(text)),
-    "MTL.FILTER_LENGTH": Setting(0.0, number(0)),
     "MODEL.OUTPUT_STRIDE": Setting(8, _stride),
     "MODEL.N_PATCHES": Setting([4, 4, 4, 4, 4], list_of(_patches)),
     "MODEL.SIMILARITY": Setting("additive", one_of(SIMILARITIES)),
@@ -82,6 +82,7 @@ SCHEMA = {
     "MODEL.SHORTCUT": Setting(True, switch),
     "MODEL.BN_BEFORE_ACTIVATION": Setting(False, switch),
     "MODEL.RESIDUAL": Setting(False, switch),
+    "OPTIMIZER": Setting("SGD", one_of(OPTIMISERS)),
     "BASE_LR": Setting(1e-3, number(0)),
     "BASE_FACTOR": Setting(1.0, number(0)),
     "UNITES_FACTOR": Setting(100.0, number(0)),

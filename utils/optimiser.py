@@ -1,6 +1,7 @@
-"""SGD in learning-rate groups."""
+"""The optimisers, in learning-rate groups."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
 from torch import nn
@@ -10,13 +11,25 @@ from modules import UNITENet
 _NORMS = (nn.BatchNorm2d, nn.SyncBatchNorm, nn.GroupNorm, nn.LayerNorm)
 
 
-def grouped_sgd(
+def _adamw(groups: list[dict[str, Any]], momentum: float) -> torch.optim.Optimizer:
+    fused = torch.__version__ >= "2.4" or None  # from then on a CPU has the fused kernel too
+    return torch.optim.AdamW(groups, betas=(momentum, 0.999), fused=fused)
+
+
+OPTIMISERS: dict[str, Callable[[list[dict[str, Any]], float], torch.optim.Optimizer]] = {
+    "SGD": lambda groups, momentum: torch.optim.SGD(groups, momentum=momentum),
+    "AdamW": _adamw,
+}
+
+
+def grouped_optimiser(
+    kind: str,
     net: UNITENet,
     peak_rates: Mapping[str, float],
     momentum: float,
     weight_decay: float,
     decay_norms_and_biases: bool = True,
-) -> torch.optim.SGD:
+) -> torch.optim.Optimizer:
     """Each of the network's groups becomes one of torch's, or two if some of it does not decay."""
     exempt = set() if decay_norms_and_biases else _norms_and_biases(net)
     groups = []
@@ -27,7 +40,7 @@ def grouped_sgd(
                 groups.append(
                     {"params": chosen, "name": name, "lr": peak_rates[name], "weight_decay": decay}
                 )
-    return torch.optim.SGD(groups, momentum=momentum)
+    return OPTIMISERS[kind](groups, momentum)
 
 
 def current_rates(optimiser: torch.optim.Optimizer) -> dict[str, float]:

@@ -24,18 +24,20 @@ def make_schedule(
     *,
     warmup: int = 0,
     power: float = 0.9,
-    cycle_momentum: bool = True,
+    momentum: float | None = None,
 ) -> LRScheduler:
-    """Each group's present rate becomes its peak. OneCycle has its own warm-up."""
+    """Each group's present rate becomes its peak.
+
+    OneCycle has its own warm-up, and moves the momentum around `momentum` if that is given.
+    """
     if name == "OneCycle":
-        momentum = optimiser.defaults["momentum"]
         return OneCycleLR(
             optimiser,
             max_lr=[group["lr"] for group in optimiser.param_groups],
             total_steps=steps,
-            cycle_momentum=cycle_momentum,
-            base_momentum=momentum - MOMENTUM_SWING,
-            max_momentum=momentum + MOMENTUM_SWING,
+            cycle_momentum=momentum is not None,
+            base_momentum=(momentum or 0) - MOMENTUM_SWING,
+            max_momentum=(momentum or 0) + MOMENTUM_SWING,
         )
 
     def share(step: int) -> float:

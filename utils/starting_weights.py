@@ -11,7 +11,6 @@ from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 from torch import Tensor
 
 from modules import BACKBONES, Branch, UNITENet, weights
-from modules.rescale import rescale_filters
 from utils.checkpoint import read_checkpoint, read_tensors
 from utils.errors import UserError
 from utils.run_folder import find_checkpoint
@@ -38,7 +37,6 @@ class StartingWeights:
     folder: str = ""
     dataset: str = "nyud"
     normal_protocol: str = "geometric"
-    filter_length: float = 0.0
 
     def load_into(self, net: UNITENet) -> None:
         for task, entry in self.entries.items():
@@ -48,8 +46,6 @@ class StartingWeights:
             branch = net.branch(task)
             taken, total = self._load(branch, task, entry), len(branch.state_dict())
             log.info("%s took %d tensors from %s; its branch has %d.", task, taken, entry, total)
-            if self.filter_length:
-                rescale_filters(branch.trunk, self.filter_length)
 
     def _load(self, branch: Branch, task: str, entry: str) -> int:
         if entry == "imagenet":

@@ -2,14 +2,14 @@
 name: unite-nyud-cpu
 entrypoint: model_def:UNITETrial
 hyperparameters:
-  global_batch_size: 8
+  global_batch_size: 4
   n_workers: 0
   config: experiments/configs/nyud_cpu.yaml
 searcher:
   name: single
   metric: mIoU
   smaller_is_better: false
-  max_length: {epochs: 8}
-min_validation_period: {epochs: 8}
+  max_length: {epochs: 7}
+min_validation_period: {epochs: 7}
 min_checkpoint_period: {epochs: 1}
 scheduling_unit: 50

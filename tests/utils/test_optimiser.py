@@ -91,3 +91,17 @@ def test_groups_follow_ownership_and_the_switch_exempts_norms_and_biases(decay_a
     for name, parameter in net.named_parameters():
         decays = decay_all or parameter.ndim > 1 or name.endswith(".v")
         assert group_of[parameter]["weight_decay"] == (2.5e-4 if decays else 0), name
+
+
+def test_adamws_first_step_moves_each_weight_by_its_groups_rate():
+    cfg = resolve(
+        [Layer({"MTL": {"BACKBONE_TYPE": "R18V3", "TASKS": "seg"}, "OPTIMIZER": "AdamW"}, "test")]
+    )
+    net = build.network(cfg)
+    adamw = build.optimiser(cfg, net)
+    build.schedule(cfg, adamw, 40)
+    assert adamw.param_groups[0]["betas"] == pytest.approx((0.95, 0.999))
+    bias = net.branch("seg").head.output.bias
+    bias.grad = torch.arange(1.0, 41)
+    adamw.step()
+    assert bias.tolist() == pytest.approx([-0.05 / 25] * 40, rel=1e-4)

@@ -57,12 +57,8 @@ def test_imagenet_weights_from_the_hub_give_torchvisions_features(depth):
     theirs.load_state_dict(load_file(path))
     image = 255 * torch.rand(1, 3, 65, 65)
     expected = torchvision_features(theirs, image)
-    for entry, length in (("imagenet", 0), (f"hf:{repository}", 0), ("imagenet", 1)):
-        net = started(f"R{depth}V3", entry, filter_length=length)
-        assert_near(features(net, image)[..., ::4, ::4], expected)
-    convs = [m for m in net.branch("seg").trunk.modules() if isinstance(m, nn.Conv2d)]
-    lengths = [conv.weight.flatten(1).norm(dim=1).mean().item() for conv in convs]
-    assert lengths == pytest.approx([1] * len(convs), rel=1e-4)
+    for entry in ("imagenet", f"hf:{repository}"):
+        assert_near(features(started(f"R{depth}V3", entry), image)[..., ::4, ::4], expected)
 
 
 @torch.no_grad()
