@@ -13,6 +13,7 @@ from experiments.plan import Length
 from experiments.run_config import check_resume, describe, earlier_overrides
 from utils.callbacks.run_writer import RunWriter
 from utils.checkpoint import read_checkpoint
+from utils.devices import reuse_freed_memory
 from utils.errors import UserError
 from utils.harness import LocalLoop, local_context
 from utils.run_folder import RunFolder
@@ -46,6 +47,7 @@ def _train(
     step: int,
     checkpoint: Path | None,
 ) -> None:
+    reuse_freed_memory()
     plan = experiment.plan
     trial_class, trial_folder = _entrypoint(experiment.config.get("entrypoint"))
     with (

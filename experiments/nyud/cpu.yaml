@@ -9,7 +9,7 @@ searcher:
   name: single
   metric: mIoU
   smaller_is_better: false
-  max_length: {epochs: 7}
-min_validation_period: {epochs: 7}
+  max_length: {epochs: 6}
+min_validation_period: {epochs: 6}
 min_checkpoint_period: {epochs: 1}
 scheduling_unit: 50
