@@ -2,7 +2,7 @@
 name: unite-rooms
 entrypoint: model_def:UNITETrial
 hyperparameters:
-  global_batch_size: 8
+  global_batch_size: 4
   n_workers: 0
   config: experiments/configs/rooms.yaml
 searcher:

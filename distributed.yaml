@@ -4,7 +4,7 @@ entrypoint: model_def:UNITETrial
 resources:
   slots_per_trial: 2
 hyperparameters:
-  global_batch_size: 8
+  global_batch_size: 4
   n_workers: 0
   config: experiments/configs/rooms.yaml
 searcher:

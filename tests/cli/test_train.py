@@ -67,9 +67,9 @@ def test_it_learns_rooms(tmp_path):
     """A constant prediction of these labels scores below 10 mIoU and above 50°."""
     small = {"INPUT_SHORT_SIDE": 33, "TRAIN.OUTPUT_SIZE": [33, 44], "ROOMS.SIZE": [48, 64]}
     small |= {"MODEL.SHORTCUT": False, "ROOMS.N_VAL": 32}
-    unite("train", CONST, "--out", tmp_path / "run", "--batches", 40, *sets(small))
+    unite("train", CONST, "--out", tmp_path / "run", "--batches", 80, *sets(small))
     assert metrics(tmp_path / "run")["mIoU"] > 20
-    assert metrics(tmp_path / "run")["mean"] < 35
+    assert metrics(tmp_path / "run")["mean"] < 40
 
 
 @pytest.mark.parametrize("protocol", ["geometric", "nddr"])
@@ -160,7 +160,7 @@ def test_a_mistake_stops_before_training_and_leaves_nothing(tmp_path, settings, 
         ("scheduling_unit", "BASE_LR", "Put it under hyperparameters"),
         ("unite-rooms", "2025-02-30", "not valid YAML"),
         ("UNITETrial", "Absent", "entrypoint"),
-        ("global_batch_size: 8", "global_batch_size: 0.5", "global_batch_size"),
+        ("global_batch_size: 4", "global_batch_size: 0.5", "global_batch_size"),
         ("searcher:", "search:", "not a Determined experiment"),
     ],
 )

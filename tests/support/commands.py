@@ -22,6 +22,7 @@ TINY_SETTINGS = {
     "ROOMS.SIZE": [40, 48],
     "INPUT_SHORT_SIDE": 33,
     "TRAIN.OUTPUT_SIZE": [33, 33],
+    "OPTIMIZER": "SGD",
     "BASE_LR": 0.003,
 }
 
