@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: install demo test
+.PHONY: install demo test test-oldest
 
 install: $(VENV)/.installed
 
@@ -19,3 +19,10 @@ test: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/pytest
+
+# The versions in Determined's stock image.
+OLDEST_PYTHON ?= python3.10
+test-oldest:
+	$(OLDEST_PYTHON) -m venv .venv-oldest
+	.venv-oldest/bin/pip install 'torch==2.3.*' 'torchvision==0.18.*' 'numpy==1.26.*' --editable '.[dev]'
+	.venv-oldest/bin/pytest

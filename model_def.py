@@ -18,7 +18,9 @@ from experiments.plan import read_plan
 from experiments.settings import plain, resolve
 from utils import harness
 from utils.callbacks.bars import Bars
+from utils.callbacks.gradients import PendingGradients
 from utils.callbacks.guard import Guard, TrainingLosses
+from utils.callbacks.portable import Portable
 from utils.callbacks.previews import Previews
 from utils.callbacks.record import Record
 from utils.callbacks.start import Start
@@ -64,6 +66,10 @@ class UNITETrial(pytorch.PyTorchTrial):
         context.experimental.disable_auto_to_device()
         torch.manual_seed(self._seed)
         self.net = build.network(self.cfg)
+        if self.cfg.TRAIN.SYNC_BN and self._slots > 1:
+            if context.device.type != "cuda":
+                raise UserError("TRAIN.SYNC_BN needs GPUs. Set it to false on CPU slots.")
+            torch.nn.SyncBatchNorm.convert_sync_batchnorm(self.net)
         self.predictor = build.predictor(self.cfg, self.net)
         self._model = context.wrap_model(self.net)
         self._optimiser = context.wrap_optimizer(build.optimiser(self.cfg, self.net))
@@ -86,6 +92,8 @@ class UNITETrial(pytorch.PyTorchTrial):
             "statistics": SharedStatistics(self.net, self._slots),
             "guard": Guard(self.net, self._losses, lambda: self._record.step, allgather, give_up),
             "record": self._record,
+            "gradients": PendingGradients(self.net),
+            "portable": Portable(),
             "previews": self._previews,
             "bars": self._bars,
         }

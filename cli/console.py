@@ -3,7 +3,7 @@
 import logging
 import sys
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -25,13 +25,14 @@ def _logging_to(handler: logging.Handler) -> Iterator[None]:
         yield
     finally:
         log.removeHandler(handler)
-        handler.close()
+        with suppress(OSError):  # a full disk, which the command reports itself
+            handler.close()
 
 
 @contextmanager
 def console_log() -> Iterator[None]:
     log.setLevel(logging.INFO)
-    log.propagate = False
+    log.propagate = logging.raiseExceptions = False
     with _logging_to(_AboveTheBars()):
         yield
 

@@ -20,6 +20,13 @@ class UserPath(click.Path):
 experiment = click.argument("experiment", type=UserPath(exists=True, dir_okay=False))
 run = click.argument("run", type=UserPath())
 best = click.option("--best", is_flag=True, help="Use the run's best checkpoint, not its latest.")
+slots = click.option(
+    "--slots",
+    type=click.IntRange(min=1),
+    default=1,
+    metavar="N",
+    help="Share the work among N GPUs, or N CPU processes.",
+)
 as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 assignments = click.option(
     "--set",

@@ -21,6 +21,7 @@ _COUNT = click.IntRange(min=1)
 @click.option("--batches", type=_COUNT, metavar="N", help="Train for this many batches.")
 @click.option("--batch-size", type=_COUNT, metavar="N", help="The global batch size.")
 @click.option("--seed", type=click.IntRange(0, 2**32 - 1), metavar="N", help="The random seed.")
+@options.slots
 @click.option("--resume", is_flag=True, help="Go on from RUN's newest checkpoint.")
 @options.assignments
 def train(
@@ -30,6 +31,7 @@ def train(
     batches: int | None,
     batch_size: int | None,
     seed: int | None,
+    slots: int,
     resume: bool,
     assignments: tuple[str, ...],
 ) -> None:
@@ -47,6 +49,8 @@ def train(
         from experiments.settings import command_line_layer
 
         settings = command_line_layer(assignments).parsed()
-        local_run.train(experiment, folder, run, Overrides(settings, length, batch_size, seed))
+        local_run.train(
+            experiment, folder, run, Overrides(settings, length, batch_size, seed), slots
+        )
     print_results(json.loads(run.metrics.read_bytes()), as_json=False)
     click.echo(f"\nRun:     {out}\nPicture: {out / run.samples.name}")

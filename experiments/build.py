@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import torch
+from torch import nn
 from torch.optim.lr_scheduler import LRScheduler
 from yacs.config import CfgNode
 
@@ -50,6 +51,15 @@ def evaluator(cfg: CfgNode) -> Evaluator:
 
 def network(cfg: CfgNode) -> UNITENet:
     """With random weights: this reads no file and needs no network."""
+    net = _network(cfg)
+    if cfg.TRAIN.FREEZE_BN:
+        net._never_training += (nn.BatchNorm2d, nn.SyncBatchNorm)
+    if not cfg.TRAIN.DROPOUT:
+        net._never_training += (nn.Dropout,)
+    return net.train()
+
+
+def _network(cfg: CfgNode) -> UNITENet:
     model = cfg.MODEL
     branches = {
         task: build_branch(cfg.MTL.BACKBONE_TYPE, n_outputs, model.OUTPUT_STRIDE)

@@ -1,7 +1,10 @@
 """Training an experiment here, through Determined's own loop, with no master."""
 
+import errno
 import logging
+import shutil
 import sys
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -14,17 +17,20 @@ from experiments.run_config import check_resume, describe, earlier_overrides
 from utils.callbacks.run_writer import RunWriter
 from utils.checkpoint import read_checkpoint
 from utils.devices import reuse_freed_memory
-from utils.errors import UserError
+from utils.errors import RunError, UserError
 from utils.harness import LocalLoop, local_context
-from utils.run_folder import RunFolder
+from utils.run_folder import RUN_SECTION, RunFolder
+from utils.slots import Slot, run_on_slots
+from utils.stop_signal import catching_signals
 from utils.trial_code import standing_in_code
 
 log = logging.getLogger("unite")
 
 _NEVER = Length("batches", sys.maxsize)
+_WRITE_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO)
 
 
-def train(path: Path, folder: Path, run: RunFolder, overrides: Overrides) -> None:
+def train(path: Path, folder: Path, run: RunFolder, overrides: Overrides, slots: int = 1) -> None:
     """Train into `run`, which the caller has claimed, from its newest checkpoint if it has one."""
     if run.config.exists():
         overrides = overrides.on_top_of(earlier_overrides(run))
@@ -37,7 +43,28 @@ def train(path: Path, folder: Path, run: RunFolder, overrides: Overrides) -> Non
         log.info("Resuming from step %d.", step)
     elif run.config.exists():
         log.info("The run had reached no checkpoint, so it starts again.")
-    _train(experiment, run, config, step, checkpoint)
+    batch_size = config[RUN_SECTION]["global_batch_size"]
+    if batch_size % slots:
+        raise UserError(
+            f"A global batch of {batch_size} does not split evenly among {slots} slots. "
+            "Change --slots or --batch-size."
+        )
+    try:
+        stopped_at = run_on_slots(slots, partial(_train, experiment, run, config, step, checkpoint))
+    except OSError as error:
+        if error.errno not in _WRITE_ERRORS and not isinstance(error, shutil.Error):
+            raise
+        free = shutil.disk_usage(run.path).free
+        run.discard_incomplete()
+        raise RunError(
+            f"Cannot write to {run.path}, whose disk has {free // 2**20} MB free: "
+            f"{error.strerror or 'the write failed'}. Earlier checkpoints are unharmed. "
+            "Make room, and add --resume."
+        ) from None
+    if stopped_at is not None:
+        raise RunError(
+            f"Stopped by a signal, and saved at step {stopped_at}. Add --resume to go on."
+        )
 
 
 def _train(
@@ -46,19 +73,24 @@ def _train(
     config: dict[str, Any],
     step: int,
     checkpoint: Path | None,
-) -> None:
+    slot: Slot,
+) -> int | None:
+    """One slot's share. Returns the step at which a signal stopped it."""
     reuse_freed_memory()
     plan = experiment.plan
     trial_class, trial_folder = _entrypoint(experiment.config.get("entrypoint"))
+    folders = (run.checkpoints, run.tensorboard)
     with (
         standing_in_code(trial_folder),
+        catching_signals() as stop,
         local_context(
-            experiment.config, run.checkpoints, run.tensorboard, plan.seed, plan.accumulation, step
+            slot, experiment.config, *folders, plan.seed, plan.accumulation, step
         ) as context,
     ):
         trial = trial_class(context)
+        writer = RunWriter(run, config, trial._record, trial._previews, plan.keep_best)
         batch_size = context.get_global_batch_size()
-        LocalLoop(
+        loop = LocalLoop(
             trial,
             context,
             length=_unit(plan.length, batch_size),
@@ -67,10 +99,11 @@ def _train(
             report_every=plan.report_every,
             initial_validation=plan.initial_validation,
             resume_from=checkpoint.name if checkpoint else None,
-            more_callbacks={
-                "run": RunWriter(run, config, trial._record, trial._previews, plan.keep_best)
-            },
-        ).run()
+            stop=stop,
+            more_callbacks={"run": writer} if slot.rank == 0 else {},
+        )
+        loop.run()
+        return loop.unfinished_at
 
 
 def _unit(length: Length, batch_size: int) -> pytorch.TrainUnit:

@@ -1,8 +1,10 @@
 """A trained model, rebuilt from a checkpoint alone."""
 
+import logging
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from yacs.config import CfgNode
@@ -11,9 +13,15 @@ from experiments import build
 from experiments.settings import Layer, flatten, resolve
 from modules import Predictor
 from utils.checkpoint import Checkpoint, read_checkpoint
+from utils.devices import default_device
 from utils.errors import UserError
+from utils.results import with_protocol
 from utils.run_folder import find_checkpoint
+from utils.scoring import score_model
+from utils.slots import Slot
 from utils.tasks import Task
+
+log = logging.getLogger("unite")
 
 # These describe the trained network, so they cannot change after training.
 _FIXED = ("MODEL.", "MTL.TASKS", "MTL.N_OUTPUT_PER_TASK", "MTL.BACKBONE_TYPE", "NORMAL_PROTOCOL")
@@ -47,3 +55,14 @@ def load_trained(
     net.load_state_dict(checkpoint.weights)
     predictor = build.predictor(cfg, net).to(device).eval()
     return Trained(cfg, build.tasks(cfg, checkpoint.class_names), predictor, checkpoint)
+
+
+def evaluate_checkpoint(
+    checkpoint: Path, layers: Iterable[Layer], per_slot: int, slot: Slot
+) -> dict[str, Any]:
+    device = default_device()
+    trained = load_trained(checkpoint, device, layers=layers)
+    samples, evaluator = build.validation_samples(trained.cfg), build.evaluator(trained.cfg)
+    scores = score_model(trained.predictor, samples, evaluator, per_slot, device, slot)
+    log.info("Scored step %d on %d images.", trained.checkpoint.record["step"], scores.n_images)
+    return with_protocol(scores.metrics, trained.cfg.NORMAL_PROTOCOL)

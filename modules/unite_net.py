@@ -27,6 +27,7 @@ class UNITENet(nn.Module):
         norm_first: bool = False,
     ) -> None:
         super().__init__()
+        self._never_training: tuple[type[nn.Module], ...] = ()
         self.branches = nn.ModuleDict(branches)
         self.fusions = nn.ModuleList(fusions)
         self.shortcuts = nn.ModuleDict()
@@ -36,6 +37,13 @@ class UNITENet(nn.Module):
                 raise ValueError(f"expected {len(channels)} fusion layers, got {len(fusions)}")
             if fusions and shortcut:
                 self.shortcuts[task] = Mix(sum(channels), channels[-1], norm_first)
+
+    def train(self, mode: bool = True) -> "UNITENet":
+        super().train(mode)
+        for module in self.modules():
+            if isinstance(module, self._never_training):
+                module.eval()
+        return self
 
     def branch(self, task: str) -> Branch:
         return cast(Branch, self.branches[task])

@@ -4,8 +4,10 @@
 choice of folders. So local runs drive the same controller directly.
 """
 
+import errno
 import logging
-from collections.abc import Iterator, Mapping
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NoReturn
@@ -14,6 +16,8 @@ import torch
 from determined import core, pytorch
 
 from utils.errors import RunError
+from utils.slots import Slot
+from utils.stop_signal import StopSignal, ignore_signals
 
 log = logging.getLogger("unite")
 
@@ -32,8 +36,41 @@ def give_up(context: pytorch.PyTorchTrialContext, reason: str) -> NoReturn:
     raise pytorch._ShouldExit(skip_exit_checkpoint=True)
 
 
+class _SlotContext(core.DistributedContext):
+    """Determined's own would listen on fixed ports of every interface, and hang on a dead slot."""
+
+    def __init__(self, slot: Slot) -> None:
+        rank, size, self._slot = slot.rank, slot.size, slot
+        super().__init__(
+            rank=rank, size=size, local_rank=rank, local_size=size, cross_rank=0, cross_size=1
+        )
+
+    def _init_ipc(self, force_tcp: bool) -> None:
+        pass
+
+    def close(self) -> None:
+        pass
+
+    def allgather(self, stuff: Any) -> list[Any]:
+        return self._slot.allgather(stuff)
+
+    def gather(self, stuff: Any) -> list[Any] | None:
+        gathered = self.allgather(stuff)
+        return gathered if self.rank == 0 else None
+
+    def broadcast(self, stuff: Any) -> Any:
+        return self.allgather(stuff if self.rank == 0 else None)[0]
+
+    # All slots are on one machine.
+    allgather_local, gather_local = allgather, gather
+
+    def broadcast_local(self, stuff: Any = None) -> Any:
+        return self.broadcast(stuff)
+
+
 @contextmanager
 def local_context(
+    slot: Slot,
     config: dict[str, Any],
     checkpoints: Path,
     tensorboard: Path,
@@ -42,12 +79,15 @@ def local_context(
     step: int,
 ) -> Iterator[pytorch.PyTorchTrialContext]:
     storage = {"type": "directory", "container_path": str(checkpoints)}
-    with core._dummy_init(checkpoint_storage=storage, tensorboard_path=tensorboard) as core_context:
+    os.environ["USE_TORCH_DISTRIBUTED"] = "1" if slot.size > 1 else ""
+    with core._dummy_init(
+        distributed=_SlotContext(slot), checkpoint_storage=storage, tensorboard_path=tensorboard
+    ) as core_context:
         context = pytorch.PyTorchTrialContext(
             core_context=core_context,
             trial_seed=seed,
             hparams=config["hyperparameters"],
-            slots_per_trial=1,
+            slots_per_trial=slot.size,
             num_gpus=torch.cuda.device_count(),
             exp_conf=config,
             aggregation_frequency=accumulation,
@@ -62,8 +102,40 @@ def local_context(
                 context._tbd_writer.close()
 
 
+class _Reports:
+    """The steps that end in a report: the regular ones, and the one at which to stop."""
+
+    def __init__(self, every: int, stopping: Callable[[], bool]) -> None:
+        self._every, self._stopping = every, stopping
+
+    def __contains__(self, step: Any) -> bool:
+        return self._stopping() or step % self._every == 0
+
+
+class _ValidationExit(pytorch.PyTorchCallback):
+    """Lets a slot leave a validation between batches, once all have agreed to."""
+
+    def __init__(self, stopping: Callable[[], bool]) -> None:
+        self._stopping = stopping
+
+    def on_validation_epoch_end(self, outputs: list[Any]) -> None:
+        if self._stopping():
+            raise pytorch._ShouldExit()
+
+
+class _UntilStopped(torch.utils.data.DataLoader[Any]):
+    def __init__(self, loader: Iterable[Any], stop: StopSignal) -> None:
+        self._loader, self._stop = loader, stop
+
+    def __iter__(self) -> Any:
+        for batch in self._loader:
+            yield batch
+            if self._stop.received:
+                return
+
+
 class LocalLoop(pytorch._PyTorchTrialController):
-    """Determined's training loop. Every validation is saved."""
+    """Determined's training loop. Every validation is saved, and a signal saves and stops."""
 
     def __init__(
         self,
@@ -76,6 +148,7 @@ class LocalLoop(pytorch._PyTorchTrialController):
         report_every: int,
         initial_validation: bool,
         resume_from: str | None,
+        stop: StopSignal,
         more_callbacks: Mapping[str, pytorch.PyTorchCallback],
     ) -> None:
         super().__init__(
@@ -83,7 +156,7 @@ class LocalLoop(pytorch._PyTorchTrialController):
             context=context,
             checkpoint_period=checkpoint_period,
             validation_period=validation_period,
-            reporting_period=pytorch.Batch(report_every),
+            reporting_period=pytorch.Batch(_Reports(report_every, self._stopping)),
             smaller_is_better=True,
             steps_completed=context.get_initial_batch(),
             latest_checkpoint=resume_from,
@@ -96,7 +169,49 @@ class LocalLoop(pytorch._PyTorchTrialController):
             global_batch_size=context.get_global_batch_size(),
             profiling_enabled=False,
         )
-        self.callbacks |= more_callbacks
+        self._stop = stop
+        self.callbacks |= {**more_callbacks, "exit": _ValidationExit(self._stopping)}
+
+    @property
+    def unfinished_at(self) -> int | None:
+        """After `run`, the step at which a signal stopped it."""
+        finished = self._steps_until_complete(self.max_length) <= 0
+        if self.state is None or (finished and self._validation_is_current()):
+            return None
+        return self.state.batches_trained
+
+    def _stopping(self) -> bool:
+        """Every slot must call this at the same points, and all get the same answer."""
+        if any(self.context.distributed.allgather(self._stop.received)):
+            self._stop.received = self.context._stop_requested = True
+        return self.context.get_stop_requested()
+
+    def _set_data_loaders(self) -> None:
+        super()._set_data_loaders()
+        if self.validation_loader is not None:
+            self.training_loader.worker_init_fn = ignore_signals
+            self.validation_loader.worker_init_fn = ignore_signals
+            self.validation_loader = _UntilStopped(self.validation_loader, self._stop)
+
+    def _train(self, length: pytorch.TrainUnit, train_boundaries: list[Any]) -> None:
+        """First make up for a validation that a signal cut short, and save again with it."""
+        if self.state and self.state.batches_trained and not self._validation_is_current():
+            step = self.state.batches_trained
+            epoch, within = divmod(step, self.context._epoch_len or 1)
+            if isinstance(self.validation_period, pytorch.Epoch):
+                due = not within and self.validation_period.should_stop(epoch)
+            else:
+                due = self.validation_period.should_stop(step)
+            if due or self._steps_until_complete(length) <= 0:
+                self.state.last_ckpt = 0
+                self._validate()
+        super()._train(length, train_boundaries)
+
+    def _save(self, path: Path) -> None:
+        try:
+            super()._save(path)
+        except RuntimeError as error:  # how torch reports a failed write
+            raise OSError(errno.EIO, "the write failed", str(path)) from error
 
     def _checkpoint(self, already_exiting: bool) -> None:
         """At the end Determined would save first, and the last validation would be left out."""

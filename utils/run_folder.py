@@ -104,8 +104,16 @@ class RunFolder:
 
     def complete_checkpoints(self) -> dict[int, Path]:
         """By step, oldest first. Determined writes metadata.json last."""
+        return {step: folder for step, _, folder in self._saves()}
+
+    def _saves(self) -> list[tuple[int, int, Path]]:
+        """A step is saved twice if it was validated only after a resume. The later save counts."""
         steps = {folder: _step_of(folder) for folder in self._own_checkpoints()}
-        return dict(sorted((step, folder) for folder, step in steps.items() if step is not None))
+        return sorted(
+            (step, (folder / "metadata.json").stat().st_mtime_ns, folder)
+            for folder, step in steps.items()
+            if step is not None
+        )
 
     def _own_checkpoints(self) -> list[Path]:
         """A link, or a folder with another name, is the user's and is left alone."""
@@ -126,7 +134,7 @@ class RunFolder:
 
     def prune(self, keep_best: int) -> None:
         """Delete the checkpoints that are neither the latest nor among the best."""
-        complete = list(self.complete_checkpoints().values())
+        complete = [folder for _, _, folder in self._saves()]
         for folder in set(complete[:-1]) - set(self.ranked_checkpoints()[:keep_best]):
             (folder / "metadata.json").unlink()  # first, so that half a deletion is incomplete
             shutil.rmtree(folder)

@@ -12,6 +12,7 @@ from utils.errors import UserError
 from utils.evaluator import Evaluator, Scores
 from utils.predictions import locate_predictions
 from utils.progress import Progress, track
+from utils.slots import Slot
 
 
 @torch.no_grad()
@@ -19,16 +20,18 @@ def score_model(
     predictor: Predictor,
     samples: Samples,
     evaluator: Evaluator,
-    batch_size: int,
+    per_slot: int,
     device: torch.device,
+    slot: Slot,
 ) -> Scores:
+    batches = validation_batches(len(samples), per_slot)[slot.rank :: slot.size]
     loader = DataLoader(
         samples,
-        batch_sampler=validation_batches(len(samples), batch_size),
+        batch_sampler=batches,
         collate_fn=collate,
         num_workers=4 if device.type == "cuda" else 0,  # a CPU's cores are busy with the model
     )
-    progress = Progress("evaluating", len(samples), "image")
+    progress = Progress("evaluating", sum(map(len, batches)), "image", show=slot.rank == 0)
     try:
         for batch in loader:
             for stack in unpack(batch, device):
@@ -36,6 +39,7 @@ def score_model(
             progress.advance(count_images(batch))
     finally:
         progress.close()
+    evaluator.merge(slot.allgather(evaluator.state()))
     return evaluator.compute()
 
 

@@ -4,10 +4,14 @@ import sys
 
 import pytest
 import torch
+from determined import pytorch
 
 from experiments import build
 from experiments.determined_keys import KEYS
 from experiments.experiment import Overrides, load_experiment
+from experiments.settings import Layer, flatten, resolve
+from experiments.values import read_yaml
+from model_def import UNITETrial
 from tests.support.commands import ROOT
 
 EXPERIMENTS = [
@@ -51,3 +55,23 @@ def test_the_known_keys_are_those_of_determineds_schemas(shared):
         name = section.replace("_", "-") or "experiment"
         schema = json.loads((shared / "data" / "determined-schemas" / f"{name}.json").read_text())
         assert set(keys.split()) == set(schema["properties"])
+
+
+@pytest.mark.parametrize("path", EXPERIMENTS, ids=lambda path: path.stem)
+def test_every_experiment_builds_its_trial_as_the_local_test_mode_does(path, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path))
+    config = read_yaml(path)
+    with pytorch.init(hparams=config["hyperparameters"], exp_conf=config) as context:
+        trial = UNITETrial(context)
+    assert list(trial.net.branches) == trial.cfg.MTL.TASKS
+    assert (trial.cfg.TRAIN.HOLDOUT > 0) == (path.parent.name == "search")
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("experiments/search/*")), ids=lambda p: p.stem)
+def test_every_value_of_a_search_is_a_valid_setting(path):
+    spaces = flatten(read_yaml(path)["hyperparameters"])
+    choices = {key: v["vals"] for key, v in spaces.items() if isinstance(v, dict) and "vals" in v}
+    assert choices
+    for key, values in choices.items():
+        resolved = [flatten(resolve([Layer({key: value}, path.name)]))[key] for value in values]
+        assert resolved == values

@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from determined.pytorch import PyTorchCallback
-from torch.nn.modules.utils import consume_prefix_in_state_dict_if_present
 
 from utils.callbacks.validation import ValidationScores
 from utils.checkpoint import FORMAT_VERSION, RECORD_KEY, read_record
@@ -46,10 +45,6 @@ class Record(PyTorchCallback):
         log.info("step %d, epoch %.4g, %s: %s", self.step, epoch, kind, as_line(results))
 
     def on_checkpoint_save_start(self, checkpoint: dict[str, Any]) -> None:
-        # Determined loads with weights_only, which refuses the NumPy array that it saved here.
-        name, keys, *rest = checkpoint["rng_state"]["np_rng_state"]
-        checkpoint["rng_state"]["np_rng_state"] = (name, keys.tolist(), *rest)
-        consume_prefix_in_state_dict_if_present(checkpoint["models_state_dict"][0], "module.")
         checkpoint[RECORD_KEY] = {
             "format_version": FORMAT_VERSION,
             "settings": self._settings,

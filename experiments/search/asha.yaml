@@ -1,0 +1,26 @@
+# As random.yaml, but with more trials, most of which are stopped early.
+name: unite-search-asha
+entrypoint: model_def:UNITETrial
+hyperparameters:
+  global_batch_size: 8
+  n_workers: 4
+  config: experiments/configs/nyud_vgg16v1.yaml
+  TRAIN:
+    HOLDOUT: 0.15
+  BASE_LR: {type: log, base: 10, minval: -3.5, maxval: -1.5}
+  UNITES_FACTOR: {type: log, base: 10, minval: 0, maxval: 2}
+  WEIGHT_DECAY: {type: log, base: 10, minval: -5, maxval: -3}
+  MODEL:
+    SIMILARITY: {type: categorical, vals: [additive, scaled-dot, bilinear]}
+    RESIDUAL: {type: categorical, vals: [true, false]}
+searcher:
+  name: adaptive_asha
+  max_trials: 64
+  time_metric: epochs
+  max_time: 64
+  metric: mIoU
+  smaller_is_better: false
+  max_length: {epochs: 64}
+min_validation_period: {epochs: 1}
+reproducibility:
+  experiment_seed: 0

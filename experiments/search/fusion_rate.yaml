@@ -1,0 +1,18 @@
+# The fusion layers' learning rate, as a multiple of the trunks'.
+name: unite-search-fusion-rate
+entrypoint: model_def:UNITETrial
+hyperparameters:
+  global_batch_size: 8
+  n_workers: 4
+  config: experiments/configs/nyud_vgg16v1.yaml
+  TRAIN:
+    HOLDOUT: 0.15
+  UNITES_FACTOR: {type: categorical, vals: [1, 10, 50, 100, 1000]}
+searcher:
+  name: grid
+  metric: mIoU
+  smaller_is_better: false
+  max_length: {epochs: 64}
+min_validation_period: {epochs: 8}
+reproducibility:
+  experiment_seed: 0

@@ -1,0 +1,19 @@
+# How the fusion layers' mixing matrices start.
+name: unite-search-init-methods
+entrypoint: model_def:UNITETrial
+hyperparameters:
+  global_batch_size: 8
+  n_workers: 4
+  config: experiments/configs/nyud_vgg16v1.yaml
+  TRAIN:
+    HOLDOUT: 0.15
+  MODEL:
+    INIT_METHOD: {type: categorical, vals: [constant, xavier, kaiming]}
+searcher:
+  name: grid
+  metric: mIoU
+  smaller_is_better: false
+  max_length: {epochs: 64}
+min_validation_period: {epochs: 8}
+reproducibility:
+  experiment_seed: 0

@@ -1,0 +1,19 @@
+# With and without the shortcut.
+name: unite-search-shortcut
+entrypoint: model_def:UNITETrial
+hyperparameters:
+  global_batch_size: 8
+  n_workers: 4
+  config: experiments/configs/nyud_vgg16v1.yaml
+  TRAIN:
+    HOLDOUT: 0.15
+  MODEL:
+    SHORTCUT: {type: categorical, vals: [true, false]}
+searcher:
+  name: grid
+  metric: mIoU
+  smaller_is_better: false
+  max_length: {epochs: 64}
+min_validation_period: {epochs: 8}
+reproducibility:
+  experiment_seed: 0

@@ -1,0 +1,181 @@
+"""Signals, kills and full disks."""
+
+import os
+import resource
+import shutil
+import signal
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+
+from experiments.values import read_yaml
+from tests.support.commands import (
+    ROOT,
+    TINY,
+    assert_same_weights,
+    history,
+    metrics,
+    offline_environment,
+    refusal,
+    unite,
+    variant,
+)
+from utils.checkpoint import read_checkpoint
+from utils.evaluator import Evaluator
+from utils.run_folder import RunFolder, find_checkpoint
+from utils.tasks.seg import Seg
+
+CONST = ROOT / "const.yaml"
+
+
+@pytest.fixture
+def start(tmp_path):
+    started = []
+
+    def start(*arguments):
+        started.append(
+            subprocess.Popen(
+                [sys.executable, "-m", "cli", "train", *map(str, arguments)],
+                cwd=ROOT,
+                env=offline_environment(tmp_path),
+                stderr=subprocess.PIPE,
+                text=True,
+                start_new_session=True,
+            )
+        )
+        return started[-1]
+
+    yield start
+    for process in started:
+        process.kill()
+        process.communicate()
+
+
+def wait_for(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
+
+
+def trained(run):
+    return (run / "history.jsonl").exists() and history(run)
+
+
+def gone(processes):
+    return not [p for p in psutil.wait_procs(processes, 0.1)[1] if p.status() != "zombie"]
+
+
+def with_workers(folder):
+    """Reports at every step, two workers, and updates that span the ends of epochs."""
+    path = variant(folder, "n_workers: 0", "n_workers: 2")
+    extra = "scheduling_unit: 1\noptimizations: {aggregation_frequency: 2}"
+    path.write_text(path.read_text().replace("scheduling_unit: 20", extra))
+    assert read_yaml(path)["scheduling_unit"] == 1
+    return path
+
+
+@pytest.mark.parametrize(("slots", "number"), [(1, signal.SIGINT), (2, signal.SIGTERM)])
+def test_a_signal_saves_mid_epoch_and_the_resume_is_exact(tmp_path, start, slots, number):
+    experiment, run = with_workers(tmp_path), tmp_path / "run"
+    options = ["--epochs", 2, *TINY, "--set", "ROOMS.N_TRAIN=10", "--slots", slots]
+    options += ["--set", f"OPTIMIZER={'SGD' if slots == 1 else 'AdamW'}"]
+    process = start(experiment, "--out", run, *options)
+    wait_for(lambda: trained(run))
+    family = psutil.Process(process.pid).children(recursive=True)
+    os.killpg(process.pid, number)  # the loader workers too, as a terminal does
+    errors = process.communicate(timeout=60)[1]
+    assert (process.returncode, "Traceback" in errors) == (1, False), errors
+    (step,) = RunFolder(run).complete_checkpoints()
+    assert step < 5
+    assert f"saved at step {step}" in errors
+    wait_for(lambda: gone(family), 10)
+
+    unite("train", experiment, "--out", run, "--resume", "--slots", slots)
+    unite("train", experiment, "--out", tmp_path / "whole", *options)
+    assert_same_weights(run, tmp_path / "whole")
+    assert history(run) == history(tmp_path / "whole")
+
+
+@pytest.mark.parametrize("batch", [1, 4])
+def test_a_validation_that_a_signal_cut_short_is_made_up(tiny_run, tmp_path, monkeypatch, batch):
+    calls, update = [], Evaluator.update
+
+    def signalling(*arguments):
+        calls.append(update(*arguments))
+        if len(calls) == batch:
+            signal.raise_signal(signal.SIGTERM)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Evaluator, "update", signalling)
+        unite("train", CONST, "--out", tmp_path, "--epochs", 2, *TINY, status=1)
+    assert len(calls) == batch
+    assert history(tmp_path)[-1]["kind"] == "training"
+    unite("train", CONST, "--out", tmp_path, "--resume")
+    assert_same_weights(tmp_path, tiny_run)
+    assert history(tmp_path) == history(tiny_run)
+    assert read_checkpoint(find_checkpoint(tmp_path)).record["metrics"] == metrics(tiny_run)
+    assert len(list((tmp_path / "checkpoints").iterdir())) == 2
+
+
+def test_the_slot_count_may_change_on_resume(tmp_path, monkeypatch):
+    losses = Seg.pixel_losses
+
+    def signalling(*arguments):
+        signal.raise_signal(signal.SIGTERM)
+        return losses(*arguments)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Seg, "pixel_losses", signalling)
+        unite("train", CONST, "--out", tmp_path, "--epochs", 1, *TINY, status=1)
+    unite("train", CONST, "--out", tmp_path, "--resume", "--slots", 2)
+    assert [entry["step"] for entry in history(tmp_path)] == [1, 3, 3]
+    assert history(tmp_path)[1]["lr_trunk"] == pytest.approx(0.003 / 250_000)
+
+
+def test_a_running_run_is_refused_and_a_kill_in_a_save_loses_nothing(tiny_run, tmp_path, start):
+    run = tmp_path / "run"
+    process = start(CONST, "--out", run, "--epochs", 2, *TINY)
+    wait_for(lambda: len(list(run.glob("checkpoints/*/state_dict.pth"))) == 2)
+    process.send_signal(signal.SIGSTOP)
+    assert "still being trained" in refusal("train", CONST, "--out", run, "--resume")
+    process.kill()
+    process.wait()
+    assert list(RunFolder(run).complete_checkpoints()) == [3]
+    unite("train", CONST, "--out", run, "--resume")
+    assert_same_weights(run, tiny_run)
+    assert history(run) == history(tiny_run)
+    assert len(list((run / "checkpoints").iterdir())) == 2
+
+
+def test_a_failed_write_harms_no_earlier_checkpoint(tiny_run, tmp_path):
+    run = shutil.copytree(tiny_run, tmp_path / "run")
+    shutil.rmtree(find_checkpoint(run))
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (20_000_000, limits[1]))
+    try:
+        result = unite("train", CONST, "--out", run, "--resume", status=1)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert "Make room, and add --resume" in result.stderr
+    assert len(list((run / "checkpoints").iterdir())) == 1
+    unite("train", CONST, "--out", run, "--resume")
+    assert_same_weights(run, tiny_run)
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+def test_a_dead_rank_ends_the_run_and_leaves_no_process(tmp_path, start, rank):
+    run = tmp_path / "run"
+    process = start(with_workers(tmp_path), "--out", run, "--epochs", 99, *TINY, "--slots", 2)
+    wait_for(lambda: trained(run))
+    chief = psutil.Process(process.pid)
+    family = chief.children(recursive=True)
+    other = next(p for p in chief.children() if "--multiprocessing-fork" in p.cmdline())
+    (chief, other)[rank].kill()
+    errors = process.communicate(timeout=45)[1]
+    assert process.returncode == (-9, 1)[rank]
+    assert rank == 0 or "Slot 1 died" in errors
+    wait_for(lambda: gone(family), 15)

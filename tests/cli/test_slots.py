@@ -1,0 +1,94 @@
+import json
+import subprocess
+import sys
+from itertools import islice
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from data.sampler import TrainingBatches
+from tests.support.commands import (
+    ROOT,
+    TINY,
+    history,
+    metrics,
+    refusal,
+    sets,
+    unite,
+    variant,
+    weights,
+)
+from tests.support.datasets import write_list_layout
+from utils.run_folder import find_checkpoint
+
+CONST = ROOT / "const.yaml"
+PLAIN = {"TRAIN.FREEZE_BN": True, "TRAIN.DROPOUT": False, "SCHEDULER": "Step"}
+
+
+def assert_same_update(run, other, start):
+    """The change that training made, which is far smaller than the weights."""
+    a, b, before = weights(run), weights(other), weights(start)
+    keys = [key for key in a if key.endswith(("weight", "bias"))]
+    change = torch.cat([(a[key] - before[key]).flatten() for key in keys])
+    difference = torch.cat([(a[key] - b[key]).flatten() for key in keys])
+    assert difference.norm() < 1e-3 * change.norm()
+
+
+@pytest.mark.parametrize(("slots", "limit"), [(2, 5), (3, 2)])
+def test_evaluation_does_not_depend_on_the_slots(tiny_run, slots, limit):
+    def evaluate(n):
+        options = ("--slots", n, "--batch-size", n, "--set", f"TEST.LIMIT={limit}", "--json")
+        return json.loads(unite("evaluate", tiny_run, *options).stdout)
+
+    assert evaluate(slots) == pytest.approx(evaluate(1), abs=0.02)
+
+
+def test_three_slots_validate_fewer_images_and_their_checkpoint_opens_on_one(tmp_path):
+    options = ("--slots", 3, "--batch-size", 3, "--batches", 2, "--set", "ROOMS.N_VAL=2")
+    unite("train", CONST, "--out", tmp_path / "run", *TINY, *options)
+    alone = json.loads(unite("evaluate", tmp_path / "run", "--json").stdout)
+    assert metrics(tmp_path / "run") == pytest.approx(alone, abs=0.02)
+    script = "import sys, determined.pytorch as p; p.load_trial_from_checkpoint_path(sys.argv[1])"
+    subprocess.run(
+        [sys.executable, "-c", script, find_checkpoint(tmp_path / "run")], cwd=tmp_path, check=True
+    )
+
+
+@pytest.mark.parametrize("void_rows", [20, 40])
+def test_a_step_on_two_slots_equals_the_global_batch_on_one(tmp_path, void_rows):
+    root = write_list_layout(tmp_path / "nyu", sizes=[(40, 48)] * 2)
+    _, [(_, second)] = islice(TrainingBatches(2, 2, seed=0, slots=2), 2)
+    for folder in ("seg", "normal_mask"):
+        pixels = np.array(Image.open(root / folder / f"{second}.png"))
+        pixels[:void_rows] = 255
+        Image.fromarray(pixels).save(root / folder / f"{second}.png")
+    options = ["--batches", 1, *TINY, *sets({"DATASET_NAME": "nyud", "DATASET_DIR": root, **PLAIN})]
+    unite("train", CONST, "--out", tmp_path / "start", *options, "--set", "BASE_LR=0")
+    for slots in (1, 2):
+        unite("train", CONST, "--out", tmp_path / str(slots), *options, "--slots", slots)
+    assert_same_update(tmp_path / "1", tmp_path / "2", tmp_path / "start")
+    assert history(tmp_path / "2")[0] == pytest.approx(history(tmp_path / "1")[0], abs=1e-4)
+
+
+def test_accumulated_batches_equal_larger_ones_on_the_same_schedule(tmp_path):
+    settings = PLAIN | {"SCHEDULER": "Poly", "TRAIN.RANDOM_SCALE": False, "ROOMS.N_TRAIN": 8}
+    options = ["--epochs", 1, *TINY, *sets(settings)]
+    unite("train", CONST, "--out", tmp_path / "start", *options, "--set", "BASE_LR=0")
+    unite("train", CONST, "--out", tmp_path / "large", *options, "--batch-size", 4)
+    twice = variant(tmp_path, "scheduling_unit: 20", "optimizations: {aggregation_frequency: 2}")
+    unite("train", twice, "--out", tmp_path / "accumulated", *options, "--slots", 2)
+    assert_same_update(tmp_path / "large", tmp_path / "accumulated", tmp_path / "start")
+
+
+def test_mistakes_on_any_slot(tmp_path):
+    train = ("train", CONST, "--out", tmp_path / "run", *TINY)
+    assert "split evenly" in refusal(*train, "--slots", 3)
+    assert "TRAIN.SYNC_BN needs GPUs" in refusal(
+        *train, "--slots", 2, "--set", "TRAIN.SYNC_BN=true"
+    )
+    root = write_list_layout(tmp_path / "nyu")
+    (root / "img" / "101.png").write_bytes(b"")  # in the second slot's share
+    data = sets({"DATASET_NAME": "nyud", "DATASET_DIR": root})
+    assert "101.png cannot be read" in refusal(*train, "--slots", 2, "--batches", 1, *data)

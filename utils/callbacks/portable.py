@@ -1,0 +1,27 @@
+"""Making Determined's state open anywhere: with `weights_only`, on one slot, on a CPU."""
+
+from typing import Any
+
+from determined.pytorch import PyTorchCallback
+from torch import Tensor
+from torch.nn.modules.utils import consume_prefix_in_state_dict_if_present
+
+
+class Portable(PyTorchCallback):
+    def on_checkpoint_save_start(self, checkpoint: dict[str, Any]) -> None:
+        # Determined loads with weights_only, which refuses the NumPy array that it saved here.
+        name, keys, *rest = checkpoint["rng_state"]["np_rng_state"]
+        checkpoint["rng_state"]["np_rng_state"] = (name, keys.tolist(), *rest)
+        for schedule in checkpoint["lr_schedulers_state_dict"]:
+            schedule.pop("anneal_func", None)  # torch 2.3 saves this method, and with it the whole
+        consume_prefix_in_state_dict_if_present(checkpoint["models_state_dict"][0], "module.")
+        checkpoint.update(_on_cpu(checkpoint))
+
+
+def _on_cpu(value: Any) -> Any:
+    """A copy, since an optimiser's state dict shares its inner dicts with the optimiser."""
+    if isinstance(value, dict):
+        return {key: _on_cpu(inner) for key, inner in value.items()}
+    if isinstance(value, list):
+        return [_on_cpu(inner) for inner in value]
+    return value.cpu() if isinstance(value, Tensor) else value
