@@ -18,11 +18,11 @@ test: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 # The versions in Determined's stock image.
 OLDEST_PYTHON ?= python3.10
 test-oldest:
 	$(OLDEST_PYTHON) -m venv .venv-oldest
 	.venv-oldest/bin/pip install 'torch==2.3.*' 'torchvision==0.18.*' 'numpy==1.26.*' --editable '.[dev]'
-	.venv-oldest/bin/pytest
+	.venv-oldest/bin/pytest --numprocesses 2 --dist worksteal

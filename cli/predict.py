@@ -39,9 +39,10 @@ def predict(
     from utils.devices import default_device
     from utils.predicting import predict_files
     from utils.predictions import find_images
+    from utils.run_folder import find_checkpoint
 
     device = default_device()
-    trained = load_trained(run, device, best, [command_line_layer(assignments)])
+    trained = load_trained(find_checkpoint(run, best), device, [command_line_layer(assignments)])
     images = find_images(inputs, out, trained.tasks)
     if trained.cfg.NORMAL_PROTOCOL != "geometric":
         log.warning("This model's normals follow the nddr protocol: they are not true directions.")

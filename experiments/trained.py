@@ -16,7 +16,6 @@ from utils.checkpoint import Checkpoint, read_checkpoint
 from utils.devices import default_device
 from utils.errors import UserError
 from utils.results import with_protocol
-from utils.run_folder import find_checkpoint
 from utils.scoring import score_model
 from utils.slots import Slot
 from utils.tasks import Task
@@ -35,11 +34,9 @@ class Trained:
     checkpoint: Checkpoint
 
 
-def load_trained(
-    run: Path, device: torch.device, best: bool = False, layers: Iterable[Layer] = ()
-) -> Trained:
-    """`run` is a run folder or a checkpoint. This reads no data set, starting weights or code."""
-    checkpoint = read_checkpoint(find_checkpoint(run, best))
+def load_trained(folder: Path, device: torch.device, layers: Iterable[Layer] = ()) -> Trained:
+    """`folder` is a checkpoint's. This reads no data set, starting weights or code."""
+    checkpoint = read_checkpoint(folder)
     stored = Layer(checkpoint.settings, str(checkpoint.path))
     before = flatten(resolve([stored]))
     layers = list(layers)
@@ -47,7 +44,7 @@ def load_trained(
         for key, value in layer.parsed().items():
             if key.startswith(_FIXED) and value != before[key]:
                 raise UserError(
-                    f"{layer.source}: {key} cannot change, since {run} was trained with "
+                    f"{layer.source}: {key} cannot change, since the model was trained with "
                     f"{before[key]}. Leave it out, or train another run."
                 )
     cfg = resolve([stored, *layers])
@@ -61,7 +58,7 @@ def evaluate_checkpoint(
     checkpoint: Path, layers: Iterable[Layer], per_slot: int, slot: Slot
 ) -> dict[str, Any]:
     device = default_device()
-    trained = load_trained(checkpoint, device, layers=layers)
+    trained = load_trained(checkpoint, device, layers)
     samples, evaluator = build.validation_samples(trained.cfg), build.evaluator(trained.cfg)
     scores = score_model(trained.predictor, samples, evaluator, per_slot, device, slot)
     log.info("Scored step %d on %d images.", trained.checkpoint.record["step"], scores.n_images)

@@ -6,6 +6,7 @@ from functools import partial
 
 from modules.branch import Branch
 from modules.heads import DeepLabV3, DeepLabV3Plus, Head, LargeFOV
+from modules.mini import Mini
 from modules.resnet import ResNet
 from modules.trunk import Trunk
 from modules.vgg import VGG16
@@ -16,7 +17,7 @@ from utils.errors import unknown
 class Backbone:
     trunk: Callable[[int], Trunk]  # from the output stride
     head: Callable[[Trunk, int], Head]  # from the trunk and the number of outputs
-    imagenet: str  # the Hugging Face repository of the trunk's ImageNet weights
+    imagenet: str = ""  # the Hugging Face repository of the trunk's ImageNet weights, if any
     n_stages: int = 5
 
 
@@ -27,6 +28,7 @@ BACKBONES = {
         for depth in (18, 50, 101)
         for suffix, head in (("V1", LargeFOV), ("V3", DeepLabV3), ("V3P", DeepLabV3Plus))
     },
+    "Mini": Backbone(Mini, partial(DeepLabV3Plus, width=32)),
 }
 
 

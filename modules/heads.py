@@ -39,22 +39,22 @@ class LargeFOV(Head):
 
 
 class ASPP(nn.Module):
-    """Atrous spatial pyramid pooling, B×C×H×W to B×256×H×W.
+    """Atrous spatial pyramid pooling, B×C×H×W to B×width×H×W.
 
     DeepLab's image-pooling branch has a batch norm, which cannot train on one 1×1 map. This one
     normalises over the channels instead, with as many parameters.
     """
 
-    def __init__(self, channels: int, stride: int) -> None:
+    def __init__(self, channels: int, stride: int, width: int) -> None:
         super().__init__()
         rates = [rate * 8 // stride for rate in (12, 24, 36)]
         self.branches = nn.ModuleList(
-            [ConvNormReLU(channels, 256), *(ConvNormReLU(channels, 256, 3, r) for r in rates)]
+            [ConvNormReLU(channels, width), *(ConvNormReLU(channels, width, 3, r) for r in rates)]
         )
         self.pooling = nn.Sequential(
-            kaiming_conv(channels, 256), nn.GroupNorm(1, 256, eps=NORM_EPS), nn.ReLU()
+            kaiming_conv(channels, width), nn.GroupNorm(1, width, eps=NORM_EPS), nn.ReLU()
         )
-        self.projection = ConvNormReLU(5 * 256, 256)
+        self.projection = ConvNormReLU(5 * width, width)
         self.dropout = nn.Dropout(0.5)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -64,23 +64,23 @@ class ASPP(nn.Module):
 
 
 class DeepLabV3(Head):
-    def __init__(self, trunk: Trunk, n_outputs: int) -> None:
+    def __init__(self, trunk: Trunk, n_outputs: int, width: int = 256) -> None:
         super().__init__()
-        self.aspp = ASPP(trunk.channels[-1], trunk.stride)
-        self.refine = ConvNormReLU(256, 256, 3)
-        self.output = kaiming_conv(256, n_outputs, bias=True)
+        self.aspp = ASPP(trunk.channels[-1], trunk.stride, width)
+        self.refine = ConvNormReLU(width, width, 3)
+        self.output = kaiming_conv(width, n_outputs, bias=True)
 
     def forward(self, x: Tensor, stages: Sequence[Tensor]) -> Tensor:
         return self.output(self.refine(self.aspp(x)))
 
 
 class DeepLabV3Plus(Head):
-    def __init__(self, trunk: Trunk, n_outputs: int) -> None:
+    def __init__(self, trunk: Trunk, n_outputs: int, width: int = 256) -> None:
         super().__init__()
-        self.aspp = ASPP(trunk.channels[-1], trunk.stride)
+        self.aspp = ASPP(trunk.channels[-1], trunk.stride, width)
         self.detail = ConvNormReLU(trunk.channels[1], 48)
-        self.refine = ConvNormReLU(256 + 48, 256, 3)
-        self.output = kaiming_conv(256, n_outputs, bias=True)
+        self.refine = ConvNormReLU(width + 48, width, 3)
+        self.output = kaiming_conv(width, n_outputs, bias=True)
 
     def forward(self, x: Tensor, stages: Sequence[Tensor]) -> Tensor:
         detail = self.detail(stages[1])

@@ -1,11 +1,14 @@
 import os
-import shutil
 
 import pytest
 import torch
 from hypothesis import settings
 
-from tests.support.commands import ROOT, TINY, unite
+from tests.support.commands import CONST, ROOT, TINY, unite
+
+# The cores go to pytest's workers. Bit-exact results need one thread count in every process.
+os.environ["OMP_NUM_THREADS"] = "1"
+torch.set_num_threads(1)
 
 settings.register_profile("quick", max_examples=30, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
@@ -14,13 +17,6 @@ settings.load_profile("quick")
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
-
-
-@pytest.fixture
-def tmp_path(tmp_path):
-    """A checkpoint takes hundreds of megabytes, so none outlives its test."""
-    yield tmp_path
-    shutil.rmtree(tmp_path, ignore_errors=True)
 
 
 @pytest.fixture(scope="session")
@@ -38,6 +34,5 @@ def shared():
 def tiny_run(tmp_path_factory):
     """A finished two-epoch run on rooms. Tests must not change it."""
     run = tmp_path_factory.mktemp("tiny") / "run"
-    unite("train", ROOT / "const.yaml", "--out", run, "--epochs", 2, *TINY)
-    yield run
-    shutil.rmtree(run)
+    unite("train", CONST, "--out", run, "--epochs", 2, *TINY)
+    return run

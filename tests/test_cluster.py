@@ -10,6 +10,7 @@ from experiments.values import read_yaml
 from tests.support.commands import BIN, ROOT, TINY_SETTINGS, unite
 from tests.support.stub_master import StubMaster
 from utils.checkpoint import read_checkpoint
+from utils.run_folder import find_checkpoint
 
 
 @pytest.fixture
@@ -69,6 +70,20 @@ def test_a_trial_trains_is_preempted_and_resumes(master, experiment, slots):
     assert checkpoint.record["metrics"]["mIoU"] == reported(master, "validation")[6]["mIoU"]
     here = re.search(r"^mean +(\S+)", unite("evaluate", last).stdout, re.M)[1]
     assert float(here) == pytest.approx(checkpoint.record["metrics"]["mean"], rel=1e-3)
+
+
+def test_another_trials_checkpoint_gives_its_weights_and_a_fresh_schedule(master, tiny_run):
+    source = find_checkpoint(tiny_run)
+    shutil.copytree(source, master.home / "storage" / source.name)
+    config = tiny("const.yaml")
+    config["hyperparameters"]["BASE_FACTOR"] = 0
+    master.launch(submit(master, "const.yaml"), config, checkpoint=source.name)
+    assert list(reported(master, "training")) == [2, 3, 4, 6]
+    assert reported(master, "training")[6]["lr_fusion"] == pytest.approx(0.003 / 250_000)
+    last = read_checkpoint(master.home / "storage" / master.posted("/checkpoints")[-1]["uuid"])
+    assert [entry["step"] for entry in last.record["history"]] == [2, 3, 3, 4, 6, 6]
+    key = "branches.seg.trunk.stages.0.0.conv.weight"
+    assert last.weights[key].equal(read_checkpoint(source).weights[key])
 
 
 def test_a_searchs_diverged_trial_ends_as_invalid_without_a_checkpoint(master):

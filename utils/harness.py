@@ -175,10 +175,20 @@ class LocalLoop(pytorch._PyTorchTrialController):
     @property
     def unfinished_at(self) -> int | None:
         """After `run`, the step at which a signal stopped it."""
-        finished = self._steps_until_complete(self.max_length) <= 0
-        if self.state is None or (finished and self._validation_is_current()):
+        if self.state is None or (self._finished() and not self._validation_is_due()):
             return None
         return self.state.batches_trained
+
+    def _finished(self) -> bool:
+        return self._steps_until_complete(self.max_length) <= 0
+
+    def _validation_is_due(self) -> bool:
+        if not (self.state and self.state.batches_trained) or self._validation_is_current():
+            return False
+        count, within = self.state.batches_trained, 0
+        if isinstance(self.validation_period, pytorch.Epoch):
+            count, within = divmod(count, self.context._epoch_len or 1)
+        return self._finished() or (not within and self.validation_period.should_stop(count))
 
     def _stopping(self) -> bool:
         """Every slot must call this at the same points, and all get the same answer."""
@@ -195,16 +205,9 @@ class LocalLoop(pytorch._PyTorchTrialController):
 
     def _train(self, length: pytorch.TrainUnit, train_boundaries: list[Any]) -> None:
         """First make up for a validation that a signal cut short, and save again with it."""
-        if self.state and self.state.batches_trained and not self._validation_is_current():
-            step = self.state.batches_trained
-            epoch, within = divmod(step, self.context._epoch_len or 1)
-            if isinstance(self.validation_period, pytorch.Epoch):
-                due = not within and self.validation_period.should_stop(epoch)
-            else:
-                due = self.validation_period.should_stop(step)
-            if due or self._steps_until_complete(length) <= 0:
-                self.state.last_ckpt = 0
-                self._validate()
+        if self.state and self._validation_is_due():
+            self.state.last_ckpt = 0
+            self._validate()
         super()._train(length, train_boundaries)
 
     def _save(self, path: Path) -> None:
@@ -215,8 +218,7 @@ class LocalLoop(pytorch._PyTorchTrialController):
 
     def _checkpoint(self, already_exiting: bool) -> None:
         """At the end Determined would save first, and the last validation would be left out."""
-        finished = self._steps_until_complete(self.max_length) <= 0
-        if finished and not already_exiting and not self._validation_is_current():
+        if not already_exiting and self._validation_is_due():
             self._validate()  # which saves
         else:
             super()._checkpoint(already_exiting)

@@ -125,6 +125,7 @@ def _serve(
     rank: int, size: int, meeting: str, work: Callable[[Slot], Any], errors: Connection
 ) -> None:
     os.setpgrp()
+    multiprocessing.set_start_method(None, force=True)  # else each loader worker imports torch anew
     threading.Thread(target=_end_with_the_chief, daemon=True).start()
     log.setLevel(logging.ERROR)
     log.addHandler(logging.NullHandler())

@@ -49,7 +49,8 @@ class StartingWeights:
 
     def _load(self, branch: Branch, task: str, entry: str) -> int:
         if entry == "imagenet":
-            repository = BACKBONES[self.backbone].imagenet
+            if not (repository := BACKBONES[self.backbone].imagenet):
+                raise UserError(f"{_KEY}: {self.backbone} has no ImageNet weights. Use random.")
             return weights.load_trunk(branch.trunk, _hub_weights(repository), repository)
         if entry.startswith("hf:"):
             repository = entry.removeprefix("hf:")

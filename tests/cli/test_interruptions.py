@@ -13,6 +13,7 @@ import pytest
 
 from experiments.values import read_yaml
 from tests.support.commands import (
+    CONST,
     ROOT,
     TINY,
     assert_same_weights,
@@ -28,17 +29,15 @@ from utils.evaluator import Evaluator
 from utils.run_folder import RunFolder, find_checkpoint
 from utils.tasks.seg import Seg
 
-CONST = ROOT / "const.yaml"
-
 
 @pytest.fixture
 def start(tmp_path):
     started = []
 
-    def start(*arguments):
+    def start(*arguments, code=("-m", "cli")):
         started.append(
             subprocess.Popen(
-                [sys.executable, "-m", "cli", "train", *map(str, arguments)],
+                [sys.executable, *code, "train", *map(str, arguments)],
                 cwd=ROOT,
                 env=offline_environment(tmp_path),
                 stderr=subprocess.PIPE,
@@ -81,7 +80,7 @@ def with_workers(folder):
 @pytest.mark.parametrize(("slots", "number"), [(1, signal.SIGINT), (2, signal.SIGTERM)])
 def test_a_signal_saves_mid_epoch_and_the_resume_is_exact(tmp_path, start, slots, number):
     experiment, run = with_workers(tmp_path), tmp_path / "run"
-    options = ["--epochs", 2, *TINY, "--set", "ROOMS.N_TRAIN=10", "--slots", slots]
+    options = ["--epochs", 2, *TINY, "--set", "ROOMS.N_TRAIN=30", "--slots", slots]
     options += ["--set", f"OPTIMIZER={'SGD' if slots == 1 else 'AdamW'}"]
     process = start(experiment, "--out", run, *options)
     wait_for(lambda: trained(run))
@@ -90,7 +89,7 @@ def test_a_signal_saves_mid_epoch_and_the_resume_is_exact(tmp_path, start, slots
     errors = process.communicate(timeout=60)[1]
     assert (process.returncode, "Traceback" in errors) == (1, False), errors
     (step,) = RunFolder(run).complete_checkpoints()
-    assert step < 5
+    assert step < 15
     assert f"saved at step {step}" in errors
     wait_for(lambda: gone(family), 10)
 
@@ -136,11 +135,27 @@ def test_the_slot_count_may_change_on_resume(tmp_path, monkeypatch):
     assert history(tmp_path)[1]["lr_trunk"] == pytest.approx(0.003 / 250_000)
 
 
+FREEZE_IN_THE_SECOND_SAVE = """
+import os, signal, torch
+from cli.main import main
+save, saves = torch.save, []
+def half(state, path):
+    save(state, path)
+    saves.append(path)
+    if len(saves) == 2:
+        os.truncate(path, os.path.getsize(path) // 2)
+        os.kill(os.getpid(), signal.SIGSTOP)
+torch.save = half
+main()
+"""
+
+
 def test_a_running_run_is_refused_and_a_kill_in_a_save_loses_nothing(tiny_run, tmp_path, start):
     run = tmp_path / "run"
-    process = start(CONST, "--out", run, "--epochs", 2, *TINY)
-    wait_for(lambda: len(list(run.glob("checkpoints/*/state_dict.pth"))) == 2)
-    process.send_signal(signal.SIGSTOP)
+    process = start(
+        CONST, "--out", run, "--epochs", 2, *TINY, code=["-c", FREEZE_IN_THE_SECOND_SAVE]
+    )
+    wait_for(lambda: psutil.Process(process.pid).status() == "stopped")
     assert "still being trained" in refusal("train", CONST, "--out", run, "--resume")
     process.kill()
     process.wait()
@@ -155,7 +170,7 @@ def test_a_failed_write_harms_no_earlier_checkpoint(tiny_run, tmp_path):
     run = shutil.copytree(tiny_run, tmp_path / "run")
     shutil.rmtree(find_checkpoint(run))
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (20_000_000, limits[1]))
+    resource.setrlimit(resource.RLIMIT_FSIZE, (500_000, limits[1]))
     try:
         result = unite("train", CONST, "--out", run, "--resume", status=1)
     finally:

@@ -4,7 +4,7 @@ import pytest
 
 from data.samples import Samples
 from tests.support.commands import (
-    ROOT,
+    CONST,
     TINY,
     assert_same_weights,
     history,
@@ -14,8 +14,6 @@ from tests.support.commands import (
 )
 from tests.support.datasets import write_list_layout
 from utils.run_folder import RunFolder
-
-CONST = ROOT / "const.yaml"
 
 
 def test_a_crashed_run_resumes_to_the_same_weights_and_history(tiny_run, tmp_path, monkeypatch):

@@ -10,7 +10,7 @@ from PIL import Image
 
 from data.sampler import TrainingBatches
 from tests.support.commands import (
-    ROOT,
+    CONST,
     TINY,
     history,
     metrics,
@@ -23,7 +23,6 @@ from tests.support.commands import (
 from tests.support.datasets import write_list_layout
 from utils.run_folder import find_checkpoint
 
-CONST = ROOT / "const.yaml"
 PLAIN = {"TRAIN.FREEZE_BN": True, "TRAIN.DROPOUT": False, "SCHEDULER": "Step"}
 
 

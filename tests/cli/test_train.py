@@ -11,6 +11,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from experiments.values import read_yaml
 from tests.support.commands import (
     BIN,
+    CONST,
     ROOT,
     TINY,
     history,
@@ -26,8 +27,6 @@ from tests.support.datasets import write_list_layout
 from utils.checkpoint import read_checkpoint
 from utils.run_folder import RunFolder, find_checkpoint
 from utils.tasks.normal import Normal
-
-CONST = ROOT / "const.yaml"
 
 
 def snapshot(folder):
@@ -66,7 +65,7 @@ def test_the_run_folder(tiny_run):
 def test_it_learns_rooms(tmp_path):
     """A constant prediction of these labels scores below 10 mIoU and above 50°."""
     small = {"INPUT_SHORT_SIDE": 33, "TRAIN.OUTPUT_SIZE": [33, 44], "ROOMS.SIZE": [48, 64]}
-    small |= {"MODEL.SHORTCUT": False, "ROOMS.N_VAL": 32}
+    small |= {"MTL.BACKBONE_TYPE": "Mini", "ROOMS.N_VAL": 32, "BASE_LR": 0.01}
     unite("train", CONST, "--out", tmp_path / "run", "--batches", 80, *sets(small))
     assert metrics(tmp_path / "run")["mIoU"] > 20
     assert metrics(tmp_path / "run")["mean"] < 40

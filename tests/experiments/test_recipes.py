@@ -4,7 +4,7 @@ import sys
 
 import pytest
 import torch
-from determined import pytorch
+from determined import experimental, pytorch
 
 from experiments import build
 from experiments.determined_keys import KEYS
@@ -12,7 +12,8 @@ from experiments.experiment import Overrides, load_experiment
 from experiments.settings import Layer, flatten, resolve
 from experiments.values import read_yaml
 from model_def import UNITETrial
-from tests.support.commands import ROOT
+from tests.support.commands import ROOT, TINY_SETTINGS
+from utils.checkpoint import read_checkpoint
 
 EXPERIMENTS = [
     *sorted(ROOT.glob("*.yaml")),
@@ -65,6 +66,23 @@ def test_every_experiment_builds_its_trial_as_the_local_test_mode_does(path, tmp
         trial = UNITETrial(context)
     assert list(trial.net.branches) == trial.cfg.MTL.TASKS
     assert (trial.cfg.TRAIN.HOLDOUT > 0) == (path.parent.name == "search")
+
+
+@pytest.mark.parametrize("path", EXPERIMENTS, ids=lambda path: path.stem)
+def test_every_experiment_passes_the_local_test_mode_on_rooms(path, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "data"))
+    (tmp_path / "code").mkdir()
+    monkeypatch.chdir(tmp_path / "code")
+    config = read_yaml(path)
+    config["hyperparameters"] |= TINY_SETTINGS
+    config["hyperparameters"] |= {
+        "DATASET_NAME": "rooms",
+        "MTL.WEIGHT_PER_TASK": "random",
+        "n_workers": 0,
+    }
+    experimental.test_one_batch(UNITETrial, config)
+    (saved,) = tmp_path.glob("data/determined/*/state_dict.pth")
+    assert read_checkpoint(saved.parent).record["step"] == 1
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("experiments/search/*")), ids=lambda p: p.stem)

@@ -14,9 +14,11 @@ from utils.checkpoint import read_checkpoint
 from utils.run_folder import find_checkpoint
 
 ROOT = Path(__file__).resolve().parents[2]
+CONST = ROOT / "const.yaml"
 BIN = Path(sys.executable).parent
 
 TINY_SETTINGS = {
+    "MTL.BACKBONE_TYPE": "Mini",
     "ROOMS.N_TRAIN": 6,
     "ROOMS.N_VAL": 5,
     "ROOMS.SIZE": [40, 48],
@@ -36,7 +38,7 @@ TINY = ["--batch-size", "2", *sets(TINY_SETTINGS)]
 
 def variant(folder, old="", new=""):
     """const.yaml with one change, as a file in `folder`."""
-    text = (ROOT / "const.yaml").read_text().replace("config: ", f"config: {ROOT}/")
+    text = CONST.read_text().replace("config: ", f"config: {ROOT}/")
     assert old in text
     (folder / "variant.yaml").write_text(text.replace(old, new))
     return folder / "variant.yaml"

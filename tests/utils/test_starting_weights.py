@@ -148,14 +148,14 @@ def test_a_hub_repository_brings_its_own_input_scaling(tmp_path, monkeypatch):
 
 def test_a_run_gives_the_tasks_branch(tiny_run):
     saved = weights(tiny_run)
-    state = started("R18V3P", tiny_run, n_outputs=3, task="normal").state_dict()
+    state = started("Mini", tiny_run, n_outputs=3, task="normal").state_dict()
     assert all(torch.equal(tensor, saved[key]) for key, tensor in state.items())
 
-    more_classes = started("R18V3P", tiny_run, n_outputs=9).state_dict()
+    more_classes = started("Mini", tiny_run, n_outputs=9).state_dict()
     left = [k for k, v in more_classes.items() if not torch.equal(v, saved[k])]
     assert left == ["branches.seg.head.output.weight", "branches.seg.head.output.bias"]
     with pytest.raises(UserError, match="has no depth branch"):
-        started("R18V3P", tiny_run, task="depth")
+        started("Mini", tiny_run, task="depth")
     with pytest.raises(UserError, match="does not fit"):
         started("R50V3P", tiny_run)
 
@@ -195,6 +195,7 @@ def test_a_pickled_model_is_not_unpickled(tmp_path):
             for e in ("DeepLabV3", "DeepLabV3Plus", "Seg")
         ],
         ("VGG16V1", "Seg", "nyud/tf_finetune_seg.pth under MTL.WEIGHT_DIR"),
+        ("Mini", "imagenet", "Mini has no ImageNet weights"),
         ("R18V3", "imagnet", "'imagnet' is no path"),
         ("R18V3", "hf:not a name", "cannot fetch"),
     ],
@@ -202,3 +203,12 @@ def test_a_pickled_model_is_not_unpickled(tmp_path):
 def test_entries_that_lead_nowhere(backbone, entry, message):
     with pytest.raises(UserError, match=message):
         started(backbone, entry)
+
+
+def test_a_network_error_is_a_clear_one(monkeypatch):
+    def refuse(*_):
+        raise ConnectionError("proxy")
+
+    monkeypatch.setattr(starting_weights, "hf_hub_download", refuse)
+    with pytest.raises(UserError, match=r"cannot fetch .* \(ConnectionError\)"):
+        started("R18V3", "imagenet")

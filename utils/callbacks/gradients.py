@@ -11,15 +11,10 @@ class PendingGradients(PyTorchCallback):
 
     def __init__(self, net: nn.Module) -> None:
         self._parameters = dict(net.named_parameters())
-        self._resuming = False
-
-    def on_trial_startup(self, first_batch_idx: int, checkpoint_uuid: str | None) -> None:
-        self._resuming = first_batch_idx > 0
 
     def state_dict(self) -> dict[str, Any]:
         return {name: p.grad for name, p in self._parameters.items() if p.grad is not None}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        if self._resuming:
-            for name, gradient in state_dict.items():
-                self._parameters[name].grad = gradient.to(self._parameters[name].device)
+        for name, gradient in state_dict.items():
+            self._parameters[name].grad = gradient.to(self._parameters[name].device)

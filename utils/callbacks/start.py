@@ -30,3 +30,4 @@ class Start(PyTorchCallback):
             checkpoint["lr_schedulers_state_dict"] = [
                 schedule.state_dict() for schedule in self._context.lr_schedulers
             ]
+            checkpoint["callbacks"] = {name: {} for name in checkpoint["callbacks"]}
