@@ -12,7 +12,7 @@ from determined import pytorch
 
 from data.sampler import TrainingBatches, validation_batches
 from data.samples import Samples, collate, count_images, unpack
-from experiments import build
+from experiments import build, sets
 from experiments.hyperparameters import read_hyperparameters
 from experiments.plan import read_plan
 from experiments.settings import plain, resolve
@@ -39,7 +39,7 @@ log = logging.getLogger("unite")
 class UNITETrial(pytorch.PyTorchTrial):
     """Its public attributes are `cfg`, `net` and `predictor`.
 
-    The constructor reads no data and no weights, since opening a checkpoint runs it too.
+    The constructor reads no images and no weights, since opening a checkpoint runs it too.
     """
 
     def __init__(self, context: pytorch.PyTorchTrialContext) -> None:
@@ -78,7 +78,7 @@ class UNITETrial(pytorch.PyTorchTrial):
         self._scores = context.wrap_reducer(
             ValidationScores(build.evaluator(self.cfg)), for_training=False
         )
-        self._record = Record(plain(self.cfg), build.class_names(self.cfg), self._scores)
+        self._record = Record(plain(self.cfg), self._scores)
         self._previews = Previews(context, self.predictor, self._tasks, lambda: self._record.step)
         self._bars = Bars(show=self._rank == 0)
 
@@ -93,14 +93,14 @@ class UNITETrial(pytorch.PyTorchTrial):
             "guard": Guard(self.net, self._losses, lambda: self._record.step, allgather, give_up),
             "record": self._record,
             "gradients": PendingGradients(self.net),
-            "portable": Portable(),
+            "portable": Portable(self.context.get_hparams(), self.cfg.CLASS_NAMES),
             "previews": self._previews,
             "bars": self._bars,
         }
 
     def build_training_data_loader(self) -> pytorch.DataLoader:
         """Also makes the schedule: its length needs the data, and no checkpoint is loaded yet."""
-        samples = build.training_samples(self.cfg, self._seed)
+        samples = sets.training_samples(self.cfg, self._seed)
         batch_size = self.context.get_global_batch_size()
         batches = TrainingBatches(len(samples), batch_size, self._seed, self._slots)
         steps = self._plan.length.batches(batches.steps_per_epoch, batch_size)
@@ -116,7 +116,7 @@ class UNITETrial(pytorch.PyTorchTrial):
         return self._loader(samples, batches)
 
     def build_validation_data_loader(self) -> pytorch.DataLoader:
-        samples = self._previews.samples = build.validation_samples(self.cfg)
+        samples = self._previews.samples = sets.validation_samples(self.cfg)
         batches = validation_batches(
             len(samples), self.context.get_per_slot_batch_size(), self._slots
         )
@@ -124,7 +124,6 @@ class UNITETrial(pytorch.PyTorchTrial):
         return self._loader(samples, batches)
 
     def _loader(self, samples: Samples, batches: Any) -> pytorch.DataLoader:
-        samples.load(0)  # a wrong encoding should stop the run before its first step
         return pytorch.DataLoader(
             samples,
             batch_sampler=batches,

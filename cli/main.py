@@ -5,6 +5,7 @@ from typing import Any
 
 import click
 
+from .check import check
 from .console import console_log
 from .evaluate import evaluate
 from .predict import predict
@@ -33,9 +34,9 @@ class _Group(click.Group):
 @click.group(
     "unite",
     cls=_Group,
-    commands=[train, evaluate, score, predict],
+    commands=[check, train, evaluate, score, predict],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="unite")
 def main() -> None:
-    """Train one model to segment images and predict their surface normals."""
+    """Train one model to segment images and predict their surface normals and depth."""

@@ -17,6 +17,18 @@ class UserPath(click.Path):
         return super().convert(os.path.expanduser(value), param, ctx)
 
 
+class OutputFile(UserPath):
+    def __init__(self, *suffixes: str) -> None:
+        super().__init__(dir_okay=False)
+        self._suffixes = suffixes
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        path = super().convert(value, param, ctx)
+        if path.suffix.lower() not in self._suffixes:
+            self.fail(f"{path} must end in {' or '.join(self._suffixes)}.", param, ctx)
+        return path
+
+
 experiment = click.argument("experiment", type=UserPath(exists=True, dir_okay=False))
 run = click.argument("run", type=UserPath())
 best = click.option("--best", is_flag=True, help="Use the run's best checkpoint, not its latest.")

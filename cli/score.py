@@ -6,7 +6,7 @@ import click
 
 from . import options
 from .console import log, print_results
-from .trial_folder import use_trial_folder
+from .trial_folder import settings_of
 
 
 @click.command()
@@ -17,20 +17,16 @@ from .trial_folder import use_trial_folder
 def score(experiment: Path, predictions: Path, assignments: tuple[str, ...], as_json: bool) -> None:
     """Score saved predictions, from any model, on EXPERIMENT's validation set.
 
-    PREDICTIONS holds seg/STEM.png and normal/STEM.npy, as `unite predict` writes them.
+    PREDICTIONS holds seg/STEM.png, normal/STEM.npy and depth/STEM.npy, as `predict` writes them.
     """
-    folder = use_trial_folder(experiment)
+    cfg = settings_of(experiment, assignments)
     from data.augment import Augmentation
-    from experiments import build
-    from experiments.experiment import Overrides, load_experiment
-    from experiments.settings import command_line_layer
+    from experiments import build, sets
     from utils.errors import UserError
     from utils.results import with_protocol
     from utils.scoring import score_files
 
-    overrides = Overrides(command_line_layer(assignments).parsed())
-    cfg = load_experiment(experiment, folder, overrides).cfg
-    samples = build.validation_samples(cfg)
+    samples = sets.validation_samples(cfg)
     if samples.augmentation != Augmentation():
         raise UserError(
             "Saved predictions are of whole, unchanged images. "

@@ -1,7 +1,9 @@
 """Choosing whose `model_def.py`, `data`, `modules`, `utils` and `experiments` run."""
 
 import sys
+from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -29,6 +31,16 @@ def use_trial_folder(experiment: Path) -> Path:
             _put_first(folder)
             return folder
     return experiment.parent
+
+
+def settings_of(experiment: Path, assignments: Iterable[str]) -> Any:
+    """Choose the experiment's code, and resolve its settings with that."""
+    folder = use_trial_folder(experiment)
+    from experiments.experiment import Overrides, load_experiment
+    from experiments.settings import command_line_layer
+
+    overrides = Overrides(command_line_layer(assignments).parsed())
+    return load_experiment(experiment, folder, overrides).cfg
 
 
 def _put_first(folder: Path) -> None:

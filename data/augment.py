@@ -79,11 +79,14 @@ class Augmentation:
             image = adjust_saturation(image, 1 + _JITTER * (2 * saturation - 1))
 
         mirror = self.mirror and flip < 0.5
-        pixels = _pad(np.asarray(image), rows, columns, _PADDING_COLOUR)
+        pixels = np.full((rows.length, columns.length, 3), _PADDING_COLOUR, np.uint8)
+        pixels[rows.target, columns.target] = np.asarray(image)
         sample = {"image": pixels[:, ::-1] if mirror else pixels}
         for task, kind in kinds.items():
-            stored = frame.labels[task].take(rows.nearest, 0).take(columns.nearest, 1)
-            label = _pad(kind.decode(stored), rows, columns, kind.invalid)
+            label = np.full((rows.length, columns.length, *kind.invalid.shape), kind.invalid)
+            if task in frame.labels:
+                stored = frame.labels[task].take(rows.nearest, 0).take(columns.nearest, 1)
+                label[rows.target, columns.target] = kind.zoomed(kind.decode(stored), scale)
             sample[task] = kind.mirrored(label) if mirror else label
         return sample
 
@@ -93,9 +96,3 @@ class Augmentation:
         slack = scaled - length
         start = min(slack, 0) + int(draw * (abs(slack) + 1)) if self.random_crop else slack // 2
         return _Axis(source, scaled, length, start)
-
-
-def _pad(values: np.ndarray, rows: _Axis, columns: _Axis, fill: object) -> np.ndarray:
-    padded = np.full((rows.length, columns.length, *values.shape[2:]), fill, values.dtype)
-    padded[rows.target, columns.target] = values
-    return padded

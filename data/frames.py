@@ -1,5 +1,6 @@
 """A split of a data set: images with their labels as stored."""
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -10,17 +11,24 @@ import numpy as np
 from PIL import Image
 
 from data.files import read_rgb
+from data.index import FileIndex
 from data.labels import LabelKind
 from utils.errors import UserError
+
+Size = tuple[int, int]  # height, width
 
 
 @dataclass(frozen=True)
 class Frame:
     image: Image.Image
-    labels: dict[str, np.ndarray]
+    labels: dict[str, np.ndarray]  # without the tasks that the image is unlabelled for
 
 
 class Frames(ABC):
+    problems: Sequence[str] = ()  # found without reading a frame
+    warnings: Sequence[str] = ()
+    encoded_as_set = False  # whether the files' encoding is the kinds' own, or the layout's
+
     @abstractmethod
     def __len__(self) -> int: ...
 
@@ -29,58 +37,88 @@ class Frames(ABC):
         """The image's path under the data set's root, with forward slashes."""
 
     @abstractmethod
-    def read(self, index: int, kinds: Mapping[str, LabelKind]) -> Frame:
-        """The image, and the labels of the tasks in `kinds`."""
+    def labelled(self, index: int) -> Mapping[str, str]:
+        """The name of the image's label, for each task that it has one for."""
 
-    def fingerprint(self) -> str:
-        """Changes with the images' names and their order, but not with where they are mounted."""
+    @abstractmethod
+    def image(self, index: int) -> Image.Image: ...
+
+    @abstractmethod
+    def label(self, index: int, task: str, kind: LabelKind, size: Size | None) -> np.ndarray:
+        """`size` is the image's, if that is known."""
+
+    def read(self, index: int, kinds: Mapping[str, LabelKind]) -> Frame:
+        image, labelled = self.image(index), self.labelled(index)
+        size = (image.height, image.width)
+        return Frame(
+            image,
+            {t: self.label(index, t, kind, size) for t, kind in kinds.items() if t in labelled},
+        )
+
+    def fingerprint(self, with_labels: bool = True) -> str:
+        """Changes with the files' names and their order, but not with where they are mounted."""
         digest = sha256()
         for index in range(len(self)):
-            digest.update(f"{self.name(index)}\n".encode())
+            labels = sorted(self.labelled(index).values()) if with_labels else []
+            digest.update(os.fsencode("\0".join([self.name(index), *labels, "\n"])))
         return f"{len(self)} images, {digest.hexdigest()[:12]}"
 
 
 class FileFrames(Frames):
-    """Frames in files under `root`. Each list of `labels` is in the order of `images`."""
+    """A layout with an encoding of its own overrides `read_label`."""
 
-    def __init__(
-        self, root: Path, images: Sequence[str], labels: Mapping[str, Sequence[str]]
-    ) -> None:
-        self.root, self.images, self.labels = root, images, labels
+    encoded_as_set = True
+
+    def __init__(self, index: FileIndex) -> None:
+        index.forget_listings()
+        self.index = index
+        self.problems, self.warnings = list(dict.fromkeys(index.problems)), index.warnings
 
     def __len__(self) -> int:
-        return len(self.images)
+        return len(self.index)
 
     def name(self, index: int) -> str:
-        return self.images[index]
+        return self.index.image(index)
 
-    def read(self, index: int, kinds: Mapping[str, LabelKind]) -> Frame:
-        image = read_rgb(self.root / self.images[index])
-        labels = {}
-        for task, kind in kinds.items():
-            path = self.root / self.labels[task][index]
-            labels[task] = kind.read(path)
-            height, width = labels[task].shape[:2]
-            if (width, height) != image.size:
-                raise UserError(
-                    f"{path} is {height}×{width}, but its image {self.images[index]} is "
-                    f"{image.height}×{image.width}. Save both at one size."
-                )
-        return Frame(image, labels)
+    def labelled(self, index: int) -> Mapping[str, str]:
+        return {task: names[0] for task, names in self.index.labels(index).items()}
+
+    def image(self, index: int) -> Image.Image:
+        return read_rgb(self.index.root / self.name(index))
+
+    def label(self, index: int, task: str, kind: LabelKind, size: Size | None) -> np.ndarray:
+        paths = [self.index.root / name for name in self.index.labels(index)[task]]
+        label = self.read_label(kind, paths, size)
+        if size and label.shape[:2] != size:
+            turned = " once upright as its EXIF data says" if label.shape[1::-1] == size else ""
+            raise UserError(
+                f"{paths[0]} is {label.shape[0]}×{label.shape[1]}, but its image "
+                f"{self.name(index)} is {size[0]}×{size[1]}{turned}. Save both at one size."
+            )
+        return label
+
+    def read_label(self, kind: LabelKind, paths: Sequence[Path], size: Size | None) -> np.ndarray:
+        return kind.read(paths[0])
 
 
 class Subset(Frames):
-    def __init__(self, frames: Frames, indices: Sequence[int]) -> None:
+    def __init__(self, frames: Frames, indices: Sequence[int] | np.ndarray) -> None:
         self.frames, self.indices = frames, indices
 
     def __len__(self) -> int:
         return len(self.indices)
 
     def name(self, index: int) -> str:
-        return self.frames.name(self.indices[index])
+        return self.frames.name(int(self.indices[index]))
 
-    def read(self, index: int, kinds: Mapping[str, LabelKind]) -> Frame:
-        return self.frames.read(self.indices[index], kinds)
+    def labelled(self, index: int) -> Mapping[str, str]:
+        return self.frames.labelled(int(self.indices[index]))
+
+    def image(self, index: int) -> Image.Image:
+        return self.frames.image(int(self.indices[index]))
+
+    def label(self, index: int, task: str, kind: LabelKind, size: Size | None) -> np.ndarray:
+        return self.frames.label(int(self.indices[index]), task, kind, size)
 
 
 def hold_out(frames: Frames, share: float) -> tuple[Frames, Frames]:
@@ -93,5 +131,11 @@ def hold_out(frames: Frames, share: float) -> tuple[Frames, Frames]:
             "TRAIN.HOLDOUT needs at least two training images. Add some, or set it to 0."
         )
     count = min(max(round(share * len(frames)), 1), len(frames) - 1)
-    order = sorted(range(len(frames)), key=lambda i: sha256(frames.name(i).encode()).digest())
-    return Subset(frames, sorted(order[count:])), Subset(frames, sorted(order[:count]))
+    hashes = (sha256(os.fsencode(frames.name(i))).digest()[:8] for i in range(len(frames)))
+    order = np.fromiter(hashes, "S8", len(frames)).argsort(kind="stable")
+    return Subset(frames, np.sort(order[count:])), Subset(frames, np.sort(order[:count]))
+
+
+def spread(frames: Frames, count: int) -> list[int]:
+    """Up to `count` indices, far apart, since neighbours often show one scene."""
+    return sorted({k * len(frames) // count for k in range(count)})

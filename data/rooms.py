@@ -6,16 +6,17 @@ Normals are in the axes of NYUv2's: x to the right, y away from the camera, z up
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 from PIL import Image
 
-from data.frames import Frame, Frames
+from data.frames import Frames, Size
 from data.labels import LabelKind
 from data.raycast import Box, Cylinder, Plane, Shape, Sphere, cast, turn
 
 CLASS_NAMES = ("floor", "wall", "ceiling", "box", "ball", "column")
-TASKS = ("seg", "normal")
+TASKS = ("seg", "normal", "depth")
 FOCAL_LENGTH = 0.8  # in image widths
 
 _FLOOR, _WALL, _CEILING, _BOX, _BALL, _COLUMN = range(len(CLASS_NAMES))
@@ -110,9 +111,23 @@ class Rooms(Frames):
     def name(self, index: int) -> str:
         return f"{self.split}_{index:05d}.png"
 
-    def scene(self, index: int) -> Scene:
-        return random_scene(np.random.default_rng([_STREAMS[self.split], index]))
+    def labelled(self, index: int) -> Mapping[str, str]:
+        return dict.fromkeys(TASKS, self.name(index))
 
-    def read(self, index: int, kinds: Mapping[str, LabelKind]) -> Frame:
-        maps = render(self.scene(index), self.size)
-        return Frame(Image.fromarray(maps["image"]), {task: maps[task] for task in kinds})
+    def scene(self, index: int) -> Scene:
+        return _scene(self.split, index)
+
+    def image(self, index: int) -> Image.Image:
+        return Image.fromarray(_maps(self.split, index, self.size)["image"])
+
+    def label(self, index: int, task: str, kind: LabelKind, size: Size | None) -> np.ndarray:
+        return _maps(self.split, index, self.size)[task]
+
+
+def _scene(split: str, index: int) -> Scene:
+    return random_scene(np.random.default_rng([_STREAMS[split], index]))
+
+
+@lru_cache(maxsize=1)  # a frame's labels are asked for right after its image
+def _maps(split: str, index: int, size: Size) -> dict[str, np.ndarray]:
+    return render(_scene(split, index), size)

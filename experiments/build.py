@@ -1,16 +1,10 @@
-"""Where settings become objects. The trial and every command come here."""
-
-from collections.abc import Sequence
+"""Where settings become objects. The trial and every command come here, and to sets.py."""
 
 import torch
 from torch import nn
 from torch.optim.lr_scheduler import LRScheduler
 from yacs.config import CfgNode
 
-from data.augment import Augmentation
-from data.frames import Frames, Subset, hold_out
-from data.samples import Samples
-from experiments.datasets import DATASETS
 from modules import Predictor, UNITELayer, UNITENet, build_branch
 from utils.evaluator import Evaluator
 from utils.optimiser import grouped_optimiser
@@ -29,14 +23,16 @@ _GROUP_FACTORS = {
 }
 
 
-def class_names(cfg: CfgNode) -> tuple[str, ...]:
-    return DATASETS[cfg.DATASET_NAME].class_names
-
-
-def tasks(cfg: CfgNode, names: Sequence[str] | None = None) -> dict[str, Task]:
-    """`names` are a checkpoint's class names; the default is the data set's."""
+def tasks(cfg: CfgNode) -> dict[str, Task]:
     conventions = Conventions(
-        tuple(names or class_names(cfg)), cfg.IGNORE_LABEL, cfg.NORMAL_PROTOCOL
+        class_names=tuple(cfg.CLASS_NAMES),
+        ignore_label=cfg.IGNORE_LABEL,
+        normal_protocol=cfg.NORMAL_PROTOCOL,
+        offset=cfg.LABELS.OFFSET,
+        value_map=tuple(map(tuple, cfg.LABELS.VALUE_MAP)),
+        colours=tuple(map(tuple, cfg.LABELS.COLORS)),
+        depth_unit=cfg.LABELS.DEPTH_UNIT,
+        normal_x_channel=cfg.LABELS.NORMAL_X_CHANNEL,
     )
     return {name: TASKS[name](conventions) for name in cfg.MTL.TASKS}
 
@@ -117,35 +113,3 @@ def schedule(cfg: CfgNode, optimiser: torch.optim.Optimizer, steps: int) -> LRSc
         warmup=cfg.N_WARMUP_UNITS,
         power=cfg.POLY_POWER,
     )
-
-
-def training_samples(cfg: CfgNode, seed: int) -> Samples:
-    frames = DATASETS[cfg.DATASET_NAME].open(cfg, "train")
-    if cfg.TRAIN.HOLDOUT:
-        frames, _ = hold_out(frames, cfg.TRAIN.HOLDOUT)
-    return _samples(cfg, frames, cfg.TRAIN, cfg.INPUT_SHORT_SIDE, seed)
-
-
-def validation_samples(cfg: CfgNode) -> Samples:
-    """At the labels' own resolution, and the same whatever the run's seed."""
-    dataset = DATASETS[cfg.DATASET_NAME]
-    if cfg.TRAIN.HOLDOUT:
-        _, frames = hold_out(dataset.open(cfg, "train"), cfg.TRAIN.HOLDOUT)
-    else:
-        frames = dataset.open(cfg, "val")
-    if cfg.TEST.LIMIT:
-        frames = Subset(frames, range(min(cfg.TEST.LIMIT, len(frames))))
-    return _samples(cfg, frames, cfg.TEST, short_side=0, seed=0)
-
-
-def _samples(cfg: CfgNode, frames: Frames, section: CfgNode, short_side: int, seed: int) -> Samples:
-    augmentation = Augmentation(
-        size=tuple(section.OUTPUT_SIZE),
-        short_side=short_side,
-        scale_range=tuple(cfg.TRAIN.SCALE_RANGE) if section.RANDOM_SCALE else (1.0, 1.0),
-        mirror=section.RANDOM_MIRROR,
-        random_crop=section.RANDOM_CROP,
-        jitter=section.RANDOM_JITTER,
-    )
-    kinds = {name: task.label_kind for name, task in tasks(cfg).items()}
-    return Samples(frames, kinds, augmentation, seed)

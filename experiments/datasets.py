@@ -1,36 +1,48 @@
 """The table of data sets, and how settings open each."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from yacs.config import CfgNode
 
-from data import nyud, rooms
+from data import rooms
 from data.frames import Frames
+from data.layouts import cityscapes, folder, nyud, pascal_context, taskonomy
 from utils.errors import UserError
+from utils.tasks import TASKS
 
 
 @dataclass(frozen=True)
 class DataSet:
-    class_names: tuple[str, ...]
+    class_names: Callable[[Path | None], Sequence[str]]  # from its folder; none if it states none
     tasks: Collection[str]
     open: Callable[[CfgNode, str], Frames]  # from the settings, and "train" or "val"
 
 
-def _root(cfg: CfgNode) -> Path:
-    if not cfg.DATASET_DIR:
+def root_of(name: str, path: str) -> Path:
+    if not path:
         raise UserError(
-            f"DATASET_DIR is not set, and {cfg.DATASET_NAME} needs it. "
+            f"DATASET_DIR is not set, and {name} needs it. "
             "Add --set DATASET_DIR=FOLDER, or put it among the hyperparameters."
         )
-    if not Path(cfg.DATASET_DIR).is_dir():
-        raise UserError(f"DATASET_DIR {cfg.DATASET_DIR} is not a folder. Correct the path.")
-    return Path(cfg.DATASET_DIR)
+    if not Path(path).is_dir():
+        raise UserError(f"DATASET_DIR {path} is not a folder. Correct the path.")
+    return Path(path)
 
 
-def _open_nyud(cfg: CfgNode, split: str) -> Frames:
-    return nyud.open_nyud(_root(cfg), split, cfg.MTL.TASKS)
+def _in_files(
+    open_split: Callable[[Path, str, Sequence[str]], Frames],
+) -> Callable[[CfgNode, str], Frames]:
+    return lambda cfg, split: open_split(
+        root_of(cfg.DATASET_NAME, cfg.DATASET_DIR), split, cfg.MTL.TASKS
+    )
+
+
+def _open_taskonomy(cfg: CfgNode, split: str) -> Frames:
+    column = cfg.TASKONOMY.EVALUATE_ON if split == "val" else split
+    root = root_of(cfg.DATASET_NAME, cfg.DATASET_DIR)
+    return taskonomy.open_taskonomy(root, column, cfg.MTL.TASKS, cfg.TASKONOMY.SPLIT_FILE)
 
 
 def _open_rooms(cfg: CfgNode, split: str) -> Frames:
@@ -39,6 +51,16 @@ def _open_rooms(cfg: CfgNode, split: str) -> Frames:
 
 
 DATASETS = {
-    "nyud": DataSet(nyud.CLASS_NAMES, nyud.LIST_OF_TASK, _open_nyud),
-    "rooms": DataSet(rooms.CLASS_NAMES, rooms.TASKS, _open_rooms),
+    "nyud": DataSet(nyud.class_names, nyud.TASKS, _in_files(nyud.open_nyud)),
+    "cityscapes": DataSet(
+        lambda _: cityscapes.CLASS_NAMES, cityscapes.TASKS, _in_files(cityscapes.open_cityscapes)
+    ),
+    "pascal_context": DataSet(
+        lambda _: pascal_context.CLASS_NAMES,
+        pascal_context.TASKS,
+        _in_files(pascal_context.open_pascal_context),
+    ),
+    "taskonomy": DataSet(lambda _: taskonomy.CLASS_NAMES, taskonomy.TASKS, _open_taskonomy),
+    "folder": DataSet(folder.class_names, TASKS, _in_files(folder.open_folder)),
+    "rooms": DataSet(lambda _: rooms.CLASS_NAMES, rooms.TASKS, _open_rooms),
 }

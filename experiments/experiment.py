@@ -13,7 +13,7 @@ from experiments.determined_keys import check_keys
 from experiments.hyperparameters import read_hyperparameters
 from experiments.plan import Plan, read_plan
 from experiments.settings import Layer, plain, resolve
-from experiments.values import read_yaml
+from experiments.yaml_files import read_yaml
 from utils.errors import UserError
 from utils.evaluator import metric_names
 from utils.tasks import TASKS

@@ -7,7 +7,8 @@ from typing import Any
 
 from experiments.schema import SCHEMA
 from experiments.settings import Layer
-from experiments.values import integer, parse, read_yaml, switch, text
+from experiments.values import integer, parse, switch, text
+from experiments.yaml_files import read_yaml
 from utils.errors import UserError, unknown
 from utils.run_folder import RUN_SECTION
 

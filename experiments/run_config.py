@@ -12,7 +12,13 @@ from utils.errors import UserError
 from utils.run_folder import RUN_SECTION, RunFolder
 
 _PACKAGES = ("unite", "determined", "torch", "torchvision", "numpy", "pillow", "yacs")
-_MAY_CHANGE = ("DATASET_DIR", "MTL.WEIGHT_DIR", "MTL.WEIGHT_PER_TASK", "TRAIN.SYNC_BN")
+_MAY_CHANGE = (
+    "DATASET_DIR",
+    "TASKONOMY.SPLIT_FILE",
+    "MTL.WEIGHT_DIR",
+    "MTL.WEIGHT_PER_TASK",
+    "TRAIN.SYNC_BN",
+)
 _FIXED_IN_RUN = ("seed", "global_batch_size", "length", "accumulation")
 
 

@@ -1,10 +1,13 @@
 """Every setting, with its default and its parser. docs/settings.md explains each."""
 
+from fractions import Fraction
 from typing import Any, NamedTuple
+
+from PIL import ImageColor
 
 from data.labels import NORMAL_PROTOCOLS
 from experiments.datasets import DATASETS
-from experiments.values import Parser, integer, list_of, number, one_of, switch, text
+from experiments.values import Parser, integer, list_of, number, one_of, pairs_of, switch, text
 from modules.backbones import BACKBONES
 from modules.predictor import MIN_SIDE
 from modules.similarity import SIMILARITIES
@@ -42,6 +45,23 @@ def _stride(value: Any) -> int:
     return stride
 
 
+def _colour(value: Any) -> list[int]:
+    try:
+        if isinstance(value, str):
+            return list(ImageColor.getrgb(value)[:3])
+        return list_of(integer(0, below=256), 3)(value)
+    except ValueError:
+        raise ValueError("[red, green, blue] in 0..255, or '#rrggbb' in quotes") from None
+
+
+def _unit(value: Any) -> float:
+    named = {"m": "1", "cm": "0.01", "mm": "0.001"}.get(str(value), str(value))
+    try:
+        return number(0)(float(Fraction(named)) if "/" in named else named)
+    except (ValueError, ZeroDivisionError):
+        raise ValueError("m, cm, mm, or a length in metres such as 1/256") from None
+
+
 def _augmentation(section: str, size: list[int], on: bool) -> dict[str, Setting]:
     return {
         f"{section}.OUTPUT_SIZE": Setting(size, list_of(_side(own=-1), 2)),
@@ -55,7 +75,15 @@ def _augmentation(section: str, size: list[int], on: bool) -> dict[str, Setting]
 SCHEMA = {
     "DATASET_NAME": Setting("nyud", one_of(DATASETS)),
     "DATASET_DIR": Setting("", text),
+    "CLASS_NAMES": Setting([], list_of(text)),
     "IGNORE_LABEL": Setting(255, integer()),
+    "LABELS.OFFSET": Setting(0, integer(0, below=2**16)),
+    "LABELS.VALUE_MAP": Setting([], pairs_of(integer())),
+    "LABELS.COLORS": Setting([], list_of(_colour)),
+    "LABELS.DEPTH_UNIT": Setting(0.0, _unit),
+    "LABELS.NORMAL_X_CHANNEL": Setting(0, integer(0, below=3)),
+    "TASKONOMY.SPLIT_FILE": Setting("", text),
+    "TASKONOMY.EVALUATE_ON": Setting("val", one_of(("val", "test"))),
     "NORMAL_PROTOCOL": Setting("geometric", one_of(NORMAL_PROTOCOLS)),
     "INPUT_SHORT_SIDE": Setting(0, _side(own=0)),
     "ROOMS.N_TRAIN": Setting(512, integer(1)),
@@ -104,4 +132,12 @@ SCHEMA = {
 
 # One entry a task. Left empty, they follow from the tasks and the data set.
 PER_TASK = ("MTL.N_OUTPUT_PER_TASK", "MTL.LOSS_FACTORS", "MTL.WEIGHT_PER_TASK")
+# How files hold their labels, for the layouts that leave that open.
+ENCODINGS = (
+    "IGNORE_LABEL",
+    "LABELS.OFFSET",
+    "LABELS.VALUE_MAP",
+    "LABELS.COLORS",
+    "LABELS.DEPTH_UNIT",
+)
 FOLDERS = ("DATASET_DIR", "MTL.WEIGHT_DIR")

@@ -8,6 +8,8 @@ from typing import Any
 
 from yacs.config import CfgNode
 
+from data.labels import VOID
+from experiments.class_names import find_class_names
 from experiments.datasets import DATASETS
 from experiments.schema import FOLDERS, PER_TASK, SCHEMA
 from experiments.values import parse
@@ -122,7 +124,8 @@ def _complete_per_task_lists(values: dict[str, Any]) -> None:
         raise UserError(f"{values['DATASET_NAME']} has no {lacking[0]} labels. Change MTL.TASKS.")
     if len(values["MTL.WEIGHT_PER_TASK"]) == 1:
         values["MTL.WEIGHT_PER_TASK"] = values["MTL.WEIGHT_PER_TASK"] * len(tasks)
-    n_outputs = [TASKS[task](Conventions(dataset.class_names)).n_outputs for task in tasks]
+    values["CLASS_NAMES"] = find_class_names(values)
+    n_outputs = [TASKS[task](Conventions(tuple(values["CLASS_NAMES"]))).n_outputs for task in tasks]
     defaults: dict[str, list[Any]] = {
         "MTL.N_OUTPUT_PER_TASK": n_outputs,
         "MTL.LOSS_FACTORS": [TASKS[task].default_loss_factor for task in tasks],
@@ -154,6 +157,17 @@ def _check_together(cfg: CfgNode) -> None:
         raise UserError(
             f"MODEL.INIT_WEIGHTS is {cfg.MODEL.INIT_WEIGHTS}. Give [own, others], or one a task."
         )
+    labels, n_classes = cfg.LABELS, len(cfg.CLASS_NAMES)
+    for value, target in labels.VALUE_MAP if n_classes else ():
+        if not -1 <= target < n_classes and target != cfg.IGNORE_LABEL:
+            raise UserError(
+                f"LABELS.VALUE_MAP turns {value} into {target}, but the classes are "
+                f"0..{n_classes - 1}. Give one of those, or -1 for void."
+            )
+    if len(set(map(tuple, labels.COLORS))) < len(labels.COLORS):
+        raise UserError("LABELS.COLORS has a colour twice. Give each class its own.")
+    if labels.OFFSET <= cfg.IGNORE_LABEL < labels.OFFSET + n_classes and cfg.IGNORE_LABEL == VOID:
+        raise UserError(f"With LABELS.OFFSET, {VOID} is a class. Set IGNORE_LABEL to 0.")
     if cfg.TRAIN.SCALE_RANGE[0] > cfg.TRAIN.SCALE_RANGE[1]:
         raise UserError(f"TRAIN.SCALE_RANGE is {cfg.TRAIN.SCALE_RANGE}. Put the smaller one first.")
     cycles = cfg.SCHEDULER == "OneCycle" and cfg.CYCLE_MOMENTUM

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from yacs.config import CfgNode
 
-from experiments import build
+from experiments import build, sets
 from experiments.settings import Layer, flatten, resolve
 from modules import Predictor
 from utils.checkpoint import Checkpoint, read_checkpoint
@@ -51,7 +51,7 @@ def load_trained(folder: Path, device: torch.device, layers: Iterable[Layer] = (
     net = build.network(cfg)
     net.load_state_dict(checkpoint.weights)
     predictor = build.predictor(cfg, net).to(device).eval()
-    return Trained(cfg, build.tasks(cfg, checkpoint.class_names), predictor, checkpoint)
+    return Trained(cfg, build.tasks(cfg), predictor, checkpoint)
 
 
 def evaluate_checkpoint(
@@ -59,7 +59,7 @@ def evaluate_checkpoint(
 ) -> dict[str, Any]:
     device = default_device()
     trained = load_trained(checkpoint, device, layers)
-    samples, evaluator = build.validation_samples(trained.cfg), build.evaluator(trained.cfg)
+    samples, evaluator = sets.validation_samples(trained.cfg), build.evaluator(trained.cfg)
     scores = score_model(trained.predictor, samples, evaluator, per_slot, device, slot)
     log.info("Scored step %d on %d images.", trained.checkpoint.record["step"], scores.n_images)
     return with_protocol(scores.metrics, trained.cfg.NORMAL_PROTOCOL)

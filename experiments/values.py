@@ -4,33 +4,17 @@ A parser returns the clean value, or raises ValueError with what it expected.
 """
 
 import math
-from collections.abc import Callable, Collection
-from pathlib import Path
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
-from ruamel.yaml import YAML, YAMLError
+from ruamel.yaml import YAMLError
 
-from data.files import read_text
+from experiments.yaml_files import load_yaml
 from utils.errors import UserError, unknown
 
 Parser = Callable[[Any], Any]
 
 _SWITCHES = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
-
-
-def read_yaml(path: Path) -> dict[str, Any]:
-    """The mapping in a YAML file. An empty file is an empty mapping."""
-    source = read_text(path)
-    try:
-        content = YAML(typ="safe", pure=True).load(source)
-    except (YAMLError, ValueError) as error:
-        mark = getattr(error, "problem_mark", None)
-        where = f"{path}, line {mark.line + 1}" if mark else path
-        problem = getattr(error, "problem", error)
-        raise UserError(f"{where}: not valid YAML ({problem}). Correct the file.") from None
-    if not isinstance(content, dict | None):
-        raise UserError(f"{path} must hold KEY: VALUE lines, not a {type(content).__name__}.")
-    return content or {}
 
 
 def parse(parser: Parser, value: Any, key: str, source: str) -> Any:
@@ -101,6 +85,29 @@ def list_of(item: Parser, length: int | None = None) -> Parser:
     return parser
 
 
+def pairs_of(item: Parser) -> Parser:
+    """A mapping, or a list of pairs, which is the form that JSON and yacs can hold."""
+
+    def parser(value: Any) -> list[list[Any]]:
+        expected = "a mapping such as {255: 1}"
+        if isinstance(value, str) and value.strip().startswith("{"):
+            value = _load(value.replace(":", ": "), expected)
+        pairs = list(value.items()) if isinstance(value, Mapping) else value
+        try:
+            return sorted(list_of(list_of(item, 2))(pairs))
+        except ValueError:
+            raise ValueError(expected) from None
+
+    return parser
+
+
+def _load(text: str, expected: str) -> Any:
+    try:
+        return load_yaml(text, "the value")
+    except (YAMLError, TypeError):
+        raise ValueError(expected) from None
+
+
 def _as_list(value: Any, nested: bool) -> list[Any]:
     """YAML reads round brackets as text, so they are made square; in paths only the outer ones."""
     if isinstance(value, str) and value.strip().startswith(("(", "[")):
@@ -109,8 +116,5 @@ def _as_list(value: Any, nested: bool) -> list[Any]:
             value = value.replace("(", "[").replace(")", "]")
         elif value[0] + value[-1] == "()":
             value = f"[{value[1:-1]}]"
-        try:
-            value = YAML(typ="safe", pure=True).load(value)
-        except YAMLError:
-            raise ValueError("a list such as [a, b]") from None
+        value = _load(value, "a list such as [a, b]")
     return list(value) if isinstance(value, list | tuple) else [value]

@@ -3,11 +3,13 @@
 import re
 import shutil
 import subprocess
+import sys
 
 import pytest
 
-from experiments.values import read_yaml
+from experiments.yaml_files import read_yaml
 from tests.support.commands import BIN, ROOT, TINY_SETTINGS, unite
+from tests.support.datasets import settings, write_folder
 from tests.support.stub_master import StubMaster
 from utils.checkpoint import read_checkpoint
 from utils.run_folder import find_checkpoint
@@ -84,6 +86,18 @@ def test_another_trials_checkpoint_gives_its_weights_and_a_fresh_schedule(master
     assert [entry["step"] for entry in last.record["history"]] == [2, 3, 3, 4, 6, 6]
     key = "branches.seg.trunk.stages.0.0.conv.weight"
     assert last.weights[key].equal(read_checkpoint(source).weights[key])
+
+
+def test_a_checkpoint_of_the_users_data_opens_without_that_data(master):
+    config = tiny("const.yaml")
+    config["hyperparameters"] |= settings(write_folder(master.home / "set"))
+    master.launch(submit(master, "const.yaml"), config)
+    shutil.rmtree(master.home / "set")
+    script = "import sys, determined.pytorch as p\n"
+    script += "print(p.load_trial_from_checkpoint_path(sys.argv[1]).cfg.CLASS_NAMES[-1])"
+    last = master.home / "storage" / master.posted("/checkpoints")[-1]["uuid"]
+    output = subprocess.check_output([sys.executable, "-c", script, last], cwd=master.home)
+    assert output.strip() == b"column"
 
 
 def test_a_searchs_diverged_trial_ends_as_invalid_without_a_checkpoint(master):

@@ -28,10 +28,6 @@ class Checkpoint:
     def settings(self) -> dict[str, Any]:
         return self.record["settings"]
 
-    @property
-    def class_names(self) -> list[str]:
-        return self.record["class_names"]
-
 
 def read_checkpoint(folder: Path) -> Checkpoint:
     state = read_tensors(folder / "state_dict.pth")

@@ -1,12 +1,11 @@
 """The folder of predictions: how its files are named, and how they are found again."""
 
-import glob
 import os
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path, PurePosixPath
 
-from data.files import IMAGE_SUFFIXES
+from data.files import IMAGE_SUFFIXES, files_under
 from utils.errors import UserError
 
 PREVIEWS = "preview"
@@ -19,7 +18,7 @@ def find_images(inputs: Iterable[Path], out: Path, tasks: Iterable[str]) -> list
     for path in (Path(os.path.abspath(given)) for given in inputs):
         if not path.exists():
             raise UserError(f"{path} does not exist. Give images, or folders of them.")
-        images = [path] if path.is_file() else sorted(_images_under(path, skip))
+        images = [path] if path.is_file() else _images_under(path, skip)
         if not images:
             raise UserError(
                 f"{path} holds no image. These count: {' '.join(sorted(IMAGE_SUFFIXES))}."
@@ -28,12 +27,14 @@ def find_images(inputs: Iterable[Path], out: Path, tasks: Iterable[str]) -> list
     return list(dict.fromkeys(found))
 
 
-def _images_under(folder: Path, skip: Collection[Path]) -> Iterable[Path]:
-    for name in glob.iglob("**", root_dir=folder, recursive=True):  # follows links, skips .*
-        path = folder / name
-        ours = any(parent in skip for parent in path.parents if folder in parent.parents)
-        if path.suffix.lower() in IMAGE_SUFFIXES and path.is_file() and not ours:
-            yield path
+def _images_under(folder: Path, skip: Collection[Path]) -> list[Path]:
+    """Arrays count only where there are no pictures, since labels are arrays too."""
+    for suffixes in (IMAGE_SUFFIXES, {".npy"}):
+        paths = (folder / name for name in files_under(folder, suffixes))
+        ours = [path for path in skip if folder in path.parents]
+        if found := [path for path in paths if not any(map(path.is_relative_to, ours))]:
+            return found
+    return []
 
 
 def name_predictions(images: Sequence[Path]) -> list[str]:

@@ -14,23 +14,23 @@ _GAP, _LINE, _SWATCH = 4, 22, 14
 def draw_sheet(
     tasks: Mapping[str, Task],
     images: Sequence[Tensor],
-    predictions: Sequence[Mapping[str, Tensor]],
+    predictions: Sequence[Mapping[str, Tensor]] = (),
     labels: Sequence[Mapping[str, Tensor]] = (),
     height: int = 192,
 ) -> Image.Image:
-    """A row for each image: the input, then each task's label, if given, and prediction."""
+    """A row for each image: the input, then each task's label and prediction, where given."""
     rows = []
-    legend: dict[str, Colour] = {}
+    legends: dict[str, dict[str, Colour]] = {name: {} for name in tasks}
     for index, image in enumerate(images):
         row = {"input": _tile(image.permute(1, 2, 0).cpu().numpy(), height, smooth=True)}
-        shown = {"label": labels[index]} if labels else {}
-        shown["prediction"] = predictions[index]
+        shown = {k: v[index] for k, v in {"label": labels, "prediction": predictions}.items() if v}
         for name, task in tasks.items():
             for role, values in shown.items():
                 row[f"{name} {role}"] = _tile(task.picture(values[name]), height, smooth=False)
-                legend |= task.legend(values[name])
+                legends[name] |= task.legend(values[name])
         rows.append(row)
 
+    legend = {key: colour for own in legends.values() for key, colour in own.items()}
     font = ImageFont.load_default(14)
     step = max(tile.width for row in rows for tile in row.values()) + _GAP
     width, legend_top = _GAP + step * len(rows[0]), _LINE + len(rows) * (height + _GAP)

@@ -31,7 +31,7 @@ def test_mistakes(tiny_run, tmp_path):
     assert "no complete checkpoint" in refusal("evaluate", tmp_path)
     for setting in ("MODEL.RESIDUAL=false", "NORMAL_PROTOCOL=nddr", "MTL.TASKS=[seg]"):
         assert "cannot change" in refusal("evaluate", tiny_run, "--set", setting)
-    assert "N_OUTPUT_PER_TASK" in refusal("evaluate", tiny_run, "--set", "DATASET_NAME=nyud")
+    assert "CLASS_NAMES" in refusal("evaluate", tiny_run, "--set", "DATASET_NAME=nyud")
     for state, message in (
         ({}, "not written by unite"),
         ({"unite": {"format_version": 99}}, "Upgrade"),

@@ -11,7 +11,7 @@ import time
 import psutil
 import pytest
 
-from experiments.values import read_yaml
+from experiments.yaml_files import read_yaml
 from tests.support.commands import (
     CONST,
     ROOT,

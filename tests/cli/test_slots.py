@@ -87,7 +87,7 @@ def test_mistakes_on_any_slot(tmp_path):
     assert "TRAIN.SYNC_BN needs GPUs" in refusal(
         *train, "--slots", 2, "--set", "TRAIN.SYNC_BN=true"
     )
-    root = write_list_layout(tmp_path / "nyu")
-    (root / "img" / "101.png").write_bytes(b"")  # in the second slot's share
+    root = write_list_layout(tmp_path / "nyu", [(40, 48)] * 10)
+    (root / "img" / "109.png").write_bytes(b"")  # the second slot's, and unread by the first checks
     data = sets({"DATASET_NAME": "nyud", "DATASET_DIR": root})
-    assert "101.png cannot be read" in refusal(*train, "--slots", 2, "--batches", 1, *data)
+    assert "109.png cannot be read" in refusal(*train, "--slots", 2, "--batches", 1, *data)

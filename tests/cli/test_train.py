@@ -8,7 +8,7 @@ import torch
 from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from experiments.values import read_yaml
+from experiments.yaml_files import read_yaml
 from tests.support.commands import (
     BIN,
     CONST,
@@ -168,11 +168,13 @@ def test_a_mistake_in_the_experiment_file(tmp_path, old, new, named):
 
 
 def test_a_bad_file_met_by_a_loader_worker_is_named_plainly(tmp_path):
-    root = write_list_layout(tmp_path / "nyu")
-    (root / "img" / "2.png").write_bytes(b"")
+    root = write_list_layout(tmp_path / "nyu", [(40, 48)] * 9)
+    (root / "img" / "8.png").write_bytes(b"")  # the checks before training do not read this one
     experiment = variant(tmp_path, "n_workers: 0", "n_workers: 1")
     data = sets({"DATASET_NAME": "nyud", "DATASET_DIR": root})
-    assert "2.png" in refusal("train", experiment, "--out", tmp_path / "run", *TINY, *data)
+    message = refusal("train", experiment, "--out", tmp_path / "run", *TINY, *data)
+    assert "8.png" in message.partition("Training on")[2]
+    assert (tmp_path / "run" / "config.yaml").exists()
 
 
 def test_nothing_is_overwritten(tiny_run, tmp_path):
@@ -221,7 +223,9 @@ def test_the_nearest_trial_folders_code_runs(tmp_path):
     assert "orb" in (folder / "run" / "details.json").read_text()
 
 
-@pytest.mark.parametrize("command", [[], ["train"], ["evaluate"], ["score"], ["predict"]])
+@pytest.mark.parametrize(
+    "command", [[], ["check"], ["train"], ["evaluate"], ["score"], ["predict"]]
+)
 def test_help_does_not_import_torch(command):
     line = [sys.executable, "-X", "importtime", BIN / "unite", *command, "--help"]
     result = subprocess.run(line, capture_output=True, text=True, check=True)

@@ -9,7 +9,7 @@ from PIL import Image
 
 from data.augment import Augmentation
 from data.frames import Frame
-from data.labels import ClassMap, NormalMap
+from data.labels import ClassMap, DepthMap, NormalMap
 from data.raycast import Box, Cylinder, Plane, Sphere
 from data.rooms import Rooms, render
 from data.samples import Samples
@@ -62,7 +62,9 @@ def test_the_nddr_protocol_keeps_the_bytes_and_their_x():
 def test_shrunken_labels_are_those_of_the_scene_rendered_small():
     """A third of the size has its pixel centres exactly on the large render's."""
     large, small = (render(ROOMS.scene(1), size) for size in ((144, 192), (48, 64)))
-    sample = Augmentation(short_side=48)(frame_of(large), KINDS, np.random.default_rng(0))
+    kinds = KINDS | {"depth": DepthMap()}
+    sample = Augmentation(short_side=48)(frame_of(large), kinds, np.random.default_rng(0))
+    np.testing.assert_allclose(sample["depth"], small["depth"], rtol=1e-6)
     assert np.array_equal(sample["seg"], small["seg"])
     np.testing.assert_allclose(sample["normal"], small["normal"], atol=1e-5)
 
@@ -83,6 +85,30 @@ def test_image_and_labels_stay_aligned_and_padding_is_invalid(seed, size):
     for channel, name in enumerate(("row", "column")):
         offsets = sample["image"][real, channel] / 4 - sample[name][real]
         assert np.abs(offsets).max() <= 0.75  # half a pixel, and the bytes' rounding
+
+
+@pytest.mark.parametrize("scale", [0.5, 2])
+def test_a_scaled_samples_depth_is_that_of_a_camera_that_moved(scale):
+    """A board that faces the camera looks `scale` times as large from 1/`scale` as far."""
+
+    def board(distance):
+        shapes = [
+            Plane(np.array([0, -1, 0]), -99),
+            Box(np.array([0, distance, 0]), np.array([1, 1e-9, 1]), 0),
+        ]
+        scene = replace(
+            ROOMS.scene(0), shapes=shapes, classes=[0, 1], camera=np.zeros(3), axes=np.eye(3)
+        )
+        return render(scene, (80, 80))
+
+    kinds = {"seg": ClassMap(2), "depth": DepthMap()}
+    augment = Augmentation(scale_range=(scale, scale))
+    sample, moved = augment(frame_of(board(8)), kinds, np.random.default_rng(0)), board(8 / scale)
+    assert np.array_equal(sample["seg"] == 1, moved["seg"] == 1)
+    np.testing.assert_allclose(
+        sample["depth"][moved["seg"] == 1], moved["depth"][moved["seg"] == 1]
+    )
+    assert np.array_equal(sample["depth"] == 0, sample["seg"] == 255)
 
 
 def test_scales_and_mirrors_cover_their_range():

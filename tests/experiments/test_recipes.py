@@ -10,7 +10,7 @@ from experiments import build
 from experiments.determined_keys import KEYS
 from experiments.experiment import Overrides, load_experiment
 from experiments.settings import Layer, flatten, resolve
-from experiments.values import read_yaml
+from experiments.yaml_files import read_yaml
 from model_def import UNITETrial
 from tests.support.commands import ROOT, TINY_SETTINGS
 from utils.checkpoint import read_checkpoint

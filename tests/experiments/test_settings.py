@@ -116,6 +116,11 @@ def test_paths_start_from_where_they_were_written(tmp_path, monkeypatch):
         ("MTL.TASKS=[normals]", "Did you mean normal?"),
         ("MTL.LOSS_FACTORS=[1]", "MTL.LOSS_FACTORS is [1.0], but MTL.TASKS is"),
         ("MTL.N_OUTPUT_PER_TASK=[13, 3]", "need [40, 3]"),
+        ("LABELS.VALUE_MAP=255", "must be a mapping such as {255: 1}"),
+        ("LABELS.VALUE_MAP={255: 40}", "turns 255 into 40"),
+        ("LABELS.COLORS=[[0, 0, 256]]", "[red, green, blue]"),
+        ("LABELS.COLORS=[black, [0, 0, 0]]", "a colour twice"),
+        ("LABELS.DEPTH_UNIT=feet", "must be m, cm, mm"),
         ("MOMENTUM=0.99", "set CYCLE_MOMENTUM to false"),
     ],
 )
@@ -141,6 +146,35 @@ def test_mistakes_are_named(assignment, message):
 def test_mistakes_in_files_are_named(tmp_path, text, hparams, message):
     with pytest.raises(UserError, match=re.escape(message)):
         resolve(from_file(tmp_path, text, **hparams))
+
+
+BOMB = "a0: &a0 {x: 1}\n" + "".join(
+    f"a{n + 1}: &a{n + 1} {{<<: [{f'*a{n}, ' * 9}]}}\n" for n in range(9)
+)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("#" * 200_001, "has over 200,000 characters"),
+        ("A: " + "[" * 21 + "]" * 21, "nests over 20 levels"),
+        ("A: " + "[" * 100_000, "nests over 20 levels"),
+        ("A: &a [*a]", "nests over 20 levels"),
+        (BOMB, "holds over 50,000 values"),
+    ],
+    ids=range(5),
+)
+def test_limits_on_a_file(tmp_path, text, message):
+    with pytest.raises(UserError, match=f"settings.yaml {message}"):
+        from_file(tmp_path, text)
+
+
+@pytest.mark.parametrize(
+    "given", ["{255: 1, 0: 0}", "{0:0,255:1}", "[[255, 1], (0, 0)]", {"255": 1, 0: 0}]
+)
+def test_a_value_map_in_any_form(given):
+    cfg = resolve([Layer({"LABELS": {"VALUE_MAP": given, "DEPTH_UNIT": "1/256"}}, "test")])
+    assert (cfg.LABELS.VALUE_MAP, cfg.LABELS.DEPTH_UNIT) == ([[0, 0], [255, 1]], 0.00390625)
 
 
 def test_the_manual_gives_every_setting_and_its_default():

@@ -1,7 +1,13 @@
 """Plain float64 formulations of the metrics, independent of the product's."""
 
 import numpy as np
-from sklearn.metrics import accuracy_score, jaccard_score, recall_score
+from sklearn.metrics import (
+    accuracy_score,
+    jaccard_score,
+    mean_absolute_percentage_error,
+    recall_score,
+    root_mean_squared_error,
+)
 
 
 def seg_metrics(predictions, labels):
@@ -23,4 +29,13 @@ def normal_metrics(predictions, labels):
         "median": np.median(angles),
         "rmse": np.sqrt((angles**2).mean()),
         **{name: 100 * (angles <= float(name)).mean() for name in ("11.25", "22.5", "30", "45")},
+    }
+
+
+def depth_metrics(predictions, labels):
+    """Of arrays that hold only valid pixels."""
+    return {
+        "depth_rmse": root_mean_squared_error(labels, predictions),
+        "depth_abs_rel": mean_absolute_percentage_error(labels, predictions),
+        "depth_delta1": 100 * (np.abs(np.log(predictions / labels)) < np.log(1.25)).mean(),
     }

@@ -6,7 +6,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.support.oracles import normal_metrics, seg_metrics
+from tests.support.oracles import depth_metrics, normal_metrics, seg_metrics
 from utils.evaluator import Evaluator, metric_names
 from utils.losses import mean_losses
 from utils.tasks import TASKS
@@ -16,8 +16,8 @@ NAMES = ("a", "b", "c", "only predicted", "nowhere")
 
 
 def make_evaluator():
-    tasks = {name: TASKS[name](Conventions(NAMES)) for name in ("seg", "normal")}
-    return Evaluator(tasks, {"seg": 1, "normal": 5})
+    tasks = {name: TASKS[name](Conventions(NAMES)) for name in ("seg", "normal", "depth")}
+    return Evaluator(tasks, {"seg": 1, "normal": 5, "depth": 2})
 
 
 def random_set(seed, n=7):
@@ -28,6 +28,8 @@ def random_set(seed, n=7):
     labels["seg"][torch.rand(n, 6, 5) < 0.3] = 255
     labels["seg"][0] = 255
     labels["normal"] *= torch.rand(n, 1, 6, 5) < 0.7
+    labels["depth"] = (1 + 4 * torch.rand(n, 6, 5)) * (torch.rand(n, 6, 5) < 0.8)
+    outputs["depth"] = labels["depth"][:, None] + torch.randn(n, 1, 6, 5)
     return outputs, labels
 
 
@@ -45,8 +47,12 @@ def oracle(outputs, labels):
     normal_loss = 1 - np.mean(
         (a * b).sum(1) / np.linalg.norm(a, axis=1) / np.linalg.norm(b, axis=1)
     )
+    known = labels["depth"] > 0
+    guess, truth = outputs["depth"][:, 0][known].double().numpy(), labels["depth"][known].numpy()
     return {
-        "validation_loss": seg_loss + 5 * normal_loss,
+        "validation_loss": seg_loss + 5 * normal_loss + 2 * np.abs(guess - truth).mean(),
+        "depth_loss": np.abs(guess - truth).mean(),
+        **depth_metrics(guess.clip(0.001), truth),
         "seg_loss": seg_loss,
         "normal_loss": normal_loss,
         **seg_metrics(logits.argmax(1), classes),
@@ -101,13 +107,14 @@ def test_training_losses_are_means_over_valid_pixels():
 
 def test_a_void_batch_adds_zero_and_still_has_gradients():
     outputs, labels = random_set(0)
-    labels = {"seg": torch.full_like(labels["seg"], 255), "normal": 0 * labels["normal"]}
+    labels = {name: 0 * label + 255 * (name == "seg") for name, label in labels.items()}
     evaluator = make_evaluator()
     evaluator.update(outputs, labels)
     metrics = evaluator.compute().metrics
     assert metrics["validation_loss"] == 0
     assert math.isnan(metrics["mIoU"])
     assert math.isnan(metrics["mean"])
+    assert math.isnan(metrics["depth_rmse"])
 
     outputs = {name: output.bfloat16().requires_grad_() for name, output in outputs.items()}
     losses = mean_losses(evaluator.tasks, outputs, labels)

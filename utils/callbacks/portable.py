@@ -1,4 +1,4 @@
-"""Making Determined's state open anywhere: with `weights_only`, on one slot, on a CPU."""
+"""Making Determined's state open anywhere: with `weights_only`, on one slot, with no data."""
 
 from typing import Any
 
@@ -8,7 +8,12 @@ from torch.nn.modules.utils import consume_prefix_in_state_dict_if_present
 
 
 class Portable(PyTorchCallback):
+    def __init__(self, hparams: dict[str, Any], class_names: list[str]) -> None:
+        self._hparams, self._class_names = hparams, class_names
+
     def on_checkpoint_save_start(self, checkpoint: dict[str, Any]) -> None:
+        # Determined saves these to build the trial again, perhaps where the data set is not.
+        self._hparams["CLASS_NAMES"] = self._class_names
         # Determined loads with weights_only, which refuses the NumPy array that it saved here.
         name, keys, *rest = checkpoint["rng_state"]["np_rng_state"]
         checkpoint["rng_state"]["np_rng_state"] = (name, keys.tolist(), *rest)

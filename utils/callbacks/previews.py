@@ -7,6 +7,7 @@ import numpy as np
 from determined.pytorch import PyTorchCallback, PyTorchTrialContext
 from PIL import Image
 
+from data.frames import spread
 from data.samples import Samples
 from modules import Predictor
 from utils.sheet import draw_sheet
@@ -30,10 +31,7 @@ class Previews(PyTorchCallback):
     def on_validation_end(self, metrics: dict[str, Any]) -> None:
         if self._context.distributed.rank != 0 or self.samples is None:
             return
-        n = len(self.samples)  # neighbours often show one scene, so spread the choice
-        labels = [
-            self.samples.load(i) for i in sorted({k * n // _N_IMAGES for k in range(_N_IMAGES)})
-        ]
+        labels = [self.samples.load(i) for i in spread(self.samples.frames, _N_IMAGES)]
         images = [sample["image"] for sample in labels]
         predictions = []
         for image in images:

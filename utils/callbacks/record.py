@@ -1,7 +1,7 @@
 """A run's history, and what a checkpoint carries besides Determined's own state."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from determined.pytorch import PyTorchCallback
@@ -15,10 +15,8 @@ log = logging.getLogger("unite")
 
 
 class Record(PyTorchCallback):
-    def __init__(
-        self, settings: Mapping[str, Any], class_names: Sequence[str], scores: ValidationScores
-    ) -> None:
-        self._settings, self._class_names, self._scores = settings, class_names, scores
+    def __init__(self, settings: Mapping[str, Any], scores: ValidationScores) -> None:
+        self._settings, self._scores = settings, scores
         self.step = 0  # batches trained
         self.steps_per_epoch = 1
         self.training_set = ""  # its fingerprint
@@ -48,7 +46,7 @@ class Record(PyTorchCallback):
         checkpoint[RECORD_KEY] = {
             "format_version": FORMAT_VERSION,
             "settings": self._settings,
-            "class_names": list(self._class_names),
+            "class_names": self._settings["CLASS_NAMES"],
             "step": self.step,
             "training_set": self.training_set,
             "history": self.history,
@@ -62,7 +60,7 @@ class Record(PyTorchCallback):
             if record["training_set"] != self.training_set:
                 raise UserError(
                     f"Cannot resume: the training set was ({record['training_set']}) and is now "
-                    f"({self.training_set}). Restore its lists, or start a new run."
+                    f"({self.training_set}). Restore its files, or start a new run."
                 )
             self.history, self.metrics = record["history"], record["metrics"]
             self.details = record["details"]

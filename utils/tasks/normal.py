@@ -28,7 +28,7 @@ class Normal(Task):
 
     def __init__(self, conventions: Conventions) -> None:
         super().__init__(conventions)
-        self.label_kind = NormalMap(conventions.normal_protocol)
+        self.label_kind = NormalMap(conventions.normal_protocol, conventions.normal_x_channel)
 
     def valid(self, label: Tensor) -> Tensor:
         return (label != 0).any(dim=1)

@@ -30,11 +30,19 @@ class Seg(Task):
     default_loss_factor = 1.0
     metric_names = larger_is_better = ("mIoU", "pixel_acc", "mean_acc")
     suffix = ".png"
+    has_classes = True
 
     def __init__(self, conventions: Conventions) -> None:
         super().__init__(conventions)
         self.n_outputs = len(conventions.class_names)
-        self.label_kind = ClassMap(self.n_outputs, conventions.ignore_label)
+        self.label_kind = ClassMap(
+            self.n_outputs,
+            conventions.ignore_label,
+            conventions.offset,
+            conventions.value_map,
+            conventions.colours,
+            remedy="Renumber the file, or set LABELS.OFFSET, LABELS.VALUE_MAP or IGNORE_LABEL",
+        )
 
     def valid(self, label: Tensor) -> Tensor:
         return label != VOID
@@ -78,7 +86,7 @@ class Seg(Task):
         image.save(path)
 
     def read(self, path: Path) -> Tensor:
-        return torch.from_numpy(ClassMap(self.n_outputs, None).read(path).astype(np.uint8))
+        return torch.from_numpy(ClassMap(self.n_outputs, None).read(path))
 
 
 def _iou(confusion: Tensor) -> Tensor:

@@ -17,11 +17,16 @@ Colour = tuple[int, int, int]
 
 @dataclass(frozen=True)
 class Conventions:
-    """What a run's labels mean."""
+    """What a run's labels mean, and how its files hold them."""
 
     class_names: tuple[str, ...]
     ignore_label: int = VOID
     normal_protocol: str = "geometric"
+    offset: int = 0
+    value_map: tuple[tuple[int, int], ...] = ()
+    colours: tuple[tuple[int, ...], ...] = ()
+    depth_unit: float = 0.0
+    normal_x_channel: int = 0
 
 
 class Task(ABC):
@@ -31,6 +36,7 @@ class Task(ABC):
     metric_names: ClassVar[tuple[str, ...]]
     larger_is_better: ClassVar[tuple[str, ...]]  # which of those
     suffix: ClassVar[str]  # of a prediction's file
+    has_classes: ClassVar[bool] = False
     n_outputs: int
     label_kind: LabelKind
 

@@ -1,19 +1,23 @@
+"""nyud's list layout, which is the one that has met real files."""
+
 import numpy as np
 import pytest
 from PIL import Image
 
 from data.augment import Augmentation
-from data.labels import ClassMap, NormalMap
-from data.nyud import CLASS_NAMES, open_nyud
+from data.checks import refuse_problems
+from data.labels import ClassMap, DepthMap, NormalMap
+from data.layouts.nyud import CLASS_NAMES, open_nyud
 from data.samples import Samples
 from tests.support.datasets import write_list_layout
 from utils.errors import UserError
 
-KINDS = {"seg": ClassMap(40), "normal": NormalMap()}
+KINDS = {"seg": ClassMap(40), "normal": NormalMap(), "depth": DepthMap()}
 
 
 def load(root, index=0, kinds=KINDS, split="train"):
-    return Samples(open_nyud(root, split, list(kinds)), kinds, Augmentation()).load(index)
+    refuse_problems(frames := open_nyud(root, split, list(kinds)))
+    return Samples(frames, kinds, Augmentation()).load(index)
 
 
 @pytest.fixture
@@ -37,6 +41,7 @@ def test_real_files_decode_to_their_pixels(shared):
     )
     assert np.array_equal(sample["image"].permute(1, 2, 0), image)
     assert np.array_equal(sample["seg"], seg)
+    assert np.array_equal(sample["depth"], np.load(root / "depth/0061.npy").squeeze().astype("f"))
     normal, zero = sample["normal"].permute(1, 2, 0).numpy(), (stored == 127).all(-1)
     invalid = zero | (stored == 255).all(-1)
     assert zero.any()
@@ -60,15 +65,16 @@ def test_real_normals_have_x_in_the_first_channel(shared):
         lambda text: text.replace("\n", "\r").rstrip(),
         lambda text: text.replace(" ", " \t ").replace("/", "\\"),
         lambda text: text.replace("/img", "img").replace("\n", "  \n"),
+        lambda text: 2 * text.replace("/img/", "./img//"),
         lambda text: "".join(reversed(text.splitlines(keepends=True))),
     ],
 )
 def test_lists_as_people_save_them(root, resave):
     clean = open_nyud(root, "train", list(KINDS))
-    path = root / "list" / "training_normal_mask.txt"
+    path = root / "list" / "training_seg.txt"
     path.write_bytes(resave(path.read_text()).encode())
     saved = open_nyud(root, "train", list(KINDS))
-    assert (saved.images, saved.labels) == (clean.images, clean.labels)
+    assert (saved.fingerprint(), saved.problems) == (clean.fingerprint(), [])
 
 
 @pytest.mark.parametrize(
@@ -84,30 +90,6 @@ def test_lists_as_people_save_them(root, resave):
 def test_bad_lists(root, text, message):
     (root / "list" / "training_seg.txt").write_text(text)
     with pytest.raises(UserError, match=message):
-        load(root)
-
-
-@pytest.mark.parametrize(
-    ("name", "pixels", "message"),
-    [
-        ("seg", np.full((40, 48), 40, np.uint8), "holds the value 40"),
-        ("seg", np.full((40, 48), 256, np.uint16), "holds the value 256"),
-        ("seg", np.zeros((20, 24), np.uint8), "is 20×24"),
-        ("seg", np.full((40, 48, 3), (1, 2, 3), np.uint8), "is in colours"),
-        ("normal_mask", np.zeros((40, 48), np.uint8), "holds uint8 of shape"),
-    ],
-)
-def test_bad_labels(root, name, pixels, message):
-    Image.fromarray(pixels).save(root / name / "0.png")
-    with pytest.raises(UserError, match=f"{name}/0.png {message}"):
-        load(root)
-
-
-@pytest.mark.parametrize("length", [0, 200])
-def test_a_truncated_image(root, length):
-    path = root / "img" / "0.png"
-    path.write_bytes(path.read_bytes()[:length])
-    with pytest.raises(UserError, match=r"img/0\.png cannot be read"):
         load(root)
 
 

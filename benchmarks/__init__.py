@@ -1,0 +1,1 @@
+"""Measurements that are too slow for the tests. docs/results.md has their figures."""

@@ -1,0 +1,49 @@
+"""The cheap checks that come before a run's first step."""
+
+from collections.abc import Mapping
+
+from data.frames import Frames, spread
+from data.labels import VOID, ClassMap, LabelKind
+from utils.errors import UserError
+
+_N_FRAMES = 8
+
+
+def refuse_problems(frames: Frames) -> None:
+    if frames.problems:
+        others = len(frames.problems) - 1
+        more = f" `unite check` lists this and {others} more." if others else ""
+        raise UserError(frames.problems[0] + more)
+
+
+def try_some(frames: Frames, kinds: Mapping[str, LabelKind]) -> list[str]:
+    """Read a few frames, which shows a wrong encoding. Returns warnings."""
+    doubts: dict[str, str] = {}
+    for index in spread(frames, _N_FRAMES):
+        for task, label in frames.read(index, kinds).labels.items():
+            if doubt := kinds[task].doubt(label):
+                doubts.setdefault(doubt, f"In {frames.labelled(index)[task]}, {doubt}.")
+    return list(doubts.values())
+
+
+def refuse_ignored_foreground(frames: Frames, kinds: Mapping[str, LabelKind]) -> None:
+    """Two classes saved as black and white would train with the white one void.
+
+    In a sound set this reads only as far as the first mask with the second class.
+    """
+    for task, kind in kinds.items():
+        if not isinstance(kind, ClassMap) or (kind.n_classes, kind.ignore_label) != (2, VOID):
+            continue
+        white = None
+        for index in range(len(frames)):
+            if name := frames.labelled(index).get(task):
+                label = frames.label(index, task, kind, None)
+                if (label == 1).any():
+                    break
+                white = white or (name if (label == VOID).any() else None)
+        else:
+            if white:
+                raise UserError(
+                    f"The masks, such as {white}, hold only 0 and 255, and 255 is IGNORE_LABEL, so "
+                    "the second class would be ignored. Set LABELS.VALUE_MAP to {255: 1}."
+                )

@@ -1,0 +1,93 @@
+"""The files of one split, kept compactly, with everything that was wrong in finding them."""
+
+import os
+from array import array
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from utils.errors import UserError
+
+_KEY = "\0"  # where a pattern has the frame's key; no path can hold it
+_Pattern = tuple[str, tuple[tuple[str, tuple[str, ...]], ...]]  # the image; each task's files
+
+
+class FileIndex:
+    """A frame is a key, such as its stem, and a pattern of paths that it shares with others.
+
+    So millions of frames take about 30 bytes each, and no Python objects that loader workers would
+    copy. Paths are relative to `root`, with forward slashes.
+    """
+
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.problems: list[str] = []  # any one of them stops a run
+        self.warnings: list[str] = []
+        self._keys, self._ends, self._pattern_of = bytearray(), array("Q", [0]), array("I")
+        self._patterns: list[_Pattern] = []
+        self._numbers: dict[_Pattern, int] = {}
+        self._listings: dict[str, frozenset[str]] = {}
+
+    def __len__(self) -> int:
+        return len(self._pattern_of)
+
+    def add(self, key: str, image: str, labels: Mapping[str, Sequence[str]]) -> None:
+        """A task's files are its label and whatever else decoding needs; none means unlabelled.
+
+        A missing file is a problem, and takes its task or its frame with it.
+        """
+        tasks = tuple(
+            (task, tuple(name.replace(key, _KEY) for name in names))
+            for task, names in labels.items()
+            if names and all([self.require(name) for name in names])  # noqa: C419
+        )
+        if self.require(image):
+            pattern = (image.replace(key, _KEY), tasks)
+            if pattern not in self._numbers:
+                self._numbers[pattern] = len(self._patterns)
+                self._patterns.append(pattern)
+            self._pattern_of.append(self._numbers[pattern])
+            self._keys += os.fsencode(key)
+            self._ends.append(len(self._keys))
+
+    def image(self, index: int) -> str:
+        return self._patterns[self._pattern_of[index]][0].replace(_KEY, self._key(index))
+
+    def labels(self, index: int) -> dict[str, list[str]]:
+        key, (_, tasks) = self._key(index), self._patterns[self._pattern_of[index]]
+        return {task: [name.replace(_KEY, key) for name in names] for task, names in tasks}
+
+    def listing(self, folder: str) -> frozenset[str]:
+        """The names of the files in `folder`. One listing is far cheaper than a look-up a file."""
+        if folder not in self._listings:
+            try:
+                with os.scandir(self.root / folder) as entries:
+                    self._listings[folder] = frozenset(e.name for e in entries if e.is_file())
+            except (FileNotFoundError, NotADirectoryError, ValueError):
+                self._listings[folder] = frozenset()
+            except OSError as error:
+                raise UserError(
+                    f"{self.root / folder} cannot be listed: {error.strerror}. Make it readable."
+                ) from None
+        return self._listings[folder]
+
+    def forget_listings(self) -> None:
+        self._listings.clear()
+
+    def exists(self, name: str) -> bool:
+        folder, _, file = name.rpartition("/")
+        return file in self.listing(folder) or os.path.isfile(self.root / name)
+
+    def require(self, name: str, where: str = "") -> bool:
+        if not (found := self.exists(name)):
+            self.problems.append(
+                f"{where}{self.root / name} does not exist. Restore it, or leave its image out."
+            )
+        return found
+
+    def first_of(self, *names: str) -> str:
+        """The first of `names` that exists, also with its suffix in capitals; else the first."""
+        capitals = (stem + suffix.upper() for stem, suffix in map(os.path.splitext, names))
+        return next(filter(self.exists, (*names, *capitals)), names[0])
+
+    def _key(self, index: int) -> str:
+        return os.fsdecode(bytes(self._keys[self._ends[index] : self._ends[index + 1]]))

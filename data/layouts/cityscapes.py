@@ -1,0 +1,72 @@
+"""Cityscapes, as its four archives unpack."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from torchvision.datasets import Cityscapes
+
+from data.files import files_under, read_text, reading
+from data.frames import FileFrames, Frames, Size
+from data.index import FileIndex
+from data.labels import ClassMap, LabelKind
+from data.labels.depths import read_depth_values
+from utils.errors import UserError
+
+TASKS = ("seg", "depth")
+CLASS_NAMES = tuple(c.name for c in Cityscapes.classes if not c.ignore_in_eval)
+
+_CLASSES = ClassMap(
+    len(CLASS_NAMES),
+    value_map=tuple((c.id, c.train_id) for c in Cityscapes.classes),
+    remedy="Restore the file from the gtFine archive",
+)
+_IMAGE_END = "_leftImg8bit.png"
+_FILES = {
+    "seg": {"gtFine": "_gtFine_labelIds.png"},
+    "depth": {"disparity": "_disparity.png", "camera": "_camera.json"},
+}
+
+
+def open_cityscapes(root: Path, split: str, tasks: Sequence[str]) -> Frames:
+    index, images = FileIndex(root), f"leftImg8bit/{split}"
+    names = [
+        n for n in files_under(root / images, {".png"}) if n.lower().endswith(_IMAGE_END.lower())
+    ]
+    if not names:
+        raise UserError(
+            f"{root / images} holds no CITY/*{_IMAGE_END}. "
+            "DATASET_DIR must be the folder that holds leftImg8bit."
+        )
+    for task in tasks:
+        for folder in _FILES[task]:
+            if not (root / folder / split).is_dir():
+                raise UserError(
+                    f"{root / folder / split} does not exist. Unpack the {folder} archive, "
+                    f"or drop {task} from MTL.TASKS."
+                )
+    for name in names:
+        key = name[: -len(_IMAGE_END)]
+        labels = {
+            task: [index.first_of(f"{top}/{split}/{key}{end}") for top, end in _FILES[task].items()]
+            for task in tasks
+        }
+        index.add(key, f"{images}/{name}", labels)
+    return _Cityscapes(index)
+
+
+class _Cityscapes(FileFrames):
+    encoded_as_set = False
+
+    def read_label(self, kind: LabelKind, paths: Sequence[Path], size: Size | None) -> np.ndarray:
+        if isinstance(kind, ClassMap):
+            return _CLASSES.read(paths[0])
+        with reading(paths[1], "a camera with extrinsic.baseline and intrinsic.fx"):
+            camera = json.loads(read_text(paths[1]))
+            scale = float(camera["extrinsic"]["baseline"]) * float(camera["intrinsic"]["fx"])
+        stored = read_depth_values(paths[0])
+        if stored.dtype.itemsize == 1:
+            raise UserError(f"{paths[0]} has 8 bits, not 16. Restore it from its archive.")
+        disparity = (stored.astype(np.float32) - 1) / 256
+        return np.divide(scale, disparity, out=np.zeros_like(disparity), where=disparity > 0)

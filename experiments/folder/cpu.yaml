@@ -1,0 +1,15 @@
+# Your own data, with the model and rates of the NYUv2 CPU recipe. See docs/own-data.md.
+name: unite-folder-cpu
+entrypoint: model_def:UNITETrial
+hyperparameters:
+  global_batch_size: 4
+  n_workers: 0
+  config: experiments/configs/nyud_cpu.yaml
+  DATASET_NAME: folder
+searcher:
+  name: single
+  metric: mIoU
+  smaller_is_better: false
+  max_length: {epochs: 20}
+min_validation_period: {epochs: 5}
+min_checkpoint_period: {epochs: 1}

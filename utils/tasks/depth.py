@@ -1,0 +1,79 @@
+"""Depth, in metres along the view."""
+
+import math
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+import torch
+from matplotlib import colormaps
+from torch import Tensor
+
+from data.files import one_channel, read_array
+from data.labels import DepthMap
+from utils.errors import UserError
+from utils.tasks.task import Colour, Conventions, Tally, Task
+
+_LEAST = 1e-3  # a prediction is never 0, which means invalid
+_MARKS = (0.5, 1, 2, 4, 8, 16, 32, 64)  # one logarithmic scale, so that pictures compare
+
+
+class Depth(Task):
+    default_loss_factor = 1.0
+    metric_names = ("depth_rmse", "depth_abs_rel", "depth_delta1")
+    larger_is_better = ("depth_delta1",)
+    suffix = ".npy"
+    n_outputs = 1
+
+    def __init__(self, conventions: Conventions) -> None:
+        super().__init__(conventions)
+        self.label_kind = DepthMap(conventions.depth_unit)
+
+    def valid(self, label: Tensor) -> Tensor:
+        return label > 0
+
+    def pixel_losses(self, output: Tensor, label: Tensor) -> Tensor:
+        return (output[:, 0].float() - label).abs() * self.valid(label)
+
+    def predict(self, output: Tensor) -> Tensor:
+        return output[:, 0].float().clamp(min=_LEAST)
+
+    def tally(self, prediction: Tensor, label: Tensor) -> Tally:
+        valid = self.valid(label)
+        guess, truth = prediction[valid].double(), label[valid].double()
+        errors, within = (guess - truth).abs(), (guess < 1.25 * truth) & (truth < 1.25 * guess)
+        sums = [valid.sum(), errors.square().sum(), (errors / truth).sum(), within.sum()]
+        return {"sums": torch.stack([value.double() for value in sums])}
+
+    def metrics(self, tally: Mapping[str, Tensor]) -> dict[str, float]:
+        squares, relative, within = (tally["sums"][1:] / tally["sums"][0]).tolist()
+        return dict(
+            zip(self.metric_names, (math.sqrt(squares), relative, 100 * within), strict=True)
+        )
+
+    def picture(self, values: Tensor) -> np.ndarray:
+        metres = values.cpu().numpy()
+        return _colours(metres) * (metres > 0)[..., None]
+
+    def legend(self, values: Tensor) -> dict[str, Colour]:
+        known = values[values > 0]
+        marks = [m for m in _MARKS if len(known) and known.min() / 2 < m < 2 * known.max()]
+        return {f"{mark} m": tuple(_colours(np.array([mark]))[0].tolist()) for mark in marks}
+
+    def write(self, prediction: Tensor, path: Path) -> None:
+        np.save(path, prediction.cpu().numpy())
+
+    def read(self, path: Path) -> Tensor:
+        array = read_array(path)
+        if (plane := one_channel(array)) is None or array.dtype.kind != "f":
+            raise UserError(
+                f"{path} holds {array.dtype} of shape {array.shape}. Save H×W float metres."
+            )
+        if not np.isfinite(plane).all():
+            raise UserError(f"{path} holds NaN or infinity. Predict a depth for every pixel.")
+        return torch.from_numpy(plane.astype(np.float64))
+
+
+def _colours(metres: np.ndarray) -> np.ndarray:
+    share = np.log(metres.clip(_MARKS[0], _MARKS[-1]) / _MARKS[0]) / np.log(_MARKS[-1] / _MARKS[0])
+    return colormaps["turbo"](0.05 + 0.95 * share, bytes=True)[..., :3]
