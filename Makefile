@@ -2,19 +2,24 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: install demo test test-oldest
+.PHONY: install browser demo test test-oldest
 
 install: $(VENV)/.installed
 
 $(VENV)/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/pip install --constraint constraints.txt --editable '.[dev,onnx]'
 	touch $@
 
 demo: install
 	$(BIN)/unite train const.yaml --out runs/demo-$$(date +%Y%m%d-%H%M%S)
 
-test: install
+# The report's test opens it in Chromium, and is skipped without one. Only root can install it.
+browser:
+	command -v chromium || [ "$$(id -u)" != 0 ] || ! command -v apt-get || \
+		{ apt-get update -qq && apt-get install -y -qq chromium; }
+
+test: install browser
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy

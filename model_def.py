@@ -18,8 +18,8 @@ from experiments.plan import read_plan
 from experiments.settings import plain, resolve
 from utils import harness
 from utils.callbacks.bars import Bars
-from utils.callbacks.gradients import PendingGradients
 from utils.callbacks.guard import Guard, TrainingLosses
+from utils.callbacks.pending import PendingState
 from utils.callbacks.portable import Portable
 from utils.callbacks.previews import Previews
 from utils.callbacks.record import Record
@@ -47,7 +47,7 @@ class UNITETrial(pytorch.PyTorchTrial):
         self._hparams = read_hyperparameters(context.get_hparams(), Path(__file__).resolve().parent)
         self._plan = read_plan(context.get_experiment_config())
         self.cfg = resolve(self._hparams.layers)
-        self._tasks, self._factors = build.tasks(self.cfg), build.loss_factors(self.cfg)
+        self._tasks = build.tasks(self.cfg)
         if self._plan.metric not in metric_names(self._tasks):
             raise unknown(
                 "For these tasks, searcher.metric", self._plan.metric, metric_names(self._tasks)
@@ -72,9 +72,16 @@ class UNITETrial(pytorch.PyTorchTrial):
             torch.nn.SyncBatchNorm.convert_sync_batchnorm(self.net)
         self.predictor = build.predictor(self.cfg, self.net)
         self._model = context.wrap_model(self.net)
-        self._optimiser = context.wrap_optimizer(build.optimiser(self.cfg, self.net))
+        self._factors = torch.tensor(self.cfg.MTL.LOSS_FACTORS, device=context.device)
+        self._weighting = build.weighting(self.cfg).to(context.device)
+        self._optimiser = context.wrap_optimizer(
+            build.optimiser(self.cfg, self.net, self._weighting)
+        )
 
-        self._losses = context.wrap_reducer(TrainingLosses(self._factors), for_validation=False)
+        self._losses = context.wrap_reducer(
+            TrainingLosses(build.loss_factors(self.cfg), self.cfg.MTL.WEIGHTING != "fixed"),
+            for_validation=False,
+        )
         self._scores = context.wrap_reducer(
             ValidationScores(build.evaluator(self.cfg)), for_training=False
         )
@@ -92,7 +99,7 @@ class UNITETrial(pytorch.PyTorchTrial):
             "statistics": SharedStatistics(self.net, self._slots),
             "guard": Guard(self.net, self._losses, lambda: self._record.step, allgather, give_up),
             "record": self._record,
-            "gradients": PendingGradients(self.net),
+            "pending": PendingState(self.net, self._weighting),
             "portable": Portable(self.context.get_hparams(), self.cfg.CLASS_NAMES),
             "previews": self._previews,
             "bars": self._bars,
@@ -106,6 +113,7 @@ class UNITETrial(pytorch.PyTorchTrial):
         steps = self._plan.length.batches(batches.steps_per_epoch, batch_size)
         self._record.steps_per_epoch, self._bars.total_steps = batches.steps_per_epoch, steps
         self._record.training_set = samples.frames.fingerprint()
+        self._record.run = {"seed": self._seed, "global_batch_size": batch_size, "steps": steps}
         self.context.wrap_lr_scheduler(
             build.schedule(self.cfg, self._optimiser, self._plan.updates(steps)),  # type: ignore[arg-type]
             pytorch.LRScheduler.StepMode.STEP_EVERY_OPTIMIZER_STEP,
@@ -117,6 +125,7 @@ class UNITETrial(pytorch.PyTorchTrial):
 
     def build_validation_data_loader(self) -> pytorch.DataLoader:
         samples = self._previews.samples = sets.validation_samples(self.cfg)
+        self._record.validation_set = samples.frames.fingerprint(with_labels=False)
         batches = validation_batches(
             len(samples), self.context.get_per_slot_batch_size(), self._slots
         )
@@ -143,17 +152,18 @@ class UNITETrial(pytorch.PyTorchTrial):
         if other_sizes:
             raise UserError("The training images differ in size. Set TRAIN.OUTPUT_SIZE to a crop.")
         losses = mean_losses(self._tasks, self._model(stack["image"]), stack, self._slots)
-        self.context.backward(torch.stack([self._factors[t] * losses[t] for t in losses]).sum())
+        total, weights = self._weighting(self._factors * losses, epoch_idx)
+        self.context.backward(total)
         rates = current_rates(self._optimiser)
-        self.context.step_optimizer(self._optimiser)
+        self.context.step_optimizer(self._optimiser, build.gradient_clipping(self.cfg))
 
         self._record.step = batch_idx + 1
-        self._losses.add(self._record.step, losses, rates)
+        self._losses.add(self._record.step, losses, weights, rates)
         self._bars.training.advance()
         return dict(rates)
 
     def evaluate_batch(self, batch: Any, batch_idx: int) -> dict[str, Any]:
         for stack in unpack(batch, self.context.device):
-            self._scores.evaluator.update(self.predictor(stack["image"]), stack)
+            self._scores.evaluator.update_from(self.predictor, stack)
         self._bars.validation.advance(count_images(batch))
         return {}

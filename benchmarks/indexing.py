@@ -56,9 +56,8 @@ def main() -> None:
                 tracemalloc.stop()
                 if frames.problems or len(frames) != n_files // 4:
                     raise RuntimeError(f"{name} found {len(frames)} frames: {frames.problems[:1]}")
-                print(
-                    f"| {name} | {n_files:,} | {seconds:.2f} | {peak / 1e6:.1f} | {kept / 1e6:.2f} |"
-                )
+                figures = " | ".join(f"{v:.2f}" for v in (seconds, peak / 1e6, kept / 1e6))
+                print(f"| {name} | {n_files:,} | {figures} |")
 
 
 if __name__ == "__main__":

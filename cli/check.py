@@ -29,11 +29,13 @@ def check(
     cfg = settings_of(experiment, assignments)
     from data.frames import spread
     from experiments import build, sets
+    from utils.devices import reuse_freed_memory
     from utils.errors import UserError
     from utils.outputs import replacing
     from utils.results import to_json
     from utils.sheet import draw_sheet
 
+    reuse_freed_memory()
     survey = sets.survey(cfg)
     found = {"problems": survey.problems, "warnings": survey.warnings, "splits": survey.splits}
     click.echo(to_json(found) if as_json else "\n".join(_lines(found)))

@@ -8,7 +8,7 @@ import click
 
 from . import options
 from .console import print_results
-from .trial_folder import use_installed_code
+from .trial_folder import use_code
 
 
 @click.command()
@@ -24,11 +24,18 @@ from .trial_folder import use_installed_code
 @options.slots
 @options.assignments
 @options.as_json
+@options.code
 def evaluate(
-    run: Path, best: bool, batch_size: int, slots: int, assignments: tuple[str, ...], as_json: bool
+    run: Path,
+    best: bool,
+    batch_size: int,
+    slots: int,
+    assignments: tuple[str, ...],
+    as_json: bool,
+    code: Path | None,
 ) -> None:
     """Score a checkpoint on the validation set. RUN is a run folder or one checkpoint."""
-    use_installed_code()
+    use_code(code)
     from experiments.settings import command_line_layer
     from experiments.trained import evaluate_checkpoint
     from utils.run_folder import find_checkpoint

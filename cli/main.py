@@ -8,9 +8,13 @@ import click
 from .check import check
 from .console import console_log
 from .evaluate import evaluate
+from .export import export
+from .init import init
 from .predict import predict
+from .report import report
 from .score import score
 from .train import train
+from .trial_folder import ARGUMENTS
 
 
 class _Mistake(click.ClickException):
@@ -18,6 +22,10 @@ class _Mistake(click.ClickException):
 
 
 class _Group(click.Group):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        ctx.meta[ARGUMENTS] = list(args)
+        return super().parse_args(ctx, args)
+
     def invoke(self, ctx: click.Context) -> Any:
         try:
             with console_log():
@@ -34,7 +42,7 @@ class _Group(click.Group):
 @click.group(
     "unite",
     cls=_Group,
-    commands=[check, train, evaluate, score, predict],
+    commands=[init, check, train, evaluate, score, predict, export, report],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="unite")

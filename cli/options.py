@@ -47,3 +47,9 @@ assignments = click.option(
     metavar="KEY=VALUE",
     help="Change a setting, such as DATASET_DIR=../nyuv2 or 'MTL.TASKS=[seg]'. May be repeated.",
 )
+code = click.option(
+    "--code",
+    type=UserPath(exists=True, file_okay=False),
+    metavar="DIR",
+    help="Use this trial folder's code, for a model with parts that you added there.",
+)

@@ -6,7 +6,7 @@ import click
 
 from . import options
 from .console import log
-from .trial_folder import use_installed_code
+from .trial_folder import use_code
 
 
 @click.command()
@@ -24,6 +24,7 @@ from .trial_folder import use_installed_code
 @options.best
 @click.option("--overwrite", is_flag=True, help="Replace files of the same names in PREDICTIONS.")
 @options.assignments
+@options.code
 def predict(
     run: Path,
     inputs: tuple[Path, ...],
@@ -31,12 +32,14 @@ def predict(
     best: bool,
     overwrite: bool,
     assignments: tuple[str, ...],
+    code: Path | None,
 ) -> None:
     """Predict every task for images. RUN is a run folder or one checkpoint."""
-    use_installed_code()
+    use_code(code)
     from experiments.settings import command_line_layer
     from experiments.trained import load_trained
     from utils.devices import default_device
+    from utils.errors import UserError
     from utils.predicting import predict_files
     from utils.predictions import find_images
     from utils.run_folder import find_checkpoint
@@ -46,5 +49,11 @@ def predict(
     images = find_images(inputs, out, trained.tasks)
     if trained.cfg.NORMAL_PROTOCOL != "geometric":
         log.warning("This model's normals follow the nddr protocol: they are not true directions.")
-    predict_files(trained.predictor, trained.tasks, images, out, device, overwrite)
-    click.echo(f"Predicted {len(images)} {'image' if len(images) == 1 else 'images'} into {out}")
+    skipped = predict_files(trained.predictor, trained.tasks, images, out, device, overwrite)
+    done = len(images) - len(skipped)
+    click.echo(f"Predicted {done} {'image' if done == 1 else 'images'} into {out}")
+    if skipped:
+        raise UserError(
+            f"{len(skipped)} of {len(images)} images could not be read, such as {skipped[0]}. "
+            "Mend them, and predict them alone."
+        )

@@ -33,5 +33,5 @@ def score(experiment: Path, predictions: Path, assignments: tuple[str, ...], as_
             "Set TEST.OUTPUT_SIZE to [-1, -1], and the TEST.RANDOM_* switches to false."
         )
     scores = score_files(predictions, samples, build.evaluator(cfg))
-    log.info("Scored %d images.", scores.n_images)
+    log.info("Scored %d images.", len(samples))
     print_results(with_protocol(scores.metrics, cfg.NORMAL_PROTOCOL), as_json)

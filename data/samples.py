@@ -41,7 +41,7 @@ class Samples(Dataset[Sample | UserError]):
     def __getitem__(self, key: tuple[int, int]) -> Sample | UserError:
         epoch, index = key
         try:
-            return self.load(index, epoch)
+            return self.load(index, epoch) | {"index": torch.tensor(index)}
         except UserError as error:
             return error
 

@@ -1,17 +1,23 @@
 """Where settings become objects. The trial and every command come here, and to sets.py."""
 
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
 import torch
 from torch import nn
 from torch.optim.lr_scheduler import LRScheduler
 from yacs.config import CfgNode
 
-from modules import Predictor, UNITELayer, UNITENet, build_branch
+from modules import Predictor, UNITENet, build_branch
+from modules.fusions import FUSIONS, Stage
 from utils.evaluator import Evaluator
 from utils.optimiser import grouped_optimiser
 from utils.schedules import make_schedule
 from utils.starting_weights import StartingWeights
 from utils.tasks import TASKS, Task
 from utils.tasks.task import Conventions
+from utils.weighting import WEIGHTINGS, Weighting
 
 _GROUP_FACTORS = {
     "trunk": "BASE_FACTOR",
@@ -61,30 +67,48 @@ def _network(cfg: CfgNode) -> UNITENet:
         task: build_branch(cfg.MTL.BACKBONE_TYPE, n_outputs, model.OUTPUT_STRIDE)
         for task, n_outputs in zip(cfg.MTL.TASKS, cfg.MTL.N_OUTPUT_PER_TASK, strict=True)
     }
-    if len(branches) == 1:
+    fusion, trunk = FUSIONS[model.FUSION], branches[cfg.MTL.TASKS[0]].trunk
+    for branch in branches.values() if fusion.one_trunk else ():
+        branch.trunk = trunk
+    if len(branches) == 1 or fusion.layer is None:
         return UNITENet(branches)
-    widths = branches[cfg.MTL.TASKS[0]].trunk.channels
     fusions = [
-        UNITELayer(
-            channels,
-            len(branches),
-            n_patches,
-            similarity=model.SIMILARITY,
-            reconstruct=model.RECONSTRUCT_SRC,
-            context_from=model.CONTEXT_FROM,
-            norm_first=model.BN_BEFORE_ACTIVATION,
-            residual=model.RESIDUAL,
-            init_method=model.INIT_METHOD,
-            init_weights=model.INIT_WEIGHTS,
+        fusion.layer(
+            Stage(
+                channels,
+                len(branches),
+                n_patches,
+                similarity=model.SIMILARITY,
+                reconstruct=model.RECONSTRUCT_SRC,
+                context_from=model.CONTEXT_FROM,
+                norm_first=model.BN_BEFORE_ACTIVATION,
+                residual=model.RESIDUAL,
+                init_method=model.INIT_METHOD,
+                init_weights=model.INIT_WEIGHTS,
+            )
         )
-        for channels, n_patches in zip(widths, model.N_PATCHES, strict=True)
+        for channels, n_patches in zip(trunk.channels, model.N_PATCHES, strict=True)
     ]
     norm_first = model.BN_BEFORE_ACTIVATION and not model.RESIDUAL
     return UNITENet(branches, fusions, shortcut=model.SHORTCUT, norm_first=norm_first)
 
 
-def predictor(cfg: CfgNode, net: UNITENet) -> Predictor:
-    return Predictor(net, cfg.INPUT_SHORT_SIDE)
+def predictor(cfg: CfgNode, net: UNITENet, windows: bool = True) -> Predictor:
+    own = tasks(cfg)
+    return Predictor(
+        net,
+        cfg.INPUT_SHORT_SIDE,
+        window=cfg.INFERENCE.WINDOW if windows else (-1, -1),
+        overlap=cfg.INFERENCE.OVERLAP,
+        scales=cfg.INFERENCE.SCALES,
+        mirror=cfg.INFERENCE.MIRROR,
+        mirror_signs={name: task.mirror_signs for name, task in own.items()},
+        zoom_powers={name: task.zoom_power for name, task in own.items()},
+    )
+
+
+def weighting(cfg: CfgNode) -> Weighting:
+    return WEIGHTINGS[cfg.MTL.WEIGHTING](len(cfg.MTL.TASKS))
 
 
 def starting_weights(cfg: CfgNode) -> StartingWeights:
@@ -97,11 +121,24 @@ def starting_weights(cfg: CfgNode) -> StartingWeights:
     )
 
 
-def optimiser(cfg: CfgNode, net: UNITENet) -> torch.optim.Optimizer:
+def optimiser(
+    cfg: CfgNode, net: UNITENet, weighting: Weighting | None = None
+) -> torch.optim.Optimizer:
     rates = {group: cfg.BASE_LR * cfg[factor] for group, factor in _GROUP_FACTORS.items()}
-    return grouped_optimiser(
+    result = grouped_optimiser(
         cfg.OPTIMIZER, net, rates, cfg.MOMENTUM, cfg.WEIGHT_DECAY, cfg.DECAY_NORMS_AND_BIASES
     )
+    if weighting is not None and (learned := list(weighting.parameters())):
+        rate = cfg.BASE_LR * cfg.WEIGHTING_FACTOR
+        result.add_param_group(
+            {"params": learned, "name": "weighting", "lr": rate, "weight_decay": 0.0}
+        )
+    return result
+
+
+def gradient_clipping(cfg: CfgNode) -> Callable[[Any], Any] | None:
+    limit = cfg.MAX_GRAD_NORM
+    return partial(nn.utils.clip_grad_norm_, max_norm=limit) if limit else None
 
 
 def schedule(cfg: CfgNode, optimiser: torch.optim.Optimizer, steps: int) -> LRScheduler:

@@ -9,12 +9,15 @@ from data.labels import NORMAL_PROTOCOLS
 from experiments.datasets import DATASETS
 from experiments.values import Parser, integer, list_of, number, one_of, pairs_of, switch, text
 from modules.backbones import BACKBONES
+from modules.fusions import FUSIONS
+from modules.mixing import INIT_METHODS
 from modules.predictor import MIN_SIDE
 from modules.similarity import SIMILARITIES
-from modules.unite_layer import CONTEXT_SOURCES, INIT_METHODS, RECONSTRUCTIONS
+from modules.unite_layer import CONTEXT_SOURCES, RECONSTRUCTIONS
 from utils.optimiser import OPTIMISERS
 from utils.schedules import SCHEDULES
 from utils.tasks import TASKS
+from utils.weighting import WEIGHTINGS
 
 
 class Setting(NamedTuple):
@@ -97,12 +100,18 @@ SCHEMA = {
     "TRAIN.HOLDOUT": Setting(0.0, number(0, below=1)),
     **_augmentation("TEST", [-1, -1], on=False),
     "TEST.LIMIT": Setting(0, integer(0)),
+    "INFERENCE.WINDOW": Setting([1024, 1024], list_of(_side(own=-1), 2)),
+    "INFERENCE.OVERLAP": Setting(0.25, number(0, below=0.9)),
+    "INFERENCE.MIRROR": Setting(False, switch),
+    "INFERENCE.SCALES": Setting([1.0], list_of(number(0.1, below=8))),
     "MTL.TASKS": Setting(["seg", "normal"], list_of(one_of(TASKS))),
     "MTL.N_OUTPUT_PER_TASK": Setting([], list_of(integer(1))),
     "MTL.LOSS_FACTORS": Setting([], list_of(number(0))),
+    "MTL.WEIGHTING": Setting("fixed", one_of(WEIGHTINGS)),
     "MTL.BACKBONE_TYPE": Setting("VGG16V1", one_of(BACKBONES)),
     "MTL.WEIGHT_DIR": Setting("", text),
     "MTL.WEIGHT_PER_TASK": Setting([], list_of(text)),
+    "MODEL.FUSION": Setting("unite", one_of(FUSIONS)),
     "MODEL.OUTPUT_STRIDE": Setting(8, _stride),
     "MODEL.N_PATCHES": Setting([4, 4, 4, 4, 4], list_of(_patches)),
     "MODEL.SIMILARITY": Setting("additive", one_of(SIMILARITIES)),
@@ -121,6 +130,8 @@ SCHEMA = {
     "FC8_W_FACTOR": Setting(10.0, number(0)),
     "FC8_B_FACTOR": Setting(20.0, number(0)),
     "CLASSIFIER_FACTOR": Setting(50.0, number(0)),
+    "WEIGHTING_FACTOR": Setting(10.0, number(0)),
+    "MAX_GRAD_NORM": Setting(0.0, number(0)),
     "MOMENTUM": Setting(0.9, number(0, below=1)),
     "CYCLE_MOMENTUM": Setting(True, switch),
     "WEIGHT_DECAY": Setting(2.5e-4, number(0)),

@@ -14,6 +14,7 @@ from experiments.datasets import DATASETS
 from experiments.schema import FOLDERS, PER_TASK, SCHEMA
 from experiments.values import parse
 from modules.backbones import BACKBONES
+from modules.fusions import FUSIONS
 from utils.errors import UserError, unknown
 from utils.schedules import MOMENTUM_SWING
 from utils.starting_weights import is_path
@@ -67,6 +68,9 @@ def resolve(layers: Iterable[Layer]) -> CfgNode:
             _follow_tasks(values, changes["MTL.TASKS"])
         values |= changes
     _complete_per_task_lists(values)
+    if values["MODEL.N_PATCHES"] == SCHEMA["MODEL.N_PATCHES"].default:
+        n_stages = BACKBONES[values["MTL.BACKBONE_TYPE"]].n_stages
+        values["MODEL.N_PATCHES"] = values["MODEL.N_PATCHES"][:1] * n_stages
     cfg = CfgNode(nest(values))
     _check_together(cfg)
     cfg.freeze()
@@ -157,6 +161,13 @@ def _check_together(cfg: CfgNode) -> None:
         raise UserError(
             f"MODEL.INIT_WEIGHTS is {cfg.MODEL.INIT_WEIGHTS}. Give [own, others], or one a task."
         )
+    if FUSIONS[cfg.MODEL.FUSION].one_trunk and len(set(cfg.MTL.WEIGHT_PER_TASK)) > 1:
+        raise UserError(
+            f"MODEL.FUSION {cfg.MODEL.FUSION} has one trunk, but MTL.WEIGHT_PER_TASK is "
+            f"{cfg.MTL.WEIGHT_PER_TASK}. Give one entry for all tasks."
+        )
+    if not cfg.INFERENCE.SCALES:
+        raise UserError("INFERENCE.SCALES is empty. Give one scale or more, such as [1].")
     labels, n_classes = cfg.LABELS, len(cfg.CLASS_NAMES)
     for value, target in labels.VALUE_MAP if n_classes else ():
         if not -1 <= target < n_classes and target != cfg.IGNORE_LABEL:

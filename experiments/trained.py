@@ -23,7 +23,14 @@ from utils.tasks import Task
 log = logging.getLogger("unite")
 
 # These describe the trained network, so they cannot change after training.
-_FIXED = ("MODEL.", "MTL.TASKS", "MTL.N_OUTPUT_PER_TASK", "MTL.BACKBONE_TYPE", "NORMAL_PROTOCOL")
+_FIXED = (
+    "MODEL.",
+    "MTL.TASKS",
+    "MTL.N_OUTPUT_PER_TASK",
+    "MTL.BACKBONE_TYPE",
+    "NORMAL_PROTOCOL",
+    "LABELS.NORMAL_X_CHANNEL",
+)
 
 
 @dataclass(frozen=True)
@@ -34,11 +41,20 @@ class Trained:
     checkpoint: Checkpoint
 
 
+def stored_settings(checkpoint: Checkpoint) -> CfgNode:
+    try:
+        return resolve([Layer(checkpoint.settings, str(checkpoint.path))])
+    except UserError as error:
+        raise UserError(
+            f"{error}\nIf other code trained this model, give its trial folder with --code, "
+            "or upgrade unite."
+        ) from None
+
+
 def load_trained(folder: Path, device: torch.device, layers: Iterable[Layer] = ()) -> Trained:
     """`folder` is a checkpoint's. This reads no data set, starting weights or code."""
     checkpoint = read_checkpoint(folder)
-    stored = Layer(checkpoint.settings, str(checkpoint.path))
-    before = flatten(resolve([stored]))
+    stored, before = Layer(checkpoint.settings, str(folder)), flatten(stored_settings(checkpoint))
     layers = list(layers)
     for layer in layers:
         for key, value in layer.parsed().items():
@@ -61,5 +77,5 @@ def evaluate_checkpoint(
     trained = load_trained(checkpoint, device, layers)
     samples, evaluator = sets.validation_samples(trained.cfg), build.evaluator(trained.cfg)
     scores = score_model(trained.predictor, samples, evaluator, per_slot, device, slot)
-    log.info("Scored step %d on %d images.", trained.checkpoint.record["step"], scores.n_images)
+    log.info("Scored step %d on %d images.", trained.checkpoint.record["step"], len(samples))
     return with_protocol(scores.metrics, trained.cfg.NORMAL_PROTOCOL)

@@ -14,15 +14,19 @@ MAX_CHARACTERS, MAX_DEPTH, MAX_VALUES = 200_000, 20, 50_000
 
 def read_yaml(path: Path) -> dict[str, Any]:
     """The mapping in a YAML file. An empty file is an empty mapping."""
+    text = read_text(path, MAX_CHARACTERS + 1)
     try:
-        content = load_yaml(read_text(path, MAX_CHARACTERS + 1), str(path))
+        content = load_yaml(text, str(path))
     except UserError:
         raise
     except (YAMLError, ValueError, TypeError) as error:
         mark = getattr(error, "problem_mark", None)
         where = f"{path}, line {mark.line + 1}" if mark else path
         problem = getattr(error, "problem", error)
-        raise UserError(f"{where}: not valid YAML ({problem}). Correct the file.") from None
+        remedy = "Correct the file"
+        if "\t" in text or "\xa0" in text:
+            remedy = "Replace its tabs and no-break spaces with plain spaces"
+        raise UserError(f"{where}: not valid YAML ({problem}). {remedy}.") from None
     if not isinstance(content, dict | None):
         raise UserError(f"{path} must hold KEY: VALUE lines, not a {type(content).__name__}.")
     return content or {}

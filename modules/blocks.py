@@ -60,3 +60,8 @@ class Mix(nn.Sequential):
         else:
             self.relu = nn.ReLU(inplace=True)
             self.norm = batch_norm(outputs)
+
+    def after_conv(self, z: Tensor) -> Tensor:
+        for layer in list(self)[1:]:
+            z = layer(z)
+        return z

@@ -1,45 +1,57 @@
 """Cutting a map into patches, and putting values back in their place."""
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 
+class _Axis:
+    def __init__(self, length: int, count: int, like: Tensor) -> None:
+        self.length, self.patch = length, (length + count - 1) // count
+        # An export's sizes are symbols. It keeps every patch that was asked for, empty or not.
+        self.count = (length + self.patch - 1) // self.patch if isinstance(length, int) else count
+        self.pixels = torch.arange(length, device=like.device)
+        starts = torch.arange(self.count, device=like.device)[:, None] * self.patch
+        members = (starts <= self.pixels) & (self.pixels < starts + self.patch)
+        self.members, self.sizes = members.to(like.dtype), members.sum(1)
+
+
 class PatchGrid:
-    """At most `counts` patches over a map of `size`; the last row and column may be partial.
+    """At most `counts` patches over a B×C×H×W map; the last row and column may be partial.
 
     The published layer rounds the patch size down, which leaves border pixels without context
     and fails on small maps. Rounding up is the same wherever the count divides the size.
+
+    Pooling is a product with a matrix of zeros and ones, so that one graph serves every size.
     """
 
-    def __init__(self, size: tuple[int, int], counts: tuple[int, int]) -> None:
-        self.height, self.width = size
-        self.patch = (_ceil_div(self.height, counts[0]), _ceil_div(self.width, counts[1]))
-        self.rows = _ceil_div(self.height, self.patch[0])
-        self.columns = _ceil_div(self.width, self.patch[1])
+    def __init__(self, like: Tensor, counts: tuple[int, int]) -> None:
+        self._rows = _Axis(like.shape[2], counts[0], like)
+        self._columns = _Axis(like.shape[3], counts[1], like)
+        self.shape = (self._rows.count, self._columns.count)
+        self.areas = (self._rows.sizes[:, None] * self._columns.sizes).flatten()  # real pixels
 
     def tokens(self, x: Tensor) -> Tensor:
         """B×C×H×W to B×P×C: the mean over each patch's real pixels."""
-        return F.avg_pool2d(x, self.patch, ceil_mode=True).flatten(2).transpose(1, 2)
-
-    def raw(self, x: Tensor) -> Tensor:
-        """B×C×H×W to B×P×(C·h·w): each patch flattened, with zeros where it is partial."""
-        h, w = self.patch
-        x = F.pad(x, (0, self.columns * w - self.width, 0, self.rows * h - self.height))
-        x = x.unflatten(3, (self.columns, w)).unflatten(2, (self.rows, h))
-        return x.permute(0, 2, 4, 1, 3, 5).flatten(3).flatten(1, 2)
+        rows, columns = (
+            axis.members / axis.sizes.clamp(min=1)[:, None] for axis in (self._rows, self._columns)
+        )
+        return (rows @ (x @ columns.mT)).flatten(2).transpose(1, 2)
 
     def from_tokens(self, tokens: Tensor) -> Tensor:
         """B×P×C to B×C×H×W: each token fills its patch."""
-        return self._tile(tokens[..., None, None].expand(-1, -1, -1, *self.patch))
+        grid = tokens.transpose(1, 2).unflatten(2, self.shape)
+        return self._rows.members.mT @ grid @ self._columns.members
+
+    def raw(self, x: Tensor) -> Tensor:
+        """B×C×H×W to B×P×(C·h·w): each patch flattened, with zeros where it is partial."""
+        (rows, columns), h, w = self.shape, self._rows.patch, self._columns.patch
+        x = F.pad(x, (0, columns * w - self._columns.length, 0, rows * h - self._rows.length))
+        x = x.unflatten(3, (columns, w)).unflatten(2, (rows, h))
+        return x.permute(0, 2, 4, 1, 3, 5).flatten(3).flatten(1, 2)
 
     def from_raw(self, raw: Tensor) -> Tensor:
         """The inverse of `raw`."""
-        return self._tile(raw.unflatten(2, (-1, *self.patch)))
-
-    def _tile(self, patches: Tensor) -> Tensor:
-        x = patches.unflatten(1, (self.rows, self.columns)).permute(0, 3, 1, 4, 2, 5)
-        return x.flatten(4).flatten(2, 3)[..., : self.height, : self.width]
-
-
-def _ceil_div(a: int, b: int) -> int:
-    return (a + b - 1) // b
+        x = raw.unflatten(2, (-1, self._rows.patch, self._columns.patch)).unflatten(1, self.shape)
+        x = x.permute(0, 3, 1, 4, 2, 5).flatten(4).flatten(2, 3)
+        return x.index_select(2, self._rows.pixels).index_select(3, self._columns.pixels)

@@ -1,28 +1,132 @@
-"""Inference at the resolution that a network was trained for."""
+"""Inference: at the resolution that a network was trained for, in windows, and averaged."""
 
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from modules.unite_net import UNITENet
+from modules.unite_net import UNITENet, resize
+from modules.windows import Window, cover
 
 MIN_SIDE = 32
+
+_BAND_PIXELS = 2**19
+Outputs = dict[str, Tensor]
 
 
 class Predictor(nn.Module):
     """Shows `net` each image with its shorter side at `short_side` pixels (0 leaves it as it is).
 
-    Takes B×3×H×W RGB in 0..255, and gives a B×n_outputs×H×W tensor a task.
+    Takes B×3×H×W RGB in 0..255, and gives a B×n_outputs×H×W tensor a task. That is the mean of the
+    outputs at each of `scales`, also mirrored if `mirror`. A mirrored image's output is multiplied
+    by the task's `mirror_signs`, and a scaled one's by the scale to its `zoom_powers`. The network
+    sees at most `window` pixels at a time; -1 is no limit.
     """
 
-    def __init__(self, net: UNITENet, short_side: int = 0) -> None:
+    def __init__(
+        self,
+        net: UNITENet,
+        short_side: int = 0,
+        *,
+        window: Sequence[int] = (-1, -1),
+        overlap: float = 0.25,
+        scales: Sequence[float] = (1.0,),
+        mirror: bool = False,
+        mirror_signs: Mapping[str, Sequence[float]] | None = None,
+        zoom_powers: Mapping[str, float] | None = None,
+    ) -> None:
         super().__init__()
-        self.net = net
-        self.short_side = short_side
+        self.net, self.short_side = net, short_side
+        self._window, self._overlap, self._scales, self._mirror = window, overlap, scales, mirror
+        self._mirror_signs, self._zoom_powers = mirror_signs or {}, zoom_powers or {}
 
-    def forward(self, image: Tensor) -> dict[str, Tensor]:
-        size = image.shape[-2:]
-        scale = max(self.short_side or min(size), MIN_SIDE) / min(size)
-        if scale != 1:
-            working = [round(side * scale) for side in size]
-            image = F.interpolate(image.float(), working, mode="bilinear", antialias=True)
-        return self.net(image, size)
+    def forward(self, image: Tensor) -> Outputs:
+        if max(self._window) > 0:
+            bands = [outputs for _, outputs in self.bands(image)]
+            return {task: torch.cat([band[task] for band in bands], dim=2) for task in bands[0]}
+        total: Outputs = {}  # with no loop over sizes, so that it exports
+        for scale in self._scales:
+            for task, output in self._coarse(self.view(image, scale), scale).items():
+                output = resize(output, image.shape[2:])
+                total[task] = total[task] + output if task in total else output
+        return total
+
+    def bands(self, image: Tensor) -> Iterator[tuple[slice, Outputs]]:
+        """The result, a few rows at a time, so that no output is ever held at full size."""
+        height, width = image.shape[2:]
+        step = max(_BAND_PIXELS // width, 1)
+        bands = [range(top, min(top + step, height)) for top in range(0, height, step)]
+        streams = [self._bands_at(scale, image, bands) for scale in self._scales]
+        for band, (total, *others) in zip(bands, zip(*streams, strict=True), strict=True):
+            for other in others:
+                total = {task: output + other[task] for task, output in total.items()}
+            yield slice(band.start, band.stop), total
+
+    def view(self, image: Tensor, scale: float = 1.0) -> Tensor:
+        """The image at the size that the network sees."""
+        shorter = torch.sym_min(*image.shape[2:])
+        if not (isinstance(shorter, int) or self.short_side or scale != 1):
+            return image  # an export, whose symbolic sizes are then far simpler
+        wanted = ((self.short_side or shorter) * round(1000 * scale) + 500) // 1000
+        wanted = torch.sym_max(wanted, MIN_SIDE)
+        if isinstance(shorter, int) and wanted == shorter:
+            return image
+        size: Any = [(2 * side * wanted + shorter) // (2 * shorter) for side in image.shape[2:]]
+        image = image if image.is_floating_point() else image.float()
+        return F.interpolate(image, size, mode="bilinear", antialias=True)
+
+    def _coarse(self, view: Tensor, scale: float) -> Outputs:
+        """This scale's share of the mean, at the heads' resolution."""
+        outputs = self.net.head_outputs(view)
+        if self._mirror:
+            for task, output in self.net.head_outputs(view.flip(3)).items():
+                signs = output.new_tensor(self._mirror_signs.get(task, [1.0]))[:, None, None]
+                outputs[task] = (outputs[task] + signs * output.flip(3)) / 2
+        gains = {t: scale ** self._zoom_powers.get(t, 0) / len(self._scales) for t in outputs}
+        return {task: output * gains[task] for task, output in outputs.items()}
+
+    def _bands_at(self, scale: float, image: Tensor, bands: Sequence[range]) -> Iterator[Outputs]:
+        view = self.view(image, scale)
+        rows, columns = (
+            cover(view.shape[axis], image.shape[axis], length, self._overlap)
+            for axis, length in zip((2, 3), self._window, strict=True)
+        )
+        held: list[tuple[Window, Window, Outputs]] = []
+        for band in bands:
+            held = [entry for entry in held if entry[0].target.stop > band.start]
+            while rows and rows[0].target.start < band.stop:
+                row = rows.pop(0)
+                held += [
+                    (row, c, self._coarse(view[..., row.source, c.source], scale)) for c in columns
+                ]
+            yield {
+                task: _blend([(r, c, own[task]) for r, c, own in held], band, image.shape[3])
+                for task in held[0][2]
+            }
+
+
+def _blend(windows: Sequence[tuple[Window, Window, Tensor]], band: range, width: int) -> Tensor:
+    """The band's rows of the windows' outputs, each resized to its target."""
+    if len(windows) == 1:
+        return _resize_rows(*windows[0], band)
+    total = windows[0][2].new_zeros(*windows[0][2].shape[:2], len(band), width)
+    for row, column, output in windows:
+        rows = range(max(band.start, row.target.start), min(band.stop, row.target.stop))
+        weights = row.weights[rows.start - row.target.start :][: len(rows), None] * column.weights
+        place = total.narrow(2, rows.start - band.start, len(rows))
+        place = place.narrow(3, column.target.start, len(column.target))
+        place.addcmul_(_resize_rows(row, column, output, rows), weights.to(total))
+    return total
+
+
+def _resize_rows(row: Window, column: Window, output: Tensor, rows: range) -> Tensor:
+    """Only `rows` of what `resize` would give for the window's whole target."""
+    if rows != row.target:
+        last = output.shape[2] - 1
+        places = torch.arange(rows.start, rows.stop, dtype=torch.float64, device=output.device)
+        places = (places - row.target.start) * last / max(len(row.target) - 1, 1)
+        above, below = places.long(), (places.long() + 1).clamp(max=last)
+        output = output[:, :, above].lerp(output[:, :, below], places.frac().to(output)[:, None])
+    return resize(output, (len(rows), len(column.target)))

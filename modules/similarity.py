@@ -32,7 +32,7 @@ class ScaledDot(Similarity):
     compares_raw_patches = True
 
     def forward(self, r_i: Tensor, r_j: Tensor) -> Tensor:
-        return r_i @ r_j.mT / math.sqrt(r_i.shape[-1])
+        return r_i @ r_j.mT * r_i.shape[-1] ** -0.5
 
 
 class Bilinear(Similarity):

@@ -16,6 +16,7 @@ class UNITENet(nn.Module):
 
     With `shortcut`, a head reads all its task's fused maps, reduced to the last stage's width.
     With no fusions, as for a single task, each branch runs alone and there is no shortcut.
+    Branches that hold one and the same trunk share it, and it runs once.
     """
 
     def __init__(
@@ -50,7 +51,14 @@ class UNITENet(nn.Module):
 
     def forward(self, image: Tensor, size: Sequence[int] | None = None) -> dict[str, Tensor]:
         """B×3×H×W RGB in 0..255 to a B×n_outputs×H×W tensor a task, or one of `size`."""
+        outputs = self.head_outputs(image)
+        return {task: resize(output, size or image.shape[-2:]) for task, output in outputs.items()}
+
+    def head_outputs(self, image: Tensor) -> dict[str, Tensor]:
+        """As `forward`, at each head's own resolution."""
         trunks = [self.branch(task).trunk for task in self.branches]
+        if not self.fusions and all(trunk is trunks[0] for trunk in trunks):
+            trunks = trunks[:1]
         maps = [trunk.scale_input(image) for trunk in trunks]
         unfused, fused = [], []
         for stage in range(len(trunks[0].stages)):
@@ -61,13 +69,13 @@ class UNITENet(nn.Module):
             fused.append(maps)
 
         outputs = {}
-        for i, task in enumerate(self.branches):
+        for index, task in enumerate(self.branches):
+            i = index % len(trunks)
             x = maps[i]
             if self.shortcuts:
-                joined = torch.cat([_resize(stage[i], x.shape[-2:]) for stage in fused], dim=1)
+                joined = torch.cat([resize(stage[i], x.shape[-2:]) for stage in fused], dim=1)
                 x = self.shortcuts[task](joined)
-            output = self.branch(task).head(x, [stage[i] for stage in unfused])
-            outputs[task] = _resize(output, size or image.shape[-2:])
+            outputs[task] = self.branch(task).head(x, [stage[i] for stage in unfused])
         return outputs
 
     def parameter_groups(self) -> dict[str, list[nn.Parameter]]:
@@ -77,8 +85,8 @@ class UNITENet(nn.Module):
             groups["trunk"] += self.branch(task).trunk.parameters()
             for name, parameters in self.branch(task).head.parameter_groups().items():
                 groups.setdefault(name, []).extend(parameters)
-        return {name: parameters for name, parameters in groups.items() if parameters}
+        return {name: list(dict.fromkeys(group)) for name, group in groups.items() if group}
 
 
-def _resize(x: Tensor, size: Sequence[int]) -> Tensor:
+def resize(x: Tensor, size: Sequence[int]) -> Tensor:
     return F.interpolate(x, tuple(size), mode="bilinear", align_corners=True)

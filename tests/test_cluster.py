@@ -114,6 +114,12 @@ def test_the_startup_hook_asks_for_what_the_trial_needs():
     needed = re.search(
         r"^dependencies = \[(.*?)^\]", (ROOT / "pyproject.toml").read_text(), re.S | re.M
     )
-    elsewhere = ("determined", "torch", "numpy", "click")  # in the image, or only for the command
+    elsewhere = (
+        "determined",
+        "torch",
+        "numpy",
+        "click",
+        "jinja2",
+    )  # in the image, or for the command
     expected = [r for r in re.findall(r'"(.+?)"', needed[1]) if not r.startswith(elsewhere)]
     assert re.findall(r"'([\w.]+>=[\d.]+)'", (ROOT / "startup-hook.sh").read_text()) == expected

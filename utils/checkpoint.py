@@ -30,7 +30,7 @@ class Checkpoint:
 
 
 def read_checkpoint(folder: Path) -> Checkpoint:
-    state = read_tensors(folder / "state_dict.pth")
+    state = read_tensors(folder / "state_dict.pth", mmap=True)  # the optimiser's state stays unread
     record = read_record(state, str(folder))
     return Checkpoint(folder, state["models_state_dict"][0], record)
 
@@ -47,12 +47,12 @@ def read_record(state: Any, source: str) -> dict[str, Any]:
     return state[RECORD_KEY]
 
 
-def read_tensors(path: Path) -> Any:
+def read_tensors(path: Path, mmap: bool = False) -> Any:
     """A safetensors file, or a torch file that holds only tensors and plain values."""
     try:
         if path.suffix == ".safetensors":
             return load_file(path)
-        return torch.load(path, map_location="cpu", weights_only=True)
+        return torch.load(str(path), map_location="cpu", weights_only=True, mmap=mmap)
     except FileNotFoundError:
         raise UserError(f"{path} does not exist. Check the path, or copy the file again.") from None
     except Exception as error:  # torch raises a dozen kinds for a damaged file

@@ -7,20 +7,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from modules import Predictor
 from utils.tasks.task import Tally, Task
 
 Tallies = dict[str, Tally]
+
+_RANKS = "ranks"  # rows of an image's loss and its index, sorted
+_N_EXTREMES = 3
 
 
 @dataclass(frozen=True)
 class Scores:
     metrics: dict[str, float]
     details: dict[str, dict[str, Any]]  # by task
-    n_images: int
 
 
 class Evaluator:
-    """Reset, update, compute. Its state is only sums, so slots can each take a share and merge."""
+    """Reset, update, compute. Slots can each take a share, and merge their states."""
 
     def __init__(self, tasks: Mapping[str, Task], loss_factors: Mapping[str, float]) -> None:
         self.tasks, self.loss_factors = tasks, loss_factors
@@ -29,13 +32,28 @@ class Evaluator:
     def reset(self) -> None:
         self._tallies: Tallies = {}
 
-    def update(self, outputs: Mapping[str, Tensor], labels: Mapping[str, Tensor]) -> None:
-        """Count a batch of the network's outputs, losses included."""
+    def update_from(self, predictor: Predictor, stack: Mapping[str, Tensor]) -> None:
+        """Count a batch of samples, and remember those with the least and the greatest losses."""
+        sums: Any = 0
+        for rows, outputs in predictor.bands(stack["image"]):
+            sums += self.update(outputs, {name: stack[name][..., rows, :] for name in self.tasks})
+        for name, (losses, pixels) in zip(self.tasks, sums, strict=True):
+            ranks = torch.stack([losses / pixels, stack["index"]], dim=1)
+            self._add(name, {_RANKS: ranks[pixels > 0]})
+
+    def update(self, outputs: Mapping[str, Tensor], labels: Mapping[str, Tensor]) -> Tensor:
+        """Count the network's outputs. Returns T×2×B: each image's summed loss and valid pixels."""
+        per_image = []
         for name, task in self.tasks.items():
-            loss = task.pixel_losses(outputs[name], labels[name]).sum(dtype=torch.float64)
-            self._add(name, {"loss": loss, "pixels": task.valid(labels[name]).sum()})
+            label = labels[name]
+            losses = task.pixel_losses(outputs[name], label).sum(2).sum(1, dtype=torch.float64)
+            pixels = task.valid(label).sum((1, 2))
+            checksum = label.abs().sum(-1).sum(dtype=torch.float64)
+            self._add(name, {"loss": losses.sum(), "pixels": pixels.sum(), "checksum": checksum})
+            per_image.append(torch.stack([losses, pixels]))
         predictions = {name: task.predict(outputs[name]) for name, task in self.tasks.items()}
         self.update_predictions(predictions, labels)
+        return torch.stack(per_image)
 
     def update_predictions(
         self, predictions: Mapping[str, Tensor], labels: Mapping[str, Tensor]
@@ -43,7 +61,6 @@ class Evaluator:
         """Count a batch of finished predictions, which have no loss."""
         for name, task in self.tasks.items():
             self._add(name, task.tally(predictions[name], labels[name]))
-            self._add(name, {"images": torch.tensor(len(labels[name]))})
 
     def state(self) -> Tallies:
         return {name: {k: v.cpu() for k, v in t.items()} for name, t in self._tallies.items()}
@@ -69,12 +86,26 @@ class Evaluator:
         for name, task in self.tasks.items():
             metrics |= task.metrics(tallies[name])
         details = {name: task.details(tallies[name]) for name, task in self.tasks.items()}
-        return Scores(metrics, details, int(next(iter(tallies.values()))["images"]))
+        for name, tally in tallies.items():
+            if _RANKS in tally:
+                ranked = [int(index) for _, index in tally[_RANKS].tolist()]
+                details[name] |= {
+                    "best": ranked[:_N_EXTREMES],
+                    "worst": ranked[::-1][:_N_EXTREMES],
+                    "valid_pixels": int(tally["pixels"]),
+                    "label_sum": float(tally["checksum"]),
+                }
+        return Scores(metrics, details)
 
     def _add(self, name: str, tally: Tally) -> None:
         sums = self._tallies.setdefault(name, {})
         for key, value in tally.items():
-            sums[key] = sums[key] + value if key in sums else value
+            if key == _RANKS:
+                ranks = torch.cat([sums.get(key, value[:0]), value])
+                ranks = ranks[ranks[:, 0].argsort()]
+                sums[key] = torch.cat([ranks[:_N_EXTREMES], ranks[_N_EXTREMES:][-_N_EXTREMES:]])
+            else:
+                sums[key] = sums[key] + value if key in sums else value
 
 
 def metric_names(tasks: Mapping[str, Task] | Mapping[str, type[Task]]) -> list[str]:

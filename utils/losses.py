@@ -14,15 +14,16 @@ def mean_losses(
     outputs: Mapping[str, Tensor],
     labels: Mapping[str, Tensor],
     slots: int = 1,
-) -> dict[str, Tensor]:
-    """This slot's losses, whose mean over the slots is the mean over the global batch's pixels.
+) -> Tensor:
+    """Each task's mean over the valid pixels of the global batch, the same on every slot.
 
-    With no valid pixel a loss is zero, and still has a gradient to exchange.
+    The gradient is this slot's share times `slots`, so the slots' average is the true gradient of
+    any function of these losses. With no valid pixel a loss is zero, and still has a gradient.
     """
+    sums = torch.stack([t.pixel_losses(outputs[k], labels[k]).sum() for k, t in tasks.items()])
     counts = torch.stack([task.valid(labels[name]).sum() for name, task in tasks.items()])
     if slots > 1:
-        dist.all_reduce(counts)
-    return {
-        name: task.pixel_losses(outputs[name], labels[name]).sum() * slots / count.clamp(min=1)
-        for (name, task), count in zip(tasks.items(), counts, strict=True)
-    }
+        totals = torch.stack([sums.detach().double(), counts.double()])
+        dist.all_reduce(totals)
+        sums, counts = totals[0].float() + slots * (sums - sums.detach()), totals[1].long()
+    return sums / counts.clamp(min=1)

@@ -1,4 +1,4 @@
-"""Writing a command's one output file."""
+"""Writing a command's files whole or not at all."""
 
 import tempfile
 from collections.abc import Iterator
@@ -18,5 +18,5 @@ def replacing(path: Path) -> Iterator[Path]:
             Path(folder, path.name).replace(path)
     except OSError as error:
         raise UserError(
-            f"Cannot write {path}: {error.strerror}. Choose another place, or make room."
+            f"Cannot write {path}: {error.strerror or error}. Choose another place, or make room."
         ) from None

@@ -35,7 +35,7 @@ def score_model(
     try:
         for batch in loader:
             for stack in unpack(batch, device):
-                evaluator.update(predictor(stack["image"]), stack)
+                evaluator.update_from(predictor, stack)
             progress.advance(count_images(batch))
     finally:
         progress.close()

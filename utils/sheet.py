@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-import numpy as np
+import torch
 from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
 
@@ -22,17 +22,20 @@ def draw_sheet(
     rows = []
     legends: dict[str, dict[str, Colour]] = {name: {} for name in tasks}
     for index, image in enumerate(images):
-        row = {"input": _tile(image.permute(1, 2, 0).cpu().numpy(), height, smooth=True)}
+        row = {"input": photo_tile(image, height)}
         shown = {k: v[index] for k, v in {"label": labels, "prediction": predictions}.items() if v}
         for name, task in tasks.items():
             for role, values in shown.items():
-                row[f"{name} {role}"] = _tile(task.picture(values[name]), height, smooth=False)
-                legends[name] |= task.legend(values[name])
+                small = shrunk(values[name], height)
+                row[f"{name} {role}"] = Image.fromarray(task.picture(small))
+                legends[name] |= task.legend(small)
         rows.append(row)
 
     legend = {key: colour for own in legends.values() for key, colour in own.items()}
     font = ImageFont.load_default(14)
-    step = max(tile.width for row in rows for tile in row.values()) + _GAP
+    step = _GAP + max(
+        max(t.width, round(font.getlength(k))) for row in rows for k, t in row.items()
+    )
     width, legend_top = _GAP + step * len(rows[0]), _LINE + len(rows) * (height + _GAP)
     keys = _flow(legend, width, font)
     legend_height = keys[-1][1] + _LINE if keys else 0
@@ -49,10 +52,24 @@ def draw_sheet(
     return sheet
 
 
-def _tile(pixels: np.ndarray, height: int, smooth: bool) -> Image.Image:
-    width = max(round(pixels.shape[1] * height / pixels.shape[0]), 1)
-    resample = Image.Resampling.BILINEAR if smooth else Image.Resampling.NEAREST
-    return Image.fromarray(pixels).resize((width, height), resample)
+def photo_tile(image: Tensor, height: int) -> Image.Image:
+    photo = Image.fromarray(image.permute(1, 2, 0).cpu().numpy())
+    return photo.resize(_tile_size(image, height)[::-1], Image.Resampling.BILINEAR)
+
+
+def shrunk(values: Tensor, height: int) -> Tensor:
+    """A label or prediction at a tile's size, by nearest neighbour."""
+    for axis, length in zip((-2, -1), _tile_size(values, height), strict=True):
+        nearest = (2 * torch.arange(length) + 1) * values.shape[axis] // (2 * length)
+        values = values.index_select(axis, nearest.to(values.device))
+    return values
+
+
+def _tile_size(values: Tensor, height: int) -> tuple[int, int]:
+    """A panorama gets less than the height."""
+    rows, columns = values.shape[-2:]
+    scale = min(height / rows, 4 * height / columns)
+    return max(round(rows * scale), 1), max(round(columns * scale), 1)
 
 
 def _flow(

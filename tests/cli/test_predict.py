@@ -1,11 +1,26 @@
 import json
+import os
+import shutil
+import subprocess
 
 import numpy as np
 import pytest
 from PIL import Image
 
 from data.rooms import Rooms
-from tests.support.commands import ROOT, TINY_SETTINGS, metrics, refusal, sets, unite
+from modules import predictor
+from tests.support.commands import (
+    BIN,
+    CONST,
+    TINY,
+    TINY_SETTINGS,
+    metrics,
+    offline_environment,
+    refusal,
+    sets,
+    unite,
+)
+from tests.support.datasets import settings, write_folder, write_list_layout
 
 ROOMS = Rooms("val", 5, (40, 48))
 
@@ -30,9 +45,53 @@ def test_scoring_the_predictions_equals_evaluating(tiny_run, tmp_path):
     assert np.linalg.norm(normal, axis=-1) == pytest.approx(1, abs=1e-5)
     assert len(list(tmp_path.glob("out/preview/*.png"))) == 5
 
-    score = unite("score", ROOT / "const.yaml", tmp_path / "out", *sets(TINY_SETTINGS), "--json")
+    score = unite("score", CONST, tmp_path / "out", *sets(TINY_SETTINGS), "--json")
     expected = {k: v for k, v in metrics(tiny_run).items() if not k.endswith("_loss")}
     assert json.loads(score.stdout) == pytest.approx(expected, abs=0.02)
+
+
+@pytest.mark.parametrize("tasks", [("depth", "normal", "seg"), ("depth",)])
+def test_they_are_equal_with_windows_mirrors_scales_and_mixed_sizes(tmp_path, monkeypatch, tasks):
+    monkeypatch.setattr(predictor, "_BAND_PIXELS", 1000)
+    root, run = write_folder(tmp_path / "set", [(40, 48), (77, 53), (40, 48)]), tmp_path / "run"
+    data = sets(settings(root, "folder", tasks))
+    unite("train", CONST, "--out", run, "--epochs", 2, *TINY, *data)
+    inference = sets(
+        {"INFERENCE.WINDOW": [32, 32], "INFERENCE.MIRROR": True, "INFERENCE.SCALES": [1, 1.5]}
+    )
+    unite("predict", run, root / "val/images", "--out", tmp_path / "out", *inference)
+    scored = json.loads(unite("score", CONST, tmp_path / "out", *data, "--json").stdout)
+    evaluated = json.loads(unite("evaluate", run, *inference, "--batch-size", 1, "--json").stdout)
+    assert scored == pytest.approx(
+        {k: v for k, v in evaluated.items() if "_loss" not in k}, abs=1e-6
+    )
+    assert abs(scored["depth_rmse"] - metrics(run)["depth_rmse"]) > 1e-4
+
+
+def test_one_unreadable_image_does_not_stop_the_rest(tiny_run, tmp_path):
+    for name in ("a.png", "c.png"):
+        save_room(tmp_path / "in" / name)
+    (tmp_path / "in" / "b.jpg").write_bytes(b"")
+    Image.new("RGB", (5000, 1)).save(tmp_path / "in" / "line.png")
+    assert "1 of 4 images could not be read" in refusal(
+        "predict", tiny_run, tmp_path / "in", "--out", tmp_path
+    )
+    assert sorted(path.stem for path in tmp_path.glob("seg/*")) == ["a", "c", "line"]
+
+
+def test_a_large_photo_needs_little_memory_and_no_data_or_network(tmp_path):
+    """Its 40 classes' logits alone would take 3.8 GB."""
+    root, run = write_list_layout(tmp_path / "nyu"), tmp_path / "run"
+    unite("train", CONST, "--out", run, "--batches", 1, *TINY, *sets(settings(root, "nyud")))
+    shutil.rmtree(root)
+    ROOMS.image(0).resize((6000, 4000)).save(tmp_path / "photo.jpg")
+    command = [BIN / "unite", "predict", run, tmp_path / "photo.jpg", "--out", tmp_path / "out"]
+    process = subprocess.Popen(command, env=offline_environment(tmp_path))
+    _, status, usage = os.wait4(process.pid, 0)
+    assert status == 0
+    assert usage.ru_maxrss < 3_000_000  # kilobytes
+    assert Image.open(tmp_path / "out/seg/photo.png").size == (6000, 4000)
+    shutil.rmtree(tmp_path / "out")
 
 
 def test_colliding_stems_keep_their_paths(tiny_run, tmp_path):

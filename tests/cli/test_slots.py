@@ -71,6 +71,17 @@ def test_a_step_on_two_slots_equals_the_global_batch_on_one(tmp_path, void_rows)
     assert history(tmp_path / "2")[0] == pytest.approx(history(tmp_path / "1")[0], abs=1e-4)
 
 
+@pytest.mark.parametrize("name", ["uncertainty", "dwa", "geometric"])
+def test_a_weighting_agrees_across_slots(tmp_path, name):
+    settings = PLAIN | {"MTL.WEIGHTING": name, "ROOMS.N_TRAIN": 2, "BASE_LR": 0.0003}
+    for slots in (1, 2):
+        options = ["--epochs", 4, *TINY, *sets(settings), "--slots", slots]
+        unite("train", CONST, "--out", tmp_path / str(slots), *options)
+    one, two = (history(tmp_path / slots)[::2] for slots in "12")
+    assert two == [pytest.approx(entry, abs=1e-4) for entry in one]
+    assert abs(one[-1]["seg_weight"] - 1) > 2e-4
+
+
 def test_accumulated_batches_equal_larger_ones_on_the_same_schedule(tmp_path):
     settings = PLAIN | {"SCHEDULER": "Poly", "TRAIN.RANDOM_SCALE": False, "ROOMS.N_TRAIN": 8}
     options = ["--epochs", 1, *TINY, *sets(settings)]

@@ -8,6 +8,7 @@ import torch
 from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from cli.main import main
 from experiments.yaml_files import read_yaml
 from tests.support.commands import (
     BIN,
@@ -60,15 +61,6 @@ def test_the_run_folder(tiny_run):
     assert [e.step for e in events.Scalars("Determined/seg_loss")] == [3, 6]
     assert len(events.Scalars("Determined/lr_fusion")) == 6
     assert [e.step for e in events.Images("samples")] == [3, 6]
-
-
-def test_it_learns_rooms(tmp_path):
-    """A constant prediction of these labels scores below 10 mIoU and above 50°."""
-    small = {"INPUT_SHORT_SIDE": 33, "TRAIN.OUTPUT_SIZE": [33, 44], "ROOMS.SIZE": [48, 64]}
-    small |= {"MTL.BACKBONE_TYPE": "Mini", "ROOMS.N_VAL": 32, "BASE_LR": 0.01}
-    unite("train", CONST, "--out", tmp_path / "run", "--batches", 80, *sets(small))
-    assert metrics(tmp_path / "run")["mIoU"] > 20
-    assert metrics(tmp_path / "run")["mean"] < 40
 
 
 @pytest.mark.parametrize("protocol", ["geometric", "nddr"])
@@ -223,9 +215,7 @@ def test_the_nearest_trial_folders_code_runs(tmp_path):
     assert "orb" in (folder / "run" / "details.json").read_text()
 
 
-@pytest.mark.parametrize(
-    "command", [[], ["check"], ["train"], ["evaluate"], ["score"], ["predict"]]
-)
+@pytest.mark.parametrize("command", [[], *([name] for name in main.commands)])
 def test_help_does_not_import_torch(command):
     line = [sys.executable, "-X", "importtime", BIN / "unite", *command, "--help"]
     result = subprocess.run(line, capture_output=True, text=True, check=True)

@@ -134,6 +134,7 @@ def test_mistakes_are_named(assignment, message):
     [
         ("MODEL:\n\tSHORTCUT: true", {}, "settings.yaml, line 2: not valid YAML"),
         ("BASE_LR: 1\nBASE_LR: 2", {}, "settings.yaml, line 2: not valid YAML"),
+        ("BASE_LR:\xa01\nMOMENTUM: 0", {}, "Replace its tabs and no-break spaces"),
         ("- BASE_LR", {}, "settings.yaml must hold KEY: VALUE"),
         ("MODEL: {SHORTCUTS: true}", {}, "settings.yaml: the setting 'MODEL.SHORTCUTS'"),
         ("", {"config": "absent.yaml"}, "absent.yaml, which is not a file"),

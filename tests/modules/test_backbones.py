@@ -7,11 +7,11 @@ import torchvision
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
-from experiments import build
-from experiments.settings import Layer, resolve
-from modules import BACKBONES, Predictor, UNITENet, build_branch
+from benchmarks.plain import PlainNet
+from modules import BACKBONES, build_branch
 from modules.blocks import kaiming_conv
 from modules.weights import load_trunk
+from tests.support.models import network
 
 PUBLISHED = {
     "VGG16V1": (29_437_824, 5_178_560, 11_586_603, 210.5),
@@ -24,10 +24,6 @@ PUBLISHED = {
 }
 
 
-def network(backbone, **settings):
-    return build.network(resolve([Layer({"MTL.BACKBONE_TYPE": backbone, **settings}, "test")]))
-
-
 def count(*modules):
     return sum(p.numel() for module in modules for p in module.parameters())
 
@@ -37,7 +33,7 @@ def test_published_parameter_counts_and_flops(backbone):
     with torch.device("meta"):
         net = network(backbone)
         with FlopCounterMode(display=False) as flops:
-            net(torch.zeros(1, 3, 321, 321))
+            PlainNet(net)(torch.zeros(1, 3, 321, 321))
     branches = net.branches.values()
     assert (
         count(*(branch.trunk for branch in branches)),
@@ -122,14 +118,3 @@ def test_v3_plus_reads_the_first_residual_layer_before_fusion():
     branch.head.detail.register_forward_pre_hook(lambda _, x: seen.update(head=x[0]))
     net(torch.rand(1, 3, 32, 32))
     assert seen["head"] is seen["stage"]
-
-
-@pytest.mark.parametrize(
-    ("short_side", "size", "working"),
-    [(0, (40, 50), (40, 50)), (33, (99, 66), (50, 33)), (0, (4, 8), (32, 64))],
-)
-def test_the_predictor_works_at_its_resolution_and_answers_at_the_images(short_side, size, working):
-    net, seen = UNITENet({"seg": build_branch("R18V1", 2)}), []
-    net.register_forward_pre_hook(lambda _, x: seen.append(x[0].shape[2:]))
-    output = Predictor(net, short_side).eval()(torch.zeros(1, 3, *size, dtype=torch.uint8))
-    assert (seen[0], output["seg"].shape[2:]) == (working, size)

@@ -73,7 +73,6 @@ def test_any_batch_size_order_and_slot_count_gives_the_oracles_metrics(seed, bat
     assert all(type(value) is float for value in scores.metrics.values())
     assert scores.metrics.pop("median") == pytest.approx(expected.pop("median"), abs=0.003)
     assert scores.metrics == pytest.approx(expected, rel=1e-5)
-    assert scores.n_images == 7
     assert math.isnan(scores.details["seg"]["class_iou"]["nowhere"])
     assert scores.details["seg"]["class_iou"]["only predicted"] == 0
 
@@ -101,8 +100,7 @@ def test_known_angles():
 def test_training_losses_are_means_over_valid_pixels():
     outputs, labels = random_set(0)
     losses, expected = mean_losses(make_evaluator().tasks, outputs, labels), oracle(outputs, labels)
-    for name, loss in losses.items():
-        assert loss.item() == pytest.approx(expected[f"{name}_loss"], rel=1e-5)
+    assert losses.tolist() == pytest.approx([expected[f"{name}_loss"] for name in TASKS], rel=1e-5)
 
 
 def test_a_void_batch_adds_zero_and_still_has_gradients():
@@ -118,7 +116,6 @@ def test_a_void_batch_adds_zero_and_still_has_gradients():
 
     outputs = {name: output.bfloat16().requires_grad_() for name, output in outputs.items()}
     losses = mean_losses(evaluator.tasks, outputs, labels)
-    sum(losses.values()).backward()
-    for name, loss in losses.items():
-        assert (loss.item(), loss.dtype) == (0, torch.float32)
-        assert not outputs[name].grad.any()
+    losses.sum().backward()
+    assert (losses.tolist(), losses.dtype) == ([0, 0, 0], torch.float32)
+    assert not any(output.grad.any() for output in outputs.values())

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 class TrainingLosses(MetricReducer):
     """Leaves each step's losses on the device until the report, so that no step waits for them."""
 
-    def __init__(self, loss_factors: Mapping[str, float]) -> None:
-        self._factors = loss_factors
+    def __init__(self, loss_factors: Mapping[str, float], with_weights: bool) -> None:
+        self._factors, self._with_weights = loss_factors, with_weights
         self.non_finite: tuple[str, int] | None = None  # the first such task and step
         self.reset()
 
@@ -21,21 +21,25 @@ class TrainingLosses(MetricReducer):
         self._losses: dict[int, Tensor] = {}
         self._rates: Mapping[str, float] = {}
 
-    def add(self, step: int, losses: Mapping[str, Tensor], rates: Mapping[str, float]) -> None:
-        self._losses[step] = torch.stack([losses[task].detach() for task in self._factors])
+    def add(self, step: int, losses: Tensor, weights: Tensor, rates: Mapping[str, float]) -> None:
+        self._losses[step] = torch.stack([losses.detach(), weights])
         self._rates = rates
 
-    def per_slot_reduce(self) -> list[list[float]]:
-        return torch.stack(list(self._losses.values())).tolist()
+    def per_slot_reduce(self) -> None:
+        """Every slot already has the global batch's values."""
 
     def cross_slot_reduce(self, per_slot_metrics: list[Any]) -> dict[str, float]:
-        """Each loss's mean over the report's steps, and the last step's rates."""
-        losses = torch.tensor(per_slot_metrics, dtype=torch.float64).mean(0)
+        """Each loss's and weight's mean over the report's steps, and the last step's rates."""
+        losses, weights = torch.stack(list(self._losses.values()), dim=1).cpu().double()
         if bad := (~losses.isfinite()).nonzero().tolist():
             self.non_finite = (list(self._factors)[bad[0][1]], list(self._losses)[bad[0][0]])
         means = dict(zip(self._factors, losses.mean(0).tolist(), strict=True))
-        total = sum(self._factors[task] * loss for task, loss in means.items())
-        return {"loss": total, **{f"{task}_loss": v for task, v in means.items()}, **self._rates}
+        report = {"loss": sum(self._factors[task] * loss for task, loss in means.items())}
+        report |= {f"{task}_loss": loss for task, loss in means.items()}
+        if self._with_weights:
+            names = (f"{task}_weight" for task in self._factors)
+            report |= zip(names, weights.mean(0).tolist(), strict=True)
+        return {**report, **self._rates}
 
 
 class Guard(PyTorchCallback):

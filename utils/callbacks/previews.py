@@ -10,6 +10,7 @@ from PIL import Image
 from data.frames import spread
 from data.samples import Samples
 from modules import Predictor
+from utils.predicting import predict_image
 from utils.sheet import draw_sheet
 from utils.tasks import Task
 
@@ -33,10 +34,10 @@ class Previews(PyTorchCallback):
             return
         labels = [self.samples.load(i) for i in spread(self.samples.frames, _N_IMAGES)]
         images = [sample["image"] for sample in labels]
-        predictions = []
-        for image in images:
-            outputs = self._predictor(image[None].to(self._context.device))
-            predictions.append({k: task.predict(outputs[k])[0] for k, task in self._tasks.items()})
+        device = self._context.device
+        predictions = [
+            predict_image(self._predictor, self._tasks, image, device) for image in images
+        ]
         self.latest = draw_sheet(self._tasks, images, predictions, labels)
         if self._context.get_enable_tensorboard_logging():
             writer = self._context.get_tensorboard_writer()

@@ -19,7 +19,9 @@ class Record(PyTorchCallback):
         self._settings, self._scores = settings, scores
         self.step = 0  # batches trained
         self.steps_per_epoch = 1
-        self.training_set = ""  # its fingerprint
+        self.run: dict[str, int] = {}  # the seed, batch size and length
+        self.training_set = self.validation_set = ""  # their fingerprints
+        self._scored_set = ""  # the validation set's, when `metrics` were taken
         self.history: list[dict[str, Any]] = []
         self.metrics: dict[str, Any] = {}  # of the last validation
         self.details: dict[str, Any] = {}
@@ -34,7 +36,7 @@ class Record(PyTorchCallback):
 
     def on_validation_end(self, metrics: dict[str, Any]) -> None:
         self.metrics = with_protocol(metrics, self._settings["NORMAL_PROTOCOL"])
-        self.details = self._scores.details
+        self.details, self._scored_set = self._scores.details, self.validation_set
         self._note("validation", self.metrics)
 
     def _note(self, kind: str, results: Mapping[str, Any]) -> None:
@@ -49,6 +51,8 @@ class Record(PyTorchCallback):
             "class_names": self._settings["CLASS_NAMES"],
             "step": self.step,
             "training_set": self.training_set,
+            "validation_set": self._scored_set,
+            "run": self.run,
             "history": self.history,
             "metrics": self.metrics,
             "details": self.details,
@@ -63,4 +67,4 @@ class Record(PyTorchCallback):
                     f"({self.training_set}). Restore its files, or start a new run."
                 )
             self.history, self.metrics = record["history"], record["metrics"]
-            self.details = record["details"]
+            self.details, self._scored_set = record["details"], record["validation_set"]

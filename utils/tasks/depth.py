@@ -15,7 +15,7 @@ from utils.errors import UserError
 from utils.tasks.task import Colour, Conventions, Tally, Task
 
 _LEAST = 1e-3  # a prediction is never 0, which means invalid
-_MARKS = (0.5, 1, 2, 4, 8, 16, 32, 64)  # one logarithmic scale, so that pictures compare
+_MARKS = (0.5, 1, 1.5, 2, 3, 4, 6, 10, 25, 80)  # one scale of colours, so that pictures compare
 
 
 class Depth(Task):
@@ -23,6 +23,8 @@ class Depth(Task):
     metric_names = ("depth_rmse", "depth_abs_rel", "depth_delta1")
     larger_is_better = ("depth_delta1",)
     suffix = ".npy"
+    headline, error_scale = "depth_rmse", (50, "% off")
+    zoom_power = 1
     n_outputs = 1
 
     def __init__(self, conventions: Conventions) -> None:
@@ -36,7 +38,13 @@ class Depth(Task):
         return (output[:, 0].float() - label).abs() * self.valid(label)
 
     def predict(self, output: Tensor) -> Tensor:
-        return output[:, 0].float().clamp(min=_LEAST)
+        return self.finish(output)[:, 0]
+
+    def finish(self, output: Tensor) -> Tensor:
+        return output.float().clamp(min=_LEAST)
+
+    def errors(self, prediction: Tensor, label: Tensor) -> Tensor:
+        return 100 * (prediction - label).abs() / label
 
     def tally(self, prediction: Tensor, label: Tensor) -> Tally:
         valid = self.valid(label)
@@ -57,7 +65,7 @@ class Depth(Task):
 
     def legend(self, values: Tensor) -> dict[str, Colour]:
         known = values[values > 0]
-        marks = [m for m in _MARKS if len(known) and known.min() / 2 < m < 2 * known.max()]
+        marks = [m for m in _MARKS if len(known) and known.min() / 1.5 < m < 1.5 * known.max()]
         return {f"{mark} m": tuple(_colours(np.array([mark]))[0].tolist()) for mark in marks}
 
     def write(self, prediction: Tensor, path: Path) -> None:
@@ -75,5 +83,5 @@ class Depth(Task):
 
 
 def _colours(metres: np.ndarray) -> np.ndarray:
-    share = np.log(metres.clip(_MARKS[0], _MARKS[-1]) / _MARKS[0]) / np.log(_MARKS[-1] / _MARKS[0])
+    share = np.interp(metres, _MARKS, np.linspace(0, 1, len(_MARKS)))
     return colormaps["turbo"](0.05 + 0.95 * share, bytes=True)[..., :3]

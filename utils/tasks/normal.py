@@ -24,11 +24,14 @@ class Normal(Task):
     metric_names = ("mean", "median", "rmse", *_THRESHOLDS)
     larger_is_better = tuple(_THRESHOLDS)
     suffix = ".npy"
+    headline, error_scale = "mean", (60, "°")
+    protocol_settings = ("NORMAL_PROTOCOL",)
     n_outputs = 3
 
     def __init__(self, conventions: Conventions) -> None:
         super().__init__(conventions)
-        self.label_kind = NormalMap(conventions.normal_protocol, conventions.normal_x_channel)
+        kind = NormalMap(conventions.normal_protocol, conventions.normal_x_channel)
+        self.label_kind, self.mirror_signs = kind, kind.mirror_signs
 
     def valid(self, label: Tensor) -> Tensor:
         return (label != 0).any(dim=1)
@@ -39,9 +42,14 @@ class Normal(Task):
     def predict(self, output: Tensor) -> Tensor:
         return _unit(output.float())
 
+    finish = predict
+
+    def errors(self, prediction: Tensor, label: Tensor) -> Tensor:
+        cosines = (_unit(prediction.double()) * _unit(label.double())).sum(1)
+        return cosines.clamp(-1, 1).acos().rad2deg()
+
     def tally(self, prediction: Tensor, label: Tensor) -> Tally:
-        cosines = (_unit(prediction.double()) * _unit(label.double())).sum(1)[self.valid(label)]
-        angles = cosines.clamp(-1, 1).acos().rad2deg()
+        angles = self.errors(prediction, label)[self.valid(label)]
         bins = (angles.nan_to_num(180) * _BINS_PER_DEGREE).long().clamp(max=_N_BINS - 1)
         return {
             "histogram": torch.bincount(bins, minlength=_N_BINS),

@@ -31,6 +31,8 @@ class Seg(Task):
     metric_names = larger_is_better = ("mIoU", "pixel_acc", "mean_acc")
     suffix = ".png"
     has_classes = True
+    protocol_settings = ("CLASS_NAMES",)
+    headline, error_scale = "mIoU", (100, "% wrong")
 
     def __init__(self, conventions: Conventions) -> None:
         super().__init__(conventions)
@@ -52,6 +54,9 @@ class Seg(Task):
 
     def predict(self, output: Tensor) -> Tensor:
         return output.max(dim=1).indices.to(torch.uint8)  # on a CPU, much faster than argmax
+
+    def errors(self, prediction: Tensor, label: Tensor) -> Tensor:
+        return 100.0 * (prediction != label)
 
     def tally(self, prediction: Tensor, label: Tensor) -> Tally:
         n = self.n_outputs

@@ -1,7 +1,7 @@
 """What the trainer needs to know about a task."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
@@ -37,6 +37,11 @@ class Task(ABC):
     larger_is_better: ClassVar[tuple[str, ...]]  # which of those
     suffix: ClassVar[str]  # of a prediction's file
     has_classes: ClassVar[bool] = False
+    headline: ClassVar[str]  # the metric that Δm compares
+    error_scale: ClassVar[tuple[float, str]]  # the top of an error map's colours, and its unit
+    protocol_settings: ClassVar[tuple[str, ...]] = ()  # scores compare only where these agree
+    zoom_power: ClassVar[float] = 0  # an image scaled by s has outputs divided by s to this power
+    mirror_signs: Sequence[float] = (1.0,)  # what mirroring does to each output channel
     n_outputs: int
     label_kind: LabelKind
 
@@ -53,6 +58,14 @@ class Task(ABC):
 
     @abstractmethod
     def predict(self, output: Tensor) -> Tensor: ...
+
+    def finish(self, output: Tensor) -> Tensor:
+        """What an exported model gives, in the output's shape."""
+        return output
+
+    @abstractmethod
+    def errors(self, prediction: Tensor, label: Tensor) -> Tensor:
+        """B×H×W, in the unit of `error_scale`. Only the valid pixels' mean anything."""
 
     @abstractmethod
     def tally(self, prediction: Tensor, label: Tensor) -> Tally: ...

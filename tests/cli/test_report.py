@@ -1,0 +1,143 @@
+import json
+import os
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from playwright.sync_api import sync_playwright
+
+from experiments.trained import load_trained
+from tests.support.commands import CONST, TINY, metrics, refusal, sets, unite
+from tests.support.datasets import frame, save, settings, write_folder
+from utils.run_folder import find_checkpoint
+
+HOSTILE = ["<script>alert(1)</script>", "a & b", 'say "hi"', "$\\x$", "it's", "{{ 7 * 7 }} 壁"]
+JOINT = 'joint <img src=x> & "co"'
+TASKS = ("seg", "normal", "depth")
+
+
+def train(root, run, tasks=TASKS, **more):
+    unite(
+        "train",
+        CONST,
+        "--out",
+        run,
+        "--epochs",
+        2,
+        *TINY,
+        *sets(settings(root, "folder", tasks, **more)),
+    )
+    return run
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("report")
+    root = write_folder(folder / "set", [(40, 48)] * 7)
+    (root / "class_names.txt").write_text("\n".join(HOSTILE), encoding="utf-8")
+    for path in list(root.glob("val/*/*")):
+        path.rename(path.with_stem(f"<b>&{path.stem}"))
+    train(root, folder / JOINT)
+    train(root, folder / "stitched", MODEL__FUSION="cross-stitch", MTL__WEIGHTING="dwa")
+    for task in TASKS:
+        train(root, folder / task, [task])
+    return folder
+
+
+def baselines(folder, tasks=TASKS):
+    return [word for task in tasks for word in ("--baseline", folder / task)]
+
+
+@pytest.fixture
+def page():
+    if not (chromium := shutil.which("chromium")):
+        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)("needs chromium on PATH")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium).new_page()
+
+
+def table(page, name):
+    rows = page.locator(f"#{name} tr").evaluate_all(
+        "r => r.map(x => [...x.cells].map(c => c.textContent))"
+    )
+    return {row[0]: row[1:] for row in rows}
+
+
+def test_the_page_in_a_browser(runs, tmp_path, page):
+    out, events = tmp_path / "report.html", []
+    printed = unite(
+        "report", runs / JOINT, runs / "stitched", *baselines(runs), "--out", out
+    ).stdout
+    page.on("request", lambda request: events.append(request.url))
+    for kind in ("console", "pageerror", "dialog"):
+        page.on(kind, lambda event: events.append(str(event)))
+    page.goto(out.as_uri())
+    assert [event for event in events if not event.startswith("data:")] == [out.as_uri()]
+    assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
+    assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
+
+    assert page.inner_text("h1") == f"{JOINT}, stitched"
+    assert list(table(page, "classes"))[1:] == HOSTILE
+    assert page.locator("script").count() == 0
+    assert "val/images/<b>&10" in page.inner_text("body")
+    assert table(page, "differing")["MODEL.FUSION"][:2] == ["unite", "cross-stitch"]
+    assert "BASE_LR" not in table(page, "differing")
+    assert page.locator(".attention img").count() == 6 * 5
+    assert page.locator("img[alt=error]").count() == 2 * 3 * 6
+    assert page.locator("img[alt^='seg_weight'], img[alt^='% of pixels']").count() == 3
+
+    joint, (seg, normal, depth) = metrics(runs / JOINT), (metrics(runs / t) for t in TASKS)
+    gain = joint["mIoU"] / seg["mIoU"] - joint["mean"] / normal["mean"]
+    gain = 100 * (gain - joint["depth_rmse"] / depth["depth_rmse"] + 1) / 3
+    assert table(page, "gains")["Δm"][0] == f"{gain:+.2f}"
+    assert f"Δm of {JOINT}: {gain:+.2f}%" in printed
+    assert float(table(page, "results")["mean ↓ normal"][0]) == pytest.approx(
+        joint["mean"], abs=0.01
+    )
+
+
+@torch.no_grad()
+def test_the_best_and_worst_images_are_those_by_loss(runs):
+    predictor = load_trained(find_checkpoint(runs / "depth"), torch.device("cpu")).predictor
+    losses = []
+    for maps in map(frame, range(100, 107)):
+        output = predictor(torch.from_numpy(maps["image"]).permute(2, 0, 1)[None])["depth"][0, 0]
+        losses.append(np.abs(output.numpy() - maps["depth"])[:-1].mean())
+    details = json.loads((runs / "depth" / "details.json").read_text())["depth"]
+    order = np.argsort(losses).tolist()
+    assert (details["best"], details["worst"]) == (order[:3], order[::-1][:3])
+
+
+def test_a_lone_checkpoint_without_its_data(runs, tmp_path):
+    shutil.copy(find_checkpoint(runs / JOINT) / "state_dict.pth", tmp_path)
+    away = ("--set", f"DATASET_DIR={tmp_path / 'absent'}")
+    assert "no pictures" in unite("report", tmp_path, "--out", tmp_path / "r.html", *away).stderr
+    text = (tmp_path / "r.html").read_text(encoding="utf-8")
+    assert all(part in text for part in ("Pictures need", "Confusion", "Angular error", "Stage 5"))
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"NORMAL_PROTOCOL": "nddr"}, "NORMAL_PROTOCOL is geometric and nddr"),
+        ({"TEST__LIMIT": 2}, "TEST.LIMIT is 0 and 2"),
+        ({"TRAIN__HOLDOUT": 0.3}, "TRAIN.HOLDOUT is"),
+        ({"LABELS__DEPTH_UNIT": "cm"}, "the depth labels differ"),
+        ({}, "the validation sets are (7 images"),
+    ],
+)
+def test_runs_that_were_scored_differently_are_refused(runs, tmp_path, change, cause):
+    root = shutil.copytree(runs / "set", tmp_path / "moved")
+    if not change:
+        save(root / "val/images/new.png", frame(0)["image"])
+    other = train(root, tmp_path / "other", ["normal", "depth"], **change)
+    assert cause in refusal("report", runs / JOINT, other, "--out", tmp_path / "r.html")
+    assert not (tmp_path / "r.html").exists()
+
+
+def test_mistakes(runs, tmp_path):
+    report = ("report", runs / JOINT, "--out", tmp_path / "r.html")
+    assert "has the task depth, and no baseline" in refusal(*report, *baselines(runs, TASKS[:2]))
+    assert "one single-task run for each" in refusal(*report, "--baseline", runs / "stitched")
+    assert "TEST.LIMIT cannot change" in refusal(*report, "--set", "TEST.LIMIT=1")

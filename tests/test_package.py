@@ -1,0 +1,100 @@
+"""The built wheel, away from the checkout, and the guides that start from `unite init`."""
+
+import re
+import shutil
+import subprocess
+import sys
+import sysconfig
+import venv
+import zipfile
+
+import numpy as np
+import pytest
+
+from tests.support.commands import BIN, ROOT, metrics, offline_environment, refusal, unite
+from tests.support.datasets import frames, save, write_folder
+
+
+def shell(script, folder, bin_folder=BIN):
+    environment = offline_environment(folder)
+    environment["PATH"] = f"{bin_folder}:{environment['PATH']}"
+    result = subprocess.run(
+        ["bash", "-ec", script], cwd=folder, env=environment, capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text(), re.S)
+
+
+@pytest.fixture
+def trial(tmp_path):
+    unite("init", tmp_path / "my trial")
+    write_folder(tmp_path / "my trial" / "mydata")
+    return tmp_path / "my trial"
+
+
+def test_the_wheel_adds_one_name_and_holds_the_whole_trial(tmp_path):
+    ignored = shutil.ignore_patterns(".venv*", ".git", "runs", "build", "*.egg-info")
+    source = shutil.copytree(ROOT, tmp_path / "source", ignore=ignored)
+    pip = [sys.executable, "-m", "pip", "--quiet"]
+    offline = ["--no-deps", "--no-index"]
+    subprocess.run(
+        [*pip, "wheel", *offline, "--no-build-isolation", source], cwd=tmp_path, check=True
+    )
+    (wheel,) = tmp_path.glob("*.whl")
+    tops = {name.partition("/")[0] for name in zipfile.ZipFile(wheel).namelist()}
+    assert {top for top in tops if not top.endswith(".dist-info")} == {"unite"}
+
+    # The dependencies are borrowed. A path in a .pth file does not bring the editable install.
+    venv.create(tmp_path / "env", symlinks=True)
+    python = tmp_path / "env/bin/python"
+    subprocess.run([*pip, "--python", python, "install", *offline, wheel], check=True)
+    (packages,) = tmp_path.glob("env/lib/*/site-packages")
+    (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    shutil.rmtree(source)
+    script = """unite init trial; cd trial
+        python -m determined.cli experiment create --local --test const.yaml . \\
+            --config hyperparameters.MTL.BACKBONE_TYPE=Mini
+        unite report ../data/determined/*-* --out report.html"""
+    assert "The test experiment passed" in shell(script, tmp_path, python.parent)
+
+    unite("init", tmp_path / "expected")
+
+    def files(folder):
+        found = (p for p in folder.rglob("*") if p.is_file() and p.suffix != ".pyc")
+        return {path.relative_to(folder): path.read_bytes() for path in found}
+
+    (tmp_path / "trial" / "report.html").unlink()
+    assert files(tmp_path / "trial") == files(tmp_path / "expected")
+
+
+def test_init_overwrites_nothing(tmp_path):
+    (tmp_path / "const.yaml").write_text("mine")
+    assert "const.yaml exists" in refusal("init", tmp_path)
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
+
+
+def test_the_guide_to_own_data(trial):
+    recipe = trial / "experiments/folder/cpu.yaml"  # made small, and free of downloads
+    small = "MTL: {BACKBONE_TYPE: Mini, WEIGHT_PER_TASK: random}\n  DATASET_NAME"
+    recipe.write_text(recipe.read_text().replace("DATASET_NAME", small))
+    shell("".join(blocks("own-data.md", "sh")), trial)
+    assert metrics(trial / "runs/mine")["depth_rmse"] > 0
+    assert np.load(trial / "predictions/depth/100.npy").shape == (40, 48)
+    assert (trial / "samples.png").is_file()
+    assert 'alt="error"' in (trial / "report.html").read_text(encoding="utf-8")
+
+
+def test_the_guide_to_extending(trial):
+    for block in blocks("extending.md", "python"):
+        with (trial / block.split()[1]).open("a") as file:
+            file.write(block)
+    for split, index, maps in frames([(40, 48)] * 3):
+        save(trial / f"mydata/{split}/saliency/{index}.png", maps["seg"] > 2)
+    shell("".join(blocks("extending.md", "sh")), trial)
+    assert 0 < metrics(trial / "runs/mine")["saliency_mae"] < 100
+    assert "saliency_mae" in (trial / "mine.html").read_text(encoding="utf-8")
+    assert "--code" in refusal("evaluate", trial / "runs/mine")

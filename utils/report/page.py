@@ -1,0 +1,68 @@
+"""Filling in the report's template, which escapes everything."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from utils.report import charts
+from utils.report.comparison import Run
+from utils.report.examples import Examples
+
+
+def render_page(
+    runs: Sequence[Run], gains: Mapping[str, Mapping[str, float]], examples: Mapping[str, Examples]
+) -> str:
+    """The runs without `examples` are baselines."""
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters["number"] = _number
+    tasks = {name: task for run in runs for name, task in run.tasks.items()}
+    settings = _by_key(run.record["run"] | run.settings for run in runs)
+    return environment.get_template("page.html").render(
+        runs=runs,
+        tasks=tasks,
+        colour=charts.colour,
+        gains=_by_key(gains.get(run.name, {}) for run in runs),
+        metrics=list(_metric_rows(runs)),
+        settings=settings,
+        differing={k: v for k, v in settings.items() if v.count(v[0]) < len(v)},
+        class_iou=_by_key(
+            {k: v for own in run.details.values() for k, v in own.get("class_iou", {}).items()}
+            for run in runs
+        ),
+        curves=charts.curves(runs),
+        distributions=charts.distributions(runs),
+        examples=examples,
+    )
+
+
+def _by_key(columns: Iterable[Mapping[str, Any]]) -> dict[str, list[Any]]:
+    """A table's rows, with None where a column lacks the key."""
+    columns = list(columns)
+    return {key: [c.get(key) for c in columns] for column in columns for key in column}
+
+
+def _metric_rows(runs: Sequence[Run]) -> Iterable[dict[str, Any]]:
+    for name, task in {name: task for run in runs for name, task in run.tasks.items()}.items():
+        for metric in (*task.metric_names, f"{name}_loss"):
+            values, larger = (
+                [run.metrics.get(metric) for run in runs],
+                metric in task.larger_is_better,
+            )
+            known = [value for value in values if value is not None and math.isfinite(value)]
+            best = (max if larger else min)(known) if len(known) > 1 else math.nan
+            yield {"task": name, "name": metric, "larger": larger, "cells": values, "best": best}
+
+
+def _number(value: float | None, form: str = "") -> str:
+    if value is None or not math.isfinite(value):
+        return "−"
+    return format(value, form or (".2f" if abs(value) >= 10 else ".3f"))
