@@ -2,13 +2,13 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: install browser demo test test-oldest
+.PHONY: install browser demo test test-oldest bench gpu-check
 
 install: $(VENV)/.installed
 
 $(VENV)/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --constraint constraints.txt --editable '.[dev,onnx]'
+	$(BIN)/pip install --constraint constraints.txt --editable '.[dev,onnx,bench]'
 	touch $@
 
 demo: install
@@ -24,6 +24,15 @@ test: install browser
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
+
+# For example: make bench BENCH='--nyud /path/to/nyuv2 --only loader'
+bench: install
+	$(BIN)/python -m benchmarks $(BENCH)
+
+gpu-check: install
+	$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch finds no GPU.")'
+	UNITE_TEST_GPU=1 $(BIN)/pytest tests/gpu
+	$(BIN)/python -m benchmarks --only limit step evaluation memory loader --rounds 10 $(BENCH)
 
 # The versions in Determined's stock image.
 OLDEST_PYTHON ?= python3.10

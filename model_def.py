@@ -70,6 +70,8 @@ class UNITETrial(pytorch.PyTorchTrial):
             if context.device.type != "cuda":
                 raise UserError("TRAIN.SYNC_BN needs GPUs. Set it to false on CPU slots.")
             torch.nn.SyncBatchNorm.convert_sync_batchnorm(self.net)
+        build.speed(self.cfg).prepare(self.net, context.device, training=True)
+        self._updates = build.updates(self.cfg, context.device)
         self.predictor = build.predictor(self.cfg, self.net)
         self._model = context.wrap_model(self.net)
         self._factors = torch.tensor(self.cfg.MTL.LOSS_FACTORS, device=context.device)
@@ -99,7 +101,7 @@ class UNITETrial(pytorch.PyTorchTrial):
             "statistics": SharedStatistics(self.net, self._slots),
             "guard": Guard(self.net, self._losses, lambda: self._record.step, allgather, give_up),
             "record": self._record,
-            "pending": PendingState(self.net, self._weighting),
+            "pending": PendingState(self.net, self._weighting, self._updates.scaler),
             "portable": Portable(self.context.get_hparams(), self.cfg.CLASS_NAMES),
             "previews": self._previews,
             "bars": self._bars,
@@ -151,11 +153,12 @@ class UNITETrial(pytorch.PyTorchTrial):
         stack, *other_sizes = unpack(batch, self.context.device)
         if other_sizes:
             raise UserError("The training images differ in size. Set TRAIN.OUTPUT_SIZE to a crop.")
-        losses = mean_losses(self._tasks, self._model(stack["image"]), stack, self._slots)
+        torch.backends.cudnn.benchmark = True
+        outputs = self._model(stack["image"], _coarse=True)
+        losses = mean_losses(self._tasks, outputs, stack, self._slots)
         total, weights = self._weighting(self._factors * losses, epoch_idx)
-        self.context.backward(total)
         rates = current_rates(self._optimiser)
-        self.context.step_optimizer(self._optimiser, build.gradient_clipping(self.cfg))
+        self._updates.run(self.context, self._optimiser, total)
 
         self._record.step = batch_idx + 1
         self._losses.add(self._record.step, losses, weights, rates)
@@ -163,6 +166,7 @@ class UNITETrial(pytorch.PyTorchTrial):
         return dict(rates)
 
     def evaluate_batch(self, batch: Any, batch_idx: int) -> dict[str, Any]:
+        torch.backends.cudnn.benchmark = False  # it would tune again for every image size
         for stack in unpack(batch, self.context.device):
             self._scores.evaluator.update_from(self.predictor, stack)
         self._bars.validation.advance(count_images(batch))

@@ -35,7 +35,7 @@ def export(
     from utils.run_folder import find_checkpoint
 
     layers = [command_line_layer(assignments)]
-    trained = load_trained(find_checkpoint(run, best), torch.device("cpu"), layers)
+    trained = load_trained(find_checkpoint(run, best), torch.device("cpu"), layers, fast=False)
     cfg = trained.cfg
     metadata = {
         "tasks": cfg.MTL.TASKS,

@@ -1,4 +1,8 @@
-"""Scale, jitter, pad, crop and mirror a frame."""
+"""Scale, jitter, pad, crop and mirror a frame. Only the crop's region is resampled.
+
+Arrays are H×W×C by their axes, but lie in memory channel by channel: NumPy is several times slower
+along an axis of three, and torch wants them so in the end.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -11,7 +15,7 @@ from data.frames import Frame
 from data.labels import LabelKind
 
 _JITTER = 0.05
-_PADDING_COLOUR = (124, 116, 104)  # ImageNet's mean
+_PADDING_COLOUR = np.array([124, 116, 104], np.uint8)  # ImageNet's mean
 
 
 @dataclass(frozen=True)
@@ -47,7 +51,9 @@ class _Axis:
     @property
     def nearest(self) -> np.ndarray:
         """The source pixel under each one's centre."""
-        return (2 * np.array(self.kept) + 1) * self.source // (2 * self.scaled)
+        return (
+            (2 * np.arange(self.kept.start, self.kept.stop) + 1) * self.source // (2 * self.scaled)
+        )
 
 
 @dataclass(frozen=True)
@@ -79,14 +85,15 @@ class Augmentation:
             image = adjust_saturation(image, 1 + _JITTER * (2 * saturation - 1))
 
         mirror = self.mirror and flip < 0.5
-        pixels = np.full((rows.length, columns.length, 3), _PADDING_COLOUR, np.uint8)
-        pixels[rows.target, columns.target] = np.asarray(image)
+        planes = np.stack([np.asarray(band) for band in image.split()])
+        pixels = _pad(planes.transpose(1, 2, 0), rows, columns, _PADDING_COLOUR)
         sample = {"image": pixels[:, ::-1] if mirror else pixels}
         for task, kind in kinds.items():
-            label = np.full((rows.length, columns.length, *kind.invalid.shape), kind.invalid)
             if task in frame.labels:
-                stored = frame.labels[task].take(rows.nearest, 0).take(columns.nearest, 1)
-                label[rows.target, columns.target] = kind.zoomed(kind.decode(stored), scale)
+                label = kind.zoomed(kind.decode(_nearest(frame.labels[task], rows, columns)), scale)
+                label = _pad(label, rows, columns, kind.invalid)
+            else:
+                label = _filled(rows, columns, kind.invalid)
             sample[task] = kind.mirrored(label) if mirror else label
         return sample
 
@@ -96,3 +103,29 @@ class Augmentation:
         slack = scaled - length
         start = min(slack, 0) + int(draw * (abs(slack) + 1)) if self.random_crop else slack // 2
         return _Axis(source, scaled, length, start)
+
+
+def _nearest(values: np.ndarray, rows: _Axis, columns: _Axis) -> np.ndarray:
+    if values.ndim == 3:
+        planes = [_nearest(plane, rows, columns) for plane in values.transpose(2, 0, 1)]
+        return np.stack(planes).transpose(1, 2, 0)
+    if rows.scaled == rows.source and columns.scaled == columns.source:
+        return values[
+            rows.kept.start : rows.kept.stop, columns.kept.start : columns.kept.stop
+        ].copy()
+    nearest = columns.nearest
+    region = values[rows.nearest, nearest[0] : nearest[-1] + 1]
+    return region.take(nearest - nearest[0], axis=1, mode="wrap")  # "wrap" skips a check
+
+
+def _filled(rows: _Axis, columns: _Axis, pixel: np.ndarray) -> np.ndarray:
+    planes = np.full((*pixel.shape, rows.length, columns.length), pixel[..., None, None])
+    return planes.transpose(1, 2, 0) if pixel.ndim else planes
+
+
+def _pad(values: np.ndarray, rows: _Axis, columns: _Axis, pixel: np.ndarray) -> np.ndarray:
+    if values.shape[:2] == (rows.length, columns.length):
+        return values
+    padded = _filled(rows, columns, pixel)
+    padded[rows.target, columns.target] = values
+    return padded

@@ -1,6 +1,9 @@
 """The cheap checks that come before a run's first step."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+
+import numpy as np
+from PIL import Image
 
 from data.frames import Frames, spread
 from data.labels import VOID, ClassMap, LabelKind
@@ -20,10 +23,30 @@ def try_some(frames: Frames, kinds: Mapping[str, LabelKind]) -> list[str]:
     """Read a few frames, which shows a wrong encoding. Returns warnings."""
     doubts: dict[str, str] = {}
     for index in spread(frames, _N_FRAMES):
-        for task, label in frames.read(index, kinds).labels.items():
+        frame = frames.read(index, kinds)
+        if doubt := image_doubt(frame.image):
+            doubts.setdefault(doubt, f"In {frames.name(index)}, {doubt}.")
+        for task, label in frame.labels.items():
             if doubt := kinds[task].doubt(label):
                 doubts.setdefault(doubt, f"In {frames.labelled(index)[task]}, {doubt}.")
     return list(doubts.values())
+
+
+def image_doubt(image: Image.Image) -> str | None:
+    if np.max(image.getextrema()) <= 16:
+        return "the image is almost black. If it holds 10 or 12 bits in 16, stretch it"
+    return None
+
+
+def check_hold_out(parts: Mapping[str, Frames], tasks: Collection[str]) -> None:
+    """Where only some images are labelled, a hold-out may take all of a task's labels, or none."""
+    for part, frames in parts.items():
+        for task in tasks:
+            if not any(task in frames.labelled(index) for index in range(len(frames))):
+                raise UserError(
+                    f"TRAIN.HOLDOUT leaves no {task} label for {part}. "
+                    f"Change the share, label more images, or drop {task} from MTL.TASKS."
+                )
 
 
 def refuse_ignored_foreground(frames: Frames, kinds: Mapping[str, LabelKind]) -> None:

@@ -37,7 +37,7 @@ def reading(path: Path, kind: str, remedy: str = "Replace the file") -> Iterator
 def files_under(folder: Path, suffixes: Collection[str]) -> Iterator[str]:
     """Relative paths at any depth, in order. Links are followed; hidden names are left out."""
     seen = set()
-    for parent, folders, names in os.walk(folder, followlinks=True):
+    for parent, folders, names in os.walk(folder, onerror=_refuse_listing, followlinks=True):
         seen.add(real := os.path.realpath(parent))
         folders[:] = sorted(
             name
@@ -84,8 +84,10 @@ def read_picture(path: Path, exact: bool = False) -> Image.Image:
     with reading(path, "an image", "Save it again as PNG"), Image.open(path) as image:
         if image.width * image.height > MAX_PIXELS:
             raise _too_large(path)
-        if exact and (image.format in ("JPEG", "MPO") or image.info.get("compression") == "jpeg"):
-            raise UserError(f"{path} is a JPEG, which blurs its values. Export it again as PNG.")
+        if exact and _is_lossy(image, path):
+            raise UserError(
+                f"{path} is a lossy {image.format}, which blurs its values. Export it again as PNG."
+            )
         if exact and len(image.getbands()) > 1 and ";16" in str(getattr(image, "tile", "")):
             raise UserError(f"{path} has several 16-bit channels. Save it with one channel.")
         ImageOps.exif_transpose(image, in_place=True)
@@ -131,7 +133,8 @@ def read_rgb(path: Path) -> Image.Image:
         values = np.asarray(image)
     else:
         with reading(path, "an RGB image", "Save it again as PNG"):
-            return (image.convert("RGBA") if "transparency" in image.info else image).convert("RGB")
+            image = image.convert("RGBA") if "transparency" in image.info else image
+            return image if image.mode == "RGB" else image.convert("RGB")
     if values.dtype != np.uint8:
         low, high = values.min(), values.max()
         white = 65535 if values.dtype.kind != "f" else 1 if high < 1.1 else 255
@@ -139,6 +142,17 @@ def read_rgb(path: Path) -> Image.Image:
             raise UserError(f"{path} holds values from {low} to {high}. Save it as 8-bit RGB.")
         values = (values * np.float32(255 / white)).round().clip(0, 255).astype(np.uint8)
     return Image.fromarray(values).convert("RGB")
+
+
+def _is_lossy(image: Image.Image, path: Path) -> bool:
+    if image.format == "WEBP":
+        return b"VP8L" not in path.read_bytes()  # the lossless chunk's name
+    return image.format in ("JPEG", "MPO", "AVIF") or image.info.get("compression") == "jpeg"
+
+
+def _refuse_listing(error: OSError) -> None:
+    if not isinstance(error, FileNotFoundError | NotADirectoryError):
+        raise UserError(f"{error.filename} cannot be listed: {error.strerror}. Make it readable.")
 
 
 def _too_large(path: Path) -> UserError:

@@ -3,6 +3,7 @@
 import os
 from array import array
 from collections.abc import Mapping, Sequence
+from itertools import chain
 from pathlib import Path
 
 from utils.errors import UserError
@@ -87,7 +88,7 @@ class FileIndex:
     def first_of(self, *names: str) -> str:
         """The first of `names` that exists, also with its suffix in capitals; else the first."""
         capitals = (stem + suffix.upper() for stem, suffix in map(os.path.splitext, names))
-        return next(filter(self.exists, (*names, *capitals)), names[0])
+        return next(filter(self.exists, chain(names, capitals)), names[0])
 
     def _key(self, index: int) -> str:
         return os.fsdecode(bytes(self._keys[self._ends[index] : self._ends[index + 1]]))

@@ -1,9 +1,5 @@
 """Where settings become objects. The trial and every command come here, and to sets.py."""
 
-from collections.abc import Callable
-from functools import partial
-from typing import Any
-
 import torch
 from torch import nn
 from torch.optim.lr_scheduler import LRScheduler
@@ -14,6 +10,7 @@ from modules.fusions import FUSIONS, Stage
 from utils.evaluator import Evaluator
 from utils.optimiser import grouped_optimiser
 from utils.schedules import make_schedule
+from utils.speed import Speed, Updates
 from utils.starting_weights import StartingWeights
 from utils.tasks import TASKS, Task
 from utils.tasks.task import Conventions
@@ -125,20 +122,27 @@ def optimiser(
     cfg: CfgNode, net: UNITENet, weighting: Weighting | None = None
 ) -> torch.optim.Optimizer:
     rates = {group: cfg.BASE_LR * cfg[factor] for group, factor in _GROUP_FACTORS.items()}
-    result = grouped_optimiser(
-        cfg.OPTIMIZER, net, rates, cfg.MOMENTUM, cfg.WEIGHT_DECAY, cfg.DECAY_NORMS_AND_BIASES
+    learned = list(weighting.parameters()) if weighting is not None else []
+    rate = cfg.BASE_LR * cfg.WEIGHTING_FACTOR
+    more = [{"params": learned, "name": "weighting", "lr": rate, "weight_decay": 0.0}]
+    return grouped_optimiser(
+        cfg.OPTIMIZER,
+        net,
+        rates,
+        cfg.MOMENTUM,
+        cfg.WEIGHT_DECAY,
+        cfg.DECAY_NORMS_AND_BIASES,
+        more if learned else (),
     )
-    if weighting is not None and (learned := list(weighting.parameters())):
-        rate = cfg.BASE_LR * cfg.WEIGHTING_FACTOR
-        result.add_param_group(
-            {"params": learned, "name": "weighting", "lr": rate, "weight_decay": 0.0}
-        )
-    return result
 
 
-def gradient_clipping(cfg: CfgNode) -> Callable[[Any], Any] | None:
-    limit = cfg.MAX_GRAD_NORM
-    return partial(nn.utils.clip_grad_norm_, max_norm=limit) if limit else None
+def speed(cfg: CfgNode) -> Speed:
+    own = cfg.SPEED
+    return Speed(own.PRECISION, own.MEMORY_FORMAT, own.COMPILE, own.RECOMPUTE)
+
+
+def updates(cfg: CfgNode, device: torch.device) -> Updates:
+    return Updates(speed(cfg).dtype(device), device, cfg.MAX_GRAD_NORM)
 
 
 def schedule(cfg: CfgNode, optimiser: torch.optim.Optimizer, steps: int) -> LRScheduler:

@@ -44,7 +44,9 @@ def write_report(
     refuse_unlike(list(described.values()))
     gains = multi_task_gains(list(chosen(runs).values()), list(chosen(baselines).values()))
     examples = {
-        run.name: _examples(run.name, load_trained(checkpoints[path], default_device(), layers))
+        run.name: _examples(
+            run.name, load_trained(checkpoints[path], default_device(), layers, fast=False)
+        )
         for path, run in chosen(runs).items()
     }
     with replacing(out) as partial:

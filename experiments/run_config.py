@@ -18,6 +18,7 @@ _MAY_CHANGE = (
     "MTL.WEIGHT_DIR",
     "MTL.WEIGHT_PER_TASK",
     "TRAIN.SYNC_BN",
+    "SPEED.",
 )
 _FIXED_IN_RUN = ("seed", "global_batch_size", "length", "accumulation")
 
@@ -48,7 +49,7 @@ def check_resume(run: RunFolder, config: Mapping[str, Any]) -> None:
     """Refuse what would make the rest of the run differ from an uninterrupted one."""
     defaults = {key: setting.default for key, setting in SCHEMA.items()}
     before, now = defaults | flatten(run.read_config()), flatten(config)
-    keys = [key for key in SCHEMA if key not in _MAY_CHANGE]
+    keys = [key for key in SCHEMA if not key.startswith(_MAY_CHANGE)]
     keys += [f"{RUN_SECTION}.{key}" for key in _FIXED_IN_RUN]
     changes = [
         f"{key.removeprefix(f'{RUN_SECTION}.')} was {before[key]} and is now {now[key]}"

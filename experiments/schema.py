@@ -16,6 +16,7 @@ from modules.similarity import SIMILARITIES
 from modules.unite_layer import CONTEXT_SOURCES, RECONSTRUCTIONS
 from utils.optimiser import OPTIMISERS
 from utils.schedules import SCHEDULES
+from utils.speed import MEMORY_FORMATS, PRECISIONS
 from utils.tasks import TASKS
 from utils.weighting import WEIGHTINGS
 
@@ -122,6 +123,10 @@ SCHEMA = {
     "MODEL.SHORTCUT": Setting(True, switch),
     "MODEL.BN_BEFORE_ACTIVATION": Setting(False, switch),
     "MODEL.RESIDUAL": Setting(False, switch),
+    "SPEED.PRECISION": Setting("auto", one_of(PRECISIONS)),
+    "SPEED.MEMORY_FORMAT": Setting("auto", one_of(MEMORY_FORMATS)),
+    "SPEED.COMPILE": Setting(False, switch),
+    "SPEED.RECOMPUTE": Setting(False, switch),
     "OPTIMIZER": Setting("SGD", one_of(OPTIMISERS)),
     "BASE_LR": Setting(1e-3, number(0)),
     "BASE_FACTOR": Setting(1.0, number(0)),

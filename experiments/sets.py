@@ -5,7 +5,7 @@ import logging
 from yacs.config import CfgNode
 
 from data.augment import Augmentation
-from data.checks import refuse_ignored_foreground, refuse_problems, try_some
+from data.checks import check_hold_out, refuse_ignored_foreground, refuse_problems, try_some
 from data.frames import Frames, Subset, hold_out
 from data.labels import LabelKind
 from data.samples import Samples
@@ -21,43 +21,50 @@ log = logging.getLogger("unite")
 
 
 def training_samples(cfg: CfgNode, seed: int) -> Samples:
-    """Checked as far as that is cheap."""
+    """Checked as far as that is cheap, as is the validation set."""
     frames = _sound_split(cfg, "train")
-    refuse_ignored_foreground(frames, _kinds(cfg))
-    for warning in (*frames.warnings, *try_some(frames, _kinds(cfg))):
+    for warning in frames.warnings:
         log.warning(warning)
     if cfg.TRAIN.HOLDOUT:
-        frames, _ = hold_out(frames, cfg.TRAIN.HOLDOUT)
+        frames, _ = _hold_out(cfg, frames)
     return _samples(cfg, frames, cfg.TRAIN, cfg.INPUT_SHORT_SIDE, seed)
 
 
 def validation_samples(cfg: CfgNode) -> Samples:
     """At the labels' own resolution, and the same whatever the run's seed."""
     if cfg.TRAIN.HOLDOUT:
-        _, frames = hold_out(_sound_split(cfg, "train"), cfg.TRAIN.HOLDOUT)
+        _, frames = _hold_out(cfg, _sound_split(cfg, "train"))
     else:
         frames = _sound_split(cfg, "val")
-    warnings = list(frames.warnings)
+    for warning in frames.warnings:
+        log.warning(warning)
     if cfg.TEST.LIMIT:
         frames = Subset(frames, range(min(cfg.TEST.LIMIT, len(frames))))
-    for warning in (*warnings, *try_some(frames, _kinds(cfg))):
-        log.warning(warning)
     return _samples(cfg, frames, cfg.TEST, short_side=0, seed=0)
 
 
 def survey(cfg: CfgNode) -> Survey:
-    """Read every file. With a hold-out, the data set need have no validation split."""
+    """Read every file that a run would, whatever TEST.LIMIT is."""
     found = Survey(build.tasks(cfg))
-    for split in ("val", "train"):
-        try:
-            frames = _split(cfg, split)
-        except UserError as error:
-            if split == "train" or not cfg.TRAIN.HOLDOUT:
-                found.problems = list(dict.fromkeys([*found.problems, str(error)]))
-            continue
-        if split == "train" or len(frames) or not cfg.TRAIN.HOLDOUT:
-            found.add(split, frames)
+    for split in ("train",) if cfg.TRAIN.HOLDOUT else ("val", "train"):
+        parts = {}
+        with found.noting_errors():
+            parts[split] = frames = _split(cfg, split)
+            found.problems += frames.problems
+            found.warnings += frames.warnings
+            if cfg.TRAIN.HOLDOUT:
+                rest, held = _hold_out(cfg, frames)
+                parts = {"val": held, "train": rest}
+            refuse_ignored_foreground(frames, _kinds(cfg))
+        for name, part in parts.items():
+            found.add(name, part)
     return found
+
+
+def _hold_out(cfg: CfgNode, frames: Frames) -> tuple[Frames, Frames]:
+    rest, held = hold_out(frames, cfg.TRAIN.HOLDOUT)
+    check_hold_out({"training": rest, "validation": held}, cfg.MTL.TASKS)
+    return rest, held
 
 
 def _split(cfg: CfgNode, split: str) -> Frames:
@@ -74,6 +81,7 @@ def _split(cfg: CfgNode, split: str) -> Frames:
 
 def _sound_split(cfg: CfgNode, split: str) -> Frames:
     refuse_problems(frames := _split(cfg, split))
+    refuse_ignored_foreground(frames, _kinds(cfg))
     return frames
 
 
@@ -82,6 +90,8 @@ def _kinds(cfg: CfgNode) -> dict[str, LabelKind]:
 
 
 def _samples(cfg: CfgNode, frames: Frames, section: CfgNode, short_side: int, seed: int) -> Samples:
+    for warning in try_some(frames, _kinds(cfg)):
+        log.warning(warning)
     augmentation = Augmentation(
         size=tuple(section.OUTPUT_SIZE),
         short_side=short_side,

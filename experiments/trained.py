@@ -12,8 +12,9 @@ from yacs.config import CfgNode
 from experiments import build, sets
 from experiments.settings import Layer, flatten, resolve
 from modules import Predictor
+from modules.folding import fold_batch_norms
 from utils.checkpoint import Checkpoint, read_checkpoint
-from utils.devices import default_device
+from utils.devices import default_device, reuse_freed_memory
 from utils.errors import UserError
 from utils.results import with_protocol
 from utils.scoring import score_model
@@ -51,8 +52,13 @@ def stored_settings(checkpoint: Checkpoint) -> CfgNode:
         ) from None
 
 
-def load_trained(folder: Path, device: torch.device, layers: Iterable[Layer] = ()) -> Trained:
-    """`folder` is a checkpoint's. This reads no data set, starting weights or code."""
+def load_trained(
+    folder: Path, device: torch.device, layers: Iterable[Layer] = (), fast: bool = True
+) -> Trained:
+    """`folder` is a checkpoint's. This reads no data set, starting weights or code.
+
+    Unless `fast`, the network is left as it was saved, in float32.
+    """
     checkpoint = read_checkpoint(folder)
     stored, before = Layer(checkpoint.settings, str(folder)), flatten(stored_settings(checkpoint))
     layers = list(layers)
@@ -66,6 +72,9 @@ def load_trained(folder: Path, device: torch.device, layers: Iterable[Layer] = (
     cfg = resolve([stored, *layers])
     net = build.network(cfg)
     net.load_state_dict(checkpoint.weights)
+    if fast:
+        fold_batch_norms(net)
+        build.speed(cfg).prepare(net, device, training=False)
     predictor = build.predictor(cfg, net).to(device).eval()
     return Trained(cfg, build.tasks(cfg), predictor, checkpoint)
 
@@ -73,6 +82,7 @@ def load_trained(folder: Path, device: torch.device, layers: Iterable[Layer] = (
 def evaluate_checkpoint(
     checkpoint: Path, layers: Iterable[Layer], per_slot: int, slot: Slot
 ) -> dict[str, Any]:
+    reuse_freed_memory()
     device = default_device()
     trained = load_trained(checkpoint, device, layers)
     samples, evaluator = sets.validation_samples(trained.cfg), build.evaluator(trained.cfg)

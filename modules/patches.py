@@ -28,6 +28,8 @@ class PatchGrid:
     def __init__(self, like: Tensor, counts: tuple[int, int]) -> None:
         self._rows = _Axis(like.shape[2], counts[0], like)
         self._columns = _Axis(like.shape[3], counts[1], like)
+        # Products are ordered so that no map is copied into the other memory format.
+        self._channels_last = isinstance(like.shape[2], int) and like.stride(1) == 1
         self.shape = (self._rows.count, self._columns.count)
         self.areas = (self._rows.sizes[:, None] * self._columns.sizes).flatten()  # real pixels
 
@@ -36,10 +38,17 @@ class PatchGrid:
         rows, columns = (
             axis.members / axis.sizes.clamp(min=1)[:, None] for axis in (self._rows, self._columns)
         )
+        if self._channels_last:
+            strips = torch.bmm(rows.expand(len(x), -1, -1), x.permute(0, 2, 3, 1).flatten(2))
+            return (columns @ strips.unflatten(2, (x.shape[3], -1))).flatten(1, 2)
         return (rows @ (x @ columns.mT)).flatten(2).transpose(1, 2)
 
     def from_tokens(self, tokens: Tensor) -> Tensor:
         """B×P×C to B×C×H×W: each token fills its patch."""
+        if self._channels_last:
+            strips = (self._columns.members.mT @ tokens.unflatten(1, self.shape)).flatten(2)
+            x = torch.bmm(self._rows.members.mT.expand(len(tokens), -1, -1), strips)
+            return x.unflatten(2, (self._columns.length, -1)).permute(0, 3, 1, 2)
         grid = tokens.transpose(1, 2).unflatten(2, self.shape)
         return self._rows.members.mT @ grid @ self._columns.members
 

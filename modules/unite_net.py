@@ -1,7 +1,7 @@
 """One branch a task, joined after every stage."""
 
-from collections.abc import Mapping, Sequence
-from typing import cast
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from modules.blocks import Mix
 from modules.branch import Branch
+from modules.recompute import recomputed
 
 
 class UNITENet(nn.Module):
@@ -29,6 +30,8 @@ class UNITENet(nn.Module):
     ) -> None:
         super().__init__()
         self._never_training: tuple[type[nn.Module], ...] = ()
+        self._memory_format, self._recompute = torch.contiguous_format, False
+        self._autocast: torch.dtype | None = None
         self.branches = nn.ModuleDict(branches)
         self.fusions = nn.ModuleList(fusions)
         self.shortcuts = nn.ModuleDict()
@@ -49,34 +52,51 @@ class UNITENet(nn.Module):
     def branch(self, task: str) -> Branch:
         return cast(Branch, self.branches[task])
 
-    def forward(self, image: Tensor, size: Sequence[int] | None = None) -> dict[str, Tensor]:
+    def forward(
+        self, image: Tensor, size: Sequence[int] | None = None, *, _coarse: bool = False
+    ) -> dict[str, Tensor]:
         """B×3×H×W RGB in 0..255 to a B×n_outputs×H×W tensor a task, or one of `size`."""
         outputs = self.head_outputs(image)
+        if _coarse:  # training has to come through `forward`, for the slots and the compiler
+            return outputs
         return {task: resize(output, size or image.shape[-2:]) for task, output in outputs.items()}
 
     def head_outputs(self, image: Tensor) -> dict[str, Tensor]:
         """As `forward`, at each head's own resolution."""
+        image = image.contiguous(memory_format=self._memory_format)
+        if self._autocast is None:
+            return {task: y.contiguous() for task, y in self._head_outputs(image).items()}
+        with torch.autocast(image.device.type, self._autocast):
+            return {task: y.float().contiguous() for task, y in self._head_outputs(image).items()}
+
+    def _head_outputs(self, image: Tensor) -> dict[str, Tensor]:
         trunks = [self.branch(task).trunk for task in self.branches]
         if not self.fusions and all(trunk is trunks[0] for trunk in trunks):
             trunks = trunks[:1]
         maps = [trunk.scale_input(image) for trunk in trunks]
         unfused, fused = [], []
-        for stage in range(len(trunks[0].stages)):
-            maps = [trunk.stages[stage](x) for trunk, x in zip(trunks, maps, strict=True)]
+        for index in range(len(trunks[0].stages)):
+            stages = [trunk.stages[index] for trunk in trunks]
+            maps = [self._run(stage, stage, x) for stage, x in zip(stages, maps, strict=True)]
             unfused.append(maps)
             if self.fusions:
-                maps = self.fusions[stage](maps)
+                maps = self._run(self.fusions[index], self.fusions[index], maps)
             fused.append(maps)
 
         outputs = {}
         for index, task in enumerate(self.branches):
-            i = index % len(trunks)
+            i, head = index % len(trunks), self.branch(task).head
             x = maps[i]
             if self.shortcuts:
-                joined = torch.cat([resize(stage[i], x.shape[-2:]) for stage in fused], dim=1)
-                x = self.shortcuts[task](joined)
-            outputs[task] = self.branch(task).head(x, [stage[i] for stage in unfused])
+                shortcut = self.shortcuts[task]
+                x = self._run(shortcut, _join_and_mix, shortcut, [stage[i] for stage in fused])
+            outputs[task] = self._run(head, head, x, [stage[i] for stage in unfused])
         return outputs
+
+    def _run(self, owner: nn.Module, function: Callable[..., Any], *inputs: Any) -> Any:
+        if self._recompute and torch.is_grad_enabled():
+            return recomputed(owner, function, *inputs)
+        return function(*inputs)
 
     def parameter_groups(self) -> dict[str, list[nn.Parameter]]:
         """Every parameter, in the learning-rate group of the module that owns it."""
@@ -88,5 +108,11 @@ class UNITENet(nn.Module):
         return {name: list(dict.fromkeys(group)) for name, group in groups.items() if group}
 
 
+def _join_and_mix(mix: nn.Module, maps: Sequence[Tensor]) -> Tensor:
+    return mix(torch.cat([resize(x, maps[-1].shape[2:]).to(maps[-1].dtype) for x in maps], dim=1))
+
+
 def resize(x: Tensor, size: Sequence[int]) -> Tensor:
+    if isinstance(x.shape[2], int) and tuple(x.shape[2:]) == tuple(size):
+        return x
     return F.interpolate(x, tuple(size), mode="bilinear", align_corners=True)

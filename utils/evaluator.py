@@ -37,9 +37,10 @@ class Evaluator:
         sums: Any = 0
         for rows, outputs in predictor.bands(stack["image"]):
             sums += self.update(outputs, {name: stack[name][..., rows, :] for name in self.tasks})
+        image_sum = stack["image"][..., ::4, ::4].sum()
         for name, (losses, pixels) in zip(self.tasks, sums, strict=True):
             ranks = torch.stack([losses / pixels, stack["index"]], dim=1)
-            self._add(name, {_RANKS: ranks[pixels > 0]})
+            self._add(name, {_RANKS: ranks[pixels > 0], "image_sum": image_sum})
 
     def update(self, outputs: Mapping[str, Tensor], labels: Mapping[str, Tensor]) -> Tensor:
         """Count the network's outputs. Returns T×2×B: each image's summed loss and valid pixels."""
@@ -93,6 +94,7 @@ class Evaluator:
                     "best": ranked[:_N_EXTREMES],
                     "worst": ranked[::-1][:_N_EXTREMES],
                     "valid_pixels": int(tally["pixels"]),
+                    "image_sum": int(tally["image_sum"]),
                     "label_sum": float(tally["checksum"]),
                 }
         return Scores(metrics, details)

@@ -6,6 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from modules.unite_net import resize
 from utils.tasks import Task
 
 
@@ -20,7 +21,13 @@ def mean_losses(
     The gradient is this slot's share times `slots`, so the slots' average is the true gradient of
     any function of these losses. With no valid pixel a loss is zero, and still has a gradient.
     """
-    sums = torch.stack([t.pixel_losses(outputs[k], labels[k]).sum() for k, t in tasks.items()])
+    # Each output is at full size only while its own loss is taken.
+    sums = torch.stack(
+        [
+            task.pixel_losses(resize(outputs[name], labels[name].shape[-2:]), labels[name]).sum()
+            for name, task in tasks.items()
+        ]
+    )
     counts = torch.stack([task.valid(labels[name]).sum() for name, task in tasks.items()])
     if slots > 1:
         totals = torch.stack([sums.detach().double(), counts.double()])

@@ -1,6 +1,6 @@
 """The optimisers, in learning-rate groups."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -11,14 +11,24 @@ from modules import UNITENet
 _NORMS = (nn.BatchNorm2d, nn.SyncBatchNorm, nn.GroupNorm, nn.LayerNorm)
 
 
-def _adamw(groups: list[dict[str, Any]], momentum: float) -> torch.optim.Optimizer:
-    fused = torch.__version__ >= "2.4" or None  # from then on a CPU has the fused kernel too
-    return torch.optim.AdamW(groups, betas=(momentum, 0.999), fused=fused)
+# A CPU has the fused kernels from torch 2.4.
+_FUSED = torch.__version__ >= "2.4" or None
+
+
+def _sgd(groups: list[dict[str, Any]], momentum: float) -> torch.optim.Optimizer:
+    optimiser = torch.optim.SGD(groups, momentum=momentum, fused=_FUSED)
+    # The fused kernel would leave these uninitialised if float16's scaler skips the first step.
+    for group in groups if momentum else ():
+        for parameter in group["params"]:
+            optimiser.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+    return optimiser
 
 
 OPTIMISERS: dict[str, Callable[[list[dict[str, Any]], float], torch.optim.Optimizer]] = {
-    "SGD": lambda groups, momentum: torch.optim.SGD(groups, momentum=momentum),
-    "AdamW": _adamw,
+    "SGD": _sgd,
+    "AdamW": lambda groups, momentum: torch.optim.AdamW(
+        groups, betas=(momentum, 0.999), fused=_FUSED
+    ),
 }
 
 
@@ -29,6 +39,7 @@ def grouped_optimiser(
     momentum: float,
     weight_decay: float,
     decay_norms_and_biases: bool = True,
+    more_groups: Iterable[dict[str, Any]] = (),
 ) -> torch.optim.Optimizer:
     """Each of the network's groups becomes one of torch's, or two if some of it does not decay."""
     exempt = set() if decay_norms_and_biases else _norms_and_biases(net)
@@ -40,12 +51,23 @@ def grouped_optimiser(
                 groups.append(
                     {"params": chosen, "name": name, "lr": peak_rates[name], "weight_decay": decay}
                 )
-    return OPTIMISERS[kind](groups, momentum)
+    return OPTIMISERS[kind]([*groups, *more_groups], momentum)
 
 
 def current_rates(optimiser: torch.optim.Optimizer) -> dict[str, float]:
     """Each group's rate, under the name that it is reported by."""
     return {f"lr_{group['name']}": float(group["lr"]) for group in optimiser.param_groups}
+
+
+def fit_state(saved: dict[str, Any], optimiser: torch.optim.Optimizer) -> None:
+    """Make a saved state fit this machine: the fused kernels assume their parameters' strides."""
+    for theirs, ours in zip(saved["param_groups"], optimiser.param_groups, strict=True):
+        theirs["fused"] = ours["fused"]
+        for number, parameter in zip(theirs["params"], ours["params"], strict=True):
+            state = saved["state"].get(number, {})
+            for key, value in state.items():
+                if value is not None and value.ndim == 4:
+                    state[key] = torch.empty_like(parameter, device="cpu").copy_(value)
 
 
 def _norms_and_biases(net: nn.Module) -> set[nn.Parameter]:

@@ -1,11 +1,12 @@
 """Writing a command's files whole or not at all."""
 
+import errno
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from utils.errors import UserError
+from utils.errors import RunError, UserError
 
 
 @contextmanager
@@ -17,6 +18,7 @@ def replacing(path: Path) -> Iterator[Path]:
             yield Path(folder, path.name)
             Path(folder, path.name).replace(path)
     except OSError as error:
-        raise UserError(
+        kind = RunError if error.errno in (errno.ENOSPC, errno.EDQUOT, None) else UserError
+        raise kind(
             f"Cannot write {path}: {error.strerror or error}. Choose another place, or make room."
         ) from None

@@ -30,6 +30,7 @@ def score_model(
         batch_sampler=batches,
         collate_fn=collate,
         num_workers=4 if device.type == "cuda" else 0,  # a CPU's cores are busy with the model
+        pin_memory=device.type == "cuda",
     )
     progress = Progress("evaluating", sum(map(len, batches)), "image", show=slot.rank == 0)
     try:

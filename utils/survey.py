@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import closing
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from hashlib import sha256
 from typing import Any
@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from torch.utils.data import DataLoader, Dataset
 
-from data.checks import refuse_ignored_foreground
+from data.checks import image_doubt
 from data.frames import Frames
 from data.labels import LabelKind
 from utils.errors import UserError
@@ -45,6 +45,8 @@ class _Readings(Dataset[_Reading]):
             image = self._frames.image(index)
             size, reading.pixels = (image.height, image.width), image.height * image.width
             reading.digest = sha256(image.tobytes()).digest()
+            if doubt := image_doubt(image):
+                reading.doubts.append((doubt, self._frames.name(index)))
         except UserError as error:
             reading.problems.append(str(error))
         for task, kind in self._kinds.items():
@@ -73,9 +75,14 @@ class Survey:
         self.warnings: list[str] = []
         self.splits: dict[str, dict[str, Any]] = {}
 
+    @contextmanager
+    def noting_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except UserError as error:
+            self.problems = list(dict.fromkeys([*self.problems, str(error)]))
+
     def add(self, split: str, frames: Frames) -> None:
-        self.problems += frames.problems
-        self.warnings += frames.warnings
         pixels, labelled = 0, dict.fromkeys(self._tasks, 0)
         counts: dict[str, Any] = dict.fromkeys(self._tasks, 0)
         doubts: dict[str, list[str]] = {}
@@ -96,11 +103,6 @@ class Survey:
                 f"In {len(names)} of {len(frames)} {split} frames {doubt}. "
                 f"See {', '.join(names[:3])}."
             )
-        if split == "train":
-            try:
-                refuse_ignored_foreground(frames, self._kinds)
-            except UserError as error:
-                self.problems.append(str(error))
         self.problems = list(dict.fromkeys(self.problems))
         tasks = {
             name: {

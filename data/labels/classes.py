@@ -1,6 +1,7 @@
 """Masks of class indices."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -36,10 +37,17 @@ class ClassMap(LabelKind):
     def read(self, path: Path) -> np.ndarray:
         values = self._values(path)
         if values.dtype == np.uint8:
-            classes = self._classes(np.arange(256)).take(values)
-        else:
-            present, positions = np.unique(values, return_inverse=True)
-            classes = self._classes(present)[positions].reshape(values.shape)
+            as_decoded = (self.ignore_label, self.offset, self.value_map) == (VOID, 0, ())
+            if as_decoded and (values + 1).max() <= self.n_classes:  # VOID wraps to 0
+                return values.copy()
+            table, sound = self._byte_table
+            content = values.tobytes()
+            if not content.translate(None, delete=sound):  # far faster than NumPy's look-up
+                return np.frombuffer(bytearray(content.translate(table)), np.uint8).reshape(
+                    values.shape
+                )
+        present, positions = np.unique(values, return_inverse=True)
+        classes = self._classes(present)[positions].reshape(values.shape)
         if classes.max() == _WRONG:
             void = "" if self.ignore_label is None else f" and {self.ignore_label} is void"
             raise UserError(
@@ -50,6 +58,12 @@ class ClassMap(LabelKind):
 
     def count(self, stored: np.ndarray) -> np.ndarray:
         return np.bincount(stored.ravel(), minlength=VOID + 1)[: self.n_classes]
+
+    @cached_property
+    def _byte_table(self) -> tuple[bytes, bytes]:
+        """Each byte's class, and the bytes that have one or are void."""
+        classes = self._classes(np.arange(256))
+        return classes.astype(np.uint8).tobytes(), bytes(np.flatnonzero(classes != _WRONG).tolist())
 
     def _classes(self, values: np.ndarray) -> np.ndarray:
         """Each value's class, or VOID, or _WRONG."""
@@ -70,6 +84,12 @@ class ClassMap(LabelKind):
             if image.mode == "P" and not self.colours:
                 self._refuse_reindexed_greys(image, path)
             pixels = np.asarray(image.convert("RGBA") if self.colours else image)
+        if (
+            pixels.shape[2:] in ((2,), (4,))
+            and np.ptp(pixels[..., -1])
+            and (pixels[..., :-1] == pixels[0, 0, :-1]).all()
+        ):
+            raise UserError(f"{path} has its shapes only in its transparency. Flatten it to grey.")
         in_colour = pixels.shape[2:] in ((3,), (4,))
         if self.colours and in_colour:
             return self._positions(pixels[..., :3], path)
@@ -101,7 +121,7 @@ class ClassMap(LabelKind):
         if (
             (palette == greys[:, None]).all()
             and (greys[used] != used).any()
-            and not np.isin(greys, (0, 255)).all()
+            and not (self.n_classes == 2 and greys[:2].tolist() == [0, 255])
             and self._classes(greys).max() != _WRONG
         ):
             raise UserError(

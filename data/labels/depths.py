@@ -40,6 +40,8 @@ class DepthMap(LabelKind):
         if known.size and not _NEAR <= (median := np.median(known)) <= _FAR:
             where = f"under {_NEAR}" if median < _NEAR else f"over {_FAR}"
             return f"the median depth is {where} m. If that is not so, set LABELS.DEPTH_UNIT"
+        if np.isclose(stored.max(), 65535 * (self.unit or 0.001), rtol=1e-6):
+            return "some pixels hold 65535, which counts as a distance. If it means none, save 0"
         if stored.max() == 1:
             return "the greatest depth is exactly 1 m, as if it were rescaled. Save true distances"
         return None

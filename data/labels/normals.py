@@ -36,9 +36,9 @@ class NormalMap(LabelKind):
 
     def decode(self, stored: np.ndarray) -> np.ndarray:
         if self.protocol == "nddr" and stored.dtype == np.uint8:
-            return np.where(_brightness(stored)[..., None] == 3 * 255, self.invalid, stored)
-        vectors, length = _vectors(stored)
-        unit = vectors / np.where(length > 0, length, np.inf)[..., None]
+            return np.where((stored == 255).all(-1, keepdims=True), self.invalid, stored)
+        unit, length = _vectors(stored)
+        unit *= ((length > 0) / np.maximum(length, _ZERO_LENGTH))[..., None]
         if self.protocol == "nddr":
             return np.floor((unit + 1) * 127.5) * (length > 0)[..., None]
         return unit
@@ -48,7 +48,8 @@ class NormalMap(LabelKind):
         return np.where(valid[..., None], stored, blank)
 
     def mirrored(self, decoded: np.ndarray) -> np.ndarray:
-        return decoded[:, ::-1] * np.array(self.mirror_signs, np.float32)
+        planes = decoded.transpose(2, 0, 1)[..., ::-1]
+        return (planes * np.array(self.mirror_signs, np.float32)[:, None, None]).transpose(1, 2, 0)
 
     def count(self, stored: np.ndarray) -> np.ndarray:
         if self.protocol == "nddr":
@@ -65,19 +66,15 @@ class NormalMap(LabelKind):
         return None
 
 
-def _brightness(stored: np.ndarray) -> np.ndarray:
-    return stored[..., 0].astype(np.uint16) + stored[..., 1] + stored[..., 2]
-
-
 def _vectors(stored: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Finite vectors, and their lengths, which are 0 where the pixel is invalid."""
-    vectors = stored.astype(np.float32)
+    planes = stored.transpose(2, 0, 1).astype(np.float32, order="C")
     if stored.dtype == np.uint8:
-        vectors = vectors / 127.5 - 1
-    length = np.sqrt(np.einsum("hwc,hwc->hw", vectors, vectors))
+        planes -= 127.5
+        planes *= 1 / 127.5
+    length = np.sqrt(np.einsum("chw,chw->hw", planes, planes))
     if stored.dtype == np.uint8:
-        valid = _brightness(stored) % (3 * 255) != 0  # neither white nor black is a direction
-    else:
-        valid = np.isfinite(length)
-        vectors[~valid] = 0
-    return vectors, np.where(valid & (length > _ZERO_LENGTH), length, np.float32(0))
+        valid = length < 1.73  # √3 is a corner, such as white or black, which is no direction
+    elif not (valid := np.isfinite(length)).all():
+        planes[:, ~valid] = length[~valid] = 0
+    return planes.transpose(1, 2, 0), length * (valid & (length > _ZERO_LENGTH))

@@ -91,7 +91,9 @@ def _add_building(index: FileIndex, building: str, tasks: Sequence[str]) -> bool
     for name in names:
         key = name[: -len(_IMAGE_END)]
         labels = {
-            task: [f"{folder(d)}/{key}_domain_{_FILE_ENDS.get(d, d)}.png" for d in own]
+            task: [
+                index.first_of(f"{folder(d)}/{key}_domain_{_FILE_ENDS.get(d, d)}.png") for d in own
+            ]
             for task, own in domains.items()
         }
         index.add(key, f"{folder('rgb')}/{name}", labels)

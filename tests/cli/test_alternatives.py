@@ -1,7 +1,6 @@
 """Every fusion and weighting, through the commands."""
 
 import json
-import shutil
 
 import numpy as np
 import pytest
@@ -16,12 +15,12 @@ from tests.support.commands import (
     history,
     metrics,
     refusal,
+    rewound,
     sets,
     unite,
     variant,
     weights,
 )
-from utils.run_folder import RunFolder
 from utils.weighting import WEIGHTINGS
 
 ALTERNATIVES = [("MODEL.FUSION", name) for name in FUSIONS]
@@ -60,13 +59,7 @@ def test_a_weightings_state_resumes_exactly(tmp_path, name):
     extra = "min_checkpoint_period: {batches: 7}\noptimizations: {aggregation_frequency: 2}"
     experiment = variant(tmp_path, "min_checkpoint_period: {epochs: 1}", extra)
     options = ["--epochs", 4, *TINY, "--set", f"MTL.WEIGHTING={name}"]
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(RunFolder, "prune", lambda *_: None)
-        unite("train", experiment, "--out", tmp_path / "whole", *options)
-    run = shutil.copytree(tmp_path / "whole", tmp_path / "run")
-    for step, folder in RunFolder(run).complete_checkpoints().items():
-        if step > 7:
-            shutil.rmtree(folder)
+    run = rewound(experiment, tmp_path, 7, *options)
     assert "from step 7" in unite("train", experiment, "--out", run, "--resume").stderr
     assert_same_weights(run, tmp_path / "whole")
     assert history(run) == history(tmp_path / "whole")

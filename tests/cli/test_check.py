@@ -65,8 +65,12 @@ def test_likely_mistakes_are_warnings(tmp_path):
     save(root / "train/depth/2.npy", 1000 * frame(2)["depth"])
     save(root / "val/depth/100.png", steps(frame(100)["depth"], 10))
     save(root / "val/images/101.png", frame(0)["image"], compress_level=1)
+    save(root / "val/images/102.png", 4 * frame(102)["image"][..., 0].astype(np.uint16))
+    save(root / "val/depth/102.png", steps(frame(102)["depth"]) - 1)  # 0 wraps to 65535
     warnings = "\n".join(check(root)["warnings"])
     for cause, file in (
+        ("almost black", "val/images/102.png"),
+        ("hold 65535", "val/depth/102.png"),
         ("far from unit length", "train/normal/1.npy"),
         ("median depth is over 100 m", "train/depth/2.npy"),
         ("median depth is under 0.3 m", "val/depth/100.png"),
@@ -80,7 +84,11 @@ def test_likely_mistakes_are_warnings(tmp_path):
 def test_a_hold_out_needs_no_validation_split(tmp_path):
     shutil.rmtree(write_folder(tmp_path) / "val")
     assert list(check(tmp_path, status=2)["splits"]) == ["train"]
-    assert check(tmp_path, TRAIN__HOLDOUT=0.3)["splits"]["train"]["images"] == 3
+    for path in tmp_path.glob("train/images/*"):
+        save(path, frame(0)["image"])
+    found = check(tmp_path, TRAIN__HOLDOUT=0.3)
+    assert [split["images"] for split in found["splits"].values()] == [2, 1]
+    assert "also in the validation set" in found["warnings"][0]
 
 
 def test_the_sheet(tmp_path):

@@ -124,13 +124,15 @@ def test_a_lone_checkpoint_without_its_data(runs, tmp_path):
         ({"TEST__LIMIT": 2}, "TEST.LIMIT is 0 and 2"),
         ({"TRAIN__HOLDOUT": 0.3}, "TRAIN.HOLDOUT is"),
         ({"LABELS__DEPTH_UNIT": "cm"}, "the depth labels differ"),
-        ({}, "the validation sets are (7 images"),
+        ({"INFERENCE__MIRROR": True}, "INFERENCE.MIRROR is False and True"),
+        ({"image": "new.png"}, "the validation sets are (7 images"),
+        ({"image": "<b>&100.png"}, "the same names but other pixels"),
     ],
 )
 def test_runs_that_were_scored_differently_are_refused(runs, tmp_path, change, cause):
     root = shutil.copytree(runs / "set", tmp_path / "moved")
-    if not change:
-        save(root / "val/images/new.png", frame(0)["image"])
+    if "image" in change:
+        save(root / "val/images" / change.pop("image"), frame(0)["image"])
     other = train(root, tmp_path / "other", ["normal", "depth"], **change)
     assert cause in refusal("report", runs / JOINT, other, "--out", tmp_path / "r.html")
     assert not (tmp_path / "r.html").exists()

@@ -5,34 +5,24 @@ from itertools import islice
 
 import numpy as np
 import pytest
-import torch
 from PIL import Image
 
 from data.sampler import TrainingBatches
 from tests.support.commands import (
     CONST,
     TINY,
+    assert_same_update,
     history,
     metrics,
     refusal,
     sets,
     unite,
     variant,
-    weights,
 )
 from tests.support.datasets import write_list_layout
 from utils.run_folder import find_checkpoint
 
 PLAIN = {"TRAIN.FREEZE_BN": True, "TRAIN.DROPOUT": False, "SCHEDULER": "Step"}
-
-
-def assert_same_update(run, other, start):
-    """The change that training made, which is far smaller than the weights."""
-    a, b, before = weights(run), weights(other), weights(start)
-    keys = [key for key in a if key.endswith(("weight", "bias"))]
-    change = torch.cat([(a[key] - before[key]).flatten() for key in keys])
-    difference = torch.cat([(a[key] - b[key]).flatten() for key in keys])
-    assert difference.norm() < 1e-3 * change.norm()
 
 
 @pytest.mark.parametrize(("slots", "limit"), [(2, 5), (3, 2)])

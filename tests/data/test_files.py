@@ -150,6 +150,10 @@ def test_one_bit_masks(tmp_path, values):
     assert np.array_equal(ClassMap(2).read(save(tmp_path / "a.png", values)), SEG == 1)
 
 
+def test_a_lossless_webp_mask(tmp_path):
+    assert np.array_equal(ClassMap(6).read(save(tmp_path / "a.webp", SEG, lossless=True)), SEG)
+
+
 def test_the_most_classes(tmp_path):
     values = np.arange(256, dtype=np.uint8).reshape(16, 16)
     assert np.array_equal(ClassMap(255).read(save(tmp_path / "a.png", values)), values)
@@ -166,13 +170,17 @@ def test_the_most_classes(tmp_path):
         (ClassMap(6), "a.npy", np.full((2, 2), 0.5), "holds the value 0.5"),
         (ClassMap(6), "a.npy", np.full((2, 2), np.nan), "holds the value nan"),
         (ClassMap(6), "a.npy", np.zeros((8, 8, 6)), r"shape \(8, 8, 6\)"),
-        (ClassMap(6), "a.jpg", SEG, "is a JPEG"),
+        (ClassMap(6), "a.jpg", SEG, "is a lossy JPEG"),
         (ClassMap(6), "a.png", with_palette(SEG % 2, [3, 3, 3, 5, 5, 5]), "palette of greys"),
+        (ClassMap(6), "a.webp", SEG, "is a lossy WEBP"),
+        (ClassMap(2), "a.png", with_palette(SEG % 2, [255] * 3 + [0] * 3), "palette of greys"),
+        (ClassMap(6), "a.png", with_palette(SEG % 2, [0] * 3 + [255] * 3), "palette of greys"),
+        (ClassMap(2), "a.png", np.dstack([0 * IMAGE, SEG]), "only in its transparency"),
         (NormalMap(), "a.png", GREY, "holds uint8 of shape"),
         (NormalMap(), "a.npy", IMAGE.astype(int), "holds int64"),
         (DepthMap(), "a.png", GREY, "has 8 bits.*LABELS.DEPTH_UNIT"),
         (DepthMap(), "a.png", IMAGE, "coloured picture"),
-        (DepthMap(1), "a.jpg", GREY, "is a JPEG"),
+        (DepthMap(1), "a.jpg", GREY, "is a lossy JPEG"),
     ],
 )
 def test_refusals_name_the_file_and_the_cause(tmp_path, kind, name, values, message):

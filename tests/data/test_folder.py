@@ -36,6 +36,12 @@ def test_images_labelled_for_only_some_tasks(root):
     assert history(root.parent / "run")[0]["seg_loss"] > 0
 
 
+def test_a_hold_out_must_leave_labels_on_both_sides(root):
+    for name in ("0", "1"):
+        (root / f"train/depth/{name}.png").unlink()
+    assert "TRAIN.HOLDOUT leaves no depth label" in refusal(*train(root, TRAIN__HOLDOUT=0.3))
+
+
 def test_stems_match_across_formats_subfolders_and_spellings_of_accents(root):
     save(root / "val/images/día 1/cafe\u0301.v2.TIFF", frame(7)["image"])
     save(root / "val/seg/día 1/caf\u00e9.v2.npy", frame(7)["seg"])
@@ -73,6 +79,7 @@ def test_black_and_white_masks_need_a_value_map(root):
         save(path, 255 * (frame(int(path.stem))["seg"] == 1).astype(np.uint8))
     assert "Set LABELS.VALUE_MAP to {255: 1}" in refusal(*train(root))
     assert "LABELS.VALUE_MAP" in refusal("check", CONST, *sets(settings(root)))
+    assert "LABELS.VALUE_MAP" in refusal("score", CONST, root / "val", *sets(settings(root)))
     unite(*train(root, LABELS__VALUE_MAP="{255: 1}"))
     confusion = json.loads((root.parent / "run/details.json").read_text())["seg"]["confusion"]
     assert sum(confusion[1]) == sum((frame(i)["seg"] == 1).sum() for i in (100, 101, 102))

@@ -35,7 +35,7 @@ def test_the_same_frames_decode_to_the_same_samples(layout, tmp_path):
         for litter in (".DS_Store", "._0.png", "Thumbs.db", "README.md"):
             (folder / litter).write_text("litter")
     for path in list(root.rglob("*[01]*.[pjn][np][gy]")):
-        if "101" in path.name and layout not in ("lists", "arrays") and name != "taskonomy":
+        if "101" in path.name and layout not in ("lists", "arrays"):
             path.rename(path.with_suffix(path.suffix.upper()))
     samples = validation_set(f"{root}/", name, tasks)
     assert len(samples) == 3

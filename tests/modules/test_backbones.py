@@ -2,14 +2,12 @@
 
 import pytest
 import torch
-import torch.nn.functional as F
 import torchvision
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.plain import PlainNet
 from modules import BACKBONES, build_branch
-from modules.blocks import kaiming_conv
 from modules.weights import load_trunk
 from tests.support.models import network
 
@@ -43,8 +41,11 @@ def test_published_parameter_counts_and_flops(backbone):
     ) == PUBLISHED[backbone]
 
 
-@pytest.mark.parametrize("stride", [8, 16])
-@pytest.mark.parametrize("backbone", BACKBONES)
+# A ResNet-101 differs from a ResNet-50 only in depth, so one stride will do.
+@pytest.mark.parametrize(
+    ("backbone", "stride"),
+    [(b, s) for b in BACKBONES for s in (8, 16) if s == 16 or "101" not in b],
+)
 def test_contract(backbone, stride):
     net = network(backbone, MODEL={"OUTPUT_STRIDE": stride})
 
@@ -84,16 +85,6 @@ def test_a_dilated_resnet_computes_torchvisions_features_more_densely(depth, str
     x, step = torch.randn(1, 3, 65, 97, dtype=torch.float64), 32 // stride
     expected = nn.Sequential(*list(theirs.children())[:-2])(x)
     torch.testing.assert_close(nn.Sequential(*trunk.stages)(x)[..., ::step, ::step], expected)
-
-
-@pytest.mark.parametrize("size", [(3, 3), (4, 5), (5, 4), (5, 5)])
-def test_skipping_taps_on_padding_changes_nothing(size):
-    conv = kaiming_conv(2, 3, 3, dilation=4).double()
-    x = torch.randn(2, 2, *size, dtype=torch.float64, requires_grad=True)
-    ours, plain = conv(x), F.conv2d(x, conv.weight, padding=4, dilation=4)
-    torch.testing.assert_close(ours, plain)
-    grads = [torch.autograd.grad(y.square().sum(), [x, conv.weight]) for y in (ours, plain)]
-    torch.testing.assert_close(*grads)
 
 
 def test_one_task_is_its_branch_alone():

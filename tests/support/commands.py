@@ -2,16 +2,18 @@
 
 import json
 import os
+import shutil
 import socket
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 from click.testing import CliRunner
 
 from cli.main import main
 from utils.checkpoint import read_checkpoint
-from utils.run_folder import find_checkpoint
+from utils.run_folder import RunFolder, find_checkpoint
 
 ROOT = Path(__file__).resolve().parents[2]
 CONST = ROOT / "const.yaml"
@@ -87,3 +89,24 @@ def weights(run):
 
 def assert_same_weights(run, other):
     torch.testing.assert_close(weights(run), weights(other), rtol=0, atol=0)
+
+
+def assert_same_update(run, other, start, within=1e-3):
+    """The change that training made, which is far smaller than the weights."""
+    a, b, before = weights(run), weights(other), weights(start)
+    keys = [key for key in a if key.endswith(("weight", "bias"))]
+    change = torch.cat([(a[key] - before[key]).flatten() for key in keys])
+    difference = torch.cat([(a[key] - b[key]).flatten() for key in keys])
+    assert difference.norm() < within * change.norm()
+
+
+def rewound(experiment, folder, step, *options):
+    """Train into `whole`. Returns a copy that is as if it had been killed after `step`."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(RunFolder, "prune", lambda *_: None)
+        unite("train", experiment, "--out", folder / "whole", *options)
+    run = shutil.copytree(folder / "whole", folder / "run")
+    for saved, checkpoint in RunFolder(run).complete_checkpoints().items():
+        if saved > step:
+            shutil.rmtree(checkpoint)
+    return run

@@ -5,6 +5,8 @@ from typing import Any
 
 from determined.pytorch import PyTorchCallback, PyTorchTrialContext
 
+from utils.optimiser import fit_state
+
 
 class Start(PyTorchCallback):
     """Loads the starting weights only when training begins without a checkpoint.
@@ -24,7 +26,9 @@ class Start(PyTorchCallback):
             self._load_starting_weights()
 
     def on_checkpoint_load_start(self, checkpoint: dict[str, Any]) -> None:
-        if not self._resuming:
+        if self._resuming:
+            fit_state(checkpoint["optimizers_state_dict"][0], self._context.optimizers[0])
+        else:
             # From another trial, Determined would restore the schedule but not the step.
             checkpoint["optimizers_state_dict"] = [o.state_dict() for o in self._context.optimizers]
             checkpoint["lr_schedulers_state_dict"] = [

@@ -42,13 +42,21 @@ def refuse_unlike(runs: Sequence[Run]) -> None:
 
 def _difference(a: Run, b: Run) -> str | None:
     common = [name for name in a.tasks if name in b.tasks]
-    keys = ["DATASET_NAME", "TRAIN.HOLDOUT", *(k for k in a.settings if k.startswith("TEST."))]
+    keys = [
+        "DATASET_NAME",
+        "TRAIN.HOLDOUT",
+        *(k for k in a.settings if k.startswith(("TEST.", "INFERENCE."))),
+    ]
     keys += [key for name in common for key in a.tasks[name].protocol_settings]
     for key in keys:
         if a.settings[key] != b.settings[key]:
             return f"{key} is {a.settings[key]} and {b.settings[key]}"
     if (images := a.record["validation_set"]) != b.record["validation_set"]:
         return f"the validation sets are ({images}) and ({b.record['validation_set']})"
+    # Decoders of JPEG differ a little among machines.
+    first, second = (next(iter(run.details.values()))["image_sum"] for run in (a, b))
+    if not math.isclose(first, second, rel_tol=1e-4):
+        return "the validation images have the same names but other pixels"
     for name in common:
         for key in ("valid_pixels", "label_sum"):
             if not math.isclose(a.details[name][key], b.details[name][key], rel_tol=1e-6):

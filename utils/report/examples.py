@@ -15,6 +15,7 @@ from torch import Tensor
 from data.samples import Samples
 from modules import Predictor, UNITENet
 from modules.mixing import FusionLayer
+from utils.errors import UserError
 from utils.predicting import predict_image
 from utils.sheet import photo_tile, shrunk
 from utils.tasks import Task
@@ -55,6 +56,8 @@ def draw_examples(
         ranks |= {i: "Worst" for i in details[name]["worst"][::-1] if i not in ranks}
         for index, rank in ranks.items():
             sample = samples.load(index)
+            if not task.valid(sample[name][None]).any():
+                raise UserError(f"{samples.frames.name(index)} has lost its {name} label.")
             prediction = predict_image(predictor, {name: task}, sample["image"], device)[name]
             row = _row(task, sample["image"], sample[name], prediction)
             extremes.setdefault(name, []).append(

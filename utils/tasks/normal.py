@@ -34,7 +34,7 @@ class Normal(Task):
         self.label_kind, self.mirror_signs = kind, kind.mirror_signs
 
     def valid(self, label: Tensor) -> Tensor:
-        return (label != 0).any(dim=1)
+        return label[:, 0].bool() | label[:, 1].bool() | label[:, 2].bool()
 
     def pixel_losses(self, output: Tensor, label: Tensor) -> Tensor:
         return (1 - (_unit(output.float()) * _unit(label)).sum(1)) * self.valid(label)
@@ -45,17 +45,24 @@ class Normal(Task):
     finish = predict
 
     def errors(self, prediction: Tensor, label: Tensor) -> Tensor:
-        cosines = (_unit(prediction.double()) * _unit(label.double())).sum(1)
-        return cosines.clamp(-1, 1).acos().rad2deg()
+        """From the cross and dot products, which unlike an arc cosine is exact in float32."""
+        a, b = prediction.float().unbind(1), label.unbind(1)
+        dot = (a[0] * b[0]).addcmul_(a[1], b[1]).addcmul_(a[2], b[2])
+        squares = torch.full_like(dot, 1e-36)  # so that a zero vector is 90° from everything
+        for i, j in ((0, 1), (1, 2), (2, 0)):
+            cross = (a[i] * b[j]).addcmul_(a[j], b[i], value=-1)
+            squares.addcmul_(cross, cross)
+        return squares.sqrt_().atan2_(dot).rad2deg_().nan_to_num_(180)
 
     def tally(self, prediction: Tensor, label: Tensor) -> Tally:
-        angles = self.errors(prediction, label)[self.valid(label)]
-        bins = (angles.nan_to_num(180) * _BINS_PER_DEGREE).long().clamp(max=_N_BINS - 1)
-        return {
-            "histogram": torch.bincount(bins, minlength=_N_BINS),
-            "sums": torch.stack([angles.sum(), angles.square().sum()]),
-            "within": torch.stack([(angles <= limit).sum() for limit in _THRESHOLDS.values()]),
-        }
+        """Bin k counts the angles above k − 1 and up to k steps."""
+        valid = self.valid(label)
+        angles = self.errors(prediction, label).mul_(valid)
+        bins = (angles * _BINS_PER_DEGREE).ceil_().clamp_(max=_N_BINS).int()
+        histogram = torch.bincount(bins.flatten(), minlength=_N_BINS + 1)
+        histogram[0] -= valid.numel() - valid.count_nonzero()
+        sums = torch.stack([angles.sum(-1), angles.square_().sum(-1)]).double().sum((1, 2))
+        return {"histogram": histogram, "sums": sums}
 
     def metrics(self, tally: Mapping[str, Tensor]) -> dict[str, float]:
         cumulative = tally["histogram"].cumsum(0)
@@ -64,16 +71,18 @@ class Normal(Task):
             return dict.fromkeys(self.metric_names, math.nan)
         middle = [int((cumulative <= rank).sum()) for rank in ((n - 1) // 2, n // 2)]
         total, squares = tally["sums"].tolist()
-        within = zip(_THRESHOLDS, tally["within"].tolist(), strict=True)
+        within = {k: int(cumulative[round(v * _BINS_PER_DEGREE)]) for k, v in _THRESHOLDS.items()}
         return {
             "mean": total / n,
-            "median": (sum(middle) / 2 + 0.5) / _BINS_PER_DEGREE,
+            "median": max(sum(middle) / 2 - 0.5, 0) / _BINS_PER_DEGREE,
             "rmse": math.sqrt(squares / n),
-            **{name: 100 * count / n for name, count in within},
+            **{name: 100 * count / n for name, count in within.items()},
         }
 
     def details(self, tally: Mapping[str, Tensor]) -> dict[str, Any]:
-        return {"pixels_per_degree": tally["histogram"].view(180, -1).sum(1).tolist()}
+        counts = tally["histogram"][1:].view(180, -1).sum(1)
+        counts[0] += tally["histogram"][0]
+        return {"pixels_per_degree": counts.tolist()}
 
     def picture(self, values: Tensor) -> np.ndarray:
         unit = _unit(values[None].float())
@@ -94,7 +103,7 @@ class Normal(Task):
             )
         if not np.isfinite(array).all():
             raise UserError(f"{path} holds NaN or infinity. Predict a direction for every pixel.")
-        return torch.from_numpy(array.astype(np.float64)).permute(2, 0, 1)
+        return _unit(torch.from_numpy(array.astype(np.float64)).permute(2, 0, 1)[None])[0].float()
 
 
 def _unit(vectors: Tensor) -> Tensor:

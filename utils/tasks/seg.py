@@ -60,8 +60,8 @@ class Seg(Task):
 
     def tally(self, prediction: Tensor, label: Tensor) -> Tally:
         n = self.n_outputs
-        cells = (label.long() * n + prediction)[self.valid(label)]
-        return {"confusion": torch.bincount(cells, minlength=n * n).view(n, n)}
+        cells = label.int().mul_(n).add_(prediction).flatten()  # VOID's row is counted, and dropped
+        return {"confusion": torch.bincount(cells, minlength=n * n)[: n * n].view(n, n)}
 
     def metrics(self, tally: Mapping[str, Tensor]) -> dict[str, float]:
         confusion = tally["confusion"].double()

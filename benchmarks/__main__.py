@@ -1,0 +1,49 @@
+"""make bench: every measure beside its baseline, as a table and as JSON."""
+
+import argparse
+import json
+import platform
+from collections.abc import Callable, Iterable
+from dataclasses import asdict
+from pathlib import Path
+
+import torch
+
+from benchmarks import loader, metrics, models
+from benchmarks.timing import Row
+
+_PARTS: dict[str, Callable[[argparse.Namespace], Iterable[Row]]] = {
+    "limit": lambda _: models.limit(),
+    "flops": lambda _: models.flops(),
+    "loader": lambda given: loader.loader(given.rounds, given.nyud),
+    "metrics": lambda given: metrics.metrics(min(given.rounds, 3)),
+    "evaluation": lambda given: models.evaluations(given.rounds),
+    "step": lambda given: models.steps(given.rounds),
+    "memory": lambda _: models.memory(),
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=list(_PARTS), default=list(_PARTS))
+    parser.add_argument("--rounds", type=int, default=20 if models.ON_GPU else 3)
+    parser.add_argument("--nyud", type=Path, help="NYUv2's list layout, for the loader")
+    parser.add_argument("--json", type=Path, default=Path("runs/bench.json"))
+    given = parser.parse_args()
+    device = torch.cuda.get_device_name() if models.ON_GPU else f"{platform.machine()} CPU"
+    machine = f"{device}, {torch.get_num_threads()} threads, torch {torch.__version__}"
+    print(f"{machine}\n\n| Measure | Variant | Result | Gain | Peak MB |\n|---|---|---|---|---|")
+    rows = []
+    given.json.parent.mkdir(parents=True, exist_ok=True)
+    for part in given.only:
+        for row in _PARTS[part](given):
+            gain = "" if row.ratio is None else f"{row.ratio:.2f}×"
+            peak = "" if row.peak_mb is None else f"{row.peak_mb:,.0f}"
+            result = f"{row.value:,.1f} {row.unit}"
+            print(f"| {row.measure} | {row.variant} | {result} | {gain} | {peak} |", flush=True)
+            rows.append(asdict(row))
+        given.json.write_text(json.dumps({"machine": machine, "rows": rows}, indent=2))
+
+
+if __name__ == "__main__":
+    main()

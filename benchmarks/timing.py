@@ -1,0 +1,74 @@
+"""Timing rivals in turns, and the peak memory of each in a process of its own."""
+
+import multiprocessing
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from utils.devices import default_device
+
+Work = Callable[[], object]
+Rivals = Mapping[str, Callable[[], Work]]  # each sets its work up, and must pickle
+
+
+@dataclass
+class Row:
+    measure: str
+    variant: str
+    value: float
+    unit: str
+    ratio: float | None = None  # the first variant's value over this one's
+    peak_mb: float | None = None
+
+
+def seconds(work: Work) -> float:
+    wait = torch.cuda.synchronize if torch.cuda.is_available() else lambda: None
+    wait()
+    start = time.perf_counter()
+    work()
+    wait()
+    return time.perf_counter() - start
+
+
+def race(
+    measure: str, rivals: Rivals, rounds: int, per: int = 1, memory: bool = False
+) -> list[Row]:
+    """After a round to warm up. A ratio is the median of the rounds' own, as a machine drifts."""
+    works = {name: set_up() for name, set_up in rivals.items()}
+    times = [[seconds(work) for work in works.values()] for _ in range(rounds + 1)][1:]
+    del works
+    return [
+        Row(
+            measure,
+            name,
+            1000 * statistics.median(turn[index] for turn in times) / per,
+            "ms",
+            statistics.median(turn[0] / turn[index] for turn in times),
+            peak_megabytes(set_up) if memory else None,
+        )
+        for index, (name, set_up) in enumerate(rivals.items())
+    ]
+
+
+def peak_megabytes(set_up: Callable[[], Work]) -> float:
+    """Of the set-up and one call: on a GPU its tensors, else resident memory beyond the imports."""
+    torch.cuda.empty_cache()
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(_peak, set_up).result()
+
+
+def _peak(set_up: Callable[[], Work]) -> float:
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    before = _resident_peak()
+    set_up()()
+    on_gpu = default_device().type == "cuda"
+    return (torch.cuda.max_memory_allocated() if on_gpu else _resident_peak() - before) / 1e6
+
+
+def _resident_peak() -> int:
+    return 1024 * int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])

@@ -1,0 +1,31 @@
+"""Activation checkpointing that leaves batch-norm statistics as one pass would."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+
+def recomputed(owner: nn.Module, function: Callable[..., Any], *inputs: Any) -> Any:
+    """Call `function`, whose modules are `owner`'s, now and again in the backward pass."""
+    if torch.compiler.is_compiling():  # a compiled graph updates buffers once anyway
+        return checkpoint(function, *inputs, use_reentrant=False)
+    return checkpoint(
+        function, *inputs, use_reentrant=False, context_fn=lambda: (nullcontext(), _aside(owner))
+    )
+
+
+@contextmanager
+def _aside(owner: nn.Module) -> Iterator[None]:
+    """The second pass updates copies of the buffers."""
+    buffers = [(m, *named) for m in owner.modules() for named in m.named_buffers(recurse=False)]
+    for module, name, buffer in buffers:
+        setattr(module, name, buffer.clone())
+    try:
+        yield
+    finally:
+        for module, name, buffer in buffers:
+            setattr(module, name, buffer)

@@ -1,0 +1,104 @@
+"""The GPU path's logic, on a CPU."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from model_def import UNITETrial
+from tests.support.commands import (
+    CONST,
+    ROOT,
+    TINY,
+    assert_same_update,
+    assert_same_weights,
+    history,
+    metrics,
+    rewound,
+    sets,
+    unite,
+    variant,
+)
+from utils.checkpoint import read_tensors
+from utils.run_folder import RunFolder, find_checkpoint
+from utils.speed import Speed
+
+PAUSED = "min_checkpoint_period: {batches: 1}\noptimizations: {aggregation_frequency: 2}"
+
+
+@pytest.mark.parametrize(
+    ("capability", "dtype"), [((7, 5), torch.float16), ((8, 0), torch.bfloat16)]
+)
+def test_the_precision_follows_the_card(monkeypatch, capability, dtype):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+    assert Speed().dtype(torch.device("cuda")) == dtype
+    assert Speed("float32").dtype(torch.device("cuda")) == Speed().dtype(torch.device("cpu"))
+
+
+@pytest.mark.skipif(torch.__version__ < "2.9", reason="older CPU kernels lack half precision")
+@pytest.mark.parametrize("precision", ["bfloat16", "float16"])
+def test_half_precision_tracks_float32_and_resumes_exactly(tmp_path, precision):
+    experiment = variant(tmp_path, "min_checkpoint_period: {epochs: 1}", PAUSED)
+    options = ["--epochs", 2, *TINY, "--set", "MAX_GRAD_NORM=5"]
+    unite("train", experiment, "--out", tmp_path / "full", *options)
+    run = rewound(experiment, tmp_path, 3, *options, "--set", f"SPEED.PRECISION={precision}")
+    unite("train", experiment, "--out", run, "--resume")
+    assert_same_weights(run, tmp_path / "whole")
+    assert 0 < abs(history(run)[0]["loss"] / history(tmp_path / "full")[0]["loss"] - 1) < 0.1
+    state = read_tensors(find_checkpoint(run) / "state_dict.pth")
+    assert bool(state["callbacks"]["pending"]["scaler"]) == (precision == "float16")
+    full = json.loads(unite("evaluate", run, "--set", "SPEED.PRECISION=float32", "--json").stdout)
+    assert full["validation_loss"] == pytest.approx(metrics(run)["validation_loss"], rel=0.05)
+
+
+@pytest.mark.parametrize("optimiser", ["SGD", "AdamW"])
+def test_the_memory_format_may_change_on_resume(tmp_path, optimiser):
+    """As it does between a CPU and a GPU. The optimiser's state has to follow the weights."""
+    experiment = variant(tmp_path, "min_checkpoint_period: {epochs: 1}", PAUSED)
+    plain = {"OPTIMIZER": optimiser, "TRAIN.DROPOUT": False, "SCHEDULER": "Poly", "BASE_LR": 1e-4}
+    run = rewound(experiment, tmp_path, 3, "--batches", 4, *TINY, *sets(plain))
+    start = RunFolder(tmp_path / "whole").complete_checkpoints()[3]
+    unite(
+        "train", experiment, "--out", run, "--resume", "--set", "SPEED.MEMORY_FORMAT=channels_first"
+    )
+    assert_same_update(run, tmp_path / "whole", start, within=0.02)
+
+
+@pytest.mark.parametrize("weighting", ["fixed", "uncertainty", "dwa", "geometric"])
+def test_a_step_reads_no_value_back(tmp_path, monkeypatch, weighting):
+    """Each of these operations would make the host wait for a GPU."""
+    seen, train_batch = set(), UNITETrial.train_batch
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+            seen.add(operation.overloadpacket.__name__)
+            return operation(*args, **kwargs or {})
+
+    def watched(*arguments, **named):
+        with Watch():
+            return train_batch(*arguments, **named)
+
+    monkeypatch.setattr(UNITETrial, "train_batch", watched)
+    more = {"MTL.WEIGHTING": weighting, "MAX_GRAD_NORM": 1, "MTL.TASKS": "[seg, normal, depth]"}
+    unite("train", CONST, "--out", tmp_path, "--batches", 4, *TINY, *sets(more))
+    assert "convolution_backward" in seen
+    assert not seen & {
+        "_local_scalar_dense",
+        "nonzero",
+        "masked_select",
+        "index",
+        "bincount",
+        "equal",
+    }
+
+
+def test_the_benchmark_runs_without_determined(tmp_path):
+    script = "import sys, runpy; sys.modules.update(determined=None, yacs=None)\n"
+    script += "runpy.run_module('benchmarks', run_name='__main__')"
+    options = ["--only", "flops", "--json", tmp_path / "bench.json"]
+    table = subprocess.check_output([sys.executable, "-c", script, *options], cwd=ROOT, text=True)
+    assert "| R50V3P forward | plain | 415.0 GFLOP |" in table
+    assert json.loads((tmp_path / "bench.json").read_text())["rows"][1]["ratio"] > 1.29

@@ -1,0 +1,71 @@
+"""How a network is run on its device: precision, memory format and compilation."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from modules import UNITENet
+
+PRECISIONS = ("auto", "float32", "bfloat16", "float16")
+MEMORY_FORMATS = ("auto", "channels_first", "channels_last")
+
+
+@dataclass(frozen=True)
+class Speed:
+    """The defaults are the settings'. docs/speed.md says what `auto` chooses, and why."""
+
+    precision: str = "auto"
+    memory_format: str = "auto"
+    compile: bool = False
+    recompute: bool = False
+
+    def dtype(self, device: torch.device) -> torch.dtype:
+        if self.precision != "auto":
+            return getattr(torch, self.precision)
+        if device.type != "cuda":
+            return torch.float32
+        return (
+            torch.bfloat16 if torch.cuda.get_device_capability(device) >= (8, 0) else torch.float16
+        )
+
+    def prepare(self, net: UNITENet, device: torch.device, training: bool) -> UNITENet:
+        """Move `net` to `device`. Its outputs stay in float32."""
+        last = self.memory_format == "channels_last"
+        if self.memory_format == "auto":
+            suited = all(
+                net.branch(task).trunk.trains_channels_last_on_cpu for task in net.branches
+            )
+            last = device.type == "cuda" or not training or suited
+        net._memory_format = torch.channels_last if last else torch.contiguous_format
+        net._autocast = None if (dtype := self.dtype(device)) == torch.float32 else dtype
+        net._recompute = self.recompute
+        net.to(device, memory_format=net._memory_format)  # type: ignore[call-overload]
+        if self.compile and training:
+            net.compile()  # in place, so that the checkpoint's keys stay as they are
+        return net
+
+
+class Updates:
+    """The backward pass and the update, with clipping, and with loss scaling for float16."""
+
+    def __init__(self, dtype: torch.dtype, device: torch.device, max_norm: float) -> None:
+        self.scaler = torch.amp.GradScaler(device.type, enabled=dtype == torch.float16)
+        self._max_norm = max_norm
+
+    def run(self, context: Any, optimiser: torch.optim.Optimizer, loss: Tensor) -> None:
+        """`context` is Determined's, which updates only once enough batches have accumulated."""
+        updated = []
+
+        def before_update(parameters: Iterable[Tensor]) -> None:
+            updated.append(True)
+            if self._max_norm:
+                self.scaler.unscale_(optimiser)
+                nn.utils.clip_grad_norm_(parameters, self._max_norm)
+
+        context.backward(self.scaler.scale(loss))
+        context.step_optimizer(optimiser, before_update, scaler=self.scaler)
+        if updated:
+            self.scaler.update()
