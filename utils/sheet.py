@@ -20,7 +20,7 @@ def draw_sheet(
 ) -> Image.Image:
     """A row for each image: the input, then each task's label and prediction, where given."""
     rows = []
-    legends: dict[str, dict[str, Colour]] = {name: {} for name in tasks}
+    drawn: dict[str, list[Tensor]] = {name: [] for name in tasks}
     for index, image in enumerate(images):
         row = {"input": photo_tile(image, height)}
         shown = {k: v[index] for k, v in {"label": labels, "prediction": predictions}.items() if v}
@@ -28,10 +28,12 @@ def draw_sheet(
             for role, values in shown.items():
                 small = shrunk(values[name], height)
                 row[f"{name} {role}"] = Image.fromarray(task.picture(small))
-                legends[name] |= task.legend(small)
+                drawn[name].append(small.flatten(-2).cpu())
         rows.append(row)
 
-    legend = {key: colour for own in legends.values() for key, colour in own.items()}
+    legend: dict[str, Colour] = {}
+    for name, task in tasks.items():
+        legend |= task.legend(torch.cat(drawn[name], dim=-1))
     font = ImageFont.load_default(14)
     step = _GAP + max(
         max(t.width, round(font.getlength(k))) for row in rows for k, t in row.items()

@@ -79,7 +79,7 @@ def _row(task: Task, image: Tensor, label: Tensor, prediction: Tensor) -> dict[s
     return {
         "error": errors[valid].mean().item(),
         "pictures": {title: _address(picture) for title, picture in pictures.items()},
-        "legend": task.legend(label) | task.legend(prediction),
+        "legend": task.legend(torch.cat([label, prediction], dim=-1)),
     }
 
 
