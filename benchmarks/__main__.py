@@ -11,6 +11,7 @@ import torch
 
 from benchmarks import loader, metrics, models
 from benchmarks.timing import Row
+from utils.devices import reuse_freed_memory
 
 _PARTS: dict[str, Callable[[argparse.Namespace], Iterable[Row]]] = {
     "limit": lambda _: models.limit(),
@@ -30,6 +31,7 @@ def main() -> None:
     parser.add_argument("--nyud", type=Path, help="NYUv2's list layout, for the loader")
     parser.add_argument("--json", type=Path, default=Path("runs/bench.json"))
     given = parser.parse_args()
+    reuse_freed_memory()  # as the commands do, and for the baselines too
     device = torch.cuda.get_device_name() if models.ON_GPU else f"{platform.machine()} CPU"
     machine = f"{device}, {torch.get_num_threads()} threads, torch {torch.__version__}"
     print(f"{machine}\n\n| Measure | Variant | Result | Gain | Peak MB |\n|---|---|---|---|---|")

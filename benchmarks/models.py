@@ -14,7 +14,7 @@ from benchmarks.timing import Row, Work, peak_megabytes, race, seconds
 from modules import UNITELayer, UNITENet, build_branch
 from modules.folding import fold_batch_norms
 from modules.predictor import Predictor
-from utils.devices import default_device, reuse_freed_memory
+from utils.devices import default_device
 from utils.losses import mean_losses
 from utils.optimiser import OPTIMISERS
 from utils.speed import Speed
@@ -138,7 +138,6 @@ def flops() -> Iterator[Row]:
 
 
 def steps(rounds: int) -> Iterator[Row]:
-    reuse_freed_memory()  # for the baselines too
     torch.backends.cudnn.benchmark = True
     rivals = {
         "plain": partial(plain_step, "R50V3P"),
@@ -156,7 +155,6 @@ def steps(rounds: int) -> Iterator[Row]:
 
 
 def evaluations(rounds: int) -> Iterator[Row]:
-    reuse_freed_memory()
     rivals = {name: partial(evaluation, "R50V3P", name == "plain") for name in ("plain", "unite")}
     yield from race("R50V3P evaluation, a 480×640 frame", rivals, rounds, BATCH // 2, memory=True)
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from utils.devices import default_device
+from utils.devices import default_device, reuse_freed_memory
 
 Work = Callable[[], object]
 Rivals = Mapping[str, Callable[[], Work]]  # each sets its work up, and must pickle
@@ -63,6 +63,7 @@ def peak_megabytes(set_up: Callable[[], Work]) -> float:
 
 
 def _peak(set_up: Callable[[], Work]) -> float:
+    reuse_freed_memory()
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     before = _resident_peak()
     set_up()()

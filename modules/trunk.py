@@ -17,7 +17,6 @@ class Trunk(nn.Module):
     Both belong to the weights, so both are part of the state dict.
     """
 
-    trains_channels_last_on_cpu = True  # as measured; a GPU and inference always gain
     mean: Tensor
     std: Tensor
 

@@ -13,8 +13,6 @@ _TORCHVISION_CONVS = (0, 3, 7, 10, 14, 17, 20, 24, 27, 30, 34, 37, 40)
 
 
 class VGG16(Trunk):
-    trains_channels_last_on_cpu = False  # its 3×3 convs on large maps go backward far slower
-
     def __init__(self, output_stride: int) -> None:
         n_halving = 3 if output_stride == 8 else 4
         stages, inputs = [], 3

@@ -35,10 +35,7 @@ class Speed:
         """Move `net` to `device`. Its outputs stay in float32."""
         last = self.memory_format == "channels_last"
         if self.memory_format == "auto":
-            suited = all(
-                net.branch(task).trunk.trains_channels_last_on_cpu for task in net.branches
-            )
-            last = device.type == "cuda" or not training or suited
+            last = device.type == "cuda" or not training  # a CPU's backward pass is slower with it
         net._memory_format = torch.channels_last if last else torch.contiguous_format
         net._autocast = None if (dtype := self.dtype(device)) == torch.float32 else dtype
         net._recompute = self.recompute

@@ -62,7 +62,7 @@ def test_the_memory_format_may_change_on_resume(tmp_path, optimiser):
     run = rewound(experiment, tmp_path, 3, "--batches", 4, *TINY, *sets(plain))
     start = RunFolder(tmp_path / "whole").complete_checkpoints()[3]
     unite(
-        "train", experiment, "--out", run, "--resume", "--set", "SPEED.MEMORY_FORMAT=channels_first"
+        "train", experiment, "--out", run, "--resume", "--set", "SPEED.MEMORY_FORMAT=channels_last"
     )
     assert_same_update(run, tmp_path / "whole", start, within=0.02)
 
