@@ -104,5 +104,5 @@ def metrics(rounds: int) -> Iterator[Row]:
     on_cpu = not torch.cuda.is_available()  # else the peak would be the GPU's
     yield from race("Metrics, a frame of 654", rivals, rounds, 654, memory=on_cpu)
     if on_cpu:
-        peak = peak_megabytes(partial(scoring, with_unite, 65))
+        peak = peak_megabytes(partial(scoring, with_unite, 65), reuse=True)
         yield Row("Metrics' memory, 65 frames", "unite", peak, "MB")

@@ -162,7 +162,7 @@ def evaluations(rounds: int) -> Iterator[Row]:
 def memory() -> Iterator[Row]:
     peaks = {
         "plain": peak_megabytes(partial(plain_step, "R50V3P", 4)),
-        "unite": peak_megabytes(partial(own_step, "R50V3P", 4)),
+        "unite": peak_megabytes(partial(own_step, "R50V3P", 4), reuse=True),
         "unite, recomputing": peak_megabytes(partial(own_step, "R50V3P", 4, Speed(recompute=True))),
     }
     for name, peak in peaks.items():

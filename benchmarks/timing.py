@@ -49,21 +49,25 @@ def race(
             1000 * statistics.median(turn[index] for turn in times) / per,
             "ms",
             statistics.median(turn[0] / turn[index] for turn in times),
-            peak_megabytes(set_up) if memory else None,
+            peak_megabytes(set_up, reuse=True) if memory else None,
         )
         for index, (name, set_up) in enumerate(rivals.items())
     ]
 
 
-def peak_megabytes(set_up: Callable[[], Work]) -> float:
-    """Of the set-up and one call: on a GPU its tensors, else resident memory beyond the imports."""
+def peak_megabytes(set_up: Callable[[], Work], reuse: bool = False) -> float:
+    """Of the set-up and one call: on a GPU its tensors, else resident memory beyond the imports.
+
+    `reuse` tunes the allocator for speed, as the commands do unless they recompute.
+    """
     torch.cuda.empty_cache()
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(_peak, set_up).result()
+        return pool.submit(_peak, set_up, reuse).result()
 
 
-def _peak(set_up: Callable[[], Work]) -> float:
-    reuse_freed_memory()
+def _peak(set_up: Callable[[], Work], reuse: bool) -> float:
+    if reuse:
+        reuse_freed_memory()
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     before = _resident_peak()
     set_up()()

@@ -76,7 +76,8 @@ def _train(
     slot: Slot,
 ) -> int | None:
     """One slot's share. Returns the step at which a signal stopped it."""
-    reuse_freed_memory()
+    if not experiment.cfg.SPEED.RECOMPUTE:  # which asks for less memory, at a cost in time
+        reuse_freed_memory()
     plan = experiment.plan
     trial_class, trial_folder = _entrypoint(experiment.config.get("entrypoint"))
     folders = (run.checkpoints, run.tensorboard)

@@ -18,7 +18,7 @@ def default_device() -> torch.device:
 def reuse_freed_memory() -> None:
     """On a CPU, stop glibc from returning large tensors' pages, only to fault them in again.
 
-    That takes about a tenth of a training step.
+    That saves about a tenth of a training step, and leaves gaps that raise the peak memory.
     """
     if default_device().type == "cpu" and platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
