@@ -13,6 +13,7 @@ from experiments.settings import Layer, flatten, resolve
 from experiments.yaml_files import read_yaml
 from model_def import UNITETrial
 from tests.support.commands import ROOT, TINY_SETTINGS
+from tests.support.datasets import write_folder
 from utils.checkpoint import read_checkpoint
 
 EXPERIMENTS = [
@@ -62,6 +63,8 @@ def test_the_known_keys_are_those_of_determineds_schemas(shared):
 def test_every_experiment_builds_its_trial_as_the_local_test_mode_does(path, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path))
     config = read_yaml(path)
+    if path.parent.name == "folder":  # its classes are in the user's files
+        config["hyperparameters"]["DATASET_DIR"] = str(write_folder(tmp_path))
     with pytorch.init(hparams=config["hyperparameters"], exp_conf=config) as context:
         trial = UNITETrial(context)
     assert list(trial.net.branches) == trial.cfg.MTL.TASKS

@@ -27,6 +27,7 @@ def random_set(seed, n=7):
     outputs["seg"][:, 4] = -20
     labels["seg"][torch.rand(n, 6, 5) < 0.3] = 255
     labels["seg"][0] = 255
+    labels["normal"] /= labels["normal"].norm(dim=1, keepdim=True)
     labels["normal"] *= torch.rand(n, 1, 6, 5) < 0.7
     labels["depth"] = (1 + 4 * torch.rand(n, 6, 5)) * (torch.rand(n, 6, 5) < 0.8)
     outputs["depth"] = labels["depth"][:, None] + torch.randn(n, 1, 6, 5)
@@ -91,10 +92,21 @@ def test_known_angles():
     predictions = torch.stack([angles.cos(), angles.sin(), 0 * angles])
     predictions = torch.cat([predictions, torch.zeros(3, 1)], dim=1)  # no direction counts as 90°
     label = torch.tensor([1.0, 0, 0])[:, None].expand(3, 6)
-    metrics = task.metrics(task.tally(predictions[None, :, None], label[None, :, None]))
+    metrics = task.metrics(task.tally(predictions[None, :, None].float(), label[None, :, None]))
     assert metrics["mean"] == pytest.approx((11.24 + 11.26 + 44.9 + 180 + 90) / 6)
     assert metrics["median"] == pytest.approx((11.26 + 44.9) / 2, abs=0.005)
     assert [metrics[k] for k in ("11.25", "22.5", "45")] == pytest.approx([100 / 3, 50, 200 / 3])
+
+
+@pytest.mark.parametrize("noise", [0, 1e-4, 1e-2, 1])
+def test_small_angles_are_not_lost_to_rounding(noise):
+    task = TASKS["normal"](Conventions(NAMES))
+    label = task.predict(torch.randn(1, 3, 90, 90))
+    prediction = task.predict(label + noise * torch.randn_like(label))
+    expected = normal_metrics(*(x[0].flatten(1).T.numpy() for x in (prediction, label)))
+    metrics = task.metrics(task.tally(prediction, label))
+    assert metrics.pop("median") == pytest.approx(expected.pop("median"), abs=0.003)
+    assert metrics == pytest.approx(expected, abs=1e-4)
 
 
 def test_training_losses_are_means_over_valid_pixels():

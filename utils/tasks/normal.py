@@ -46,8 +46,8 @@ class Normal(Task):
 
     def errors(self, prediction: Tensor, label: Tensor) -> Tensor:
         """From the cross and dot products, which unlike an arc cosine is exact in float32."""
-        a, b = prediction.float().unbind(1), label.unbind(1)
-        dot = (a[0] * b[0]).addcmul_(a[1], b[1]).addcmul_(a[2], b[2])
+        a, b = prediction.unbind(1), label.unbind(1)
+        dot = _dot(prediction, label)
         squares = torch.full_like(dot, 1e-36)  # so that a zero vector is 90° from everything
         for i, j in ((0, 1), (1, 2), (2, 0)):
             cross = (a[i] * b[j]).addcmul_(a[j], b[i], value=-1)
@@ -55,14 +55,16 @@ class Normal(Task):
         return squares.sqrt_().atan2_(dot).rad2deg_().nan_to_num_(180)
 
     def tally(self, prediction: Tensor, label: Tensor) -> Tally:
-        """Bin k counts the angles above k − 1 and up to k steps."""
-        valid = self.valid(label)
-        angles = self.errors(prediction, label).mul_(valid)
-        bins = (angles * _BINS_PER_DEGREE).ceil_().clamp_(max=_N_BINS).int()
-        histogram = torch.bincount(bins.flatten(), minlength=_N_BINS + 1)
-        histogram[0] -= valid.numel() - valid.count_nonzero()
-        sums = torch.stack([angles.sum(-1), angles.square_().sum(-1)]).double().sum((1, 2))
-        return {"histogram": histogram, "sums": sums}
+        """Predictions are of length one or zero, as `predict` and `read` give them."""
+        if self.conventions.normal_protocol == "nddr":
+            label = _unit(label)
+        valid = _dot(label, label).round_()
+        angles = _dot(prediction, label).nan_to_num_(-1).clamp_(-1, 1).acos_()
+        tally = _count(angles.mul_(math.degrees(_BINS_PER_DEGREE)), valid)
+        # In float32 an arc cosine is fast, but up to 0.03° off near zero.
+        if 100 * tally["histogram"][: _BINS_PER_DEGREE // 4].sum() > tally["histogram"].sum():
+            return _count(self.errors(prediction, label).mul_(_BINS_PER_DEGREE), valid)
+        return tally
 
     def metrics(self, tally: Mapping[str, Tensor]) -> dict[str, float]:
         cumulative = tally["histogram"].cumsum(0)
@@ -104,6 +106,23 @@ class Normal(Task):
         if not np.isfinite(array).all():
             raise UserError(f"{path} holds NaN or infinity. Predict a direction for every pixel.")
         return _unit(torch.from_numpy(array.astype(np.float64)).permute(2, 0, 1)[None])[0].float()
+
+
+def _dot(a: Tensor, b: Tensor) -> Tensor:
+    return (a[:, 0] * b[:, 0]).addcmul_(a[:, 1], b[:, 1]).addcmul_(a[:, 2], b[:, 2])
+
+
+def _count(steps: Tensor, valid: Tensor) -> Tally:
+    """Of angles in bins' widths. Bin k counts those above k − 1 and up to k."""
+    steps.mul_(valid)
+    sums = torch.stack([steps.sum(-1), torch.linalg.vecdot(steps, steps), valid.sum(-1)])
+    total, squares, n_valid = sums.double().sum((1, 2))
+    histogram = torch.bincount(
+        steps.ceil_().clamp_(max=_N_BINS).int().flatten(), minlength=_N_BINS + 1
+    )
+    histogram[0] -= valid.numel() - n_valid.long()
+    sums = torch.stack([total / _BINS_PER_DEGREE, squares / _BINS_PER_DEGREE**2])
+    return {"histogram": histogram, "sums": sums}
 
 
 def _unit(vectors: Tensor) -> Tensor:
