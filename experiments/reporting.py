@@ -72,7 +72,7 @@ def _describe(name: str, folder: Path) -> Run:
 
 
 def _examples(name: str, trained: Trained) -> Examples:
-    record, shares = trained.checkpoint.record, mixing_shares(trained.predictor.net)
+    record, shares = trained.record, mixing_shares(trained.predictor.net)
     try:
         samples = sets.validation_samples(trained.cfg)
         if samples.frames.fingerprint(with_labels=False) != record["validation_set"]:

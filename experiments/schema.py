@@ -101,7 +101,7 @@ SCHEMA = {
     "TRAIN.HOLDOUT": Setting(0.0, number(0, below=1)),
     **_augmentation("TEST", [-1, -1], on=False),
     "TEST.LIMIT": Setting(0, integer(0)),
-    "INFERENCE.WINDOW": Setting([1024, 1024], list_of(_side(own=-1), 2)),
+    "INFERENCE.WINDOW": Setting([640, 1024], list_of(_side(own=-1), 2)),
     "INFERENCE.OVERLAP": Setting(0.25, number(0, below=0.9)),
     "INFERENCE.MIRROR": Setting(False, switch),
     "INFERENCE.SCALES": Setting([1.0], list_of(number(0.1, below=8))),

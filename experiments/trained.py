@@ -39,7 +39,7 @@ class Trained:
     cfg: CfgNode
     tasks: dict[str, Task]
     predictor: Predictor
-    checkpoint: Checkpoint
+    record: dict[str, Any]  # the checkpoint's
 
 
 def stored_settings(checkpoint: Checkpoint) -> CfgNode:
@@ -76,7 +76,7 @@ def load_trained(
         fold_batch_norms(net)
         build.speed(cfg).prepare(net, device, training=False)
     predictor = build.predictor(cfg, net).to(device).eval()
-    return Trained(cfg, build.tasks(cfg), predictor, checkpoint)
+    return Trained(cfg, build.tasks(cfg), predictor, checkpoint.record)
 
 
 def evaluate_checkpoint(
@@ -87,5 +87,5 @@ def evaluate_checkpoint(
     trained = load_trained(checkpoint, device, layers)
     samples, evaluator = sets.validation_samples(trained.cfg), build.evaluator(trained.cfg)
     scores = score_model(trained.predictor, samples, evaluator, per_slot, device, slot)
-    log.info("Scored step %d on %d images.", trained.checkpoint.record["step"], len(samples))
+    log.info("Scored step %d on %d images.", trained.record["step"], len(samples))
     return with_protocol(scores.metrics, trained.cfg.NORMAL_PROTOCOL)

@@ -26,6 +26,8 @@ def render_page(
     environment.filters["number"] = _number
     tasks = {name: task for run in runs for name, task in run.tasks.items()}
     settings = _by_key(run.record["run"] | run.settings for run in runs)
+    differing = {key: row for key, row in settings.items() if row.count(row[0]) < len(row)}
+    differing.pop("CLASS_NAMES", None)  # equal wherever a run has classes at all
     return environment.get_template("page.html").render(
         runs=runs,
         tasks=tasks,
@@ -33,7 +35,7 @@ def render_page(
         gains=_by_key(gains.get(run.name, {}) for run in runs),
         metrics=list(_metric_rows(runs)),
         settings=settings,
-        differing={k: v for k, v in settings.items() if v.count(v[0]) < len(v)},
+        differing=differing,
         class_iou=_by_key(
             {k: v for own in run.details.values() for k, v in own.get("class_iou", {}).items()}
             for run in runs
