@@ -38,7 +38,9 @@ def test_the_precision_follows_the_card(monkeypatch, capability, dtype):
     assert Speed("float32").dtype(torch.device("cuda")) == Speed().dtype(torch.device("cpu"))
 
 
-@pytest.mark.skipif(torch.__version__ < "2.9", reason="older CPU kernels lack half precision")
+@pytest.mark.skipif(
+    torch.__version__ < "2.9", reason="half precision on a CPU is meant for a recent torch"
+)
 @pytest.mark.parametrize("precision", ["bfloat16", "float16"])
 def test_half_precision_tracks_float32_and_resumes_exactly(tmp_path, precision):
     experiment = variant(tmp_path, "min_checkpoint_period: {epochs: 1}", PAUSED)
@@ -95,6 +97,7 @@ def test_a_step_reads_no_value_back(tmp_path, monkeypatch, weighting):
     }
 
 
+@pytest.mark.skipif(torch.__version__ < "2.4", reason="its FLOP counter fails on out=")
 def test_the_benchmark_runs_without_determined(tmp_path):
     script = "import sys, runpy; sys.modules.update(determined=None, yacs=None)\n"
     script += "runpy.run_module('benchmarks', run_name='__main__')"

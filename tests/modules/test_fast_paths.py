@@ -86,6 +86,7 @@ def test_folded_norms_change_no_output(backbone):
     assert left == (0 if backbone == "R18V3" else 2 * 6)  # those after a mix's ReLU
 
 
+@pytest.mark.skipif(torch.__version__ < "2.4", reason="its FLOP counter fails on out=")
 def test_r50v3p_needs_at_most_320_gflop():
     with torch.device("meta"), FlopCounterMode(display=False) as flops:
         network("R50V3P")(torch.zeros(1, 3, 321, 321))
@@ -115,7 +116,7 @@ def test_recomputing_keeps_gradients_and_statistics_and_stores_far_less(fusion):
     assert recomputing < 0.6 * without
 
 
-@pytest.mark.skipif(torch.__version__ < "2.9", reason="older compilers break the graph")
+@pytest.mark.skipif(torch.__version__ < "2.9", reason="compiling is meant for a recent torch")
 @pytest.mark.parametrize(
     ("speed", "settings"),
     [
