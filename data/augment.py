@@ -18,6 +18,11 @@ _JITTER = 0.05
 _PADDING_COLOUR = np.array([124, 116, 104], np.uint8)  # ImageNet's mean
 
 
+def nearest_pixels(source: int, scaled: int) -> np.ndarray:
+    """Along an axis of `source` pixels resized to `scaled`: the source pixel under each centre."""
+    return (2 * np.arange(scaled) + 1) * source // (2 * scaled)
+
+
 @dataclass(frozen=True)
 class _Axis:
     """One axis of a view: `source` pixels become `scaled`, and `length` are kept from `start`.
@@ -50,10 +55,7 @@ class _Axis:
 
     @property
     def nearest(self) -> np.ndarray:
-        """The source pixel under each one's centre."""
-        return (
-            (2 * np.arange(self.kept.start, self.kept.stop) + 1) * self.source // (2 * self.scaled)
-        )
+        return nearest_pixels(self.source, self.scaled)[self.kept.start : self.kept.stop]
 
 
 @dataclass(frozen=True)

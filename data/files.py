@@ -37,7 +37,7 @@ def reading(path: Path, kind: str, remedy: str = "Replace the file") -> Iterator
 def files_under(folder: Path, suffixes: Collection[str]) -> Iterator[str]:
     """Relative paths at any depth, in order. Links are followed; hidden names are left out."""
     seen = set()
-    for parent, folders, names in os.walk(folder, onerror=_refuse_listing, followlinks=True):
+    for parent, folders, names in os.walk(folder, onerror=refuse_unlistable, followlinks=True):
         seen.add(real := os.path.realpath(parent))
         folders[:] = sorted(
             name
@@ -150,8 +150,9 @@ def _is_lossy(image: Image.Image, path: Path) -> bool:
     return image.format in ("JPEG", "MPO", "AVIF") or image.info.get("compression") == "jpeg"
 
 
-def _refuse_listing(error: OSError) -> None:
-    if not isinstance(error, FileNotFoundError | NotADirectoryError):
+def refuse_unlistable(error: Exception) -> None:
+    """A folder that is absent is only empty."""
+    if isinstance(error, OSError) and not isinstance(error, FileNotFoundError | NotADirectoryError):
         raise UserError(f"{error.filename} cannot be listed: {error.strerror}. Make it readable.")
 
 

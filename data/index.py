@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from itertools import chain
 from pathlib import Path
 
-from utils.errors import UserError
+from data.files import refuse_unlistable
 
 _KEY = "\0"  # where a pattern has the frame's key; no path can hold it
 _Pattern = tuple[str, tuple[tuple[str, tuple[str, ...]], ...]]  # the image; each task's files
@@ -63,12 +63,9 @@ class FileIndex:
             try:
                 with os.scandir(self.root / folder) as entries:
                     self._listings[folder] = frozenset(e.name for e in entries if e.is_file())
-            except (FileNotFoundError, NotADirectoryError, ValueError):
+            except (OSError, ValueError) as error:
+                refuse_unlistable(error)
                 self._listings[folder] = frozenset()
-            except OSError as error:
-                raise UserError(
-                    f"{self.root / folder} cannot be listed: {error.strerror}. Make it readable."
-                ) from None
         return self._listings[folder]
 
     def forget_listings(self) -> None:

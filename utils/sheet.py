@@ -6,6 +6,7 @@ import torch
 from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
 
+from data.augment import nearest_pixels
 from utils.tasks.task import Colour, Task
 
 _GAP, _LINE, _SWATCH = 4, 22, 14
@@ -62,7 +63,7 @@ def photo_tile(image: Tensor, height: int) -> Image.Image:
 def shrunk(values: Tensor, height: int) -> Tensor:
     """A label or prediction at a tile's size, by nearest neighbour."""
     for axis, length in zip((-2, -1), _tile_size(values, height), strict=True):
-        nearest = (2 * torch.arange(length) + 1) * values.shape[axis] // (2 * length)
+        nearest = torch.from_numpy(nearest_pixels(values.shape[axis], length))
         values = values.index_select(axis, nearest.to(values.device))
     return values
 

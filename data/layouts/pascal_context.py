@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 from scipy.io import loadmat
 
+from data.augment import nearest_pixels
 from data.files import reading
 from data.frames import FileFrames, Frames, Size
 from data.index import FileIndex
@@ -31,6 +32,8 @@ NORMAL_CLASSES = (
     440, 441, 442, 443, 444, 446, 454, 457,
 )  # fmt: skip
 
+_CLASSES = ClassMap(len(CLASS_NAMES))
+
 
 def open_pascal_context(root: Path, split: str, tasks: Sequence[str]) -> Frames:
     index = FileIndex(root)
@@ -53,7 +56,7 @@ class _PascalContext(FileFrames):
 
     def read_label(self, kind: LabelKind, paths: Sequence[Path], size: Size | None) -> np.ndarray:
         if isinstance(kind, ClassMap):
-            return _resized(ClassMap(len(CLASS_NAMES)).read(paths[0]), size)
+            return _resized(_CLASSES.read(paths[0]), size)
         normals = _resized(kind.read(paths[0]), size)
         with reading(paths[1], "a MATLAB file with a LabelMap"), paths[1].open("rb") as file:
             context = _resized(loadmat(file)["LabelMap"], normals.shape[:2])
@@ -64,7 +67,5 @@ def _resized(label: np.ndarray, size: Sequence[int] | None) -> np.ndarray:
     """The benchmark's loader resizes a label to its image. This takes the nearest pixel."""
     for axis, length in enumerate(size or ()):
         if label.shape[axis] != length:
-            label = label.take(
-                (2 * np.arange(length) + 1) * label.shape[axis] // (2 * length), axis
-            )
+            label = label.take(nearest_pixels(label.shape[axis], length), axis)
     return label

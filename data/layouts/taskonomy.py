@@ -19,6 +19,7 @@ CLASS_NAMES = (
     "microwave", "oven", "toaster", "sink", "refrigerator", "book", "clock", "vase",
 )  # fmt: skip
 
+_CLASSES = ClassMap(len(CLASS_NAMES), ignore_label=0, offset=1)
 _DOMAIN_OF_TASK = {"seg": "segment_semantic", "normal": "normal", "depth": "depth_zbuffer"}
 _FILE_ENDS = {"segment_semantic": "segmentsemantic", "mask_valid": "depth_zbuffer"}
 _IMAGE_END = "_domain_rgb.png"
@@ -106,7 +107,7 @@ class _Taskonomy(FileFrames):
 
     def read_label(self, kind: LabelKind, paths: Sequence[Path], size: Size | None) -> np.ndarray:
         if isinstance(kind, ClassMap):
-            label = ClassMap(len(CLASS_NAMES), ignore_label=0, offset=1).read(paths[0])
+            label = _CLASSES.read(paths[0])
         elif isinstance(kind, DepthMap):
             stored = read_depth_values(paths[0])
             label = kind.masked((stored * _DEPTH_UNIT).astype(np.float32), stored != _NO_DEPTH)

@@ -9,7 +9,7 @@ from matplotlib import colormaps
 from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 
-from utils.report.comparison import Run
+from utils.report.comparison import Run, all_tasks
 
 Lines = Mapping[int, tuple[Sequence[float], Sequence[float]]]  # x and y, by the run's position
 
@@ -20,7 +20,7 @@ def colour(position: int) -> str:
 
 def curves(runs: Sequence[Run]) -> dict[str, str]:
     """By title, each chart's address."""
-    tasks = {name: task for run in runs for name, task in run.tasks.items()}
+    tasks = all_tasks(runs)
     wanted = [("training", f"{name}_loss") for name in tasks]
     wanted += [("validation", task.headline) for task in tasks.values()]
     wanted += [("validation", f"{name}_loss") for name in tasks]

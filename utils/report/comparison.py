@@ -31,6 +31,10 @@ class Run:
         return [entry for entry in self.record["history"] if entry["kind"] == kind]
 
 
+def all_tasks(runs: Sequence[Run]) -> dict[str, Task]:
+    return {name: task for run in runs for name, task in run.tasks.items()}
+
+
 def refuse_unlike(runs: Sequence[Run]) -> None:
     for a, b in combinations(runs, 2):
         if difference := _difference(a, b):

@@ -8,7 +8,7 @@ from typing import Any
 import jinja2
 
 from utils.report import charts
-from utils.report.comparison import Run
+from utils.report.comparison import Run, all_tasks
 from utils.report.examples import Examples
 
 
@@ -24,7 +24,7 @@ def render_page(
         lstrip_blocks=True,
     )
     environment.filters["number"] = _number
-    tasks = {name: task for run in runs for name, task in run.tasks.items()}
+    tasks = all_tasks(runs)
     settings = _by_key(run.record["run"] | run.settings for run in runs)
     differing = {key: row for key, row in settings.items() if row.count(row[0]) < len(row)}
     differing.pop("CLASS_NAMES", None)  # equal wherever a run has classes at all
@@ -53,7 +53,7 @@ def _by_key(columns: Iterable[Mapping[str, Any]]) -> dict[str, list[Any]]:
 
 
 def _metric_rows(runs: Sequence[Run]) -> Iterable[dict[str, Any]]:
-    for name, task in {name: task for run in runs for name, task in run.tasks.items()}.items():
+    for name, task in all_tasks(runs).items():
         for metric in (*task.metric_names, f"{name}_loss"):
             values, larger = (
                 [run.metrics.get(metric) for run in runs],
