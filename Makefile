@@ -8,7 +8,7 @@ install: $(VENV)/.installed
 
 $(VENV)/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --constraint constraints.txt --editable '.[dev,onnx,bench]'
+	$(BIN)/pip install --constraint constraints.txt --editable '.[dev,dinov2,onnx,bench]'
 	touch $@
 
 demo: install
@@ -38,5 +38,5 @@ gpu-check: install
 OLDEST_PYTHON ?= python3.10
 test-oldest:
 	$(OLDEST_PYTHON) -m venv .venv-oldest
-	.venv-oldest/bin/pip install 'torch==2.3.*' 'torchvision==0.18.*' 'numpy==1.26.*' --editable '.[dev]'
+	.venv-oldest/bin/pip install 'torch==2.3.*' 'torchvision==0.18.*' 'numpy==1.26.*' --editable '.[dev,dinov2]'
 	.venv-oldest/bin/pytest --numprocesses 2 --dist worksteal

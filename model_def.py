@@ -18,6 +18,7 @@ from experiments.plan import read_plan
 from experiments.settings import plain, resolve
 from utils import harness
 from utils.callbacks.bars import Bars
+from utils.callbacks.caching import Caching
 from utils.callbacks.guard import Guard, TrainingLosses
 from utils.callbacks.pending import PendingState
 from utils.callbacks.portable import Portable
@@ -89,6 +90,7 @@ class UNITETrial(pytorch.PyTorchTrial):
         )
         self._record = Record(plain(self.cfg), self._scores)
         self._previews = Previews(context, self.predictor, self._tasks, lambda: self._record.step)
+        self._caching = Caching(self.predictor, build.cache_folder(self.cfg), context.device)
         self._bars = Bars(show=self._rank == 0)
 
     def build_callbacks(self) -> dict[str, pytorch.PyTorchCallback]:
@@ -98,6 +100,7 @@ class UNITETrial(pytorch.PyTorchTrial):
             "start": Start(
                 self.context, partial(build.starting_weights(self.cfg).load_into, self.net)
             ),
+            "caching": self._caching,
             "statistics": SharedStatistics(self.net, self._slots),
             "guard": Guard(self.net, self._losses, lambda: self._record.step, allgather, give_up),
             "record": self._record,
@@ -109,7 +112,7 @@ class UNITETrial(pytorch.PyTorchTrial):
 
     def build_training_data_loader(self) -> pytorch.DataLoader:
         """Also makes the schedule: its length needs the data, and no checkpoint is loaded yet."""
-        samples = sets.training_samples(self.cfg, self._seed)
+        samples = self._caching.training = sets.training_samples(self.cfg, self._seed)
         batch_size = self.context.get_global_batch_size()
         batches = TrainingBatches(len(samples), batch_size, self._seed, self._slots)
         steps = self._plan.length.batches(batches.steps_per_epoch, batch_size)
@@ -126,7 +129,8 @@ class UNITETrial(pytorch.PyTorchTrial):
         return self._loader(samples, batches)
 
     def build_validation_data_loader(self) -> pytorch.DataLoader:
-        samples = self._previews.samples = sets.validation_samples(self.cfg)
+        samples = sets.validation_samples(self.cfg)
+        self._previews.samples = self._caching.validation = samples
         self._record.validation_set = samples.frames.fingerprint(with_labels=False)
         batches = validation_batches(
             len(samples), self.context.get_per_slot_batch_size(), self._slots
@@ -154,8 +158,9 @@ class UNITETrial(pytorch.PyTorchTrial):
         if other_sizes:
             raise UserError("The training images differ in size. Set TRAIN.OUTPUT_SIZE to a crop.")
         torch.backends.cudnn.benchmark = True
-        outputs = self._model(stack["image"], _coarse=True)
-        losses = mean_losses(self._tasks, outputs, stack, self._slots)
+        frozen = self._caching.features(batch[0]["image"])
+        outputs = self._model(stack["image"], _coarse=True, _frozen=frozen)
+        losses = mean_losses(self._tasks, outputs, stack, self._slots, self.cfg.LOSS.STRIDE)
         total, weights = self._weighting(self._factors * losses, epoch_idx)
         rates = current_rates(self._optimiser)
         self._updates.run(self.context, self._optimiser, total)

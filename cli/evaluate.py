@@ -16,7 +16,7 @@ from .trial_folder import use_code
 @options.best
 @click.option(
     "--batch-size",
-    type=click.IntRange(min=1),
+    type=options.COUNT,
     default=4,
     metavar="N",
     help="The global batch size.",

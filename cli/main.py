@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 from .check import check
+from .compare import compare
 from .console import console_log
 from .evaluate import evaluate
 from .export import export
@@ -42,7 +43,7 @@ class _Group(click.Group):
 @click.group(
     "unite",
     cls=_Group,
-    commands=[init, check, train, evaluate, score, predict, export, report],
+    commands=[init, check, train, evaluate, score, predict, export, report, compare],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="unite")

@@ -29,12 +29,13 @@ class OutputFile(UserPath):
         return path
 
 
+COUNT = click.IntRange(min=1)
 experiment = click.argument("experiment", type=UserPath(exists=True, dir_okay=False))
 run = click.argument("run", type=UserPath())
 best = click.option("--best", is_flag=True, help="Use the run's best checkpoint, not its latest.")
 slots = click.option(
     "--slots",
-    type=click.IntRange(min=1),
+    type=COUNT,
     default=1,
     metavar="N",
     help="Share the work among N GPUs, or N CPU processes.",

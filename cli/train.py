@@ -9,17 +9,15 @@ from . import options
 from .console import file_log, print_results
 from .trial_folder import use_trial_folder
 
-_COUNT = click.IntRange(min=1)
-
 
 @click.command()
 @options.experiment
 @click.option(
     "--out", required=True, type=options.UserPath(), metavar="RUN", help="The run folder."
 )
-@click.option("--epochs", type=_COUNT, metavar="N", help="Train for this many epochs.")
-@click.option("--batches", type=_COUNT, metavar="N", help="Train for this many batches.")
-@click.option("--batch-size", type=_COUNT, metavar="N", help="The global batch size.")
+@click.option("--epochs", type=options.COUNT, metavar="N", help="Train for this many epochs.")
+@click.option("--batches", type=options.COUNT, metavar="N", help="Train for this many batches.")
+@click.option("--batch-size", type=options.COUNT, metavar="N", help="The global batch size.")
 @click.option("--seed", type=click.IntRange(0, 2**32 - 1), metavar="N", help="The random seed.")
 @options.slots
 @click.option("--resume", is_flag=True, help="Go on from RUN's newest checkpoint.")

@@ -16,6 +16,11 @@ _RUN_FOLDERS_COMMAND = (
 )
 
 
+def own_command(folder: Path = INSTALLED) -> list[str]:
+    """What starts that folder's `unite`; by default, the one that is running."""
+    return [sys.executable, "-c", _RUN_FOLDERS_COMMAND, str(folder)]
+
+
 def use_code(folder: Path | None = None) -> None:
     """Run the trial folder's code from here on; without one, the installed code."""
     _put_first(INSTALLED)
@@ -31,8 +36,7 @@ def use_code(folder: Path | None = None) -> None:
     if (folder / "cli" / "trial_folder.py").is_file():
         # The folder may be of another version, and only its own command fits its private names.
         arguments = click.get_current_context().meta[ARGUMENTS]
-        command = [sys.executable, "-c", _RUN_FOLDERS_COMMAND, str(folder), *arguments]
-        os.execv(sys.executable, command)
+        os.execv(sys.executable, [*own_command(folder), *arguments])
     _put_first(folder)
 
 

@@ -70,10 +70,14 @@ class Augmentation:
     jitter: bool = False
 
     def __call__(
-        self, frame: Frame, kinds: Mapping[str, LabelKind], rng: np.random.Generator
+        self,
+        frame: Frame,
+        kinds: Mapping[str, LabelKind],
+        rng: np.random.Generator,
+        flip: bool | None = None,
     ) -> dict[str, np.ndarray]:
-        """`image` as H×W×3 bytes, and each task's decoded label."""
-        zoom, flip, top, left, hue, saturation = rng.random(6).tolist()
+        """`image` as H×W×3 bytes, and each task's decoded label. `flip` replaces that draw."""
+        zoom, coin, top, left, hue, saturation = rng.random(6).tolist()
         base = self.short_side / min(frame.image.size) if self.short_side else 1.0
         scale = self.scale_range[0] + zoom * (self.scale_range[1] - self.scale_range[0])
         rows = self._axis(frame.image.height, self.size[0], base, scale, top)
@@ -86,7 +90,7 @@ class Augmentation:
             image = adjust_hue(image, _JITTER * (2 * hue - 1))
             image = adjust_saturation(image, 1 + _JITTER * (2 * saturation - 1))
 
-        mirror = self.mirror and flip < 0.5
+        mirror = self.mirror and (coin < 0.5 if flip is None else flip)
         planes = np.stack([np.asarray(band) for band in image.split()])
         pixels = _pad(planes.transpose(1, 2, 0), rows, columns, _PADDING_COLOUR)
         sample = {"image": pixels[:, ::-1] if mirror else pixels}

@@ -1,6 +1,8 @@
 """Frames as a torch data set, and its batches."""
 
+import os
 from collections.abc import Mapping, Sequence
+from zlib import crc32
 
 import numpy as np
 import torch
@@ -19,7 +21,11 @@ Batch = list[Sample] | UserError
 
 
 class Samples(Dataset[Sample | UserError]):
-    """Indexed by (epoch, index). With the seed, these alone decide a sample's augmentation."""
+    """Indexed by (epoch, index). With the seed, these alone decide a sample's augmentation.
+
+    With `views`, each image takes that many fixed views in turn, every second one mirrored. They
+    depend on its name and not on the seed, so that other runs see the same ones.
+    """
 
     def __init__(
         self,
@@ -27,15 +33,21 @@ class Samples(Dataset[Sample | UserError]):
         kinds: Mapping[str, LabelKind],
         augmentation: Augmentation,
         seed: int = 0,
+        views: int = 0,
     ) -> None:
         self.frames, self.kinds, self.augmentation, self.seed = frames, kinds, augmentation, seed
+        self.views = views
 
     def __len__(self) -> int:
         return len(self.frames)
 
     def load(self, index: int, epoch: int = 0) -> Sample:
-        rng = np.random.default_rng([self.seed, epoch, index])
-        arrays = self.augmentation(self.frames.read(index, self.kinds), self.kinds, rng)
+        rng, flip = np.random.default_rng([self.seed, epoch, index]), None
+        if self.views:
+            first = int(np.random.default_rng([self.seed, 0, index]).integers(self.views))
+            view, name = (first + epoch) % self.views, os.fsencode(self.frames.name(index))
+            rng, flip = np.random.default_rng([view, crc32(name)]), view % 2 == 1
+        arrays = self.augmentation(self.frames.read(index, self.kinds), self.kinds, rng, flip)
         return {key: channels_first(array) for key, array in arrays.items()}
 
     def __getitem__(self, key: tuple[int, int]) -> Sample | UserError:

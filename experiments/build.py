@@ -1,13 +1,17 @@
 """Where settings become objects. The trial and every command come here, and to sets.py."""
 
+from pathlib import Path
+
 import torch
 from torch import nn
 from torch.optim.lr_scheduler import LRScheduler
 from yacs.config import CfgNode
 
-from modules import Predictor, UNITENet, build_branch
+from modules import BACKBONES, Branch, Predictor, UNITENet
+from modules.adapters import Adapters
 from modules.fusions import FUSIONS, Stage
 from utils.evaluator import Evaluator
+from utils.feature_cache import default_folder
 from utils.optimiser import grouped_optimiser
 from utils.schedules import make_schedule
 from utils.speed import Speed, Updates
@@ -18,6 +22,7 @@ from utils.weighting import WEIGHTINGS, Weighting
 
 _GROUP_FACTORS = {
     "trunk": "BASE_FACTOR",
+    "adapter": "ADAPTER_FACTOR",
     "fusion": "UNITES_FACTOR",
     "head": "HEAD_FACTOR",
     "fc8_weight": "FC8_W_FACTOR",
@@ -36,6 +41,8 @@ def tasks(cfg: CfgNode) -> dict[str, Task]:
         colours=tuple(map(tuple, cfg.LABELS.COLORS)),
         depth_unit=cfg.LABELS.DEPTH_UNIT,
         normal_x_channel=cfg.LABELS.NORMAL_X_CHANNEL,
+        class_balance=cfg.LOSS.CLASS_BALANCE,
+        normal_loss=cfg.LOSS.NORMAL,
     )
     return {name: TASKS[name](conventions) for name in cfg.MTL.TASKS}
 
@@ -58,17 +65,43 @@ def network(cfg: CfgNode) -> UNITENet:
     return net.train()
 
 
+def _branches(cfg: CfgNode) -> dict[str, Branch]:
+    model, backbone = cfg.MODEL, BACKBONES[cfg.MTL.BACKBONE_TYPE]
+    n_shared, all_shared = _stages_in_common(cfg), FUSIONS[model.FUSION].one_trunk
+    branches: dict[str, Branch] = {}
+    for task, n_outputs in zip(cfg.MTL.TASKS, cfg.MTL.N_OUTPUT_PER_TASK, strict=True):
+        first, adapters = next(iter(branches.values()), None), None
+        if first and all_shared:
+            trunk, adapters = first.trunk, first.adapters
+        elif n_shared == backbone.n_stages:
+            trunk = first.trunk if first else backbone.trunk(model.OUTPUT_STRIDE)
+            adapters = Adapters(trunk, model.N_ADAPTERS or n_shared, model.ADAPTER_WIDTH)
+        else:
+            trunk = backbone.trunk(model.OUTPUT_STRIDE)
+            for index, stage in enumerate(first.trunk.stages[:n_shared] if first else ()):
+                trunk.stages[index] = stage
+        branches[task] = backbone.branch(trunk, n_outputs, adapters)
+    return branches
+
+
+def _stages_in_common(cfg: CfgNode) -> int:
+    return max(_count(cfg, "SHARED_STAGES"), _count(cfg, "FROZEN_STAGES"))
+
+
+def _count(cfg: CfgNode, key: str) -> int:
+    return cfg.MODEL[key] if cfg.MODEL[key] >= 0 else BACKBONES[cfg.MTL.BACKBONE_TYPE].n_stages
+
+
 def _network(cfg: CfgNode) -> UNITENet:
-    model = cfg.MODEL
-    branches = {
-        task: build_branch(cfg.MTL.BACKBONE_TYPE, n_outputs, model.OUTPUT_STRIDE)
-        for task, n_outputs in zip(cfg.MTL.TASKS, cfg.MTL.N_OUTPUT_PER_TASK, strict=True)
-    }
-    fusion, trunk = FUSIONS[model.FUSION], branches[cfg.MTL.TASKS[0]].trunk
-    for branch in branches.values() if fusion.one_trunk else ():
-        branch.trunk = trunk
+    model, branches, frozen = cfg.MODEL, _branches(cfg), _count(cfg, "FROZEN_STAGES")
+    fusion, first = FUSIONS[model.FUSION], branches[cfg.MTL.TASKS[0]]
     if len(branches) == 1 or fusion.layer is None:
-        return UNITENet(branches)
+        return UNITENet(branches, frozen_stages=frozen)
+    own = (
+        first.adapters.channels
+        if first.adapters
+        else first.trunk.channels[_stages_in_common(cfg) :]
+    )
     fusions = [
         fusion.layer(
             Stage(
@@ -84,10 +117,12 @@ def _network(cfg: CfgNode) -> UNITENet:
                 init_weights=model.INIT_WEIGHTS,
             )
         )
-        for channels, n_patches in zip(trunk.channels, model.N_PATCHES, strict=True)
+        for channels, n_patches in zip(own, model.N_PATCHES[-len(own) :], strict=True)
     ]
     norm_first = model.BN_BEFORE_ACTIVATION and not model.RESIDUAL
-    return UNITENet(branches, fusions, shortcut=model.SHORTCUT, norm_first=norm_first)
+    return UNITENet(
+        branches, fusions, shortcut=model.SHORTCUT, norm_first=norm_first, frozen_stages=frozen
+    )
 
 
 def predictor(cfg: CfgNode, net: UNITENet, windows: bool = True) -> Predictor:
@@ -102,6 +137,10 @@ def predictor(cfg: CfgNode, net: UNITENet, windows: bool = True) -> Predictor:
         mirror_signs={name: task.mirror_signs for name, task in own.items()},
         zoom_powers={name: task.zoom_power for name, task in own.items()},
     )
+
+
+def cache_folder(cfg: CfgNode) -> Path | None:
+    return Path(cfg.CACHE.DIR or default_folder()) if cfg.CACHE.ENABLED else None
 
 
 def weighting(cfg: CfgNode) -> Weighting:

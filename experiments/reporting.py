@@ -36,7 +36,9 @@ def write_report(
             )
     paths = list(dict.fromkeys(Path(os.path.abspath(path)) for path in (*runs, *baselines)))
     checkpoints = {path: find_checkpoint(path, best) for path in paths}
-    described = {path: _describe(name, checkpoints[path]) for path, name in _names(paths).items()}
+    described = {
+        path: describe_run(name, checkpoints[path]) for path, name in _names(paths).items()
+    }
 
     def chosen(given: Sequence[Path]) -> dict[Path, Run]:
         return {(path := Path(os.path.abspath(p))): described[path] for p in given}
@@ -61,14 +63,18 @@ def _names(paths: Sequence[Path]) -> dict[Path, str]:
     return {p: p.name if names.count(p.name) == 1 else str(p.relative_to(root)) for p in paths}
 
 
-def _describe(name: str, folder: Path) -> Run:
+def describe_run(name: str, folder: Path) -> Run:
     checkpoint = read_checkpoint(folder)
     if not checkpoint.record["metrics"]:
         raise UserError(f"{name} has not been validated yet. Let it train as far as a validation.")
     cfg = stored_settings(checkpoint)
     with torch.device("meta"):
-        size = sum(parameter.numel() for parameter in build.network(cfg).parameters())
-    return Run(name, flatten(cfg), build.tasks(cfg), checkpoint.record, size)
+        parameters = list(build.network(cfg).parameters())
+    size, trained = (
+        sum(p.numel() for p in parameters if p.requires_grad or frozen_too)
+        for frozen_too in (True, False)
+    )
+    return Run(name, flatten(cfg), build.tasks(cfg), checkpoint.record, size, trained)
 
 
 def _examples(name: str, trained: Trained) -> Examples:

@@ -19,6 +19,7 @@ _MAY_CHANGE = (
     "MTL.WEIGHT_PER_TASK",
     "TRAIN.SYNC_BN",
     "SPEED.",
+    "CACHE.",
 )
 _FIXED_IN_RUN = ("seed", "global_batch_size", "length", "accumulation")
 

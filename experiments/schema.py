@@ -18,6 +18,7 @@ from utils.optimiser import OPTIMISERS
 from utils.schedules import SCHEDULES
 from utils.speed import MEMORY_FORMATS, PRECISIONS
 from utils.tasks import TASKS
+from utils.tasks.normal import NORMAL_LOSSES
 from utils.weighting import WEIGHTINGS
 
 
@@ -95,6 +96,7 @@ SCHEMA = {
     "ROOMS.SIZE": Setting([97, 129], list_of(integer(MIN_SIDE), 2)),
     **_augmentation("TRAIN", [321, 321], on=True),
     "TRAIN.SCALE_RANGE": Setting([0.5, 1.5], list_of(number(0.01), 2)),
+    "TRAIN.VIEWS": Setting(0, integer(0)),
     "TRAIN.SYNC_BN": Setting(False, switch),
     "TRAIN.FREEZE_BN": Setting(False, switch),
     "TRAIN.DROPOUT": Setting(True, switch),
@@ -112,7 +114,14 @@ SCHEMA = {
     "MTL.BACKBONE_TYPE": Setting("VGG16V1", one_of(BACKBONES)),
     "MTL.WEIGHT_DIR": Setting("", text),
     "MTL.WEIGHT_PER_TASK": Setting([], list_of(text)),
+    "LOSS.CLASS_BALANCE": Setting(0.0, number(0, below=2)),
+    "LOSS.NORMAL": Setting("cosine", one_of(NORMAL_LOSSES)),
+    "LOSS.STRIDE": Setting(1, integer(1)),
     "MODEL.FUSION": Setting("unite", one_of(FUSIONS)),
+    "MODEL.SHARED_STAGES": Setting(0, integer(-1)),
+    "MODEL.FROZEN_STAGES": Setting(0, integer(-1)),
+    "MODEL.N_ADAPTERS": Setting(0, integer(0)),
+    "MODEL.ADAPTER_WIDTH": Setting(128, integer(1)),
     "MODEL.OUTPUT_STRIDE": Setting(8, _stride),
     "MODEL.N_PATCHES": Setting([4, 4, 4, 4, 4], list_of(_patches)),
     "MODEL.SIMILARITY": Setting("additive", one_of(SIMILARITIES)),
@@ -123,6 +132,8 @@ SCHEMA = {
     "MODEL.SHORTCUT": Setting(True, switch),
     "MODEL.BN_BEFORE_ACTIVATION": Setting(False, switch),
     "MODEL.RESIDUAL": Setting(False, switch),
+    "CACHE.ENABLED": Setting(False, switch),
+    "CACHE.DIR": Setting("", text),
     "SPEED.PRECISION": Setting("auto", one_of(PRECISIONS)),
     "SPEED.MEMORY_FORMAT": Setting("auto", one_of(MEMORY_FORMATS)),
     "SPEED.COMPILE": Setting(False, switch),
@@ -130,6 +141,7 @@ SCHEMA = {
     "OPTIMIZER": Setting("SGD", one_of(OPTIMISERS)),
     "BASE_LR": Setting(1e-3, number(0)),
     "BASE_FACTOR": Setting(1.0, number(0)),
+    "ADAPTER_FACTOR": Setting(50.0, number(0)),
     "UNITES_FACTOR": Setting(100.0, number(0)),
     "HEAD_FACTOR": Setting(50.0, number(0)),
     "FC8_W_FACTOR": Setting(10.0, number(0)),
@@ -156,4 +168,4 @@ ENCODINGS = (
     "LABELS.COLORS",
     "LABELS.DEPTH_UNIT",
 )
-FOLDERS = ("DATASET_DIR", "MTL.WEIGHT_DIR")
+FOLDERS = ("DATASET_DIR", "MTL.WEIGHT_DIR", "CACHE.DIR")

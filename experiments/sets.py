@@ -27,7 +27,7 @@ def training_samples(cfg: CfgNode, seed: int) -> Samples:
         log.warning(warning)
     if cfg.TRAIN.HOLDOUT:
         frames, _ = _hold_out(cfg, frames)
-    return _samples(cfg, frames, cfg.TRAIN, cfg.INPUT_SHORT_SIDE, seed)
+    return _samples(cfg, frames, cfg.TRAIN, cfg.INPUT_SHORT_SIDE, seed, cfg.TRAIN.VIEWS)
 
 
 def validation_samples(cfg: CfgNode) -> Samples:
@@ -89,7 +89,9 @@ def _kinds(cfg: CfgNode) -> dict[str, LabelKind]:
     return {name: task.label_kind for name, task in build.tasks(cfg).items()}
 
 
-def _samples(cfg: CfgNode, frames: Frames, section: CfgNode, short_side: int, seed: int) -> Samples:
+def _samples(
+    cfg: CfgNode, frames: Frames, section: CfgNode, short_side: int, seed: int, views: int = 0
+) -> Samples:
     for warning in try_some(frames, _kinds(cfg)):
         log.warning(warning)
     augmentation = Augmentation(
@@ -100,4 +102,4 @@ def _samples(cfg: CfgNode, frames: Frames, section: CfgNode, short_side: int, se
         random_crop=section.RANDOM_CROP,
         jitter=section.RANDOM_JITTER,
     )
-    return Samples(frames, _kinds(cfg), augmentation, seed)
+    return Samples(frames, _kinds(cfg), augmentation, seed, views)

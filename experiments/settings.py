@@ -73,6 +73,7 @@ def resolve(layers: Iterable[Layer]) -> CfgNode:
         values["MODEL.N_PATCHES"] = values["MODEL.N_PATCHES"][:1] * n_stages
     cfg = CfgNode(nest(values))
     _check_together(cfg)
+    _check_sharing(cfg)
     cfg.freeze()
     return cfg
 
@@ -133,7 +134,8 @@ def _complete_per_task_lists(values: dict[str, Any]) -> None:
     defaults: dict[str, list[Any]] = {
         "MTL.N_OUTPUT_PER_TASK": n_outputs,
         "MTL.LOSS_FACTORS": [TASKS[task].default_loss_factor for task in tasks],
-        "MTL.WEIGHT_PER_TASK": ["imagenet"] * len(tasks),
+        "MTL.WEIGHT_PER_TASK": [BACKBONES[values["MTL.BACKBONE_TYPE"]].default_weights]
+        * len(tasks),
     }
     for key, default in defaults.items():
         given = values[key] or default
@@ -161,11 +163,6 @@ def _check_together(cfg: CfgNode) -> None:
         raise UserError(
             f"MODEL.INIT_WEIGHTS is {cfg.MODEL.INIT_WEIGHTS}. Give [own, others], or one a task."
         )
-    if FUSIONS[cfg.MODEL.FUSION].one_trunk and len(set(cfg.MTL.WEIGHT_PER_TASK)) > 1:
-        raise UserError(
-            f"MODEL.FUSION {cfg.MODEL.FUSION} has one trunk, but MTL.WEIGHT_PER_TASK is "
-            f"{cfg.MTL.WEIGHT_PER_TASK}. Give one entry for all tasks."
-        )
     if not cfg.INFERENCE.SCALES:
         raise UserError("INFERENCE.SCALES is empty. Give one scale or more, such as [1].")
     labels, n_classes = cfg.LABELS, len(cfg.CLASS_NAMES)
@@ -187,3 +184,33 @@ def _check_together(cfg: CfgNode) -> None:
             f"OneCycle would move MOMENTUM ({cfg.MOMENTUM}) by ±{MOMENTUM_SWING}, out of 0..1. "
             "Change it, or set CYCLE_MOMENTUM to false."
         )
+
+
+def _check_sharing(cfg: CfgNode) -> None:
+    model, name = cfg.MODEL, cfg.MTL.BACKBONE_TYPE
+    n_stages = BACKBONES[name].n_stages
+    for key in ("SHARED_STAGES", "FROZEN_STAGES"):
+        if model[key] > n_stages:
+            raise UserError(
+                f"MODEL.{key} is {model[key]}, but {name} has {n_stages} stages. "
+                f"Give 0 to {n_stages}, or -1 for all."
+            )
+    if model.N_ADAPTERS == 1 or n_stages < model.N_ADAPTERS:
+        raise UserError(
+            f"MODEL.N_ADAPTERS is {model.N_ADAPTERS}. Give 2 to {n_stages}, or 0 for one a stage."
+        )
+    sharing = model.SHARED_STAGES or model.FROZEN_STAGES or FUSIONS[model.FUSION].one_trunk
+    if sharing and len(set(cfg.MTL.WEIGHT_PER_TASK)) > 1:
+        raise UserError(
+            f"The tasks share stages of the trunk, but MTL.WEIGHT_PER_TASK is "
+            f"{cfg.MTL.WEIGHT_PER_TASK}. Give one entry for all tasks."
+        )
+    for key, value in (
+        ("MODEL.FROZEN_STAGES", model.FROZEN_STAGES),
+        ("TRAIN.VIEWS", cfg.TRAIN.VIEWS),
+    ):
+        if cfg.CACHE.ENABLED and not value:
+            raise UserError(
+                f"The cache holds frozen stages' features for fixed views, but {key} is 0. "
+                "Raise it, or set CACHE.ENABLED to false."
+            )

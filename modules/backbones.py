@@ -4,11 +4,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
+from modules import dinov2
+from modules.adapters import Adapters
 from modules.branch import Branch
 from modules.heads import DeepLabV3, DeepLabV3Plus, Head, LargeFOV
 from modules.mini import Mini
+from modules.pyramid import PyramidHead
 from modules.resnet import ResNet
-from modules.trunk import Trunk
+from modules.trunk import Stages, Trunk
 from modules.vgg import VGG16
 from utils.errors import unknown
 
@@ -16,9 +19,16 @@ from utils.errors import unknown
 @dataclass(frozen=True)
 class Backbone:
     trunk: Callable[[int], Trunk]  # from the output stride
-    head: Callable[[Trunk, int], Head]  # from the trunk and the number of outputs
+    head: Callable[[Stages, int], Head]  # from the trunk or adapters, and the number of outputs
     imagenet: str = ""  # the Hugging Face repository of the trunk's ImageNet weights, if any
     n_stages: int = 5
+    default_weights: str = "imagenet"  # an entry of MTL.WEIGHT_PER_TASK
+
+    def branch(self, trunk: Trunk, n_outputs: int, adapters: Adapters | None = None) -> Branch:
+        return Branch(trunk, self.head(adapters or trunk, n_outputs), adapters)
+
+
+_DINOV2_SIZES = {"small": (384, 12), "base": (768, 12), "large": (1024, 24)}  # width and depth
 
 
 BACKBONES = {
@@ -28,6 +38,15 @@ BACKBONES = {
         for depth in (18, 50, 101)
         for suffix, head in (("V1", LargeFOV), ("V3", DeepLabV3), ("V3P", DeepLabV3Plus))
     },
+    **{
+        f"DINOv2{size[0].upper()}": Backbone(
+            partial(dinov2.DINOv2, *shape),
+            PyramidHead,
+            n_stages=dinov2.N_STAGES,
+            default_weights=f"hf:facebook/dinov2-{size}",
+        )
+        for size, shape in _DINOV2_SIZES.items()
+    },
     "Mini": Backbone(Mini, partial(DeepLabV3Plus, width=32)),
 }
 
@@ -36,5 +55,6 @@ def build_branch(backbone: str, n_outputs: int, output_stride: int = 8) -> Branc
     """A branch with random weights."""
     if backbone not in BACKBONES:
         raise unknown("Backbone", backbone, BACKBONES)
-    trunk = BACKBONES[backbone].trunk(output_stride)
-    return Branch(trunk, BACKBONES[backbone].head(trunk, n_outputs))
+    if output_stride not in (8, 16):
+        raise ValueError(f"expected an output stride of 8 or 16, got {output_stride}")
+    return BACKBONES[backbone].branch(BACKBONES[backbone].trunk(output_stride), n_outputs)

@@ -13,12 +13,20 @@ def batch_norm(channels: int) -> nn.BatchNorm2d:
 
 
 def kaiming_conv(
-    inputs: int, outputs: int, kernel: int = 1, *, dilation: int = 1, bias: bool = False
+    inputs: int,
+    outputs: int,
+    kernel: int = 1,
+    *,
+    dilation: int = 1,
+    groups: int = 1,
+    bias: bool = False,
 ) -> nn.Conv2d:
     """A conv that keeps the map's size, with Kaiming-normal weights and a zero bias."""
     padding = dilation * (kernel // 2)
-    kind = AtrousConv if kernel == 3 and dilation > 1 else nn.Conv2d
-    conv = kind(inputs, outputs, kernel, padding=padding, dilation=dilation, bias=bias)
+    kind = AtrousConv if kernel == 3 and dilation > 1 and groups == 1 else nn.Conv2d
+    conv = kind(
+        inputs, outputs, kernel, padding=padding, dilation=dilation, groups=groups, bias=bias
+    )
     nn.init.kaiming_normal_(conv.weight)
     if conv.bias is not None:
         nn.init.zeros_(conv.bias)
@@ -26,9 +34,11 @@ def kaiming_conv(
 
 
 class ConvNormReLU(nn.Sequential):
-    def __init__(self, inputs: int, outputs: int, kernel: int = 1, dilation: int = 1) -> None:
+    def __init__(
+        self, inputs: int, outputs: int, kernel: int = 1, dilation: int = 1, groups: int = 1
+    ) -> None:
         super().__init__()
-        self.conv = kaiming_conv(inputs, outputs, kernel, dilation=dilation)
+        self.conv = kaiming_conv(inputs, outputs, kernel, dilation=dilation, groups=groups)
         self.norm = batch_norm(outputs)
         self.relu = nn.ReLU(inplace=True)
 

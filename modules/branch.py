@@ -2,14 +2,16 @@
 
 from torch import nn
 
+from modules.adapters import Adapters
 from modules.heads import Head
 from modules.trunk import Trunk
 
 
 class Branch(nn.Module):
-    """A trunk and a head. UNITENet runs them, stage by stage, for one task or several."""
+    """A trunk, perhaps adapters, and a head. UNITENet runs them, stage by stage."""
 
-    def __init__(self, trunk: Trunk, head: Head) -> None:
+    def __init__(self, trunk: Trunk, head: Head, adapters: Adapters | None = None) -> None:
         super().__init__()
         self.trunk = trunk
+        self.adapters = adapters
         self.head = head

@@ -1,20 +1,22 @@
 """The DeepLab heads: LargeFOV, V3 and V3+."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from modules.blocks import NORM_EPS, ConvNormReLU, kaiming_conv
-from modules.trunk import Trunk
+from modules.trunk import Stages
 
 
 class Head(nn.Module):
     """Turns the trunk's result into a task's output, at the head's own resolution.
 
-    `forward(x, stages)` also gets each stage's output before fusion.
+    `forward(x, stages)` also gets the outputs, before fusion, of the stages in `reads`.
     """
+
+    reads: tuple[int, ...] = ()
 
     def parameter_groups(self) -> dict[str, list[nn.Parameter]]:
         """Every parameter, by learning-rate group."""
@@ -22,14 +24,14 @@ class Head(nn.Module):
 
 
 class LargeFOV(Head):
-    def __init__(self, trunk: Trunk, n_outputs: int) -> None:
+    def __init__(self, trunk: Stages, n_outputs: int) -> None:
         super().__init__()
         self.fc6 = ConvNormReLU(trunk.channels[-1], 1024, 3, dilation=12)
         self.fc7 = ConvNormReLU(1024, 1024)
         self.dropout = nn.Dropout(0.5)
         self.fc8 = kaiming_conv(1024, n_outputs, bias=True)
 
-    def forward(self, x: Tensor, stages: Sequence[Tensor]) -> Tensor:
+    def forward(self, x: Tensor, stages: Mapping[int, Tensor]) -> Tensor:
         return self.fc8(self.dropout(self.fc7(self.dropout(self.fc6(x)))))
 
     def parameter_groups(self) -> dict[str, list[nn.Parameter]]:
@@ -64,25 +66,27 @@ class ASPP(nn.Module):
 
 
 class DeepLabV3(Head):
-    def __init__(self, trunk: Trunk, n_outputs: int, width: int = 256) -> None:
+    def __init__(self, trunk: Stages, n_outputs: int, width: int = 256) -> None:
         super().__init__()
         self.aspp = ASPP(trunk.channels[-1], trunk.stride, width)
         self.refine = ConvNormReLU(width, width, 3)
         self.output = kaiming_conv(width, n_outputs, bias=True)
 
-    def forward(self, x: Tensor, stages: Sequence[Tensor]) -> Tensor:
+    def forward(self, x: Tensor, stages: Mapping[int, Tensor]) -> Tensor:
         return self.output(self.refine(self.aspp(x)))
 
 
 class DeepLabV3Plus(Head):
-    def __init__(self, trunk: Trunk, n_outputs: int, width: int = 256) -> None:
+    reads = (1,)
+
+    def __init__(self, trunk: Stages, n_outputs: int, width: int = 256) -> None:
         super().__init__()
         self.aspp = ASPP(trunk.channels[-1], trunk.stride, width)
         self.detail = ConvNormReLU(trunk.channels[1], 48)
         self.refine = ConvNormReLU(width + 48, width, 3)
         self.output = kaiming_conv(width, n_outputs, bias=True)
 
-    def forward(self, x: Tensor, stages: Sequence[Tensor]) -> Tensor:
+    def forward(self, x: Tensor, stages: Mapping[int, Tensor]) -> Tensor:
         detail = self.detail(stages[1])
         coarse = F.interpolate(self.aspp(x), detail.shape[-2:], mode="bilinear")
         return self.output(self.refine(torch.cat([coarse, detail], dim=1)))

@@ -1,6 +1,6 @@
 """Inference: at the resolution that a network was trained for, in windows, and averaged."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -41,6 +41,7 @@ class Predictor(nn.Module):
         self.net, self.short_side = net, short_side
         self._window, self._overlap, self._scales, self._mirror = window, overlap, scales, mirror
         self._mirror_signs, self._zoom_powers = mirror_signs or {}, zoom_powers or {}
+        self._frozen_source: Callable[[Tensor], Sequence[Tensor]] | None = None  # a cache
 
     def forward(self, image: Tensor) -> Outputs:
         if max(self._window) > 0:
@@ -77,11 +78,19 @@ class Predictor(nn.Module):
         image = image if image.is_floating_point() else image.float()
         return F.interpolate(image, size, mode="bilinear", antialias=True)
 
+    def pixels_seen(self, image: Tensor) -> int:
+        """In all the views of one image, without the windows' overlap."""
+        return (1 + self._mirror) * sum(self.view(image, s)[0, 0].numel() for s in self._scales)
+
+    def _head_outputs(self, view: Tensor) -> Outputs:
+        frozen = self._frozen_source(view) if self._frozen_source else None
+        return self.net.head_outputs(view, frozen)
+
     def _coarse(self, view: Tensor, scale: float) -> Outputs:
         """This scale's share of the mean, at the heads' resolution."""
-        outputs = self.net.head_outputs(view)
+        outputs = self._head_outputs(view)
         if self._mirror:
-            for task, output in self.net.head_outputs(view.flip(3)).items():
+            for task, output in self._head_outputs(view.flip(3)).items():
                 signs = output.new_tensor(self._mirror_signs.get(task, [1.0]))[:, None, None]
                 outputs[task] = (outputs[task] + signs * output.flip(3)) / 2
         gains = {t: scale ** self._zoom_powers.get(t, 0) / len(self._scales) for t in outputs}

@@ -26,7 +26,7 @@ class ResNet(Trunk):
         stages = [stem, net.layer1, net.layer2, net.layer3, net.layer4]
         super().__init__(stages, [64, *widths], output_stride)
 
-    def rename_torchvision(self, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    def rename_pretrained(self, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
         renamed = {}
         for key, tensor in state.items():
             first, _, rest = key.partition(".")

@@ -11,7 +11,17 @@ IMAGENET_MEAN = (123.675, 116.28, 103.53)
 IMAGENET_STD = (58.395, 57.12, 57.375)
 
 
-class Trunk(nn.Module):
+class Stages(nn.Module):
+    """What a head is built for: stages, their channel counts, and the last one's stride."""
+
+    def __init__(self, stages: Sequence[nn.Module], channels: Sequence[int], stride: int) -> None:
+        super().__init__()
+        self.stages = nn.ModuleList(stages)
+        self.channels = tuple(channels)
+        self.stride = stride
+
+
+class Trunk(Stages):
     """A sequence of stages, with the input scaling and norm eps that its weights expect.
 
     Both belong to the weights, so both are part of the state dict.
@@ -21,12 +31,7 @@ class Trunk(nn.Module):
     std: Tensor
 
     def __init__(self, stages: Sequence[nn.Module], channels: Sequence[int], stride: int) -> None:
-        super().__init__()
-        if stride not in (8, 16):
-            raise ValueError(f"expected an output stride of 8 or 16, got {stride}")
-        self.stages = nn.ModuleList(stages)
-        self.channels = tuple(channels)
-        self.stride = stride
+        super().__init__(stages, channels, stride)
         self.norm_eps = NORM_EPS
         self.register_buffer("mean", torch.tensor(IMAGENET_MEAN))
         self.register_buffer("std", torch.tensor(IMAGENET_STD))
@@ -35,8 +40,12 @@ class Trunk(nn.Module):
         """B×3×H×W RGB in 0..255, of any dtype, to what the first stage takes."""
         return (image - self.mean[:, None, None]) / self.std[:, None, None]
 
-    def rename_torchvision(self, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """The tensors of torchvision's classifier that belong to the trunk, under our keys."""
+    def run_stage(self, index: int, *inputs: Tensor) -> tuple[Tensor, ...]:
+        """From and to a B×C×H×W map, followed by whatever else the stages hand on."""
+        return (self.stages[index](*inputs),)
+
+    def rename_pretrained(self, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """The tensors of the published model that belong to the trunk, under our keys."""
         return {}
 
     def get_extra_state(self) -> Tensor:

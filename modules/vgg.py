@@ -31,7 +31,7 @@ class VGG16(Trunk):
             stages.append(stage)
         super().__init__(stages, _WIDTHS, output_stride)
 
-    def rename_torchvision(self, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    def rename_pretrained(self, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
         return self.rename_flat(state, _TORCHVISION_CONVS)
 
     def rename_flat(self, state: Mapping[str, Tensor], convs: Sequence[int]) -> dict[str, Tensor]:

@@ -4,6 +4,7 @@ Each function returns the number of tensors that it took. `source` names the sta
 """
 
 from collections.abc import Mapping, Sequence
+from hashlib import sha256
 
 import torch
 from torch import Tensor, nn
@@ -28,17 +29,17 @@ def load_trunk(
     mean: Sequence[float] = IMAGENET_MEAN,
     std: Sequence[float] = IMAGENET_STD,
 ) -> int:
-    """Load a state dict with torchvision's keys, or a Trunk's own, which has its input scaling."""
+    """Load a state dict with the publisher's keys, or a Trunk's own, which has its scaling."""
     if "_extra_state" in state:
         return _load_whole(trunk, state, source)
-    return _load_foreign(
-        trunk, trunk.rename_torchvision(state), source, mean, std, _TORCHVISION_EPS
-    )
+    return _load_foreign(trunk, trunk.rename_pretrained(state), source, mean, std, _TORCHVISION_EPS)
 
 
 def load_branch(branch: Branch, state: State, source: str) -> int:
-    """Load a Branch's state dict: the whole trunk, and as much of the head as has our shapes."""
+    """Load a Branch's state dict: the whole trunk, and as much of the rest as has our shapes."""
     taken = _load_whole(branch.trunk, under(state, "trunk."), source)
+    if branch.adapters:
+        taken += _load_what_fits(branch.adapters, under(state, "adapters."))
     return taken + _load_what_fits(branch.head, under(state, "head."))
 
 
@@ -61,6 +62,14 @@ def load_mtl_nas(branch: Branch, state: State, source: str, fc8: bool) -> int:
 def under(state: State, prefix: str) -> dict[str, Tensor]:
     """The entries whose keys start with `prefix`, without it."""
     return {key.removeprefix(prefix): v for key, v in state.items() if key.startswith(prefix)}
+
+
+def fingerprint(module: nn.Module) -> str:
+    """Changes with any value of the module's state, on whichever device and in whichever layout."""
+    digest = sha256()
+    for tensor in module.state_dict().values():
+        digest.update(tensor.cpu().contiguous().numpy().data)
+    return digest.hexdigest()
 
 
 def _load_foreign(

@@ -122,4 +122,5 @@ def test_the_startup_hook_asks_for_what_the_trial_needs():
         "jinja2",
     )  # in the image, or for the command
     expected = [r for r in re.findall(r'"(.+?)"', needed[1]) if not r.startswith(elsewhere)]
+    expected += re.findall(r'^dinov2 = \["(.+)"\]', (ROOT / "pyproject.toml").read_text(), re.M)
     assert re.findall(r"'([\w.]+>=[\d.]+)'", (ROOT / "startup-hook.sh").read_text()) == expected

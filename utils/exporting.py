@@ -20,6 +20,7 @@ from utils.tasks import Task
 
 TOLERANCE = 1e-3
 
+_ONNX_BYTES = 2 * 10**9
 _EXAMPLE = (2, 3, 277, 341)
 _CHECKS = ((1, 3, 97, 161), (3, 3, 150, 112))  # other batch sizes, and both orientations
 Runner = Callable[[Tensor], Mapping[str, Tensor]]
@@ -44,6 +45,8 @@ def export_model(
         raise UserError(f"Exporting needs torch 2.9 or later, not {torch.__version__}. Upgrade it.")
     if write is _write_onnx and not all(map(find_spec, ("onnx", "onnxscript", "onnxruntime"))):
         raise UserError("ONNX needs more packages. Run: pip install onnx onnxscript onnxruntime")
+    if write is _write_onnx and sum(p.nbytes for p in predictor.parameters()) >= _ONNX_BYTES:
+        raise UserError("An ONNX file holds at most 2 GB, and this model has more. Export a .pt2.")
     model = _Exported(predictor, tasks).eval().requires_grad_(False)
     with replacing(path) as partial:
         with _quietly():

@@ -39,6 +39,7 @@ class StartingWeights:
     normal_protocol: str = "geometric"
 
     def load_into(self, net: UNITENet) -> None:
+        shared, seen = net.first_trunk().stages[: net.shared_stages], set()
         for task, entry in self.entries.items():
             if entry == "random":
                 log.info("%s starts from random weights.", task)
@@ -46,11 +47,18 @@ class StartingWeights:
             branch = net.branch(task)
             taken, total = self._load(branch, task, entry), len(branch.state_dict())
             log.info("%s took %d tensors from %s; its branch has %d.", task, taken, entry, total)
+            seen.add(weights.fingerprint(shared) if is_path(entry) else "")
+            if len(seen) > 1:
+                raise UserError(
+                    f"{_KEY}: the tasks share {len(shared)} stages here, but have their own in "
+                    f"{entry}. Share fewer, or start from other weights."
+                )
 
     def _load(self, branch: Branch, task: str, entry: str) -> int:
         if entry == "imagenet":
             if not (repository := BACKBONES[self.backbone].imagenet):
-                raise UserError(f"{_KEY}: {self.backbone} has no ImageNet weights. Use random.")
+                own = BACKBONES[self.backbone].default_weights.replace("imagenet", "random")
+                raise UserError(f"{_KEY}: {self.backbone} has no ImageNet weights. Use {own}.")
             return weights.load_trunk(branch.trunk, _hub_weights(repository), repository)
         if entry.startswith("hf:"):
             repository = entry.removeprefix("hf:")
@@ -81,7 +89,7 @@ class StartingWeights:
             )
         taken = weights.load_branch(branch, state, str(path))
         if taken < len(branch.state_dict()):
-            log.warning("Part of the %s head of %s does not fit, and starts afresh.", task, path)
+            log.warning("Part of the %s branch of %s does not fit, and starts afresh.", task, path)
         if weights.under(checkpoint.weights, "fusions."):
             log.warning("Only the %s branch of %s is taken, not its fusion layers.", task, path)
         if (protocol := checkpoint.settings["NORMAL_PROTOCOL"]) != self.normal_protocol:

@@ -71,8 +71,12 @@ def model(**settings):
         (".onnx", {"MODEL.FUSION": "none", "MTL.BACKBONE_TYPE": "R18V3"}),
         (".onnx", {"MTL.TASKS": ["normal"], "INFERENCE": {"MIRROR": True, "SCALES": [1, 1.5]}}),
         (".pt2", {"MODEL.RESIDUAL": True}),
+        (
+            ".onnx",
+            {"MTL.BACKBONE_TYPE": "DINOv2S", "MODEL": {"FROZEN_STAGES": -1, "N_ADAPTERS": 2}},
+        ),
     ],
-    ids=["raw", "nddr", "cross-stitch", "shared-v1", "none-v3", "averaged", "pt2"],
+    ids=["raw", "nddr", "cross-stitch", "shared-v1", "none-v3", "averaged", "pt2", "dinov2"],
 )
 @torch.no_grad()
 def test_every_head_and_fusion_runs_alone_at_any_size(tmp_path, suffix, settings):
@@ -120,5 +124,7 @@ def test_a_file_that_differs_from_the_model_is_not_kept(tmp_path, monkeypatch):
 
 def test_mistakes(tiny_run, tmp_path, monkeypatch):
     assert "must end in .onnx or .pt2" in refusal("export", tiny_run, "--out", tmp_path / "m.pth")
+    monkeypatch.setattr(exporting, "_ONNX_BYTES", 1000)
+    assert "Export a .pt2" in refusal("export", tiny_run, "--out", tmp_path / "m.onnx")
     monkeypatch.setattr(exporting, "find_spec", lambda _: None)
     assert "pip install onnx" in refusal("export", tiny_run, "--out", tmp_path / "m.onnx")

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from data.augment import Augmentation
-from data.frames import Frame
+from data.frames import Frame, Subset
 from data.labels import ClassMap, DepthMap, NormalMap
 from data.raycast import Box, Cylinder, Plane, Sphere
 from data.rooms import Rooms, render
@@ -138,3 +138,23 @@ def test_a_sample_depends_on_seed_epoch_and_index_alone():
     assert torch.equal(image(0, 1), image(0, 1))
     assert not torch.equal(image(0, 1), image(0, 2))
     assert not torch.equal(image(0, 1), image(1, 1))
+
+
+@given(views=st.integers(1, 5), index=st.integers(0, 7), seed=st.integers(0, 99))
+def test_fixed_views_come_in_turn_and_are_the_same_for_every_seed_and_subset(views, index, seed):
+    def seen(frames, index, seed, epochs):
+        random = Augmentation((32, 32), scale_range=(0.7, 1.5), mirror=True, random_crop=True)
+        samples = Samples(frames, KINDS, random, seed, views)
+        return [samples.load(index, epoch)["image"].numpy().tobytes() for epoch in range(epochs)]
+
+    twice = seen(ROOMS, index, seed, 2 * views)
+    assert twice[:views] == twice[views:]
+    assert len(set(twice)) == views
+    assert set(seen(Subset(ROOMS, [index]), 0, seed + 1, views)) == set(twice)
+
+
+def test_two_fixed_views_are_the_image_and_its_mirror():
+    samples = Samples(ROOMS, KINDS, Augmentation(mirror=True), views=2)
+    first, second = samples.load(3, epoch=0), samples.load(3, epoch=1)
+    assert torch.equal(first["image"], second["image"].flip(2))
+    assert torch.equal(first["normal"][0], -second["normal"][0].flip(1))

@@ -68,7 +68,7 @@ def test_every_experiment_builds_its_trial_as_the_local_test_mode_does(path, tmp
     with pytorch.init(hparams=config["hyperparameters"], exp_conf=config) as context:
         trial = UNITETrial(context)
     assert list(trial.net.branches) == trial.cfg.MTL.TASKS
-    assert (trial.cfg.TRAIN.HOLDOUT > 0) == (path.parent.name == "search")
+    assert (trial.cfg.TRAIN.HOLDOUT > 0) == (path.parent.name == "search" or "compare" in path.name)
 
 
 @pytest.mark.parametrize("path", EXPERIMENTS, ids=lambda path: path.stem)
@@ -82,6 +82,7 @@ def test_every_experiment_passes_the_local_test_mode_on_rooms(path, tmp_path, mo
         "DATASET_NAME": "rooms",
         "MTL.WEIGHT_PER_TASK": "random",
         "n_workers": 0,
+        "CACHE.DIR": str(tmp_path / "cache"),
     }
     experimental.test_one_batch(UNITETrial, config)
     (saved,) = tmp_path.glob("data/determined/*/state_dict.pth")

@@ -41,10 +41,16 @@ def test_published_parameter_counts_and_flops(backbone):
     ) == PUBLISHED[backbone]
 
 
-# A ResNet-101 differs from a ResNet-50 only in depth, so one stride will do.
+# A ResNet-101 differs from a ResNet-50 only in depth, so one stride will do. DINOv2 has only one,
+# and its larger sizes would take gigabytes.
 @pytest.mark.parametrize(
     ("backbone", "stride"),
-    [(b, s) for b in BACKBONES for s in (8, 16) if s == 16 or "101" not in b],
+    [
+        (b, s)
+        for b in BACKBONES
+        for s in (8, 16)
+        if (s == 16 or not ("101" in b or "DINO" in b)) and b not in ("DINOv2B", "DINOv2L")
+    ],
 )
 def test_contract(backbone, stride):
     net = network(backbone, MODEL={"OUTPUT_STRIDE": stride})
@@ -52,12 +58,14 @@ def test_contract(backbone, stride):
     grouped = [id(p) for group in net.parameter_groups().values() for p in group]
     assert sorted(grouped) == sorted(map(id, net.parameters()))
 
-    trunk, x = net.branch("seg").trunk, torch.rand(1, 3, 64, 96)
+    trunk = net.branch("seg").trunk
     assert len(trunk.stages) == BACKBONES[backbone].n_stages
-    for stage, channels in zip(trunk.stages, trunk.channels, strict=True):
-        x = stage(x)
-        assert x.shape[1] == channels
-    assert x.shape[2:] == (64 // stride, 96 // stride)
+    assert trunk.stride == (14 if "DINO" in backbone else stride)
+    flow = (torch.rand(1, 3, 4 * trunk.stride, 6 * trunk.stride),)
+    for index, channels in enumerate(trunk.channels):
+        flow = trunk.run_stage(index, *flow)
+        assert flow[0].shape[1] == channels
+    assert flow[0].shape[2:] == (4, 6)
 
     outputs = net(255 * torch.rand(1, 3, 33, 47))  # one image of an odd size, in training
     assert {k: v.shape for k, v in outputs.items()} == {

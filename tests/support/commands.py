@@ -97,7 +97,7 @@ def assert_same_update(run, other, start, within=1e-3):
     keys = [key for key in a if key.endswith(("weight", "bias"))]
     change = torch.cat([(a[key] - before[key]).flatten() for key in keys])
     difference = torch.cat([(a[key] - b[key]).flatten() for key in keys])
-    assert difference.norm() < within * change.norm()
+    assert difference.norm() < within * change.norm(), difference.norm() / change.norm()
 
 
 def rewound(experiment, folder, step, *options):

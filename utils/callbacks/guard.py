@@ -61,7 +61,8 @@ class Guard(PyTorchCallback):
             task, step = self._losses.non_finite
             self._diverged(f"The {task} loss is not finite at step {step}")
         # The last step's update has met no loss yet.
-        state = {k: v for k, v in self._net.state_dict().items() if v.is_floating_point()}
+        state: dict[str, Tensor] = dict(self._net.named_buffers())
+        state = {k: p for k, p in self._net.named_parameters() if p.requires_grad} | state
         broken = next((key for key, tensor in state.items() if not tensor.isfinite().all()), None)
         if broken := next(filter(None, self._allgather(broken)), None):
             self._diverged(f"{broken} is not finite after step {self._step()}")

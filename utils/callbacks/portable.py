@@ -20,13 +20,20 @@ class Portable(PyTorchCallback):
         for schedule in checkpoint["lr_schedulers_state_dict"]:
             schedule.pop("anneal_func", None)  # torch 2.3 saves this method, and with it the whole
         consume_prefix_in_state_dict_if_present(checkpoint["models_state_dict"][0], "module.")
-        checkpoint.update(_on_cpu(checkpoint))
+        checkpoint.update(_on_cpu(checkpoint, {}))
 
 
-def _on_cpu(value: Any) -> Any:
-    """A copy, since an optimiser's state dict shares its inner dicts with the optimiser."""
+def _on_cpu(value: Any, moved: dict[Any, Tensor]) -> Any:
+    """A copy, since an optimiser's state dict shares its inner dicts with the optimiser.
+
+    A tensor that several branches share stays one tensor, and so is saved once.
+    """
     if isinstance(value, dict):
-        return {key: _on_cpu(inner) for key, inner in value.items()}
+        return {key: _on_cpu(inner, moved) for key, inner in value.items()}
     if isinstance(value, list):
-        return [_on_cpu(inner) for inner in value]
-    return value.cpu() if isinstance(value, Tensor) else value
+        return [_on_cpu(inner, moved) for inner in value]
+    if not isinstance(value, Tensor) or value.is_cpu:
+        return value
+    if (place := (value.data_ptr(), value.dtype, value.shape, value.stride())) not in moved:
+        moved[place] = value.cpu()
+    return moved[place]

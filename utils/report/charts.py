@@ -24,7 +24,8 @@ def curves(runs: Sequence[Run]) -> dict[str, str]:
     wanted = [("training", f"{name}_loss") for name in tasks]
     wanted += [("validation", task.headline) for task in tasks.values()]
     wanted += [("validation", f"{name}_loss") for name in tasks]
-    wanted += [("training", f"{name}_weight") for name in tasks] + [("training", "lr_trunk")]
+    wanted += [("training", f"{name}_weight") for name in tasks]
+    wanted += [("training", "lr_trunk"), ("training", "lr_adapter")]
     charts = {}
     for kind, key in wanted:
         lines = {}

@@ -18,6 +18,7 @@ class Run:
     tasks: Mapping[str, Task]
     record: Mapping[str, Any]  # the checkpoint's
     n_parameters: int
+    n_trained: int  # those that are not frozen
 
     @property
     def metrics(self) -> Mapping[str, Any]:

@@ -34,7 +34,7 @@ class Examples:
 def mixing_shares(net: UNITENet) -> dict[str, dict[int, float]]:
     """By task and stage: the percent of the mix's weight that is not on the task's own map."""
     shares: dict[str, dict[int, float]] = {}
-    for stage, layer in enumerate(net.fusions, start=1):
+    for stage, layer in enumerate(net.fusions, start=net.own_stages.start + 1):
         if isinstance(layer, FusionLayer) and (weights := layer.mixing_weights()) is not None:
             foreign = 100 * (1 - weights.diag() / weights.sum(1))
             for task, share in zip(net.branches, foreign.tolist(), strict=True):
@@ -96,7 +96,7 @@ def _attention(predictor: Predictor, image: Tensor, device: torch.device) -> dic
         hook.remove()
     photo = photo_tile(view[0].round().byte(), _HEIGHT).convert("L").convert("RGB")
     tasks, found = list(net.branches), dict[str, Any]()
-    for stage, pairs in enumerate(seen, start=1):
+    for stage, pairs in enumerate(seen, start=net.own_stages.start + 1):
         for (i, j), attention in sorted(pairs.items()):
             heat = Image.fromarray(_heat(0.5 + attention[0].log2().cpu() / 4, "RdBu_r"))
             picture = Image.blend(photo, heat.resize(photo.size, Image.Resampling.NEAREST), 0.6)

@@ -14,6 +14,8 @@ from data.labels import NormalMap
 from utils.errors import UserError
 from utils.tasks.task import Conventions, Tally, Task
 
+NORMAL_LOSSES = ("cosine", "chord")
+
 _THRESHOLDS = {"11.25": 11.25, "22.5": 22.5, "30": 30.0, "45": 45.0}
 _BINS_PER_DEGREE = 200
 _N_BINS = 180 * _BINS_PER_DEGREE
@@ -38,6 +40,13 @@ class Normal(Task):
 
     def pixel_losses(self, output: Tensor, label: Tensor) -> Tensor:
         return (1 - (_unit(output.float()) * _unit(label)).sum(1)) * self.valid(label)
+
+    def training_losses(self, output: Tensor, label: Tensor) -> Tensor:
+        """A chord is nearly the angle itself, where 1 − cosine is half its square."""
+        if self.conventions.normal_loss == "cosine":
+            return self.pixel_losses(output, label)
+        squares = (_unit(output.float()) - _unit(label)).square().sum(1)
+        return (squares + 1e-4).sqrt() * self.valid(label)
 
     def predict(self, output: Tensor) -> Tensor:
         return _unit(output.float())

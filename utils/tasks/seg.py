@@ -24,6 +24,7 @@ def _colour(index: int) -> list[int]:
 
 
 PALETTE = np.array([*map(_colour, range(VOID)), [0, 0, 0]], dtype=np.uint8)
+_LEAST_SHARE = 0.004  # of an image, so that a few stray pixels get no huge weight
 
 
 class Seg(Task):
@@ -51,6 +52,18 @@ class Seg(Task):
 
     def pixel_losses(self, output: Tensor, label: Tensor) -> Tensor:
         return F.cross_entropy(output.float(), label.long(), ignore_index=VOID, reduction="none")
+
+    def training_losses(self, output: Tensor, label: Tensor) -> Tensor:
+        """Weighted within each image, so that this needs no survey and no other slot's images."""
+        losses = self.pixel_losses(output, label)
+        if not (power := self.conventions.class_balance):
+            return losses
+        classes, valid = label.flatten(1).long(), self.valid(label).flatten(1).float()
+        areas = valid.new_zeros(len(label), VOID + 1).scatter_add_(1, classes, valid)
+        shares = areas / classes.shape[1] + _LEAST_SHARE
+        weights = shares.pow(-power).gather(1, classes) * valid
+        weights = weights * valid.sum(1, True) / weights.sum(1, True).clamp(min=1e-9)
+        return losses * weights.view_as(losses)
 
     def predict(self, output: Tensor) -> Tensor:
         return output.max(dim=1).indices.to(torch.uint8)  # on a CPU, much faster than argmax

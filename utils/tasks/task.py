@@ -17,7 +17,7 @@ Colour = tuple[int, int, int]
 
 @dataclass(frozen=True)
 class Conventions:
-    """What a run's labels mean, and how its files hold them."""
+    """What a run's labels mean, how its files hold them, and how it learns from them."""
 
     class_names: tuple[str, ...]
     ignore_label: int = VOID
@@ -27,6 +27,8 @@ class Conventions:
     colours: tuple[tuple[int, ...], ...] = ()
     depth_unit: float = 0.0
     normal_x_channel: int = 0
+    class_balance: float = 0.0
+    normal_loss: str = "cosine"
 
 
 class Task(ABC):
@@ -55,6 +57,10 @@ class Task(ABC):
     @abstractmethod
     def pixel_losses(self, output: Tensor, label: Tensor) -> Tensor:
         """B×H×W, and zero where the label is invalid."""
+
+    def training_losses(self, output: Tensor, label: Tensor) -> Tensor:
+        """Likewise, for what is minimised. Validation keeps to `pixel_losses`, so runs compare."""
+        return self.pixel_losses(output, label)
 
     @abstractmethod
     def predict(self, output: Tensor) -> Tensor: ...

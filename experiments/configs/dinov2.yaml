@@ -1,0 +1,30 @@
+# A frozen DINOv2 with cached features, and each task's adapters. docs/results.md says how these
+# were chosen.
+DATASET_NAME: nyud
+INPUT_SHORT_SIDE: 336
+TRAIN:
+  OUTPUT_SIZE: [336, 448]
+  RANDOM_SCALE: false
+  VIEWS: 1
+CACHE:
+  ENABLED: true
+MTL:
+  BACKBONE_TYPE: DINOv2S
+  LOSS_FACTORS: [1, 2]
+LOSS:
+  CLASS_BALANCE: 0.5
+  NORMAL: chord
+  STRIDE: 4
+MODEL:
+  FROZEN_STAGES: -1
+  N_ADAPTERS: 3
+  RESIDUAL: true
+  SHORTCUT: false
+SPEED:
+  MEMORY_FORMAT: channels_last  # as the trunk's tokens lie
+OPTIMIZER: AdamW
+BASE_LR: 3e-3
+ADAPTER_FACTOR: 1
+UNITES_FACTOR: 1
+CLASSIFIER_FACTOR: 1
+WEIGHT_DECAY: 0.05

@@ -1,0 +1,17 @@
+# Your own data, on a frozen DINOv2-small. See docs/own-data.md.
+name: unite-folder-dinov2
+entrypoint: model_def:UNITETrial
+hyperparameters:
+  global_batch_size: 8
+  n_workers: 0
+  config: experiments/configs/dinov2.yaml
+  DATASET_NAME: folder
+  TRAIN:
+    VIEWS: 2
+searcher:
+  name: single
+  metric: mIoU
+  smaller_is_better: false
+  max_length: {epochs: 20}
+min_validation_period: {epochs: 5}
+min_checkpoint_period: {epochs: 1}

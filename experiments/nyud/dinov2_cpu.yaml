@@ -1,0 +1,18 @@
+# A UNITENet on a frozen DINOv2-base, for two CPU cores. It validates once, at the end.
+name: unite-nyud-dinov2-cpu
+entrypoint: model_def:UNITETrial
+hyperparameters:
+  global_batch_size: 8
+  n_workers: 0
+  config: experiments/configs/dinov2.yaml
+  MTL:
+    BACKBONE_TYPE: DINOv2B
+  INFERENCE:
+    MIRROR: true
+searcher:
+  name: single
+  metric: mIoU
+  smaller_is_better: false
+  max_length: {epochs: 10}
+min_validation_period: {epochs: 10}
+min_checkpoint_period: {epochs: 2}

@@ -1,0 +1,14 @@
+# dinov2_cpu.yaml's quick version, on DINOv2-small.
+name: unite-nyud-dinov2-quick
+entrypoint: model_def:UNITETrial
+hyperparameters:
+  global_batch_size: 8
+  n_workers: 0
+  config: experiments/configs/dinov2.yaml
+searcher:
+  name: single
+  metric: mIoU
+  smaller_is_better: false
+  max_length: {epochs: 8}
+min_validation_period: {epochs: 8}
+min_checkpoint_period: {epochs: 2}

@@ -1,0 +1,53 @@
+"""A light multi-scale head, for maps of a transformer's patches."""
+
+from collections.abc import Mapping
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from modules.blocks import ConvNormReLU
+from modules.heads import Head
+from modules.trunk import Stages
+
+_MAX_WIDTH = 256
+
+
+class PyramidHead(Head):
+    """Adds context from a half, a quarter and all of the map, and predicts 2×2 values a patch."""
+
+    def __init__(self, trunk: Stages, n_outputs: int) -> None:
+        super().__init__()
+        channels, width = trunk.channels[-1], min(trunk.channels[-1], _MAX_WIDTH)
+        self.reduce = ConvNormReLU(channels, width) if channels > width else nn.Identity()
+        self.levels = nn.ModuleList(  # with no batch norm, which cannot train on one 1×1 map
+            nn.Sequential(
+                nn.AvgPool2d(3, stride=2, padding=1),
+                nn.Conv2d(width, width, 3, padding=1, groups=width),
+                nn.ReLU(),
+                _starting_at_zero(width),
+            )
+            for _ in range(2)
+        )
+        self.whole = _starting_at_zero(width)
+        self.refine = ConvNormReLU(width, width, 3)
+        self.output = nn.Conv2d(width, 4 * n_outputs, 1)
+
+    def forward(self, x: Tensor, stages: Mapping[int, Tensor]) -> Tensor:
+        x = level = self.reduce(x)
+        x = x + self.whole(x.mean((2, 3), keepdim=True))
+        for shrink in self.levels:
+            level = shrink(level)
+            x = x + F.interpolate(level, x.shape[2:], mode="bilinear")
+        return _at_corners(F.pixel_shuffle(self.output(self.refine(x)), 2))
+
+
+def _starting_at_zero(width: int) -> nn.Conv2d:
+    conv = nn.Conv2d(width, width, 1)
+    for parameter in conv.parameters():
+        nn.init.zeros_(parameter)
+    return conv
+
+
+def _at_corners(cells: Tensor) -> Tensor:
+    """From values at the centres of H×W cells to those at their corners, which `resize` expects."""
+    return F.avg_pool2d(F.pad(cells, (1, 1, 1, 1), mode="replicate"), 2, stride=1)

@@ -1,0 +1,64 @@
+import json
+import sys
+import time
+
+import numpy as np
+import pytest
+
+from experiments import comparing
+from tests.support.commands import CONST, TINY_SETTINGS, metrics, refusal, sets, unite
+from utils.errors import RunError, UserError
+from utils.jobs import run_jobs
+from utils.run_folder import RunFolder
+
+MODELS = ["seg", "normal", "shared", "cross-stitch", "nddr", "unite-own", "unite-other"]
+OPTIONS = ["--epochs", 1, *sets(TINY_SETTINGS | {"MODEL.FROZEN_STAGES": 3})]
+
+
+def test_it_trains_every_model_tabulates_them_and_goes_on_where_it_stopped(tmp_path, monkeypatch):
+    def in_this_process(jobs, _):
+        started.extend(jobs)
+        for command in jobs.values():
+            unite(*command[command.index("train") :])
+
+    started, command = [], ["compare", CONST, "--out", tmp_path, "--seeds", 2, *OPTIONS]
+    with monkeypatch.context() as patch:
+        patch.setattr(comparing, "run_jobs", in_this_process)
+        rows = json.loads(unite(*command, "--json").stdout)
+    assert (list(rows), len(started)) == (MODELS, 14)
+    assert rows == json.loads((tmp_path / "comparison.json").read_bytes())
+
+    def scores(model, metric):
+        return np.array([metrics(tmp_path / f"{model}-{seed}")[metric] for seed in (0, 1)])
+
+    for model in MODELS[2:]:
+        seg = scores(model, "mIoU") / scores("seg", "mIoU").mean() - 1
+        normal = 1 - scores(model, "mean") / scores("normal", "mean").mean()
+        for key, values in (("Δm", 50 * (seg + normal)), ("mean", scores(model, "mean"))):
+            assert rows[model][key]["mean"] == pytest.approx(values.mean())
+            assert 0 < rows[model][key]["sd"] == pytest.approx(values.std(ddof=1))
+    config = RunFolder(tmp_path / "unite-other-1").read_config()
+    assert (config["MODEL"]["CONTEXT_FROM"], config["RUN"]["seed"]) == ("other", 1)
+
+    (tmp_path / "nddr-1").rename(tmp_path / "aside")
+    result = unite(*command)
+    assert result.stderr.count("Starting") == 1
+    assert f"{rows['nddr']['Δm']['mean']:+.2f}% ± {rows['nddr']['Δm']['sd']:.2f}" in result.stdout
+    assert "BASE_LR was 0.003" in refusal(*command, "--set", "BASE_LR=1")
+
+
+def test_one_task_is_no_comparison(tmp_path):
+    alone = ["--set", "MTL.TASKS=[seg]"]
+    assert "two tasks or more" in refusal("compare", CONST, "--out", tmp_path, *alone)
+
+
+@pytest.mark.parametrize(("status", "kind"), [(2, UserError), (1, RunError)])
+def test_a_failed_job_ends_the_others_and_passes_on_its_message(status, kind):
+    def python(code):
+        return [sys.executable, "-c", code]
+
+    fails = python(f"print('a log\\nError: Mend it.'); exit({status})")
+    started = time.monotonic()
+    with pytest.raises(kind, match=r"^second: Mend it\.$"):
+        run_jobs({"first": python("import time; time.sleep(60)"), "second": fails}, 2)
+    assert time.monotonic() - started < 30

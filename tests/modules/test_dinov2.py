@@ -1,0 +1,92 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from safetensors.torch import load_file, save_file
+
+from modules import BACKBONES, UNITENet, build_branch, dinov2
+from modules.pyramid import _at_corners
+from modules.unite_net import resize
+from tests.support.commands import CONST, refusal
+from tests.support.models import network
+from utils import starting_weights
+from utils.errors import UserError
+from utils.starting_weights import StartingWeights
+
+REPOSITORY = "facebook/dinov2-small"
+
+
+@pytest.fixture(scope="module")
+def hub_file():
+    try:
+        return starting_weights.hf_hub_download(REPOSITORY, "model.safetensors")
+    except OSError:
+        pytest.skip("needs the Hugging Face hub")
+
+
+def started(entry, backbone="DINOv2S"):
+    net = UNITENet({"seg": build_branch(backbone, 2)}, frozen_stages=4)
+    StartingWeights({"seg": str(entry)}, backbone).load_into(net)
+    return net
+
+
+@pytest.mark.skipif(torch.__version__ < "2.6", reason="transformers needs a later torch")
+@torch.no_grad()
+def test_the_hubs_weights_give_the_features_of_transformers(hub_file):
+    from transformers import Dinov2Model
+
+    theirs = Dinov2Model.from_pretrained(REPOSITORY).eval()
+    trunk = started(BACKBONES["DINOv2S"].default_weights).first_trunk()
+    image = 255 * torch.rand(2, 3, 70, 112)
+    mean, std = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]
+    result = theirs((image / 255 - mean) / std, output_hidden_states=True)
+    flow = (trunk.scale_input(image),)
+    for index, expected in enumerate([*result.hidden_states[3:12:3], result.last_hidden_state]):
+        flow = trunk.run_stage(index, *flow)
+        assert flow[0].shape == (2, 384, 5, 8)
+        tokens = torch.cat([flow[1], flow[0].flatten(2).mT], dim=1)
+        assert (tokens - expected).norm() < 1e-4 * expected.norm()
+
+
+@pytest.mark.parametrize(
+    ("backbone", "published"),
+    [("DINOv2S", 22_056_576), ("DINOv2B", 86_580_480), ("DINOv2L", 304_368_640)],
+)
+def test_the_sizes_are_those_on_the_hub_less_the_mask_token(backbone, published):
+    with torch.device("meta"):
+        trunk = build_branch(backbone, 1).trunk
+    assert sum(p.numel() for p in trunk.parameters()) == published - trunk.channels[0]
+
+
+def test_weights_of_another_model_are_refused(hub_file, tmp_path):
+    state = load_file(hub_file)
+    state["embeddings.register_tokens"] = torch.zeros(1, 4, 384)
+    save_file(state, tmp_path / "registers.safetensors")
+    with pytest.raises(UserError, match="register_tokens has no place"):
+        started(tmp_path / "registers.safetensors")
+    with pytest.raises(UserError, match=f"no ImageNet weights. Use hf:{REPOSITORY}"):
+        started("imagenet")
+
+
+@torch.no_grad()
+def test_any_size_works_and_no_edge_is_cut_off():
+    net = network("DINOv2S", **{"MODEL.FROZEN_STAGES": -1}).eval()
+    for size in ((32, 32), (41, 97), (55, 33)):
+        image = 255 * torch.rand(1, 3, *size)
+        seg = net(image)["seg"]
+        assert seg.shape == (1, 40, *size)
+        for axis in (2, 3):
+            assert not torch.equal(net(image.index_fill(axis, torch.tensor(-1), 0))["seg"], seg)
+
+
+def test_the_heads_output_lies_on_its_patches():
+    """A ramp over the image, sampled at the cells' centres, comes back as that ramp."""
+    ramp = torch.linspace(0, 1, 449).expand(1, 1, 4, -1)
+    cells = F.avg_pool1d(torch.linspace(0, 1, 65)[None], 2, 1).expand(1, 1, 4, -1)
+    back = resize(_at_corners(cells), (4, 449))
+    torch.testing.assert_close(back[..., 7:-7], ramp[..., 7:-7])
+
+
+def test_a_missing_extra_is_named(tmp_path, monkeypatch):
+    monkeypatch.setattr(dinov2, "find_spec", lambda _: None)
+    choice = ["--set", "MTL.BACKBONE_TYPE=DINOv2S"]
+    assert "pip install timm" in refusal("train", CONST, "--out", tmp_path, *choice)
