@@ -1,6 +1,7 @@
 """The Determined trial. It only wires together what experiments/build.py makes."""
 
 import logging
+import math
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -117,6 +118,7 @@ class UNITETrial(pytorch.PyTorchTrial):
         batches = TrainingBatches(len(samples), batch_size, self._seed, self._slots)
         steps = self._plan.length.batches(batches.steps_per_epoch, batch_size)
         self._record.steps_per_epoch, self._bars.total_steps = batches.steps_per_epoch, steps
+        self._caching.epochs = math.ceil(steps / batches.steps_per_epoch)
         self._record.training_set = samples.frames.fingerprint()
         self._record.run = {"seed": self._seed, "global_batch_size": batch_size, "steps": steps}
         self.context.wrap_lr_scheduler(

@@ -97,7 +97,7 @@ class PlainNet(nn.Module):
                 joined = [_resize(stage[i], x.shape[2:]) for stage in fused]
                 x = self.shortcuts[task](torch.cat(joined, dim=1))
             outputs[task] = _resize(
-                branch.head(x, dict(enumerate(s[i] for s in unfused))), image.shape[2:]
+                branch.head(x, dict(enumerate(s[i] for s in unfused)), image), image.shape[2:]
             )
         return outputs
 

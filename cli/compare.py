@@ -37,5 +37,7 @@ def compare(
     from utils.report.summary import as_markdown
     from utils.results import to_json
 
-    rows = run_comparison(own_command(), experiment, folder, out, assignments, epochs, seeds, jobs)
-    click.echo(to_json(rows) if as_json else as_markdown(rows))
+    summary = run_comparison(
+        own_command(), experiment, folder, out, assignments, epochs, seeds, jobs
+    )
+    click.echo(to_json(summary) if as_json else as_markdown(summary))

@@ -96,7 +96,7 @@ def _network(cfg: CfgNode) -> UNITENet:
     model, branches, frozen = cfg.MODEL, _branches(cfg), _count(cfg, "FROZEN_STAGES")
     fusion, first = FUSIONS[model.FUSION], branches[cfg.MTL.TASKS[0]]
     if len(branches) == 1 or fusion.layer is None:
-        return UNITENet(branches, frozen_stages=frozen)
+        return UNITENet(branches, _frozen_stages=frozen)
     own = (
         first.adapters.channels
         if first.adapters
@@ -121,7 +121,7 @@ def _network(cfg: CfgNode) -> UNITENet:
     ]
     norm_first = model.BN_BEFORE_ACTIVATION and not model.RESIDUAL
     return UNITENet(
-        branches, fusions, shortcut=model.SHORTCUT, norm_first=norm_first, frozen_stages=frozen
+        branches, fusions, shortcut=model.SHORTCUT, norm_first=norm_first, _frozen_stages=frozen
     )
 
 

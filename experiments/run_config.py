@@ -1,7 +1,7 @@
 """A run's config.yaml, and which changes to it a resume allows."""
 
 import platform
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from importlib import metadata
 from typing import Any
 
@@ -46,11 +46,13 @@ def earlier_overrides(run: RunFolder) -> Overrides:
     return Overrides(**run.read_config()[RUN_SECTION]["overrides"])
 
 
-def check_resume(run: RunFolder, config: Mapping[str, Any]) -> None:
+def check_resume(
+    run: RunFolder, config: Mapping[str, Any], also_fixed: Collection[str] = ()
+) -> None:
     """Refuse what would make the rest of the run differ from an uninterrupted one."""
     defaults = {key: setting.default for key, setting in SCHEMA.items()}
     before, now = defaults | flatten(run.read_config()), flatten(config)
-    keys = [key for key in SCHEMA if not key.startswith(_MAY_CHANGE)]
+    keys = [key for key in SCHEMA if key in also_fixed or not key.startswith(_MAY_CHANGE)]
     keys += [f"{RUN_SECTION}.{key}" for key in _FIXED_IN_RUN]
     changes = [
         f"{key.removeprefix(f'{RUN_SECTION}.')} was {before[key]} and is now {now[key]}"

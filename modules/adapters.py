@@ -8,12 +8,15 @@ from modules.trunk import Stages, Trunk
 
 
 class Adapters(Stages):
-    """One for each of the trunk's last `count` stages, at that stage's resolution."""
+    """One for each of the trunk's last `count` stages, at that stage's resolution.
+
+    `stages` runs from the last one back, so that a key means one stage whatever the count.
+    """
 
     def __init__(self, trunk: Trunk, count: int, width: int) -> None:
         if not 2 <= count <= len(trunk.stages):
             raise ValueError(f"expected 2 to {len(trunk.stages)} adapters, got {count}")
-        stages = [_Adapter(channels, width) for channels in trunk.channels[-count:]]
+        stages = [_Adapter(channels, width) for channels in trunk.channels[::-1][:count]]
         super().__init__(stages, [width] * count, trunk.stride)
 
 

@@ -52,7 +52,7 @@ BACKBONES = {
 
 
 def build_branch(backbone: str, n_outputs: int, output_stride: int = 8) -> Branch:
-    """A branch with random weights."""
+    """A branch with random weights. A transformer ignores `output_stride`."""
     if backbone not in BACKBONES:
         raise unknown("Backbone", backbone, BACKBONES)
     if output_stride not in (8, 16):

@@ -10,8 +10,8 @@ from modules.trunk import Trunk
 class Branch(nn.Module):
     """A trunk, perhaps adapters, and a head. UNITENet runs them, stage by stage."""
 
-    def __init__(self, trunk: Trunk, head: Head, adapters: Adapters | None = None) -> None:
+    def __init__(self, trunk: Trunk, head: Head, _adapters: Adapters | None = None) -> None:
         super().__init__()
         self.trunk = trunk
-        self.adapters = adapters
+        self.adapters = _adapters
         self.head = head

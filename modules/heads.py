@@ -13,7 +13,7 @@ from modules.trunk import Stages
 class Head(nn.Module):
     """Turns the trunk's result into a task's output, at the head's own resolution.
 
-    `forward(x, stages)` also gets the outputs, before fusion, of the stages in `reads`.
+    `forward(x, stages, image)` also gets the maps, before fusion, of the stages in `reads`.
     """
 
     reads: tuple[int, ...] = ()
@@ -31,7 +31,7 @@ class LargeFOV(Head):
         self.dropout = nn.Dropout(0.5)
         self.fc8 = kaiming_conv(1024, n_outputs, bias=True)
 
-    def forward(self, x: Tensor, stages: Mapping[int, Tensor]) -> Tensor:
+    def forward(self, x: Tensor, stages: Mapping[int, Tensor], image: Tensor) -> Tensor:
         return self.fc8(self.dropout(self.fc7(self.dropout(self.fc6(x)))))
 
     def parameter_groups(self) -> dict[str, list[nn.Parameter]]:
@@ -72,7 +72,7 @@ class DeepLabV3(Head):
         self.refine = ConvNormReLU(width, width, 3)
         self.output = kaiming_conv(width, n_outputs, bias=True)
 
-    def forward(self, x: Tensor, stages: Mapping[int, Tensor]) -> Tensor:
+    def forward(self, x: Tensor, stages: Mapping[int, Tensor], image: Tensor) -> Tensor:
         return self.output(self.refine(self.aspp(x)))
 
 
@@ -86,7 +86,7 @@ class DeepLabV3Plus(Head):
         self.refine = ConvNormReLU(width + 48, width, 3)
         self.output = kaiming_conv(width, n_outputs, bias=True)
 
-    def forward(self, x: Tensor, stages: Mapping[int, Tensor]) -> Tensor:
+    def forward(self, x: Tensor, stages: Mapping[int, Tensor], image: Tensor) -> Tensor:
         detail = self.detail(stages[1])
         coarse = F.interpolate(self.aspp(x), detail.shape[-2:], mode="bilinear")
         return self.output(self.refine(torch.cat([coarse, detail], dim=1)))

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from modules.blocks import ConvNormReLU
+from modules.guided import GuidedUpsampling
 from modules.heads import Head
 from modules.trunk import Stages
 
@@ -13,7 +14,7 @@ _MAX_WIDTH = 256
 
 
 class PyramidHead(Head):
-    """Adds context from a half, a quarter and all of the map, and predicts 2×2 values a patch."""
+    """Adds context from a half, a quarter and all of the map, and upsamples along its edges."""
 
     def __init__(self, trunk: Stages, n_outputs: int) -> None:
         super().__init__()
@@ -30,15 +31,17 @@ class PyramidHead(Head):
         )
         self.whole = _starting_at_zero(width)
         self.refine = ConvNormReLU(width, width, 3)
-        self.output = nn.Conv2d(width, 4 * n_outputs, 1)
+        self.output = nn.Conv2d(width, n_outputs, 1)
+        self.upsample = GuidedUpsampling(width)
 
-    def forward(self, x: Tensor, stages: Mapping[int, Tensor]) -> Tensor:
+    def forward(self, x: Tensor, stages: Mapping[int, Tensor], image: Tensor) -> Tensor:
         x = level = self.reduce(x)
         x = x + self.whole(x.mean((2, 3), keepdim=True))
         for shrink in self.levels:
             level = shrink(level)
             x = x + F.interpolate(level, x.shape[2:], mode="bilinear")
-        return _at_corners(F.pixel_shuffle(self.output(self.refine(x)), 2))
+        x = self.refine(x)
+        return self.upsample(self.output(x), x, image)
 
 
 def _starting_at_zero(width: int) -> nn.Conv2d:
@@ -46,8 +49,3 @@ def _starting_at_zero(width: int) -> nn.Conv2d:
     for parameter in conv.parameters():
         nn.init.zeros_(parameter)
     return conv
-
-
-def _at_corners(cells: Tensor) -> Tensor:
-    """From values at the centres of H×W cells to those at their corners, which `resize` expects."""
-    return F.avg_pool2d(F.pad(cells, (1, 1, 1, 1), mode="replicate"), 2, stride=1)

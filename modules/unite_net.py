@@ -22,7 +22,7 @@ class UNITENet(nn.Module):
     """Runs `branches`, keyed by task, with one of `fusions` after each of their own stages.
 
     First stages that are one and the same module in all branches are shared, and run once. The
-    first `frozen_stages` of those do not train. A branch's own stages are the rest of its trunk,
+    first `_frozen_stages` of those do not train. A branch's own stages are the rest of its trunk,
     or its adapters.
 
     With `shortcut`, a head reads all its task's fused maps, reduced to the last stage's width.
@@ -36,7 +36,7 @@ class UNITENet(nn.Module):
         *,
         shortcut: bool = True,
         norm_first: bool = False,
-        frozen_stages: int = 0,
+        _frozen_stages: int = 0,
     ) -> None:
         super().__init__()
         self._never_training: tuple[type[nn.Module], ...] = ()
@@ -53,12 +53,12 @@ class UNITENet(nn.Module):
             self.shared_stages += 1
         if first.adapters and self.shared_stages < len(stages):
             raise ValueError("expected branches with adapters to share their whole trunk")
+        frozen_stages = self.frozen_stages = _frozen_stages
         if not 0 <= frozen_stages <= self.shared_stages:
             raise ValueError(
                 f"expected up to {self.shared_stages} frozen stages, the shared ones, "
                 f"got {frozen_stages}"
             )
-        self.frozen_stages = frozen_stages
         stages[:frozen_stages].requires_grad_(False).eval()
 
         n_own = len(first.adapters.stages) if first.adapters else len(stages) - self.shared_stages
@@ -116,7 +116,8 @@ class UNITENet(nn.Module):
 
     def frozen_features(self, image: Tensor) -> list[Tensor]:
         """All that the rest needs: the maps of `kept_stages`, and what the last one hands on."""
-        trunk, maps = self.first_trunk(), list[Tensor]()
+        trunk = self.first_trunk()
+        maps: list[Tensor] = []
         with self._in_precision(image):
             flow: Flow = (trunk.scale_input(self._in_format(image)),)
             for index in range(self.frozen_stages):
@@ -141,7 +142,8 @@ class UNITENet(nn.Module):
             if self.shortcuts:
                 shortcut = self.shortcuts[task]
                 x = self._run(shortcut, _join_and_mix, shortcut, [stage[i] for stage in fused])
-            outputs[task] = self._run(head, head, x, {k: unfused[k][i] for k in head.reads})
+            stages = {k: unfused[k][i] for k in head.reads}
+            outputs[task] = self._run(head, head, x, stages, image)
         return outputs
 
     def _shared_maps(
@@ -165,7 +167,8 @@ class UNITENet(nn.Module):
         """Each stage's maps before fusion, and each own stage's after it."""
         trunks = [branch.trunk for branch in branches]
         flows = [flow or (trunk.scale_input(image),) for trunk in trunks]
-        unfused, fused = {index: [x] * len(trunks) for index, x in shared.items()}, list[Maps]()
+        unfused = {index: [x] * len(trunks) for index, x in shared.items()}
+        fused: list[Maps] = []
         for index in self.own_stages:
             flows = [
                 self._run(trunk.stages[index], trunk.run_stage, index, *own)
@@ -180,9 +183,10 @@ class UNITENet(nn.Module):
         self, branches: Sequence[Branch], shared: Maps
     ) -> tuple[dict[int, Maps], list[Maps]]:
         """Each adapter's maps before fusion, and after it."""
-        unfused, fused = {}, list[Maps]()
+        unfused: dict[int, Maps] = {}
+        fused: list[Maps] = []
         for index, features in enumerate(self._in_format(standardised(x)) for x in shared):
-            stages = [cast(Adapters, branch.adapters).stages[index] for branch in branches]
+            stages = [cast(Adapters, branch.adapters).stages[-1 - index] for branch in branches]
             unfused[index] = [
                 self._run(stage, stage, features, fused[-1][i] if fused else None)
                 for i, stage in enumerate(stages)

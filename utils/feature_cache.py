@@ -1,10 +1,10 @@
 """The frozen stages' outputs, kept on disk. docs/frozen.md describes the folder."""
 
-import inspect
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from hashlib import sha256
+from itertools import count
 from pathlib import Path
 
 import torch
@@ -19,10 +19,11 @@ from utils.outputs import replacing
 
 _FORMAT = 1
 _SUFFIX = ".safetensors"
+_PROBE = (torch.arange(3 * 75 * 101) ** 2 // 97 % 256).to(torch.uint8).view(3, 75, 101)
 
 
 def default_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "unite")
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "unite", "features")
 
 
 class FeatureCache:
@@ -35,7 +36,14 @@ class FeatureCache:
 
     def __init__(self, net: UNITENet, root: Path, device: torch.device) -> None:
         self._net, self._device = net, device
-        self.folder = root / _model_key(net)
+        key, probe = _model_key(net), self._compute(_PROBE)
+        tolerance = 2e-3 if net._autocast is None else 5e-2  # for another machine's rounding
+        for version in count():  # other code can make other features of the same weights
+            self.folder = root / f"{key}-{version}"
+            if _near(
+                self._stored(self.folder / f"probe{_SUFFIX}", lambda: probe), probe, tolerance
+            ):
+                break
 
     def __call__(self, images: Tensor) -> list[Tensor]:
         views = [self._features(image) for image in images.cpu()]
@@ -56,10 +64,13 @@ class FeatureCache:
         digest.update(image.contiguous().numpy().data)
         name = digest.hexdigest()
         path = self.folder / name[:2] / f"{name[2:32]}{_SUFFIX}"
+        return self._stored(path, lambda: self._compute(image))
+
+    def _stored(self, path: Path, compute: Callable[[], list[Tensor]]) -> list[Tensor]:
         with suppress(OSError, SafetensorError):  # absent or damaged, so it is made again
             stored = load_file(path)
             return [stored[str(position)] for position in range(len(stored))]
-        parts = self._compute(image)
+        parts = compute()
         try:
             with replacing(path) as partial, partial.open("wb") as file:
                 file.write(save({str(position): part for position, part in enumerate(parts)}))
@@ -77,13 +88,19 @@ class FeatureCache:
 
 
 def _model_key(net: UNITENet) -> str:
-    """Covers the frozen weights, their layers and code, the input scaling and the precision."""
+    """Covers the frozen weights, their layers, the input scaling and the precision."""
     trunk = net.first_trunk()
     stages = nn.Sequential(*trunk.stages[: net.frozen_stages])
-    code = Path(inspect.getfile(type(trunk))).read_bytes()
     scaling = (trunk.mean.tolist(), trunk.std.tolist())
-    facts = (_FORMAT, fingerprint(stages), stages, code, scaling, net.kept_stages, net._autocast)
+    facts = (_FORMAT, fingerprint(stages), stages, scaling, net.kept_stages, net._autocast)
     return f"{type(trunk).__name__.lower()}-{sha256(repr(facts).encode()).hexdigest()[:16]}"
+
+
+def _near(ours: Sequence[Tensor], theirs: Sequence[Tensor], tolerance: float) -> bool:
+    return [a.shape for a in ours] == [b.shape for b in theirs] and not any(
+        (a.float() - b.float()).norm() > tolerance * b.float().norm()
+        for a, b in zip(ours, theirs, strict=True)
+    )
 
 
 def _compact(x: Tensor) -> Tensor:

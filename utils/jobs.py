@@ -28,8 +28,10 @@ class _Job:
 
     def failure(self) -> Exception:
         self._output.seek(0)
-        _, found, message = self._output.read().rpartition("Error: ")
-        reason = message.strip() if found else f"It ended with status {self.process.returncode}."
+        output = "\n" + self._output.read()
+        _, found, reason = output.rstrip().rpartition("\nError: ")
+        if not found:
+            reason = f"It ended with status {self.process.returncode}.{output[-3000:]}"
         return (UserError if self.process.returncode == 2 else RunError)(f"{self.name}: {reason}")
 
     def end(self) -> None:
@@ -47,7 +49,11 @@ def run_jobs(commands: Mapping[str, Sequence[str]], at_once: int) -> None:
             while waiting or running:
                 while waiting and len(running) < at_once:
                     name = waiting.pop(0)
-                    log.info("Starting %s; %d more to come.", name, len(waiting))
+                    log.info(
+                        "Starting %s, which logs to its folder; %d more to come.",
+                        name,
+                        len(waiting),
+                    )
                     running.append(_Job(name, commands[name], threads))
                 time.sleep(0.2)
                 if stop.received:

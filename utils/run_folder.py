@@ -144,6 +144,15 @@ class RunFolder:
             if _step_of(folder) is None:
                 shutil.rmtree(folder)
 
+    def reset(self) -> None:
+        """Remove what a run wrote before its first checkpoint."""
+        self.discard_incomplete()
+        shutil.rmtree(self.tensorboard, ignore_errors=True)
+        for path in (self.metrics, self.details, self.history, self.samples, self.config):
+            path.unlink(missing_ok=True)
+        with suppress(OSError):
+            self.checkpoints.rmdir()
+
     def note_saved(self) -> None:
         (self.path / _SAVED).touch()
 

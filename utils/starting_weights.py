@@ -8,7 +8,7 @@ from pathlib import Path
 
 from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
-from torch import Tensor
+from torch import Tensor, nn
 
 from modules import BACKBONES, Branch, UNITENet, weights
 from utils.checkpoint import read_checkpoint, read_tensors
@@ -39,7 +39,7 @@ class StartingWeights:
     normal_protocol: str = "geometric"
 
     def load_into(self, net: UNITENet) -> None:
-        shared, seen = net.first_trunk().stages[: net.shared_stages], set()
+        seen = set()
         for task, entry in self.entries.items():
             if entry == "random":
                 log.info("%s starts from random weights.", task)
@@ -47,11 +47,11 @@ class StartingWeights:
             branch = net.branch(task)
             taken, total = self._load(branch, task, entry), len(branch.state_dict())
             log.info("%s took %d tensors from %s; its branch has %d.", task, taken, entry, total)
-            seen.add(weights.fingerprint(shared) if is_path(entry) else "")
+            seen.add(weights.fingerprint(_shared_by_all(net)) if is_path(entry) else "")
             if len(seen) > 1:
                 raise UserError(
-                    f"{_KEY}: the tasks share {len(shared)} stages here, but have their own in "
-                    f"{entry}. Share fewer, or start from other weights."
+                    f"{_KEY}: the tasks share stages here that are each task's own in {entry}. "
+                    "Share fewer, or start from other weights."
                 )
 
     def _load(self, branch: Branch, task: str, entry: str) -> int:
@@ -112,6 +112,12 @@ class StartingWeights:
         if entry == "Normal" and self.normal_protocol != "nddr":
             log.warning("%s predicts in the nddr protocol, so its head has to relearn.", path)
         return weights.load_mtl_nas(branch, _state_dict(path), str(path), fc8=entry != "DeepLab")
+
+
+def _shared_by_all(net: UNITENet) -> nn.Module:
+    shared = net.first_trunk().stages[: net.shared_stages]
+    first, *others = {net.branch(task).adapters for task in net.branches}
+    return shared if first is None or others else shared.append(first)
 
 
 def _state_dict(path: Path) -> dict[str, Tensor]:

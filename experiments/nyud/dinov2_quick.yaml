@@ -9,6 +9,6 @@ searcher:
   name: single
   metric: mIoU
   smaller_is_better: false
-  max_length: {epochs: 8}
-min_validation_period: {epochs: 8}
+  max_length: {epochs: 6}
+min_validation_period: {epochs: 6}
 min_checkpoint_period: {epochs: 2}

@@ -79,7 +79,7 @@ def test_two_slots_fill_one_cache_that_a_single_slot_then_finds_whole(tmp_path, 
     calls, compute = [], UNITENet.frozen_features
     monkeypatch.setattr(UNITENet, "frozen_features", lambda *a: calls.append(1) or compute(*a))
     unite("train", CONST, "--out", tmp_path / "one", *options)
-    assert (entries(tmp_path), len(calls)) == (filled, 1)  # which measures the size
+    assert (entries(tmp_path), len(calls)) == (filled, 2)  # the test pattern, and the size
 
 
 def test_a_killed_run_leaves_a_sound_cache_to_two_runs_at_once(tmp_path):
@@ -104,7 +104,7 @@ def test_a_killed_run_leaves_a_sound_cache_to_two_runs_at_once(tmp_path):
 def test_a_cache_that_cannot_fit_or_be_made_is_refused_before_the_first_step(tmp_path, monkeypatch):
     (tmp_path / "cache").write_text("")
     command = ["train", CONST, "--out", tmp_path / "run", *cached(tmp_path)]
-    assert "Set CACHE.DIR to another folder" in refusal(*command)
+    assert "CACHE.DIR: Cannot write" in refusal(*command)
     (tmp_path / "cache").unlink()
     usage = shutil.disk_usage(tmp_path)._replace(free=1000)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)

@@ -12,7 +12,8 @@ from utils.jobs import run_jobs
 from utils.run_folder import RunFolder
 
 MODELS = ["seg", "normal", "shared", "cross-stitch", "nddr", "unite-own", "unite-other"]
-OPTIONS = ["--epochs", 1, *sets(TINY_SETTINGS | {"MODEL.FROZEN_STAGES": 3})]
+OWN = {"MODEL.FROZEN_STAGES": 3, "MTL.WEIGHT_PER_TASK": "[random, random]"}
+OPTIONS = ["--epochs", 1, *sets(TINY_SETTINGS | OWN)]
 
 
 def test_it_trains_every_model_tabulates_them_and_goes_on_where_it_stopped(tmp_path, monkeypatch):
@@ -24,9 +25,13 @@ def test_it_trains_every_model_tabulates_them_and_goes_on_where_it_stopped(tmp_p
     started, command = [], ["compare", CONST, "--out", tmp_path, "--seeds", 2, *OPTIONS]
     with monkeypatch.context() as patch:
         patch.setattr(comparing, "run_jobs", in_this_process)
-        rows = json.loads(unite(*command, "--json").stdout)
-    assert (list(rows), len(started)) == (MODELS, 14)
-    assert rows == json.loads((tmp_path / "comparison.json").read_bytes())
+        with pytest.raises(AssertionError, match="not finite"):  # and this option is forgotten
+            unite(*command, "--set", "CLASSIFIER_FACTOR=1e38")
+        started.clear()
+        summary = json.loads(unite(*command, "--json").stdout)
+    rows = {name: model["metrics"] for name, model in summary["models"].items()}
+    assert (list(rows), summary["seeds"], len(started)) == (MODELS, [0, 1], 14)
+    assert summary == json.loads((tmp_path / "comparison.json").read_bytes())
 
     def scores(model, metric):
         return np.array([metrics(tmp_path / f"{model}-{seed}")[metric] for seed in (0, 1)])
@@ -34,7 +39,7 @@ def test_it_trains_every_model_tabulates_them_and_goes_on_where_it_stopped(tmp_p
     for model in MODELS[2:]:
         seg = scores(model, "mIoU") / scores("seg", "mIoU").mean() - 1
         normal = 1 - scores(model, "mean") / scores("normal", "mean").mean()
-        for key, values in (("Δm", 50 * (seg + normal)), ("mean", scores(model, "mean"))):
+        for key, values in (("delta_m", 50 * (seg + normal)), ("mean", scores(model, "mean"))):
             assert rows[model][key]["mean"] == pytest.approx(values.mean())
             assert 0 < rows[model][key]["sd"] == pytest.approx(values.std(ddof=1))
     config = RunFolder(tmp_path / "unite-other-1").read_config()
@@ -43,7 +48,8 @@ def test_it_trains_every_model_tabulates_them_and_goes_on_where_it_stopped(tmp_p
     (tmp_path / "nddr-1").rename(tmp_path / "aside")
     result = unite(*command)
     assert result.stderr.count("Starting") == 1
-    assert f"{rows['nddr']['Δm']['mean']:+.2f}% ± {rows['nddr']['Δm']['sd']:.2f}" in result.stdout
+    assert "{mean:+.2f}% ± {sd:.2f}".format(**rows["nddr"]["delta_m"]) in result.stdout
+    assert "WEIGHT_PER_TASK was" in refusal(*command, "--set", "MTL.WEIGHT_PER_TASK=imagenet")
     assert "BASE_LR was 0.003" in refusal(*command, "--set", "BASE_LR=1")
 
 
@@ -62,3 +68,8 @@ def test_a_failed_job_ends_the_others_and_passes_on_its_message(status, kind):
     with pytest.raises(kind, match=r"^second: Mend it\.$"):
         run_jobs({"first": python("import time; time.sleep(60)"), "second": fails}, 2)
     assert time.monotonic() - started < 30
+
+
+def test_a_crashed_job_shows_its_traceback():
+    with pytest.raises(RunError, match=r"(?s)status 1.*Traceback.*KeyError: 'x'"):
+        run_jobs({"only": [sys.executable, "-c", "{}['x']"]}, 1)

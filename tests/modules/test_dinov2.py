@@ -1,10 +1,13 @@
+import math
+from itertools import product
+
 import pytest
 import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 
 from modules import BACKBONES, UNITENet, build_branch, dinov2
-from modules.pyramid import _at_corners
+from modules.guided import GuidedUpsampling
 from modules.unite_net import resize
 from tests.support.commands import CONST, refusal
 from tests.support.models import network
@@ -24,7 +27,7 @@ def hub_file():
 
 
 def started(entry, backbone="DINOv2S"):
-    net = UNITENet({"seg": build_branch(backbone, 2)}, frozen_stages=4)
+    net = UNITENet({"seg": build_branch(backbone, 2)}, _frozen_stages=4)
     StartingWeights({"seg": str(entry)}, backbone).load_into(net)
     return net
 
@@ -78,15 +81,42 @@ def test_any_size_works_and_no_edge_is_cut_off():
             assert not torch.equal(net(image.index_fill(axis, torch.tensor(-1), 0))["seg"], seg)
 
 
-def test_the_heads_output_lies_on_its_patches():
+@torch.no_grad()
+def test_upsampled_values_lie_on_their_cells():
     """A ramp over the image, sampled at the cells' centres, comes back as that ramp."""
-    ramp = torch.linspace(0, 1, 449).expand(1, 1, 4, -1)
-    cells = F.avg_pool1d(torch.linspace(0, 1, 65)[None], 2, 1).expand(1, 1, 4, -1)
-    back = resize(_at_corners(cells), (4, 449))
-    torch.testing.assert_close(back[..., 7:-7], ramp[..., 7:-7])
+    cells = ((torch.arange(32) + 0.5) / 32).expand(1, 1, 2, -1)
+    fine = GuidedUpsampling(1).eval()(cells, cells, torch.full((1, 3, 28, 448), 128))
+    errors = 32 * (resize(fine, (2, 449)) - torch.linspace(0, 1, 449))[..., 14:-14]  # in cells
+    assert errors.abs().max() < 0.05
+    assert errors.mean().abs() < 0.01
 
 
 def test_a_missing_extra_is_named(tmp_path, monkeypatch):
     monkeypatch.setattr(dinov2, "find_spec", lambda _: None)
     choice = ["--set", "MTL.BACKBONE_TYPE=DINOv2S"]
     assert "pip install timm" in refusal("train", CONST, "--out", tmp_path, *choice)
+
+
+@torch.no_grad()
+def test_guided_upsampling_follows_its_formula():
+    module = GuidedUpsampling(5).double().eval()
+    for parameter in (*module.keys.parameters(), *module.scores.parameters()):
+        parameter.normal_(0, 0.3)
+    values, features = torch.randn(1, 2, 3, 4).double(), torch.randn(1, 5, 3, 4).double()
+    image = 255 * torch.rand(1, 3, 24, 32).double()
+    guide = module.guide(F.avg_pool2d(F.pad(image / 64 - 2, (1, 0, 1, 0), "replicate"), 2))[0]
+    keys = F.avg_pool2d(guide, 4) + module.keys(features)[0]
+    scores, result = (
+        module.scores(features)[0].unflatten(0, (4, 4, 9)),
+        module(values, features, image),
+    )
+    for y, x in product(range(12), range(16)):
+        logits, around = [], []
+        for n, (i, j) in enumerate(product((-1, 0, 1), repeat=2)):
+            row, column = min(max(y // 4 + i, 0), 2), min(max(x // 4 + j, 0), 3)
+            distance = math.dist((y / 4, x / 4), (y // 4 + i + 0.5, x // 4 + j + 0.5))
+            unlike = (guide[:, y, x] - keys[:, row, column]).square().sum() / 2
+            logits.append(scores[y % 4, x % 4, n, y // 4, x // 4] - 2 * distance**2 - unlike)
+            around.append(values[0, :, row, column])
+        expected = torch.stack(logits).softmax(0) @ torch.stack(around)
+        torch.testing.assert_close(result[0, :, y, x], expected)

@@ -121,6 +121,7 @@ def test_recomputing_keeps_gradients_and_statistics_and_stores_far_less(fusion):
     ("speed", "settings"),
     [
         (Speed(recompute=True), {}),
+        (Speed(), {"MODEL": {"FROZEN_STAGES": 2, "SHARED_STAGES": -1, "N_ADAPTERS": 2}}),
         (Speed("bfloat16"), {"MODEL.FUSION": "cross-stitch", "TRAIN.FREEZE_BN": True}),
     ],
 )

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from modules import UNITENet, build_branch
 from modules.fusions import FUSIONS
+from tests.support.commands import CONST, TINY, sets, unite, weights
 from tests.support.models import as_if_trained, network
 from utils.errors import UserError
 from utils.starting_weights import StartingWeights
@@ -76,13 +77,13 @@ def test_adapters_follow_their_formula():
         x = stage(x)
         if index >= 0:
             z = (x - x.mean(1, True)) / (x.var(1, correction=0, keepdim=True) + 1e-6).sqrt()
-            adapters = [branch.adapters.stages[index] for branch in branches]
+            adapters = [branch.adapters.stages[-1 - index] for branch in branches]
             own = [adapter.reduce(z) for adapter in adapters]
             for y, before in zip(own, maps or (), strict=False):
                 y += before if before.shape == y.shape else torch.nn.AvgPool2d(2)(before)
             unfused.append([y + a.mix(a.spread(y)) for a, y in zip(adapters, own, strict=True)])
             maps = net.fusions[index](unfused[-1])
-    expected = [b.head(maps[i], {1: unfused[1][i]}) for i, b in enumerate(branches)]
+    expected = [b.head(maps[i], {1: unfused[1][i]}, image) for i, b in enumerate(branches)]
     torch.testing.assert_close(list(net.head_outputs(image).values()), expected)
 
 
@@ -115,10 +116,24 @@ def test_mistakes(settings, message):
 
 def test_stages_that_are_a_tasks_own_cannot_be_frozen():
     with pytest.raises(ValueError, match="up to 0 frozen stages"):
-        UNITENet({task: build_branch("Mini", 2) for task in "ab"}, frozen_stages=1)
+        UNITENet({task: build_branch("Mini", 2) for task in "ab"}, _frozen_stages=1)
 
 
 def test_shared_stages_cannot_start_from_a_run_whose_tasks_had_their_own(tiny_run):
     net = network("Mini", DATASET_NAME="rooms", **{"MODEL.FROZEN_STAGES": 2})
-    with pytest.raises(UserError, match="share 2 stages here"):
+    with pytest.raises(UserError, match="each task's own"):
         StartingWeights(dict.fromkeys(net.branches, str(tiny_run)), "Mini").load_into(net)
+
+
+def test_a_runs_adapters_keep_their_stages_and_their_tasks(tmp_path):
+    frozen = {"MODEL.FROZEN_STAGES": -1, "MODEL.ADAPTER_WIDTH": 16}
+    unite("train", CONST, "--out", tmp_path, "--batches", 1, *TINY, *sets(frozen))
+    start = StartingWeights(dict.fromkeys(["seg", "normal"], str(tmp_path)), "Mini")
+    net = network("Mini", DATASET_NAME="rooms", **frozen, **{"MODEL.N_ADAPTERS": 2})
+    start.load_into(net)
+    saved = weights(tmp_path)
+    assert all(torch.equal(v, saved[k]) for k, v in net.state_dict().items() if "adapters" in k)
+    with pytest.raises(UserError, match="each task's own"):
+        start.load_into(
+            network("Mini", DATASET_NAME="rooms", **frozen, **{"MODEL.FUSION": "shared"})
+        )

@@ -21,7 +21,7 @@ def images():
 
 
 def files(folder):
-    return sorted(path for path in folder.rglob("*") if path.is_file())
+    return sorted(path for path in folder.glob("*/*/**/*") if path.is_file())
 
 
 @pytest.mark.parametrize(("backbone", "stages"), [("Mini", 4), ("Mini", -1), ("DINOv2S", 3)])
@@ -64,6 +64,7 @@ def test_the_key_follows_all_that_is_frozen_and_nothing_else(tmp_path):
         key(lambda net: net.first_trunk().mean[1].add_(1)),
         key(lambda net: net.first_trunk().set_extra_state(torch.tensor(1e-5))),
         key(lambda net: setattr(net, "_autocast", torch.bfloat16)),
+        key(lambda net: setattr(net.first_trunk(), "scale_input", lambda x: x.flip(1) / 64 - 2)),
         key(OUTPUT_STRIDE=16),
         key(FROZEN_STAGES=3),
         key(FROZEN_STAGES=5),

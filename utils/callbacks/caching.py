@@ -27,6 +27,7 @@ class Caching(PyTorchCallback):
         self._cache: FeatureCache | None = None
         self.training: Samples | None = None
         self.validation: Samples | None = None
+        self.epochs = 1
 
     def features(self, images: Tensor) -> list[Tensor] | None:
         return self._cache(images) if self._cache else None
@@ -36,12 +37,6 @@ class Caching(PyTorchCallback):
             return
         cache = FeatureCache(self._predictor.net, self._root, self._device)
         needed, held = self._bytes_needed(cache), cache.bytes_held()
-        try:
-            cache.folder.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise UserError(
-                f"Cannot make {cache.folder}: {error.strerror}. Set CACHE.DIR to another folder."
-            ) from None
         free = shutil.disk_usage(cache.folder).free
         size = (
             f"This run's features take about {_size(needed)}. Their cache, {cache.folder}, "
@@ -52,6 +47,8 @@ class Caching(PyTorchCallback):
                 f"{size} Set CACHE.DIR to a larger disk, lower TRAIN.VIEWS, "
                 "or set CACHE.ENABLED to false."
             )
+        if needed > free:
+            log.warning("The feature cache will fill its disk, unless it holds this run's views.")
         log.info("%s Steps are slow until each view has been seen once.", size)
         self._cache = self._predictor._frozen_source = cache
 
@@ -62,7 +59,7 @@ class Caching(PyTorchCallback):
         view = self.training.load(0)["image"]
         shown = [self.validation.load(i) for i in spread(self.validation.frames, _N_MEASURED)]
         seen = sum(self._predictor.pixels_seen(sample["image"][None]) for sample in shown)
-        views = len(self.training) * self.training.views
+        views = len(self.training) * min(self.training.views, self.epochs)
         views += round(len(self.validation) * seen / len(shown) / view[0].numel())
         return views * cache.bytes_for(view)
 
