@@ -78,9 +78,10 @@ def test_init_overwrites_nothing(tmp_path):
 
 
 def test_the_guide_to_own_data(trial):
-    recipe = trial / "experiments/folder/cpu.yaml"  # made small, and free of downloads
-    small = "MTL: {BACKBONE_TYPE: Mini, WEIGHT_PER_TASK: random}\n  DATASET_NAME"
-    recipe.write_text(recipe.read_text().replace("DATASET_NAME", small))
+    recipe = trial / "experiments/folder/dinov2.yaml"  # made small, and free of downloads
+    small = "Mini\n    WEIGHT_PER_TASK: random\n  INPUT_SHORT_SIDE: 42\n  CACHE: {DIR: cache}"
+    text = recipe.read_text().replace("DINOv2B", small)
+    recipe.write_text(text.replace("VIEWS: 2", "VIEWS: 2\n    OUTPUT_SIZE: [42, 56]"))
     shell("".join(blocks("own-data.md", "sh")), trial)
     assert metrics(trial / "runs/mine")["depth_rmse"] > 0
     assert np.load(trial / "predictions/depth/100.npy").shape == (40, 48)

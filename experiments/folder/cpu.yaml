@@ -1,4 +1,4 @@
-# Your own data, with the model and rates of the NYUv2 CPU recipe. See docs/own-data.md.
+# Your own data, with the model and rates of nyud/cpu.yaml. See docs/own-data.md.
 name: unite-folder-cpu
 entrypoint: model_def:UNITETrial
 hyperparameters:

@@ -1,4 +1,4 @@
-# Your own data, on a frozen DINOv2-small. See docs/own-data.md.
+# Your own data, on a frozen DINOv2-base. See docs/own-data.md.
 name: unite-folder-dinov2
 entrypoint: model_def:UNITETrial
 hyperparameters:
@@ -8,6 +8,8 @@ hyperparameters:
   DATASET_NAME: folder
   TRAIN:
     VIEWS: 2
+  MTL:
+    BACKBONE_TYPE: DINOv2B
 searcher:
   name: single
   metric: mIoU

@@ -21,7 +21,7 @@ class Pixelwise(nn.Module):
         super().__init__()
         self.seen = []
 
-    def head_outputs(self, image):
+    def head_outputs(self, image, frozen):
         self.seen.append(tuple(image.shape[2:]))
         return {"x": image.double()}
 
