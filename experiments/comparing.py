@@ -46,8 +46,8 @@ def run_comparison(
         raise UserError(f"MTL.TASKS is {cfg.MTL.TASKS}. A comparison needs two tasks or more.")
     sets.validation_samples(cfg)  # a mistake in the data's place is then told once, and at once
     models, jobs = _models(cfg), {}
-    for seed in range(n_seeds):
-        for name, changes in models.items():
+    for name, changes in models.items():
+        for seed in range(n_seeds):  # side by side, their orders of images fill a cache together
             run, own = RunFolder(out / f"{name}-{seed}"), [*assignments, *changes]
             wanted = replace(given, settings=command_line_layer(own).parsed(), seed=seed)
             config = describe(load_experiment(experiment, folder, wanted), wanted)

@@ -1,7 +1,6 @@
 """An experiment file with the command line's changes, as a local run needs it."""
 
 import json
-import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -17,8 +16,6 @@ from experiments.yaml_files import read_yaml
 from utils.errors import UserError
 from utils.evaluator import metric_names
 from utils.tasks import TASKS
-
-log = logging.getLogger("unite")
 
 
 @dataclass(frozen=True)
@@ -41,6 +38,7 @@ class Experiment:
     cfg: CfgNode
     plan: Plan
     config: dict[str, Any]  # for Determined; its hyperparameters hold every setting, resolved
+    lacking_metric: str | None  # the searcher's, if no task has it; validation_loss stands in
 
 
 def load_experiment(path: Path, folder: Path, overrides: Overrides) -> Experiment:
@@ -68,7 +66,7 @@ def load_experiment(path: Path, folder: Path, overrides: Overrides) -> Experimen
         **plain(cfg),
     }
     metric = read_plan(config, str(path)).metric
-    if metric not in metric_names({task: TASKS[task] for task in cfg.MTL.TASKS}):
-        log.info("These tasks have no %s, so validation_loss ranks the checkpoints.", metric)
+    lacking = metric not in metric_names({task: TASKS[task] for task in cfg.MTL.TASKS})
+    if lacking:
         config["searcher"] |= {"metric": "validation_loss", "smaller_is_better": True}
-    return Experiment(cfg, read_plan(config, str(path)), config)
+    return Experiment(cfg, read_plan(config, str(path)), config, metric if lacking else None)

@@ -35,6 +35,8 @@ def train(path: Path, folder: Path, run: RunFolder, overrides: Overrides, slots:
     if run.config.exists():
         overrides = overrides.on_top_of(earlier_overrides(run))
     experiment = load_experiment(path, folder, overrides)
+    if metric := experiment.lacking_metric:
+        log.info("These tasks have no %s, so validation_loss ranks the checkpoints.", metric)
     config = describe(experiment, overrides)
     step, checkpoint = max(run.complete_checkpoints().items(), default=(0, None))
     if checkpoint is not None:

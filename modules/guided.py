@@ -39,12 +39,10 @@ class GuidedUpsampling(nn.Module):
         small = F.interpolate(image / 64 - 2, [2 * side for side in size], mode="bilinear")
         guide = self.guide(F.avg_pool2d(F.pad(small, (1, 0, 1, 0), mode="replicate"), 2))
         keys = _neighbours(F.avg_pool2d(guide, _FACTOR) + self.keys(features))
-        queries = (
-            F.pixel_unshuffle(guide, _FACTOR).permute(0, 2, 3, 1).unflatten(3, (_KEY_WIDTH, -1))
-        )
-        alike = (
-            queries.mT @ keys.mT - keys.square().sum(4)[..., None, :] / 2
-        )  # −‖q − k‖² / 2 + const
+        queries = F.pixel_unshuffle(guide, _FACTOR).permute(0, 2, 3, 1)
+        queries = queries.unflatten(3, (_KEY_WIDTH, -1))
+        # This is −‖query − key‖² / 2, but for a term that the softmax ignores.
+        alike = queries.mT @ keys.mT - keys.square().sum(4)[..., None, :] / 2
         own = self.scores(features).permute(0, 2, 3, 1).unflatten(3, (-1, 9))
         weights = (self.nearness + own + alike).softmax(4)
         fine = (_neighbours(values).mT @ weights.mT).flatten(3)

@@ -48,6 +48,9 @@ def test_it_trains_every_model_tabulates_them_and_goes_on_where_it_stopped(tmp_p
     (tmp_path / "nddr-1").rename(tmp_path / "aside")
     result = unite(*command)
     assert result.stderr.count("Starting") == 1
+    notice = "These tasks have no mIoU"
+    assert notice in (tmp_path / "normal-0/train.log").read_text()
+    assert notice not in result.stderr
     assert "{mean:+.2f}% ± {sd:.2f}".format(**rows["nddr"]["delta_m"]) in result.stdout
     assert "WEIGHT_PER_TASK was" in refusal(*command, "--set", "MTL.WEIGHT_PER_TASK=imagenet")
     assert "BASE_LR was 0.003" in refusal(*command, "--set", "BASE_LR=1")
