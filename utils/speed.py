@@ -1,5 +1,6 @@
 """How a network is run on its device: precision, memory format and compilation."""
 
+import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -40,6 +41,8 @@ class Speed:
         net._autocast = None if (dtype := self.dtype(device)) == torch.float32 else dtype
         net._recompute = self.recompute
         net.to(device, memory_format=net._memory_format)  # type: ignore[call-overload]
+        if last and training:  # slots warn of this, though a 1×1 kernel lies alike in both formats
+            warnings.filterwarnings("ignore", r"(?s)Grad strides.*sizes\(\) = \[\d+, \d+, 1, 1\]")
         if self.compile and training:
             net.compile()  # in place, so that the checkpoint's keys stay as they are
         return net

@@ -71,9 +71,11 @@ def test_a_run_resumes_exactly_and_predicts_without_its_cache(tmp_path):
     assert history(run) == history(tmp_path / "whole")
 
 
-def test_two_slots_fill_one_cache_that_a_single_slot_then_finds_whole(tmp_path, monkeypatch):
-    options = ["--epochs", 2, *cached(tmp_path), "--set", "TRAIN.FREEZE_BN=true"]
+def test_two_slots_fill_one_cache_that_a_single_slot_then_finds_whole(tmp_path, monkeypatch, capfd):
+    settings = sets({"TRAIN.FREEZE_BN": True, "SPEED.MEMORY_FORMAT": "channels_last"})
+    options = ["--epochs", 2, *cached(tmp_path), *settings]
     unite("train", CONST, "--out", tmp_path / "two", "--slots", 2, *options)
+    assert "UserWarning" not in capfd.readouterr().err
     assert len(filled := entries(tmp_path)) == 2 * 6 + 5
 
     calls, compute = [], UNITENet.frozen_features
