@@ -2,12 +2,14 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: install browser demo test test-oldest bench gpu-check
+.PHONY: install browser demo test test-oldest bench offline-bundle gpu-check
 
 install: $(VENV)/.installed
 
-$(VENV)/.installed: pyproject.toml constraints.txt
+$(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.installed: pyproject.toml constraints.txt | $(BIN)/pip
 	$(BIN)/pip install --constraint constraints.txt --editable '.[dev,dinov2,onnx,bench]'
 	touch $@
 
@@ -29,14 +31,21 @@ test: install browser
 bench: install
 	$(BIN)/python -m benchmarks $(BENCH)
 
-gpu-check: install
-	$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch finds no GPU.")'
-	UNITE_TEST_GPU=1 $(BIN)/pytest tests/gpu
-	$(BIN)/python -m benchmarks --only limit step evaluation memory loader --rounds 10 $(BENCH)
+# Wheels for machines and containers with no network. MORE adds packages, without their dependencies.
+PYTHONS ?= 3.10 3.12
+offline-bundle: | $(BIN)/pip
+	$(BIN)/pip install --quiet packaging
+	$(BIN)/python -m utils.packages bundle offline-bundle --pythons $(PYTHONS) --more $(MORE)
 
-# The versions in Determined's stock image.
+# With a bundle it runs on PYTHON's own torch, and needs no network. CPU=1 rehearses it.
+BUNDLED := $(wildcard offline-bundle/*.whl)
+gpu-check: $(if $(BUNDLED),,install)
+	$(if $(BUNDLED),$(PYTHON),$(BIN)/python) -m benchmarks.gpu_check \
+		$(if $(CPU),--cpu) $(if $(PARTS),--parts $(PARTS)) $(BENCH)
+
+# The stock image's Python and NumPy. Its torch lies between 2.2 and 2.3.
 OLDEST_PYTHON ?= python3.10
 test-oldest:
 	$(OLDEST_PYTHON) -m venv .venv-oldest
-	.venv-oldest/bin/pip install 'torch==2.3.*' 'torchvision==0.18.*' 'numpy==1.26.*' --editable '.[dev,dinov2]'
+	.venv-oldest/bin/pip install 'torch==2.2.*' 'torchvision==0.17.*' 'numpy==1.26.*' --editable '.[dev,dinov2]'
 	.venv-oldest/bin/pytest --numprocesses 2 --dist worksteal

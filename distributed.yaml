@@ -15,3 +15,5 @@ searcher:
 min_validation_period: {epochs: 1}
 min_checkpoint_period: {epochs: 1}
 scheduling_unit: 20
+log_policies:
+  - {name: Diverged, pattern: 'Training diverged\.', action: cancel_retries}

@@ -16,6 +16,7 @@ from data.samples import Samples, collate, count_images, unpack
 from experiments import build, sets
 from experiments.hyperparameters import read_hyperparameters
 from experiments.plan import read_plan
+from experiments.run_config import forbidden_changes
 from experiments.settings import plain, resolve
 from utils import harness
 from utils.callbacks.bars import Bars
@@ -65,6 +66,7 @@ class UNITETrial(pytorch.PyTorchTrial):
 
         if context.device.type == "cuda":  # Determined asked nvidia-smi, not torch
             context.device = default_device()
+        harness.obey_the_searcher(context)
         context.experimental.disable_auto_to_device()
         torch.manual_seed(self._seed)
         self.net = build.network(self.cfg)
@@ -89,7 +91,7 @@ class UNITETrial(pytorch.PyTorchTrial):
         self._scores = context.wrap_reducer(
             ValidationScores(build.evaluator(self.cfg)), for_training=False
         )
-        self._record = Record(plain(self.cfg), self._scores)
+        self._record = Record(plain(self.cfg), self._scores, forbidden_changes)
         self._previews = Previews(context, self.predictor, self._tasks, lambda: self._record.step)
         self._caching = Caching(self.predictor, build.cache_folder(self.cfg), context.device)
         self._bars = Bars(show=self._rank == 0)
@@ -98,13 +100,16 @@ class UNITETrial(pytorch.PyTorchTrial):
         give_up = partial(harness.give_up, self.context)
         allgather = self.context.distributed.allgather
         return {
-            "start": Start(
-                self.context, partial(build.starting_weights(self.cfg).load_into, self.net)
-            ),
+            "gpus": harness.UnusableGPUs(),
             "caching": self._caching,
             "statistics": SharedStatistics(self.net, self._slots),
             "guard": Guard(self.net, self._losses, lambda: self._record.step, allgather, give_up),
-            "record": self._record,
+            "record": self._record,  # which refuses a checkpoint before `start` takes it
+            "start": Start(
+                self.context,
+                partial(build.starting_weights(self.cfg).load_into, self.net),
+                lambda: self._schedule,
+            ),
             "pending": PendingState(self.net, self._weighting, self._updates.scaler),
             "portable": Portable(self.context.get_hparams(), self.cfg.CLASS_NAMES),
             "previews": self._previews,
@@ -121,8 +126,10 @@ class UNITETrial(pytorch.PyTorchTrial):
         self._caching.epochs = math.ceil(steps / batches.steps_per_epoch)
         self._record.training_set = samples.frames.fingerprint()
         self._record.run = {"seed": self._seed, "global_batch_size": batch_size, "steps": steps}
+        self._record.run["accumulation"] = self._plan.accumulation
+        self._schedule = build.schedule(self.cfg, self._optimiser, self._plan.updates(steps))
         self.context.wrap_lr_scheduler(
-            build.schedule(self.cfg, self._optimiser, self._plan.updates(steps)),  # type: ignore[arg-type]
+            self._schedule,  # type: ignore[arg-type]
             pytorch.LRScheduler.StepMode.STEP_EVERY_OPTIMIZER_STEP,
         )
         log.info(

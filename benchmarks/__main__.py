@@ -2,15 +2,12 @@
 
 import argparse
 import json
-import platform
 from collections.abc import Callable, Iterable
 from dataclasses import asdict
 from pathlib import Path
 
-import torch
-
-from benchmarks import loader, metrics, models
-from benchmarks.timing import Row
+from benchmarks import loader, metrics, models, target
+from benchmarks.timing import Row, machine
 from utils.devices import reuse_freed_memory
 
 _PARTS: dict[str, Callable[[argparse.Namespace], Iterable[Row]]] = {
@@ -21,20 +18,21 @@ _PARTS: dict[str, Callable[[argparse.Namespace], Iterable[Row]]] = {
     "evaluation": lambda given: models.evaluations(given.rounds),
     "step": lambda given: models.steps(given.rounds),
     "memory": lambda _: models.memory(),
+    "target": lambda given: target.target(given.rounds, given.nyud),
+    "compiled": lambda given: models.compiled(given.rounds),
 }
+_USUAL = [part for part in _PARTS if part != "compiled" and (part != "target" or models.ON_GPU)]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=list(_PARTS), default=list(_PARTS))
+    parser.add_argument("--only", nargs="+", choices=list(_PARTS), default=_USUAL)
     parser.add_argument("--rounds", type=int, default=20 if models.ON_GPU else 3)
     parser.add_argument("--nyud", type=Path, help="NYUv2's list layout, for the loader")
     parser.add_argument("--json", type=Path, default=Path("runs/bench.json"))
     given = parser.parse_args()
     reuse_freed_memory()  # as the commands do, and for the baselines too
-    device = torch.cuda.get_device_name() if models.ON_GPU else f"{platform.machine()} CPU"
-    machine = f"{device}, {torch.get_num_threads()} threads, torch {torch.__version__}"
-    print(f"{machine}\n\n| Measure | Variant | Result | Gain | Peak MB |\n|---|---|---|---|---|")
+    print(f"{machine()}\n\n| Measure | Variant | Result | Gain | Peak MB |\n|---|---|---|---|---|")
     rows = []
     given.json.parent.mkdir(parents=True, exist_ok=True)
     for part in given.only:
@@ -44,7 +42,7 @@ def main() -> None:
             result = f"{row.value:,.1f} {row.unit}"
             print(f"| {row.measure} | {row.variant} | {result} | {gain} | {peak} |", flush=True)
             rows.append(asdict(row))
-        given.json.write_text(json.dumps({"machine": machine, "rows": rows}, indent=2))
+            given.json.write_text(json.dumps({"machine": machine(), "rows": rows}, indent=2))
 
 
 if __name__ == "__main__":

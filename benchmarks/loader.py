@@ -1,9 +1,8 @@
 """Loading training samples, beside a Pillow pipeline that resizes whole images and then crops."""
 
-import os
 import tempfile
-import time
 from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
@@ -11,15 +10,13 @@ import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
-from torch.utils.data import DataLoader
 
-from benchmarks.models import BATCH, CROP, FRAME, ON_GPU, OWN_TASKS, own_step
+from benchmarks.models import CROP, FRAME, OWN_TASKS
 from benchmarks.timing import Row, Work, race
 from data.augment import Augmentation
 from data.layouts.nyud import open_nyud
 from data.rooms import Rooms, render
-from data.sampler import TrainingBatches
-from data.samples import Samples, collate
+from data.samples import Samples
 
 _N_SAMPLES = 100
 
@@ -37,19 +34,19 @@ def write_rooms(root: Path) -> None:
                 file.write(f"{index}.jpg {index}_{name}.png\n")
 
 
-def _samples(root: Path) -> Samples:
+def training_samples(root: Path) -> Samples:
     kinds = {name: task.label_kind for name, task in OWN_TASKS.items()}
     augmentation = Augmentation(CROP, scale_range=(0.5, 1.5), mirror=True, random_crop=True)
     return Samples(open_nyud(root, "train", list(kinds)), kinds, augmentation)
 
 
 def own_loading(root: Path) -> Work:
-    samples = _samples(root)
+    samples = training_samples(root)
     return lambda: sum(len(samples.load(i % len(samples), i)) for i in range(_N_SAMPLES))
 
 
 def pillow_loading(root: Path) -> Work:
-    frames = _samples(root).frames
+    frames = training_samples(root).frames
 
     def load(number: int) -> tuple[Tensor, ...]:
         index, rng = number % len(frames), np.random.default_rng(number)
@@ -79,33 +76,17 @@ def pillow_loading(root: Path) -> Work:
     return lambda: sum(len(load(number)) for number in range(_N_SAMPLES))
 
 
-def _waiting(root: Path) -> Row:
-    """The loop waits for the device, so any wait for data is idle time."""
-    samples, step, workers = _samples(root), own_step("R50V3P"), min(os.cpu_count() or 1, 4)
-    batches = TrainingBatches(len(samples), BATCH, seed=0)
-    loader = iter(
-        DataLoader(
-            samples, batch_sampler=batches, collate_fn=collate, num_workers=workers, pin_memory=True
-        )
-    )
-    times = []
-    for _ in range(100):
-        start = time.perf_counter()
-        next(loader)
-        loaded = time.perf_counter()
-        step()
-        torch.cuda.synchronize()
-        times.append((loaded - start, time.perf_counter() - start))
-    waited, total = np.sum(times[20:], axis=0)
-    return Row("Waiting for data", f"unite, {workers} workers", 100 * waited / total, "%")
+@contextmanager
+def files(nyud: Path | None) -> Iterator[Path]:
+    with tempfile.TemporaryDirectory() as folder:
+        if nyud is None:
+            write_rooms(Path(folder))
+        yield nyud or Path(folder)
 
 
 def loader(rounds: int, nyud: Path | None) -> Iterator[Row]:
     threads = torch.get_num_threads()
-    with tempfile.TemporaryDirectory() as folder:
-        if nyud is None:
-            write_rooms(Path(folder))
-        root = nyud or Path(folder)
+    with files(nyud) as root:
         rivals = {"Pillow": partial(pillow_loading, root), "unite": partial(own_loading, root)}
         torch.set_num_threads(1)
         yield from race(
@@ -115,5 +96,3 @@ def loader(rounds: int, nyud: Path | None) -> Iterator[Row]:
             _N_SAMPLES,
         )
         torch.set_num_threads(threads)
-        if ON_GPU:
-            yield _waiting(root)

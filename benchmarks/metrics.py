@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from benchmarks.models import FRAME, OWN_TASKS
+from benchmarks.models import FRAME, ON_GPU, OWN_TASKS
 from benchmarks.timing import Row, Work, peak_megabytes, race
 from utils.evaluator import Evaluator
 
@@ -101,7 +101,7 @@ def metrics(rounds: int) -> Iterator[Row]:
         if any(not abs(value - own[key]) < 0.01 for key, value in score(_pairs()).items()):
             raise RuntimeError(f"{name} scores differently, so the times would not compare")
     rivals = {name: partial(scoring, score, 654) for name, score in ways.items()}
-    on_cpu = not torch.cuda.is_available()  # else the peak would be the GPU's
+    on_cpu = not ON_GPU  # else the peak would be the GPU's
     yield from race("Metrics, a frame of 654", rivals, rounds, 654, memory=on_cpu)
     if on_cpu:
         peak = peak_megabytes(partial(scoring, with_unite, 65), reuse=True)

@@ -1,8 +1,10 @@
 """The training step and evaluation, beside the plain formulation. This needs no Determined."""
 
-from collections.abc import Iterator
+import os
+from collections.abc import Callable, Iterator
 from functools import partial
 from importlib.util import find_spec
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -17,12 +19,13 @@ from modules.predictor import Predictor
 from utils.devices import default_device
 from utils.losses import mean_losses
 from utils.optimiser import OPTIMISERS
-from utils.speed import Speed
+from utils.speed import Speed, loss_scaler
 from utils.tasks import TASKS
 from utils.tasks.task import Conventions
 
 OUTPUTS = {"seg": 40, "normal": 3}
-CROP, FRAME = (321, 321), (480, 640)
+REHEARSAL = bool(os.environ.get("UNITE_REHEARSAL"))  # of make gpu-check, at sizes for a CPU
+CROP, FRAME = ((33, 33), (48, 64)) if REHEARSAL else ((321, 321), (480, 640))
 ON_GPU = default_device().type == "cuda"
 BATCH = 8 if ON_GPU else 2
 OWN_TASKS = {name: TASKS[name](Conventions(tuple(map(str, range(40))))) for name in OUTPUTS}
@@ -75,15 +78,16 @@ def plain_step(backbone: str | None, size: int = BATCH, recompute: bool = False)
     return step
 
 
-def own_step(backbone: str, size: int = BATCH, speed: Speed | None = None) -> Work:
+def own_step(backbone: str, size: int = BATCH, speed: Speed | None = None) -> Callable[..., None]:
+    """It takes a batch, or else has a random one."""
     device, batch, speed = default_device(), _batch(size), speed or Speed()
     net = speed.prepare(network(backbone), device, training=True)
     groups = [{"params": list(net.parameters()), "lr": 1e-6, "weight_decay": 2.5e-4}]
     sgd = OPTIMISERS["SGD"](groups, 0.9)
-    scaler = torch.amp.GradScaler(device.type, enabled=speed.dtype(device) == torch.float16)
+    scaler = loss_scaler(speed.dtype(device), device)
     batch = {key: values.pin_memory() if ON_GPU else values for key, values in batch.items()}
 
-    def step() -> None:
+    def step(batch: dict[str, Tensor] = batch) -> None:
         stack = {key: values.to(device, non_blocking=True) for key, values in batch.items()}
         losses = mean_losses(OWN_TASKS, net(stack["image"], _coarse=True), stack)
         scaler.scale(losses.sum()).backward()
@@ -139,24 +143,33 @@ def flops() -> Iterator[Row]:
 
 def steps(rounds: int) -> Iterator[Row]:
     torch.backends.cudnn.benchmark = True
-    rivals = {
+    rivals: dict[str, Any] = {
         "plain": partial(plain_step, "R50V3P"),
         "unite": partial(own_step, "R50V3P"),
         "plain, recomputing": partial(plain_step, "R50V3P", recompute=True),
         "unite, recomputing": partial(own_step, "R50V3P", speed=Speed(recompute=True)),
     }
-    if find_spec("segmentation_models_pytorch"):
+    if find_spec("segmentation_models_pytorch") and not REHEARSAL:
         rivals["two smp DeepLabV3+"] = partial(plain_step, None)
-    if ON_GPU:
-        rivals["unite, compiled"] = partial(own_step, "R50V3P", speed=Speed(compile=True))
     yield from race(f"R50V3P step, batch {BATCH}", rivals, rounds)
     rivals = {"plain": partial(plain_step, "VGG16V1"), "unite": partial(own_step, "VGG16V1")}
     yield from race(f"VGG16V1 step, batch {BATCH}", rivals, rounds)
 
 
+def compiled(rounds: int) -> Iterator[Row]:
+    torch.backends.cudnn.benchmark = True
+    rivals: dict[str, Any] = {
+        "plain": partial(plain_step, "R50V3P"),
+        "unite, compiled": partial(own_step, "R50V3P", speed=Speed(compile=True)),
+    }
+    yield from race(f"R50V3P step, batch {BATCH}", rivals, rounds)
+
+
 def evaluations(rounds: int) -> Iterator[Row]:
     rivals = {name: partial(evaluation, "R50V3P", name == "plain") for name in ("plain", "unite")}
-    yield from race("R50V3P evaluation, a 480×640 frame", rivals, rounds, BATCH // 2, memory=True)
+    yield from race(
+        f"R50V3P evaluation, a {FRAME[0]}×{FRAME[1]} frame", rivals, rounds, BATCH // 2, memory=True
+    )
 
 
 def memory() -> Iterator[Row]:

@@ -1,6 +1,7 @@
 """Timing rivals in turns, and the peak memory of each in a process of its own."""
 
 import multiprocessing
+import platform
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -24,10 +25,18 @@ class Row:
     unit: str
     ratio: float | None = None  # the first variant's value over this one's
     peak_mb: float | None = None
+    target: str = ""
+    met: bool | None = None
+
+
+def machine() -> str:
+    on_gpu = default_device().type == "cuda"
+    device = torch.cuda.get_device_name() if on_gpu else f"{platform.machine()} CPU"
+    return f"{device}, {torch.get_num_threads()} threads, torch {torch.__version__}"
 
 
 def seconds(work: Work) -> float:
-    wait = torch.cuda.synchronize if torch.cuda.is_available() else lambda: None
+    wait = torch.cuda.synchronize if default_device().type == "cuda" else lambda: None
     wait()
     start = time.perf_counter()
     work()

@@ -9,7 +9,14 @@ import click
 from . import options
 from .trial_folder import INSTALLED
 
-_FILES = ("model_def.py", "const.yaml", "distributed.yaml", "startup-hook.sh", ".detignore")
+_FILES = (
+    "model_def.py",
+    "const.yaml",
+    "distributed.yaml",
+    "startup-hook.sh",
+    ".detignore",
+    "Dockerfile",
+)
 _PACKAGES = ("cli", "data", "experiments", "modules", "utils")
 
 

@@ -42,6 +42,9 @@ def train(
 
     run = RunFolder(out.resolve())
     with run.claim(resume), file_log(run.log):
+        from utils.devices import usable_gpus
+
+        usable_gpus()  # before Determined's import has torch warn of a GPU in its own words
         from experiments import local_run
         from experiments.experiment import Overrides
         from experiments.settings import command_line_layer

@@ -24,10 +24,12 @@ warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # MA
 def reading(path: Path, kind: str, remedy: str = "Replace the file") -> Iterator[None]:
     try:
         yield
-    except UserError:
+    except (UserError, MemoryError, ImportError):
         raise
     except FileNotFoundError:
         raise UserError(f"{path} does not exist. Check the path, or restore the file.") from None
+    except PermissionError:
+        raise UserError(f"{path} may not be read. Make it readable.") from None
     except Image.DecompressionBombError:
         raise _too_large(path) from None
     except Exception as error:  # decoders raise a dozen kinds for a damaged file

@@ -1,5 +1,6 @@
 """Where settings become objects. The trial and every command come here, and to sets.py."""
 
+import os
 from pathlib import Path
 
 import torch
@@ -11,7 +12,6 @@ from modules import BACKBONES, Branch, Predictor, UNITENet
 from modules.adapters import Adapters
 from modules.fusions import FUSIONS, Stage
 from utils.evaluator import Evaluator
-from utils.feature_cache import default_folder
 from utils.optimiser import grouped_optimiser
 from utils.schedules import make_schedule
 from utils.speed import Speed, Updates
@@ -140,7 +140,8 @@ def predictor(cfg: CfgNode, net: UNITENet, windows: bool = True) -> Predictor:
 
 
 def cache_folder(cfg: CfgNode) -> Path | None:
-    return Path(cfg.CACHE.DIR or default_folder()) if cfg.CACHE.ENABLED else None
+    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "unite", "features")
+    return Path(cfg.CACHE.DIR or default) if cfg.CACHE.ENABLED else None
 
 
 def weighting(cfg: CfgNode) -> Weighting:

@@ -24,7 +24,7 @@ from utils.report.summary import summarise
 from utils.results import to_json
 from utils.run_folder import RunFolder, find_checkpoint
 
-_PART_OF_THE_RESULT = ("MTL.WEIGHT_PER_TASK", "SPEED.PRECISION")
+_PART_OF_THE_RESULT = ("MTL.WEIGHT_PER_TASK", "SPEED.PRECISION", "RUN.length")
 
 
 def run_comparison(

@@ -18,6 +18,7 @@ class DataSet:
     class_names: Callable[[Path | None], Sequence[str]]  # from its folder; none if it states none
     tasks: Collection[str]
     open: Callable[[CfgNode, str], Frames]  # from the settings, and "train" or "val"
+    packages: tuple[str, ...] = ()  # that only it needs
 
 
 def root_of(name: str, path: str) -> Path:
@@ -59,6 +60,7 @@ DATASETS = {
         lambda _: pascal_context.CLASS_NAMES,
         pascal_context.TASKS,
         _in_files(pascal_context.open_pascal_context),
+        packages=("scipy",),
     ),
     "taskonomy": DataSet(lambda _: taskonomy.CLASS_NAMES, taskonomy.TASKS, _open_taskonomy),
     "folder": DataSet(folder.class_names, TASKS, _in_files(folder.open_folder)),

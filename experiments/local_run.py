@@ -17,7 +17,7 @@ from experiments.run_config import check_resume, describe, earlier_overrides
 from utils.callbacks.run_writer import RunWriter
 from utils.checkpoint import read_checkpoint
 from utils.devices import reuse_freed_memory
-from utils.errors import RunError, UserError
+from utils.errors import DISK_FULL, RunError, UserError
 from utils.harness import LocalLoop, local_context
 from utils.run_folder import RUN_SECTION, RunFolder
 from utils.slots import Slot, run_on_slots
@@ -27,7 +27,6 @@ from utils.trial_code import standing_in_code
 log = logging.getLogger("unite")
 
 _NEVER = Length("batches", sys.maxsize)
-_WRITE_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO)
 
 
 def train(path: Path, folder: Path, run: RunFolder, overrides: Overrides, slots: int = 1) -> None:
@@ -54,19 +53,30 @@ def train(path: Path, folder: Path, run: RunFolder, overrides: Overrides, slots:
     try:
         stopped_at = run_on_slots(slots, partial(_train, experiment, run, config, step, checkpoint))
     except OSError as error:
-        if error.errno not in _WRITE_ERRORS and not isinstance(error, shutil.Error):
+        if not _is_failed_write(error):
             raise
-        free = shutil.disk_usage(run.path).free
         run.discard_incomplete()
         raise RunError(
-            f"Cannot write to {run.path}, whose disk has {free // 2**20} MB free: "
-            f"{error.strerror or 'the write failed'}. Earlier checkpoints are unharmed. "
-            "Make room, and add --resume."
+            f"Cannot write to {_place(error, run)}: {error.strerror or 'the write failed'}. "
+            "Earlier checkpoints are unharmed. Make room, and add --resume."
         ) from None
     if stopped_at is not None:
         raise RunError(
             f"Stopped by a signal, and saved at step {stopped_at}. Add --resume to go on."
         )
+
+
+def _is_failed_write(error: OSError) -> bool:
+    """`shutil.copytree` gives its errors only as text."""
+    codes = (*DISK_FULL, errno.EIO)
+    return error.errno in codes or any(f"[Errno {code}]" in str(error) for code in codes)
+
+
+def _place(error: OSError, run: RunFolder) -> str:
+    """The run's folder, or the one elsewhere that `error` names, and the room on its disk."""
+    path = Path(error.filename2 or error.filename or run.path)
+    folder = run.path if path.is_relative_to(run.path) else next(filter(Path.exists, path.parents))
+    return f"{folder}, whose disk has {shutil.disk_usage(folder).free // 2**20} MB free"
 
 
 def _train(

@@ -21,7 +21,7 @@ _MAY_CHANGE = (
     "SPEED.",
     "CACHE.",
 )
-_FIXED_IN_RUN = ("seed", "global_batch_size", "length", "accumulation")
+_FIXED_IN_RUN = ("seed", "global_batch_size", "accumulation")
 
 
 def describe(experiment: Experiment, overrides: Overrides) -> dict[str, Any]:
@@ -50,17 +50,22 @@ def check_resume(
     run: RunFolder, config: Mapping[str, Any], also_fixed: Collection[str] = ()
 ) -> None:
     """Refuse what would make the rest of the run differ from an uninterrupted one."""
-    defaults = {key: setting.default for key, setting in SCHEMA.items()}
-    before, now = defaults | flatten(run.read_config()), flatten(config)
-    keys = [key for key in SCHEMA if key in also_fixed or not key.startswith(_MAY_CHANGE)]
-    keys += [f"{RUN_SECTION}.{key}" for key in _FIXED_IN_RUN]
-    changes = [
-        f"{key.removeprefix(f'{RUN_SECTION}.')} was {before[key]} and is now {now[key]}"
-        for key in keys
-        if before[key] != now[key]
-    ]
-    if changes:
+    fixed = [*(f"{RUN_SECTION}.{key}" for key in _FIXED_IN_RUN), *also_fixed]
+    if changes := forbidden_changes(run.read_config(), config, fixed):
         raise UserError(
             f"Cannot resume {run.path}: {'; '.join(changes)}. "
             "Undo the change, or give --out a new folder."
         )
+
+
+def forbidden_changes(
+    before: Mapping[str, Any], now: Mapping[str, Any], also_fixed: Collection[str] = ()
+) -> list[str]:
+    """In words, each difference between two sets of settings that a resume does not allow."""
+    before = {key: setting.default for key, setting in SCHEMA.items()} | flatten(before)
+    now = flatten(now)
+    return [
+        f"{key.removeprefix(f'{RUN_SECTION}.')} was {before[key]} and is now {now[key]}"
+        for key in (*(key for key in SCHEMA if not key.startswith(_MAY_CHANGE)), *also_fixed)
+        if before[key] != now[key]
+    ]

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from modules.tracing import is_compiling
+
 _MOST_REAL_TAPS = 0.8  # above this share, the library's conv is faster
 
 
@@ -16,7 +18,7 @@ class AtrousConv(nn.Conv2d):
     """
 
     def forward(self, x: Tensor) -> Tensor:
-        if x.is_cuda or torch.compiler.is_compiling() or x.dtype != self.weight.dtype:
+        if x.is_cuda or is_compiling() or x.dtype != self.weight.dtype:
             return super().forward(x)
         rate = self.dilation[0]
         real = [(side + 2 * max(side - rate, 0)) / (3 * side) for side in x.shape[2:]]

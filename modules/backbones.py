@@ -23,6 +23,7 @@ class Backbone:
     imagenet: str = ""  # the Hugging Face repository of the trunk's ImageNet weights, if any
     n_stages: int = 5
     default_weights: str = "imagenet"  # an entry of MTL.WEIGHT_PER_TASK
+    packages: tuple[str, ...] = ()  # that only it needs
 
     def branch(self, trunk: Trunk, n_outputs: int, adapters: Adapters | None = None) -> Branch:
         return Branch(trunk, self.head(adapters or trunk, n_outputs), adapters)
@@ -44,6 +45,7 @@ BACKBONES = {
             PyramidHead,
             n_stages=dinov2.N_STAGES,
             default_weights=f"hf:facebook/dinov2-{size}",
+            packages=("timm",),
         )
         for size, shape in _DINOV2_SIZES.items()
     },

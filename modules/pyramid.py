@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from modules.blocks import ConvNormReLU
 from modules.guided import GuidedUpsampling
 from modules.heads import Head
+from modules.pooling import AveragePool
 from modules.trunk import Stages
 
 _MAX_WIDTH = 256
@@ -22,7 +23,7 @@ class PyramidHead(Head):
         self.reduce = ConvNormReLU(channels, width) if channels > width else nn.Identity()
         self.levels = nn.ModuleList(  # with no batch norm, which cannot train on one 1×1 map
             nn.Sequential(
-                nn.AvgPool2d(3, stride=2, padding=1),
+                AveragePool(stride=2),
                 nn.Conv2d(width, width, 3, padding=1, groups=width),
                 nn.ReLU(),
                 _starting_at_zero(width),

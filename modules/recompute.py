@@ -4,14 +4,15 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
-import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+
+from modules.tracing import is_compiling
 
 
 def recomputed(owner: nn.Module, function: Callable[..., Any], *inputs: Any) -> Any:
     """Call `function`, whose modules are `owner`'s, now and again in the backward pass."""
-    if torch.compiler.is_compiling():  # a compiled graph updates buffers once anyway
+    if is_compiling():  # a compiled graph updates buffers once anyway
         return checkpoint(function, *inputs, use_reentrant=False)
     return checkpoint(
         function, *inputs, use_reentrant=False, context_fn=lambda: (nullcontext(), _aside(owner))

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from torch import Tensor, nn
 
 from modules.blocks import ConvNormReLU
+from modules.pooling import AveragePool
 from modules.trunk import Trunk
 
 _DEPTHS = (2, 2, 3, 3, 3)
@@ -27,7 +28,7 @@ class VGG16(Trunk):
             else:
                 stage.append(nn.MaxPool2d(3, stride=1, padding=1))
             if last:
-                stage.append(nn.AvgPool2d(3, stride=1, padding=1, count_include_pad=False))
+                stage.append(AveragePool(stride=1, count_padding=False))
             stages.append(stage)
         super().__init__(stages, _WIDTHS, output_stride)
 

@@ -10,9 +10,8 @@ from tests.support.commands import CONST, ROOT, TINY, unite
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
 
-# Only tests/gpu uses a GPU, since the others expect a CPU's exact results.
-if not os.environ.get("UNITE_TEST_GPU"):
-    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+# These tests expect a CPU's exact results. `make gpu-check` runs tests/gpu without this file.
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 settings.register_profile("quick", max_examples=30, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")

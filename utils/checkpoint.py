@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import load_file
 from torch import Tensor
 
 from utils.errors import UserError
@@ -51,11 +50,17 @@ def read_tensors(path: Path, mmap: bool = False) -> Any:
     """A safetensors file, or a torch file that holds only tensors and plain values."""
     try:
         if path.suffix == ".safetensors":
+            from safetensors.torch import load_file
+
             return load_file(path)
         return torch.load(str(path), map_location="cpu", weights_only=True, mmap=mmap)
     except FileNotFoundError:
         raise UserError(f"{path} does not exist. Check the path, or copy the file again.") from None
+    except PermissionError:
+        raise UserError(f"{path} may not be read. Make it readable.") from None
     except Exception as error:  # torch raises a dozen kinds for a damaged file
+        if isinstance(error, MemoryError | ImportError) or "allocate memory" in str(error):
+            raise
         raise UserError(
             f"{path} cannot be read as weights ({type(error).__name__}): it is damaged, or holds "
             "more than tensors. Copy it again, or save a plain state dict."

@@ -22,10 +22,6 @@ _SUFFIX = ".safetensors"
 _PROBE = (torch.arange(3 * 75 * 101) ** 2 // 97 % 256).to(torch.uint8).view(3, 75, 101)
 
 
-def default_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "unite", "features")
-
-
 class FeatureCache:
     """Stands in for `net.frozen_features`, for the weights that `net` has now.
 

@@ -7,33 +7,101 @@ choice of folders. So local runs drive the same controller directly.
 import errno
 import logging
 import os
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NoReturn
+from unittest.mock import patch
 
+import determined as det
 import torch
 from determined import core, pytorch
 
+from utils.devices import usable_gpus
 from utils.errors import RunError
 from utils.slots import Slot
 from utils.stop_signal import StopSignal, ignore_signals
 
 log = logging.getLogger("unite")
 
+_FAILED_WRITE = re.compile("PytorchStreamWriter|unexpected pos|iostream error|cannot be opened")
 
-def give_up(context: pytorch.PyTorchTrialContext, reason: str) -> NoReturn:
-    """End the trial on every slot, without a checkpoint.
 
-    On a cluster it ends as invalid, so it is not restarted and its search goes on. Raising
-    `det.InvalidHP` would do that too, but would first save the model.
+class UnusableGPUs(pytorch.PyTorchCallback):
+    """Hides GPUs that torch counts but cannot use, whose generators Determined would save."""
+
+    def __init__(self) -> None:
+        self.hiding = patch.multiple(torch.cuda, is_available=lambda: False, device_count=lambda: 0)
+
+    def on_trial_startup(self, first_batch_idx: int, checkpoint_uuid: str | None) -> None:
+        if not usable_gpus():
+            self.hiding.start()
+
+    def on_trial_shutdown(self) -> None:
+        self.hiding.stop()
+
+
+# A container chooses its device and its process group's backend before it makes the trial.
+if (_task := det.get_cluster_info()) and _task.task_type == "TRIAL" and not usable_gpus():
+    _task.gpu_uuids.clear()
+    UnusableGPUs().hiding.start()
+
+
+def _has_master(context: pytorch.PyTorchTrialContext) -> bool:
+    return not isinstance(context._core.train, core.DummyTrainContext)
+
+
+def obey_the_searcher(context: pytorch.PyTorchTrialContext) -> None:
+    """End the trial, with a checkpoint, at the validation on which the searcher stops it.
+
+    The master only changes such a trial's state, and sends it no signal. It does so before it
+    answers the report, so reports are made at once instead of by Determined's thread.
     """
-    if isinstance(context._core.train, core.DummyTrainContext):
+    if not _has_master(context):
+        return
+    train: Any = context._core.train
+    report, requested = train.report_validation_metrics, context.get_stop_requested
+    shipper = train._metrics._shipper
+    shipper.publish_metrics = shipper._post_metrics
+
+    def report_and_ask(steps_completed: int, metrics: dict[str, Any]) -> None:  # the chief's
+        report(steps_completed, metrics)
+        state = train._session.get(f"/api/v1/trials/{train._trial_id}").json()["trial"]["state"]
+        if state == "STATE_STOPPING_COMPLETED":
+            log.info("The searcher ends this trial at step %d.", steps_completed)
+            context._stop_requested = True
+
+    train.report_validation_metrics = report_and_ask
+    context.get_stop_requested = lambda: any(context.distributed.allgather(requested()))  # type: ignore[method-assign]
+
+
+def give_up(context: pytorch.PyTorchTrialContext, step: int, reason: str) -> NoReturn:
+    """End a diverged trial on every slot, without a checkpoint and without a restart.
+
+    Only a failure reaches the searcher, which then starts another trial. But a failed trial is
+    restarted, unless a log policy forbids that. So with no such policy the trial ends as invalid.
+    Raising `det.InvalidHP` would do that too, but would first save the model.
+    """
+    if not _has_master(context):
         raise RunError(reason)
+    fails = _is_final(context.get_experiment_config(), reason)
     if context.distributed.rank == 0:
         log.error(reason)
-        context._core.train.report_early_exit(core.EarlyExitReason.INVALID_HP)
-    raise pytorch._ShouldExit(skip_exit_checkpoint=True)
+        context._core.train.report_metrics("divergence", step, {"diverged_at_step": step})
+        if not fails:
+            context._core.train.report_early_exit(core.EarlyExitReason.INVALID_HP)
+    context.distributed.allgather(None)  # the launcher kills every slot once one has failed
+    raise SystemExit(1) if fails else pytorch._ShouldExit(skip_exit_checkpoint=True)
+
+
+def _is_final(config: Mapping[str, Any], line: str) -> bool:
+    """Whether the master would not restart a trial that logs `line` and fails."""
+    return config.get("max_restarts") == 0 or any(
+        re.search(policy["pattern"], line)
+        for policy in config.get("log_policies") or ()
+        if policy.get("pattern") and "cancel_retries" in str(policy.get("action"))
+    )
 
 
 class _SlotContext(core.DistributedContext):
@@ -88,7 +156,7 @@ def local_context(
             trial_seed=seed,
             hparams=config["hyperparameters"],
             slots_per_trial=slot.size,
-            num_gpus=torch.cuda.device_count(),
+            num_gpus=usable_gpus(),
             exp_conf=config,
             aggregation_frequency=accumulation,
             steps_completed=step,
@@ -213,7 +281,9 @@ class LocalLoop(pytorch._PyTorchTrialController):
     def _save(self, path: Path) -> None:
         try:
             super()._save(path)
-        except RuntimeError as error:  # how torch reports a failed write
+        except RuntimeError as error:
+            if not _FAILED_WRITE.search(str(error)):
+                raise
             raise OSError(errno.EIO, "the write failed", str(path)) from error
 
     def _checkpoint(self, already_exiting: bool) -> None:

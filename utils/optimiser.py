@@ -11,12 +11,13 @@ from modules import UNITENet
 _NORMS = (nn.BatchNorm2d, nn.SyncBatchNorm, nn.GroupNorm, nn.LayerNorm)
 
 
-# A CPU has the fused kernels from torch 2.4.
-_FUSED = torch.__version__ >= "2.4" or None
+def _fused() -> dict[str, Any]:
+    """Before torch 2.5 the fused kernels are missing, or refuse a channels-last 1×1 conv."""
+    return {"fused": True} if torch.__version__ >= "2.5" else {}
 
 
 def _sgd(groups: list[dict[str, Any]], momentum: float) -> torch.optim.Optimizer:
-    optimiser = torch.optim.SGD(groups, momentum=momentum, fused=_FUSED)
+    optimiser = torch.optim.SGD(groups, momentum=momentum, **_fused())
     # The fused kernel would leave these uninitialised if float16's scaler skips the first step.
     for group in groups if momentum else ():
         for parameter in group["params"]:
@@ -27,7 +28,7 @@ def _sgd(groups: list[dict[str, Any]], momentum: float) -> torch.optim.Optimizer
 OPTIMISERS: dict[str, Callable[[list[dict[str, Any]], float], torch.optim.Optimizer]] = {
     "SGD": _sgd,
     "AdamW": lambda groups, momentum: torch.optim.AdamW(
-        groups, betas=(momentum, 0.999), fused=_FUSED
+        groups, betas=(momentum, 0.999), **_fused()
     ),
 }
 
@@ -60,9 +61,12 @@ def current_rates(optimiser: torch.optim.Optimizer) -> dict[str, float]:
 
 
 def fit_state(saved: dict[str, Any], optimiser: torch.optim.Optimizer) -> None:
-    """Make a saved state fit this machine: the fused kernels assume their parameters' strides."""
+    """Make a saved state fit `optimiser`, whose rates and kernels stay as they are.
+
+    The fused kernels assume their parameters' strides.
+    """
     for theirs, ours in zip(saved["param_groups"], optimiser.param_groups, strict=True):
-        theirs["fused"] = ours["fused"]
+        theirs |= {"fused": None} | {key: value for key, value in ours.items() if key != "params"}
         for number, parameter in zip(theirs["params"], ours["params"], strict=True):
             state = saved["state"].get(number, {})
             for key, value in state.items():

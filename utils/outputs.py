@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from utils.errors import RunError, UserError
+from utils.errors import DISK_FULL, RunError, UserError
 
 
 @contextmanager
@@ -18,7 +18,10 @@ def replacing(path: Path) -> Iterator[Path]:
             yield Path(folder, path.name)
             Path(folder, path.name).replace(path)
     except OSError as error:
-        kind = RunError if error.errno in (errno.ENOSPC, errno.EDQUOT, None) else UserError
-        raise kind(
-            f"Cannot write {path}: {error.strerror or error}. Choose another place, or make room."
-        ) from None
+        reason = f"Cannot write {path}: {error.strerror or error}."
+        # NumPy reports a short write with no number.
+        if error.errno in DISK_FULL or (error.errno is None and "requested and" in str(error)):
+            raise RunError(f"{reason} Choose another place, or make room.") from None
+        if error.errno in (None, errno.ENOMEM, errno.EMFILE):
+            raise
+        raise UserError(f"{reason} Choose another place.") from None

@@ -1,6 +1,7 @@
 """Learning-rate schedules, stepped with the optimiser over exactly the run's steps."""
 
 import math
+import warnings
 from collections.abc import Callable
 
 from torch.optim import Optimizer
@@ -46,3 +47,11 @@ def make_schedule(
         return _DECAYS[name](min((step - warmup) / max(steps - warmup, 1), 1), power)
 
     return LambdaLR(optimiser, share)
+
+
+def move_to(schedule: LRScheduler, update: int) -> None:
+    """Set the rates and momenta as they are after so many updates. They depend on nothing else."""
+    schedule.last_epoch = update - 1
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # that the optimiser has not stepped yet
+        schedule.step()

@@ -18,6 +18,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from utils.devices import usable_gpus
 from utils.errors import RunError, UserError
 
 log = logging.getLogger("unite")
@@ -46,9 +47,9 @@ def run_on_slots(size: int, work: Callable[[Slot], T]) -> T:
     """
     if size == 1:
         return work(Slot())
-    if 0 < torch.cuda.device_count() < size:
+    if 0 < usable_gpus() < size:
         raise UserError(
-            f"--slots {size} needs as many GPUs, and there are {torch.cuda.device_count()}. "
+            f"--slots {size} needs as many GPUs, and there are {usable_gpus()}. "
             "Ask for fewer, or set CUDA_VISIBLE_DEVICES= to use the CPU."
         )
     with tempfile.TemporaryDirectory(prefix="unite-") as folder:
@@ -125,6 +126,7 @@ def _serve(
     rank: int, size: int, meeting: str, work: Callable[[Slot], Any], errors: Connection
 ) -> None:
     os.setpgrp()
+    os.environ["LOCAL_RANK"] = str(rank)
     multiprocessing.set_start_method(None, force=True)  # else each loader worker imports torch anew
     threading.Thread(target=_end_with_the_chief, daemon=True).start()
     log.setLevel(logging.ERROR)
@@ -150,7 +152,7 @@ def _joined(rank: int, size: int, meeting: str) -> Iterator[Slot]:
     os.environ.setdefault("NCCL_SOCKET_IFNAME", loopback)
     threads = torch.get_num_threads()
     torch.set_num_threads(max(threads // size, 1))
-    if on_gpus := torch.cuda.is_available():
+    if on_gpus := usable_gpus():
         torch.cuda.set_device(rank)
     dist.init_process_group("nccl" if on_gpus else "gloo", meeting, world_size=size, rank=rank)
     try:

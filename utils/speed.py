@@ -48,11 +48,18 @@ class Speed:
         return net
 
 
+def loss_scaler(dtype: torch.dtype, device: torch.device) -> Any:
+    """It does nothing but for float16. Before torch 2.3.0 there is only CUDA's."""
+    if hasattr(torch.amp, "GradScaler"):
+        return torch.amp.GradScaler(device.type, enabled=dtype == torch.float16)
+    return torch.cuda.amp.GradScaler(enabled=dtype == torch.float16)
+
+
 class Updates:
     """The backward pass and the update, with clipping, and with loss scaling for float16."""
 
     def __init__(self, dtype: torch.dtype, device: torch.device, max_norm: float) -> None:
-        self.scaler = torch.amp.GradScaler(device.type, enabled=dtype == torch.float16)
+        self.scaler = loss_scaler(dtype, device)
         self._max_norm = max_norm
 
     def run(self, context: Any, optimiser: torch.optim.Optimizer, loss: Tensor) -> None:

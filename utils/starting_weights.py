@@ -6,13 +6,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from huggingface_hub import hf_hub_download
-from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 from torch import Tensor, nn
 
 from modules import BACKBONES, Branch, UNITENet, weights
 from utils.checkpoint import read_checkpoint, read_tensors
-from utils.errors import UserError
+from utils.errors import DISK_FULL, RunError, UserError
 from utils.run_folder import find_checkpoint
 
 log = logging.getLogger("unite")
@@ -135,11 +133,19 @@ def _state_dict(path: Path) -> dict[str, Tensor]:
 
 def _download(repository: str, name: str) -> Path | None:
     """None if the repository has no such file."""
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
+
     try:
         return Path(hf_hub_download(repository, name))
     except Exception as error:  # the hub's client also passes on its HTTP library's errors
         if isinstance(error, EntryNotFoundError) and not isinstance(error, LocalEntryNotFoundError):
             return None
+        if isinstance(error, OSError) and error.errno in DISK_FULL:
+            raise RunError(
+                f"{_KEY}: cannot store {name} of {repository}: {error.strerror}. "
+                "Make room, or set the variable HF_HOME to a larger disk."
+            ) from None
         raise UserError(
             f"{_KEY}: cannot fetch {name} of {repository} from the Hugging Face hub "
             f"({type(error).__name__}). Check the name and the network, or give a file's path."

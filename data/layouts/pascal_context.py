@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
-from scipy.io import loadmat
 
 from data.augment import nearest_pixels
 from data.files import reading
@@ -57,6 +56,8 @@ class _PascalContext(FileFrames):
     def read_label(self, kind: LabelKind, paths: Sequence[Path], size: Size | None) -> np.ndarray:
         if isinstance(kind, ClassMap):
             return _resized(_CLASSES.read(paths[0]), size)
+        from scipy.io import loadmat
+
         normals = _resized(kind.read(paths[0]), size)
         with reading(paths[1], "a MATLAB file with a LabelMap"), paths[1].open("rb") as file:
             context = _resized(loadmat(file)["LabelMap"], normals.shape[:2])

@@ -21,3 +21,5 @@ searcher:
   max_length: {epochs: 100}
 min_validation_period: {epochs: 10}
 min_checkpoint_period: {epochs: 2}
+log_policies:
+  - {name: Diverged, pattern: 'Training diverged\.', action: cancel_retries}

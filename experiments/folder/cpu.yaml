@@ -13,3 +13,5 @@ searcher:
   max_length: {epochs: 20}
 min_validation_period: {epochs: 5}
 min_checkpoint_period: {epochs: 1}
+log_policies:
+  - {name: Diverged, pattern: 'Training diverged\.', action: cancel_retries}

@@ -13,3 +13,5 @@ searcher:
 min_validation_period: {epochs: 6}
 min_checkpoint_period: {epochs: 1}
 scheduling_unit: 50
+log_policies:
+  - {name: Diverged, pattern: 'Training diverged\.', action: cancel_retries}

@@ -14,3 +14,5 @@ searcher:
   max_length: {epochs: 3}
 min_validation_period: {epochs: 3}
 min_checkpoint_period: {epochs: 3}
+log_policies:
+  - {name: Diverged, pattern: 'Training diverged\.', action: cancel_retries}

@@ -12,3 +12,5 @@ searcher:
   max_length: {epochs: 6}
 min_validation_period: {epochs: 6}
 min_checkpoint_period: {epochs: 2}
+log_policies:
+  - {name: Diverged, pattern: 'Training diverged\.', action: cancel_retries}

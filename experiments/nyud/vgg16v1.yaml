@@ -17,3 +17,5 @@ searcher:
   max_length: {epochs: 200}
 min_validation_period: {epochs: 10}
 min_checkpoint_period: {epochs: 2}
+log_policies:
+  - {name: Diverged, pattern: 'Training diverged\.', action: cancel_retries}

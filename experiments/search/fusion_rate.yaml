@@ -16,3 +16,5 @@ searcher:
 min_validation_period: {epochs: 8}
 reproducibility:
   experiment_seed: 0
+log_policies:
+  - {name: Diverged, pattern: 'Training diverged\.', action: cancel_retries}

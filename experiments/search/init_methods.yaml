@@ -7,8 +7,7 @@ hyperparameters:
   config: experiments/configs/nyud_vgg16v1.yaml
   TRAIN:
     HOLDOUT: 0.15
-  MODEL:
-    INIT_METHOD: {type: categorical, vals: [constant, xavier, kaiming]}
+  MODEL.INIT_METHOD: {type: categorical, vals: [constant, xavier, kaiming]}
 searcher:
   name: grid
   metric: mIoU
@@ -17,3 +16,5 @@ searcher:
 min_validation_period: {epochs: 8}
 reproducibility:
   experiment_seed: 0
+log_policies:
+  - {name: Diverged, pattern: 'Training diverged\.', action: cancel_retries}

@@ -7,10 +7,9 @@ hyperparameters:
   config: experiments/configs/nyud_vgg16v1.yaml
   TRAIN:
     HOLDOUT: 0.15
-  MODEL:
-    INIT_WEIGHTS:
-      type: categorical
-      vals: [[1.0, 0.0], [0.9, 0.1], [0.7, 0.3], [0.5, 0.5], [0.3, 0.7], [0.1, 0.9], [0.0, 1.0]]
+  MODEL.INIT_WEIGHTS:
+    type: categorical
+    vals: [[1.0, 0.0], [0.9, 0.1], [0.7, 0.3], [0.5, 0.5], [0.3, 0.7], [0.1, 0.9], [0.0, 1.0]]
 searcher:
   name: grid
   metric: mIoU
@@ -19,3 +18,5 @@ searcher:
 min_validation_period: {epochs: 8}
 reproducibility:
   experiment_seed: 0
+log_policies:
+  - {name: Diverged, pattern: 'Training diverged\.', action: cancel_retries}

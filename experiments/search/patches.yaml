@@ -7,16 +7,15 @@ hyperparameters:
   config: experiments/configs/nyud_vgg16v1.yaml
   TRAIN:
     HOLDOUT: 0.15
-  MODEL:
-    N_PATCHES:
-      type: categorical
-      vals:
-        - [2, 2, 2, 2, 2]
-        - [4, 4, 4, 4, 4]
-        - [8, 8, 8, 8, 8]
-        - [16, 16, 16, 16, 16]
-        - [2, 4, 6, 8, 10]
-        - [10, 8, 6, 4, 2]
+  MODEL.N_PATCHES:
+    type: categorical
+    vals:
+      - [2, 2, 2, 2, 2]
+      - [4, 4, 4, 4, 4]
+      - [8, 8, 8, 8, 8]
+      - [16, 16, 16, 16, 16]
+      - [2, 4, 6, 8, 10]
+      - [10, 8, 6, 4, 2]
 searcher:
   name: grid
   metric: mIoU
@@ -25,3 +24,5 @@ searcher:
 min_validation_period: {epochs: 8}
 reproducibility:
   experiment_seed: 0
+log_policies:
+  - {name: Diverged, pattern: 'Training diverged\.', action: cancel_retries}

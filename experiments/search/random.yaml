@@ -10,9 +10,8 @@ hyperparameters:
   BASE_LR: {type: log, base: 10, minval: -3.5, maxval: -1.5}
   UNITES_FACTOR: {type: log, base: 10, minval: 0, maxval: 2}
   WEIGHT_DECAY: {type: log, base: 10, minval: -5, maxval: -3}
-  MODEL:
-    SIMILARITY: {type: categorical, vals: [additive, scaled-dot, bilinear]}
-    RESIDUAL: {type: categorical, vals: [true, false]}
+  MODEL.SIMILARITY: {type: categorical, vals: [additive, scaled-dot, bilinear]}
+  MODEL.RESIDUAL: {type: categorical, vals: [true, false]}
 searcher:
   name: random
   max_trials: 16
@@ -22,3 +21,5 @@ searcher:
 min_validation_period: {epochs: 8}
 reproducibility:
   experiment_seed: 0
+log_policies:
+  - {name: Diverged, pattern: 'Training diverged\.', action: cancel_retries}

@@ -23,3 +23,5 @@ searcher:
   max_length: {batches: 100000}
 min_validation_period: {batches: 20000}
 min_checkpoint_period: {batches: 2000}
+log_policies:
+  - {name: Diverged, pattern: 'Training diverged\.', action: cancel_retries}

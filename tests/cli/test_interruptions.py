@@ -7,10 +7,14 @@ import signal
 import subprocess
 import sys
 import time
+from unittest.mock import Mock
 
 import psutil
 import pytest
+import torch
+from PIL import Image
 
+from data.files import read_rgb
 from experiments.yaml_files import read_yaml
 from tests.support.commands import (
     CONST,
@@ -179,6 +183,30 @@ def test_a_failed_write_harms_no_earlier_checkpoint(tiny_run, tmp_path):
     assert len(list((run / "checkpoints").iterdir())) == 1
     unite("train", CONST, "--out", run, "--resume")
     assert_same_weights(run, tiny_run)
+
+
+@pytest.mark.parametrize("error", [RuntimeError("CUDA error: busy"), OSError(24, "Too many files")])
+def test_the_disk_is_not_blamed_for_other_faults_in_a_save(tmp_path, monkeypatch, error):
+    monkeypatch.setattr(torch, "save", Mock(side_effect=error))
+    with pytest.raises(type(error)) as raised:
+        unite("train", CONST, "--out", tmp_path, "--batches", 1, *TINY)
+    assert raised.value is error
+
+
+def test_a_full_disk_elsewhere_is_the_one_that_is_named(tmp_path, monkeypatch):
+    full = OSError(28, "No space left on device", str(tmp_path / "temporary"))
+    monkeypatch.setattr(shutil, "copyfile", Mock(side_effect=full))
+    result = unite("train", CONST, "--out", tmp_path / "run", *TINY, status=1)
+    assert f"Cannot write to {tmp_path}, whose" in result.stderr
+
+
+def test_a_file_is_not_blamed_for_a_lack_of_memory(tiny_run, monkeypatch):
+    monkeypatch.setattr(torch, "load", Mock(side_effect=MemoryError))
+    monkeypatch.setattr(Image, "open", Mock(side_effect=MemoryError))
+    with pytest.raises(MemoryError):
+        unite("evaluate", tiny_run)
+    with pytest.raises(MemoryError):
+        read_rgb(tiny_run / "samples.png")
 
 
 @pytest.mark.parametrize("rank", [0, 1])

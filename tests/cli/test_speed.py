@@ -1,14 +1,20 @@
 """The GPU path's logic, on a CPU."""
 
 import json
+import os
+import shutil
 import subprocess
 import sys
+from unittest.mock import Mock
 
 import pytest
 import torch
+from torch._dynamo.utils import counters
+from torch.torch_version import TorchVersion
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from model_def import UNITETrial
+from tests.support import old_driver
 from tests.support.commands import (
     CONST,
     ROOT,
@@ -21,8 +27,10 @@ from tests.support.commands import (
     sets,
     unite,
     variant,
+    weights,
 )
 from utils.checkpoint import read_tensors
+from utils.optimiser import OPTIMISERS
 from utils.run_folder import RunFolder, find_checkpoint
 from utils.speed import Speed
 
@@ -95,6 +103,54 @@ def test_a_step_reads_no_value_back(tmp_path, monkeypatch, weighting):
         "bincount",
         "equal",
     }
+
+
+@pytest.mark.skipif(torch.__version__ < "2.9", reason="compiling is meant for a recent torch")
+def test_inductor_trains_as_eager_torch_does_alone_and_on_two_slots(tmp_path):
+
+    plain = {"TRAIN.DROPOUT": False, "SCHEDULER": "Poly", "BASE_LR": 1e-5, "MODEL.SHARED_STAGES": 4}
+    train = ["train", CONST, "--batches", 2, *TINY, *sets(plain | {"ROOMS.N_VAL": 2})]
+    unite(*train, "--out", tmp_path / "start", "--set", "BASE_LR=0")
+    for slots in (1, 2):
+        eager, compiled = tmp_path / f"eager-{slots}", tmp_path / f"compiled-{slots}"
+        options = ["--slots", slots, "--batch-size", 2 * slots]
+        unite(*train, *options, "--out", eager)
+        torch._dynamo.reset()
+        counters.clear()
+        unite(*train, *options, "--out", compiled, "--set", "SPEED.COMPILE=true")
+        assert (counters["stats"]["unique_graphs"], counters["graph_break"]) == (1, {})
+        assert_same_update(compiled, eager, tmp_path / "start", within=0.01)
+        assert history(compiled)[0] == pytest.approx(history(eager)[0], abs=1e-3)
+        torch.testing.assert_close(weights(compiled), weights(eager), atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("version", "fused"), [("2.3.0a0", None), ("2.4.1", None), ("2.5.0", True)]
+)
+def test_optimisers_are_fused_only_where_that_works(monkeypatch, version, fused):
+    monkeypatch.setattr(torch, "__version__", TorchVersion(version))
+    for name, make in OPTIMISERS.items():
+        monkeypatch.setattr(torch.optim, name, optimiser := Mock())
+        make([], 0.9)
+        assert optimiser.call_args.kwargs.get("fused") is fused
+
+
+@pytest.mark.skipif(not torch.version.cuda, reason="needs a torch that is built for CUDA")
+def test_a_driver_that_is_too_old_gives_one_warning_and_a_run_on_the_cpu(tiny_run, tmp_path):
+    run = shutil.copytree(tiny_run, tmp_path / "run")
+    shutil.rmtree(find_checkpoint(run))
+    script = f"{old_driver.PRELUDE}\nfrom cli.main import main; main()"
+    result = subprocess.run(
+        [sys.executable, "-c", script, "train", CONST, "--out", run, "--resume"],
+        cwd=ROOT,
+        env=os.environ | old_driver.variables(tmp_path, os.environ["PATH"]),
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode == 0, result.stderr
+    (warning,) = (line for line in result.stderr.splitlines() if "driver" in line)
+    assert "NVIDIA driver 470.57.02: The NVIDIA driver on your system is too old" in warning
+    assert_same_weights(run, tiny_run)
 
 
 @pytest.mark.skipif(torch.__version__ < "2.4", reason="its FLOP counter fails on out=")

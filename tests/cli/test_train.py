@@ -111,7 +111,7 @@ def test_a_non_finite_loss_stops_the_run_and_reaches_no_checkpoint(tmp_path, mon
 
     monkeypatch.setattr(Normal, "pixel_losses", poisoned)
     result = unite("train", CONST, "--out", tmp_path / "run", *TINY, status=1)
-    assert "The normal loss is not finite at step 5" in result.stderr
+    assert "Training diverged. The normal loss is not finite at step 5" in result.stderr
     assert list(RunFolder(tmp_path / "run").complete_checkpoints()) == [3]
 
 

@@ -4,6 +4,7 @@ from itertools import product
 import pytest
 import torch
 import torch.nn.functional as F
+from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file, save_file
 
 from modules import BACKBONES, UNITENet, build_branch, dinov2
@@ -11,7 +12,6 @@ from modules.guided import GuidedUpsampling
 from modules.unite_net import resize
 from tests.support.commands import CONST, refusal
 from tests.support.models import network
-from utils import starting_weights
 from utils.errors import UserError
 from utils.starting_weights import StartingWeights
 
@@ -21,7 +21,7 @@ REPOSITORY = "facebook/dinov2-small"
 @pytest.fixture(scope="module")
 def hub_file():
     try:
-        return starting_weights.hf_hub_download(REPOSITORY, "model.safetensors")
+        return hf_hub_download(REPOSITORY, "model.safetensors")
     except OSError:
         pytest.skip("needs the Hugging Face hub")
 

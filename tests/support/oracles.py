@@ -1,4 +1,4 @@
-"""Plain float64 formulations of the metrics, independent of the product's."""
+"""Plain float64 formulations, independent of the product's."""
 
 import numpy as np
 from sklearn.metrics import (
@@ -39,3 +39,12 @@ def depth_metrics(predictions, labels):
         "depth_abs_rel": mean_absolute_percentage_error(labels, predictions),
         "depth_delta1": 100 * (np.abs(np.log(predictions / labels)) < np.log(1.25)).mean(),
     }
+
+
+def one_cycle_rates(peak, steps):
+    """Each step's rate: half a cosine up from a 25th for 30% of them, and down to a 250,000th."""
+    top, step = 0.3 * steps - 1, np.arange(steps)
+    rising = peak / 25 + (peak - peak / 25) * (1 - np.cos(np.pi * step / top)) / 2
+    done = (step - top) / (steps - 1 - top)
+    falling = peak / 250_000 + (peak - peak / 250_000) * (1 + np.cos(np.pi * done)) / 2
+    return np.where(step <= top, rising, falling).tolist()

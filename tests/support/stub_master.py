@@ -1,19 +1,27 @@
-"""Just enough of a Determined master, on loopback, to submit an experiment and run its trial."""
+"""A Determined master on loopback, as the source of 0.38.1 says that one behaves.
+
+It takes an experiment from the real `det`, and runs its trials in turn through the real launcher.
+"""
 
 import base64
 import json
-import os
-import socket
-import subprocess
-import sys
+import random
+import re
 import threading
-import uuid
+import time
+from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+from ruamel.yaml import YAML
+
 from tests.support.commands import offline_environment
+from tests.support.container import launch
+from tests.support.stub_searcher import Searcher
 
 DEFAULTS = {
     "checkpoint_policy": "best",
+    "log_policies": [{"name": "CUDA OOM", "pattern": ".*CUDA out of memory.*", "action": None}],
+    "max_restarts": 5,
     "min_checkpoint_period": {"batches": 0},
     "min_validation_period": {"batches": 0},
     "optimizations": {
@@ -23,33 +31,58 @@ DEFAULTS = {
     },
     "perform_initial_validation": False,
     "profiling": {"enabled": False},
+    "reproducibility": {"experiment_seed": 0},
+    "resources": {"slots_per_trial": 1},
     "scheduling_unit": 100,
 }
-
-# Determined reads a container's files from fixed paths.
-SITECUSTOMIZE = """
-import os, sys
-READERS = ("determined.exec.harness", "determined.exec.launch", "determined.launch.torch")
-if any(word.startswith(READERS) for word in sys.orig_argv[:3]):
-    from determined import _info, constants
-    folder = os.environ["STUB_CONTAINER"]
-    for name in ("Cluster", "Trial", "Rendezvous", "Resources"):
-        reader = getattr(_info, name + "Info")._from_file.__func__
-        reader.__defaults__ = (os.path.join(folder, name.lower() + ".json"),)
-    constants.MANAGED_TRAINING_MODEL_COPY = os.environ["STUB_MODEL"]
-    from determined import ipc
-    server = ipc.ZMQBroadcastServer.__init__
-    def on_loopback(self, num_connections, pub_url=None, pull_url=None):
-        urls = [url and url.replace("*", "127.0.0.1") for url in (pub_url, pull_url)]
-        server(self, num_connections, *urls)
-    ipc.ZMQBroadcastServer.__init__ = on_loopback
-"""
+_START = "2024-01-01T00:00:00Z"
 
 
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+@dataclass
+class Trial:
+    id: int
+    hparams: dict
+    seed: int
+    state: str = "ACTIVE"
+    restarts: int = 0
+    label: str | None = None  # the name of the log policy that it matched
+    log: str = ""
+    reports: list = field(default_factory=list)  # of the group, the step and the metrics
+    checkpoints: list = field(default_factory=list)  # of the step and the name
+
+    def reported(self, group):
+        return {step: metrics for own, step, metrics in self.reports if own == group}
+
+    def as_json(self):
+        summary = {
+            group: {name: {"last": value} for name, value in metrics.items()}
+            for group, _, metrics in self.reports
+        }
+        last = max(self.reported("validation"), default=None)
+        validation = {"totalBatches": last, "metrics": {"avgMetrics": {}}, "numInputs": 0}
+        return {
+            "id": self.id,
+            "experimentId": 1,
+            "hparams": self.hparams,
+            "restarts": self.restarts,
+            "startTime": _START,
+            "state": f"STATE_{self.state.replace('ACTIVE', 'RUNNING')}",
+            "totalBatchesProcessed": 0,
+            "logPolicyMatched": self.label,
+            "summaryMetrics": summary,
+            "latestValidation": None if last is None else validation,
+        }
+
+
+def merged(base, changes):
+    own = {
+        key: merged(base[key], value)
+        for key, value in changes.items()
+        if isinstance(value, dict)
+        and isinstance(base.get(key), dict)
+        and not key.endswith(("_length", "_period"))
+    }
+    return base | changes | own
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -61,29 +94,29 @@ class _Handler(BaseHTTPRequestHandler):
             )
         elif path.endswith("/info"):
             self._answer({"version": "0.38.1"})
-        elif "/trials/" in path:
-            self._answer({"trial": {}})
+        elif path.endswith("/workloads"):
+            self._answer({"workloads": [], "pagination": {"endIndex": 0, "total": 0}})
+        elif number := re.search(r"/trials/(\d+)$", path):
+            self._answer({"trial": master.trials[int(number[1]) - 1].as_json()})
         else:
             self._answer({"error": "not found"}, 404)
 
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "{}")
-        self.server.posts.append((self.path, body))
-        if self.path.endswith("/experiments"):
-            fields = [
-                "name",
-                "startTime",
-                "state",
-                "username",
-                "searcherType",
-                "jobId",
-                "originalConfig",
-            ]
-            experiment = dict.fromkeys(fields, "") | {"state": "STATE_ACTIVE", "config": {}}
+        master, answer = self.server, {}
+        master.posts.append((self.path, body))
+        if self.path.endswith(("/experiments", "/experiments/continue")):
+            master.create(body) if "config" in body else master.go_on(body)
+            names = ["name", "username", "searcherType", "jobId", "originalConfig"]
+            experiment = dict.fromkeys(names, "") | {"state": "STATE_ACTIVE", "config": {}}
             experiment |= {"id": 1, "archived": False, "numTrials": 0, "projectId": 1}
-            self._answer({"experiment": experiment | {"projectOwnerId": 1}, "config": {}})
-        else:
-            self._answer({})
+            experiment |= {"projectOwnerId": 1, "startTime": _START}
+            answer = {"experiment": experiment, "config": {}}
+        elif self.path.endswith("/metrics"):
+            master.take_report(body["group"], body["metrics"])
+        elif self.path.endswith("/checkpoints"):
+            master.running.checkpoints.append((body["metadata"]["steps_completed"], body["uuid"]))
+        self._answer(answer)
 
     def _answer(self, body, status=200):
         self.send_response(status)
@@ -99,6 +132,8 @@ class StubMaster(ThreadingHTTPServer):
     def __init__(self, home):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.home, self.posts, self.preempt = home, [], threading.Event()
+        self.upload, self.storage = home / "upload", home / "storage"
+        self.trials, self.running = [], None
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.environment = offline_environment(home) | {
             "DET_MASTER": self.url,
@@ -113,65 +148,53 @@ class StubMaster(ThreadingHTTPServer):
     def posted(self, ending):
         return [body for path, body in self.posts if path.endswith(ending)]
 
-    def unpack(self, folder):
-        """Write out the last submission's upload."""
-        for file in self.posted("/experiments")[-1]["modelDefinition"]:
+    def create(self, request):
+        for file in request["modelDefinition"]:
             if file["type"] != ord("5"):
-                (folder / file["path"]).parent.mkdir(parents=True, exist_ok=True)
-                (folder / file["path"]).write_bytes(base64.b64decode(file["content"]))
+                (self.upload / file["path"]).parent.mkdir(parents=True, exist_ok=True)
+                (self.upload / file["path"]).write_bytes(base64.b64decode(file["content"]))
+        given = YAML(typ="safe").load(request["config"])
+        self.config = merged(DEFAULTS, given)
+        self.config["log_policies"] = DEFAULTS["log_policies"] + given.get("log_policies", [])
+        self.searcher = Searcher(self.config, random.Random(), self._add_trial)
+        self.searcher.start()
 
-    def launch(self, model, config, slots=1, checkpoint=None, step=0):
-        """Run the trial as its container would."""
-        container, allocation = self.home / "container", uuid.uuid4().hex
-        container.mkdir(exist_ok=True)
-        (self.home / "storage").mkdir(exist_ok=True)
-        storage = {"type": "directory", "container_path": str(self.home / "storage")}
-        files = {
-            "cluster": {
-                **dict.fromkeys(["cluster_id", "agent_id", "task_id", "session_token"], "stub"),
-                "master_url": self.url,
-                "slot_ids": list(range(slots)),
-                "allocation_id": allocation,
-                "task_type": "TRIAL",
-                "latest_checkpoint": checkpoint,
-            },
-            "trial": {
-                **dict.fromkeys(["trial_id", "experiment_id", "trial_seed", "trial_run_id"], 1),
-                "hparams": config["hyperparameters"],
-                "config": DEFAULTS | config | {"checkpoint_storage": storage},
-                "steps_completed": step,
-                "debug": False,
-                "inter_node_network_interface": None,
-            },
-            "rendezvous": {
-                "container_addrs": ["127.0.0.1"],
-                "container_rank": 0,
-                "container_slot_counts": [slots],
-            },
-            "resources": {"gpu_uuids": []},
-        }
-        for name, content in files.items():
-            (container / f"{name}.json").write_text(json.dumps(content))
-        (container / "sitecustomize.py").write_text(SITECUSTOMIZE)
-        ports = ("C10D_PORT", "INTER_TRAIN_PROCESS_COMM_PORT_1", "INTER_TRAIN_PROCESS_COMM_PORT_2")
-        environment = self.environment | {name: str(free_port()) for name in ports}
-        environment |= {
-            "PYTHONPATH": os.fspath(container),
-            "STUB_CONTAINER": os.fspath(container),
-            "STUB_MODEL": os.fspath(model),
-            "CUDA_VISIBLE_DEVICES": "",
-            "GLOO_SOCKET_IFNAME": socket.if_nameindex()[0][1],
-            "DET_SESSION_TOKEN": "stub",
-            "DET_RESOURCES_ID": "stub",
-            "DET_ALLOCATION_ID": allocation,
-        }
-        result = subprocess.run(
-            [sys.executable, "-m", "determined.exec.launch"],
-            cwd=model,
-            env=environment,
-            capture_output=True,
-            text=True,
-            timeout=300,
-        )
-        assert result.returncode == 0, result.stdout + result.stderr
-        return result.stdout + result.stderr
+    def go_on(self, request):
+        """The one trial gets whatever the new config says, unchecked."""
+        self.config = merged(self.config, YAML(typ="safe").load(request["overrideConfig"]))
+        (trial,) = self.trials
+        trial.hparams, trial.state, trial.restarts = self.config["hyperparameters"], "ACTIVE", 0
+
+    def _add_trial(self, hparams, seed):
+        self.trials.append(Trial(len(self.trials) + 1, hparams, seed))
+
+    def take_report(self, group, report):
+        trial, metrics = self.running, report["metrics"]["avgMetrics"]
+        if group == "validation":
+            time.sleep(0.3)  # so that a trial that does not wait for the answer asks too early
+            if self.searcher.stops(trial.id, metrics):
+                trial.state = "STOPPING_COMPLETED"  # and no signal is sent
+        trial.reports.append((group, report["stepsCompleted"], metrics))
+
+    def run(self, trial, **container):
+        """Until it ends or is preempted. A failed trial is restarted from its last checkpoint."""
+        self.running = trial
+        while trial.state == "ACTIVE":
+            status, log = launch(self, trial, **container)
+            trial.log += log
+            matched = [p for p in self.config["log_policies"] if re.search(p["pattern"], log)]
+            trial.label = matched[-1]["name"] if matched else trial.label
+            if status == 0 and self.preempt.is_set():
+                break
+            if status == 0:  # also after an early exit, of which the searcher hears nothing
+                trial.state = "COMPLETED"
+            elif trial.restarts == self.config["max_restarts"] or any(
+                policy["action"] == "cancel_retries" for policy in matched
+            ):
+                trial.state = "ERROR"
+                self.searcher.failed(trial.id)
+            elif trial.state == "ACTIVE":
+                trial.restarts += 1
+            else:
+                trial.state = "ERROR"
+        return trial

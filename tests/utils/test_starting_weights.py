@@ -1,6 +1,7 @@
 import json
 import logging
 
+import huggingface_hub
 import pytest
 import torch
 import torchvision
@@ -9,7 +10,6 @@ from torch import nn
 
 from modules import UNITENet, build_branch
 from tests.support.commands import weights
-from utils import starting_weights
 from utils.errors import UserError
 from utils.starting_weights import StartingWeights
 
@@ -50,7 +50,7 @@ def assert_near(actual, expected):
 def test_imagenet_weights_from_the_hub_give_torchvisions_features(depth):
     repository = f"timm/resnet{depth}.a1_in1k"
     try:
-        path = starting_weights.hf_hub_download(repository, "model.safetensors")
+        path = huggingface_hub.hf_hub_download(repository, "model.safetensors")
     except OSError:
         pytest.skip("needs the Hugging Face hub")
     theirs = torchvision.models.get_model(f"resnet{depth}").eval()
@@ -141,7 +141,7 @@ def test_a_hub_repository_brings_its_own_input_scaling(tmp_path, monkeypatch):
     save_file(torchvision.models.resnet18().state_dict(), tmp_path / "model.safetensors")
     stated = {"pretrained_cfg": {"mean": [0.5] * 3, "std": [0.25] * 3}}
     (tmp_path / "config.json").write_text(json.dumps(stated))
-    monkeypatch.setattr(starting_weights, "hf_hub_download", lambda _, name: tmp_path / name)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda _, name: tmp_path / name)
     trunk = started("R18V1", "hf:owner/name").branch("seg").trunk
     assert trunk.scale_input(torch.full((1, 3, 1, 1), 255)).flatten().tolist() == [2, 2, 2]
 
@@ -209,6 +209,6 @@ def test_a_network_error_is_a_clear_one(monkeypatch):
     def refuse(*_):
         raise ConnectionError("proxy")
 
-    monkeypatch.setattr(starting_weights, "hf_hub_download", refuse)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", refuse)
     with pytest.raises(UserError, match=r"cannot fetch .* \(ConnectionError\)"):
         started("R18V3", "imagenet")

@@ -3,6 +3,7 @@
 import logging
 import shutil
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
 from determined.pytorch import PyTorchCallback
@@ -12,7 +13,9 @@ from data.frames import spread
 from data.samples import Samples
 from modules import Predictor
 from utils.errors import UserError
-from utils.feature_cache import FeatureCache
+
+if TYPE_CHECKING:
+    from utils.feature_cache import FeatureCache
 
 log = logging.getLogger("unite")
 
@@ -35,6 +38,8 @@ class Caching(PyTorchCallback):
     def on_training_start(self) -> None:
         if self._root is None:
             return
+        from utils.feature_cache import FeatureCache  # only a cache needs safetensors
+
         cache = FeatureCache(self._predictor.net, self._root, self._device)
         needed, held = self._bytes_needed(cache), cache.bytes_held()
         free = shutil.disk_usage(cache.folder).free
@@ -52,7 +57,7 @@ class Caching(PyTorchCallback):
         log.info("%s Steps are slow until each view has been seen once.", size)
         self._cache = self._predictor._frozen_source = cache
 
-    def _bytes_needed(self, cache: FeatureCache) -> float:
+    def _bytes_needed(self, cache: "FeatureCache") -> float:
         """From one training view's bytes a pixel, and a few validation images' sizes."""
         assert self.training is not None
         assert self.validation is not None

@@ -51,7 +51,7 @@ class Guard(PyTorchCallback):
         losses: TrainingLosses,
         step: Callable[[], int],
         allgather: Callable[[Any], list[Any]],
-        give_up: Callable[[str], NoReturn],
+        give_up: Callable[[int, str], NoReturn],
     ) -> None:
         self._net, self._losses, self._step = net, losses, step
         self._allgather, self._give_up = allgather, give_up
@@ -75,6 +75,7 @@ class Guard(PyTorchCallback):
 
     def _diverged(self, finding: str) -> NoReturn:
         self._give_up(
-            f"{finding}, so training stopped and this model was not saved. "
-            "Lower BASE_LR, a group's factor or MTL.LOSS_FACTORS."
+            self._step(),  # the recipes' log policy looks for the first two words
+            f"Training diverged. {finding}, so this model was not saved. "
+            "Lower BASE_LR, a group's factor or MTL.LOSS_FACTORS.",
         )

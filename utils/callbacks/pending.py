@@ -13,7 +13,7 @@ class PendingState(PyTorchCallback):
     So a checkpoint can fall between two updates. All are the same on every slot.
     """
 
-    def __init__(self, net: nn.Module, weighting: nn.Module, scaler: torch.amp.GradScaler) -> None:
+    def __init__(self, net: nn.Module, weighting: nn.Module, scaler: Any) -> None:
         self._weighting, self._scaler = weighting, scaler
         self._parameters = dict(
             nn.ModuleDict({"net": net, "weighting": weighting}).named_parameters()

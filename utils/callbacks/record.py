@@ -1,7 +1,7 @@
 """A run's history, and what a checkpoint carries besides Determined's own state."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from determined.pytorch import PyTorchCallback
@@ -13,13 +13,23 @@ from utils.results import as_line, with_protocol
 
 log = logging.getLogger("unite")
 
+_FIXED = {
+    "global_batch_size": "global_batch_size",
+    "accumulation": "optimizations.aggregation_frequency",
+}
+
 
 class Record(PyTorchCallback):
-    def __init__(self, settings: Mapping[str, Any], scores: ValidationScores) -> None:
-        self._settings, self._scores = settings, scores
+    def __init__(
+        self,
+        settings: Mapping[str, Any],
+        scores: ValidationScores,
+        forbidden_changes: Callable[[Mapping[str, Any], Mapping[str, Any]], list[str]],
+    ) -> None:
+        self._settings, self._scores, self._forbidden_changes = settings, scores, forbidden_changes
         self.step = 0  # batches trained
         self.steps_per_epoch = 1
-        self.run: dict[str, int] = {}  # the seed, batch size and length
+        self.run: dict[str, int] = {}  # the seed, batch size, accumulation and length
         self.training_set = self.validation_set = ""  # their fingerprints
         self._scored_set = ""  # the validation set's, when `metrics` were taken
         self.history: list[dict[str, Any]] = []
@@ -61,10 +71,35 @@ class Record(PyTorchCallback):
     def on_checkpoint_load_start(self, checkpoint: dict[str, Any]) -> None:
         record = read_record(checkpoint, "The checkpoint")
         if self.step > 0:  # else the checkpoint is another trial's, and only its weights count
-            if record["training_set"] != self.training_set:
-                raise UserError(
-                    f"Cannot resume: the training set was ({record['training_set']}) and is now "
-                    f"({self.training_set}). Restore its files, or start a new run."
-                )
+            self._check_resume(record)
             self.history, self.metrics = record["history"], record["metrics"]
             self.details, self._scored_set = record["details"], record["validation_set"]
+
+    def _check_resume(self, record: Mapping[str, Any]) -> None:
+        """A cluster lets `det experiment continue` change anything."""
+        before, steps = record["run"], self.run["steps"]
+        changes = self._forbidden_changes(record["settings"], self._settings) + [
+            f"{name} was {before[key]} and is now {self.run[key]}"
+            for key, name in _FIXED.items()
+            if before.get(key, self.run[key]) != self.run[key]
+        ]
+        if changes:
+            raise UserError(
+                f"Cannot resume: {'; '.join(changes)}. Undo the change, or start a new trial "
+                "from this one's weights, with searcher.source_trial_id."
+            )
+        if record["training_set"] != self.training_set:
+            raise UserError(
+                f"Cannot resume: the training set was ({record['training_set']}) and is now "
+                f"({self.training_set}). Restore its files, or start a new run."
+            )
+        if steps < self.step:
+            raise UserError(
+                f"Cannot resume: the length (searcher.max_length) is now {steps} steps, and "
+                f"{self.step} are already trained. Give a longer one."
+            )
+        if steps != before["steps"]:
+            log.info(
+                "The run now has %d steps, not %d. It joins that length's schedule at step %d.",
+                *(steps, before["steps"], self.step),
+            )

@@ -6,6 +6,7 @@ from typing import Any
 from determined.pytorch import PyTorchCallback, PyTorchTrialContext
 
 from utils.optimiser import fit_state
+from utils.schedules import move_to
 
 
 class Start(PyTorchCallback):
@@ -15,10 +16,13 @@ class Start(PyTorchCallback):
     """
 
     def __init__(
-        self, context: PyTorchTrialContext, load_starting_weights: Callable[[], None]
+        self,
+        context: PyTorchTrialContext,
+        load_starting_weights: Callable[[], None],
+        schedule: Callable[[], Any],
     ) -> None:
         self._context, self._load_starting_weights = context, load_starting_weights
-        self._resuming = False
+        self._schedule, self._resuming = schedule, False
 
     def on_trial_startup(self, first_batch_idx: int, checkpoint_uuid: str | None) -> None:
         self._resuming = first_batch_idx > 0
@@ -26,12 +30,12 @@ class Start(PyTorchCallback):
             self._load_starting_weights()
 
     def on_checkpoint_load_start(self, checkpoint: dict[str, Any]) -> None:
+        """The schedule is always this trial's own, since the length may have changed."""
+        (optimiser,), (schedule,) = self._context.optimizers, self._context.lr_schedulers
         if self._resuming:
-            fit_state(checkpoint["optimizers_state_dict"][0], self._context.optimizers[0])
-        else:
-            # From another trial, Determined would restore the schedule but not the step.
-            checkpoint["optimizers_state_dict"] = [o.state_dict() for o in self._context.optimizers]
-            checkpoint["lr_schedulers_state_dict"] = [
-                schedule.state_dict() for schedule in self._context.lr_schedulers
-            ]
+            move_to(self._schedule(), checkpoint["lr_schedulers_state_dict"][0]["last_epoch"])
+            fit_state(checkpoint["optimizers_state_dict"][0], optimiser)
+        else:  # the checkpoint is another trial's, and gives only its weights
+            checkpoint["optimizers_state_dict"] = [optimiser.state_dict()]
             checkpoint["callbacks"] = {name: {} for name in checkpoint["callbacks"]}
+        checkpoint["lr_schedulers_state_dict"] = [schedule.state_dict()]

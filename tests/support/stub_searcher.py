@@ -1,0 +1,55 @@
+"""The stub master's searcher: one trial at a time, drawn and stopped as a real one's are."""
+
+import math
+import random
+
+
+class Searcher:
+    """`map_order` stands for Go's order of a map's keys, which no seed fixes."""
+
+    def __init__(self, config, map_order, add_trial):
+        self._config, self._spaces = config["searcher"], config["hyperparameters"]
+        self._draws = random.Random(config["reproducibility"]["experiment_seed"])
+        self._map_order, self._add_trial, self._created = map_order, add_trial, 0
+        self.rungs, self._reached = {}, {}  # the scores at each length, and each trial's next rung
+        if "asha" in self._config["name"]:
+            divisor, top = self._config.get("divisor", 4), self._config["max_time"]
+            self.rungs = {max(top // divisor**down, 1): [] for down in (2, 1, 0)}
+
+    def start(self):
+        if self._created < self._config.get("max_trials", 1):
+            self._created += 1
+            hparams = {key: self._draw(self._spaces[key]) for key in sorted(self._spaces)}
+            self._add_trial(hparams, self._draws.getrandbits(31))
+
+    def stops(self, trial, metrics):
+        """A trial that goes on after its stop enters the same rung again, and starts another."""
+        for length in list(self.rungs)[self._reached.get(trial, 0) :]:
+            if metrics[self._config["time_metric"]] < length:
+                break
+            score = metrics[self._config["metric"]]
+            score = score if self._config["smaller_is_better"] else -score
+            scores = self.rungs[length]
+            scores.append(score)
+            places = max(len(scores) // self._config.get("divisor", 4), 1)
+            if length == max(self.rungs) or sorted(scores).index(score) >= places:
+                self.start()
+                return True
+            self._reached[trial] = self._reached.get(trial, 0) + 1
+        return False
+
+    def failed(self, trial):
+        if self.rungs:
+            list(self.rungs.values())[self._reached.get(trial, 0)].append(math.inf)
+        self.start()
+
+    def _draw(self, space):
+        if not isinstance(space, dict):
+            return space
+        if "type" not in space:
+            keys = self._map_order.sample(list(space), len(space))
+            return {key: self._draw(space[key]) for key in keys}
+        if space["type"] == "categorical":
+            return space["vals"][int(self._draws.random() * len(space["vals"]))]
+        value = self._draws.uniform(space["minval"], space["maxval"])
+        return space["base"] ** value if space["type"] == "log" else value

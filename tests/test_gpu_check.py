@@ -1,0 +1,43 @@
+import json
+import sys
+
+import pytest
+
+from benchmarks import gpu_check
+
+
+def test_a_part_that_fails_or_hangs_hides_no_other(tmp_path, monkeypatch):
+    passing = "def test_a(): pass\n"
+    scripts = {
+        "dies": "import os; os._exit(3)",
+        "fails": f"{passing}def test_b(): assert 1 == 2",
+        "hangs": f"{passing}def test_b(): __import__('time').sleep(99)",
+        "passes": passing,
+    }
+    for name, script in scripts.items():
+        (tmp_path / f"{name}.py").write_text(script)
+    parts = {name: gpu_check.Part(1, str(tmp_path / f"{name}.py")) for name in scripts}
+    run = gpu_check._run
+    monkeypatch.setattr(gpu_check, "PARTS", parts)
+    monkeypatch.setattr(gpu_check, "_set_up", lambda _: "a machine")
+    monkeypatch.setattr(
+        gpu_check, "_run", lambda c, log, s: run(c, log, 16 if log.stem == "hangs" else s)
+    )
+    monkeypatch.setattr(sys, "argv", ["gpu_check", f"--out={tmp_path}"])
+    with pytest.raises(SystemExit, match="PARTS='dies fails hangs'"):
+        gpu_check.main()
+    found = json.loads((tmp_path / "gpu-check.json").read_text())["parts"]
+    assert {name: (part["outcome"], part.get("passed")) for name, part in found.items()} == {
+        "dies": ("failed", None),
+        "fails": ("failed", 1),
+        "hangs": ("out of time", 1),
+        "passes": ("passed", 1),
+    }
+    assert "| | test_b | | failed |" in (tmp_path / "gpu-check.md").read_text()
+
+
+def test_without_a_gpu_it_says_how_to_rehearse(tmp_path, monkeypatch):
+    monkeypatch.setenv("UNITE_TEST_DEVICE", "")  # so that it is put back
+    monkeypatch.setattr(sys, "argv", ["gpu_check", f"--out={tmp_path}", f"--bundle={tmp_path}/no"])
+    with pytest.raises(SystemExit, match="CPU=1"):
+        gpu_check.main()

@@ -1,0 +1,133 @@
+"""Getting the packages that a container or a machine lacks, also where it has no network.
+
+    python3 -m utils.packages install [--all]    what every trial needs, or what any may need
+    python3 -m utils.packages bundle FOLDER      wheels, for the start-up hook and make gpu-check
+
+This runs before they are there, so it imports only `packaging`, which Determined and pytest bring.
+"""
+
+import argparse
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterable, Sequence
+from importlib import metadata
+from pathlib import Path
+
+from packaging.requirements import Requirement
+
+ALWAYS = (
+    "yacs>=0.1.8",
+    "pillow>=10.1",
+    "ruamel.yaml>=0.17",
+    "tensorboard>=2.9",
+    "tqdm>=4.60",
+    "matplotlib>=3.6",
+)
+SOMETIMES = ("huggingface_hub>=0.25", "safetensors>=0.4", "scipy>=1.9", "timm>=1.0")
+
+# Each with its own dependencies, but for those of torch, matplotlib and TensorBoard. Determined's
+# clients for clouds, Docker and SSH would fill the bundle, and training needs none of them.
+BUNDLED = (
+    *("determined==0.38.1", "appdirs", "pathspec", "psutil", "ruamel.yaml", "tqdm"),
+    *("requests", "certifi", "charset-normalizer", "idna", "urllib3"),
+    *("yacs", "pyyaml", "pillow>=10.1", "click", "timm", "safetensors"),
+    *("huggingface_hub<1", "hf-xet"),  # later ones bring an HTTP client of their own
+)
+_MOST_BYTES = 60_000_000
+_PLATFORMS = ("manylinux_2_28", "manylinux_2_27", "manylinux_2_17", "manylinux2014")
+_HELD = ("torch", "torchvision", "numpy", "determined")
+_WHEELS = "/unite-wheels"
+
+
+def missing(requirements: Iterable[str]) -> list[str]:
+    """Those that are absent, or there in a version that does not do."""
+    return [
+        text
+        for text in requirements
+        if not (version := _version((wanted := Requirement(text)).name))
+        or not wanted.specifier.contains(version, prereleases=True)
+    ]
+
+
+def install(requirements: Iterable[str]) -> None:
+    """From the mounted wheels, or else the index. torch, NumPy and Determined stay as they are."""
+    wheels = os.environ.get("UNITE_WHEELS", _WHEELS)
+    sources = [["--no-index", "--find-links", wheels]] if os.path.isdir(wheels) else []
+    sources.append(["--retries", "1"])
+    with tempfile.NamedTemporaryFile("w") as held:
+        held.writelines(f"{name}=={_version(name)}\n" for name in _HELD if _version(name))
+        held.flush()
+        lacking = [
+            wanted
+            for wanted in missing(requirements)
+            if not any(_pip("install", "-c", held.name, *source, wanted) for source in sources)
+        ]
+    if lacking:
+        sys.exit(
+            f"This container lacks {', '.join(lacking)}, and pip could not install that from "
+            f"{wheels} or its index. Mount the folder from `make offline-bundle` at {wheels}, with "
+            "any other wheel that is needed, or use an image built from the Dockerfile."
+        )
+
+
+def unpack(bundle: Path, target: Path) -> None:
+    """Put what this Python lacks of `bundle` into `target`, for PYTHONPATH."""
+    absent = [text for text in BUNDLED if not _version(Requirement(text).name)]
+    options = ["--no-index", "--no-deps", "--upgrade", "--find-links", bundle, "--target", target]
+    if absent and not _pip("install", *options, *absent):
+        sys.exit(
+            f"This Python lacks {', '.join(absent)}, and {bundle} does not have them all for it. "
+            f"Where there is a network, run: make offline-bundle PYTHONS={_python()}"
+        )
+
+
+def gather(bundle: Path, pythons: Sequence[str], more: Sequence[str]) -> None:
+    """Wheels for those versions of Python on x86-64 Linux."""
+    for earlier in bundle.glob("*.whl"):
+        earlier.unlink()
+    options = [f"--platform={platform}_x86_64" for platform in _PLATFORMS]
+    options += ["--no-deps", "--only-binary=:all:", f"--dest={bundle}"]
+    for python in pythons:
+        if not _pip("download", *options, f"--python-version={python}", *BUNDLED, *more):
+            sys.exit(f"pip could not download the wheels for Python {python}. See its message.")
+    sizes = [wheel.stat().st_size for wheel in bundle.glob("*.whl")]
+    print(f"{bundle} holds {len(sizes)} wheels, {sum(sizes) / 1e6:.1f} MB.")
+    if sum(sizes) > _MOST_BYTES:
+        print(f"That is over {_MOST_BYTES // 10**6} MB. Name fewer PYTHONS, or copy it in parts.")
+
+
+def _python() -> str:
+    return f"{sys.version_info.major}.{sys.version_info.minor}"
+
+
+def _version(name: str) -> str | None:
+    try:
+        return metadata.version(name)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def _pip(*arguments: object) -> bool:
+    command = [sys.executable, "-m", "pip", "--quiet", "--disable-pip-version-check"]
+    return subprocess.run([*command, *map(str, arguments)]).returncode == 0
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    commands = parser.add_subparsers(dest="command", required=True)
+    commands.add_parser("install").add_argument("--all", action="store_true")
+    bundle = commands.add_parser("bundle")
+    bundle.add_argument("folder", type=Path)
+    bundle.add_argument("--pythons", nargs="+", required=True)
+    bundle.add_argument("--more", nargs="*", default=[])
+    given = parser.parse_args()
+    if given.command == "install":
+        install([*ALWAYS, *(SOMETIMES if given.all else ())])
+    else:
+        gather(given.folder, given.pythons, given.more)
+
+
+if __name__ == "__main__":
+    main()
