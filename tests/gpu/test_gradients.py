@@ -16,7 +16,7 @@ from torch import nn
 from modules import BACKBONES
 from modules.fusions import FUSIONS
 from modules.pooling import AveragePool
-from modules.similarity import SIMILARITIES
+from modules.similarity import SIMILARITIES, Additive
 from tests.support.device import CHOSEN, DEVICE
 from tests.support.models import network
 from utils.speed import Speed
@@ -42,6 +42,8 @@ def build(model, smooth):
     for module in list(net.modules()):
         if isinstance(module, nn.BatchNorm2d | nn.GroupNorm):
             module.bias.copy_(module.weight.uniform_(0.5, 1))
+        if isinstance(module, Additive):  # else a wide one's softmax is all but a maximum
+            module.v /= len(module.v) ** 0.5
         for name, child in module.named_children() if smooth else ():
             if isinstance(child, nn.ReLU):
                 setattr(module, name, nn.SiLU())
