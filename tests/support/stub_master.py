@@ -182,6 +182,7 @@ class StubMaster(ThreadingHTTPServer):
         while trial.state == "ACTIVE":
             status, log = launch(self, trial, **container)
             trial.log += log
+            log = re.sub(r".*New trial runner in.*", "", log)  # the line that holds the config
             matched = [p for p in self.config["log_policies"] if re.search(p["pattern"], log)]
             trial.label = matched[-1]["name"] if matched else trial.label
             if status == 0 and self.preempt.is_set():
