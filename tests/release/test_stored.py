@@ -1,0 +1,81 @@
+"""What users stored with a release opens, whole, and gives the same results."""
+
+import json
+import re
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from tests.support.commands import CONST, assert_same_update, history, unite, variant
+
+each_run = pytest.mark.parametrize("name", ["three", "half", "adapters"])
+
+
+def read(path):
+    return np.load(path) if path.suffix == ".npy" else np.asarray(Image.open(path))
+
+
+@each_run
+def test_it_evaluates_predicts_and_reports_alike(release, tmp_path, name):
+    old = release / name
+    scores = json.loads(unite("evaluate", old / "stored", "--json").stdout)
+    assert scores == pytest.approx(json.loads((old / "scores.json").read_text()), abs=1e-4)
+
+    unite("predict", old / "stored", release / "set/val/images", "--out", tmp_path / "new")
+    files = [path.relative_to(old / "predictions") for path in old.glob("predictions/*/*")]
+    assert {path.relative_to(tmp_path / "new") for path in tmp_path.glob("new/*/*")} == set(files)
+    for file in (file for file in files if file.parent.name != "preview"):
+        ours, theirs = read(tmp_path / "new" / file), read(old / "predictions" / file)
+        assert ours.dtype == theirs.dtype
+        np.testing.assert_allclose(ours, theirs, atol=1e-4)
+
+    def figures(page):
+        text = page.read_text(encoding="utf-8").partition("All settings")[0]
+        return re.findall(r">([-+\d.]+)</td>", text), text.count("<img")
+
+    unite("report", old / "stored", "--out", tmp_path / "report.html")
+    assert figures(tmp_path / "report.html") == figures(old / "report.html")
+
+
+@each_run
+def test_it_resumes_to_the_same_end(release, tmp_path, name):
+    run = shutil.copytree(release / name / "run", tmp_path / "run")
+    unite("train", CONST, "--out", run, "--resume")
+    assert_same_update(run, release / name / "whole", release / name / "run", within=1e-4)
+    assert history(run) == [pytest.approx(e, abs=1e-4) for e in history(release / name / "whole")]
+
+
+@pytest.mark.skipif(torch.__version__ < "2.9", reason="exporting needs a recent torch")
+@each_run
+def test_its_export_predicts_as_the_release_did(release, tmp_path, name):
+    unite("export", release / name / "stored", "--out", tmp_path / "model.pt2")
+    stored = {"class_names": "", "tasks": "", "normal_protocol": ""}
+    model = torch.export.load(tmp_path / "model.pt2", extra_files=stored).module()
+    image = torch.tensor(read(release / "set/val/images/100.png")).permute(2, 0, 1)
+    outputs, old = model(image[None].float()), release / name / "predictions"
+    assert list(outputs) == json.loads(stored["tasks"])
+    assert json.loads(stored["class_names"])[-1] == "column"
+    assert (outputs["seg"][0].argmax(0).numpy() == read(old / "seg/100.png")).mean() > 0.998
+    normals = outputs["normal"][0].permute(1, 2, 0)
+    np.testing.assert_allclose(normals, read(old / "normal/100.npy"), atol=1e-3)
+
+
+def test_its_config_still_serves_as_settings(release, tmp_path):
+    config = release / "three/whole/config.yaml"
+    experiment = variant(tmp_path, f"{CONST.parent}/experiments/configs/rooms.yaml", str(config))
+    unite("train", experiment, "--out", tmp_path / "run", "--epochs", 2, "--batch-size", 2)
+    theirs = history(release / "three/whole")
+    assert history(tmp_path / "run") == [pytest.approx(entry, abs=1e-4) for entry in theirs]
+
+
+def test_determined_still_opens_its_checkpoint(release):
+    script = "import sys, unite, determined.pytorch as p\n"
+    script += "print(p.load_trial_from_checkpoint_path(sys.argv[1]).cfg.MTL.TASKS)"
+    checkpoint = next(release.glob("three/whole/checkpoints/*"))
+    output = subprocess.check_output([sys.executable, "-c", script, checkpoint], cwd=release)
+    assert output.strip() == b"['seg', 'normal', 'depth']"
