@@ -24,7 +24,8 @@ browser:
 test: install browser
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
+	links=$$(mktemp -d) && trap 'rm -r "$$links"' EXIT && ln -s "$$PWD" "$$links/unite" && \
+		MYPYPATH=$$links $(BIN)/mypy
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 # For example: make bench BENCH='--nyud /path/to/nyuv2 --only loader'
@@ -35,7 +36,7 @@ bench: install
 PYTHONS ?= 3.10 3.12
 offline-bundle: | $(BIN)/pip
 	$(BIN)/pip install --quiet packaging
-	$(BIN)/python -m utils.packages bundle offline-bundle --pythons $(PYTHONS) --more $(MORE)
+	$(BIN)/python -m unite.utils.packages bundle offline-bundle --pythons $(PYTHONS) --more $(MORE)
 
 # With a bundle it runs on PYTHON's own torch, and needs no network. CPU=1 rehearses it.
 BUNDLED := $(wildcard offline-bundle/*.whl)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from benchmarks import loader, metrics, models, target
 from benchmarks.timing import Row, machine
-from utils.devices import reuse_freed_memory
+from unite.utils.memory import own_the_process, reuse_freed_memory
 
 _PARTS: dict[str, Callable[[argparse.Namespace], Iterable[Row]]] = {
     "limit": lambda _: models.limit(),
@@ -31,7 +31,10 @@ def main() -> None:
     parser.add_argument("--nyud", type=Path, help="NYUv2's list layout, for the loader")
     parser.add_argument("--json", type=Path, default=Path("runs/bench.json"))
     given = parser.parse_args()
-    reuse_freed_memory()  # as the commands do, and for the baselines too
+    own_the_process()
+    reuse_freed_memory(
+        "cuda" if models.ON_GPU else "cpu"
+    )  # as the commands do, and for the baselines too
     print(f"{machine()}\n\n| Measure | Variant | Result | Gain | Peak MB |\n|---|---|---|---|---|")
     rows = []
     given.json.parent.mkdir(parents=True, exist_ok=True)

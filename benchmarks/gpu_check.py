@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
 
-from utils import packages
+from unite.utils import packages
 
 _ROOT = Path(__file__).resolve().parents[1]
 _GRACE_SECONDS = 10

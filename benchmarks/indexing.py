@@ -6,10 +6,10 @@ import tracemalloc
 from collections.abc import Callable
 from pathlib import Path
 
-from data.frames import Frames
-from data.layouts.folder import open_folder
-from data.layouts.nyud import open_nyud
-from data.layouts.taskonomy import open_taskonomy
+from unite.data.frames import Frames
+from unite.data.layouts.folder import open_folder
+from unite.data.layouts.nyud import open_nyud
+from unite.data.layouts.taskonomy import open_taskonomy
 
 TASKS = ("seg", "normal", "depth")
 FRAMES_A_BUILDING = 2500

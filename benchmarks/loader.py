@@ -13,10 +13,10 @@ from torch import Tensor
 
 from benchmarks.models import CROP, FRAME, OWN_TASKS
 from benchmarks.timing import Row, Work, race
-from data.augment import Augmentation
-from data.layouts.nyud import open_nyud
-from data.rooms import Rooms, render
-from data.samples import Samples
+from unite.data.augment import Augmentation
+from unite.data.layouts.nyud import open_nyud
+from unite.data.rooms import Rooms, render
+from unite.data.samples import Samples
 
 _N_SAMPLES = 100
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from benchmarks.models import FRAME, ON_GPU, OWN_TASKS
 from benchmarks.timing import Row, Work, peak_megabytes, race
-from utils.evaluator import Evaluator
+from unite.tasks.evaluator import Evaluator
 
 Pair = tuple[dict[str, Tensor], dict[str, Tensor]]  # a frame's predictions and labels
 Scores = dict[str, float]

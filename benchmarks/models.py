@@ -13,22 +13,25 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.plain import PlainNet
 from benchmarks.timing import Row, Work, peak_megabytes, race, seconds
-from modules import UNITELayer, UNITENet, build_branch
-from modules.folding import fold_batch_norms
-from modules.predictor import Predictor
-from utils.devices import default_device
-from utils.losses import mean_losses
-from utils.optimiser import OPTIMISERS
-from utils.speed import Speed, loss_scaler
-from utils.tasks import TASKS
-from utils.tasks.task import Conventions
+from unite.modules import UNITELayer, UNITENet, build_branch
+from unite.modules.folding import fold_batch_norms
+from unite.modules.predictor import Predictor
+from unite.modules.speed import Speed
+from unite.tasks import Normal, Seg, Task
+from unite.tasks.losses import mean_losses
+from unite.training.optimiser import OPTIMISERS
+from unite.training.updates import loss_scaler
+from unite.utils.devices import default_device
 
 OUTPUTS = {"seg": 40, "normal": 3}
 REHEARSAL = bool(os.environ.get("UNITE_REHEARSAL"))  # of make gpu-check, at sizes for a CPU
 CROP, FRAME = ((33, 33), (48, 64)) if REHEARSAL else ((321, 321), (480, 640))
 ON_GPU = default_device().type == "cuda"
 BATCH = 8 if ON_GPU else 2
-OWN_TASKS = {name: TASKS[name](Conventions(tuple(map(str, range(40))))) for name in OUTPUTS}
+OWN_TASKS: dict[str, Task] = {
+    "seg": Seg("seg", list(map(str, range(40)))),
+    "normal": Normal("normal"),
+}
 
 
 def network(backbone: str) -> UNITENet:

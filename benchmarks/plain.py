@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from modules import UNITELayer, UNITENet
+from unite.modules import UNITELayer, UNITENet
 
 
 class PlainLayer(nn.Module):

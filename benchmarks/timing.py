@@ -11,7 +11,8 @@ from pathlib import Path
 
 import torch
 
-from utils.devices import default_device, reuse_freed_memory
+from unite.utils.devices import default_device
+from unite.utils.memory import own_the_process, reuse_freed_memory
 
 Work = Callable[[], object]
 Rivals = Mapping[str, Callable[[], Work]]  # each sets its work up, and must pickle
@@ -76,7 +77,8 @@ def peak_megabytes(set_up: Callable[[], Work], reuse: bool = False) -> float:
 
 def _peak(set_up: Callable[[], Work], reuse: bool) -> float:
     if reuse:
-        reuse_freed_memory()
+        own_the_process()
+        reuse_freed_memory(default_device().type)
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     before = _resident_peak()
     set_up()()

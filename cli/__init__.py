@@ -1,5 +1,1 @@
-"""The `unite` command. The Python names are private: see docs/python.md.
-
-Modules here import the trial's code inside functions: which folder it comes from depends on the
-arguments, and `--help` should not wait for torch.
-"""
+"""The `unite` command. Each subcommand calls the public function of its name, and prints."""

@@ -1,21 +1,14 @@
 """The command's entry point, and its exit statuses."""
 
-import sys
 from typing import Any
 
 import click
 
-from .check import check
-from .compare import compare
-from .console import console_log
-from .evaluate import evaluate
-from .export import export
-from .init import init
-from .predict import predict
-from .report import report
-from .score import score
-from .train import train
-from .trial_folder import ARGUMENTS
+import unite
+from unite.cli.commands import COMMANDS
+from unite.cli.trial_folder import ARGUMENTS
+from unite.utils.logs import console_log
+from unite.utils.memory import own_the_process
 
 
 class _Mistake(click.ClickException):
@@ -28,24 +21,19 @@ class _Group(click.Group):
         return super().parse_args(ctx, args)
 
     def invoke(self, ctx: click.Context) -> Any:
+        own_the_process()
         try:
-            with console_log():
+            with console_log(always=True):
                 return super().invoke(ctx)
-        except Exception as error:
-            errors = sys.modules.get("utils.errors")  # of whichever trial folder was chosen
-            if errors and isinstance(error, errors.UserError):
-                raise _Mistake(str(error)) from None
-            if errors and isinstance(error, errors.RunError):
-                raise click.ClickException(str(error)) from None
-            raise
+        except unite.UserError as error:
+            raise _Mistake(str(error)) from None
+        except unite.RunError as error:
+            raise click.ClickException(str(error)) from None
 
 
 @click.group(
-    "unite",
-    cls=_Group,
-    commands=[init, check, train, evaluate, score, predict, export, report, compare],
-    context_settings={"help_option_names": ["-h", "--help"]},
+    "unite", cls=_Group, commands=COMMANDS, context_settings={"help_option_names": ["-h", "--help"]}
 )
 @click.version_option(package_name="unite")
 def main() -> None:
-    """Train one model to segment images and predict their surface normals and depth."""
+    """Train one model to segment images and predict their normals, depth and edges."""

@@ -1,56 +1,68 @@
-"""Arguments and options that several commands share."""
+"""Arguments and options that several commands share. Each has the name of a function's argument."""
 
 import os
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import click
 
-
-class UserPath(click.Path):
-    """A path in which `~` works even where the shell left it alone, as in --out=~/run."""
-
-    def __init__(self, **kwargs: Any) -> None:
-        super().__init__(path_type=Path, **kwargs)
-
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
-        return super().convert(os.path.expanduser(value), param, ctx)
+from unite.cli.trial_folder import use_code
+from unite.utils.errors import UserError
+from unite.utils.trial_folders import trial_folder_of
 
 
-class OutputFile(UserPath):
-    def __init__(self, *suffixes: str) -> None:
-        super().__init__(dir_okay=False)
-        self._suffixes = suffixes
+class Assignments(dict[str, str]):
+    source = "--set"  # for error messages
 
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
-        path = super().convert(value, param, ctx)
-        if path.suffix.lower() not in self._suffixes:
-            self.fail(f"{path} must end in {' or '.join(self._suffixes)}.", param, ctx)
-        return path
+    def __init__(self, assignments: Iterable[str]) -> None:
+        for assignment in assignments:
+            key, equals, value = assignment.partition("=")
+            if not equals:
+                raise UserError(f"--set {key}: expected KEY=VALUE, such as --set BASE_LR=0.01.")
+            self[key.strip()] = value
 
 
-COUNT = click.IntRange(min=1)
-experiment = click.argument("experiment", type=UserPath(exists=True, dir_okay=False))
-run = click.argument("run", type=UserPath())
+def _path(text: str) -> Path:
+    """`~` works even where the shell left it alone, as in --out=~/run."""
+    return Path(os.path.expanduser(text))
+
+
+def _with_its_code(_: click.Context, __: click.Parameter, experiment: Path) -> Path:
+    use_code(trial_folder_of(experiment) if experiment.is_file() else None)
+    return experiment
+
+
+def path(name: str, metavar: str, help: str, **more: Any) -> Any:
+    return click.option(*name.split(), type=_path, metavar=metavar, help=help, **more)
+
+
+def paths(name: str, metavar: str | None = None, nargs: int = 1) -> Any:
+    return click.argument(name, type=_path, metavar=metavar, nargs=nargs, required=True)
+
+
+def count(name: str, help: str, default: int | None = None, least: int = 1) -> Any:
+    return click.option(name, type=click.IntRange(least), default=default, metavar="N", help=help)
+
+
+experiment = click.argument("experiment", type=_path, callback=_with_its_code)
+run = paths("run")
 best = click.option("--best", is_flag=True, help="Use the run's best checkpoint, not its latest.")
-slots = click.option(
-    "--slots",
-    type=COUNT,
-    default=1,
-    metavar="N",
-    help="Share the work among N GPUs, or N CPU processes.",
-)
+epochs = count("--epochs", "Train for this many epochs.")
+slots = count("--slots", "Share the work among N GPUs, or N CPU processes.", default=1)
 as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
-assignments = click.option(
+settings = click.option(
     "--set",
-    "assignments",
+    "settings",
     multiple=True,
     metavar="KEY=VALUE",
+    callback=lambda _, __, given: Assignments(given),
     help="Change a setting, such as DATASET_DIR=../nyuv2 or 'MTL.TASKS=[seg]'. May be repeated.",
 )
-code = click.option(
+code = path(
     "--code",
-    type=UserPath(exists=True, file_okay=False),
-    metavar="DIR",
-    help="Use this trial folder's code, for a model with parts that you added there.",
+    "DIR",
+    "Use this trial folder's code, for a model with parts that you added there.",
+    expose_value=False,
+    callback=lambda _, __, folder: use_code(folder),
 )

@@ -11,8 +11,8 @@ import numpy as np
 from PIL import Image
 from torchvision.transforms.functional import adjust_hue, adjust_saturation
 
-from data.frames import Frame
-from data.labels import LabelKind
+from unite.data.frames import Frame
+from unite.data.labels import LabelKind
 
 _JITTER = 0.05
 _PADDING_COLOUR = np.array([124, 116, 104], np.uint8)  # ImageNet's mean

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps
 
-from utils.errors import UserError
+from unite.utils.errors import UserError
 
 MAX_PIXELS = 120_000_000
 # Pillow cannot open the last three. They count so that such a photo is refused, not overlooked.
@@ -17,13 +17,13 @@ IMAGE_SUFFIXES = frozenset(
     ".avif .bmp .gif .jfif .jpeg .jpg .pfm .pgm .png .ppm .tif .tiff .webp .exr .heic .heif".split()  # noqa: SIM905
 )
 
-warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # MAX_PIXELS rules
-
 
 @contextmanager
 def reading(path: Path, kind: str, remedy: str = "Replace the file") -> Iterator[None]:
     try:
-        yield
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # MAX_PIXELS rules
+            yield
     except (UserError, MemoryError, ImportError):
         raise
     except FileNotFoundError:
@@ -106,8 +106,14 @@ def read_channels(path: Path) -> np.ndarray:
     else:
         image = read_picture(path)
         values = np.asarray(image.convert("RGBA") if image.mode == "P" else image)
-    if values.shape[2:] not in ((3,), (4,)) or not (
-        values.dtype == "B" or values.dtype.kind == "f"
+    return _three_channels(values, path)
+
+
+def _three_channels(values: np.ndarray, path: Path) -> np.ndarray:
+    if (
+        values.shape[2:] not in ((3,), (4,))
+        or not values.size
+        or not (values.dtype == "B" or values.dtype.kind == "f")
     ):
         raise UserError(
             f"{path} holds {values.dtype} of shape {values.shape}. "
@@ -128,10 +134,14 @@ def one_channel(values: np.ndarray) -> np.ndarray | None:
 
 
 def read_rgb(path: Path) -> Image.Image:
-    """Floats may span 0..1 or 0..255."""
-    if is_array(path):
-        values = read_channels(path)
-    elif (image := read_picture(path)).mode.startswith(("I", "F")):  # Pillow would clip these
+    return as_rgb(read_channels(path) if is_array(path) else read_picture(path), path)
+
+
+def as_rgb(image: Image.Image | np.ndarray, path: Path) -> Image.Image:
+    """Floats may span 0..1 or 0..255. `path` names the image in errors."""
+    if isinstance(image, np.ndarray):
+        values = _three_channels(image, path)
+    elif image.mode.startswith(("I", "F")):  # Pillow would clip these
         values = np.asarray(image)
     else:
         with reading(path, "an RGB image", "Save it again as PNG"):

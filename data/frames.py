@@ -2,7 +2,7 @@
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from hashlib import sha256
 from pathlib import Path
@@ -10,10 +10,10 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from data.files import read_rgb
-from data.index import FileIndex
-from data.labels import LabelKind
-from utils.errors import UserError
+from unite.data.files import read_rgb
+from unite.data.index import FileIndex
+from unite.data.labels import LabelKind
+from unite.utils.errors import UserError
 
 Size = tuple[int, int]  # height, width
 
@@ -55,11 +55,14 @@ class Frames(ABC):
             {t: self.label(index, t, kind, size) for t, kind in kinds.items() if t in labelled},
         )
 
+    def label_files(self, index: int) -> Iterable[str]:
+        return self.labelled(index).values()
+
     def fingerprint(self, with_labels: bool = True) -> str:
         """Changes with the files' names and their order, but not with where they are mounted."""
         digest = sha256()
         for index in range(len(self)):
-            labels = sorted(self.labelled(index).values()) if with_labels else []
+            labels = sorted(self.label_files(index)) if with_labels else []
             digest.update(os.fsencode("\0".join([self.name(index), *labels, "\n"])))
         return f"{len(self)} images, {digest.hexdigest()[:12]}"
 
@@ -88,7 +91,7 @@ class FileFrames(Frames):
 
     def label(self, index: int, task: str, kind: LabelKind, size: Size | None) -> np.ndarray:
         paths = [self.index.root / name for name in self.index.labels(index)[task]]
-        label = self.read_label(kind, paths, size)
+        label = self.read_label(task, kind, paths, size)
         if size and label.shape[:2] != size:
             turned = " once upright as its EXIF data says" if label.shape[1::-1] == size else ""
             raise UserError(
@@ -97,7 +100,9 @@ class FileFrames(Frames):
             )
         return label
 
-    def read_label(self, kind: LabelKind, paths: Sequence[Path], size: Size | None) -> np.ndarray:
+    def read_label(
+        self, task: str, kind: LabelKind, paths: Sequence[Path], size: Size | None
+    ) -> np.ndarray:
         return kind.read(paths[0])
 
 
@@ -114,11 +119,29 @@ class Subset(Frames):
     def labelled(self, index: int) -> Mapping[str, str]:
         return self.frames.labelled(int(self.indices[index]))
 
+    def label_files(self, index: int) -> Iterable[str]:
+        return self.frames.label_files(int(self.indices[index]))
+
     def image(self, index: int) -> Image.Image:
         return self.frames.image(int(self.indices[index]))
 
     def label(self, index: int, task: str, kind: LabelKind, size: Size | None) -> np.ndarray:
         return self.frames.label(int(self.indices[index]), task, kind, size)
+
+
+class ForTasks(Subset):
+    """The frames with their labels under the tasks' names. Several may read the same files."""
+
+    def __init__(self, frames: Frames, labels_of: Mapping[str, str]) -> None:
+        super().__init__(frames, range(len(frames)))
+        self._labels_of, self.problems, self.warnings = labels_of, frames.problems, frames.warnings
+
+    def labelled(self, index: int) -> Mapping[str, str]:
+        names = self.frames.labelled(index)
+        return {task: names[own] for task, own in self._labels_of.items() if own in names}
+
+    def label(self, index: int, task: str, kind: LabelKind, size: Size | None) -> np.ndarray:
+        return self.frames.label(index, self._labels_of[task], kind.stored_as, size)
 
 
 def hold_out(frames: Frames, share: float) -> tuple[Frames, Frames]:

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from itertools import chain
 from pathlib import Path
 
-from data.files import refuse_unlistable
+from unite.data.files import refuse_unlistable
 
 _KEY = "\0"  # where a pattern has the frame's key; no path can hold it
 _Pattern = tuple[str, tuple[tuple[str, tuple[str, ...]], ...]]  # the image; each task's files

@@ -11,9 +11,9 @@ from functools import lru_cache
 import numpy as np
 from PIL import Image
 
-from data.frames import Frames, Size
-from data.labels import LabelKind
-from data.raycast import Box, Cylinder, Plane, Shape, Sphere, cast, turn
+from unite.data.frames import Frames, Size
+from unite.data.labels import LabelKind
+from unite.data.raycast import Box, Cylinder, Plane, Shape, Sphere, cast, turn
 
 CLASS_NAMES = ("floor", "wall", "ceiling", "box", "ball", "column")
 TASKS = ("seg", "normal", "depth")

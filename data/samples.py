@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from data.augment import Augmentation
-from data.frames import Frames
-from data.labels import LabelKind
-from utils.errors import UserError
+from unite.data.augment import Augmentation
+from unite.data.frames import Frames
+from unite.data.labels import LabelKind
+from unite.utils.errors import UserError
 
 Sample = dict[str, Tensor]  # `image` and each task's label, channels first
 # The stacked samples of each size. A bad file travels as a value, since torch would bury the

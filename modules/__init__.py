@@ -1,11 +1,11 @@
 """Networks, built from plain arguments. Only the names in `__all__` are public."""
 
-from modules.backbones import BACKBONES, build_branch
-from modules.branch import Branch
-from modules.mixing import CrossStitch, NDDRLayer
-from modules.predictor import Predictor
-from modules.unite_layer import UNITELayer
-from modules.unite_net import UNITENet
+from unite.modules.backbones import BACKBONES, build_branch
+from unite.modules.branch import Branch
+from unite.modules.fusion.mixing import CrossStitch, NDDRLayer
+from unite.modules.fusion.unite_layer import UNITELayer
+from unite.modules.predictor import Predictor
+from unite.modules.unite_net import UNITENet
 
 __all__ = [
     "BACKBONES",

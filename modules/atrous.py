@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from modules.tracing import is_compiling
+from unite.modules.tracing import is_compiling
 
 _MOST_REAL_TAPS = 0.8  # above this share, the library's conv is faster
 

@@ -4,16 +4,17 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from modules import dinov2
-from modules.adapters import Adapters
-from modules.branch import Branch
-from modules.heads import DeepLabV3, DeepLabV3Plus, Head, LargeFOV
-from modules.mini import Mini
-from modules.pyramid import PyramidHead
-from modules.resnet import ResNet
-from modules.trunk import Stages, Trunk
-from modules.vgg import VGG16
-from utils.errors import unknown
+from unite.modules.branch import Branch
+from unite.modules.heads.base import Head
+from unite.modules.heads.deeplab import DeepLabV3, DeepLabV3Plus, LargeFOV
+from unite.modules.heads.pyramid import PyramidHead
+from unite.modules.trunks import dinov2
+from unite.modules.trunks.adapters import Adapters
+from unite.modules.trunks.base import Stages, Trunk
+from unite.modules.trunks.mini import Mini
+from unite.modules.trunks.resnet import ResNet
+from unite.modules.trunks.vgg import VGG16
+from unite.utils.errors import unknown
 
 
 @dataclass(frozen=True)

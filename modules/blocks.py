@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from modules.atrous import AtrousConv
+from unite.modules.atrous import AtrousConv
 
 NORM_EPS = 1e-3
 NORM_MOMENTUM = 0.05

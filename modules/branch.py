@@ -1,17 +1,31 @@
 """One task's own network."""
 
-from torch import nn
+import torch.nn.functional as F
+from torch import Tensor, nn
 
-from modules.adapters import Adapters
-from modules.heads import Head
-from modules.trunk import Trunk
+from unite.modules.heads.base import Head
+from unite.modules.trunks.adapters import Adapters, standardised
+from unite.modules.trunks.base import Trunk
 
 
 class Branch(nn.Module):
-    """A trunk, perhaps adapters, and a head. UNITENet runs them, stage by stage."""
+    """A trunk, perhaps adapters, and a head. UNITENet runs several side by side, stage by stage."""
 
     def __init__(self, trunk: Trunk, head: Head, _adapters: Adapters | None = None) -> None:
         super().__init__()
         self.trunk = trunk
         self.adapters = _adapters
         self.head = head
+
+    def forward(self, image: Tensor) -> Tensor:
+        """B×3×H×W RGB in 0..255 to B×n_outputs×H×W, with no fusion."""
+        flow, maps = [self.trunk.scale_input(image)], list[Tensor]()
+        for index in range(len(self.trunk.stages)):
+            flow[:] = self.trunk.run_stage(index, *flow)
+            maps.append(flow[0])
+        if self.adapters:
+            shared, maps = maps[-len(self.adapters.stages) :], []
+            for adapter, x in zip(reversed(self.adapters.stages), shared, strict=True):
+                maps.append(adapter(standardised(x), maps[-1] if maps else None))
+        output = self.head(maps[-1], dict(enumerate(maps)), image)
+        return F.interpolate(output, image.shape[2:], mode="bilinear", align_corners=True)

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from modules.unite_net import UNITENet, resize
-from modules.windows import Window, cover
+from unite.modules.unite_net import UNITENet, resize
+from unite.modules.windows import Window, cover
 
 MIN_SIDE = 32
 
@@ -36,12 +36,14 @@ class Predictor(nn.Module):
         mirror: bool = False,
         mirror_signs: Mapping[str, Sequence[float]] | None = None,
         zoom_powers: Mapping[str, float] | None = None,
+        _n_outputs: int = 1,  # of all tasks. With hundreds, the bands are thinner
+        _frozen_source: Callable[[Tensor], Sequence[Tensor] | None] | None = None,  # a cache
     ) -> None:
         super().__init__()
         self.net, self.short_side = net, short_side
         self._window, self._overlap, self._scales, self._mirror = window, overlap, scales, mirror
         self._mirror_signs, self._zoom_powers = mirror_signs or {}, zoom_powers or {}
-        self._frozen_source: Callable[[Tensor], Sequence[Tensor]] | None = None  # a cache
+        self._thinning, self._frozen_source = 1 + _n_outputs // 128, _frozen_source
 
     def forward(self, image: Tensor) -> Outputs:
         if max(self._window) > 0:
@@ -57,7 +59,7 @@ class Predictor(nn.Module):
     def bands(self, image: Tensor) -> Iterator[tuple[slice, Outputs]]:
         """The result, a few rows at a time, so that no output is ever held at full size."""
         height, width = image.shape[2:]
-        step = max(_BAND_PIXELS // width, 1)
+        step = max(_BAND_PIXELS // self._thinning // width, 1)
         bands = [range(top, min(top + step, height)) for top in range(0, height, step)]
         streams = [self._bands_at(scale, image, bands) for scale in self._scales]
         for band, (total, *others) in zip(bands, zip(*streams, strict=True), strict=True):

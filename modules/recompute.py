@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from modules.tracing import is_compiling
+from unite.modules.tracing import is_compiling
 
 
 def recomputed(owner: nn.Module, function: Callable[..., Any], *inputs: Any) -> Any:

@@ -8,11 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from modules.adapters import Adapters, standardised
-from modules.blocks import Mix
-from modules.branch import Branch
-from modules.recompute import recomputed
-from modules.trunk import Trunk
+from unite.modules.blocks import Mix
+from unite.modules.branch import Branch
+from unite.modules.recompute import recomputed
+from unite.modules.trunks.adapters import Adapters, standardised
+from unite.modules.trunks.base import Trunk
 
 Flow = tuple[Tensor, ...]  # a trunk's map, and whatever else its stages hand on
 Maps = list[Tensor]  # one a task
@@ -37,11 +37,12 @@ class UNITENet(nn.Module):
         shortcut: bool = True,
         norm_first: bool = False,
         _frozen_stages: int = 0,
+        _never_training: tuple[type[nn.Module], ...] = (),
     ) -> None:
         super().__init__()
-        self._never_training: tuple[type[nn.Module], ...] = ()
+        self._never_training = _never_training
         self._memory_format, self._recompute = torch.contiguous_format, False
-        self._autocast: torch.dtype | None = None
+        self.autocast: torch.dtype | None = None
         self.branches = nn.ModuleDict(branches)
         self.fusions = nn.ModuleList(fusions)
         self.shortcuts = nn.ModuleDict()
@@ -83,6 +84,14 @@ class UNITENet(nn.Module):
                 module.eval()
         return self
 
+    def move_to(
+        self, device: torch.device, dtype: torch.dtype, layout: torch.memory_format, recompute: bool
+    ) -> "UNITENet":
+        """Compute there and so from now on. The weights and outputs stay in float32."""
+        self.autocast = None if dtype == torch.float32 else dtype
+        self._memory_format, self._recompute = layout, recompute
+        return self.to(device, memory_format=layout)  # type: ignore[call-overload]
+
     def first_trunk(self) -> Trunk:
         """The one whose input scaling the shared stages get."""
         return self.branch(next(iter(self.branches))).trunk
@@ -112,7 +121,7 @@ class UNITENet(nn.Module):
             frozen = self.frozen_features(image)
         with self._in_precision(image):
             outputs = self._head_outputs(self._in_format(image), frozen or ())
-        return {t: (y.float() if self._autocast else y).contiguous() for t, y in outputs.items()}
+        return {t: (y.float() if self.autocast else y).contiguous() for t, y in outputs.items()}
 
     def frozen_features(self, image: Tensor) -> list[Tensor]:
         """All that the rest needs: the maps of `kept_stages`, and what the last one hands on."""
@@ -201,9 +210,9 @@ class UNITENet(nn.Module):
         return x.contiguous(memory_format=self._memory_format)
 
     def _in_precision(self, image: Tensor) -> AbstractContextManager[Any]:
-        if self._autocast is None:
+        if self.autocast is None:
             return nullcontext()
-        return torch.autocast(image.device.type, self._autocast)
+        return torch.autocast(image.device.type, self.autocast)
 
     def _run(self, owner: nn.Module, function: Callable[..., Any], *inputs: Any) -> Any:
         if self._recompute and torch.is_grad_enabled():

@@ -9,11 +9,11 @@ from hashlib import sha256
 import torch
 from torch import Tensor, nn
 
-from modules.blocks import NORM_EPS
-from modules.branch import Branch
-from modules.trunk import IMAGENET_MEAN, IMAGENET_STD, Trunk
-from modules.vgg import VGG16, rename_block
-from utils.errors import UserError
+from unite.modules.blocks import NORM_EPS
+from unite.modules.branch import Branch
+from unite.modules.trunks.base import IMAGENET_MEAN, IMAGENET_STD, Trunk
+from unite.modules.trunks.vgg import VGG16, rename_block
+from unite.utils.errors import UserError
 
 State = Mapping[str, Tensor]
 

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from tests.support.commands import BIN, ROOT, metrics, offline_environment, refusal, unite
-from tests.support.datasets import frames, save, write_folder
+from tests.support.datasets import add_line, frame, frames, save, write_folder
 
 
 def shell(script, folder, bin_folder=BIN):
@@ -60,6 +60,20 @@ def test_the_wheel_adds_one_name_and_holds_the_whole_trial(tmp_path):
             --config hyperparameters.MTL.BACKBONE_TYPE=Mini
         unite report ../data/determined/*-* --out report.html"""
     assert "The test experiment passed" in shell(script, tmp_path, python.parent)
+
+    project = tmp_path / "project"
+    write_folder(project / "mydata")
+    save(project / "photo.jpg", frame(0)["image"])
+    for name in ("utils.py", "data/__init__.py", "modules/__init__.py", "tasks.py", "settings.py"):
+        add_line(project / name, "raise SystemExit('the name of a file of the user collided')")
+    small = {"MTL.BACKBONE_TYPE": "Mini", "MTL.WEIGHT_PER_TASK": "random", "CACHE.DIR": "cache"}
+    small |= {"INPUT_SHORT_SIDE": 42, "TRAIN.OUTPUT_SIZE": [42, 56]}
+    example = blocks("python.md", "python")[0].replace(
+        '"mydata"}', f'"mydata"}} | {small}, epochs=1'
+    )
+    (project / "example.py").write_text(example)
+    assert shell("python example.py", project, python.parent).endswith("(40, 48, 3)\n")
+    assert (packages / "unite/py.typed").is_file()
 
     unite("init", tmp_path / "expected")
 

@@ -1,1 +1,1 @@
-"""Tasks, optimisation, checkpoints and the local runner. Private: see docs/python.md."""
+"""The few things that every other folder needs."""

@@ -1,18 +1,16 @@
 """Which device does the work, and preparing it."""
 
-import ctypes
 import logging
 import os
-import platform
 import subprocess
 import warnings
 from functools import cache
 
 import torch
 
-log = logging.getLogger("unite")
+from unite.utils.errors import UserError
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+log = logging.getLogger("unite")
 
 
 def default_device() -> torch.device:
@@ -61,12 +59,8 @@ def _driver_version() -> str:
         return ""
 
 
-def reuse_freed_memory() -> None:
-    """On a CPU, stop glibc from returning large tensors' pages, only to fault them in again.
-
-    That saves about a tenth of a training step, and leaves gaps that raise the peak memory.
-    """
-    if default_device().type == "cpu" and platform.libc_ver()[0] == "glibc":
-        libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MMAP_MAX, 0)
-        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+def chosen_device(name: str | torch.device | None) -> torch.device:
+    try:
+        return default_device() if name is None else torch.empty(0, device=name).device
+    except (RuntimeError, AssertionError) as error:
+        raise UserError(f"device {name!r} cannot be used ({error}). Leave it out.") from None

@@ -3,12 +3,20 @@
 import errno
 from collections.abc import Iterable
 from difflib import get_close_matches
+from typing import Any
 
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 class UserError(ValueError):
-    """A mistake in a setting, a path or a file. The message names it and gives the remedy."""
+    """A mistake in a setting, a path or a file. The message names it and gives the remedy.
+
+    `result` is what the function had found or done by then, where it says so.
+    """
+
+    def __init__(self, message: str, result: Any = None) -> None:
+        super().__init__(message)
+        self.result = result
 
 
 class RunError(RuntimeError):

@@ -1,7 +1,7 @@
 """Getting the packages that a container or a machine lacks, also where it has no network.
 
-    python3 -m utils.packages install [--all]    what every trial needs, or what any may need
-    python3 -m utils.packages bundle FOLDER      wheels, for the start-up hook and make gpu-check
+    python3 -m unite.utils.packages install [--all]  what every trial needs, or any may need
+    python3 -m unite.utils.packages bundle FOLDER    wheels, for the hook and make gpu-check
 
 This runs before they are there, so it imports only `packaging`, which Determined and pytest bring.
 """

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 
@@ -17,7 +17,8 @@ def with_protocol(metrics: Mapping[str, float], normal_protocol: str) -> dict[st
 
 
 def as_table(results: Mapping[str, Any]) -> str:
-    return "\n".join(f"{name:<16} {_short(value)}" for name, value in results.items())
+    width = max(16, *map(len, results))
+    return "\n".join(f"{name:<{width}} {_short(value)}" for name, value in results.items())
 
 
 def as_line(results: Mapping[str, Any]) -> str:
@@ -34,3 +35,27 @@ def _finite(value: Any) -> Any:
     if isinstance(value, list):
         return [_finite(inner) for inner in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def survey_lines(found: Mapping[str, Any]) -> Iterator[str]:
+    shares: dict[str, dict[str, float]] = {}
+    for split, summary in found["splits"].items():
+        yield f"{split}: {summary['images']} images"
+        for task, own in summary["tasks"].items():
+            yield (
+                f"  {task:<8} {own['labelled_images']} labelled, "
+                f"{own['valid_pixel_percent']:.1f}% of all pixels valid"
+            )
+            if own.get("absent_classes"):
+                yield f"  {'':<8} absent: {', '.join(own['absent_classes'])}"
+            for name, share in own.get("class_percent", {}).items():
+                shares.setdefault(name, {})[split] = share
+    if shares:
+        yield "\n" + "".join(f"{split + ' %':>8}" for split in next(iter(shares.values())))
+        for name, by_split in shares.items():
+            yield "".join(f"{share:8.2f}" for share in by_split.values()) + f"  {name}"
+    yield ""
+    yield from (f"Warning: {warning}" for warning in found["warnings"])
+    yield from (f"Problem: {problem}" for problem in found["problems"])
+    if not found["problems"]:
+        yield "No problems."

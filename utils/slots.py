@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import signal
 import socket
+import sys
 import tempfile
 import threading
 from collections.abc import Callable, Iterator
@@ -14,12 +15,14 @@ from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any, TypeVar
+from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
 
-from utils.devices import usable_gpus
-from utils.errors import RunError, UserError
+from unite.utils.devices import usable_gpus
+from unite.utils.errors import RunError, UserError
+from unite.utils.memory import own_the_process
 
 log = logging.getLogger("unite")
 
@@ -82,8 +85,10 @@ class _Others:
             context.Process(target=_serve, args=(rank, size, meeting, work, errors))
             for rank in range(1, size)
         ]
-        for process in self._processes:
-            process.start()
+        # Else each would run the caller's script again.
+        with patch.multiple(sys.modules["__main__"], create=True, __spec__=None, __file__=None):
+            for process in self._processes:
+                process.start()
         self._sender, self._ended = errors, threading.Event()
         threading.Thread(target=self._watch, daemon=True).start()
 
@@ -126,6 +131,7 @@ def _serve(
     rank: int, size: int, meeting: str, work: Callable[[Slot], Any], errors: Connection
 ) -> None:
     os.setpgrp()
+    own_the_process()
     os.environ["LOCAL_RANK"] = str(rank)
     multiprocessing.set_start_method(None, force=True)  # else each loader worker imports torch anew
     threading.Thread(target=_end_with_the_chief, daemon=True).start()

@@ -2,6 +2,7 @@
 
 import multiprocessing
 import signal
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -24,13 +25,14 @@ def catching_signals() -> Iterator[StopSignal]:
             raise KeyboardInterrupt
         stop.received = True
 
-    before = {number: signal.signal(number, note) for number in _SIGNALS}
+    main = threading.current_thread() is threading.main_thread()  # no other gets signals
+    before = {number: signal.signal(number, note) for number in _SIGNALS if main}
     try:
         yield stop
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)
-        if workers := set(multiprocessing.active_children()) - children:
+        if main and (workers := set(multiprocessing.active_children()) - children):
             watch = signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # torch's would raise
             for worker in workers:
                 worker.kill()

@@ -1,8 +1,16 @@
 """How each kind of label is stored, decoded and transformed."""
 
-from data.labels.classes import VOID, ClassMap
-from data.labels.depths import DepthMap
-from data.labels.kind import LabelKind
-from data.labels.normals import NORMAL_PROTOCOLS, NormalMap
+from unite.data.labels.class_map import MAX_CLASSES, VOID, ClassMap
+from unite.data.labels.depth_map import DepthMap
+from unite.data.labels.kind import LabelKind
+from unite.data.labels.normal_map import NORMAL_PROTOCOLS, NormalMap
 
-__all__ = ["NORMAL_PROTOCOLS", "VOID", "ClassMap", "DepthMap", "LabelKind", "NormalMap"]
+__all__ = [
+    "MAX_CLASSES",
+    "NORMAL_PROTOCOLS",
+    "VOID",
+    "ClassMap",
+    "DepthMap",
+    "LabelKind",
+    "NormalMap",
+]

@@ -2,15 +2,19 @@
 
 from abc import ABC, abstractmethod
 from pathlib import Path
-from typing import ClassVar
 
 import numpy as np
 
 
 class LabelKind(ABC):
-    """Labels are H×W or H×W×C arrays. Decoding is pixel by pixel, so it can follow a crop."""
+    """Labels are H×W or H×W×C arrays. Decoding follows the resize and the crop."""
 
-    invalid: ClassVar[np.ndarray]  # one decoded pixel that has no label
+    invalid: np.ndarray  # one decoded pixel that has no label
+
+    @property
+    def stored_as(self) -> "LabelKind":
+        """The kind whose files it reads. Another, if `decode` derives this label from that one."""
+        return self
 
     @abstractmethod
     def read(self, path: Path) -> np.ndarray:

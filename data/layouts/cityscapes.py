@@ -7,12 +7,12 @@ from pathlib import Path
 import numpy as np
 from torchvision.datasets import Cityscapes
 
-from data.files import files_under, read_text, reading
-from data.frames import FileFrames, Frames, Size
-from data.index import FileIndex
-from data.labels import ClassMap, LabelKind
-from data.labels.depths import read_depth_values
-from utils.errors import UserError
+from unite.data.files import files_under, read_text, reading
+from unite.data.frames import FileFrames, Frames, Size
+from unite.data.index import FileIndex
+from unite.data.labels import ClassMap, LabelKind
+from unite.data.labels.depth_map import read_depth_values
+from unite.utils.errors import UserError
 
 TASKS = ("seg", "depth")
 CLASS_NAMES = tuple(c.name for c in Cityscapes.classes if not c.ignore_in_eval)
@@ -59,7 +59,9 @@ def open_cityscapes(root: Path, split: str, tasks: Sequence[str]) -> Frames:
 class _Cityscapes(FileFrames):
     encoded_as_set = False
 
-    def read_label(self, kind: LabelKind, paths: Sequence[Path], size: Size | None) -> np.ndarray:
+    def read_label(
+        self, task: str, kind: LabelKind, paths: Sequence[Path], size: Size | None
+    ) -> np.ndarray:
         if isinstance(kind, ClassMap):
             return _CLASSES.read(paths[0])
         with reading(paths[1], "a camera with extrinsic.baseline and intrinsic.fx"):

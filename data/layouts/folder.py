@@ -5,21 +5,23 @@ import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 
-from data.files import IMAGE_SUFFIXES, files_under, read_lines
-from data.frames import FileFrames, Frames
-from data.index import FileIndex
-from utils.errors import UserError
-
-CLASS_FILE = "class_names.txt"
+from unite.data.files import IMAGE_SUFFIXES, files_under, read_lines
+from unite.data.frames import FileFrames, Frames
+from unite.data.index import FileIndex
+from unite.utils.errors import UserError
 
 _SUFFIXES = IMAGE_SUFFIXES | {".npy", ".npz"}
 
 
-def class_names(root: Path | None) -> tuple[str, ...]:
-    if root is None or not (root / CLASS_FILE).exists():
+def class_file(task: str) -> str:
+    return "class_names.txt" if task == "seg" else f"{task}_class_names.txt"
+
+
+def class_names(root: Path | None, task: str) -> tuple[str, ...]:
+    if root is None or not (path := root / class_file(task)).exists():
         return ()
-    if not (names := tuple(read_lines(root / CLASS_FILE).values())):
-        raise UserError(f"{root / CLASS_FILE} is empty. It needs one class name a line.")
+    if not (names := tuple(read_lines(path).values())):
+        raise UserError(f"{path} is empty. It needs one class name a line.")
     return tuple(unicodedata.normalize("NFC", name) for name in names)
 
 

@@ -5,12 +5,12 @@ from pathlib import Path, PurePosixPath
 
 import numpy as np
 
-from data.files import files_under, read_lines
-from data.frames import FileFrames, Frames, Size
-from data.index import FileIndex
-from data.labels import ClassMap, LabelKind
-from data.layouts.stems import read_stems
-from utils.errors import UserError
+from unite.data.files import files_under, read_lines
+from unite.data.frames import FileFrames, Frames, Size
+from unite.data.index import FileIndex
+from unite.data.labels import ClassMap, LabelKind
+from unite.data.layouts.stems import read_stems
+from unite.utils.errors import UserError
 
 TASKS = ("seg", "normal", "depth")
 CLASS_NAMES = (
@@ -35,7 +35,7 @@ _MT_FILES = {
 _ARRAYS_FOLDER = {"seg": "label", "normal": "normal", "depth": "depth"}
 
 
-def class_names(root: Path | None) -> tuple[str, ...]:
+def class_names(root: Path | None, task: str) -> tuple[str, ...]:
     return ARRAYS_CLASS_NAMES if root and _layout(root) == "arrays" else CLASS_NAMES
 
 
@@ -100,7 +100,9 @@ class _Renumbered(FileFrames):
         super().__init__(index)
         self._classes = classes
 
-    def read_label(self, kind: LabelKind, paths: Sequence[Path], size: Size | None) -> np.ndarray:
+    def read_label(
+        self, task: str, kind: LabelKind, paths: Sequence[Path], size: Size | None
+    ) -> np.ndarray:
         return (self._classes if isinstance(kind, ClassMap) else kind).read(paths[0])
 
 

@@ -1,18 +1,17 @@
-"""PASCAL-Context with VOC's 21 classes and distilled normals, in the PASCAL_MT layout."""
+"""PASCAL-Context with the labels of its five-task benchmark, in the PASCAL_MT layout."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
 
-from data.augment import nearest_pixels
-from data.files import reading
-from data.frames import FileFrames, Frames, Size
-from data.index import FileIndex
-from data.labels import ClassMap, LabelKind
-from data.layouts.stems import read_stems
+from unite.data.augment import nearest_pixels
+from unite.data.files import read_picture, reading
+from unite.data.frames import FileFrames, Frames, Size
+from unite.data.index import FileIndex
+from unite.data.labels import VOID, ClassMap, LabelKind
+from unite.data.layouts.stems import read_stems
 
-TASKS = ("seg", "normal")
 CLASS_NAMES = (
     "background", "aeroplane", "bicycle", "bird", "boat", "bottle", "bus", "car", "cat", "chair",
     "cow", "dining table", "dog", "horse", "motorbike", "person", "potted plant", "sheep", "sofa",
@@ -31,37 +30,89 @@ NORMAL_CLASSES = (
     440, 441, 442, 443, 444, 446, 454, 457,
 )  # fmt: skip
 
-_CLASSES = ClassMap(len(CLASS_NAMES))
+CLASSES = {
+    "seg": CLASS_NAMES,
+    "parts": ("background", "head", "torso", "upper arm", "lower arm", "upper leg", "lower leg"),
+    "saliency": ("background", "salient"),
+    "context": tuple(f"label {number}" for number in range(460)),
+}
+LABELS = dict.fromkeys(CLASSES, "seg") | {"normal": "normal"}
+
+_PERSON = 15
+_PART_OF = {
+    name: part
+    for part, names in enumerate(
+        (
+            "hair head lear lebrow leye mouth nose rear rebrow reye",
+            "neck torso",
+            "luarm ruarm",
+            "lhand llarm rhand rlarm",
+            "luleg ruleg",
+            "lfoot llleg rfoot rlleg",
+        ),
+        start=1,
+    )
+    for name in names.split()
+}
 
 
 def open_pascal_context(root: Path, split: str, tasks: Sequence[str]) -> Frames:
     index = FileIndex(root)
     for stem in read_stems(root, f"ImageSets/Context/{split}.txt"):
-        labels = {
-            "seg": [
-                index.first_of(f"semseg/VOC12/{stem}.png", f"semseg/pascal-context/{stem}.png")
-            ],
-            "normal": [
-                index.first_of(f"normals_distill/{stem}.png"),
-                f"pascal-context/trainval/{stem}.mat",
-            ],
+        context = [f"pascal-context/trainval/{stem}.mat"]
+        files = {  # for each that a label needs, where it may be
+            "seg": [[f"semseg/VOC12/{stem}.png", f"semseg/pascal-context/{stem}.png"]],
+            "normal": [[f"normals_distill/{stem}.png"], context],
+            "parts": [[f"human_parts/{stem}.mat"]],
+            "saliency": [[f"sal_distill/{stem}.png"]],
+            "context": [context],
         }
-        index.add(stem, index.first_of(f"JPEGImages/{stem}.jpg"), {t: labels[t] for t in tasks})
+        labels = {task: [index.first_of(*names) for names in files[task]] for task in tasks}
+        index.add(stem, index.first_of(f"JPEGImages/{stem}.jpg"), labels)
     return _PascalContext(index)
 
 
 class _PascalContext(FileFrames):
     encoded_as_set = False
 
-    def read_label(self, kind: LabelKind, paths: Sequence[Path], size: Size | None) -> np.ndarray:
-        if isinstance(kind, ClassMap):
-            return _resized(_CLASSES.read(paths[0]), size)
-        from scipy.io import loadmat
+    def read_label(
+        self, task: str, kind: LabelKind, paths: Sequence[Path], size: Size | None
+    ) -> np.ndarray:
+        label = _resized(_READERS.get(task, kind.read)(paths[0]), size)
+        for path in paths[1:]:
+            valid = np.isin(_resized(_context(path), label.shape[:2]), NORMAL_CLASSES)
+            label = kind.masked(label, valid)
+        return label
 
-        normals = _resized(kind.read(paths[0]), size)
-        with reading(paths[1], "a MATLAB file with a LabelMap"), paths[1].open("rb") as file:
-            context = _resized(loadmat(file)["LabelMap"], normals.shape[:2])
-        return kind.masked(normals, np.isin(context, NORMAL_CLASSES))
+
+def _context(path: Path) -> np.ndarray:
+    from scipy.io import loadmat
+
+    with reading(path, "a MATLAB file with a LabelMap"), path.open("rb") as file:
+        if (ids := loadmat(file)["LabelMap"]).max() >= len(CLASSES["context"]):
+            raise ValueError(f"it holds the label {ids.max()}")
+        return ids.astype(np.int16)
+
+
+def _parts(path: Path) -> np.ndarray:
+    """As in the benchmark, an image with no person's parts is unlabelled."""
+    from scipy.io import loadmat
+
+    with reading(path, "a MATLAB file of PASCAL-Part"), path.open("rb") as file:
+        objects = loadmat(file, struct_as_record=False)["anno"].item().objects.ravel()
+        parts = [p for one in objects if one.class_ind.item() == _PERSON for p in one.parts.ravel()]
+        label = np.zeros(parts[0].mask.shape, "B") if parts else np.full((1, 1), VOID, "B")
+        for part in parts:
+            label[part.mask > 0] = _PART_OF[part.part_name.item()]
+        return label
+
+
+_READERS: dict[str, Callable[[Path], np.ndarray]] = {
+    "seg": ClassMap(len(CLASS_NAMES)).read,
+    "parts": _parts,
+    "saliency": lambda path: (np.asarray(read_picture(path).convert("L")) > 127).astype(np.uint8),
+    "context": _context,
+}
 
 
 def _resized(label: np.ndarray, size: Sequence[int] | None) -> np.ndarray:

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from data.files import read_lines
-from utils.errors import UserError
+from unite.data.files import read_lines
+from unite.utils.errors import UserError
 
 
 def read_stems(root: Path, name: str) -> list[str]:

@@ -6,12 +6,12 @@ from pathlib import Path
 
 import numpy as np
 
-from data.files import files_under, read_lines, read_picture
-from data.frames import FileFrames, Frames, Size
-from data.index import FileIndex
-from data.labels import ClassMap, DepthMap, LabelKind
-from data.labels.depths import read_depth_values
-from utils.errors import UserError
+from unite.data.files import files_under, read_lines, read_picture
+from unite.data.frames import FileFrames, Frames, Size
+from unite.data.index import FileIndex
+from unite.data.labels import ClassMap, DepthMap, LabelKind
+from unite.data.labels.depth_map import read_depth_values
+from unite.utils.errors import UserError
 
 TASKS = ("seg", "normal", "depth")
 CLASS_NAMES = (
@@ -105,7 +105,9 @@ def _add_building(index: FileIndex, building: str, tasks: Sequence[str]) -> bool
 class _Taskonomy(FileFrames):
     encoded_as_set = False
 
-    def read_label(self, kind: LabelKind, paths: Sequence[Path], size: Size | None) -> np.ndarray:
+    def read_label(
+        self, task: str, kind: LabelKind, paths: Sequence[Path], size: Size | None
+    ) -> np.ndarray:
         if isinstance(kind, ClassMap):
             label = _CLASSES.read(paths[0])
         elif isinstance(kind, DepthMap):

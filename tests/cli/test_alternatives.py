@@ -6,8 +6,6 @@ import numpy as np
 import pytest
 import torch
 
-from data.rooms import Rooms, render
-from modules.fusions import FUSIONS
 from tests.support.commands import (
     CONST,
     TINY,
@@ -21,7 +19,9 @@ from tests.support.commands import (
     variant,
     weights,
 )
-from utils.weighting import WEIGHTINGS
+from unite.data.rooms import Rooms, render
+from unite.modules.fusion.table import FUSIONS
+from unite.tasks.balancing import WEIGHTINGS
 
 ALTERNATIVES = [("MODEL.FUSION", name) for name in FUSIONS]
 ALTERNATIVES += [("MTL.WEIGHTING", name) for name in list(WEIGHTINGS)[1:]]

@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from modules import UNITENet
 from tests.support.commands import (
     BIN,
     CONST,
@@ -26,7 +25,8 @@ from tests.support.commands import (
     unite,
 )
 from tests.support.datasets import write_folder
-from utils import feature_cache
+from unite.modules import UNITENet
+from unite.training import feature_cache
 
 FROZEN = [*TINY, *sets({"MODEL.FROZEN_STAGES": -1, "TRAIN.VIEWS": 2, "MODEL.ADAPTER_WIDTH": 16})]
 

@@ -5,11 +5,11 @@ import time
 import numpy as np
 import pytest
 
-from experiments import comparing
 from tests.support.commands import CONST, TINY_SETTINGS, metrics, refusal, sets, unite
-from utils.errors import RunError, UserError
-from utils.jobs import run_jobs
-from utils.run_folder import RunFolder
+from unite.inference.run_folder import RunFolder
+from unite.training import compare_fusions
+from unite.training.jobs import run_jobs
+from unite.utils.errors import RunError, UserError
 
 MODELS = ["seg", "normal", "shared", "cross-stitch", "nddr", "unite-own", "unite-other"]
 OWN = {"MODEL.FROZEN_STAGES": 3, "MTL.WEIGHT_PER_TASK": "[random, random]"}
@@ -24,7 +24,7 @@ def test_it_trains_every_model_tabulates_them_and_goes_on_where_it_stopped(tmp_p
 
     started, command = [], ["compare", CONST, "--out", tmp_path, "--seeds", 2, *OPTIONS]
     with monkeypatch.context() as patch:
-        patch.setattr(comparing, "run_jobs", in_this_process)
+        patch.setattr(compare_fusions, "run_jobs", in_this_process)
         with pytest.raises(AssertionError, match="not finite"):  # and this option is forgotten
             unite(*command, "--set", "CLASSIFIER_FACTOR=1e38")
         started.clear()

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from tests.support.commands import history, metrics, refusal, unite
-from utils.run_folder import find_checkpoint
+from unite.inference.run_folder import find_checkpoint
 
 
 def evaluate(*arguments):

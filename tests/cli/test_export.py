@@ -7,13 +7,13 @@ import pytest
 import torch
 from PIL import Image
 
-from experiments import build
-from experiments.settings import Layer, resolve
 from tests.support.commands import refusal, unite
 from tests.support.datasets import frame
 from tests.support.models import as_if_trained
-from utils import exporting
-from utils.errors import RunError
+from unite.inference import export
+from unite.settings import build
+from unite.settings.layers import Layer, resolve
+from unite.utils.errors import RunError
 
 pytestmark = pytest.mark.skipif(torch.__version__ < "2.9", reason="exporting needs torch 2.9")
 
@@ -81,7 +81,7 @@ def model(**settings):
 @torch.no_grad()
 def test_every_head_and_fusion_runs_alone_at_any_size(tmp_path, suffix, settings):
     predictor, tasks = model(**settings)
-    exporting.export_model(predictor, tasks, {"class_names": ["<é>"]}, tmp_path / f"m{suffix}")
+    export.export_model(predictor, tasks, {"class_names": ["<é>"]}, tmp_path / f"m{suffix}")
     images = photos((1, 32, 32), (2, 71, 45))
     names, results = run_alone(tmp_path / f"m{suffix}", images)
     assert names == ["<é>"]
@@ -115,16 +115,16 @@ def test_a_file_that_differs_from_the_model_is_not_kept(tmp_path, monkeypatch):
         path.write_text("faulty")
         return lambda image: {"seg": 1.01 * program.module()(image)["seg"]}
 
-    monkeypatch.setitem(exporting._WRITERS, ".pt2", faulty)
+    monkeypatch.setitem(export._WRITERS, ".pt2", faulty)
     (tmp_path / "m.pt2").write_text("earlier")
     with pytest.raises(RunError, match="exported seg differs"):
-        exporting.export_model(predictor, tasks, {}, tmp_path / "m.pt2")
+        export.export_model(predictor, tasks, {}, tmp_path / "m.pt2")
     assert [path.read_text() for path in tmp_path.iterdir()] == ["earlier"]
 
 
 def test_mistakes(tiny_run, tmp_path, monkeypatch):
     assert "must end in .onnx or .pt2" in refusal("export", tiny_run, "--out", tmp_path / "m.pth")
-    monkeypatch.setattr(exporting, "_ONNX_BYTES", 1000)
+    monkeypatch.setattr(export, "_ONNX_BYTES", 1000)
     assert "Export a .pt2" in refusal("export", tiny_run, "--out", tmp_path / "m.onnx")
-    monkeypatch.setattr(exporting, "find_spec", lambda _: None)
+    monkeypatch.setattr(export, "find_spec", lambda _: None)
     assert "pip install onnx" in refusal("export", tiny_run, "--out", tmp_path / "m.onnx")

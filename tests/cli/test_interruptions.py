@@ -14,8 +14,6 @@ import pytest
 import torch
 from PIL import Image
 
-from data.files import read_rgb
-from experiments.yaml_files import read_yaml
 from tests.support.commands import (
     CONST,
     ROOT,
@@ -28,10 +26,12 @@ from tests.support.commands import (
     unite,
     variant,
 )
-from utils.checkpoint import read_checkpoint
-from utils.evaluator import Evaluator
-from utils.run_folder import RunFolder, find_checkpoint
-from utils.tasks.seg import Seg
+from unite.data.files import read_rgb
+from unite.inference.checkpoint import read_checkpoint
+from unite.inference.run_folder import RunFolder, find_checkpoint
+from unite.settings.yaml_files import read_yaml
+from unite.tasks.evaluator import Evaluator
+from unite.tasks.seg import Seg
 
 
 @pytest.fixture
@@ -141,7 +141,7 @@ def test_the_slot_count_may_change_on_resume(tmp_path, monkeypatch):
 
 FREEZE_IN_THE_SECOND_SAVE = """
 import os, signal, torch
-from cli.main import main
+from unite.cli.main import main
 save, saves = torch.save, []
 def half(state, path):
     save(state, path)

@@ -7,8 +7,6 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from data.rooms import Rooms
-from modules import predictor
 from tests.support.commands import (
     BIN,
     CONST,
@@ -21,6 +19,8 @@ from tests.support.commands import (
     unite,
 )
 from tests.support.datasets import settings, write_folder, write_list_layout
+from unite.data.rooms import Rooms
+from unite.modules import predictor
 
 ROOMS = Rooms("val", 5, (40, 48))
 

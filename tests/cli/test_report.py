@@ -7,10 +7,10 @@ import pytest
 import torch
 from playwright.sync_api import sync_playwright
 
-from experiments.trained import load_trained
 from tests.support.commands import CONST, TINY, metrics, refusal, sets, unite
 from tests.support.datasets import frame, save, settings, write_folder
-from utils.run_folder import find_checkpoint
+from unite.inference.run_folder import find_checkpoint
+from unite.inference.trained import load_trained
 
 HOSTILE = ["<script>alert(1)</script>", "a & b", 'say "hi"', "$\\x$", "it's", "{{ 7 * 7 }} 壁"]
 JOINT = 'joint <img src=x> & "co"'

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from data.sampler import TrainingBatches
 from tests.support.commands import (
     CONST,
     TINY,
@@ -20,7 +19,8 @@ from tests.support.commands import (
     variant,
 )
 from tests.support.datasets import write_list_layout
-from utils.run_folder import find_checkpoint
+from unite.data.batches import TrainingBatches
+from unite.inference.run_folder import find_checkpoint
 
 PLAIN = {"TRAIN.FREEZE_BN": True, "TRAIN.DROPOUT": False, "SCHEDULER": "Step"}
 

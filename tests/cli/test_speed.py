@@ -13,7 +13,6 @@ from torch._dynamo.utils import counters
 from torch.torch_version import TorchVersion
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from model_def import UNITETrial
 from tests.support import old_driver
 from tests.support.commands import (
     CONST,
@@ -29,10 +28,11 @@ from tests.support.commands import (
     variant,
     weights,
 )
-from utils.checkpoint import read_tensors
-from utils.optimiser import OPTIMISERS
-from utils.run_folder import RunFolder, find_checkpoint
-from utils.speed import Speed
+from unite.inference.checkpoint import read_tensors
+from unite.inference.run_folder import RunFolder, find_checkpoint
+from unite.model_def import UNITETrial
+from unite.modules.speed import Speed
+from unite.training.optimiser import OPTIMISERS
 
 PAUSED = "min_checkpoint_period: {batches: 1}\noptimizations: {aggregation_frequency: 2}"
 
@@ -139,7 +139,7 @@ def test_optimisers_are_fused_only_where_that_works(monkeypatch, version, fused)
 def test_a_driver_that_is_too_old_gives_one_warning_and_a_run_on_the_cpu(tiny_run, tmp_path):
     run = shutil.copytree(tiny_run, tmp_path / "run")
     shutil.rmtree(find_checkpoint(run))
-    script = f"{old_driver.PRELUDE}\nfrom cli.main import main; main()"
+    script = f"{old_driver.PRELUDE}\nfrom unite.cli.main import main; main()"
     result = subprocess.run(
         [sys.executable, "-c", script, "train", CONST, "--out", run, "--resume"],
         cwd=ROOT,

@@ -8,8 +8,6 @@ import torch
 from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from cli.main import main
-from experiments.yaml_files import read_yaml
 from tests.support.commands import (
     BIN,
     CONST,
@@ -25,9 +23,11 @@ from tests.support.commands import (
     weights,
 )
 from tests.support.datasets import write_list_layout
-from utils.checkpoint import read_checkpoint
-from utils.run_folder import RunFolder, find_checkpoint
-from utils.tasks.normal import Normal
+from unite.cli.main import main
+from unite.inference.checkpoint import read_checkpoint
+from unite.inference.run_folder import RunFolder, find_checkpoint
+from unite.settings.yaml_files import read_yaml
+from unite.tasks.normal import Normal
 
 
 def snapshot(folder):
@@ -75,7 +75,7 @@ def test_files_of_mixed_sizes_fewer_than_a_batch(tmp_path, monkeypatch, protocol
     assert sum(details["normal"]["pixels_per_degree"]) == 2 * 40 * 46 + 51 * 35
     assert metrics(run)["normal_protocol"] == protocol
     code = [path for path in run.glob("checkpoints/*/code/**/*") if path.is_file()]
-    assert {path.suffix for path in code} == {".py"}
+    assert {path.suffix for path in code} == {".py", ".html"}
 
 
 def test_single_task_runs_start_a_joint_one(tmp_path):
@@ -199,9 +199,7 @@ def test_another_projects_trial_folder_is_refused(tmp_path):
 
 def test_the_nearest_trial_folders_code_runs(tmp_path):
     folder = tmp_path / "trial"
-    for name in ("data", "modules", "utils", "experiments"):
-        shutil.copytree(ROOT / name, folder / name)
-    shutil.copy(ROOT / "model_def.py", folder)
+    unite("init", folder)
     shutil.copy(CONST, folder / "experiments" / "mine.yaml")
     rooms = folder / "data" / "rooms.py"
     rooms.write_text(rooms.read_text().replace('"ball"', '"orb"'))

@@ -9,7 +9,6 @@ import sys
 import pytest
 import torch
 
-from experiments.yaml_files import read_yaml
 from tests.support import old_driver
 from tests.support.commands import ROOT, unite
 from tests.support.datasets import settings, write_folder
@@ -17,8 +16,9 @@ from tests.support.oracles import one_cycle_rates
 from tests.support.stub_master import DEFAULTS, merged
 from tests.support.stub_searcher import Searcher
 from tests.support.submitting import det, submit
-from utils.checkpoint import read_checkpoint
-from utils.run_folder import find_checkpoint
+from unite.inference.checkpoint import read_checkpoint
+from unite.inference.run_folder import find_checkpoint
+from unite.settings.yaml_files import read_yaml
 
 ASHA = "experiments/search/asha.yaml"
 SHORT_SEARCH = {"max_length": {"epochs": 4}, "max_time": 4, "max_trials": 3}

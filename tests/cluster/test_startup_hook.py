@@ -9,12 +9,12 @@ from pathlib import Path
 
 import pytest
 
-from experiments.needs import needed_packages
-from experiments.settings import Layer, resolve
 from tests.support.commands import ROOT
 from tests.support.container import launch
 from tests.support.submitting import submit
-from utils import packages
+from unite.settings.layers import Layer, resolve
+from unite.training.needs import needed_packages
+from unite.utils import packages
 
 LACKING = ("yacs", "timm", "scipy", "safetensors", "huggingface_hub", "__editable__", "unite")
 

@@ -9,10 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from data.files import read_array, read_rgb
-from data.labels import ClassMap, DepthMap, NormalMap
 from tests.support.datasets import frame, normal_bytes, save, steps
-from utils.errors import UserError
+from unite.data.files import read_array, read_rgb
+from unite.data.labels import ClassMap, DepthMap, NormalMap
+from unite.utils.errors import UserError
 
 IMAGE, SEG, NORMAL, DEPTH = (frame(0)[key] for key in ("image", "seg", "normal", "depth"))
 GREY = IMAGE[..., 0]

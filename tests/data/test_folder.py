@@ -4,10 +4,10 @@ import shutil
 import numpy as np
 import pytest
 
-from data.rooms import CLASS_NAMES
 from tests.support.commands import CONST, TINY, history, metrics, refusal, sets, unite
 from tests.support.datasets import arrays, frame, save, settings, validation_set, write_folder
-from utils.errors import UserError
+from unite.data.rooms import CLASS_NAMES
+from unite.utils.errors import UserError
 
 
 @pytest.fixture
@@ -127,7 +127,7 @@ def test_where_class_names_come_from(root):
         (b"", "is empty"),
         (b"floor, wall", "gives only one class"),
         (b"a\nb\na", "has 'a' 2 times"),
-        ("\n".join(map(str, range(256))).encode(), "gives too many classes"),
+        ("\n".join(map(str, range(4097))).encode(), "gives too many classes"),
         ("a\nb".encode("utf-16"), "cannot be read as UTF-8"),
     ],
     ids=range(5),

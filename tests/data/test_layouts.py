@@ -4,13 +4,14 @@ import tracemalloc
 
 import numpy as np
 import pytest
+from scipy.io import savemat
 
-from data.index import FileIndex
-from data.layouts.pascal_context import NORMAL_CLASSES
 from tests.support import datasets
 from tests.support.commands import CONST, TINY, metrics, sets, unite
 from tests.support.datasets import arrays, frame, save, settings, validation_set
-from utils.errors import UserError
+from unite.data.index import FileIndex
+from unite.data.layouts.pascal_context import NORMAL_CLASSES
+from unite.utils.errors import UserError
 
 ALL = ("seg", "normal", "depth")
 LAYOUTS = {  # the data set, its writer, its tasks and its class count
@@ -152,3 +153,29 @@ def test_the_index_is_compact_and_gives_back_its_paths(tmp_path, monkeypatch):
     tracemalloc.stop()
     assert size < 80 * 5000  # the paths as strings would take over 300 bytes a frame
     assert all((index.image(n), index.labels(n)) == files(n)[1:] for n in range(5000))
+
+
+def test_pascal_contexts_parts_saliency_and_edges(tmp_path):
+    root, mask = datasets.write_pascal_context(tmp_path), np.zeros((3, 40, 48), np.uint8)
+    mask[0, :10], mask[1, 8:20], mask[2, 30:, :5] = 1, 1, 1
+
+    def struct(**fields):  # a MATLAB struct array, from a list of values for each field
+        rows = list(zip(*fields.values(), strict=True))
+        return np.array([rows], [(name, object) for name in fields])
+
+    human = struct(part_name=["hair", "lhand"], mask=mask[:2])
+    wheel = struct(part_name=["fwheel"], mask=mask[2:])
+    (root / "human_parts").mkdir()
+    for index, (classes, parts) in enumerate(
+        [([2, 15], [wheel, human]), ([2], [wheel]), ([15], [np.zeros((0, 0))])]
+    ):
+        stem = f"2008_{100 + index:06d}"
+        objects = struct(class_ind=classes, parts=parts)
+        savemat(root / f"human_parts/{stem}.mat", {"anno": {"imname": stem, "objects": objects}})
+        save(root / f"sal_distill/{stem}.png", 127 + mask[2])
+    samples = validation_set(root, "pascal_context", ["parts", "saliency", "edge"])
+    first, *others = (arrays(samples.load(index)) for index in range(3))
+    assert first["parts"][:, 0].tolist() == [1] * 8 + [4] * 12 + [0] * 20
+    assert all((sample["parts"] == 255).all() for sample in others)
+    assert (first["saliency"] == mask[2]).all()
+    assert (first["edge"] == np.isin(range(48), (1, 2))).all()  # between the sky and the wall

@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from data.augment import Augmentation
-from data.checks import refuse_problems
-from data.labels import ClassMap, DepthMap, NormalMap
-from data.layouts.nyud import CLASS_NAMES, open_nyud
-from data.samples import Samples
 from tests.support.datasets import write_list_layout
-from utils.errors import UserError
+from unite.data.augment import Augmentation
+from unite.data.labels import ClassMap, DepthMap, NormalMap
+from unite.data.layouts.nyud import CLASS_NAMES, open_nyud
+from unite.data.preflight import refuse_problems
+from unite.data.samples import Samples
+from unite.utils.errors import UserError
 
 KINDS = {"seg": ClassMap(40), "normal": NormalMap(), "depth": DepthMap()}
 

@@ -13,13 +13,13 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from modules import BACKBONES
-from modules.fusions import FUSIONS
-from modules.pooling import AveragePool
-from modules.similarity import SIMILARITIES, Additive
 from tests.support.device import CHOSEN, DEVICE
 from tests.support.models import network
-from utils.speed import Speed
+from unite.modules import BACKBONES
+from unite.modules.fusion.similarity import SIMILARITIES, Additive
+from unite.modules.fusion.table import FUSIONS
+from unite.modules.pooling import AveragePool
+from unite.modules.speed import Speed
 
 ADAPTERS = {"MODEL.SHARED_STAGES": -1, "MODEL.N_ADAPTERS": 3, "MODEL.RESIDUAL": True}
 MODELS = {

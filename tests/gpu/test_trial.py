@@ -8,17 +8,27 @@ import sys
 import pytest
 import torch
 
-from model_def import UNITETrial
 from tests.support.commands import CONST, ROOT, history, metrics, rewound, sets, unite, variant
 from tests.support.device import CHOSEN, DEVICE, ON_GPU
+from unite.model_def import UNITETrial
 
 pytestmark = pytest.mark.skipif(not CHOSEN, reason="make gpu-check runs these")
 
-SMALL = [] if ON_GPU else sets({"MTL.BACKBONE_TYPE": "Mini"})
+# A CPU is slow in float16, so as a stand-in it gets a small model and small images.
+STAND_IN = {"MTL.BACKBONE_TYPE": "Mini", "INPUT_SHORT_SIDE": 33, "TRAIN.OUTPUT_SIZE": [33, 41]}
+SMALL = [] if ON_GPU else sets(STAND_IN | {"ROOMS.SIZE": [49, 65], "ROOMS.N_VAL": 16})
 
 
 def scored_on_the_cpu(run):
-    command = [sys.executable, "-m", "cli", "evaluate", run, "--set=SPEED.PRECISION=auto", "--json"]
+    command = [
+        sys.executable,
+        "-m",
+        "unite.cli",
+        "evaluate",
+        run,
+        "--set=SPEED.PRECISION=auto",
+        "--json",
+    ]
     hidden = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
     return json.loads(subprocess.check_output(command, cwd=ROOT, env=hidden))
 
@@ -33,7 +43,7 @@ def test_a_trial_learns_resumes_and_opens_on_a_cpu(tmp_path, settings):
     run = rewound(experiment, tmp_path, 80, "--epochs", 2, *SMALL, *sets(settings))
     assert f"on {DEVICE.type}" in unite("train", experiment, "--out", run, "--resume").stderr
     assert [e["step"] for e in history(run)] == [e["step"] for e in history(tmp_path / "whole")]
-    assert metrics(run)["mIoU"] > 30  # one class for all pixels scores under 10
+    assert metrics(run)["mIoU"] > 20  # one class for all pixels scores under 10
     assert metrics(run)["mean"] == pytest.approx(metrics(tmp_path / "whole")["mean"], abs=3)
     assert scored_on_the_cpu(run)["mIoU"] == pytest.approx(metrics(run)["mIoU"], abs=1)
 

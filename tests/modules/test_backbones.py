@@ -7,9 +7,9 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.plain import PlainNet
-from modules import BACKBONES, build_branch
-from modules.weights import load_trunk
 from tests.support.models import network
+from unite.modules import BACKBONES, UNITENet, build_branch
+from unite.modules.weights import load_trunk
 
 PUBLISHED = {
     "VGG16V1": (29_437_824, 5_178_560, 11_586_603, 210.5),
@@ -117,3 +117,9 @@ def test_v3_plus_reads_the_first_residual_layer_before_fusion():
     branch.head.detail.register_forward_pre_hook(lambda _, x: seen.update(head=x[0]))
     net(torch.rand(1, 3, 32, 32))
     assert seen["head"] is seen["stage"]
+
+
+@pytest.mark.parametrize("name", ["Mini", "R18V1", "R18V3P"])
+def test_a_branch_called_alone_is_a_network_of_one_task(name):
+    branch, image = build_branch(name, 5).eval(), 255 * torch.rand(1, 3, 41, 57)
+    torch.testing.assert_close(branch(image), UNITENet({"a": branch}).eval()(image)["a"])

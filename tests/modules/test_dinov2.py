@@ -7,13 +7,14 @@ import torch.nn.functional as F
 from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file, save_file
 
-from modules import BACKBONES, UNITENet, build_branch, dinov2
-from modules.guided import GuidedUpsampling
-from modules.unite_net import resize
 from tests.support.commands import CONST, refusal
 from tests.support.models import network
-from utils.errors import UserError
-from utils.starting_weights import StartingWeights
+from unite.modules import BACKBONES, UNITENet, build_branch
+from unite.modules.heads.guided import GuidedUpsampling
+from unite.modules.trunks import dinov2
+from unite.modules.unite_net import resize
+from unite.training.starting_weights import StartingWeights
+from unite.utils.errors import UserError
 
 REPOSITORY = "facebook/dinov2-small"
 

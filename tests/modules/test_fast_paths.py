@@ -10,12 +10,12 @@ from hypothesis import strategies as st
 from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.plain import PlainNet
-from modules import atrous
-from modules.blocks import kaiming_conv
-from modules.folding import fold_batch_norms
-from modules.fusions import FUSIONS
 from tests.support.models import as_if_trained, network
-from utils.speed import Speed
+from unite.modules import atrous
+from unite.modules.blocks import kaiming_conv
+from unite.modules.folding import fold_batch_norms
+from unite.modules.fusion.table import FUSIONS
+from unite.modules.speed import Speed
 
 CPU = torch.device("cpu")
 layouts = st.sampled_from(["channels_first", "channels_last"])

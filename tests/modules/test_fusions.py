@@ -6,9 +6,9 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
-from modules import CrossStitch, NDDRLayer, UNITELayer, UNITENet
-from modules.fusions import FUSIONS
 from tests.support.models import network
+from unite.modules import CrossStitch, NDDRLayer, UNITELayer, UNITENet
+from unite.modules.fusion.table import FUSIONS
 
 TASKS = ["depth", "seg", "normal"]
 

@@ -4,9 +4,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from modules import BACKBONES
-from modules.pooling import AveragePool
 from tests.support.models import network
+from unite.modules import BACKBONES
+from unite.modules.pooling import AveragePool
 
 
 class PaddedPools(TorchDispatchMode):

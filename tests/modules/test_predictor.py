@@ -7,11 +7,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from experiments import build
-from experiments.settings import Layer, resolve
-from modules import Predictor, predictor
-from modules.windows import cover
 from tests.support.models import as_if_trained, network
+from unite.modules import Predictor, predictor
+from unite.modules.windows import cover
+from unite.settings import build
+from unite.settings.layers import Layer, resolve
 
 
 class Pixelwise(nn.Module):

@@ -7,12 +7,12 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from modules import UNITENet, build_branch
-from modules.fusions import FUSIONS
 from tests.support.commands import CONST, TINY, sets, unite, weights
 from tests.support.models import as_if_trained, network
-from utils.errors import UserError
-from utils.starting_weights import StartingWeights
+from unite.modules import UNITENet, build_branch
+from unite.modules.fusion.table import FUSIONS
+from unite.training.starting_weights import StartingWeights
+from unite.utils.errors import UserError
 
 
 def counting_calls(stages):

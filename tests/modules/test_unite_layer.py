@@ -7,7 +7,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from modules import UNITELayer
+from unite.modules import UNITELayer
 
 
 def test_matches_the_published_layer_in_outputs_and_gradients(shared):

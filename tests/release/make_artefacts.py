@@ -5,14 +5,14 @@ import shutil
 from pathlib import Path
 
 from click.testing import CliRunner
-
-from cli.main import main
 from experiments.experiment import Overrides, load_experiment
 from experiments.settings import flatten, resolve
-from tests.support.commands import TINY, rewound, sets
-from tests.support.datasets import settings, write_folder
 from utils.evaluator import metric_names
 from utils.tasks import TASKS
+
+from cli.main import main
+from tests.support.commands import TINY, rewound, sets
+from tests.support.datasets import settings, write_folder
 
 RUNS = {
     "three": settings(write_folder(Path("set").resolve()), MTL__WEIGHTING="uncertainty"),

@@ -8,10 +8,10 @@ import sys
 
 import pytest
 
-from cli.main import main
-from experiments.experiment import Overrides, load_experiment
-from experiments.settings import Layer, flatten, resolve
 from tests.support.commands import BIN, ROOT, TINY, metrics, offline_environment
+from unite.cli.main import main
+from unite.settings.experiment import Overrides, load_experiment
+from unite.settings.layers import Layer, flatten, resolve
 
 # It prints each public class's public parameters, and what the released example computes.
 PROGRAM = """

@@ -11,12 +11,16 @@ import pytest
 import torch
 from click.testing import CliRunner
 
-from cli.main import main
-from utils.checkpoint import read_checkpoint
-from utils.run_folder import RunFolder, find_checkpoint
+from unite.cli.main import main
+from unite.inference.checkpoint import read_checkpoint
+from unite.inference.run_folder import RunFolder, find_checkpoint
 
 ROOT = Path(__file__).resolve().parents[2]
 CONST = ROOT / "const.yaml"
+EXPERIMENTS = [
+    *sorted(ROOT.glob("*.yaml")),
+    *sorted(p for p in ROOT.glob("experiments/*/*.yaml") if p.parent.name != "configs"),
+]
 BIN = Path(sys.executable).parent
 
 TINY_SETTINGS = {

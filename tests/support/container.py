@@ -12,7 +12,7 @@ SITECUSTOMIZE = """
 import os, sys
 READERS = (
     "determined.exec.harness", "determined.exec.launch", "determined.launch.torch",
-    "experiments.needs",
+    "unite.training.needs",
 )
 if any(word.startswith(READERS) for word in sys.orig_argv[:3]):
     from determined import _info, constants

@@ -6,9 +6,9 @@ import numpy as np
 from PIL import Image
 from scipy.io import savemat
 
-from data.rooms import CLASS_NAMES, Rooms, render
-from experiments import sets
-from experiments.settings import Layer, resolve
+from unite.data.rooms import CLASS_NAMES, Rooms, render
+from unite.settings import splits
+from unite.settings.layers import Layer, resolve
 
 SIZES = ((40, 48),) * 3
 CITYSCAPES_IDS = np.array([7, 8, 11, 12, 13, 17], np.uint8)  # of training ids 0 to 5
@@ -165,7 +165,7 @@ def settings(root, name="folder", tasks=("seg", "normal", "depth"), **more):
 
 
 def validation_set(*arguments, **more):
-    return sets.validation_samples(resolve([Layer(settings(*arguments, **more), "test")]))
+    return splits.validation_samples(resolve([Layer(settings(*arguments, **more), "test")]))
 
 
 def arrays(sample):

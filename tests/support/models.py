@@ -2,8 +2,8 @@
 
 import torch
 
-from experiments import build
-from experiments.settings import Layer, resolve
+from unite.settings import build
+from unite.settings.layers import Layer, resolve
 
 
 def network(backbone, **settings):

@@ -4,9 +4,9 @@ import json
 import shutil
 import subprocess
 
-from experiments.yaml_files import read_yaml
 from tests.support.commands import BIN, ROOT, TINY_SETTINGS
 from tests.support.stub_master import merged
+from unite.settings.yaml_files import read_yaml
 
 
 def det(master, *arguments, folder=None):

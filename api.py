@@ -1,0 +1,308 @@
+"""The public functions, one for each command, and what they return. docs/python.md describes them.
+
+Each imports what it needs when it is called, so that `import unite` waits for nothing and loading
+a model needs neither Determined nor matplotlib.
+"""
+
+from __future__ import annotations
+
+import json
+import logging
+import math
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from unite.utils import trial_folders
+from unite.utils.errors import RunError, UserError
+from unite.utils.isolation import isolated
+
+if TYPE_CHECKING:
+    import numpy as np
+    import torch
+    from PIL import Image
+    from yacs.config import CfgNode
+
+    from unite.inference.trained import Trained
+    from unite.settings.layers import Layer
+
+__all__ = [
+    "Model",
+    "Run",
+    "RunError",
+    "UserError",
+    "check",
+    "compare",
+    "evaluate",
+    "export",
+    "init",
+    "load",
+    "predict",
+    "report",
+    "score",
+    "train",
+]
+
+_log = logging.getLogger("unite")
+
+_Place = str | os.PathLike[str]
+_Settings = Mapping[str, Any] | None
+
+
+@dataclass(frozen=True)
+class Run:
+    """A finished run. It stands for its folder wherever a path is taken."""
+
+    path: Path
+    metrics: dict[str, Any]
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+
+class Model:
+    """A trained model, as `load` gives it."""
+
+    def __init__(self, _trained: Trained) -> None:
+        self._trained, tasks = _trained, _trained.tasks
+        self.device: torch.device = _trained.device
+        self.tasks: dict[str, str] = {name: task.kind for name, task in tasks.items()}
+        self.task_class_names: dict[str, list[str]] = _trained.task_class_names
+        self.class_names: list[str] = _trained.class_names
+
+    def predict(self, image: _Place | Image.Image | np.ndarray) -> dict[str, np.ndarray]:
+        """An array for each task, at the image's size. An array given is H×W×3 RGB."""
+        from unite.inference.images import predict_image, read_input
+
+        trained = self._trained
+        found = predict_image(trained.predictor, trained.tasks, read_input(image), self.device)
+        return {name: task.as_array(found[name]) for name, task in trained.tasks.items()}
+
+
+def init(folder: _Place) -> Path:
+    """Write a trial folder, with the code and the recipes, for `det experiment create`."""
+    trial_folders.write_trial_folder(folder := _path(folder))
+    return folder
+
+
+@isolated()
+def check(
+    experiment: _Place, *, settings: _Settings = None, sheet: _Place | None = None
+) -> dict[str, Any]:
+    """Read every file of the data set. With problems, the findings are the error's `result`."""
+    from unite.settings import splits
+    from unite.utils.whole_files import replacing
+
+    picture = None if sheet is None else _output(sheet, ".png")
+    survey = splits.survey(cfg := _settings_of(experiment, settings))
+    found = {"problems": survey.problems, "warnings": survey.warnings, "splits": survey.splits}
+    if count := len(survey.problems):
+        problems = f"{count} problem{'s' * (count > 1)}"
+        raise UserError(f"The data set has {problems}. The first: {survey.problems[0]}", found)
+    if picture:
+        with replacing(picture) as path:
+            splits.training_sheet(cfg).save(path)
+    return found
+
+
+@isolated()
+def train(
+    experiment: _Place,
+    out: _Place,
+    *,
+    settings: _Settings = None,
+    epochs: int | None = None,
+    batches: int | None = None,
+    batch_size: int | None = None,
+    seed: int | None = None,
+    slots: int = 1,
+    resume: bool = False,
+) -> Run:
+    """Train on this machine, through Determined's own loop. No master is needed."""
+    from unite.inference.run_folder import RunFolder
+    from unite.utils.logs import file_log
+
+    _check_counts(epochs=epochs, batches=batches, batch_size=batch_size, slots=slots)
+    _check_counts(least=0, seed=seed)
+    if epochs and batches:
+        raise UserError("Give --epochs or --batches, not both.")
+    length = {"epochs": epochs} if epochs else {"batches": batches} if batches else None
+    (path, folder), run = _locate(experiment), RunFolder(_path(out).resolve())
+    with run.claim(resume), file_log(run.log):
+        from unite.settings.experiment import Overrides
+        from unite.training import local_run
+
+        overrides = Overrides(_layer(settings).parsed(), length, batch_size, seed)
+        local_run.train(path, folder, run, overrides, slots)
+    return Run(run.path, json.loads(run.metrics.read_bytes()))
+
+
+@isolated()
+def evaluate(
+    run: _Place,
+    *,
+    best: bool = False,
+    settings: _Settings = None,
+    batch_size: int = 4,
+    slots: int = 1,
+) -> dict[str, Any]:
+    """Score a run or a checkpoint on the validation set."""
+    from unite.inference.scoring import score_checkpoint
+    from unite.utils.slots import run_on_slots
+
+    _check_counts(batch_size=batch_size, slots=slots)
+    arguments = (_checkpoint(run, best), _layer(settings), math.ceil(batch_size / slots))
+    return run_on_slots(slots, partial(score_checkpoint, *arguments))
+
+
+@isolated()
+def score(experiment: _Place, predictions: _Place, *, settings: _Settings = None) -> dict[str, Any]:
+    """Score saved predictions, from any model, on the experiment's validation set."""
+    from unite.inference.scoring import score_files
+
+    return score_files(_path(predictions), _settings_of(experiment, settings))
+
+
+@isolated()
+def load(
+    run: _Place,
+    *,
+    best: bool = False,
+    device: str | torch.device | None = None,
+    settings: _Settings = None,
+) -> Model:
+    """Open a run or a checkpoint. Without `device`, on a GPU if torch can use one."""
+    from unite.inference.trained import load_trained
+    from unite.utils.devices import chosen_device
+
+    return Model(load_trained(_checkpoint(run, best), chosen_device(device), [_layer(settings)]))
+
+
+@isolated()
+def predict(
+    run: _Place,
+    inputs: _Place | Iterable[_Place],
+    out: _Place,
+    *,
+    best: bool = False,
+    overwrite: bool = False,
+    settings: _Settings = None,
+) -> list[Path]:
+    """Write every task's files for images, or folders of them. Returns the images.
+
+    If some cannot be read, the rest are predicted first, and are the error's `result`.
+    """
+    from unite.inference.images import predict_files
+
+    trained = load(run, best=best, settings=settings)._trained
+    return predict_files(trained, _paths(inputs), _path(out), overwrite)
+
+
+@isolated()
+def export(run: _Place, out: _Place, *, best: bool = False, settings: _Settings = None) -> float:
+    """Write an .onnx or .pt2 file that runs without unite. Returns its error against the model."""
+    from unite.inference.export import export_checkpoint
+
+    path = _output(out, ".onnx", ".pt2")
+    return export_checkpoint(_checkpoint(run, best), _layer(settings), path)
+
+
+@isolated()
+def report(
+    runs: _Place | Iterable[_Place],
+    out: _Place,
+    *,
+    baselines: Iterable[_Place] = (),
+    best: bool = False,
+    settings: _Settings = None,
+) -> dict[str, float]:
+    """Write one self-contained page. Returns each run's Δm, if there are baselines."""
+    from unite.reports.assemble import write_report
+
+    page = _output(out, ".html", ".htm")
+    if not (chosen := _paths(runs)):
+        raise UserError("There is no run to report on. Give one or more.")
+    return write_report(chosen, _paths(baselines), best, [_layer(settings)], page)
+
+
+@isolated()
+def compare(
+    experiment: _Place,
+    out: _Place,
+    *,
+    settings: _Settings = None,
+    seeds: int = 3,
+    jobs: int = 1,
+    epochs: int | None = None,
+) -> dict[str, Any]:
+    """Train each task alone, and all tasks with each fusion. Returns what comparison.json holds."""
+    from unite.training.compare_fusions import run_comparison
+
+    _check_counts(seeds=seeds, jobs=jobs, epochs=epochs)
+    given = _layer(settings).parsed()
+    return run_comparison(*_locate(experiment), _path(out), given, epochs, seeds, jobs)
+
+
+def _path(place: _Place) -> Path:
+    return Path(os.path.expanduser(place))
+
+
+def _paths(places: _Place | Iterable[_Place]) -> list[Path]:
+    return list(map(_path, [places] if isinstance(places, str | os.PathLike) else places))
+
+
+def _output(place: _Place, *suffixes: str) -> Path:
+    if (path := _path(place)).suffix.lower() not in suffixes or path.is_dir():
+        raise UserError(f"{path} must end in {' or '.join(suffixes)}, and be no folder.")
+    return path
+
+
+def _check_counts(least: int = 1, **counts: int | None) -> None:
+    for name, count in counts.items():
+        if count is not None and not (type(count) is int and least <= count < 2**32):
+            raise UserError(f"{name} must be a whole number from {least}, not {count!r}.")
+
+
+def _layer(settings: _Settings) -> Layer:
+    from unite.settings.layers import Layer
+
+    if not isinstance(settings or {}, Mapping):
+        raise UserError(f'settings must be a dict such as {{"BASE_LR": 0.01}}, not {settings!r}.')
+    return Layer(settings or {}, getattr(settings, "source", "settings"), Path.cwd())
+
+
+def _checkpoint(run: _Place, best: bool) -> Path:
+    from unite.inference.run_folder import find_checkpoint
+
+    return find_checkpoint(_path(run), best)
+
+
+def _locate(experiment: _Place) -> tuple[Path, Path]:
+    """The file, and the folder that its relative paths start from."""
+    if not (path := trial_folders.or_installed(experiment)).is_file():
+        raise UserError(
+            f"{path} is not a file. Give an experiment, or an installed recipe such as "
+            "experiments/folder/dinov2.yaml."
+        )
+    if path != _path(experiment):
+        return path, Path.cwd()
+    folder = trial_folders.trial_folder_of(path)
+    if folder and trial_folders.has_other_code(folder):
+        _log.warning(
+            "The code in %s differs from this unite's, which runs. To run that folder's, start "
+            "Python there, or use the command.",
+            folder,
+        )
+    return path, folder or path.resolve().parent
+
+
+def _settings_of(experiment: _Place, settings: _Settings) -> CfgNode:
+    from unite.settings.experiment import Overrides, load_experiment
+    from unite.settings.unused import warn_of_unused
+
+    loaded = load_experiment(*_locate(experiment), Overrides(_layer(settings).parsed()))
+    warn_of_unused(loaded.cfg, loaded.layers)
+    return loaded.cfg

@@ -1,0 +1,151 @@
+"""The subcommands: arguments in, results on standard output."""
+
+import shlex
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+
+import unite
+from unite.cli import options
+from unite.utils.results import as_table, survey_lines, to_json
+
+T = TypeVar("T")
+
+
+def _show(work: Callable[[], T], as_text: Callable[[T], str]) -> None:
+    """Also what was done before an error, where there is any."""
+    try:
+        click.echo(as_text(work()))
+    except unite.UserError as error:
+        if error.result is not None:
+            click.echo(as_text(error.result))
+        raise
+
+
+@click.command()
+@options.paths("folder", "DIR")
+def init(folder: Path) -> None:
+    """Write a trial folder, with the code and the recipes, for `det experiment create`."""
+    click.echo(
+        f"Wrote {unite.init(folder)}. To try it:\n\n    cd {shlex.quote(str(folder))}\n"
+        "    unite train const.yaml --out runs/demo\n"
+        "    det experiment create --local --test const.yaml ."
+    )
+
+
+@click.command()
+@options.experiment
+@options.path("--sheet", "FILE.png", "Draw some augmented training samples with their labels.")
+@options.settings
+@options.as_json
+def check(as_json: bool, **given: Any) -> None:
+    """Read every file of EXPERIMENT's data set, and list every problem."""
+    _show(
+        lambda: unite.check(**given), to_json if as_json else lambda f: "\n".join(survey_lines(f))
+    )
+    if given["sheet"]:
+        click.echo(f"Picture: {given['sheet']}", err=as_json)
+
+
+@click.command()
+@options.experiment
+@options.path("--out", "RUN", "The run folder.", required=True)
+@options.epochs
+@options.count("--batches", "Train for this many batches.")
+@options.count("--batch-size", "The global batch size.")
+@options.count("--seed", "The random seed.", least=0)
+@options.slots
+@click.option("--resume", is_flag=True, help="Go on from RUN's newest checkpoint.")
+@options.settings
+def train(**given: Any) -> None:
+    """Train on this machine. EXPERIMENT is a Determined YAML file; no master is needed."""
+    click.echo(as_table(unite.train(**given).metrics))
+    click.echo(f"\nRun:     {given['out']}\nPicture: {given['out'] / 'samples.png'}")
+
+
+@click.command()
+@options.run
+@options.best
+@options.count("--batch-size", "The global batch size.", default=4)
+@options.slots
+@options.settings
+@options.as_json
+@options.code
+def evaluate(as_json: bool, **given: Any) -> None:
+    """Score a checkpoint on the validation set. RUN is a run folder or one checkpoint."""
+    click.echo((to_json if as_json else as_table)(unite.evaluate(**given)))
+
+
+@click.command()
+@options.experiment
+@options.paths("predictions")
+@options.settings
+@options.as_json
+def score(as_json: bool, **given: Any) -> None:
+    """Score saved predictions, from any model, on EXPERIMENT's validation set.
+
+    PREDICTIONS holds seg/STEM.png, normal/STEM.npy and so on, as `predict` writes them.
+    """
+    click.echo((to_json if as_json else as_table)(unite.score(**given)))
+
+
+@click.command()
+@options.run
+@options.paths("inputs", "IMAGE_OR_FOLDER...", nargs=-1)
+@options.path("--out", "PREDICTIONS", "The folder for the predictions.", required=True)
+@options.best
+@click.option("--overwrite", is_flag=True, help="Replace files of the same names in PREDICTIONS.")
+@options.settings
+@options.code
+def predict(**given: Any) -> None:
+    """Predict every task for images. RUN is a run folder or one checkpoint."""
+    _show(
+        lambda: unite.predict(**given),
+        lambda done: f"Predicted {len(done)} image{'s' * (len(done) != 1)} into {given['out']}",
+    )
+
+
+@click.command()
+@options.run
+@options.path("--out", "FILE.onnx|FILE.pt2", "Its suffix chooses the format.", required=True)
+@options.best
+@options.settings
+@options.code
+def export(**given: Any) -> None:
+    """Write a model that runs without unite. RUN is a run folder or one checkpoint."""
+    within = unite.export(**given)
+    click.echo(f"Wrote {given['out']}, which matches the model to {within:.1g} at two image sizes.")
+
+
+@click.command()
+@options.paths("runs", "RUN...", nargs=-1)
+@options.path("--out", "FILE.html", "The page.", required=True)
+@options.path("--baseline baselines", "RUN", "A single-task run for Δm: one a task.", multiple=True)
+@options.best
+@options.settings
+@options.code
+def report(**given: Any) -> None:
+    """Write one self-contained page on a run, or on several side by side."""
+    for name, gain in unite.report(**given).items():
+        click.echo(f"Δm of {name}: {gain:+.2f}%")
+    click.echo(f"Report: {given['out']}")
+
+
+@click.command()
+@options.experiment
+@options.path("--out", "FOLDER", "For the runs. The same command goes on from them.", required=True)
+@options.count("--seeds", "Runs of each model.", default=3)
+@options.count("--jobs", "Runs at a time.", default=1)
+@options.epochs
+@options.settings
+@options.as_json
+def compare(as_json: bool, **given: Any) -> None:
+    """Train each task alone, and all tasks with each fusion, and tabulate what sharing gains."""
+    from unite.reports.summary import as_markdown
+
+    click.echo((to_json if as_json else as_markdown)(unite.compare(**given)))
+
+
+COMMANDS = [init, check, train, evaluate, score, predict, export, report, compare]

@@ -1,0 +1,135 @@
+"""Masks of class indices."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from unite.data.files import is_array, one_channel, read_array, read_picture
+from unite.data.labels.kind import LabelKind
+from unite.utils.errors import UserError
+
+VOID = 255  # a decoded class map's invalid pixels, whatever the files use
+MAX_CLASSES = 4096
+
+_WIDE_VOID = 2**15 - 1  # in its place with over 255 classes. torch computes on no unsigned shorts
+_WRONG = 2**15
+
+
+@dataclass(frozen=True)
+class ClassMap(LabelKind):
+    """Reads H×W class indices, and `invalid`: bytes, or shorts for over 255 classes.
+
+    A pixel's value is its number in the file, or its colour's position in `colours`. The first of
+    these that applies gives its class: `value_map`, `ignore_label`, the value less `offset`.
+    Values below `offset` are void, as are those mapped to `ignore_label` or −1.
+    """
+
+    n_classes: int
+    ignore_label: int | None = VOID
+    offset: int = 0
+    value_map: tuple[tuple[int, int], ...] = ()
+    colours: tuple[tuple[int, ...], ...] = ()
+    remedy: str = "Renumber the file"  # for a value that is no class
+
+    @cached_property
+    def invalid(self) -> np.ndarray:  # type: ignore[override]
+        wide = self.n_classes > VOID
+        return np.array(_WIDE_VOID, np.int16) if wide else np.array(VOID, np.uint8)
+
+    def read(self, path: Path) -> np.ndarray:
+        values = self._values(path)
+        if values.dtype == self.invalid.dtype == np.uint8:
+            as_decoded = (self.ignore_label, self.offset, self.value_map) == (VOID, 0, ())
+            if as_decoded and (values + 1).max() <= self.n_classes:  # VOID wraps to 0
+                return values.copy()
+            table, sound = self._byte_table
+            content = values.tobytes()
+            if not content.translate(None, delete=sound):  # far faster than NumPy's look-up
+                return np.frombuffer(bytearray(content.translate(table)), np.uint8).reshape(
+                    values.shape
+                )
+        present, positions = np.unique(values, return_inverse=True)
+        classes = self._classes(present)[positions].reshape(values.shape)
+        if classes.max() == _WRONG:
+            void = "" if self.ignore_label is None else f" and {self.ignore_label} is void"
+            raise UserError(
+                f"{path} holds the value {values[classes == _WRONG].max():g}, but the classes are "
+                f"{self.offset}..{self.offset + self.n_classes - 1}{void}. {self.remedy}."
+            )
+        return classes.astype(self.invalid.dtype)
+
+    def count(self, stored: np.ndarray) -> np.ndarray:
+        return np.bincount(stored.ravel(), minlength=self.n_classes)[: self.n_classes]
+
+    @cached_property
+    def _byte_table(self) -> tuple[bytes, bytes]:
+        """Each byte's class, and the bytes that have one or are void."""
+        classes = self._classes(np.arange(256))
+        return classes.astype(np.uint8).tobytes(), bytes(np.flatnonzero(classes != _WRONG).tolist())
+
+    def _classes(self, values: np.ndarray) -> np.ndarray:
+        """Each value's class, or `invalid`, or _WRONG."""
+        shifted = values.astype(np.float64) - self.offset
+        classes = np.where(np.isin(shifted, range(self.n_classes)), shifted, _WRONG)
+        classes[np.isin(values, range(self.offset)) | (values == self.ignore_label)] = self.invalid
+        for value, target in self.value_map:
+            is_class = 0 <= target < self.n_classes
+            is_void = target in (self.ignore_label, -1)
+            classes[values == value] = target if is_class else self.invalid if is_void else _WRONG
+        return classes.astype(np.uint16)
+
+    def _values(self, path: Path) -> np.ndarray:
+        if is_array(path):
+            pixels = read_array(path)
+        else:
+            image = read_picture(path, exact=True)
+            if image.mode == "P" and not self.colours:
+                self._refuse_reindexed_greys(image, path)
+            pixels = np.asarray(image.convert("RGBA") if self.colours else image)
+        if (
+            pixels.shape[2:] in ((2,), (4,))
+            and np.ptp(pixels[..., -1])
+            and (pixels[..., :-1] == pixels[0, 0, :-1]).all()
+        ):
+            raise UserError(f"{path} has its shapes only in its transparency. Flatten it to grey.")
+        in_colour = pixels.shape[2:] in ((3,), (4,))
+        if self.colours and in_colour:
+            return self._positions(pixels[..., :3], path)
+        if (values := one_channel(pixels)) is not None:
+            return values.astype(np.uint8) if values.dtype == bool else values
+        if in_colour:
+            raise UserError(
+                f"{path} is in colours. Give each class's colour in LABELS.COLORS, "
+                "or save masks with one class index a pixel."
+            )
+        raise UserError(f"{path} has the shape {pixels.shape}. Save masks as H×W class indices.")
+
+    def _positions(self, pixels: np.ndarray, path: Path) -> np.ndarray:
+        pack = np.array([1 << 16, 1 << 8, 1])
+        table, packed = np.array(self.colours) @ pack, pixels @ pack
+        order = table.argsort()
+        positions = order[table.searchsorted(packed, sorter=order).clip(max=len(table) - 1)]
+        if (strange := table[positions] != packed).any():
+            raise UserError(
+                f"{path} holds the colour {pixels[strange][0].tolist()}, which LABELS.COLORS "
+                "lacks. Add it, or export the mask without smoothing."
+            )
+        return positions.astype(np.uint8) if len(table) <= 256 else positions
+
+    def _refuse_reindexed_greys(self, image: Image.Image, path: Path) -> None:
+        """PNG optimisers turn a grey mask into a palette whose indices are not the classes."""
+        palette = np.array(image.getpalette()).reshape(-1, 3)
+        greys, used = palette[:, 0], np.flatnonzero(image.histogram()[: len(palette)])
+        if (
+            (palette == greys[:, None]).all()
+            and (greys[used] != used).any()
+            and not (self.n_classes == 2 and greys[:2].tolist() == [0, 255])
+            and self._classes(greys).max() != _WRONG
+        ):
+            raise UserError(
+                f"{path} has a palette of greys that differ from its indices, so either could be "
+                "the classes. Save it as a plain grey PNG, or list the greys in LABELS.COLORS."
+            )

@@ -1,0 +1,62 @@
+"""Maps of depth."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from unite.data.files import is_array, one_channel, read_array, read_picture
+from unite.data.labels.kind import LabelKind
+from unite.utils.errors import UserError
+
+_NEAR, _FAR = 0.3, 100  # metres; a scene's median depth is seldom outside
+
+
+@dataclass(frozen=True)
+class DepthMap(LabelKind):
+    """Reads H×W float metres, with 0 where invalid."""
+
+    unit: float = 0.0  # in metres. 0 stands for metres in floats and millimetres in integers
+
+    invalid = np.array(0, np.float32)
+
+    def read(self, path: Path) -> np.ndarray:
+        stored = read_depth_values(path)
+        if stored.dtype.itemsize == 1 and not self.unit:
+            raise UserError(
+                f"{path} has 8 bits, too few for millimetres. Save depth as a 16-bit PNG or as "
+                "float metres, or give a step's length in LABELS.DEPTH_UNIT."
+            )
+        unit = self.unit or (1.0 if stored.dtype.kind == "f" else 0.001)
+        with np.errstate(over="ignore"):
+            metres = (stored.astype(np.float64) * unit).astype(np.float32)
+        return self.masked(metres, np.isfinite(metres) & (metres > 0))
+
+    def zoomed(self, decoded: np.ndarray, scale: float) -> np.ndarray:
+        return decoded / np.float32(scale)
+
+    def doubt(self, stored: np.ndarray) -> str | None:
+        known = stored[::4, ::4][stored[::4, ::4] > 0]
+        if known.size and not _NEAR <= (median := np.median(known)) <= _FAR:
+            where = f"under {_NEAR}" if median < _NEAR else f"over {_FAR}"
+            return f"the median depth is {where} m. If that is not so, set LABELS.DEPTH_UNIT"
+        if np.isclose(stored.max(), 65535 * (self.unit or 0.001), rtol=1e-6):
+            return "some pixels hold 65535, which counts as a distance. If it means none, save 0"
+        if stored.max() == 1:
+            return "the greatest depth is exactly 1 m, as if it were rescaled. Save true distances"
+        return None
+
+
+def read_depth_values(path: Path) -> np.ndarray:
+    """The file's one channel, in its own unit and type."""
+    if is_array(path):
+        values = read_array(path)
+    else:
+        image = read_picture(path, exact=True)
+        values = np.asarray(image.convert("RGBA") if image.mode == "P" else image)
+    if (plane := one_channel(values)) is None:
+        raise UserError(
+            f"{path} has the shape {values.shape}, with channels that differ. "
+            "Save depth as H×W distances, not as a coloured picture."
+        )
+    return plane

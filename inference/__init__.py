@@ -1,0 +1,1 @@
+"""Using a trained model: loading it, predicting, scoring and exporting."""

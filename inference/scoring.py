@@ -1,0 +1,83 @@
+"""Scoring a validation set outside training: from a model, or from saved predictions."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader
+from yacs.config import CfgNode
+
+from unite.data.augment import Augmentation
+from unite.data.batches import validation_batches
+from unite.data.samples import collate, count_images, unpack
+from unite.inference.output_folder import locate_predictions
+from unite.inference.trained import load_trained
+from unite.settings import build, splits
+from unite.settings.layers import Layer
+from unite.utils.devices import default_device
+from unite.utils.errors import UserError
+from unite.utils.memory import reuse_freed_memory
+from unite.utils.progress import Progress, track
+from unite.utils.results import with_protocol
+from unite.utils.slots import Slot
+
+log = logging.getLogger("unite")
+
+
+@torch.no_grad()
+def score_checkpoint(checkpoint: Path, layer: Layer, per_slot: int, slot: Slot) -> dict[str, Any]:
+    reuse_freed_memory((device := default_device()).type)
+    trained = load_trained(checkpoint, device, [layer])
+    samples, evaluator = splits.validation_samples(trained.cfg), build.evaluator(trained.cfg)
+    batches = validation_batches(len(samples), per_slot)[slot.rank :: slot.size]
+    loader = DataLoader(
+        samples,
+        batch_sampler=batches,
+        collate_fn=collate,
+        num_workers=4 if device.type == "cuda" else 0,  # a CPU's cores are busy with the model
+        pin_memory=device.type == "cuda",
+    )
+    progress = Progress("evaluating", sum(map(len, batches)), "image", show=slot.rank == 0)
+    try:
+        for batch in loader:
+            for stack in unpack(batch, device):
+                evaluator.update_from(trained.predictor, stack)
+            progress.advance(count_images(batch))
+    finally:
+        progress.close()
+    evaluator.merge(slot.allgather(evaluator.state()))
+    log.info("Scored step %d on %d images.", trained.record["step"], len(samples))
+    return with_protocol(evaluator.compute().metrics, trained.cfg.NORMAL_PROTOCOL)
+
+
+def score_files(folder: Path, cfg: CfgNode) -> dict[str, Any]:
+    samples, evaluator = splits.validation_samples(cfg), build.evaluator(cfg)
+    if samples.augmentation != Augmentation():
+        raise UserError(
+            "Saved predictions are of whole, unchanged images. "
+            "Set TEST.OUTPUT_SIZE to [-1, -1], and the TEST.RANDOM_* switches to false."
+        )
+    if not folder.is_dir():
+        raise UserError(
+            f"{folder} is not a folder. Give the one that holds a folder for each task."
+        )
+    images = [samples.frames.name(index) for index in range(len(samples))]
+    files = {
+        name: locate_predictions(folder / name, task.suffix, images)
+        for name, task in evaluator.tasks.items()
+    }
+    for index in track(range(len(samples)), "scoring", "image"):
+        labels = {name: label[None] for name, label in samples.load(index).items()}
+        predictions = {}
+        for name, task in evaluator.tasks.items():
+            predictions[name] = task.read(files[name][index])[None]
+            size, wanted = predictions[name].shape[-2:], labels[name].shape[-2:]
+            if size != wanted:
+                raise UserError(
+                    f"{files[name][index]} is {size[0]}×{size[1]}, but its label is "
+                    f"{wanted[0]}×{wanted[1]}. Save predictions at the image's size."
+                )
+        evaluator.update_predictions(predictions, labels)
+    log.info("Scored %d images.", len(samples))
+    return with_protocol(evaluator.compute().metrics, cfg.NORMAL_PROTOCOL)

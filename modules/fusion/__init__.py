@@ -1,0 +1,1 @@
+"""Fusion layers, which let the tasks exchange information after a stage."""

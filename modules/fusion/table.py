@@ -1,0 +1,60 @@
+"""The table of ways to join the tasks' branches."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from unite.modules.fusion.mixing import CrossStitch, FusionLayer, NDDRLayer
+from unite.modules.fusion.unite_layer import UNITELayer
+
+
+@dataclass(frozen=True)
+class Stage:
+    """What a fusion layer is built from."""
+
+    channels: int
+    n_tasks: int
+    n_patches: int | Sequence[int]
+    similarity: str
+    reconstruct: str
+    context_from: str
+    norm_first: bool
+    residual: bool
+    init_method: str
+    init_weights: Sequence[float]
+
+
+@dataclass(frozen=True)
+class Fusion:
+    layer: Callable[[Stage], FusionLayer] | None = None
+    one_trunk: bool = False
+
+
+def _nddr(stage: Stage) -> FusionLayer:
+    return NDDRLayer(
+        stage.channels,
+        stage.n_tasks,
+        norm_first=stage.norm_first,
+        residual=stage.residual,
+        init_method=stage.init_method,
+        init_weights=stage.init_weights,
+    )
+
+
+def _cross_stitch(stage: Stage) -> FusionLayer:
+    if stage.residual:  # which asks for a start as the identity
+        stage = replace(stage, init_method="constant", init_weights=(1, 0))
+    return CrossStitch(
+        stage.channels,
+        stage.n_tasks,
+        init_method=stage.init_method,
+        init_weights=stage.init_weights,
+    )
+
+
+FUSIONS = {
+    "unite": Fusion(lambda stage: UNITELayer(**vars(stage))),
+    "nddr": Fusion(_nddr),
+    "cross-stitch": Fusion(_cross_stitch),
+    "shared": Fusion(one_trunk=True),
+    "none": Fusion(),
+}

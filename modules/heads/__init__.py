@@ -1,0 +1,1 @@
+"""Heads, which turn feature maps into one task's output."""

@@ -1,0 +1,1 @@
+"""Trunks, which turn an image into feature maps, stage by stage."""

@@ -1,0 +1,58 @@
+"""What every trunk offers to the network around it."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from unite.modules.blocks import NORM_EPS
+
+IMAGENET_MEAN = (123.675, 116.28, 103.53)
+IMAGENET_STD = (58.395, 57.12, 57.375)
+
+
+class Stages(nn.Module):
+    """What a head is built for: stages, their channel counts, and the last one's stride."""
+
+    def __init__(self, stages: Sequence[nn.Module], channels: Sequence[int], stride: int) -> None:
+        super().__init__()
+        self.stages = nn.ModuleList(stages)
+        self.channels = tuple(channels)
+        self.stride = stride
+
+
+class Trunk(Stages):
+    """A sequence of stages, with the input scaling and norm eps that its weights expect.
+
+    Both belong to the weights, so both are part of the state dict.
+    """
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, stages: Sequence[nn.Module], channels: Sequence[int], stride: int) -> None:
+        super().__init__(stages, channels, stride)
+        self.norm_eps = NORM_EPS
+        self.register_buffer("mean", torch.tensor(IMAGENET_MEAN))
+        self.register_buffer("std", torch.tensor(IMAGENET_STD))
+
+    def scale_input(self, image: Tensor) -> Tensor:
+        """B×3×H×W RGB in 0..255, of any dtype, to what the first stage takes."""
+        return (image - self.mean[:, None, None]) / self.std[:, None, None]
+
+    def run_stage(self, index: int, *inputs: Tensor) -> tuple[Tensor, ...]:
+        """From and to a B×C×H×W map, followed by whatever else the stages hand on."""
+        return (self.stages[index](*inputs),)
+
+    def rename_pretrained(self, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """The tensors of the published model that belong to the trunk, under our keys."""
+        return {}
+
+    def get_extra_state(self) -> Tensor:
+        return torch.tensor(self.norm_eps, dtype=torch.float64)
+
+    def set_extra_state(self, state: Tensor) -> None:
+        self.norm_eps = float(state)
+        for module in self.modules():
+            if isinstance(module, nn.BatchNorm2d | nn.SyncBatchNorm):
+                module.eps = self.norm_eps

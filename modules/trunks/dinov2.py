@@ -1,0 +1,104 @@
+"""DINOv2's vision transformers (Oquab et al., 2023) as four-stage trunks, from timm's blocks."""
+
+from collections.abc import Mapping
+from functools import partial
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from unite.modules.trunks.base import Trunk
+from unite.utils.errors import UserError
+
+N_STAGES = 4
+
+_PATCH, _GRID, _HEAD_WIDTH = 14, 37, 64
+_norm: Any = partial(nn.LayerNorm, eps=1e-6)
+
+# From the keys on the Hugging Face hub. A block's query, key and value become one matrix.
+_OUTER_KEYS = {
+    "embeddings.cls_token": "stages.0.embedding.token",
+    "embeddings.position_embeddings": "stages.0.embedding.positions",
+    "embeddings.patch_embeddings.projection.": "stages.0.embedding.patches.",
+    "layernorm.": f"stages.{N_STAGES - 1}.norm.",
+}
+_BLOCK_KEYS = {
+    "attention.attention.query.": "attn.qkv.",
+    "attention.output.dense.": "attn.proj.",
+    "layer_scale1.lambda1": "ls1.gamma",
+    "layer_scale2.lambda1": "ls2.gamma",
+}
+
+
+class DINOv2(Trunk):
+    """A stage is a quarter of the blocks. The class token is carried from each to the next."""
+
+    def __init__(self, width: int, depth: int, output_stride: int) -> None:
+        if not find_spec("timm"):
+            raise UserError("The DINOv2 trunks need one more package. Run: pip install timm")
+        stages = [
+            _Stage(width, depth // N_STAGES, first=index == 0, last=index == N_STAGES - 1)
+            for index in range(N_STAGES)
+        ]
+        super().__init__(stages, [width] * N_STAGES, _PATCH)
+        self._blocks_a_stage = depth // N_STAGES
+
+    def run_stage(self, index: int, *inputs: Tensor) -> tuple[Tensor, ...]:
+        return self.stages[index](*inputs)
+
+    def rename_pretrained(self, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Unknown tensors, such as register tokens, keep their keys and so are refused."""
+        renamed = {}
+        for key, tensor in state.items():
+            if key == "embeddings.mask_token" or ".key." in key or ".value." in key:
+                continue
+            if ".query." in key:
+                parts = (key.replace("query", part) for part in ("query", "key", "value"))
+                tensor = torch.cat([state[part] for part in parts if part in state])
+            names = _OUTER_KEYS
+            if key.startswith("encoder.layer."):
+                _, _, number, rest = key.split(".", 3)
+                stage, block = divmod(int(number), self._blocks_a_stage)
+                key, names = f"stages.{stage}.blocks.{block}.{rest}", _BLOCK_KEYS
+            for theirs, ours in names.items():
+                key = key.replace(theirs, ours)
+            renamed[key] = tensor
+        return renamed
+
+
+class _Embedding(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.patches = nn.Conv2d(3, width, _PATCH, _PATCH)
+        self.token = nn.Parameter(torch.zeros(1, 1, width))
+        self.positions = nn.Parameter(0.02 * torch.randn(1, 1 + _GRID**2, width))
+
+    def forward(self, image: Tensor) -> tuple[Tensor, Tensor]:
+        """The image is stretched to whole patches, so that the map covers exactly all of it."""
+        grid = [(side + _PATCH - 1) // _PATCH for side in image.shape[2:]]
+        image = F.interpolate(image, [_PATCH * count for count in grid], mode="bilinear")
+        positions = self.positions[:, 1:].mT.unflatten(2, (_GRID, _GRID))
+        x = self.patches(image) + F.interpolate(positions, grid, mode="bicubic")
+        return x, (self.token + self.positions[:, :1]).expand(x.shape[0], -1, -1)
+
+
+class _Stage(nn.Module):
+    """From and to a B×C×H×W map and a B×1×C class token. The first takes the image."""
+
+    def __init__(self, width: int, n_blocks: int, first: bool, last: bool) -> None:
+        from timm.models.vision_transformer import Block
+
+        super().__init__()
+        self.embedding = _Embedding(width) if first else None
+        self.blocks = nn.Sequential()
+        for _ in range(n_blocks):
+            heads = width // _HEAD_WIDTH
+            self.blocks.append(Block(width, heads, qkv_bias=True, init_values=1, norm_layer=_norm))
+        self.norm = _norm(width) if last else nn.Identity()
+
+    def forward(self, *inputs: Tensor) -> tuple[Tensor, Tensor]:
+        x, token = inputs if self.embedding is None else self.embedding(*inputs)
+        tokens = self.norm(self.blocks(torch.cat([token, x.flatten(2).mT], dim=1)))
+        return tokens[:, 1:].mT.unflatten(2, x.shape[2:]), tokens[:, :1]

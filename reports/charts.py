@@ -1,0 +1,67 @@
+"""The report's curves, as SVG. They hold no text of the user's: the page has their legend."""
+
+import base64
+import io
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from matplotlib import colormaps
+from matplotlib.colors import to_hex
+from matplotlib.figure import Figure
+
+from unite.reports.gains import Run, all_tasks
+
+Lines = Mapping[int, tuple[Sequence[float], Sequence[float]]]  # x and y, by the run's position
+
+
+def colour(position: int) -> str:
+    return to_hex(colormaps["tab10"](position % 10))
+
+
+def curves(runs: Sequence[Run]) -> dict[str, str]:
+    """By title, each chart's address."""
+    tasks = all_tasks(runs)
+    wanted = [("training", f"{name}_loss") for name in tasks]
+    wanted += [("validation", task.headline) for task in tasks.values()]
+    wanted += [("validation", f"{name}_loss") for name in tasks]
+    wanted += [("training", f"{name}_weight") for name in tasks]
+    wanted += [("training", "lr_trunk"), ("training", "lr_adapter")]
+    charts = {}
+    for kind, key in wanted:
+        lines = {}
+        for position, run in enumerate(runs):
+            if entries := [entry for entry in run.reports(kind) if key in entry]:
+                lines[position] = ([e["epoch"] for e in entries], [e[key] for e in entries])
+        if lines:
+            charts[f"{key}, {kind}"] = _chart(lines, "epoch")
+    return charts
+
+
+def distributions(runs: Sequence[Run]) -> dict[str, str]:
+    charts, degrees = {}, list(range(1, 181))
+    for name, task in all_tasks(runs).items():
+        shares = {
+            position: 100 * np.array(own["pixels_per_degree"]) / own["valid_pixels"]
+            for position, run in enumerate(runs)
+            if "pixels_per_degree" in (own := run.details.get(name, {})) and own["valid_pixels"]
+        }
+        for title, count in (("a degree", np.array), ("within", np.cumsum)) if shares else ():
+            lines = {position: (degrees, count(own).tolist()) for position, own in shares.items()}
+            charts[f"% of {name + ' ' if task.prefix else ''}pixels {title}"] = _chart(
+                lines, "degrees"
+            )
+    return charts
+
+
+def _chart(lines: Lines, x_label: str) -> str:
+    figure = Figure(figsize=(3.8, 2.4), layout="constrained")
+    axes = figure.subplots()
+    for position, (x, y) in lines.items():
+        axes.plot(x, y, color=colour(position), marker="o" if len(x) <= 30 else "", markersize=3)
+    axes.set_xlabel(x_label)
+    axes.set_xlim(left=0)
+    axes.grid(alpha=0.3)
+    axes.spines[["top", "right"]].set_visible(False)
+    content = io.BytesIO()
+    figure.savefig(content, format="svg", metadata={"Date": None})
+    return f"data:image/svg+xml;base64,{base64.b64encode(content.getvalue()).decode()}"

@@ -1,0 +1,117 @@
+"""A model at work: its best and worst images, and what its fusion layers attend to."""
+
+import base64
+import io
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from matplotlib import colormaps
+from PIL import Image
+from torch import Tensor
+
+from unite.data.samples import Samples
+from unite.inference.images import predict_image
+from unite.modules import Predictor, UNITENet
+from unite.modules.fusion.mixing import FusionLayer
+from unite.tasks import Task
+from unite.tasks.sheet import photo_tile, shrunk
+from unite.utils.errors import UserError
+
+_HEIGHT = 180
+_ATTENTION_SIDE = 1024  # larger views are cropped to this
+
+
+@dataclass(frozen=True)
+class Examples:
+    shares: dict[str, dict[int, float]]  # see `mixing_shares`
+    extremes: dict[str, list[dict[str, Any]]] = field(default_factory=dict)  # by task
+    attention: dict[str, dict[int, dict[str, Any]]] = field(default_factory=dict)  # by pair, stage
+
+
+def mixing_shares(net: UNITENet) -> dict[str, dict[int, float]]:
+    """By task and stage: the percent of the mix's weight that is not on the task's own map."""
+    shares: dict[str, dict[int, float]] = {}
+    for stage, layer in enumerate(net.fusions, start=net.own_stages.start + 1):
+        if isinstance(layer, FusionLayer) and (weights := layer.mixing_weights()) is not None:
+            foreign = 100 * (1 - weights.diag() / weights.sum(1))
+            for task, share in zip(net.branches, foreign.tolist(), strict=True):
+                shares.setdefault(task, {})[stage] = share
+    return shares
+
+
+def draw_examples(
+    predictor: Predictor,
+    tasks: Mapping[str, Task],
+    samples: Samples,
+    details: Mapping[str, Any],
+    device: torch.device,
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The extremes and the attention of `Examples`."""
+    extremes: dict[str, list[dict[str, Any]]] = {}
+    for name, task in tasks.items():
+        ranks = dict.fromkeys(details[name]["best"], "Best")
+        ranks |= {i: "Worst" for i in details[name]["worst"][::-1] if i not in ranks}
+        for index, rank in ranks.items():
+            sample = samples.load(index)
+            if not task.valid(sample[name][None]).any():
+                raise UserError(f"{samples.frames.name(index)} has lost its {name} label.")
+            prediction = predict_image(predictor, {name: task}, sample["image"], device)[name]
+            row = _row(task, sample["image"], sample[name], prediction)
+            extremes.setdefault(name, []).append(
+                row | {"rank": rank, "name": samples.frames.name(index)}
+            )
+    return extremes, _attention(predictor, samples.load(0)["image"], device)
+
+
+def _row(task: Task, image: Tensor, label: Tensor, prediction: Tensor) -> dict[str, Any]:
+    errors, valid = task.errors(prediction[None], label[None])[0], task.valid(label[None])[0]
+    label, prediction = shrunk(label, _HEIGHT), shrunk(prediction, _HEIGHT)
+    heat = _heat(shrunk(errors, _HEIGHT) / task.error_scale[0], "YlOrRd")
+    pictures = {
+        "input": photo_tile(image, _HEIGHT),
+        "label": Image.fromarray(task.picture(label)),
+        "prediction": Image.fromarray(task.picture(prediction)),
+        "error": Image.fromarray(heat * shrunk(valid, _HEIGHT).numpy()[..., None]),
+    }
+    return {
+        "error": errors[valid].mean().item(),
+        "pictures": {title: _address(picture) for title, picture in pictures.items()},
+        "legend": task.legend(torch.cat([label, prediction], dim=-1)),
+    }
+
+
+@torch.no_grad()
+def _attention(predictor: Predictor, image: Tensor, device: torch.device) -> dict[str, Any]:
+    net, seen = predictor.net, []
+    view = predictor.view(image[None].to(device))[..., :_ATTENTION_SIDE, :_ATTENTION_SIDE]
+    hooks = [
+        layer.register_forward_pre_hook(lambda layer, maps: seen.append(layer.attended(*maps)))
+        for layer in net.fusions
+    ]
+    net.head_outputs(view)
+    for hook in hooks:
+        hook.remove()
+    photo = photo_tile(view[0].round().byte(), _HEIGHT).convert("L").convert("RGB")
+    tasks, found = list(net.branches), dict[str, Any]()
+    for stage, pairs in enumerate(seen, start=net.own_stages.start + 1):
+        for (i, j), attention in sorted(pairs.items()):
+            heat = Image.fromarray(_heat(0.5 + attention[0].log2().cpu() / 4, "RdBu_r"))
+            picture = Image.blend(photo, heat.resize(photo.size, Image.Resampling.NEAREST), 0.6)
+            found.setdefault(f"{tasks[i]}, with {tasks[j]}", {})[stage] = {
+                "picture": _address(picture),
+                "peak": attention.max().item(),
+            }
+    return found
+
+
+def _heat(shares: Tensor, colours: str) -> np.ndarray:
+    return colormaps[colours](shares.nan_to_num().clamp(0, 1).numpy(), bytes=True)[..., :3]
+
+
+def _address(picture: Image.Image) -> str:
+    content = io.BytesIO()
+    picture.save(content, "JPEG", quality=88, subsampling=0)
+    return f"data:image/jpeg;base64,{base64.b64encode(content.getvalue()).decode()}"

@@ -1,0 +1,95 @@
+"""Which runs may stand side by side, and how much they gain over single-task baselines."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import combinations
+from statistics import fmean
+from typing import Any
+
+from unite.settings.schema import SCHEMA, SCORING, has
+from unite.tasks import Task
+from unite.utils.errors import UserError
+
+
+@dataclass(frozen=True)
+class Run:
+    name: str
+    settings: Mapping[str, Any]  # flat
+    tasks: Mapping[str, Task]
+    record: Mapping[str, Any]  # the checkpoint's
+    n_parameters: int
+    n_trained: int  # those that are not frozen
+
+    @property
+    def metrics(self) -> Mapping[str, Any]:
+        return self.record["metrics"]
+
+    @property
+    def details(self) -> Mapping[str, Any]:
+        return self.record["details"]
+
+    def reports(self, kind: str) -> list[dict[str, Any]]:
+        return [entry for entry in self.record["history"] if entry["kind"] == kind]
+
+
+def all_tasks(runs: Sequence[Run]) -> dict[str, Task]:
+    return {name: task for run in runs for name, task in run.tasks.items()}
+
+
+def refuse_unlike(runs: Sequence[Run]) -> None:
+    for a, b in combinations(runs, 2):
+        if difference := _difference(a, b):
+            raise UserError(
+                f"{a.name} and {b.name} were not scored alike: {difference}. "
+                "Report on them apart, or train both with the same data and protocol."
+            )
+
+
+def _difference(a: Run, b: Run) -> str | None:
+    common = [name for name in a.tasks if name in b.tasks]
+    pairs = {key: (a.settings[key], b.settings[key]) for key in SCHEMA if has(key, SCORING)}
+    for name in common:
+        ours, theirs = a.tasks[name], b.tasks[name]
+        pairs[f"TASKS.{name}.KIND"] = (ours.kind, theirs.kind)
+        pairs |= {key: (value, theirs.protocol.get(key)) for key, value in ours.protocol.items()}
+    for key, (first, second) in pairs.items():
+        if first != second:
+            return f"{key} is {first} and {second}"
+    if (images := a.record["validation_set"]) != b.record["validation_set"]:
+        return f"the validation sets are ({images}) and ({b.record['validation_set']})"
+    # Decoders of JPEG differ a little among machines.
+    first, second = (next(iter(run.details.values()))["image_sum"] for run in (a, b))
+    if not math.isclose(first, second, rel_tol=1e-4):
+        return "the validation images have the same names but other pixels"
+    for name in common:
+        for key in ("valid_pixels", "label_sum"):
+            if not math.isclose(a.details[name][key], b.details[name][key], rel_tol=1e-6):
+                return f"the {name} labels differ"
+    return None
+
+
+def multi_task_gains(runs: Sequence[Run], baselines: Sequence[Run]) -> dict[str, dict[str, float]]:
+    """By run: the percent gained in each task's headline metric, and their mean as `Δm`."""
+    alone: dict[str, Run] = {}
+    for baseline in baselines:
+        name, *others = baseline.tasks
+        if others or alone.setdefault(name, baseline) is not baseline:
+            raise UserError(
+                f"--baseline {baseline.name} has the tasks {list(baseline.tasks)}. "
+                "Give one single-task run for each task."
+            )
+    gains = {}
+    for run in runs if baselines else ():
+        own = {}
+        for name, task in run.tasks.items():
+            if name not in alone:
+                raise UserError(
+                    f"{run.name} has the task {name}, and no baseline does. "
+                    f"Train one with MTL.TASKS=[{name}], and add it with --baseline."
+                )
+            value, base = run.metrics[task.headline], alone[name].metrics[task.headline]
+            sign = 1 if task.headline in task.larger_is_better else -1
+            own[task.headline] = 100 * sign * (value - base) / base if base else math.nan
+        gains[run.name] = own | {"Δm": fmean(own.values())}
+    return gains

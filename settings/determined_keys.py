@@ -1,0 +1,43 @@
+"""The keys of an experiment file, as a master of Determined 0.38.1 knows them.
+
+Without a master nothing else would notice a mistyped one.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+from unite.settings.schema import SCHEMA
+from unite.utils.errors import UserError, unknown
+
+_TOP = """bind_mounts checkpoint_policy checkpoint_storage data data_layer debug description
+entrypoint environment hyperparameters integrations internal labels log_policies max_restarts
+min_checkpoint_period min_validation_period name optimizations pbs perform_initial_validation
+preemption_timeout profiling project records_per_epoch reproducibility resources retention_policy
+scheduling_unit searcher security slurm tensorboard_storage workspace"""
+
+# Only the sections that a local run reads.
+KEYS = {
+    "": _TOP,
+    "searcher": """bracket_rungs budget divisor max_concurrent_trials max_length max_rungs max_time
+        max_trials metric mode name num_rungs smaller_is_better source_checkpoint_uuid
+        source_trial_id stop_once time_metric train_stragglers unit""",
+    "optimizations": """aggregation_frequency auto_tune_tensor_fusion average_aggregated_gradients
+        average_training_metrics grad_updates_size_file gradient_compression mixed_precision
+        tensor_fusion_cycle_time tensor_fusion_threshold""",
+    "reproducibility": "experiment_seed",
+    "checkpoint_storage": """access_key account_url bucket checkpoint_path connection_string
+        container container_path credential endpoint_url host_path prefix propagation
+        save_experiment_best save_trial_best save_trial_latest secret_key storage_path
+        tensorboard_path type user""",
+}
+
+
+def check_keys(config: Mapping[str, Any], source: str) -> None:
+    for section, known in KEYS.items():
+        entries = config.get(section) if section else config
+        for key in entries if isinstance(entries, Mapping) else ():
+            if key in {setting.partition(".")[0] for setting in (*SCHEMA, "TASKS")}:
+                raise UserError(f"{source}: {key} is a setting. Put it under hyperparameters.")
+            if key not in known.split():
+                what = f"the key of {section}" if section else "the key"
+                raise UserError(f"{source}: {unknown(what, key, known.split())}")

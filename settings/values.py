@@ -1,0 +1,162 @@
+"""Parsers for settings' values, as YAML files and the command line give them.
+
+A parser returns the clean value, or raises ValueError with what it expected.
+"""
+
+import math
+from collections.abc import Callable, Collection, Mapping
+from fractions import Fraction
+from typing import Any
+
+from PIL import ImageColor
+from ruamel.yaml import YAMLError
+
+from unite.modules.predictor import MIN_SIDE
+from unite.settings.yaml_files import load_yaml
+from unite.utils.errors import UserError, unknown
+
+Parser = Callable[[Any], Any]
+
+_SWITCHES = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+
+
+def parse(parser: Parser, value: Any, key: str, source: str) -> Any:
+    try:
+        return parser(value)
+    except UserError as error:
+        raise UserError(f"{source}: {key}: {error}") from None
+    except ValueError as expected:
+        raise UserError(f"{source}: {key} must be {expected}, not {value!r}.") from None
+
+
+def switch(value: Any) -> bool:
+    if str(value).lower() not in _SWITCHES:
+        raise ValueError("true or false")
+    return _SWITCHES[str(value).lower()]
+
+
+def text(value: Any) -> str:
+    if isinstance(value, list | tuple | dict | bool):
+        raise ValueError("text")
+    return "" if value is None else str(value)
+
+
+def number(least: float = -math.inf, below: float = math.inf, whole: bool = False) -> Parser:
+    expected = "a whole number" if whole else "a number"
+    expected += f" from {least}" if least > -math.inf else ""
+    expected += f" and below {below}" if below < math.inf else ""
+
+    def parser(value: Any) -> float:
+        try:
+            result = float(str(value))
+        except ValueError:
+            raise ValueError(expected) from None
+        if not (math.isfinite(result) and least <= result < below) or (whole and result % 1):
+            raise ValueError(expected)
+        return int(result) if whole else result
+
+    return parser
+
+
+def integer(least: float = -math.inf, below: float = math.inf) -> Parser:
+    return number(least, below, whole=True)
+
+
+def one_of(names: Collection[str]) -> Parser:
+    def parser(value: Any) -> str:
+        if not isinstance(value, str) or value not in names:
+            raise unknown("the value", value, names)
+        return value
+
+    return parser
+
+
+def list_of(item: Parser, length: int | None = None) -> Parser:
+    """A list in square or round brackets. With no fixed `length`, a lone item is a list too."""
+
+    def parser(value: Any) -> list[Any]:
+        items = _as_list(value, nested=item is not text)
+        if length is not None and len(items) != length:
+            raise ValueError(f"a list of {length} entries")
+        try:
+            return [item(entry) for entry in items]
+        except UserError:
+            raise
+        except ValueError as expected:
+            raise ValueError(f"a list in which each entry is {expected}") from None
+
+    return parser
+
+
+def pairs_of(item: Parser) -> Parser:
+    """A mapping, or a list of pairs, which is the form that JSON and yacs can hold."""
+
+    def parser(value: Any) -> list[list[Any]]:
+        expected = "a mapping such as {255: 1}"
+        if isinstance(value, str) and value.strip().startswith("{"):
+            value = _load(value.replace(":", ": "), expected)
+        pairs = list(value.items()) if isinstance(value, Mapping) else value
+        try:
+            return sorted(list_of(list_of(item, 2))(pairs))
+        except ValueError:
+            raise ValueError(expected) from None
+
+    return parser
+
+
+def _load(text: str, expected: str) -> Any:
+    try:
+        return load_yaml(text, "the value")
+    except (YAMLError, TypeError):
+        raise ValueError(expected) from None
+
+
+def _as_list(value: Any, nested: bool) -> list[Any]:
+    """YAML reads round brackets as text, so they are made square; in paths only the outer ones."""
+    if isinstance(value, str) and value.strip().startswith(("(", "[")):
+        value = value.strip()
+        if nested:
+            value = value.replace("(", "[").replace(")", "]")
+        elif value[0] + value[-1] == "()":
+            value = f"[{value[1:-1]}]"
+        value = _load(value, "a list such as [a, b]")
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def side(own: int) -> Parser:
+    def parser(value: Any) -> int:
+        if (length := int(integer()(value))) < MIN_SIDE and length != own:
+            raise ValueError(f"at least {MIN_SIDE} pixels, or {own} for the image's own size")
+        return length
+
+    return parser
+
+
+def patches(value: Any) -> int | list[int]:
+    try:
+        return list_of(integer(1), 2)(value) if isinstance(value, list) else integer(1)(value)
+    except ValueError:
+        raise ValueError("a count from 1, or two as [rows, columns]") from None
+
+
+def stride(value: Any) -> int:
+    if (result := int(integer()(value))) not in (8, 16):
+        raise ValueError("8 or 16")
+    return result
+
+
+def colour(value: Any) -> list[int]:
+    try:
+        if isinstance(value, str):
+            return list(ImageColor.getrgb(value)[:3])
+        return list_of(integer(0, below=256), 3)(value)
+    except ValueError:
+        raise ValueError("[red, green, blue] in 0..255, or '#rrggbb' in quotes") from None
+
+
+def unit(value: Any) -> float:
+    named = {"m": "1", "cm": "0.01", "mm": "0.001"}.get(str(value), str(value))
+    try:
+        return number(0)(float(Fraction(named)) if "/" in named else named)
+    except (ValueError, ZeroDivisionError):
+        raise ValueError("m, cm, mm, or a length in metres such as 1/256") from None

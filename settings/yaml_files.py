@@ -1,0 +1,58 @@
+"""Reading YAML within limits, so that no file can take long or fill the memory."""
+
+from pathlib import Path
+from typing import Any
+
+from ruamel.yaml import YAML, YAMLError
+from ruamel.yaml.nodes import MappingNode, SequenceNode
+
+from unite.data.files import read_text
+from unite.utils.errors import UserError
+
+MAX_CHARACTERS, MAX_DEPTH, MAX_VALUES = 200_000, 20, 50_000
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    """The mapping in a YAML file. An empty file is an empty mapping."""
+    text = read_text(path, MAX_CHARACTERS + 1)
+    try:
+        content = load_yaml(text, str(path))
+    except UserError:
+        raise
+    except (YAMLError, ValueError, TypeError) as error:
+        mark = getattr(error, "problem_mark", None)
+        where = f"{path}, line {mark.line + 1}" if mark else path
+        problem = getattr(error, "problem", error)
+        remedy = "Correct the file"
+        if "\t" in text or "\xa0" in text:
+            remedy = "Replace its tabs and no-break spaces with plain spaces"
+        raise UserError(f"{where}: not valid YAML ({problem}). {remedy}.") from None
+    if not isinstance(content, dict | None):
+        raise UserError(f"{path} must hold KEY: VALUE lines, not a {type(content).__name__}.")
+    return content or {}
+
+
+def load_yaml(text: str, source: str) -> Any:
+    if len(text) > MAX_CHARACTERS:
+        raise UserError(
+            f"{source} has over {MAX_CHARACTERS:,} characters. Give a file of settings."
+        )
+    too_deep = UserError(f"{source} nests over {MAX_DEPTH} levels deep. Flatten it.")
+    try:
+        level = [YAML(typ="safe", pure=True).compose(text)]
+    except RecursionError:
+        raise too_deep from None
+    count = 0
+    for _ in range(MAX_DEPTH + 1):  # an alias counts as what it stands for
+        nodes, level = level, []
+        for node in nodes:
+            if isinstance(node, MappingNode):
+                level += (part for pair in node.value for part in pair)
+            elif isinstance(node, SequenceNode):
+                level += node.value
+            if count + len(level) > MAX_VALUES:
+                raise UserError(f"{source} holds over {MAX_VALUES:,} values. Use fewer aliases.")
+        count += len(level)
+    if level:
+        raise too_deep
+    return YAML(typ="safe", pure=True).load(text)

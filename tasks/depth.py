@@ -1,0 +1,85 @@
+"""Depth, in metres along the view."""
+
+import math
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from unite.data.files import one_channel, read_array
+from unite.data.labels import DepthMap
+from unite.tasks.task import Colour, Option, Tally, Task
+from unite.utils.errors import UserError
+
+_LEAST = 1e-3  # a prediction is never 0, which means invalid
+_MARKS = (0.5, 1, 1.5, 2, 3, 4, 6, 10, 25, 80)  # one scale of colours, so that pictures compare
+_TURBO = "3c358b 467df4 25c0e6 29eea0 8bfe4b d4e735 fcb035 f36315 c72803 7a0402"  # at those marks
+
+
+class Depth(Task):
+    kind, default_loss_factor = "depth", 1.0
+    metric_names = ("depth_rmse", "depth_abs_rel", "depth_delta1")
+    larger_is_better = ("depth_delta1",)
+    suffix = ".npy"
+    headline, error_scale = "depth_rmse", (50, "% off")
+    zoom_power = 1
+    n_outputs = 1
+    options = (Option("UNIT", overrides="LABELS.DEPTH_UNIT"),)
+
+    def __init__(self, name: str, unit: float = 0.0) -> None:
+        super().__init__(name)
+        self.label_kind = DepthMap(unit)
+
+    def valid(self, label: Tensor) -> Tensor:
+        return label > 0
+
+    def pixel_losses(self, output: Tensor, label: Tensor) -> Tensor:
+        return (output[:, 0].float() - label).abs() * self.valid(label)
+
+    def predict(self, output: Tensor) -> Tensor:
+        return self.finish(output)[:, 0]
+
+    def finish(self, output: Tensor) -> Tensor:
+        return output.float().clamp(min=_LEAST)
+
+    def errors(self, prediction: Tensor, label: Tensor) -> Tensor:
+        return 100 * (prediction - label).abs() / label
+
+    def tally(self, prediction: Tensor, label: Tensor) -> Tally:
+        valid = self.valid(label)
+        guess, truth = prediction[valid].double(), label[valid].double()
+        errors, within = (guess - truth).abs(), (guess < 1.25 * truth) & (truth < 1.25 * guess)
+        sums = [valid.sum(), errors.square().sum(), (errors / truth).sum(), within.sum()]
+        return {"sums": torch.stack([value.double() for value in sums])}
+
+    def metrics(self, tally: Mapping[str, Tensor]) -> dict[str, float]:
+        squares, relative, within = (tally["sums"][1:] / tally["sums"][0]).tolist()
+        return dict(
+            zip(self.metric_names, (math.sqrt(squares), relative, 100 * within), strict=True)
+        )
+
+    def picture(self, values: Tensor) -> np.ndarray:
+        metres = values.cpu().numpy()
+        return _colours(metres) * (metres > 0)[..., None]
+
+    def legend(self, values: Tensor) -> dict[str, Colour]:
+        known = values[values > 0]
+        marks = [m for m in _MARKS if len(known) and known.min() / 1.5 < m < 1.5 * known.max()]
+        return {f"{mark} m": tuple(_colours(np.array([mark]))[0].tolist()) for mark in marks}
+
+    def read(self, path: Path) -> Tensor:
+        array = read_array(path)
+        if (plane := one_channel(array)) is None or array.dtype.kind != "f":
+            raise UserError(
+                f"{path} holds {array.dtype} of shape {array.shape}. Save H×W float metres."
+            )
+        if not np.isfinite(plane).all():
+            raise UserError(f"{path} holds NaN or infinity. Predict a depth for every pixel.")
+        return torch.from_numpy(plane.astype(np.float64))
+
+
+def _colours(metres: np.ndarray) -> np.ndarray:
+    channels = np.frombuffer(bytes.fromhex(_TURBO), np.uint8).reshape(-1, 3).T
+    return np.stack([np.interp(metres, _MARKS, own) for own in channels], -1).astype(np.uint8)

@@ -1,0 +1,176 @@
+"""Edges: the boundaries in an image, from their own label files or from a segmentation's."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from PIL import Image
+from torch import Tensor
+
+from unite.data.files import is_array, one_channel, read_array, read_picture
+from unite.data.labels import VOID, LabelKind
+from unite.tasks.task import Option, Tally, Task
+from unite.utils.errors import UserError
+
+_LEVELS = 256  # of a prediction's file, and so of the thresholds
+_SEAM = 8  # the widest that is closed, in pixels
+
+
+class EdgeMap(LabelKind):
+    """Reads H×W bytes: 1 wherever the file is not zero."""
+
+    invalid = np.array(VOID, np.uint8)
+
+    def read(self, path: Path) -> np.ndarray:
+        return (_plane(path) > 0).astype(np.uint8)
+
+    def doubt(self, stored: np.ndarray) -> str | None:
+        if stored.mean() > 0.5:
+            return "most pixels count as edges. Save edges as white on black"
+        return None
+
+
+@dataclass(frozen=True)
+class Boundaries(LabelKind):
+    """Marks both sides of each change of class. After the resize, so that no line breaks up.
+
+    Many data sets leave an unlabelled seam between objects, so the classes first grow into those.
+    Otherwise it is unknown whether the class changes at or beside an unlabelled pixel.
+    """
+
+    classes: LabelKind
+    invalid = np.array(VOID, np.uint8)
+
+    @property
+    def stored_as(self) -> LabelKind:
+        return self.classes
+
+    def read(self, path: Path) -> np.ndarray:
+        return self.classes.read(path)
+
+    def decode(self, stored: np.ndarray) -> np.ndarray:
+        void, grown = self.classes.invalid, stored
+        for _ in range(_SEAM // 2):  # void is the greatest value, so any class goes before it
+            grown = np.where(grown == void, _neighbours(grown).min(0), grown)
+        beside = _neighbours(grown)
+        edges = (grown != void) & ((beside != grown) & (beside != void)).any(0)
+        unknown = (stored == void) | (_neighbours(stored) == void).any(0)
+        return np.where(unknown & ~edges, self.invalid, edges)
+
+
+class Edge(Task):
+    kind, suffix, n_outputs, default_loss_factor = "edge", ".png", 1, 1.0
+    metric_names = larger_is_better = ("edge_f", "edge_precision", "edge_recall")
+    headline, error_scale = "edge_f", (100, "% off")
+    scores_whole_images = True
+    options = (
+        Option(
+            "SOURCE", "", "The segmentation whose boundaries are the labels; else its own files"
+        ),
+        Option("TOLERANCE", 0.0075, "How near an edge counts, as a share of the image's diagonal"),
+    )
+
+    def __init__(self, name: str, source: Task | None = None, tolerance: float = 0.0075) -> None:
+        super().__init__(name)
+        if source and not source.class_names:
+            raise UserError(f"TASKS.{name}.SOURCE is {source.name}. Name a segmentation.")
+        self.label_kind = Boundaries(source.label_kind) if source else EdgeMap()
+        self.reads, self._tolerance = source.name if source else name, tolerance
+        self.protocol = {f"TASKS.{name}.TOLERANCE": tolerance}
+
+    def valid(self, label: Tensor) -> Tensor:
+        return label != VOID
+
+    def pixel_losses(self, output: Tensor, label: Tensor) -> Tensor:
+        """Cross-entropy, weighted so that an image's few edges count as much as all the rest."""
+        sides = torch.stack([label == 0, label == 1]).float()
+        counts = sides.sum((2, 3), keepdim=True)
+        weights = sides * counts.sum(0) / (counts * (counts > 0).sum(0)).clamp(min=1)
+        logits = output[:, 0].float()
+        return weights[0] * F.softplus(logits) + weights[1] * F.softplus(-logits)
+
+    def predict(self, output: Tensor) -> Tensor:
+        return self.finish(output)[:, 0]
+
+    def finish(self, output: Tensor) -> Tensor:
+        return output.float().sigmoid()
+
+    def errors(self, prediction: Tensor, label: Tensor) -> Tensor:
+        return 100 * (prediction - (label == 1).float()).abs()
+
+    def tally(self, prediction: Tensor, label: Tensor) -> Tally:
+        """By level: the pixels, those near a true edge, and true edges by the highest nearby."""
+        radius = max(self._tolerance * math.hypot(*label.shape[1:]), 1)
+        valid, edges = self.valid(label), label == 1
+        levels = _levels(prediction) * valid
+        near = _highest_within(edges.byte(), radius).bool()
+        chosen = (levels[valid], levels[valid & near], _highest_within(levels, radius)[edges])
+        return {"levels": torch.stack([own.bincount(minlength=_LEVELS) for own in chosen])}
+
+    def metrics(self, tally: Mapping[str, Tensor]) -> dict[str, float]:
+        scores = _by_threshold(tally)
+        return dict(zip(self.metric_names, scores[:, scores[0].argmax()].tolist(), strict=True))
+
+    def details(self, tally: Mapping[str, Tensor]) -> dict[str, Any]:
+        return {"threshold": (1 + int(_by_threshold(tally)[0].argmax())) / (_LEVELS - 1)}
+
+    def picture(self, values: Tensor) -> np.ndarray:
+        """Dark blue on white."""
+        shares = values.cpu().numpy().astype(np.float32)[..., None]
+        return np.where(shares == VOID, 0, 255 - shares * [235, 195, 95]).astype(np.uint8)
+
+    def write(self, prediction: Tensor, path: Path) -> None:
+        Image.fromarray(_levels(prediction).cpu().numpy()).save(path)
+
+    def read(self, path: Path) -> Tensor:
+        if (plane := _plane(path)).dtype != np.uint8:
+            raise UserError(f"{path} holds {plane.dtype}. Save edges as 8-bit grey, 255 for sure.")
+        return torch.tensor(plane) / (_LEVELS - 1)
+
+
+def _neighbours(values: np.ndarray) -> np.ndarray:
+    around = np.pad(values, 1, mode="edge")
+    return np.stack([around[:-2, 1:-1], around[2:, 1:-1], around[1:-1, :-2], around[1:-1, 2:]])
+
+
+def _plane(path: Path) -> np.ndarray:
+    if is_array(path):
+        values = read_array(path)
+    else:
+        image = read_picture(path, exact=True)
+        values = np.asarray(image.convert("L") if image.mode in ("1", "P") else image)
+    if (plane := one_channel(values)) is None:
+        raise UserError(f"{path} is in colours. Save edges as white on black, in one channel.")
+    return plane
+
+
+def _levels(prediction: Tensor) -> Tensor:
+    return (prediction * (_LEVELS - 1)).round().byte()
+
+
+def _by_threshold(tally: Mapping[str, Tensor]) -> Tensor:
+    """The F-score, precision and recall in percent, at each level from 1. NaN with no true edge."""
+    predicted, right, found = tally["levels"].double().flip(1).cumsum(1).flip(1)
+    precision, recall = right / predicted.clamp(min=1), found / found[0]
+    f_score = 2 * precision * recall / (precision + recall).clamp(min=1e-12)
+    return 100 * torch.stack([f_score, precision, recall])[:, 1:]
+
+
+def _highest_within(values: Tensor, radius: float) -> Tensor:
+    """B×H×W: the maximum over a disc, whose rows widen from its top to its middle."""
+    reach, (height, width) = int(radius), values.shape[1:]
+    padded = F.pad(values, (reach,) * 4)
+    rows, half, highest = padded.narrow(2, reach, width), 0, values
+    for above in range(reach, -1, -1):
+        while (half + 1) ** 2 + above**2 <= radius**2:
+            half += 1
+            for start in (reach - half, reach + half):
+                rows = rows.maximum(padded.narrow(2, start, width))
+        for start in (reach - above, reach + above):
+            highest = highest.maximum(rows.narrow(1, start, height))
+    return highest

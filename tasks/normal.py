@@ -1,0 +1,146 @@
+"""Surface normals."""
+
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from unite.data.files import read_array
+from unite.data.labels import NormalMap
+from unite.tasks.task import Option, Tally, Task
+from unite.utils.errors import UserError
+
+NORMAL_LOSSES = ("cosine", "chord")
+
+_THRESHOLDS = {"11.25": 11.25, "22.5": 22.5, "30": 30.0, "45": 45.0}
+_BINS_PER_DEGREE = 200
+_N_BINS = 180 * _BINS_PER_DEGREE
+
+
+class Normal(Task):
+    kind, default_loss_factor = "normal", 20.0
+    metric_names = ("mean", "median", "rmse", *_THRESHOLDS)
+    larger_is_better = tuple(_THRESHOLDS)
+    suffix = ".npy"
+    headline, error_scale = "mean", (60, "°")
+    n_outputs = 3
+    run_settings = ("NORMAL_PROTOCOL",)
+    options = (
+        Option("X_CHANNEL", overrides="LABELS.NORMAL_X_CHANNEL"),
+        Option("LOSS", overrides="LOSS.NORMAL"),
+    )
+
+    def __init__(
+        self,
+        name: str,
+        normal_protocol: str = "geometric",
+        x_channel: int = 0,
+        loss: str = "cosine",
+    ) -> None:
+        super().__init__(name)
+        self.protocol = {"NORMAL_PROTOCOL": normal_protocol}
+        self._nddr, self._loss = normal_protocol == "nddr", loss
+        kind = NormalMap(normal_protocol, x_channel)
+        self.label_kind, self.mirror_signs = kind, kind.mirror_signs
+
+    def valid(self, label: Tensor) -> Tensor:
+        return label[:, 0].bool() | label[:, 1].bool() | label[:, 2].bool()
+
+    def pixel_losses(self, output: Tensor, label: Tensor) -> Tensor:
+        return (1 - (_unit(output.float()) * _unit(label)).sum(1)) * self.valid(label)
+
+    def training_losses(self, output: Tensor, label: Tensor) -> Tensor:
+        """A chord is nearly the angle itself, where 1 − cosine is half its square."""
+        if self._loss == "cosine":
+            return self.pixel_losses(output, label)
+        squares = (_unit(output.float()) - _unit(label)).square().sum(1)
+        return (squares + 1e-4).sqrt() * self.valid(label)
+
+    def predict(self, output: Tensor) -> Tensor:
+        return _unit(output.float())
+
+    finish = predict
+
+    def errors(self, prediction: Tensor, label: Tensor) -> Tensor:
+        """From the cross and dot products, which unlike an arc cosine is exact in float32."""
+        a, b = prediction.unbind(1), label.unbind(1)
+        dot = _dot(prediction, label)
+        squares = torch.full_like(dot, 1e-36)  # so that a zero vector is 90° from everything
+        for i, j in ((0, 1), (1, 2), (2, 0)):
+            cross = (a[i] * b[j]).addcmul_(a[j], b[i], value=-1)
+            squares.addcmul_(cross, cross)
+        return squares.sqrt_().atan2_(dot).rad2deg_().nan_to_num_(180)
+
+    def tally(self, prediction: Tensor, label: Tensor) -> Tally:
+        """Predictions are of length one or zero, as `predict` and `read` give them."""
+        if self._nddr:
+            label = _unit(label)
+        valid = _dot(label, label).round_()
+        angles = _dot(prediction, label).nan_to_num_(-1).clamp_(-1, 1).acos_()
+        tally = _count(angles.mul_(math.degrees(_BINS_PER_DEGREE)), valid)
+        # In float32 an arc cosine is fast, but up to 0.03° off near zero.
+        if 100 * tally["histogram"][: _BINS_PER_DEGREE // 4].sum() > tally["histogram"].sum():
+            return _count(self.errors(prediction, label).mul_(_BINS_PER_DEGREE), valid)
+        return tally
+
+    def metrics(self, tally: Mapping[str, Tensor]) -> dict[str, float]:
+        cumulative = tally["histogram"].cumsum(0)
+        n = int(cumulative[-1])
+        if n == 0:
+            return dict.fromkeys(self.metric_names, math.nan)
+        middle = [int((cumulative <= rank).sum()) for rank in ((n - 1) // 2, n // 2)]
+        total, squares = tally["sums"].tolist()
+        within = {k: int(cumulative[round(v * _BINS_PER_DEGREE)]) for k, v in _THRESHOLDS.items()}
+        return {
+            "mean": total / n,
+            "median": max(sum(middle) / 2 - 0.5, 0) / _BINS_PER_DEGREE,
+            "rmse": math.sqrt(squares / n),
+            **{name: 100 * count / n for name, count in within.items()},
+        }
+
+    def details(self, tally: Mapping[str, Tensor]) -> dict[str, Any]:
+        counts = tally["histogram"][1:].view(180, -1).sum(1)
+        counts[0] += tally["histogram"][0]
+        return {"pixels_per_degree": counts.tolist()}
+
+    def picture(self, values: Tensor) -> np.ndarray:
+        unit = _unit(values[None].float())
+        # The nddr protocol's vectors already point along the file's colours.
+        colours = unit * 255 if self._nddr else (unit + 1) * 127.5 * self.valid(unit)
+        return colours[0].clamp(0, 255).round().byte().permute(1, 2, 0).cpu().numpy()
+
+    def read(self, path: Path) -> Tensor:
+        array = read_array(path)
+        if array.shape[2:] != (3,) or array.dtype.kind != "f":
+            raise UserError(
+                f"{path} holds {array.dtype} of shape {array.shape}. Save normals as H×W×3 floats."
+            )
+        if not np.isfinite(array).all():
+            raise UserError(f"{path} holds NaN or infinity. Predict a direction for every pixel.")
+        return _unit(torch.from_numpy(array.astype(np.float64)).permute(2, 0, 1)[None])[0].float()
+
+
+def _dot(a: Tensor, b: Tensor) -> Tensor:
+    return (a[:, 0] * b[:, 0]).addcmul_(a[:, 1], b[:, 1]).addcmul_(a[:, 2], b[:, 2])
+
+
+def _count(steps: Tensor, valid: Tensor) -> Tally:
+    """Of angles in bins' widths. Bin k counts those above k − 1 and up to k."""
+    steps.mul_(valid)
+    sums = torch.stack([steps.sum(-1), torch.linalg.vecdot(steps, steps), valid.sum(-1)])
+    total, squares, n_valid = sums.double().sum((1, 2))
+    histogram = torch.bincount(
+        steps.ceil_().clamp_(max=_N_BINS).int().flatten(), minlength=_N_BINS + 1
+    )
+    histogram[0] -= valid.numel() - n_valid.long()
+    sums = torch.stack([total / _BINS_PER_DEGREE, squares / _BINS_PER_DEGREE**2])
+    return {"histogram": histogram, "sums": sums}
+
+
+def _unit(vectors: Tensor) -> Tensor:
+    """B×3×H×W at length one. A zero vector stays zero, which is 90° from everything."""
+    return vectors * vectors.square().sum(1, keepdim=True).clamp(min=1e-20).rsqrt()

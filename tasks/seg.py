@@ -1,0 +1,145 @@
+"""Semantic segmentation."""
+
+import colorsys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from PIL import Image
+from torch import Tensor
+
+from unite.data.labels import VOID, ClassMap
+from unite.tasks.task import Colour, Option, Tally, Task
+from unite.utils.errors import UserError
+
+
+def _colour(index: int) -> list[int]:
+    """Hues a golden angle apart, in five tones, keep the classes distinct."""
+    saturation, value = ((0.4, 0.9), (0.85, 0.75), (0.75, 1.0), (0.6, 0.5), (0.2, 0.7))[index % 5]
+    return [
+        round(255 * c) for c in colorsys.hsv_to_rgb((0.58 + 0.382 * index) % 1, saturation, value)
+    ]
+
+
+_LEAST_SHARE = 0.004  # of an image, so that a few stray pixels get no huge weight
+
+
+class Seg(Task):
+    kind, default_loss_factor = "seg", 1.0
+    metric_names = larger_is_better = ("mIoU", "pixel_acc", "mean_acc")
+    suffix = ".png"
+    headline, error_scale = "mIoU", (100, "% wrong")
+    options = (
+        Option("CLASS_NAMES", overrides="CLASS_NAMES", for_all=False),
+        Option("IGNORE_LABEL", overrides="IGNORE_LABEL"),
+        *(Option(name, overrides=f"LABELS.{name}") for name in ("OFFSET", "VALUE_MAP", "COLORS")),
+        Option("CLASS_BALANCE", overrides="LOSS.CLASS_BALANCE"),
+    )
+
+    def __init__(
+        self,
+        name: str,
+        class_names: Sequence[str],
+        ignore_label: int = VOID,
+        offset: int = 0,
+        value_map: Sequence[tuple[int, int]] = (),
+        colors: Sequence[tuple[int, ...]] = (),
+        class_balance: float = 0.0,
+    ) -> None:
+        super().__init__(name)
+        n = self.n_outputs = len(class_names)
+        self.class_names, self._balance = list(class_names), class_balance
+        own = f"TASKS.{name}." if self.prefix else ""
+        self.protocol, labels = {f"{own}CLASS_NAMES": self.class_names}, own or "LABELS."
+        ignore_label = 2**16 - 1 if n > VOID == ignore_label else ignore_label
+        for value, target in value_map:
+            if not -1 <= target < n and target != ignore_label:
+                raise UserError(
+                    f"{labels}VALUE_MAP turns {value} into {target}, but the classes are "
+                    f"0..{n - 1}. Give one of those, or -1 for void."
+                )
+        if len(set(map(tuple, colors))) < len(colors):
+            raise UserError(f"{labels}COLORS has a colour twice. Give each class its own.")
+        if offset <= ignore_label < offset + n and ignore_label == VOID:
+            raise UserError(f"With {labels}OFFSET, {VOID} is a class. Set {own}IGNORE_LABEL to 0.")
+        remedy = f"Renumber the file, or set {labels}OFFSET, {labels}VALUE_MAP or {own}IGNORE_LABEL"
+        self.label_kind = ClassMap(n, ignore_label, offset, tuple(value_map), tuple(colors), remedy)
+        self._void, self._dtype = (
+            int(self.label_kind.invalid),
+            torch.int16 if n > VOID else torch.uint8,
+        )
+        self._palette = np.array([*map(_colour, range(max(n, VOID))), [0, 0, 0]], dtype=np.uint8)
+
+    def valid(self, label: Tensor) -> Tensor:
+        return label != self._void
+
+    def pixel_losses(self, output: Tensor, label: Tensor) -> Tensor:
+        return F.cross_entropy(
+            output.float(), label.long(), ignore_index=self._void, reduction="none"
+        )
+
+    def training_losses(self, output: Tensor, label: Tensor) -> Tensor:
+        """Weighted within each image, so that this needs no survey and no other slot's images."""
+        losses = self.pixel_losses(output, label)
+        if not (power := self._balance):
+            return losses
+        classes, valid = label.flatten(1).long(), self.valid(label).flatten(1).float()
+        areas = valid.new_zeros(len(label), self._void + 1).scatter_add_(1, classes, valid)
+        shares = areas / classes.shape[1] + _LEAST_SHARE
+        weights = shares.pow(-power).gather(1, classes) * valid
+        weights = weights * valid.sum(1, True) / weights.sum(1, True).clamp(min=1e-9)
+        return losses * weights.view_as(losses)
+
+    def predict(self, output: Tensor) -> Tensor:
+        return output.max(dim=1).indices.to(self._dtype)  # on a CPU, much faster than argmax
+
+    def errors(self, prediction: Tensor, label: Tensor) -> Tensor:
+        return 100.0 * (prediction != label)
+
+    def tally(self, prediction: Tensor, label: Tensor) -> Tally:
+        n = self.n_outputs
+        cells = label.clamp(max=n).int().mul_(n).add_(prediction).flatten()  # void's row is dropped
+        return {"confusion": torch.bincount(cells, minlength=n * n)[: n * n].view(n, n)}
+
+    def metrics(self, tally: Mapping[str, Tensor]) -> dict[str, float]:
+        confusion = tally["confusion"].double()
+        return {
+            "mIoU": _iou(confusion).nanmean().item(),
+            "pixel_acc": (100 * confusion.trace() / confusion.sum()).item(),
+            "mean_acc": (100 * confusion.diag() / confusion.sum(1)).nanmean().item(),
+        }
+
+    def details(self, tally: Mapping[str, Tensor]) -> dict[str, Any]:
+        iou = _iou(tally["confusion"].double()).tolist()
+        return {
+            "class_iou": dict(zip(self.class_names, iou, strict=True)),
+            "confusion": tally["confusion"].tolist(),
+        }
+
+    def picture(self, values: Tensor) -> np.ndarray:
+        return self._palette.take(values.cpu().numpy(), axis=0, mode="clip")
+
+    def legend(self, values: Tensor) -> dict[str, Colour]:
+        shown = (i for i in values.unique().tolist() if i != self._void)
+        return {self.class_names[i]: tuple(self._palette[i].tolist()) for i in shown}
+
+    def as_array(self, prediction: Tensor) -> np.ndarray:
+        return prediction.cpu().numpy().astype(np.uint16 if self.n_outputs > VOID else np.uint8)
+
+    def write(self, prediction: Tensor, path: Path) -> None:
+        image = Image.fromarray(self.as_array(prediction))
+        if self.n_outputs <= VOID:
+            image.putpalette(self._palette.tobytes())
+        image.save(path)
+
+    def read(self, path: Path) -> Tensor:
+        return torch.from_numpy(ClassMap(self.n_outputs, None).read(path))
+
+
+def _iou(confusion: Tensor) -> Tensor:
+    """Percent for each class; NaN for one in neither labels (rows) nor predictions (columns)."""
+    hits = confusion.diag()
+    return 100 * hits / (confusion.sum(0) + confusion.sum(1) - hits)

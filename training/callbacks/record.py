@@ -1,0 +1,103 @@
+"""A run's history, and what a checkpoint carries besides Determined's own state."""
+
+import logging
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+from determined.pytorch import PyTorchCallback
+
+from unite.inference.checkpoint import FORMAT_VERSION, RECORD_KEY, read_record
+from unite.settings.layers import plain
+from unite.training.run_config import forbidden_changes
+from unite.training.state import TrialState
+from unite.utils.errors import UserError
+from unite.utils.results import as_line, with_protocol
+
+log = logging.getLogger("unite")
+
+_FIXED = {
+    "global_batch_size": "global_batch_size",
+    "accumulation": "optimizations.aggregation_frequency",
+}
+
+
+class Record(PyTorchCallback):
+    def __init__(self, state: TrialState) -> None:
+        self._state, self._settings = state, plain(state.cfg)
+        self._scored_set = ""  # the validation set's fingerprint, when the metrics were taken
+
+    @cached_property
+    def _training_set(self) -> str:
+        return self._state.training.frames.fingerprint()
+
+    @property
+    def _run(self) -> dict[str, int]:
+        state = self._state
+        run = {"seed": state.seed, "global_batch_size": state.batch_size, "steps": state.steps}
+        return run | {"accumulation": state.plan.accumulation}
+
+    def on_trial_startup(self, first_batch_idx: int, checkpoint_uuid: str | None) -> None:
+        self._state.step = first_batch_idx
+
+    def on_training_workload_end(self, avg_metrics: dict[str, Any], batch_metrics: Any) -> None:
+        self._note(
+            "training", {k: v for k, v in avg_metrics.items() if k not in ("batches", "epochs")}
+        )
+
+    def on_validation_end(self, metrics: dict[str, Any]) -> None:
+        self._state.metrics = with_protocol(metrics, self._settings["NORMAL_PROTOCOL"])
+        self._scored_set = self._state.validation.frames.fingerprint(with_labels=False)
+        self._note("validation", self._state.metrics)
+
+    def _note(self, kind: str, results: Mapping[str, Any]) -> None:
+        step, epoch = self._state.step, self._state.epochs_at(self._state.step)
+        self._state.history.append({"kind": kind, "step": step, "epoch": epoch, **results})
+        log.info("step %d, epoch %.4g, %s: %s", step, epoch, kind, as_line(results))
+
+    def on_checkpoint_save_start(self, checkpoint: dict[str, Any]) -> None:
+        checkpoint[RECORD_KEY] = {
+            "format_version": FORMAT_VERSION,
+            "settings": self._settings,
+            "class_names": self._settings["CLASS_NAMES"],
+            "training_set": self._training_set,
+            "validation_set": self._scored_set,
+            "run": self._run,
+            **{key: getattr(self._state, key) for key in ("step", "history", "metrics", "details")},
+        }
+
+    def on_checkpoint_load_start(self, checkpoint: dict[str, Any]) -> None:
+        record, state = read_record(checkpoint, "The checkpoint"), self._state
+        if state.step > 0:  # else the checkpoint is another trial's, and only its weights count
+            self._check_resume(record)
+            state.history, state.metrics = record["history"], record["metrics"]
+            state.details, self._scored_set = record["details"], record["validation_set"]
+
+    def _check_resume(self, record: Mapping[str, Any]) -> None:
+        """A cluster lets `det experiment continue` change anything."""
+        before, steps = record["run"], self._run["steps"]
+        changes = forbidden_changes(record["settings"], self._settings) + [
+            f"{name} was {before[key]} and is now {self._run[key]}"
+            for key, name in _FIXED.items()
+            if before.get(key, self._run[key]) != self._run[key]
+        ]
+        if changes:
+            raise UserError(
+                f"Cannot resume: {'; '.join(changes)}. Undo the change, or start a new trial "
+                "from this one's weights, with searcher.source_trial_id."
+            )
+        if record["training_set"] != self._training_set:
+            raise UserError(
+                f"Cannot resume: the training set was ({record['training_set']}) and is now "
+                f"({self._training_set}). Restore its files, or start a new run."
+            )
+        if steps < self._state.step:
+            raise UserError(
+                f"Cannot resume: the length (searcher.max_length) is now {steps} steps, and "
+                f"{self._state.step} are already trained. Give a longer one."
+            )
+        if steps != before["steps"]:
+            log.info(
+                "The run now has %d steps, not %d. It joins that length's schedule at step %d.",
+                *(steps, before["steps"], self._state.step),
+            )

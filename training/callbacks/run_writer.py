@@ -1,0 +1,63 @@
+"""Keeps a local run's folder up to date."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from determined.pytorch import PyTorchCallback
+from torch.utils.tensorboard import SummaryWriter
+
+from unite.inference.run_folder import RunFolder
+from unite.training.state import TrialState
+from unite.utils.results import to_json
+from unite.utils.whole_files import replacing, sync, write_text
+
+
+class RunWriter(PyTorchCallback):
+    """The files mirror the record, so a resume also takes back what followed its checkpoint."""
+
+    def __init__(self, state: TrialState, run: RunFolder, config: Mapping[str, Any]) -> None:
+        self._state, self._run, self._config = state, run, config
+
+    def on_training_start(self) -> None:
+        self._run.write_config(self._config)
+        self._run.discard_incomplete()
+        self._write_history()
+        self._write_results()
+        self._run.prune(self._state.plan.keep_best)
+        if self._run.tensorboard.exists():
+            SummaryWriter(str(self._run.tensorboard), purge_step=self._state.step + 1).close()
+
+    def on_training_workload_end(self, avg_metrics: Any, batch_metrics: Any) -> None:
+        self._write_history()
+
+    def on_validation_end(self, metrics: dict[str, Any]) -> None:
+        self._write_history()
+        self._write_results()
+        if self._state.preview is not None:
+            with replacing(self._run.samples) as path:
+                self._state.preview.save(path)
+
+    def on_checkpoint_write_end(self, checkpoint_dir: str) -> None:
+        """Put the state on the disk before metadata.json declares it complete."""
+        for name in ("state_dict.pth", "trial_state.pkl", "load_data.json"):
+            sync(Path(checkpoint_dir, name))
+
+    def on_checkpoint_upload_end(self, uuid: str) -> None:
+        sync(self._run.checkpoints / uuid / "metadata.json")
+        self._run.note_saved()
+        self._run.prune(self._state.plan.keep_best)
+
+    def _write_history(self) -> None:
+        lines = "".join(f"{to_json(entry)}\n" for entry in self._state.history)
+        write_text(self._run.history, lines)
+
+    def _write_results(self) -> None:
+        for path, results in (
+            (self._run.metrics, self._state.metrics),
+            (self._run.details, self._state.details),
+        ):
+            if results:
+                write_text(path, f"{to_json(results, indent=2)}\n")
+            else:
+                path.unlink(missing_ok=True)

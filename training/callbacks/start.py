@@ -1,0 +1,36 @@
+"""Where a trial's weights and optimiser start from."""
+
+from typing import Any
+
+from determined.pytorch import PyTorchCallback
+
+from unite.modules import UNITENet
+from unite.training import from_settings
+from unite.training.optimiser import fit_state
+from unite.training.schedules import move_to
+from unite.training.state import TrialState
+
+
+class Start(PyTorchCallback):
+    """Loads the starting weights only when training begins without a checkpoint.
+
+    Determined also builds the trial to open a checkpoint, and that must need no file or network.
+    """
+
+    def __init__(self, state: TrialState, net: UNITENet) -> None:
+        self._state, self._net = state, net
+
+    def on_trial_startup(self, first_batch_idx: int, checkpoint_uuid: str | None) -> None:
+        if checkpoint_uuid is None:
+            from_settings.starting_weights(self._state.cfg).load_into(self._net)
+
+    def on_checkpoint_load_start(self, checkpoint: dict[str, Any]) -> None:
+        """The schedule is always this trial's own, since the length may have changed."""
+        optimiser, schedule = self._state.optimiser, self._state.schedule
+        if self._state.step > 0:
+            move_to(schedule, checkpoint["lr_schedulers_state_dict"][0]["last_epoch"])
+            fit_state(checkpoint["optimizers_state_dict"][0], optimiser)
+        else:  # the checkpoint is another trial's, and gives only its weights
+            checkpoint["optimizers_state_dict"] = [optimiser.state_dict()]
+            checkpoint["callbacks"] = {name: {} for name in checkpoint["callbacks"]}
+        checkpoint["lr_schedulers_state_dict"] = [schedule.state_dict()]

@@ -1,0 +1,44 @@
+"""Validation, shared among the slots."""
+
+from typing import Any
+
+import torch.distributed as dist
+from determined.pytorch import MetricReducer, PyTorchCallback
+from torch import nn
+
+from unite.settings import build
+from unite.training.state import TrialState
+
+
+class ValidationScores(MetricReducer):
+    """Each slot counts its own batches, and the counts are added up at the end."""
+
+    def __init__(self, state: TrialState) -> None:
+        self._state, self.evaluator = state, build.evaluator(state.cfg)
+
+    def reset(self) -> None:
+        self.evaluator.reset()
+
+    def per_slot_reduce(self) -> Any:
+        return self.evaluator.state()
+
+    def cross_slot_reduce(self, per_slot_metrics: list[Any]) -> dict[str, float]:
+        self.evaluator.merge(per_slot_metrics)
+        scores = self.evaluator.compute()
+        self._state.details = scores.details
+        return scores.metrics
+
+
+class SharedStatistics(PyTorchCallback):
+    """Gives every slot the chief's batch-norm statistics, which are the ones that get saved.
+
+    The wrapped model would do so in its first pass, but a slot with no image makes no pass.
+    """
+
+    def __init__(self, net: nn.Module, slots: int) -> None:
+        self._net, self._slots = net, slots
+
+    def on_validation_start(self) -> None:
+        if self._slots > 1:
+            for buffer in self._net.buffers():
+                dist.broadcast(buffer, src=0)

@@ -1,0 +1,109 @@
+"""The frozen stages' outputs, kept on disk. docs/frozen.md describes the folder."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from hashlib import sha256
+from itertools import count
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save
+from torch import Tensor, nn
+
+from unite.modules import UNITENet
+from unite.modules.weights import fingerprint
+from unite.utils.errors import RunError, UserError
+from unite.utils.whole_files import replacing
+
+_FORMAT = 1
+_SUFFIX = ".safetensors"
+_PROBE = (torch.arange(3 * 75 * 101) ** 2 // 97 % 256).to(torch.uint8).view(3, 75, 101)
+
+
+class FeatureCache:
+    """Stands in for `net.frozen_features`, for the weights that `net` has now.
+
+    A view's file is named by the very pixels that the network gets, so that no change to an image
+    or to its preprocessing can go unnoticed. Files appear whole or not at all, and two writers of
+    one file write the same, so that nothing needs a lock.
+    """
+
+    def __init__(self, net: UNITENet, root: Path, device: torch.device) -> None:
+        self._net, self._device = net, device
+        key, probe = _model_key(net), self._compute(_PROBE)
+        tolerance = 2e-3 if net.autocast is None else 5e-2  # for another machine's rounding
+        for version in count():  # other code can make other features of the same weights
+            self.folder = root / f"{key}-{version}"
+            if _near(
+                self._stored(self.folder / f"probe{_SUFFIX}", lambda: probe), probe, tolerance
+            ):
+                break
+
+    def __call__(self, images: Tensor) -> list[Tensor]:
+        views = [self._features(image) for image in images.cpu()]
+        return [
+            _channels_first(torch.cat(parts).to(self._device, non_blocking=True).float())
+            for parts in zip(*views, strict=True)
+        ]
+
+    def bytes_for(self, image: Tensor) -> int:
+        """The size of one 3×H×W view's file. This writes nothing."""
+        return sum(part.nbytes for part in self._compute(image))
+
+    def bytes_held(self) -> int:
+        return sum(path.stat().st_size for path in self.folder.glob(f"??/*{_SUFFIX}"))
+
+    def _features(self, image: Tensor) -> Sequence[Tensor]:
+        digest = sha256(f"{image.dtype} {list(image.shape)}".encode())
+        digest.update(image.contiguous().numpy().data)
+        name = digest.hexdigest()
+        path = self.folder / name[:2] / f"{name[2:32]}{_SUFFIX}"
+        return self._stored(path, lambda: self._compute(image))
+
+    def _stored(self, path: Path, compute: Callable[[], list[Tensor]]) -> list[Tensor]:
+        with suppress(OSError, SafetensorError):  # absent or damaged, so it is made again
+            stored = load_file(path)
+            return [stored[str(position)] for position in range(len(stored))]
+        parts = compute()
+        try:
+            with replacing(path) as partial:
+                partial.write_bytes(save({str(place): part for place, part in enumerate(parts)}))
+        except (UserError, RunError) as error:
+            raise type(error)(f"CACHE.DIR: {error}") from None
+        return parts
+
+    @torch.no_grad()
+    def _compute(self, image: Tensor) -> list[Tensor]:
+        """One view at a time, so that its features do not depend on its batch."""
+        features = self._net.frozen_features(image[None].to(self._device))
+        return [_compact(_channels_last(part)).contiguous().cpu() for part in features]
+
+
+def _model_key(net: UNITENet) -> str:
+    """Covers the frozen weights, their layers, the input scaling and the precision."""
+    trunk = net.first_trunk()
+    stages = nn.Sequential(*trunk.stages[: net.frozen_stages])
+    scaling = (trunk.mean.tolist(), trunk.std.tolist())
+    facts = (_FORMAT, fingerprint(stages), stages, scaling, net.kept_stages, net.autocast)
+    return f"{type(trunk).__name__.lower()}-{sha256(repr(facts).encode()).hexdigest()[:16]}"
+
+
+def _near(ours: Sequence[Tensor], theirs: Sequence[Tensor], tolerance: float) -> bool:
+    return [a.shape for a in ours] == [b.shape for b in theirs] and not any(
+        (a.float() - b.float()).norm() > tolerance * b.float().norm()
+        for a, b in zip(ours, theirs, strict=True)
+    )
+
+
+def _compact(x: Tensor) -> Tensor:
+    half = x.half()
+    return half if half.isfinite().all() else x.float()
+
+
+def _channels_last(x: Tensor) -> Tensor:
+    return x.movedim(1, -1)
+
+
+def _channels_first(x: Tensor) -> Tensor:
+    return x.movedim(-1, 1)

@@ -1,0 +1,331 @@
+"""Every use of Determined's private API, which is why its version is pinned.
+
+`Trainer.fit` cannot resume without a master, since it restarts the step count, and it gives no
+choice of folders. So local runs drive the same controller directly.
+"""
+
+import errno
+import logging
+import os
+import re
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from importlib import import_module
+from pathlib import Path
+from types import ModuleType
+from typing import Any, NoReturn
+from unittest.mock import patch
+
+import determined as det
+import torch
+from determined import core
+
+from unite.utils.devices import default_device, usable_gpus
+from unite.utils.errors import RunError
+from unite.utils.slots import Slot
+from unite.utils.stop_signal import StopSignal, ignore_signals
+
+with warnings.catch_warnings():  # `usable_gpus` says this, and more
+    warnings.filterwarnings("ignore", "CUDA initialization")
+    from determined import pytorch
+
+log = logging.getLogger("unite")
+
+_FAILED_WRITE = re.compile("PytorchStreamWriter|unexpected pos|iostream error|cannot be opened")
+
+
+class UnusableGPUs(pytorch.PyTorchCallback):
+    """Hides GPUs that torch counts but cannot use, whose generators Determined would save."""
+
+    def __init__(self) -> None:
+        self.hiding = patch.multiple(torch.cuda, is_available=lambda: False, device_count=lambda: 0)
+
+    def on_trial_startup(self, first_batch_idx: int, checkpoint_uuid: str | None) -> None:
+        if not usable_gpus():
+            self.hiding.start()
+
+    def on_trial_shutdown(self) -> None:
+        self.hiding.stop()
+
+
+# A container chooses its device and its process group's backend before it makes the trial.
+if (_task := det.get_cluster_info()) and _task.task_type == "TRIAL" and not usable_gpus():
+    _task.gpu_uuids.clear()
+    UnusableGPUs().hiding.start()
+
+
+def _has_master(context: pytorch.PyTorchTrialContext) -> bool:
+    return not isinstance(context._core.train, core.DummyTrainContext)
+
+
+def adapted(context: pytorch.PyTorchTrialContext) -> pytorch.PyTorchTrialContext:
+    if context.device.type == "cuda":  # Determined asked nvidia-smi, not torch
+        context.device = default_device()
+    context.experimental.disable_auto_to_device()
+    if _has_master(context):
+        _obey_the_searcher(context)
+    return context
+
+
+def speaks_first(context: pytorch.PyTorchTrialContext) -> bool:
+    """Whether this is the chief, and no `unite train` has spoken about the settings before it."""
+    return context.distributed.rank == 0 and not isinstance(context.distributed, _SlotContext)
+
+
+def seed_of(context: pytorch.PyTorchTrialContext, otherwise: int) -> int:
+    try:
+        return context.get_trial_seed()
+    except det.errors.InternalException:  # the local test mode has none
+        return otherwise
+
+
+def import_in(folder: Path, module: str) -> ModuleType:
+    """As Determined imports an entrypoint."""
+    with det._local_execution_manager(folder):
+        return import_module(module)
+
+
+def _obey_the_searcher(context: pytorch.PyTorchTrialContext) -> None:
+    """End the trial, with a checkpoint, at the validation on which the searcher stops it.
+
+    The master only changes such a trial's state, and sends it no signal. It does so before it
+    answers the report, so reports are made at once instead of by Determined's thread.
+    """
+    train: Any = context._core.train
+    report, requested = train.report_validation_metrics, context.get_stop_requested
+    shipper = train._metrics._shipper
+    shipper.publish_metrics = shipper._post_metrics
+
+    def report_and_ask(steps_completed: int, metrics: dict[str, Any]) -> None:  # the chief's
+        report(steps_completed, metrics)
+        state = train._session.get(f"/api/v1/trials/{train._trial_id}").json()["trial"]["state"]
+        if state == "STATE_STOPPING_COMPLETED":
+            log.info("The searcher ends this trial at step %d.", steps_completed)
+            context._stop_requested = True
+
+    train.report_validation_metrics = report_and_ask
+    context.get_stop_requested = lambda: any(context.distributed.allgather(requested()))  # type: ignore[method-assign]
+
+
+def give_up(context: pytorch.PyTorchTrialContext, step: int, reason: str) -> NoReturn:
+    """End a diverged trial on every slot, without a checkpoint and without a restart.
+
+    Only a failure reaches the searcher, which then starts another trial. But a failed trial is
+    restarted, unless a log policy forbids that. So with no such policy the trial ends as invalid.
+    Raising `det.InvalidHP` would do that too, but would first save the model.
+    """
+    if not _has_master(context):
+        raise RunError(reason)
+    fails = _is_final(context.get_experiment_config(), reason)
+    if context.distributed.rank == 0:
+        log.error(reason)
+        context._core.train.report_metrics("divergence", step, {"diverged_at_step": step})
+        if not fails:
+            context._core.train.report_early_exit(core.EarlyExitReason.INVALID_HP)
+    context.distributed.allgather(None)  # the launcher kills every slot once one has failed
+    raise SystemExit(1) if fails else pytorch._ShouldExit(skip_exit_checkpoint=True)
+
+
+def _is_final(config: Mapping[str, Any], line: str) -> bool:
+    """Whether the master would not restart a trial that logs `line` and fails."""
+    return config.get("max_restarts") == 0 or any(
+        re.search(policy["pattern"], line)
+        for policy in config.get("log_policies") or ()
+        if policy.get("pattern") and "cancel_retries" in str(policy.get("action"))
+    )
+
+
+class _SlotContext(core.DistributedContext):
+    """Determined's own would listen on fixed ports of every interface, and hang on a dead slot."""
+
+    def __init__(self, slot: Slot) -> None:
+        rank, size, self._slot = slot.rank, slot.size, slot
+        super().__init__(
+            rank=rank, size=size, local_rank=rank, local_size=size, cross_rank=0, cross_size=1
+        )
+
+    def _init_ipc(self, force_tcp: bool) -> None:
+        pass
+
+    def close(self) -> None:
+        pass
+
+    def allgather(self, stuff: Any) -> list[Any]:
+        return self._slot.allgather(stuff)
+
+    def gather(self, stuff: Any) -> list[Any] | None:
+        gathered = self.allgather(stuff)
+        return gathered if self.rank == 0 else None
+
+    def broadcast(self, stuff: Any) -> Any:
+        return self.allgather(stuff if self.rank == 0 else None)[0]
+
+    # All slots are on one machine.
+    allgather_local, gather_local = allgather, gather
+
+    def broadcast_local(self, stuff: Any = None) -> Any:
+        return self.broadcast(stuff)
+
+
+@contextmanager
+def local_context(
+    slot: Slot,
+    config: dict[str, Any],
+    checkpoints: Path,
+    tensorboard: Path,
+    seed: int,
+    accumulation: int,
+    step: int,
+) -> Iterator[pytorch.PyTorchTrialContext]:
+    storage = {"type": "directory", "container_path": str(checkpoints)}
+    os.environ["USE_TORCH_DISTRIBUTED"] = "1" if slot.size > 1 else ""
+    with core._dummy_init(
+        distributed=_SlotContext(slot), checkpoint_storage=storage, tensorboard_path=tensorboard
+    ) as core_context:
+        context = pytorch.PyTorchTrialContext(
+            core_context=core_context,
+            trial_seed=seed,
+            hparams=config["hyperparameters"],
+            slots_per_trial=slot.size,
+            num_gpus=usable_gpus(),
+            exp_conf=config,
+            aggregation_frequency=accumulation,
+            steps_completed=step,
+            managed_training=True,
+            debug_enabled=False,
+        )
+        try:
+            yield context
+        finally:
+            if context._tbd_writer is not None:
+                context._tbd_writer.close()
+
+
+class _Reports:
+    """The steps that end in a report: the regular ones, and the one at which to stop."""
+
+    def __init__(self, every: int, stopping: Callable[[], bool]) -> None:
+        self._every, self._stopping = every, stopping
+
+    def __contains__(self, step: Any) -> bool:
+        return self._stopping() or step % self._every == 0
+
+
+class _ValidationExit(pytorch.PyTorchCallback):
+    """Lets a slot leave a validation between batches, once all have agreed to."""
+
+    def __init__(self, stopping: Callable[[], bool]) -> None:
+        self._stopping = stopping
+
+    def on_validation_epoch_end(self, outputs: list[Any]) -> None:
+        if self._stopping():
+            raise pytorch._ShouldExit()
+
+
+class _UntilStopped(torch.utils.data.DataLoader[Any]):
+    def __init__(self, loader: Iterable[Any], stop: StopSignal) -> None:
+        self._loader, self._stop = loader, stop
+
+    def __iter__(self) -> Any:
+        for batch in self._loader:
+            yield batch
+            if self._stop.received:
+                return
+
+
+class LocalLoop(pytorch._PyTorchTrialController):
+    """Determined's training loop. Every validation is saved, and a signal saves and stops."""
+
+    def __init__(
+        self,
+        trial: pytorch.PyTorchTrial,
+        context: pytorch.PyTorchTrialContext,
+        *,
+        length: pytorch.TrainUnit,
+        validation_period: pytorch.TrainUnit,
+        checkpoint_period: pytorch.TrainUnit,
+        report_every: int,
+        initial_validation: bool,
+        resume_from: str | None,
+        stop: StopSignal,
+        more_callbacks: Mapping[str, pytorch.PyTorchCallback],
+    ) -> None:
+        super().__init__(
+            trial_inst=trial,
+            context=context,
+            checkpoint_period=checkpoint_period,
+            validation_period=validation_period,
+            reporting_period=pytorch.Batch(_Reports(report_every, self._stopping)),
+            smaller_is_better=True,
+            steps_completed=context.get_initial_batch(),
+            latest_checkpoint=resume_from,
+            local_training=True,
+            test_mode=False,
+            searcher_metric_name=None,
+            checkpoint_policy="all",
+            step_zero_validation=initial_validation,
+            max_length=length,
+            global_batch_size=context.get_global_batch_size(),
+            profiling_enabled=False,
+        )
+        self._stop = stop
+        self.callbacks |= {**more_callbacks, "exit": _ValidationExit(self._stopping)}
+
+    @property
+    def unfinished_at(self) -> int | None:
+        """After `run`, the step at which a signal stopped it."""
+        if self.state is None or (self._finished() and not self._validation_is_due()):
+            return None
+        return self.state.batches_trained
+
+    def _finished(self) -> bool:
+        return self._steps_until_complete(self.max_length) <= 0
+
+    def _validation_is_due(self) -> bool:
+        if not (self.state and self.state.batches_trained) or self._validation_is_current():
+            return False
+        count, within = self.state.batches_trained, 0
+        if isinstance(self.validation_period, pytorch.Epoch):
+            count, within = divmod(count, self.context._epoch_len or 1)
+        return self._finished() or (not within and self.validation_period.should_stop(count))
+
+    def _stopping(self) -> bool:
+        """Every slot must call this at the same points, and all get the same answer."""
+        if any(self.context.distributed.allgather(self._stop.received)):
+            self._stop.received = self.context._stop_requested = True
+        return self.context.get_stop_requested()
+
+    def _set_data_loaders(self) -> None:
+        super()._set_data_loaders()
+        if self.validation_loader is not None:
+            self.training_loader.worker_init_fn = ignore_signals
+            self.validation_loader.worker_init_fn = ignore_signals
+            self.validation_loader = _UntilStopped(self.validation_loader, self._stop)
+
+    def _train(self, length: pytorch.TrainUnit, train_boundaries: list[Any]) -> None:
+        """First make up for a validation that a signal cut short, and save again with it."""
+        if self.state and self._validation_is_due():
+            self.state.last_ckpt = 0
+            self._validate()
+        super()._train(length, train_boundaries)
+
+    def _save(self, path: Path) -> None:
+        try:
+            super()._save(path)
+        except RuntimeError as error:
+            if not _FAILED_WRITE.search(str(error)):
+                raise
+            raise OSError(errno.EIO, "the write failed", str(path)) from error
+
+    def _checkpoint(self, already_exiting: bool) -> None:
+        """At the end Determined would save first, and the last validation would be left out."""
+        if not already_exiting and self._validation_is_due():
+            self._validate()  # which saves
+        else:
+            super()._checkpoint(already_exiting)
+
+    def _upload_tb_files(self) -> None:
+        """There is nowhere to upload to, so one event file can stay open."""
+        if self.context._tbd_writer is not None:
+            self.context._tbd_writer.flush()

@@ -1,0 +1,163 @@
+"""Training an experiment here, through Determined's own loop, with no master."""
+
+import errno
+import logging
+import os
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from unite.inference.checkpoint import read_checkpoint
+from unite.inference.run_folder import RunFolder
+from unite.settings.experiment import Experiment, Overrides, load_experiment
+from unite.settings.plan import Length
+from unite.settings.schema import RUN_SECTION
+from unite.settings.unused import warn_of_unused
+from unite.training.callbacks.run_writer import RunWriter
+from unite.training.harness import LocalLoop, import_in, local_context, pytorch
+from unite.training.run_config import check_resume, describe, earlier_overrides
+from unite.utils.devices import default_device
+from unite.utils.errors import DISK_FULL, RunError, UserError
+from unite.utils.memory import reuse_freed_memory
+from unite.utils.slots import Slot, run_on_slots
+from unite.utils.stop_signal import catching_signals
+from unite.utils.trial_folders import INSTALLED, code_files, copy_files
+
+log = logging.getLogger("unite")
+
+_NEVER = Length("batches", sys.maxsize)
+
+
+def train(path: Path, folder: Path, run: RunFolder, overrides: Overrides, slots: int = 1) -> None:
+    """Train into `run`, which the caller has claimed, from its newest checkpoint if it has one."""
+    if run.config.exists():
+        overrides = overrides.on_top_of(earlier_overrides(run))
+    experiment = load_experiment(path, folder, overrides)
+    warn_of_unused(experiment.cfg, experiment.layers)
+    if metric := experiment.lacking_metric:
+        log.info("These tasks have no %s, so validation_loss ranks the checkpoints.", metric)
+    config = describe(experiment, overrides)
+    step, checkpoint = max(run.complete_checkpoints().items(), default=(0, None))
+    if checkpoint is not None:
+        check_resume(run, config)
+        read_checkpoint(checkpoint)  # a clear error for a damaged one
+        log.info("Resuming from step %d.", step)
+    elif run.config.exists():
+        log.info("The run had reached no checkpoint, so it starts again.")
+    batch_size = config[RUN_SECTION]["global_batch_size"]
+    if batch_size % slots:
+        raise UserError(
+            f"A global batch of {batch_size} does not split evenly among {slots} slots. "
+            "Change --slots or --batch-size."
+        )
+    try:
+        stopped_at = run_on_slots(
+            slots, partial(_train, experiment, folder, run, config, step, checkpoint)
+        )
+    except (OSError, RunError) as raised:
+        error = raised.__cause__ if isinstance(raised, RunError) else raised
+        if not (isinstance(error, OSError) and _is_failed_write(error)):
+            raise
+        run.discard_incomplete()
+        raise RunError(
+            f"Cannot write to {_place(error, run)}: {error.strerror or 'the write failed'}. "
+            "Earlier checkpoints are unharmed. Make room, and add --resume."
+        ) from None
+    if stopped_at is not None:
+        raise RunError(
+            f"Stopped by a signal, and saved at step {stopped_at}. Add --resume to go on."
+        )
+
+
+def _is_failed_write(error: OSError) -> bool:
+    """`shutil.copytree` gives its errors only as text."""
+    codes = (*DISK_FULL, errno.EIO)
+    return error.errno in codes or any(f"[Errno {code}]" in str(error) for code in codes)
+
+
+def _place(error: OSError, run: RunFolder) -> str:
+    """The run's folder, or the one elsewhere that `error` names, and the room on its disk."""
+    path = Path(error.filename2 or error.filename or run.path)
+    folder = run.path if path.is_relative_to(run.path) else next(filter(Path.exists, path.parents))
+    return f"{folder}, whose disk has {shutil.disk_usage(folder).free // 2**20} MB free"
+
+
+def _train(
+    experiment: Experiment,
+    folder: Path,
+    run: RunFolder,
+    config: dict[str, Any],
+    step: int,
+    checkpoint: Path | None,
+    slot: Slot,
+) -> int | None:
+    """One slot's share. Returns the step at which a signal stopped it."""
+    if not experiment.cfg.SPEED.RECOMPUTE:  # which asks for less memory, at a cost in time
+        reuse_freed_memory(default_device().type)
+    plan = experiment.plan
+    trial_class, trial_folder = _entrypoint(experiment.config.get("entrypoint"), folder)
+    folders = (run.checkpoints, run.tensorboard)
+    with (
+        _standing_in_code(trial_folder),
+        catching_signals() as stop,
+        local_context(
+            slot, experiment.config, *folders, plan.seed, plan.accumulation, step
+        ) as context,
+    ):
+        trial = trial_class(context)
+        writer = RunWriter(trial._state, run, config)
+        batch_size = context.get_global_batch_size()
+        loop = LocalLoop(
+            trial,
+            context,
+            length=_unit(plan.length, batch_size),
+            validation_period=_unit(plan.validation_period or _NEVER, batch_size),
+            checkpoint_period=_unit(plan.checkpoint_period or Length("epochs", 1), batch_size),
+            report_every=plan.report_every,
+            initial_validation=plan.initial_validation,
+            resume_from=checkpoint.name if checkpoint else None,
+            stop=stop,
+            more_callbacks={"run": writer} if slot.rank == 0 else {},
+        )
+        loop.run()
+        return loop.unfinished_at
+
+
+def _unit(length: Length, batch_size: int) -> pytorch.TrainUnit:
+    if length.unit == "epochs":
+        return pytorch.Epoch(length.count)
+    return pytorch.Batch(length.batches(1, batch_size))
+
+
+def _entrypoint(entrypoint: object, folder: Path) -> tuple[Any, Path]:
+    """The trial's class, and the folder that holds its code."""
+    name, _, class_name = str(entrypoint).partition(":")
+    ours = name == "model_def" and (
+        (folder / "modules").is_dir() or not (folder / "model_def.py").is_file()
+    )
+    try:
+        module = import_module("unite.model_def") if ours else import_in(folder, name)
+        return getattr(module, class_name), INSTALLED if ours else folder
+    except (ModuleNotFoundError, AttributeError, ValueError) as error:
+        raise UserError(
+            f"entrypoint {entrypoint!r} names no class ({error}). Use model_def:UNITETrial."
+        ) from None
+
+
+@contextmanager
+def _standing_in_code(folder: Path) -> Iterator[None]:
+    """Work in a copy of the code alone, since Determined saves the whole working directory."""
+    before = Path.cwd()
+    with tempfile.TemporaryDirectory(prefix="unite-") as copy:
+        copy_files(folder, list(code_files(folder)), Path(copy))
+        os.chdir(copy)
+        try:
+            yield
+        finally:
+            os.chdir(before)

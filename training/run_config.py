@@ -1,0 +1,63 @@
+"""A run's config.yaml, and which changes to it a resume allows."""
+
+import platform
+from collections.abc import Collection, Mapping
+from importlib import metadata
+from typing import Any
+
+from unite.inference.run_folder import RunFolder
+from unite.settings.experiment import Experiment, Overrides
+from unite.settings.layers import flatten, plain
+from unite.settings.schema import FREE, RUN_SECTION, SCHEMA, has, setting_of
+from unite.utils.errors import UserError
+
+_PACKAGES = ("unite", "determined", "torch", "torchvision", "numpy", "pillow", "yacs")
+_FIXED_IN_RUN = ("seed", "global_batch_size", "accumulation")
+
+
+def describe(experiment: Experiment, overrides: Overrides) -> dict[str, Any]:
+    plan = experiment.plan
+    installed = {d.name.lower(): d.version for d in metadata.distributions()}
+    return plain(experiment.cfg) | {
+        RUN_SECTION: {
+            "seed": plan.seed,
+            "global_batch_size": experiment.config["hyperparameters"]["global_batch_size"],
+            "length": f"{plan.length.count} {plan.length.unit}",
+            "accumulation": plan.accumulation,
+            "metric": plan.metric,
+            "smaller_is_better": plan.smaller_is_better,
+            "overrides": vars(overrides),
+            "versions": {"python": platform.python_version()}
+            | {name: installed[name] for name in _PACKAGES if name in installed},
+        }
+    }
+
+
+def earlier_overrides(run: RunFolder) -> Overrides:
+    return Overrides(**run.read_config()[RUN_SECTION]["overrides"])
+
+
+def check_resume(
+    run: RunFolder, config: Mapping[str, Any], also_fixed: Collection[str] = ()
+) -> None:
+    """Refuse what would make the rest of the run differ from an uninterrupted one."""
+    fixed = [*(f"{RUN_SECTION}.{key}" for key in _FIXED_IN_RUN), *also_fixed]
+    if changes := forbidden_changes(run.read_config(), config, fixed):
+        raise UserError(
+            f"Cannot resume {run.path}: {'; '.join(changes)}. "
+            "Undo the change, or give --out a new folder."
+        )
+
+
+def forbidden_changes(
+    before: Mapping[str, Any], now: Mapping[str, Any], also_fixed: Collection[str] = ()
+) -> list[str]:
+    """In words, each difference between two sets of settings that a resume does not allow."""
+    before = {key: setting.default for key, setting in SCHEMA.items()} | flatten(before)
+    now = flatten(now)
+    keys = [key for key in now | before if setting_of(key) and not has(key, FREE)]
+    return [
+        f"{key.removeprefix(f'{RUN_SECTION}.')} was {before.get(key)} and is now {now.get(key)}"
+        for key in (*keys, *also_fixed)
+        if before.get(key) != now.get(key)
+    ]

@@ -1,0 +1,161 @@
+"""Finding the weights that each entry of MTL.WEIGHT_PER_TASK stands for."""
+
+import json
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from torch import Tensor, nn
+
+from unite.inference.checkpoint import read_checkpoint, read_tensors
+from unite.inference.run_folder import find_checkpoint
+from unite.modules import BACKBONES, Branch, UNITENet, weights
+from unite.settings.layers import PUBLISHED_WEIGHTS, is_path
+from unite.utils.errors import DISK_FULL, RunError, UserError
+
+log = logging.getLogger("unite")
+
+_MTL_NAS_FILES = {
+    "DeepLab": "vgg_deeplab_lfov/tf_deeplab.pth",
+    "Seg": "{dataset}/tf_finetune_seg.pth",
+    "Normal": "{dataset}/tf_finetune_normal.pth",
+}
+_KEY = "MTL.WEIGHT_PER_TASK"
+
+
+@dataclass(frozen=True)
+class StartingWeights:
+    entries: Mapping[str, str]  # by task
+    backbone: str
+    folder: str = ""
+    dataset: str = "nyud"
+    normal_protocol: str = "geometric"
+
+    def load_into(self, net: UNITENet) -> None:
+        seen = set()
+        for task, entry in self.entries.items():
+            if entry == "random":
+                log.info("%s starts from random weights.", task)
+                continue
+            branch = net.branch(task)
+            taken, total = self._load(branch, task, entry), len(branch.state_dict())
+            log.info("%s took %d tensors from %s; its branch has %d.", task, taken, entry, total)
+            seen.add(weights.fingerprint(_shared_by_all(net)) if is_path(entry) else "")
+            if len(seen) > 1:
+                raise UserError(
+                    f"{_KEY}: the tasks share stages here that are each task's own in {entry}. "
+                    "Share fewer, or start from other weights."
+                )
+
+    def _load(self, branch: Branch, task: str, entry: str) -> int:
+        if entry == "imagenet":
+            if not (repository := BACKBONES[self.backbone].imagenet):
+                own = BACKBONES[self.backbone].default_weights.replace("imagenet", "random")
+                raise UserError(f"{_KEY}: {self.backbone} has no ImageNet weights. Use {own}.")
+            return weights.load_trunk(branch.trunk, _hub_weights(repository), repository)
+        if entry.startswith("hf:"):
+            repository = entry.removeprefix("hf:")
+            state = _hub_weights(repository)
+            return weights.load_trunk(branch.trunk, state, entry, **_hub_scaling(repository))
+        if entry in PUBLISHED_WEIGHTS:
+            return self._load_published(branch, entry)
+        path = Path(self.folder) / Path(entry).expanduser()
+        if not entry or not path.exists():
+            raise UserError(
+                f"{_KEY}: {entry!r} is no path that exists, here or under MTL.WEIGHT_DIR. Give a "
+                "run, a checkpoint or a weights file, or random, imagenet or hf:OWNER/NAME."
+            )
+        if path.is_dir():
+            return self._load_run(branch, task, path)
+        state = _state_dict(path)
+        if weights.is_mtl_nas(state):
+            return weights.load_mtl_nas(branch, state, str(path), fc8=False)
+        return weights.load_trunk(branch.trunk, state, str(path))
+
+    def _load_run(self, branch: Branch, task: str, path: Path) -> int:
+        checkpoint = read_checkpoint(find_checkpoint(path))
+        state = weights.under(checkpoint.weights, f"branches.{task}.")
+        if not state:
+            raise UserError(
+                f"{_KEY}: {path} has no {task} branch, only {checkpoint.settings['MTL']['TASKS']}. "
+                "Give one entry a task, in the order of MTL.TASKS."
+            )
+        taken = weights.load_branch(branch, state, str(path))
+        if taken < len(branch.state_dict()):
+            log.warning("Part of the %s branch of %s does not fit, and starts afresh.", task, path)
+        if weights.under(checkpoint.weights, "fusions."):
+            log.warning("Only the %s branch of %s is taken, not its fusion layers.", task, path)
+        if (protocol := checkpoint.settings["NORMAL_PROTOCOL"]) != self.normal_protocol:
+            log.warning("%s was trained in the %s protocol.", path, protocol)
+        return taken
+
+    def _load_published(self, branch: Branch, entry: str) -> int:
+        if self.backbone != "VGG16V1" or entry not in _MTL_NAS_FILES:
+            raise UserError(
+                f"{_KEY}: the file that {entry} names for {self.backbone} was never released. "
+                "Give a path to a single-task run or a state dict, or use imagenet."
+            )
+        name = _MTL_NAS_FILES[entry].format(dataset=self.dataset)
+        path = Path(self.folder) / name
+        if not self.folder or not path.is_file():
+            raise UserError(
+                f"{_KEY}: {entry} needs {name} under MTL.WEIGHT_DIR ({self.folder or 'not set'}). "
+                "Get it from the MTL-NAS project, or use imagenet."
+            )
+        if entry == "Normal" and self.normal_protocol != "nddr":
+            log.warning("%s predicts in the nddr protocol, so its head has to relearn.", path)
+        return weights.load_mtl_nas(branch, _state_dict(path), str(path), fc8=entry != "DeepLab")
+
+
+def _shared_by_all(net: UNITENet) -> nn.Module:
+    shared = net.first_trunk().stages[: net.shared_stages]
+    first, *others = {net.branch(task).adapters for task in net.branches}
+    return shared if first is None or others else shared.append(first)
+
+
+def _state_dict(path: Path) -> dict[str, Tensor]:
+    """A state dict, also as training scripts wrap it."""
+    state = read_tensors(path)
+    for wrapper in ("state_dict", "model_state_dict", "model"):
+        if isinstance(state, dict) and wrapper in state:
+            state = state[wrapper]
+    if not isinstance(state, dict) or not all(isinstance(v, Tensor) for v in state.values()):
+        raise UserError(
+            f"{_KEY}: {path} is not a state dict. Give a trunk's, or a checkpoint's whole folder."
+        )
+    return {str(key).removeprefix("module."): tensor for key, tensor in state.items()}
+
+
+def _download(repository: str, name: str) -> Path | None:
+    """None if the repository has no such file."""
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
+
+    try:
+        return Path(hf_hub_download(repository, name))
+    except Exception as error:  # the hub's client also passes on its HTTP library's errors
+        if isinstance(error, EntryNotFoundError) and not isinstance(error, LocalEntryNotFoundError):
+            return None
+        if isinstance(error, OSError) and error.errno in DISK_FULL:
+            raise RunError(
+                f"{_KEY}: cannot store {name} of {repository}: {error.strerror}. "
+                "Make room, or set the variable HF_HOME to a larger disk."
+            ) from None
+        raise UserError(
+            f"{_KEY}: cannot fetch {name} of {repository} from the Hugging Face hub "
+            f"({type(error).__name__}). Check the name and the network, or give a file's path."
+        ) from None
+
+
+def _hub_weights(repository: str) -> dict[str, Tensor]:
+    if path := _download(repository, "model.safetensors"):
+        return _state_dict(path)
+    raise UserError(f"{_KEY}: {repository} has no model.safetensors. Give a weights file's path.")
+
+
+def _hub_scaling(repository: str) -> dict[str, list[float]]:
+    """The mean and deviation that a timm repository states. Without them, ImageNet's apply."""
+    path = _download(repository, "config.json")
+    stated = json.loads(path.read_bytes()).get("pretrained_cfg", {}) if path else {}
+    return {key: [255 * v for v in stated[key]] for key in ("mean", "std") if key in stated}

@@ -1,0 +1,63 @@
+"""The one value that a trial and its callbacks share."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import torch
+from PIL import Image
+from torch.optim.lr_scheduler import LRScheduler
+from yacs.config import CfgNode
+
+from unite.data.batches import Keys, TrainingBatches, validation_batches
+from unite.data.samples import Samples
+from unite.settings import splits
+from unite.settings.plan import Plan
+from unite.training import from_settings
+
+
+@dataclass
+class TrialState:
+    """What follows from the data is found on first use, since opening a checkpoint has no data."""
+
+    cfg: CfgNode
+    plan: Plan
+    seed: int
+    batch_size: int  # the global one
+    rank: int
+    slots: int
+    device: torch.device
+    optimiser: torch.optim.Optimizer
+
+    step: int = 0  # batches trained
+    history: list[dict[str, Any]] = field(default_factory=list)
+    metrics: dict[str, Any] = field(default_factory=dict)  # of the last validation, as are these
+    details: dict[str, Any] = field(default_factory=dict)
+    preview: Image.Image | None = None
+
+    @cached_property
+    def training(self) -> Samples:
+        return splits.training_samples(self.cfg, self.seed)
+
+    @cached_property
+    def validation(self) -> Samples:
+        return splits.validation_samples(self.cfg)
+
+    @cached_property
+    def training_batches(self) -> TrainingBatches:
+        return TrainingBatches(len(self.training), self.batch_size, self.seed, self.slots)
+
+    @cached_property
+    def validation_batches(self) -> list[Keys]:
+        return validation_batches(len(self.validation), self.batch_size // self.slots, self.slots)
+
+    @cached_property
+    def steps(self) -> int:
+        return self.plan.length.batches(self.training_batches.steps_per_epoch, self.batch_size)
+
+    @cached_property
+    def schedule(self) -> LRScheduler:
+        return from_settings.schedule(self.cfg, self.optimiser, self.plan.updates(self.steps))
+
+    def epochs_at(self, step: int) -> float:
+        return step / self.training_batches.steps_per_epoch

@@ -1,0 +1,33 @@
+"""Leaving a caller's process as it was."""
+
+import os
+import random
+import signal
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+
+@contextmanager
+def isolated() -> Iterator[None]:
+    """Log to the console meanwhile, and put back what unite, Determined or torch change."""
+    import numpy as np
+    import torch
+
+    from unite.utils.logs import console_log
+
+    gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+    variables, handlers = dict(os.environ), {n: signal.getsignal(n) for n in signal.valid_signals()}
+    with warnings.catch_warnings(), torch.random.fork_rng(gpus), console_log(), ExitStack() as undo:
+        undo.callback(random.setstate, random.getstate())
+        undo.callback(np.random.set_state, np.random.get_state())
+        undo.callback(setattr, torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark)
+        try:
+            yield
+        finally:
+            for name in os.environ.keys() - variables.keys():
+                del os.environ[name]
+            os.environ.update(variables)
+            for number, handler in handlers.items():
+                if handler is not None and signal.getsignal(number) != handler:
+                    signal.signal(number, handler)

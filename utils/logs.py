@@ -1,0 +1,55 @@
+"""Where unite's log goes: to standard error, and during training to the run's folder too."""
+
+import logging
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from tqdm import tqdm
+
+log = logging.getLogger("unite")
+
+
+class _AboveTheBars(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        tqdm.write(self.format(record), file=sys.stderr)
+
+
+class _File(logging.FileHandler):
+    def handleError(self, record: logging.LogRecord) -> None:
+        """A full disk, which the run reports itself."""
+
+
+@contextmanager
+def _logging_to(handler: logging.Handler) -> Iterator[None]:
+    level = log.level
+    log.setLevel(level or logging.INFO)
+    log.addHandler(handler)
+    try:
+        yield
+    finally:
+        log.removeHandler(handler)
+        log.setLevel(level)
+        with suppress(OSError):
+            handler.close()
+
+
+@contextmanager
+def console_log(always: bool = False) -> Iterator[None]:
+    """Unless `always`, a program that has set up logging gets the records through its own."""
+    with _logging_to(_AboveTheBars() if always or not log.hasHandlers() else logging.NullHandler()):
+        yield
+
+
+@contextmanager
+def file_log(path: Path) -> Iterator[None]:
+    """Also log to `path`, with the error that ends the work."""
+    handler = _File(path, encoding="utf-8")
+    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+    with _logging_to(handler):
+        try:
+            yield
+        except Exception as error:
+            handler.handle(logging.makeLogRecord({"levelname": "ERROR", "msg": repr(error)}))
+            raise

@@ -1,0 +1,41 @@
+"""Writing files whole or not at all."""
+
+import errno
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from unite.utils.errors import DISK_FULL, RunError, UserError
+
+PARTIAL = ".unite-"  # how the name starts of what a kill may leave beside a file
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Gives a path of the same name to write to, which takes `path`'s place if all goes well."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=PARTIAL, dir=path.parent) as folder:
+            yield Path(folder, path.name)
+            sync(Path(folder, path.name))
+            Path(folder, path.name).replace(path)
+    except OSError as error:
+        reason = f"Cannot write {path}: {error.strerror or error}."
+        # NumPy reports a short write with no number.
+        if error.errno in DISK_FULL or (error.errno is None and "requested and" in str(error)):
+            raise RunError(f"{reason} Choose another place, or make room.") from error
+        if error.errno in (None, errno.ENOMEM, errno.EMFILE):
+            raise
+        raise UserError(f"{reason} Choose another place.") from None
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as partial:
+        partial.write_text(text, encoding="utf-8", errors="replace")
+
+
+def sync(path: Path) -> None:
+    with path.open("r+b") as file:
+        os.fsync(file.fileno())
