@@ -10,7 +10,7 @@ $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.installed: pyproject.toml constraints.txt | $(BIN)/pip
-	$(BIN)/pip install --constraint constraints.txt --editable '.[dev,dinov2,onnx,bench]'
+	$(BIN)/pip install --constraint constraints.txt --editable '.[dev,all,bench]'
 	touch $@
 
 demo: install
@@ -48,5 +48,5 @@ gpu-check: $(if $(BUNDLED),,install)
 OLDEST_PYTHON ?= python3.10
 test-oldest:
 	$(OLDEST_PYTHON) -m venv .venv-oldest
-	.venv-oldest/bin/pip install 'torch==2.2.*' 'torchvision==0.17.*' 'numpy==1.26.*' --editable '.[dev,dinov2]'
+	.venv-oldest/bin/pip install 'torch==2.2.*' 'torchvision==0.17.*' 'numpy==1.26.*' --editable '.[dev,dinov2,exr,heic,video]'
 	.venv-oldest/bin/pytest --numprocesses 2 --dist worksteal

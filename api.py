@@ -34,6 +34,7 @@ __all__ = [
     "Run",
     "RunError",
     "UserError",
+    "cache",
     "check",
     "compare",
     "evaluate",
@@ -78,7 +79,8 @@ class Model:
         from unite.inference.images import predict_image, read_input
 
         trained = self._trained
-        found = predict_image(trained.predictor, trained.tasks, read_input(image), self.device)
+        pixels = read_input(image, trained.cfg.INPUT_STRETCH)
+        found = predict_image(trained.predictor, trained.tasks, pixels, self.device)
         return {name: task.as_array(found[name]) for name, task in trained.tasks.items()}
 
 
@@ -98,7 +100,7 @@ def check(
 
     picture = None if sheet is None else _output(sheet, ".png")
     survey = splits.survey(cfg := _settings_of(experiment, settings))
-    found = {"problems": survey.problems, "warnings": survey.warnings, "splits": survey.splits}
+    found = {key: getattr(survey, key) for key in ("format", "problems", "warnings", "splits")}
     if count := len(survey.problems):
         problems = f"{count} problem{'s' * (count > 1)}"
         raise UserError(f"The data set has {problems}. The first: {survey.problems[0]}", found)
@@ -163,7 +165,7 @@ def score(experiment: _Place, predictions: _Place, *, settings: _Settings = None
     """Score saved predictions, from any model, on the experiment's validation set."""
     from unite.inference.scoring import score_files
 
-    return score_files(_path(predictions), _settings_of(experiment, settings))
+    return score_files(_path(predictions), _settings_of(experiment, settings, _path(predictions)))
 
 
 @isolated()
@@ -190,15 +192,18 @@ def predict(
     best: bool = False,
     overwrite: bool = False,
     settings: _Settings = None,
+    formats: str | Iterable[str] = (),
+    frames: bool = False,
 ) -> list[Path]:
-    """Write every task's files for images, or folders of them. Returns the images.
+    """Write every task's files for images, folders of them, or videos. Returns those.
 
     If some cannot be read, the rest are predicted first, and are the error's `result`.
     """
-    from unite.inference.images import predict_files
+    from unite.inference.batch_prediction import predict_files
 
     trained = load(run, best=best, settings=settings)._trained
-    return predict_files(trained, _paths(inputs), _path(out), overwrite)
+    formats = [formats] if isinstance(formats, str) else list(formats)
+    return predict_files(trained, _paths(inputs), _path(out), overwrite, formats, frames)
 
 
 @isolated()
@@ -244,6 +249,16 @@ def compare(
     _check_counts(seeds=seeds, jobs=jobs, epochs=epochs)
     given = _layer(settings).parsed()
     return run_comparison(*_locate(experiment), _path(out), given, epochs, seeds, jobs)
+
+
+def cache(folder: _Place | None = None, *, clear: bool = False) -> dict[str, Any]:
+    """What the feature cache holds. With `clear`, what it held."""
+    from unite.utils.cache_folder import cache_root, describe
+
+    try:
+        return describe(cache_root(_path(folder) if folder else ""), clear)
+    except OSError as error:
+        raise UserError(f"{error.filename}: {error.strerror}. Check its permissions.") from None
 
 
 def _path(place: _Place) -> Path:
@@ -299,10 +314,16 @@ def _locate(experiment: _Place) -> tuple[Path, Path]:
     return path, folder or path.resolve().parent
 
 
-def _settings_of(experiment: _Place, settings: _Settings) -> CfgNode:
+def _settings_of(experiment: _Place, settings: _Settings, scored: Path | None = None) -> CfgNode:
+    """Tasks that follow the data are narrowed to those with predictions in `scored`."""
     from unite.settings.experiment import Overrides, load_experiment
+    from unite.settings.layers import Layer, has_auto_tasks, plain, resolve
     from unite.settings.unused import warn_of_unused
 
     loaded = load_experiment(*_locate(experiment), Overrides(_layer(settings).parsed()))
     warn_of_unused(loaded.cfg, loaded.layers)
+    if scored and has_auto_tasks(loaded.layers):
+        tasks = [task for task in loaded.cfg.MTL.TASKS if (scored / task).is_dir()]
+        own = [Layer(plain(loaded.cfg), "settings"), Layer({"MTL.TASKS": tasks}, "settings")]
+        return resolve(own) if tasks else loaded.cfg
     return loaded.cfg

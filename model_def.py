@@ -22,11 +22,13 @@ from unite.tasks.losses import mean_losses
 from unite.training import from_settings
 from unite.training.callbacks.bars import Bars
 from unite.training.callbacks.caching import Caching
+from unite.training.callbacks.fresh_norms import FreshNorms
 from unite.training.callbacks.guard import Guard, TrainingLosses
 from unite.training.callbacks.pending import PendingState
 from unite.training.callbacks.portable import Portable
 from unite.training.callbacks.previews import Previews
 from unite.training.callbacks.record import Record
+from unite.training.callbacks.skips import Skips
 from unite.training.callbacks.start import Start
 from unite.training.callbacks.validation import SharedStatistics, ValidationScores
 from unite.training.optimiser import current_rates
@@ -74,7 +76,9 @@ class UNITETrial(pytorch.PyTorchTrial):
 
         batch_size, rank = context.get_global_batch_size(), context.distributed.rank
         self._state = TrialState(cfg, plan, seed, batch_size, rank, slots, device, optimiser)
-        self._caching, self._bars = Caching(self._state, self.net), Bars(self._state)
+        self._caching = Caching(self._state, self.net)
+        self._bars = Bars(self._state, self._caching.filling)
+        self._skips = Skips(self._state, context.distributed.allgather)
         self.predictor = build.predictor(cfg, self.net, frozen_source=self._caching.features)
         self._losses = context.wrap_reducer(
             TrainingLosses(build.loss_factors(cfg), cfg.MTL.WEIGHTING != "fixed"),
@@ -89,6 +93,7 @@ class UNITETrial(pytorch.PyTorchTrial):
         return {
             "gpus": harness.UnusableGPUs(),
             "caching": self._caching,
+            "norms": FreshNorms(state, self.net, self._caching.features),
             "statistics": SharedStatistics(self.net, state.slots),
             "guard": Guard(state, self.net, self._losses, context.distributed.allgather, give_up),
             "record": Record(state),  # which refuses a checkpoint before `start` takes it
@@ -96,6 +101,7 @@ class UNITETrial(pytorch.PyTorchTrial):
             "pending": PendingState(self.net, self._weighting, self._updates.scaler),
             "portable": Portable(state, context.get_hparams()),
             "previews": Previews(state, self.predictor, context),
+            "skips": self._skips,
             "bars": self._bars,
         }
 
@@ -103,8 +109,8 @@ class UNITETrial(pytorch.PyTorchTrial):
         """Also wraps the schedule: its length needs the data, and no checkpoint is loaded yet."""
         state, mode = self._state, pytorch.LRScheduler.StepMode.STEP_EVERY_OPTIMIZER_STEP
         self.context.wrap_lr_scheduler(state.schedule, mode)  # type: ignore[arg-type]
-        n_images = len(state.training)
-        log.info("Training on %d images for %d steps, on %s.", n_images, state.steps, state.device)
+        what = f"{len(state.training)} {'tiles' if self.cfg.TRAIN.TILES else 'images'}"
+        log.info("Training on %s for %d steps, on %s.", what, state.steps, state.device)
         return self._loader(state.training, state.training_batches)
 
     def build_validation_data_loader(self) -> pytorch.DataLoader:
@@ -127,9 +133,8 @@ class UNITETrial(pytorch.PyTorchTrial):
         # Only the chief's generator is saved, so dropout is seeded afresh to resume exactly.
         entropy = np.random.SeedSequence(state.seed, spawn_key=(batch_idx, state.rank))
         torch.manual_seed(int(entropy.generate_state(1)[0]))
-        stack, *other_sizes = unpack(batch, state.device)
-        if other_sizes:
-            raise UserError("The training images differ in size. Set TRAIN.OUTPUT_SIZE to a crop.")
+        (stack,) = unpack(batch, state.device)
+        self._skips.training.note(batch)
         torch.backends.cudnn.benchmark = True
         frozen = self._caching.features(batch[0]["image"])
         outputs = self._model(stack["image"], _coarse=True, _frozen=frozen)
@@ -147,5 +152,6 @@ class UNITETrial(pytorch.PyTorchTrial):
         torch.backends.cudnn.benchmark = False  # it would tune again for every image size
         for stack in unpack(batch, self._state.device):
             self._scores.evaluator.update_from(self.predictor, stack)
+        self._skips.validation.note(batch)
         self._bars.validation.advance(count_images(batch))
         return {}

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from unite.data.frames import Frames
-from unite.data.layouts.folder import open_folder
+from unite.data.layouts.folder import Folder
 from unite.data.layouts.nyud import open_nyud
 from unite.data.layouts.taskonomy import open_taskonomy
 
@@ -38,7 +38,7 @@ def write(root: Path, n_frames: int) -> None:
 
 def main() -> None:
     layouts: dict[str, Callable[..., Frames]] = {
-        "folder": open_folder,
+        "folder": lambda root, split, tasks: Folder(root).open(split, tasks),
         "nyud lists": open_nyud,
         "taskonomy": open_taskonomy,
     }

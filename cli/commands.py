@@ -1,6 +1,8 @@
 """The subcommands: arguments in, results on standard output."""
 
 import shlex
+import tempfile
+from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -9,7 +11,7 @@ import click
 
 import unite
 from unite.cli import options
-from unite.utils.results import as_table, survey_lines, to_json
+from unite.utils.results import as_table, cache_lines, survey_lines, to_json
 
 T = TypeVar("T")
 
@@ -37,11 +39,13 @@ def init(folder: Path) -> None:
 
 @click.command()
 @options.experiment
-@options.path("--sheet", "FILE.png", "Draw some augmented training samples with their labels.")
+@options.path("--sheet", "FILE.png", "Where to draw labels over some training images.")
 @options.settings
 @options.as_json
 def check(as_json: bool, **given: Any) -> None:
     """Read every file of EXPERIMENT's data set, and list every problem."""
+    if not (given["sheet"] or as_json):
+        given["sheet"] = Path(tempfile.mkdtemp(prefix="unite-check-"), "sheet.png")
     _show(
         lambda: unite.check(**given), to_json if as_json else lambda f: "\n".join(survey_lines(f))
     )
@@ -93,17 +97,25 @@ def score(as_json: bool, **given: Any) -> None:
 
 @click.command()
 @options.run
-@options.paths("inputs", "IMAGE_OR_FOLDER...", nargs=-1)
+@options.paths("inputs", "IMAGE_FOLDER_OR_VIDEO...", nargs=-1)
 @options.path("--out", "PREDICTIONS", "The folder for the predictions.", required=True)
 @options.best
 @click.option("--overwrite", is_flag=True, help="Replace files of the same names in PREDICTIONS.")
+@click.option(
+    "--format",
+    "formats",
+    type=click.Choice(["coco", "labelme", "ply"]),
+    multiple=True,
+    help="Also write polygons for an annotation tool, or point clouds. May be repeated.",
+)
+@click.option("--frames", is_flag=True, help="For a video, also write each frame's files.")
 @options.settings
 @options.code
 def predict(**given: Any) -> None:
-    """Predict every task for images. RUN is a run folder or one checkpoint."""
+    """Predict every task for images and videos. RUN is a run folder or one checkpoint."""
     _show(
         lambda: unite.predict(**given),
-        lambda done: f"Predicted {len(done)} image{'s' * (len(done) != 1)} into {given['out']}",
+        lambda done: f"Predicted {_counted(done)} into {given['out']}",
     )
 
 
@@ -148,4 +160,21 @@ def compare(as_json: bool, **given: Any) -> None:
     click.echo((to_json if as_json else as_markdown)(unite.compare(**given)))
 
 
-COMMANDS = [init, check, train, evaluate, score, predict, export, report, compare]
+@click.command()
+@click.argument("folder", type=Path, metavar="[DIR]", required=False)
+@click.option("--clear", is_flag=True, help="Remove all cached features.")
+@options.as_json
+def cache(as_json: bool, **given: Any) -> None:
+    """Show or clear the feature cache. DIR is a run's CACHE.DIR, if it set one."""
+    found = unite.cache(**given)
+    click.echo(to_json(found) if as_json else "\n".join(cache_lines(found)))
+
+
+def _counted(inputs: list[Path]) -> str:
+    from unite.inference.video import VIDEO_SUFFIXES
+
+    kinds = Counter("video" if p.suffix.lower() in VIDEO_SUFFIXES else "image" for p in inputs)
+    return " and ".join(f"{n} {kind}{'s' * (n > 1)}" for kind, n in kinds.items()) or "0 images"
+
+
+COMMANDS = [init, check, train, evaluate, score, predict, export, report, compare, cache]

@@ -4,7 +4,7 @@ Arrays are H×W×C by their axes, but lie in memory channel by channel: NumPy is
 along an axis of three, and torch wants them so in the end.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -75,17 +75,25 @@ class Augmentation:
         kinds: Mapping[str, LabelKind],
         rng: np.random.Generator,
         flip: bool | None = None,
+        size: Sequence[int] = (),
     ) -> dict[str, np.ndarray]:
-        """`image` as H×W×3 bytes, and each task's decoded label. `flip` replaces that draw."""
+        """`image` as H×W×3 bytes, and each task's decoded label. `flip` replaces that draw.
+
+        A `size` replaces the image's own, and the image is scaled to fit into it.
+        """
         zoom, coin, top, left, hue, saturation = rng.random(6).tolist()
         base = self.short_side / min(frame.image.size) if self.short_side else 1.0
         scale = self.scale_range[0] + zoom * (self.scale_range[1] - self.scale_range[0])
-        rows = self._axis(frame.image.height, self.size[0], base, scale, top)
-        columns = self._axis(frame.image.width, self.size[1], base, scale, left)
+        own = self.own_size(frame.image.height, frame.image.width)
+        size = size or own
+        scale *= min((size[a] / own[a] for a in (0, 1) if self.size[a] < 0), default=1)
+        rows = self._axis(frame.image.height, size[0], base, scale, top)
+        columns = self._axis(frame.image.width, size[1], base, scale, left)
 
         box = (columns.edges[0], rows.edges[0], columns.edges[1], rows.edges[1])
-        size = (len(columns.kept), len(rows.kept))
-        image = frame.image.resize(size, Image.Resampling.BILINEAR, box)
+        image = frame.image.resize(
+            (len(columns.kept), len(rows.kept)), Image.Resampling.BILINEAR, box
+        )
         if self.jitter:
             image = adjust_hue(image, _JITTER * (2 * hue - 1))
             image = adjust_saturation(image, 1 + _JITTER * (2 * saturation - 1))
@@ -103,8 +111,16 @@ class Augmentation:
             sample[task] = kind.mirrored(label) if mirror else label
         return sample
 
+    def own_size(self, height: int, width: int) -> tuple[int, int]:
+        """Of the views of such an image."""
+        base = self.short_side / min(height, width) if self.short_side else 1.0
+        rows, columns = self.size
+        return (
+            rows if rows > 0 else round(height * base),
+            columns if columns > 0 else round(width * base),
+        )
+
     def _axis(self, source: int, length: int, base: float, scale: float, draw: float) -> _Axis:
-        length = length if length > 0 else round(source * base)
         scaled = max(round(source * base * scale), 1)
         slack = scaled - length
         start = min(slack, 0) + int(draw * (abs(slack) + 1)) if self.random_crop else slack // 2

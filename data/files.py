@@ -4,7 +4,10 @@ import os
 import warnings
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from importlib import import_module
+from math import inf
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import Image, ImageOps
@@ -12,10 +15,13 @@ from PIL import Image, ImageOps
 from unite.utils.errors import UserError
 
 MAX_PIXELS = 120_000_000
-# Pillow cannot open the last three. They count so that such a photo is refused, not overlooked.
 IMAGE_SUFFIXES = frozenset(
     ".avif .bmp .gif .jfif .jpeg .jpg .pfm .pgm .png .ppm .tif .tiff .webp .exr .heic .heif".split()  # noqa: SIM905
 )
+LABEL_SUFFIXES = IMAGE_SUFFIXES | {".npy", ".npz"}  # the last so that it is refused, not overlooked
+READERS = {".exr": "OpenEXR", ".heic": "pillow-heif", ".heif": "pillow-heif"}  # optional packages
+
+_EXR_CHANNELS = ("z", "depth", "y", "v", "rgb", "rgba", "r")  # where there are several, in turn
 
 
 @contextmanager
@@ -33,11 +39,12 @@ def reading(path: Path, kind: str, remedy: str = "Replace the file") -> Iterator
     except Image.DecompressionBombError:
         raise _too_large(path) from None
     except Exception as error:  # decoders raise a dozen kinds for a damaged file
-        raise UserError(f"{path} cannot be read as {kind} ({error}). {remedy}.") from None
+        reason = f"it has no {error}" if isinstance(error, KeyError) else error
+        raise UserError(f"{path} cannot be read as {kind} ({reason}). {remedy}.") from None
 
 
-def files_under(folder: Path, suffixes: Collection[str]) -> Iterator[str]:
-    """Relative paths at any depth, in order. Links are followed; hidden names are left out."""
+def files_under(folder: Path, suffixes: Collection[str], depth: float = inf) -> Iterator[str]:
+    """Relative paths, in order. Links are followed; hidden names are left out."""
     seen = set()
     for parent, folders, names in os.walk(folder, onerror=refuse_unlistable, followlinks=True):
         seen.add(real := os.path.realpath(parent))
@@ -47,6 +54,8 @@ def files_under(folder: Path, suffixes: Collection[str]) -> Iterator[str]:
             if not name.startswith(".") and os.path.realpath(f"{real}/{name}") not in seen
         )
         prefix = f"{Path(parent).relative_to(folder).as_posix()}/".removeprefix("./")
+        if prefix.count("/") + 1 >= depth:
+            folders.clear()
         for name in sorted(names):
             if not name.startswith(".") and os.path.splitext(name)[1].lower() in suffixes:
                 yield prefix + name
@@ -65,10 +74,12 @@ def read_lines(path: Path) -> dict[int, str]:
 
 
 def is_array(path: Path) -> bool:
-    return path.suffix.lower() == ".npy"
+    return path.suffix.lower() in (".npy", ".exr")
 
 
 def read_array(path: Path) -> np.ndarray:
+    if path.suffix.lower() == ".exr":
+        return _read_exr(path)
     with reading(path, "a NumPy array of numbers", "Write it again with numpy.save"):
         mapped = np.lib.format.open_memmap(path, mode="r")  # reads the header; never unpickles
         if mapped.dtype.kind not in "biuf":
@@ -78,14 +89,47 @@ def read_array(path: Path) -> np.ndarray:
         return np.array(mapped, mapped.dtype.newbyteorder("="), order="C")
 
 
+def _read_exr(path: Path) -> np.ndarray:
+    library = optional("OpenEXR", "OpenEXR", path)
+    with reading(path, "an EXR file", "Save it again, with the values in a channel called Z"):
+        path.open("rb").close()  # for the plain errors
+        first, last = library.File(str(path), header_only=True).header()["dataWindow"]
+        if np.prod(last - first + 1.0) > MAX_PIXELS:
+            raise _too_large(path)
+        channels = library.File(str(path)).channels()
+        by_end = {name.rpartition(".")[2].lower(): own for name, own in channels.items()}
+        if {"x", "y", "z"} <= by_end.keys():  # as a renderer writes normals
+            return np.stack([by_end[axis].pixels for axis in "xyz"], -1).astype(np.float32)
+        known = [by_end[name] for name in _EXR_CHANNELS if name in by_end]
+        if not known and len(channels) > 1:
+            raise ValueError(f"it has the channels {', '.join(channels)}")
+        return (known or list(channels.values()))[0].pixels.astype(np.float32)
+
+
+def optional(module: str, package: str, path: object) -> Any:
+    try:
+        return import_module(module)
+    except ImportError:
+        raise UserError(f"{path} needs one more package. Run: pip install {package}") from None
+
+
+@contextmanager
+def open_picture(path: Path) -> Iterator[Image.Image]:
+    """Not yet decoded."""
+    heic = path.suffix.lower() in (".heic", ".heif")
+    opener = optional("pillow_heif", "pillow-heif", path).HeifImageFile if heic else Image.open
+    with reading(path, "an image", "Save it again as PNG"), opener(path) as image:
+        if image.width * image.height > MAX_PIXELS:
+            raise _too_large(path)
+        yield image
+
+
 def read_picture(path: Path, exact: bool = False) -> Image.Image:
     """The file's pixels in their own mode, upright as a viewer shows them.
 
     `exact` refuses a file whose values would not come back as they were saved.
     """
-    with reading(path, "an image", "Save it again as PNG"), Image.open(path) as image:
-        if image.width * image.height > MAX_PIXELS:
-            raise _too_large(path)
+    with open_picture(path) as image:
         if exact and _is_lossy(image, path):
             raise UserError(
                 f"{path} is a lossy {image.format}, which blurs its values. Export it again as PNG."
@@ -106,10 +150,10 @@ def read_channels(path: Path) -> np.ndarray:
     else:
         image = read_picture(path)
         values = np.asarray(image.convert("RGBA") if image.mode == "P" else image)
-    return _three_channels(values, path)
+    return three_channels(values, path)
 
 
-def _three_channels(values: np.ndarray, path: Path) -> np.ndarray:
+def three_channels(values: np.ndarray, path: Path, keep_fourth: bool = False) -> np.ndarray:
     if (
         values.shape[2:] not in ((3,), (4,))
         or not values.size
@@ -119,7 +163,7 @@ def _three_channels(values: np.ndarray, path: Path) -> np.ndarray:
             f"{path} holds {values.dtype} of shape {values.shape}. "
             "Save it as 8-bit RGB, or as H×W×3 floats."
         )
-    return values[..., :3]
+    return values if keep_fourth else values[..., :3]
 
 
 def one_channel(values: np.ndarray) -> np.ndarray | None:
@@ -133,33 +177,12 @@ def one_channel(values: np.ndarray) -> np.ndarray | None:
     return values if values.ndim == 2 and values.size else None
 
 
-def read_rgb(path: Path) -> Image.Image:
-    return as_rgb(read_channels(path) if is_array(path) else read_picture(path), path)
-
-
-def as_rgb(image: Image.Image | np.ndarray, path: Path) -> Image.Image:
-    """Floats may span 0..1 or 0..255. `path` names the image in errors."""
-    if isinstance(image, np.ndarray):
-        values = _three_channels(image, path)
-    elif image.mode.startswith(("I", "F")):  # Pillow would clip these
-        values = np.asarray(image)
-    else:
-        with reading(path, "an RGB image", "Save it again as PNG"):
-            image = image.convert("RGBA") if "transparency" in image.info else image
-            return image if image.mode == "RGB" else image.convert("RGB")
-    if values.dtype != np.uint8:
-        low, high = values.min(), values.max()
-        white = 65535 if values.dtype.kind != "f" else 1 if high < 1.1 else 255
-        if not -0.1 * white < low <= high < 1.1 * white:  # resampling may overshoot a little
-            raise UserError(f"{path} holds values from {low} to {high}. Save it as 8-bit RGB.")
-        values = (values * np.float32(255 / white)).round().clip(0, 255).astype(np.uint8)
-    return Image.fromarray(values).convert("RGB")
-
-
 def _is_lossy(image: Image.Image, path: Path) -> bool:
     if image.format == "WEBP":
         return b"VP8L" not in path.read_bytes()  # the lossless chunk's name
-    return image.format in ("JPEG", "MPO", "AVIF") or image.info.get("compression") == "jpeg"
+    return (
+        image.format in ("JPEG", "MPO", "AVIF", "HEIF") or image.info.get("compression") == "jpeg"
+    )
 
 
 def refuse_unlistable(error: Exception) -> None:

@@ -10,12 +10,10 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from unite.data.files import read_rgb
 from unite.data.index import FileIndex
 from unite.data.labels import LabelKind
+from unite.data.photos import Header, Raw, Size, as_rgb, photo_doubts, read_header, read_raw
 from unite.utils.errors import UserError
-
-Size = tuple[int, int]  # height, width
 
 
 @dataclass(frozen=True)
@@ -26,7 +24,10 @@ class Frame:
 
 class Frames(ABC):
     problems: Sequence[str] = ()  # found without reading a frame
+    missing: Sequence[str] = ()  # likewise, but each only cost its frame
+    n_incomplete = 0  # those frames, which are not among these
     warnings: Sequence[str] = ()
+    format = ""  # in words, where it was recognised
     encoded_as_set = False  # whether the files' encoding is the kinds' own, or the layout's
 
     @abstractmethod
@@ -41,11 +42,26 @@ class Frames(ABC):
         """The name of the image's label, for each task that it has one for."""
 
     @abstractmethod
+    def header(self, index: int) -> Header: ...
+
+    @abstractmethod
     def image(self, index: int) -> Image.Image: ...
+
+    def raw(self, index: int) -> Raw:
+        """The image as its file holds it."""
+        return self.image(index)
+
+    def doubts(self, index: int) -> list[str]:
+        """Likely mistakes in a frame, and their remedies, in words that fit any such frame."""
+        return []
 
     @abstractmethod
     def label(self, index: int, task: str, kind: LabelKind, size: Size | None) -> np.ndarray:
         """`size` is the image's, if that is known."""
+
+    def examine(self, index: int) -> tuple[Image.Image, list[str]]:
+        """The image, and the doubts about it."""
+        return self.image(index), self.doubts(index)
 
     def read(self, index: int, kinds: Mapping[str, LabelKind]) -> Frame:
         image, labelled = self.image(index), self.labelled(index)
@@ -75,7 +91,9 @@ class FileFrames(Frames):
     def __init__(self, index: FileIndex) -> None:
         index.forget_listings()
         self.index = index
-        self.problems, self.warnings = list(dict.fromkeys(index.problems)), index.warnings
+        self.problems = list(dict.fromkeys(index.problems))
+        self.warnings = list(dict.fromkeys(index.warnings))
+        self.missing, self.n_incomplete = list(dict.fromkeys(index.missing)), index.n_incomplete
 
     def __len__(self) -> int:
         return len(self.index)
@@ -87,18 +105,30 @@ class FileFrames(Frames):
         return {task: names[0] for task, names in self.index.labels(index).items()}
 
     def image(self, index: int) -> Image.Image:
-        return read_rgb(self.index.root / self.name(index))
+        return as_rgb(self.raw(index), self.index.root / self.name(index))
+
+    def header(self, index: int) -> Header:
+        return read_header(self.index.root / self.name(index))
+
+    def raw(self, index: int) -> Raw:
+        return read_raw(self.index.root / self.name(index))
 
     def label(self, index: int, task: str, kind: LabelKind, size: Size | None) -> np.ndarray:
         paths = [self.index.root / name for name in self.index.labels(index)[task]]
-        label = self.read_label(task, kind, paths, size)
+        label = self.read_files(index, task, kind, paths, size)
         if size and label.shape[:2] != size:
             turned = " once upright as its EXIF data says" if label.shape[1::-1] == size else ""
             raise UserError(
                 f"{paths[0]} is {label.shape[0]}×{label.shape[1]}, but its image "
-                f"{self.name(index)} is {size[0]}×{size[1]}{turned}. Save both at one size."
+                f"{self.name(index)} is {size[0]}×{size[1]}{turned}. Save both at one size"
+                f"{', or set LABELS.ORIENTATION to stored' * bool(turned and self.format)}."
             )
         return label
+
+    def read_files(
+        self, index: int, task: str, kind: LabelKind, paths: Sequence[Path], size: Size | None
+    ) -> np.ndarray:
+        return self.read_label(task, kind, paths, size)
 
     def read_label(
         self, task: str, kind: LabelKind, paths: Sequence[Path], size: Size | None
@@ -125,16 +155,35 @@ class Subset(Frames):
     def image(self, index: int) -> Image.Image:
         return self.frames.image(int(self.indices[index]))
 
+    def header(self, index: int) -> Header:
+        return self.frames.header(int(self.indices[index]))
+
+    def examine(self, index: int) -> tuple[Image.Image, list[str]]:
+        return self.frames.examine(int(self.indices[index]))
+
     def label(self, index: int, task: str, kind: LabelKind, size: Size | None) -> np.ndarray:
         return self.frames.label(int(self.indices[index]), task, kind, size)
 
 
 class ForTasks(Subset):
-    """The frames with their labels under the tasks' names. Several may read the same files."""
+    """The frames as a run takes them, with their labels under the tasks' names.
 
-    def __init__(self, frames: Frames, labels_of: Mapping[str, str]) -> None:
+    Several tasks may read the same files. With `stretch`, each image fills the range of a byte.
+    """
+
+    def __init__(self, frames: Frames, labels_of: Mapping[str, str], stretch: bool = False) -> None:
         super().__init__(frames, range(len(frames)))
-        self._labels_of, self.problems, self.warnings = labels_of, frames.problems, frames.warnings
+        self._labels_of, self._stretch, self.format = labels_of, stretch, frames.format
+        self.problems, self.warnings = frames.problems, frames.warnings
+        self.missing, self.n_incomplete = frames.missing, frames.n_incomplete
+
+    def image(self, index: int) -> Image.Image:
+        return as_rgb(self.frames.raw(index), Path(self.name(index)), self._stretch)
+
+    def examine(self, index: int) -> tuple[Image.Image, list[str]]:
+        raw = self.frames.raw(index)
+        doubts = [*photo_doubts(raw, self._stretch), *self.frames.doubts(index)]
+        return as_rgb(raw, Path(self.name(index)), self._stretch), doubts
 
     def labelled(self, index: int) -> Mapping[str, str]:
         names = self.frames.labelled(index)
@@ -151,7 +200,8 @@ def hold_out(frames: Frames, share: float) -> tuple[Frames, Frames]:
     """
     if len(frames) < 2:
         raise UserError(
-            "TRAIN.HOLDOUT needs at least two training images. Add some, or set it to 0."
+            "Holding out a share (TRAIN.HOLDOUT) needs at least two training images. Add some, "
+            "or give a validation split."
         )
     count = min(max(round(share * len(frames)), 1), len(frames) - 1)
     hashes = (sha256(os.fsencode(frames.name(i))).digest()[:8] for i in range(len(frames)))

@@ -22,6 +22,8 @@ class FileIndex:
     def __init__(self, root: Path) -> None:
         self.root = root
         self.problems: list[str] = []  # any one of them stops a run
+        self.missing: list[str] = []  # likewise, unless bad frames are skipped
+        self.n_incomplete = 0  # the frames that those took with them
         self.warnings: list[str] = []
         self._keys, self._ends, self._pattern_of = bytearray(), array("Q", [0]), array("I")
         self._patterns: list[_Pattern] = []
@@ -34,14 +36,17 @@ class FileIndex:
     def add(self, key: str, image: str, labels: Mapping[str, Sequence[str]]) -> None:
         """A task's files are its label and whatever else decoding needs; none means unlabelled.
 
-        A missing file is a problem, and takes its task or its frame with it.
+        A missing file takes its frame with it.
         """
         tasks = tuple(
             (task, tuple(name.replace(key, _KEY) for name in names))
             for task, names in labels.items()
-            if names and all([self.require(name) for name in names])  # noqa: C419
+            if names
         )
-        if self.require(image):
+        files = [image, *(name for names in labels.values() for name in names)]
+        if not all([self.require(name) for name in files]):  # noqa: C419
+            self.n_incomplete += 1
+        else:
             pattern = (image.replace(key, _KEY), tasks)
             if pattern not in self._numbers:
                 self._numbers[pattern] = len(self._patterns)
@@ -77,7 +82,7 @@ class FileIndex:
 
     def require(self, name: str, where: str = "") -> bool:
         if not (found := self.exists(name)):
-            self.problems.append(
+            self.missing.append(
                 f"{where}{self.root / name} does not exist. Restore it, or leave its image out."
             )
         return found

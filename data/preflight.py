@@ -1,9 +1,7 @@
 """The cheap checks that come before a run's first step."""
 
 from collections.abc import Collection, Mapping
-
-import numpy as np
-from PIL import Image
+from contextlib import suppress
 
 from unite.data.frames import Frames, spread
 from unite.data.labels import VOID, ClassMap, LabelKind
@@ -12,30 +10,31 @@ from unite.utils.errors import UserError
 _N_FRAMES = 8
 
 
-def refuse_problems(frames: Frames) -> None:
-    if frames.problems:
-        others = len(frames.problems) - 1
-        more = f" `unite check` lists this and {others} more." if others else ""
-        raise UserError(frames.problems[0] + more)
+def refuse_problems(frames: Frames, skip_bad: bool = False) -> None:
+    if problems := [*frames.problems, *(() if skip_bad and len(frames) else frames.missing)]:
+        more = f" `unite check` lists this and {len(problems) - 1} more." if problems[1:] else ""
+        raise UserError(problems[0] + more)
 
 
-def try_some(frames: Frames, kinds: Mapping[str, LabelKind]) -> list[str]:
+def skipped_as_incomplete(frames: Frames, split: str) -> list[str]:
+    """A warning, if any were."""
+    count = f"Skipped {frames.n_incomplete} {split} frames that lack a file."
+    return [f"{count} The first: {first}" for first in frames.missing[:1]]
+
+
+def try_some(frames: Frames, kinds: Mapping[str, LabelKind], skip_bad: bool = False) -> list[str]:
     """Read a few frames, which shows a wrong encoding. Returns warnings."""
     doubts: dict[str, str] = {}
     for index in spread(frames, _N_FRAMES):
-        frame = frames.read(index, kinds)
-        if doubt := image_doubt(frame.image):
-            doubts.setdefault(doubt, f"In {frames.name(index)}, {doubt}.")
-        for task, label in frame.labels.items():
-            if doubt := kinds[task].doubt(label):
-                doubts.setdefault(doubt, f"In {frames.labelled(index)[task]}, {doubt}.")
+        with suppress(*[UserError] * skip_bad):
+            image, own = frames.examine(index)
+            for doubt in own:
+                doubts.setdefault(doubt, f"In {frames.name(index)}, {doubt}.")
+            for task, name in frames.labelled(index).items():
+                label = frames.label(index, task, kinds[task], (image.height, image.width))
+                if found := kinds[task].doubt(label):
+                    doubts.setdefault(found, f"In {name}, {found}.")
     return list(doubts.values())
-
-
-def image_doubt(image: Image.Image) -> str | None:
-    if np.max(image.getextrema()) <= 16:
-        return "the image is almost black. If it holds 10 or 12 bits in 16, stretch it"
-    return None
 
 
 def check_hold_out(parts: Mapping[str, Frames], tasks: Collection[str]) -> None:
@@ -60,7 +59,10 @@ def refuse_ignored_foreground(frames: Frames, kinds: Mapping[str, LabelKind]) ->
         white = None
         for index in range(len(frames)):
             if name := frames.labelled(index).get(task):
-                label = frames.label(index, task, kind, None)
+                try:
+                    label = frames.label(index, task, kind, None)
+                except UserError:  # which is told, or skipped, when the frame is read
+                    continue
                 if (label == 1).any():
                     break
                 white = white or (name if (label == VOID).any() else None)

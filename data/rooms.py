@@ -11,8 +11,9 @@ from functools import lru_cache
 import numpy as np
 from PIL import Image
 
-from unite.data.frames import Frames, Size
+from unite.data.frames import Frames
 from unite.data.labels import LabelKind
+from unite.data.photos import Header, Size
 from unite.data.raycast import Box, Cylinder, Plane, Shape, Sphere, cast, turn
 
 CLASS_NAMES = ("floor", "wall", "ceiling", "box", "ball", "column")
@@ -116,6 +117,9 @@ class Rooms(Frames):
 
     def scene(self, index: int) -> Scene:
         return _scene(self.split, index)
+
+    def header(self, index: int) -> Header:
+        return Header(self.size)
 
     def image(self, index: int) -> Image.Image:
         return Image.fromarray(_maps(self.split, index, self.size)["image"])

@@ -1,7 +1,9 @@
 """Frames as a torch data set, and its batches."""
 
+import logging
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
 from zlib import crc32
 
 import numpy as np
@@ -10,9 +12,16 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from unite.data.augment import Augmentation
-from unite.data.frames import Frames
+from unite.data.batches import common_sizes
+from unite.data.frames import Frame, Frames, spread
 from unite.data.labels import LabelKind
+from unite.data.photos import Size
 from unite.utils.errors import UserError
+from unite.utils.progress import track
+
+log = logging.getLogger("unite")
+
+_N_TRIED = 15  # near frames, and as many far ones. If all are bad, the fault is not theirs
 
 Sample = dict[str, Tensor]  # `image` and each task's label, channels first
 # The stacked samples of each size. A bad file travels as a value, since torch would bury the
@@ -25,6 +34,9 @@ class Samples(Dataset[Sample | UserError]):
 
     With `views`, each image takes that many fixed views in turn, every second one mirrored. They
     depend on its name and not on the seed, so that other runs see the same ones.
+
+    With `skip_bad`, the next sound frame stands in for one that cannot be read. In a set that is
+    `scored` it does so with no labels, and so counts for nothing.
     """
 
     def __init__(
@@ -34,28 +46,94 @@ class Samples(Dataset[Sample | UserError]):
         augmentation: Augmentation,
         seed: int = 0,
         views: int = 0,
+        skip_bad: bool = False,
+        scored: bool = False,
     ) -> None:
         self.frames, self.kinds, self.augmentation, self.seed = frames, kinds, augmentation, seed
-        self.views = views
+        self.views, self._skip_bad, self._scored = views, skip_bad, scored
 
     def __len__(self) -> int:
         return len(self.frames)
 
-    def load(self, index: int, epoch: int = 0) -> Sample:
+    @cached_property
+    def sizes(self) -> np.ndarray | None:
+        """N×2: the size at which each frame is trained on, unless the settings give just one."""
+        if min(self.augmentation.size) > 0:
+            return None
+        own = [self.augmentation.own_size(*s) for s in image_sizes(self.frames, self._skip_bad)]
+        return common_sizes(np.array(own))
+
+    def labelled(self) -> np.ndarray:
+        """N×tasks: whether each frame has a label for each."""
+        names = map(self.frames.labelled, range(len(self)))
+        flags = (task in own for own in names for task in self.kinds)
+        return np.fromiter(flags, bool).reshape(len(self), -1)
+
+    def load(self, index: int, epoch: int = 0, size: Sequence[int] = ()) -> Sample:
+        """With `skip_bad`, the entry `skipped` says whether another stands in for the frame."""
+        frame, read = self._sound_frame(index)
+        if read != index and self._scored:
+            frame = Frame(frame.image, {})
         rng, flip = np.random.default_rng([self.seed, epoch, index]), None
         if self.views:
             first = int(np.random.default_rng([self.seed, 0, index]).integers(self.views))
-            view, name = (first + epoch) % self.views, os.fsencode(self.frames.name(index))
+            view, name = (first + epoch) % self.views, os.fsencode(self.frames.name(read))
             rng, flip = np.random.default_rng([view, crc32(name)]), view % 2 == 1
-        arrays = self.augmentation(self.frames.read(index, self.kinds), self.kinds, rng, flip)
-        return {key: channels_first(array) for key, array in arrays.items()}
+        arrays = self.augmentation(frame, self.kinds, rng, flip, size)
+        skipped = {"skipped": torch.tensor(read != index)} if self._skip_bad else {}
+        return {key: channels_first(array) for key, array in arrays.items()} | skipped
 
-    def __getitem__(self, key: tuple[int, int]) -> Sample | UserError:
-        epoch, index = key
+    def _sound_frame(self, index: int) -> tuple[Frame, int]:
+        errors = []
+        far = spread(self.frames, _N_TRIED)  # since bad frames often come in runs
+        for step in (*range(_N_TRIED), *far) if self._skip_bad else (0,):
+            read = (index + step) % len(self)
+            try:
+                return self.frames.read(read, self.kinds), read
+            except UserError as error:
+                errors.append(error)
+        raise errors[0]
+
+    def __getitem__(self, key: tuple[int, ...]) -> Sample | UserError:
+        epoch, index, *size = key
         try:
-            return self.load(index, epoch) | {"index": torch.tensor(index)}
+            return self.load(index, epoch, size) | {"index": torch.tensor(index)}
         except UserError as error:
             return error
+
+
+class Skipped:
+    """Counts the frames that could not be read, and logs the count whenever it has grown."""
+
+    def __init__(self, split: str) -> None:
+        self._split, self._indices, self._logged = split, set[int](), 0
+
+    def note(self, batch: Batch) -> None:
+        for stack in [] if isinstance(batch, UserError) else batch:
+            if "skipped" in stack:
+                self._indices.update(stack["index"][stack["skipped"]].tolist())
+
+    def log(self, frames: Frames, allgather: Callable[[set[int]], list[set[int]]]) -> None:
+        indices = sorted(set[int]().union(*allgather(self._indices)))
+        if len(indices) > self._logged:
+            log.warning(
+                "Skipped %d of %d %s frames as bad, such as %s. `unite check` gives the causes.",
+                *(len(indices), len(frames), self._split, frames.name(indices[0])),
+            )
+        self._logged = len(indices)
+
+
+def image_sizes(frames: Frames, skip_bad: bool) -> list[Size]:
+    """From their headers. A bad one that is to be skipped gets the size before it."""
+    sizes = [(480, 640)]
+    for index in track(range(len(frames)), "measuring", "image"):
+        try:
+            sizes.append(frames.header(index).size)
+        except UserError:
+            if not skip_bad:
+                raise
+            sizes.append(sizes[-1])
+    return sizes[1:]
 
 
 def channels_first(array: np.ndarray) -> Tensor:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from unite.utils.errors import UserError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 RECORD_KEY = "unite"
 
 

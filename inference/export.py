@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from unite.data.photos import stretched
 from unite.inference.trained import load_trained
 from unite.modules import Predictor
 from unite.settings import build
@@ -30,12 +31,12 @@ Runner = Callable[[Tensor], Mapping[str, Tensor]]
 
 
 class _Exported(nn.Module):
-    def __init__(self, predictor: Predictor, tasks: Mapping[str, Task]) -> None:
+    def __init__(self, predictor: Predictor, tasks: Mapping[str, Task], stretch: bool) -> None:
         super().__init__()
-        self.predictor, self._tasks = predictor, tasks
+        self.predictor, self._tasks, self._stretch = predictor, tasks, stretch
 
     def forward(self, image: Tensor) -> dict[str, Tensor]:
-        outputs = self.predictor(image)
+        outputs = self.predictor(stretched(image) if self._stretch else image)
         return {name: task.finish(outputs[name]) for name, task in self._tasks.items()}
 
 
@@ -47,6 +48,7 @@ def export_checkpoint(checkpoint: Path, layer: Layer, path: Path) -> float:
         "class_names": trained.class_names,
         "task_class_names": trained.task_class_names,
         "normal_protocol": trained.cfg.NORMAL_PROTOCOL,
+        "input_stretch": trained.cfg.INPUT_STRETCH,
     }
     logging.getLogger("unite").info(
         "Tracing the model for every size. This takes a minute or more."
@@ -66,7 +68,8 @@ def export_model(
         raise UserError("ONNX needs more packages. Run: pip install onnx onnxscript onnxruntime")
     if write is _write_onnx and sum(p.nbytes for p in predictor.parameters()) >= _ONNX_BYTES:
         raise UserError("An ONNX file holds at most 2 GB, and this model has more. Export a .pt2.")
-    model = _Exported(predictor, tasks).eval().requires_grad_(False)
+    stretch = metadata.get("input_stretch", False)
+    model = _Exported(predictor, tasks, stretch).eval().requires_grad_(False)
     with replacing(path) as partial:
         with _quietly():
             free = dict.fromkeys((0, 2, 3), torch.export.Dim.DYNAMIC)

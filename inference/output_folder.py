@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path, PurePosixPath
 
 from unite.data.files import IMAGE_SUFFIXES, files_under
+from unite.inference.video import VIDEO_SUFFIXES
 from unite.utils.errors import UserError
 
 PREVIEWS = "preview"
@@ -28,8 +29,8 @@ def find_images(inputs: Iterable[Path], out: Path, tasks: Iterable[str]) -> list
 
 
 def _images_under(folder: Path, skip: Collection[Path]) -> list[Path]:
-    """Arrays count only where there are no pictures, since labels are arrays too."""
-    for suffixes in (IMAGE_SUFFIXES, {".npy"}):
+    """Arrays count only where there are no pictures, since labels are arrays too. Videos last."""
+    for suffixes in (IMAGE_SUFFIXES, {".npy"}, VIDEO_SUFFIXES):
         paths = (folder / name for name in files_under(folder, suffixes))
         ours = [path for path in skip if folder in path.parents]
         if found := [path for path in paths if not any(map(path.is_relative_to, ours))]:

@@ -10,7 +10,7 @@ from yacs.config import CfgNode
 
 from unite.data.augment import Augmentation
 from unite.data.batches import validation_batches
-from unite.data.samples import collate, count_images, unpack
+from unite.data.samples import Skipped, collate, count_images, unpack
 from unite.inference.output_folder import locate_predictions
 from unite.inference.trained import load_trained
 from unite.settings import build, splits
@@ -39,13 +39,16 @@ def score_checkpoint(checkpoint: Path, layer: Layer, per_slot: int, slot: Slot) 
         pin_memory=device.type == "cuda",
     )
     progress = Progress("evaluating", sum(map(len, batches)), "image", show=slot.rank == 0)
+    skipped = Skipped("validation")
     try:
         for batch in loader:
+            skipped.note(batch)
             for stack in unpack(batch, device):
                 evaluator.update_from(trained.predictor, stack)
             progress.advance(count_images(batch))
     finally:
         progress.close()
+    skipped.log(samples.frames, slot.allgather)
     evaluator.merge(slot.allgather(evaluator.state()))
     log.info("Scored step %d on %d images.", trained.record["step"], len(samples))
     return with_protocol(evaluator.compute().metrics, trained.cfg.NORMAL_PROTOCOL)
@@ -62,13 +65,17 @@ def score_files(folder: Path, cfg: CfgNode) -> dict[str, Any]:
         raise UserError(
             f"{folder} is not a folder. Give the one that holds a folder for each task."
         )
-    images = [samples.frames.name(index) for index in range(len(samples))]
+    sound = list(range(len(samples)))
+    if cfg.SKIP_BAD_FRAMES:
+        sound = [i for i in track(sound, "reading", "image") if not samples.load(i)["skipped"]]
+        log.info("Skipped %d frames as bad.", len(samples) - len(sound))
+    images = [samples.frames.name(index) for index in sound]
     files = {
         name: locate_predictions(folder / name, task.suffix, images)
         for name, task in evaluator.tasks.items()
     }
-    for index in track(range(len(samples)), "scoring", "image"):
-        labels = {name: label[None] for name, label in samples.load(index).items()}
+    for index in track(range(len(sound)), "scoring", "image"):
+        labels = {name: label[None] for name, label in samples.load(sound[index]).items()}
         predictions = {}
         for name, task in evaluator.tasks.items():
             predictions[name] = task.read(files[name][index])[None]
@@ -79,5 +86,5 @@ def score_files(folder: Path, cfg: CfgNode) -> dict[str, Any]:
                     f"{wanted[0]}×{wanted[1]}. Save predictions at the image's size."
                 )
         evaluator.update_predictions(predictions, labels)
-    log.info("Scored %d images.", len(samples))
+    log.info("Scored %d images.", len(sound))
     return with_protocol(evaluator.compute().metrics, cfg.NORMAL_PROTOCOL)

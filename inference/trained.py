@@ -43,7 +43,7 @@ class Trained:
 
 def stored_settings(checkpoint: Checkpoint) -> CfgNode:
     try:
-        return resolve([Layer(checkpoint.settings, str(checkpoint.path))])
+        return resolve([Layer(checkpoint.settings, str(checkpoint.path), stored=True)])
     except UserError as error:
         raise UserError(
             f"{error}\nIf other code trained this model, give its trial folder with --code, "
@@ -59,8 +59,8 @@ def load_trained(
     Unless `fast`, the network is left as it was saved, in float32.
     """
     checkpoint = read_checkpoint(folder)
-    stored, before = Layer(checkpoint.settings, str(folder)), flatten(stored_settings(checkpoint))
-    layers = list(layers)
+    stored = Layer(checkpoint.settings, str(folder), stored=True)
+    before, layers = flatten(stored_settings(checkpoint)), list(layers)
     for layer in layers:
         for key, value in layer.parsed().items():
             if has(key, FIXED) and value != (

@@ -1,5 +1,6 @@
 """Inference: at the resolution that a network was trained for, in windows, and averaged."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -81,8 +82,13 @@ class Predictor(nn.Module):
         return F.interpolate(image, size, mode="bilinear", antialias=True)
 
     def pixels_seen(self, image: Tensor) -> int:
-        """In all the views of one image, without the windows' overlap."""
-        return (1 + self._mirror) * sum(self.view(image, s)[0, 0].numel() for s in self._scales)
+        """In all the views and windows of one image."""
+        total = 0
+        for scale in self._scales:
+            sides = zip(self.view(image, scale).shape[2:], self._window, strict=True)
+            windows = [cover(side, side, length, self._overlap) for side, length in sides]
+            total += math.prod(sum(len(window.target) for window in own) for own in windows)
+        return (1 + self._mirror) * total
 
     def _head_outputs(self, view: Tensor) -> Outputs:
         frozen = self._frozen_source(view) if self._frozen_source else None

@@ -1,5 +1,6 @@
 """Which runs may stand side by side, and how much they gain over single-task baselines."""
 
+import logging
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -84,10 +85,14 @@ def multi_task_gains(runs: Sequence[Run], baselines: Sequence[Run]) -> dict[str,
         own = {}
         for name, task in run.tasks.items():
             if name not in alone:
-                raise UserError(
+                lack = (
                     f"{run.name} has the task {name}, and no baseline does. "
                     f"Train one with MTL.TASKS=[{name}], and add it with --baseline."
                 )
+                if len(run.tasks.keys() & alone.keys()) < 2:
+                    raise UserError(lack)
+                logging.getLogger("unite").warning("%s Until then, Δm leaves it out.", lack)
+                continue
             value, base = run.metrics[task.headline], alone[name].metrics[task.headline]
             sign = 1 if task.headline in task.larger_is_better else -1
             own[task.headline] = 100 * sign * (value - base) / base if base else math.nan

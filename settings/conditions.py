@@ -1,14 +1,13 @@
 """The conditions without which a setting has no effect. Each tests settings under dotted keys."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from unite.modules.backbones import BACKBONES
 from unite.modules.fusion.table import FUSIONS
 from unite.modules.heads.deeplab import LargeFOV
 from unite.modules.heads.pyramid import PyramidHead
-
-Values = Mapping[str, Any]
+from unite.settings.datasets import Values
 
 
 class Condition(NamedTuple):
@@ -35,6 +34,7 @@ def _head(v: Values) -> object:
 
 
 FILES = other_than("DATASET_NAME", "rooms")
+OWN_DATA = value("DATASET_NAME", "folder")
 SCALING = Condition(
     "without TRAIN.RANDOM_SCALE", lambda v: v["TRAIN.RANDOM_SCALE"] or v["TEST.RANDOM_SCALE"]
 )

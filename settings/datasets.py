@@ -1,76 +1,116 @@
-"""The table of data sets, and how settings open each."""
+"""The table of data sets, and how settings under dotted keys open each."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from yacs.config import CfgNode
-
 from unite.data import rooms
 from unite.data.frames import Frames
-from unite.data.layouts import cityscapes, folder, nyud, pascal_context, taskonomy
+from unite.data.labels import DepthMap
+from unite.data.layouts import cityscapes, nyud, pascal_context, taskonomy
+from unite.data.layouts.folder import Folder
 from unite.utils.errors import UserError
 
-Opener = Callable[[CfgNode, str, Sequence[str]], Frames]
+Values = Mapping[str, Any]
+Opener = Callable[[Values, str, Sequence[str]], Frames]
 
 
 @dataclass(frozen=True)
 class DataSet:
-    class_names: Callable[[Path | None, str], Sequence[str]]  # of a label, if its folder states any
+    class_names: Callable[[Values, str], Sequence[str]]  # of a label, if its folder states any
     labels: Mapping[str, str] | None  # each one's kind of task, by name. None is any
-    open: Opener  # from the settings, "train" or "val", and the labels to find
-    packages: tuple[str, ...] = ()  # that only it needs
+    open: Opener  # from "train" or "val", and the labels to find
+    packages: Callable[[Values], Sequence[str]] = lambda _: ()  # that only it needs
+    has_validation: Callable[[Values], bool] = lambda _: True
     # For a kind of task that it has no files for, the label to make one from.
     derived: Mapping[str, str] = field(default_factory=lambda: {"edge": "seg"})
+    # For settings that are not given.
+    defaults: Mapping[str, Callable[[Values], Any]] = field(default_factory=dict)
 
 
-def root_of(name: str, path: str) -> Path:
-    if not path:
+def root_of(values: Values) -> Path:
+    if not (path := values["DATASET_DIR"]):
         raise UserError(
-            f"DATASET_DIR is not set, and {name} needs it. "
+            f"DATASET_DIR is not set, and {values['DATASET_NAME']} needs it. "
             "Add --set DATASET_DIR=FOLDER, or put it among the hyperparameters."
         )
     if not Path(path).is_dir():
-        raise UserError(f"DATASET_DIR {path} is not a folder. Correct the path.")
+        remedy = "Unzip it, and give that folder" if path.endswith(".zip") else "Correct the path"
+        raise UserError(f"DATASET_DIR {path} is not a folder. {remedy}.")
     return Path(path)
 
 
-def _in_files(
-    open_split: Callable[[Path, str, Sequence[str]], Frames],
-) -> Opener:
-    return lambda cfg, split, labels: open_split(
-        root_of(cfg.DATASET_NAME, cfg.DATASET_DIR), split, labels
+def labelled_tasks(values: Values) -> list[str]:
+    """Those of the three that it has labels for. None, if it is not there to say."""
+    labels, usual = DATASETS[values["DATASET_NAME"]].labels, ("seg", "normal", "depth")
+    if labels is not None:
+        return [task for task in usual if task in labels]
+    return [task for task in usual if _is_there(values) and _folder(values).has_labels(task)]
+
+
+def _is_there(values: Values) -> bool:
+    return bool(values["DATASET_DIR"]) and Path(values["DATASET_DIR"]).is_dir()
+
+
+def _folder(values: Values) -> Folder:
+    own = {"UNIT": values["LABELS.DEPTH_UNIT"], "RANGE": values["LABELS.DEPTH_RANGE"]}
+    unit, limits = (values.get(f"TASKS.depth.{option}", value) for option, value in own.items())
+    return Folder(
+        root_of(values),
+        values["LABELS.FORMAT"],
+        values["LABELS.UNCOVERED"] == "void",
+        values["LABELS.ORIENTATION"],
+        values["CAMERA"],
+        DepthMap(unit, tuple(limits)),
     )
 
 
-def _open_taskonomy(cfg: CfgNode, split: str, labels: Sequence[str]) -> Frames:
-    column = cfg.TASKONOMY.EVALUATE_ON if split == "val" else split
-    root = root_of(cfg.DATASET_NAME, cfg.DATASET_DIR)
-    return taskonomy.open_taskonomy(root, column, labels, cfg.TASKONOMY.SPLIT_FILE)
+def _in_files(open_split: Callable[[Path, str, Sequence[str]], Frames]) -> Opener:
+    return lambda values, split, labels: open_split(root_of(values), split, labels)
 
 
-def _open_rooms(cfg: CfgNode, split: str, labels: Sequence[str]) -> Frames:
-    n_images = cfg.ROOMS.N_TRAIN if split == "train" else cfg.ROOMS.N_VAL
-    return rooms.Rooms(split, n_images, tuple(cfg.ROOMS.SIZE))
+def _open_taskonomy(values: Values, split: str, labels: Sequence[str]) -> Frames:
+    column = values["TASKONOMY.EVALUATE_ON"] if split == "val" else split
+    return taskonomy.open_taskonomy(root_of(values), column, labels, values["TASKONOMY.SPLIT_FILE"])
 
 
-def _plain(layout: Any, opener: Opener) -> DataSet:
+def _open_rooms(values: Values, split: str, labels: Sequence[str]) -> Frames:
+    return rooms.Rooms(split, values[f"ROOMS.N_{split.upper()}"], tuple(values["ROOMS.SIZE"]))
+
+
+def _plain(layout: Any, opener: Opener, **more: Any) -> DataSet:
     """One whose labels are named as their kinds, with the same classes in every copy."""
-    return DataSet(lambda *_: layout.CLASS_NAMES, {task: task for task in layout.TASKS}, opener)
+    labels = {task: task for task in layout.TASKS}
+    return DataSet(lambda *_: layout.CLASS_NAMES, labels, opener, **more)
 
 
 DATASETS = {
-    "nyud": replace(_plain(nyud, _in_files(nyud.open_nyud)), class_names=nyud.class_names),
-    "cityscapes": _plain(cityscapes, _in_files(cityscapes.open_cityscapes)),
+    "nyud": replace(
+        _plain(nyud, _in_files(nyud.open_nyud)),
+        class_names=lambda v, _: nyud.class_names(root_of(v) if _is_there(v) else None),
+    ),
+    "cityscapes": _plain(
+        cityscapes,
+        _in_files(cityscapes.open_cityscapes),
+        defaults={"LABELS.DEPTH_RANGE": lambda _: [0.0, 100.0]},
+    ),
     "pascal_context": DataSet(
         lambda _, label: pascal_context.CLASSES[label],
         pascal_context.LABELS,
         _in_files(pascal_context.open_pascal_context),
-        packages=("scipy",),
+        packages=lambda _: ("scipy",),
         derived={"edge": "context"},
     ),
-    "taskonomy": _plain(taskonomy, _open_taskonomy),
-    "folder": DataSet(folder.class_names, None, _in_files(folder.open_folder), derived={}),
+    "taskonomy": _plain(taskonomy, _open_taskonomy, defaults={"SKIP_BAD_FRAMES": lambda _: True}),
+    "folder": DataSet(
+        lambda v, label: _folder(v).class_names(label) if _is_there(v) else (),
+        None,
+        lambda v, split, labels: _folder(v).open(split, labels),
+        packages=lambda v: _folder(v).packages() if _is_there(v) else (),
+        has_validation=lambda v: bool(_folder(v).export.splits_for("val")),
+        derived={},
+        defaults={"INPUT_STRETCH": lambda v: _is_there(v) and _folder(v).has_narrow_images()},
+    ),
     "rooms": _plain(rooms, _open_rooms),
 }

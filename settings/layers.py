@@ -12,6 +12,7 @@ from yacs.config import CfgNode
 
 from unite.modules.backbones import BACKBONES
 from unite.modules.fusion.table import FUSIONS
+from unite.settings.datasets import DATASETS, labelled_tasks
 from unite.settings.named_tasks import complete_tasks, make_task
 from unite.settings.schema import (
     FOLDER,
@@ -19,6 +20,7 @@ from unite.settings.schema import (
     PER_TASK,
     SCHEMA,
     TASK_OPTIONS,
+    as_stored,
     has,
     setting_of,
 )
@@ -26,6 +28,7 @@ from unite.settings.values import parse
 from unite.tasks.evaluator import metric_names
 from unite.utils.errors import UserError, unknown
 
+AUTO = ["auto"]  # as MTL.TASKS
 PUBLISHED_WEIGHTS = ("DeepLab", "Seg", "Normal", "DeepLabV3", "DeepLabV3Plus")
 
 _SECTIONS = {"TASKS", *(key.partition(".")[0] for key in SCHEMA if "." in key)}
@@ -46,7 +49,8 @@ class Layer:
     def parsed(self) -> dict[str, Any]:
         """Clean values under dotted keys, with absolute paths."""
         values = {}
-        for key, value in flatten(self.values).items():
+        given = flatten(self.values)
+        for key, value in (as_stored(given) if self.stored else given).items():
             if value is None and (key in _SECTIONS or key.rpartition(".")[0] == "TASKS"):
                 continue
             if not (setting := setting_of(key)):
@@ -54,7 +58,7 @@ class Layer:
             values[key] = parse(setting.parser, value, key, self.source)
         if self.folder is not None:
             for key in values:
-                if has(key, FOLDER) and values[key]:
+                if has(key, FOLDER) and values[key] and isinstance(values[key], str):
                     values[key] = _absolute(self.folder, values[key])
             for i, entry in enumerate(values.get("MTL.WEIGHT_PER_TASK", [])):
                 if is_path(entry) and os.path.exists(path := _absolute(self.folder, entry)):
@@ -65,11 +69,24 @@ class Layer:
 def resolve(layers: Iterable[Layer]) -> CfgNode:
     """The defaults, overridden by each layer in turn."""
     values = {key: setting.default for key, setting in SCHEMA.items()}
-    for layer in layers:
-        changes = layer.parsed()
+    usual, parsed = values["MTL.TASKS"], [layer.parsed() for layer in layers]
+    given = {key: value for changes in parsed for key, value in changes.items()}
+    for key, default in DATASETS[(values | given)["DATASET_NAME"]].defaults.items():
+        if key not in given:
+            values[key] = default(values | given)
+    later: dict[str, Any] = {}  # what was given since the tasks were
+    for changes in parsed:
+        if changes.get("MTL.TASKS") == AUTO:
+            changes["MTL.TASKS"] = usual
         if "MTL.TASKS" in changes:
             _follow_tasks(values, changes["MTL.TASKS"])
-        values |= changes
+            later = {}
+        values, later = values | changes, later | changes
+    if given.get("MTL.TASKS") == AUTO:  # a list with two entries may be for the usual two
+        tasks = labelled_tasks(values) or usual
+        fitting = {k: v for k, v in later.items() if has(k, PER_TASK) and len(v) == len(tasks)}
+        _follow_tasks(values, tasks)
+        values |= fitting | {"MTL.TASKS": tasks}
     _complete_per_task_lists(values)
     if values["MODEL.N_PATCHES"] == SCHEMA["MODEL.N_PATCHES"].default:
         n_stages = BACKBONES[values["MTL.BACKBONE_TYPE"]].n_stages
@@ -79,6 +96,11 @@ def resolve(layers: Iterable[Layer]) -> CfgNode:
     _check_sharing(cfg)
     cfg.freeze()
     return cfg
+
+
+def has_auto_tasks(layers: Iterable[Layer]) -> bool:
+    given = [tasks for layer in layers if (tasks := layer.parsed().get("MTL.TASKS"))]
+    return given[-1:] == [AUTO]
 
 
 def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -175,6 +197,13 @@ def _check_together(cfg: CfgNode) -> None:
         raise UserError("INFERENCE.SCALES is empty. Give one scale or more, such as [1].")
     if cfg.TRAIN.SCALE_RANGE[0] > cfg.TRAIN.SCALE_RANGE[1]:
         raise UserError(f"TRAIN.SCALE_RANGE is {cfg.TRAIN.SCALE_RANGE}. Put the smaller one first.")
+    if 0 < cfg.LABELS.DEPTH_RANGE[1] <= cfg.LABELS.DEPTH_RANGE[0]:
+        raise UserError(f"LABELS.DEPTH_RANGE is {cfg.LABELS.DEPTH_RANGE}. Put the nearer first.")
+    if cfg.TRAIN.TILES and (cfg.INPUT_SHORT_SIDE or min(cfg.TRAIN.OUTPUT_SIZE) < 0):
+        raise UserError(
+            "TRAIN.TILES cuts images at their own resolution. Set INPUT_SHORT_SIDE to 0, and "
+            "TRAIN.OUTPUT_SIZE to a tile's size."
+        )
     cycles = cfg.SCHEDULER == "OneCycle" and cfg.CYCLE_MOMENTUM
     if cycles and not MOMENTUM_SWING <= cfg.MOMENTUM <= 1 - MOMENTUM_SWING:
         raise UserError(

@@ -2,23 +2,22 @@
 
 import re
 from collections import Counter
-from collections.abc import Mapping
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
+from unite.data.exports.export import tidy_names
 from unite.data.labels import MAX_CLASSES
 from unite.data.layouts.folder import class_file
-from unite.settings.datasets import DATASETS, root_of
+from unite.settings.datasets import DATASETS, Values, root_of
 from unite.tasks import KINDS, Task
 from unite.utils.errors import UserError, unknown
 
-Values = Mapping[str, Any]
-
 # Keys of a sample, folders beside a task's, and the start of a metric's name.
-_TAKEN = ("image", "images", "index", "preview", "validation")
+_TAKEN: tuple[str, ...] = ("image", "images", "index", "skipped", "camera", "preview", "validation")
+_TAKEN += ("auto", "coco", "labelme", "ply")
 
 
 def kind_of(values: Values, name: str) -> type[Task]:
@@ -106,15 +105,15 @@ def _class_names(values: Values, name: str, key: str, count: int | None) -> list
     if names := values.get(key):
         source = key
     elif names := list(_stated(values, name)):
-        source = str(Path(values["DATASET_DIR"], file))
+        source = str(path if (path := Path(values["DATASET_DIR"], file)).exists() else path.parent)
     elif count:
         names = [f"class {i}" for i in range(min(count, MAX_CLASSES + 1))]
         source = "MTL.N_OUTPUT_PER_TASK"
     else:
         raise UserError(
-            f"{root_of(values['DATASET_NAME'], values['DATASET_DIR']) / file} does not exist, so "
-            f"the classes are unknown. Write one name a line there, or set {key} or "
-            "MTL.N_OUTPUT_PER_TASK."
+            f"{root_of(values) / file} does not exist, so the classes are unknown. Write one name "
+            f"a line there, or set {key} or MTL.N_OUTPUT_PER_TASK. Or give an annotation tool's "
+            "export, unzipped."
         )
     if not 2 <= len(names) <= MAX_CLASSES:
         raise UserError(
@@ -136,8 +135,8 @@ def class_name_keys(values: Values) -> dict[str, str]:
 def check_class_names(values: Values) -> None:
     """Refuse a data set whose classes are not the settings', which may be a checkpoint's."""
     for name, key in class_name_keys(values).items():
-        stated = _stated(values, name)
-        for index, (theirs, ours) in enumerate(zip_longest(stated, values[key]) if stated else ()):
+        stated, own = _stated(values, name), tidy_names(values[key])
+        for index, (theirs, ours) in enumerate(zip_longest(stated, own) if stated else ()):
             if theirs != ours:
                 raise UserError(
                     f"Class {index} of this {values['DATASET_NAME']} data set is {theirs!r}, but "
@@ -147,5 +146,4 @@ def check_class_names(values: Values) -> None:
 
 
 def _stated(values: Values, name: str) -> tuple[str, ...]:
-    root = Path(values["DATASET_DIR"]) if values["DATASET_DIR"] else None
-    return tuple(DATASETS[values["DATASET_NAME"]].class_names(root, labels_of(values, name)))
+    return tuple(DATASETS[values["DATASET_NAME"]].class_names(values, labels_of(values, name)))

@@ -1,9 +1,10 @@
 """Every setting, declared once. docs/settings.md's tables are written from this."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from enum import Flag, auto
 from typing import Any, NamedTuple
 
+from unite.data.exports import FORMATS
 from unite.data.labels import NORMAL_PROTOCOLS
 from unite.modules.backbones import BACKBONES
 from unite.modules.fusion.mixing import INIT_METHODS
@@ -16,6 +17,7 @@ from unite.settings import conditions as need
 from unite.settings.datasets import DATASETS
 from unite.settings.values import (
     Parser,
+    camera,
     colour,
     integer,
     list_of,
@@ -59,6 +61,7 @@ class Setting(NamedTuple):
     meaning: str
     traits: Trait = Trait(0)
     needs: Sequence[need.Condition] = ()  # without which it has no effect
+    before: Any = None  # what runs did before there was this setting, if not as the default
 
 
 # fmt: off
@@ -69,12 +72,27 @@ SECTIONS = {
             "[data](data.md)", SCORING),
         "DATASET_DIR": Setting("", text,
             "The data set's folder", FOLDER | PLACE | FREE, needs=[need.FILES]),
+        "SKIP_BAD_FRAMES": Setting(False, switch,
+            "[Skip and count](data.md#bad-frames) frames with a missing or damaged file. True for "
+            "`taskonomy`", FREE, needs=[need.FILES]),
+        "CAMERA": Setting("", camera,
+            "A [camera's file](sensors.md#cameras), or `[fx, fy, cx, cy]`: for normals from depth, "
+            "and for point clouds", FOLDER | FREE),
         "CLASS_NAMES": Setting([], list_of(text),
             "The classes of the task `seg`, for a `folder` with no `class_names.txt`. A "
             "checkpoint keeps its own, and refuses data that states others"),
         "IGNORE_LABEL": Setting(255, integer(),
             "The value of unlabelled pixels in masks. With over 255 classes, 255 stands for "
             "65535", ENCODING),
+        "LABELS.FORMAT": Setting("auto", one_of(("auto", *FORMATS)),
+            "Which [export](exports.md) a `folder` is, where two fit: `masks`, `coco`, `labelme`, "
+            "`yolo`, `voc`, `roboflow` or `cityscapes`", PLACE, needs=[need.OWN_DATA]),
+        "LABELS.UNCOVERED": Setting("background", one_of(("background", "void")),
+            "What the pixels are that no shape of an export covers. `void` leaves them unlabelled, "
+            "for scribbles", needs=[need.OWN_DATA]),
+        "LABELS.ORIENTATION": Setting("auto", one_of(("auto", "upright", "stored")),
+            "How the labels of a photo with an EXIF rotation lie: `upright` or `stored`. `auto` is "
+            "the first, with a warning", needs=[need.OWN_DATA]),
         "LABELS.OFFSET": Setting(0, integer(0, below=2**16),
             "The value of the first class. Smaller values are unlabelled", ENCODING),
         "LABELS.VALUE_MAP": Setting([], pairs_of(integer()),
@@ -86,6 +104,9 @@ SECTIONS = {
         "LABELS.DEPTH_UNIT": Setting(0.0, unit,
             "`m`, `cm`, `mm`, or a step in metres such as `1/256`. 0 reads floats as metres and "
             "integers as millimetres", ENCODING),
+        "LABELS.DEPTH_RANGE": Setting([0.0, 0.0], list_of(number(0), 2),
+            "The nearest and the farthest valid depth, in metres. 0 is no limit. For `cityscapes`, "
+            "`[0, 100]`"),
         "LABELS.NORMAL_X_CHANNEL": Setting(0, integer(0, below=3),
             "The channel that mirroring negates", FIXED),
         "TASKONOMY.SPLIT_FILE": Setting("", text,
@@ -98,6 +119,9 @@ SECTIONS = {
         "INPUT_SHORT_SIDE": Setting(0, side(own=0),
             "The network sees every image resized to this shorter side, in training and "
             "inference. Scores and predictions stay at the image's own size. 0 does not resize"),
+        "INPUT_STRETCH": Setting(False, switch,
+            "[Stretch](sensors.md#thermal-and-other-16-bit-images) each image to its own range of "
+            "values. True for a `folder` of 16-bit images that use little of theirs", SCORING),
         "ROOMS.N_TRAIN": Setting(512, integer(1),
             "Training scenes", needs=[need.value("DATASET_NAME", "rooms")]),
         "ROOMS.N_VAL": Setting(64, integer(1),
@@ -105,8 +129,11 @@ SECTIONS = {
         "ROOMS.SIZE": Setting([97, 129], list_of(integer(MIN_SIDE), 2),
             "Their height and width", needs=[need.value("DATASET_NAME", "rooms")]),
         "TRAIN.OUTPUT_SIZE": Setting([321, 321], list_of(side(own=-1), 2),
-            "The crop's height and width, after `INPUT_SHORT_SIDE`; -1 is the image's own",
-            TRAINING),
+            "The crop's height and width, after `INPUT_SHORT_SIDE`; -1 is [the image's "
+            "own](data.md#frames-of-any-shape)", TRAINING),
+        "TRAIN.TILES": Setting(False, switch,
+            "Cut every image into [tiles](data.md#large-images) of that size, which an epoch all "
+            "sees", TRAINING),
         "TRAIN.RANDOM_SCALE": Setting(True, switch, "Scale by a random factor", TRAINING),
         "TRAIN.SCALE_RANGE": Setting([0.5, 1.5], list_of(number(0.01), 2),
             "That factor's range", needs=[need.SCALING]),
@@ -147,7 +174,7 @@ SECTIONS = {
     "Tasks and model": {
         "MTL.TASKS": Setting(["seg", "normal"], list_of(text),
             "Any of `seg`, `normal`, `depth` and `edge`, or [names of your own](tasks.md), in "
-            "any order", FIXED),
+            "any order. `auto` is those of the first three that the data has labels for", FIXED),
         "MTL.N_OUTPUT_PER_TASK": Setting([], list_of(integer(1)),
             "Follows from the data set, and is checked against it", PER_TASK | FIXED),
         "MTL.LOSS_FACTORS": Setting([], list_of(number(0)),
@@ -256,6 +283,10 @@ SECTIONS = {
         "TRAIN.FREEZE_BN": Setting(False, switch,
             "Every batch norm keeps its stored statistics in training; scale and shift still "
             "learn", TRAINING),
+        "TRAIN.REFRESH_BN": Setting(True, switch,
+            "In the first 200 steps, when batch norms' statistics lag, measure them afresh on the "
+            "last 8 batches before each validation",
+            TRAINING | FREE | RESULT, needs=[need.value("TRAIN.FREEZE_BN", False)], before=False),
         "TRAIN.DROPOUT": Setting(True, switch,
             "False turns the heads' dropout off", TRAINING, needs=[need.DEEPLAB]),
     },
@@ -266,6 +297,9 @@ SECTIONS = {
         "CACHE.DIR": Setting("", text,
             "Where. Without it, `unite/features` under `XDG_CACHE_HOME` or `~/.cache`",
             FOLDER | TRAINING | FREE, needs=[need.value("CACHE.ENABLED", True)]),
+        "CACHE.LIMIT_GB": Setting(50.0, number(0),
+            "The most that it holds, for all runs together",
+            TRAINING | FREE, needs=[need.value("CACHE.ENABLED", True)]),
         "SPEED.PRECISION": Setting("auto", one_of(PRECISIONS),
             "`float32` on a CPU, `bfloat16` on a GPU from Ampere on, and `float16` with loss "
             "scaling on an older one. Weights, losses and metrics stay in float32", FREE | RESULT),
@@ -294,6 +328,14 @@ TASK_OPTIONS = {
         for own in kind.options
     },
 }
+
+
+def as_stored(values: Mapping[str, Any]) -> dict[str, Any]:
+    """A run's flat settings, with those that came after it as that run went."""
+    implied = {
+        key: own.default if own.before is None else own.before for key, own in SCHEMA.items()
+    }
+    return implied | dict(values)
 
 
 def setting_of(key: str) -> Setting | None:

@@ -12,9 +12,11 @@ from unite.data.preflight import (
     check_hold_out,
     refuse_ignored_foreground,
     refuse_problems,
+    skipped_as_incomplete,
     try_some,
 )
-from unite.data.samples import Samples
+from unite.data.samples import Samples, image_sizes
+from unite.data.tiles import Tiles
 from unite.settings import build
 from unite.settings.datasets import DATASETS
 from unite.settings.layers import flatten
@@ -23,64 +25,87 @@ from unite.settings.schema import ENCODING, has, setting_of
 from unite.tasks.sheet import draw_sheet
 from unite.tasks.survey import Survey
 from unite.utils.errors import UserError
+from unite.utils.logs import quiet_log
 from unite.utils.memory import reuse_freed_memory
 
 log = logging.getLogger("unite")
 
 _SHEET_ROWS = 8
+_HELD_OUT = 0.15  # where there is no validation split
 
 
 def training_samples(cfg: CfgNode, seed: int) -> Samples:
-    """Checked as far as that is cheap, as is the validation set."""
+    """Checked as far as that is cheap."""
     frames = _sound_split(cfg, "train")
-    for warning in frames.warnings:
-        log.warning(warning)
-    if cfg.TRAIN.HOLDOUT:
+    if frames.format:
+        log.info("The data set is read as %s.", frames.format)
+    _warn(frames, "train")
+    if _share_held_out(cfg):
         frames, _ = _hold_out(cfg, frames)
-    return _samples(cfg, frames, cfg.TRAIN, cfg.INPUT_SHORT_SIDE, seed, cfg.TRAIN.VIEWS)
+    _try(cfg, frames)
+    if cfg.TRAIN.TILES:
+        frames = Tiles(frames, image_sizes(frames, cfg.SKIP_BAD_FRAMES), cfg.TRAIN.OUTPUT_SIZE)
+    augmentation = _augmentation(cfg, cfg.TRAIN, cfg.INPUT_SHORT_SIDE)
+    return Samples(frames, _kinds(cfg), augmentation, seed, cfg.TRAIN.VIEWS, cfg.SKIP_BAD_FRAMES)
 
 
 def validation_samples(cfg: CfgNode) -> Samples:
     """At the labels' own resolution, and the same whatever the run's seed."""
-    if cfg.TRAIN.HOLDOUT:
-        _, frames = _hold_out(cfg, _sound_split(cfg, "train"))
+    if _share_held_out(cfg):
+        rest, frames = _hold_out(cfg, _sound_split(cfg, "train"))
+        if not cfg.TRAIN.HOLDOUT:
+            log.warning(_no_validation(rest, frames))
     else:
-        frames = _sound_split(cfg, "val")
-    for warning in frames.warnings:
-        log.warning(warning)
+        _warn(frames := _sound_split(cfg, "val"), "val")
     if cfg.TEST.LIMIT:
         frames = Subset(frames, range(min(cfg.TEST.LIMIT, len(frames))))
-    return _samples(cfg, frames, cfg.TEST, short_side=0, seed=0)
+    _try(cfg, frames)
+    augmentation = _augmentation(cfg, cfg.TEST, short_side=0)
+    return Samples(frames, _kinds(cfg), augmentation, skip_bad=cfg.SKIP_BAD_FRAMES, scored=True)
 
 
 def training_sheet(cfg: CfgNode) -> Image.Image:
-    """Some augmented samples, with their labels."""
-    samples = training_samples(cfg, seed=0)
+    """Some augmented samples, with their labels drawn over them."""
+    with quiet_log():  # a survey has said it all
+        samples = training_samples(cfg, seed=0)
     shown = [samples.load(index) for index in spread(samples.frames, _SHEET_ROWS)]
-    return draw_sheet(build.tasks(cfg), [sample["image"] for sample in shown], labels=shown)
+    images = [sample["image"] for sample in shown]
+    return draw_sheet(build.tasks(cfg), images, labels=shown, overlays=True)
 
 
 def survey(cfg: CfgNode) -> Survey:
     """Read every file that a run would, whatever TEST.LIMIT is."""
     reuse_freed_memory()
-    found = Survey(build.tasks(cfg))
-    for split in ("train",) if cfg.TRAIN.HOLDOUT else ("val", "train"):
+    found, held_out = Survey(build.tasks(cfg), cfg.SKIP_BAD_FRAMES), _share_held_out(cfg)
+    for split in ("train",) if held_out else ("val", "train"):
         parts = {}
         with found.noting_errors():
             parts[split] = frames = _split(cfg, split)
-            found.problems += frames.problems
-            found.warnings += frames.warnings
-            if cfg.TRAIN.HOLDOUT:
+            found.add_listing(split, frames)
+            if held_out and len(frames):
                 rest, held = _hold_out(cfg, frames)
                 parts = {"val": held, "train": rest}
+                found.warnings += [] if cfg.TRAIN.HOLDOUT else [_no_validation(rest, held)]
             refuse_ignored_foreground(frames, _kinds(cfg))
         for name, part in parts.items():
             found.add(name, part)
     return found
 
 
+def _share_held_out(cfg: CfgNode) -> float:
+    has_own = cfg.TRAIN.HOLDOUT or DATASETS[cfg.DATASET_NAME].has_validation(flatten(cfg))
+    return cfg.TRAIN.HOLDOUT if has_own else _HELD_OUT
+
+
+def _no_validation(rest: Frames, held: Frames) -> str:
+    return (
+        f"There is no validation split, so {len(held)} of the {len(rest) + len(held)} images are "
+        "held out for it, the same in every run. TRAIN.HOLDOUT sets the share."
+    )
+
+
 def _hold_out(cfg: CfgNode, frames: Frames) -> tuple[Frames, Frames]:
-    rest, held = hold_out(frames, cfg.TRAIN.HOLDOUT)
+    rest, held = hold_out(frames, _share_held_out(cfg))
     check_hold_out({"training": rest, "validation": held}, cfg.MTL.TASKS)
     return rest, held
 
@@ -88,32 +113,38 @@ def _hold_out(cfg: CfgNode, frames: Frames) -> tuple[Frames, Frames]:
 def _split(cfg: CfgNode, split: str) -> Frames:
     check_class_names(values := flatten(cfg))
     labels = {name: labels_of(values, task.reads) for name, task in build.tasks(cfg).items()}
-    frames = DATASETS[cfg.DATASET_NAME].open(cfg, split, list(dict.fromkeys(labels.values())))
+    frames = DATASETS[cfg.DATASET_NAME].open(values, split, list(dict.fromkeys(labels.values())))
     for key, value in () if frames.encoded_as_set else values.items():
         if has(key, ENCODING) and (setting := setting_of(key)) and value != setting.default:
             raise UserError(
                 f"{key} is set, but this layout of {cfg.DATASET_NAME} has its own encoding. "
                 f"Set it back to {setting.default}."
             )
-    return ForTasks(frames, labels)
+    return ForTasks(frames, labels, cfg.INPUT_STRETCH)
 
 
 def _sound_split(cfg: CfgNode, split: str) -> Frames:
-    refuse_problems(frames := _split(cfg, split))
+    refuse_problems(frames := _split(cfg, split), cfg.SKIP_BAD_FRAMES)
     refuse_ignored_foreground(frames, _kinds(cfg))
     return frames
+
+
+def _warn(frames: Frames, split: str) -> None:
+    for warning in (*frames.warnings, *skipped_as_incomplete(frames, split)):
+        log.warning(warning)
+
+
+def _try(cfg: CfgNode, frames: Frames) -> None:
+    for warning in try_some(frames, _kinds(cfg), cfg.SKIP_BAD_FRAMES):
+        log.warning(warning)
 
 
 def _kinds(cfg: CfgNode) -> dict[str, LabelKind]:
     return {name: task.label_kind for name, task in build.tasks(cfg).items()}
 
 
-def _samples(
-    cfg: CfgNode, frames: Frames, section: CfgNode, short_side: int, seed: int, views: int = 0
-) -> Samples:
-    for warning in try_some(frames, _kinds(cfg)):
-        log.warning(warning)
-    augmentation = Augmentation(
+def _augmentation(cfg: CfgNode, section: CfgNode, short_side: int) -> Augmentation:
+    return Augmentation(
         size=tuple(section.OUTPUT_SIZE),
         short_side=short_side,
         scale_range=tuple(cfg.TRAIN.SCALE_RANGE) if section.RANDOM_SCALE else (1.0, 1.0),
@@ -121,4 +152,3 @@ def _samples(
         random_crop=section.RANDOM_CROP,
         jitter=section.RANDOM_JITTER,
     )
-    return Samples(frames, _kinds(cfg), augmentation, seed, views)

@@ -5,6 +5,7 @@ A parser returns the clean value, or raises ValueError with what it expected.
 
 import math
 from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 from fractions import Fraction
 from typing import Any
 
@@ -160,3 +161,12 @@ def unit(value: Any) -> float:
         return number(0)(float(Fraction(named)) if "/" in named else named)
     except (ValueError, ZeroDivisionError):
         raise ValueError("m, cm, mm, or a length in metres such as 1/256") from None
+
+
+def camera(value: Any) -> str | list[float]:
+    if not isinstance(value, list | tuple) and not text(value).lstrip().startswith(("[", "(")):
+        return text(value)
+    with suppress(ValueError):
+        if min((numbers := list_of(number(), 4)(value))[:2]) > 1:
+            return numbers
+    raise ValueError("a camera's file, or [fx, fy, cx, cy] in pixels")

@@ -1,7 +1,7 @@
 """Depth, in metres along the view."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -26,11 +26,12 @@ class Depth(Task):
     headline, error_scale = "depth_rmse", (50, "% off")
     zoom_power = 1
     n_outputs = 1
-    options = (Option("UNIT", overrides="LABELS.DEPTH_UNIT"),)
+    makes_points = True
+    options = tuple(Option(name, overrides=f"LABELS.DEPTH_{name}") for name in ("UNIT", "RANGE"))
 
-    def __init__(self, name: str, unit: float = 0.0) -> None:
+    def __init__(self, name: str, unit: float = 0.0, range: Sequence[float] = (0, 0)) -> None:
         super().__init__(name)
-        self.label_kind = DepthMap(unit)
+        self.label_kind = DepthMap(unit, (range[0], range[1]))
 
     def valid(self, label: Tensor) -> Tensor:
         return label > 0
@@ -68,6 +69,12 @@ class Depth(Task):
         known = values[values > 0]
         marks = [m for m in _MARKS if len(known) and known.min() / 1.5 < m < 1.5 * known.max()]
         return {f"{mark} m": tuple(_colours(np.array([mark]))[0].tolist()) for mark in marks}
+
+    def cloud_columns(
+        self, prediction: Tensor, rays: Sequence[np.ndarray]
+    ) -> dict[str, np.ndarray]:
+        depth, (right, up) = prediction.numpy(), (own.astype(np.float32) for own in rays)
+        return {"x": depth * right, "y": depth, "z": depth * up}
 
     def read(self, path: Path) -> Tensor:
         array = read_array(path)

@@ -120,9 +120,9 @@ class Edge(Task):
         return {"threshold": (1 + int(_by_threshold(tally)[0].argmax())) / (_LEVELS - 1)}
 
     def picture(self, values: Tensor) -> np.ndarray:
-        """Dark blue on white."""
+        """Orange on white."""
         shares = values.cpu().numpy().astype(np.float32)[..., None]
-        return np.where(shares == VOID, 0, 255 - shares * [235, 195, 95]).astype(np.uint8)
+        return np.where(shares == VOID, 0, 255 - shares * [20, 165, 255]).astype(np.uint8)
 
     def write(self, prediction: Tensor, path: Path) -> None:
         Image.fromarray(_levels(prediction).cpu().numpy()).save(path)

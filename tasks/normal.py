@@ -1,7 +1,7 @@
 """Surface normals."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -112,6 +112,11 @@ class Normal(Task):
         # The nddr protocol's vectors already point along the file's colours.
         colours = unit * 255 if self._nddr else (unit + 1) * 127.5 * self.valid(unit)
         return colours[0].clamp(0, 255).round().byte().permute(1, 2, 0).cpu().numpy()
+
+    def cloud_columns(
+        self, prediction: Tensor, rays: Sequence[np.ndarray]
+    ) -> dict[str, np.ndarray]:
+        return dict(zip(("nx", "ny", "nz"), prediction.numpy(), strict=True))
 
     def read(self, path: Path) -> Tensor:
         array = read_array(path)

@@ -127,13 +127,18 @@ class Seg(Task):
         return {self.class_names[i]: tuple(self._palette[i].tolist()) for i in shown}
 
     def as_array(self, prediction: Tensor) -> np.ndarray:
-        return prediction.cpu().numpy().astype(np.uint16 if self.n_outputs > VOID else np.uint8)
+        return prediction.cpu().numpy().view(np.uint16 if self.n_outputs > VOID else np.uint8)
 
     def write(self, prediction: Tensor, path: Path) -> None:
         image = Image.fromarray(self.as_array(prediction))
         if self.n_outputs <= VOID:
             image.putpalette(self._palette.tobytes())
         image.save(path)
+
+    def cloud_columns(
+        self, prediction: Tensor, rays: Sequence[np.ndarray]
+    ) -> dict[str, np.ndarray]:
+        return {f"{self.prefix}class": self.as_array(prediction)}
 
     def read(self, path: Path) -> Tensor:
         return torch.from_numpy(ClassMap(self.n_outputs, None).read(path))

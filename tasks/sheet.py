@@ -18,8 +18,12 @@ def draw_sheet(
     predictions: Sequence[Mapping[str, Tensor]] = (),
     labels: Sequence[Mapping[str, Tensor]] = (),
     height: int = 192,
+    overlays: bool = False,
 ) -> Image.Image:
-    """A row for each image: the input, then each task's label and prediction, where given."""
+    """A row for each image: the input, then each task's label and prediction, where given.
+
+    With `overlays`, those are drawn over the input.
+    """
     rows = []
     drawn: dict[str, list[Tensor]] = {name: [] for name in tasks}
     for index, image in enumerate(images):
@@ -29,6 +33,8 @@ def draw_sheet(
             for role, values in shown.items():
                 small = shrunk(values[name], height)
                 row[f"{name} {role}"] = Image.fromarray(task.picture(small))
+                if overlays:
+                    row[f"{name} {role}"] = _over(row["input"], task, small)
                 drawn[name].append(small.flatten(-2).cpu())
         rows.append(row)
 
@@ -49,24 +55,56 @@ def draw_sheet(
         draw.text((_GAP + column * step, 3), title, "black", font)
         for index, row in enumerate(rows):
             sheet.paste(row[title], (_GAP + column * step, _LINE + index * (height + _GAP)))
-    for x, y, name in keys:
-        top = legend_top + y + 2
-        draw.rectangle((x, top, x + _SWATCH, top + _SWATCH), legend[name])
-        draw.text((x + _SWATCH + _GAP, top - 1), name, "black", font)
+    _draw_keys(draw, keys, legend, legend_top, font)
     return sheet
 
 
-def photo_tile(image: Tensor, height: int) -> Image.Image:
-    photo = Image.fromarray(image.permute(1, 2, 0).cpu().numpy())
-    return photo.resize(_tile_size(image, height)[::-1], Image.Resampling.BILINEAR)
+def overlay(task: Task, image: Tensor, values: Tensor) -> Image.Image:
+    """A label or prediction over its image, at their size."""
+    return _over(photo_tile(image), task, values)
+
+
+def with_legend(picture: Image.Image, legend: Mapping[str, Colour]) -> Image.Image:
+    """Along its lower edge, unless that would hide much of it."""
+    keys = _flow(legend, picture.width, font := ImageFont.load_default(14))
+    if keys and (top := picture.height - keys[-1][1] - _LINE) > 0.75 * picture.height:
+        draw = ImageDraw.Draw(picture, "RGBA")
+        draw.rectangle((0, top - 2, *picture.size), (255, 255, 255, 200))
+        _draw_keys(draw, keys, legend, top, font)
+    return picture
+
+
+def _over(photo: Image.Image, task: Task, values: Tensor) -> Image.Image:
+    """Unlabelled pixels are darkened."""
+    return Image.blend(
+        photo.convert("L").convert("RGB"), Image.fromarray(task.picture(values)), 0.6
+    )
+
+
+def _draw_keys(
+    draw: ImageDraw.ImageDraw,
+    keys: Sequence[tuple[int, int, str]],
+    legend: Mapping[str, Colour],
+    top: int,
+    font: ImageFont.ImageFont | ImageFont.FreeTypeFont,
+) -> None:
+    for x, y, name in keys:
+        draw.rectangle((x, top + y + 2, x + _SWATCH, top + y + 2 + _SWATCH), legend[name])
+        draw.text((x + _SWATCH + _GAP, top + y + 1), name, "black", font)
+
+
+def photo_tile(image: Tensor, height: int = 0) -> Image.Image:
+    """At its own size, if no `height` is given."""
+    step = max(image.shape[1] // (4 * height), 1) if height else 1  # a large image is not copied
+    photo = Image.fromarray(image[:, ::step, ::step].permute(1, 2, 0).cpu().numpy())
+    size = _tile_size(image, height)[::-1] if height else photo.size
+    return photo.resize(size, Image.Resampling.BILINEAR)
 
 
 def shrunk(values: Tensor, height: int) -> Tensor:
     """A label or prediction at a tile's size, by nearest neighbour."""
-    for axis, length in zip((-2, -1), _tile_size(values, height), strict=True):
-        nearest = torch.from_numpy(nearest_pixels(values.shape[axis], length))
-        values = values.index_select(axis, nearest.to(values.device))
-    return values
+    rows, columns = map(nearest_pixels, values.shape[-2:], _tile_size(values, height))
+    return values[..., torch.from_numpy(rows)[:, None], torch.from_numpy(columns)]
 
 
 def _tile_size(values: Tensor, height: int) -> tuple[int, int]:

@@ -1,6 +1,7 @@
 """Reading every file of a data set, for `unite check`."""
 
 import os
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
@@ -11,13 +12,14 @@ import numpy as np
 from torch.utils.data import DataLoader, Dataset
 
 from unite.data.frames import Frames
-from unite.data.labels import LabelKind
-from unite.data.preflight import image_doubt
+from unite.data.labels import ClassMap, LabelKind
+from unite.data.preflight import skipped_as_incomplete
 from unite.tasks import Task
 from unite.utils.errors import UserError
 from unite.utils.progress import Progress
 
 _MAX_WORKERS = 16
+_FREQUENT = 0.01
 _LEAK = "the image is also in the validation set, which flatters the scores. Remove one copy"
 
 
@@ -29,6 +31,7 @@ class _Reading:
     digest: bytes = b""
     pixels: int = 0
     counts: dict[str, np.ndarray] = field(default_factory=dict)
+    overlooked: Counter[str] = field(default_factory=Counter)  # pixels that no value map names
     doubts: list[tuple[str, str]] = field(default_factory=list)  # with the file
 
 
@@ -42,11 +45,10 @@ class _Readings(Dataset[_Reading]):
     def __getitem__(self, index: int) -> _Reading:
         reading, size, names = _Reading(), None, self._frames.labelled(index)
         try:
-            image = self._frames.image(index)
+            image, doubts = self._frames.examine(index)
             size, reading.pixels = (image.height, image.width), image.height * image.width
             reading.digest = sha256(image.tobytes()).digest()
-            if doubt := image_doubt(image):
-                reading.doubts.append((doubt, self._frames.name(index)))
+            reading.doubts += [(doubt, self._frames.name(index)) for doubt in doubts]
         except UserError as error:
             reading.problems.append(str(error))
         for task, kind in self._kinds.items():
@@ -59,6 +61,9 @@ class _Readings(Dataset[_Reading]):
                 continue
             reading.pixels = label.shape[0] * label.shape[1]
             reading.counts[task] = kind.count(label)
+            if isinstance(kind, ClassMap) and (other := kind.without_meant_voids()):
+                label_too = self._frames.label(index, task, other, size)
+                reading.overlooked[task] = int(np.count_nonzero(label_too == kind.invalid))
             if doubt := kind.doubt(label):
                 reading.doubts.append((doubt, names[task]))
         return reading
@@ -67,8 +72,8 @@ class _Readings(Dataset[_Reading]):
 class Survey:
     """Add the validation split first: only its images are remembered, to find them in training."""
 
-    def __init__(self, tasks: Mapping[str, Task]) -> None:
-        self._tasks = tasks
+    def __init__(self, tasks: Mapping[str, Task], skip_bad: bool = False) -> None:
+        self._tasks, self._skip_bad, self.format = tasks, skip_bad, ""
         self._kinds = {name: task.label_kind for name, task in tasks.items()}
         self._validation_images: dict[bytes, str] = {}
         self.problems: list[str] = []
@@ -82,13 +87,23 @@ class Survey:
         except UserError as error:
             self.problems = list(dict.fromkeys([*self.problems, str(error)]))
 
+    def add_listing(self, split: str, frames: Frames) -> None:
+        """What was found without reading a frame."""
+        self.format, skipping = frames.format, self._skip_bad and len(frames)
+        self.problems += [*frames.problems, *(() if skipping else frames.missing)]
+        self.warnings += [
+            *frames.warnings,
+            *(skipped_as_incomplete(frames, split) if skipping else ()),
+        ]
+
     def add(self, split: str, frames: Frames) -> None:
         pixels, labelled = 0, dict.fromkeys(self._tasks, 0)
         counts: dict[str, Any] = dict.fromkeys(self._tasks, 0)
         doubts: dict[str, list[str]] = {}
+        overlooked, bad = Counter[str](), list[list[str]]()
         for index, reading in enumerate(self._read(split, frames)):
-            self.problems += reading.problems
-            pixels += reading.pixels
+            bad += [reading.problems] * bool(reading.problems)
+            pixels, overlooked = pixels + reading.pixels, overlooked + reading.overlooked
             for task, count in reading.counts.items():
                 labelled[task] += 1
                 counts[task] = counts[task] + count
@@ -98,6 +113,20 @@ class Survey:
                 self._validation_images[reading.digest] = frames.name(index)
             elif twin := self._validation_images.get(reading.digest):
                 doubts.setdefault(_LEAK, []).append(f"{frames.name(index)} ({twin})")
+        if self._skip_bad and 0 < len(bad) < len(frames):
+            causes = " ".join(problems[0] for problems in bad[:3])
+            self.warnings.append(
+                f"{len(bad)} of {len(frames)} {split} frames are bad, and are skipped. {causes}"
+            )
+        else:
+            self.problems += [problem for problems in bad for problem in problems]
+        for task, ignored in overlooked.items():
+            if ignored > _FREQUENT * pixels and isinstance(kind := self._kinds[task], ClassMap):
+                self.warnings.append(
+                    f"The value {kind.ignore_label} is {100 * ignored / pixels:.0f}% of the "
+                    f"{split} pixels of {task}, and is ignored, since the value map leaves it out. "
+                    "In LABELS.VALUE_MAP, give it a class, or -1 if it is meant to be void."
+                )
         for doubt, names in doubts.items():
             self.warnings.append(
                 f"In {len(names)} of {len(frames)} {split} frames {doubt}. "
@@ -127,7 +156,7 @@ class Survey:
             return {}
         names = task.class_names
         absent = [name for name, count in zip(names, counts, strict=True) if not count]
-        if split == "train" and absent == [names[0]]:
+        if split == "train" and absent == [names[0]] and names[0].lower() != "background":
             self.warnings.append(
                 f"Only the first class, {names[0]}, is absent from training. If the masks count "
                 f"from 1, set LABELS.OFFSET to 1; if it is a heading, remove it."

@@ -43,6 +43,7 @@ class Task(ABC):
     error_scale: ClassVar[tuple[float, str]]  # the top of an error map's colours, and its unit
     zoom_power: ClassVar[float] = 0  # an image scaled by s has outputs divided by s to this power
     scores_whole_images: ClassVar[bool] = False  # else `tally` may get a few rows at a time
+    makes_points: ClassVar[bool] = False  # whether `cloud_columns` has x, y and z
     mirror_signs: Sequence[float] = (1.0,)  # what mirroring does to each output channel
     class_names: Sequence[str] = ()
     n_outputs: int
@@ -100,9 +101,14 @@ class Task(ABC):
 
     def as_array(self, prediction: Tensor) -> np.ndarray:
         """One image's prediction, H×W or H×W×C."""
-        return (
-            (prediction.movedim(0, -1) if prediction.ndim == 3 else prediction).cpu().numpy().copy()
-        )
+        values = prediction.movedim(0, -1) if prediction.ndim == 3 else prediction
+        return np.ascontiguousarray(values.cpu().numpy())
+
+    def cloud_columns(
+        self, prediction: Tensor, rays: Sequence[np.ndarray]
+    ) -> dict[str, np.ndarray]:
+        """What it gives each pixel's point in a cloud, by name, as H×W arrays."""
+        return {}
 
     def write(self, prediction: Tensor, path: Path) -> None:
         """Save one image's prediction."""

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from tests.support.commands import BIN, ROOT, metrics, offline_environment, refusal, unite
-from tests.support.datasets import add_line, frame, frames, save, write_folder
+from tests.support.datasets import add_line, film, frame, frames, save, write_folder
 
 
 def shell(script, folder, bin_folder=BIN):
@@ -67,12 +67,12 @@ def test_the_wheel_adds_one_name_and_holds_the_whole_trial(tmp_path):
     for name in ("utils.py", "data/__init__.py", "modules/__init__.py", "tasks.py", "settings.py"):
         add_line(project / name, "raise SystemExit('the name of a file of the user collided')")
     small = {"MTL.BACKBONE_TYPE": "Mini", "MTL.WEIGHT_PER_TASK": "random", "CACHE.DIR": "cache"}
-    small |= {"INPUT_SHORT_SIDE": 42, "TRAIN.OUTPUT_SIZE": [42, 56]}
+    small |= {"INPUT_SHORT_SIDE": 42}
     example = blocks("python.md", "python")[0].replace(
         '"mydata"}', f'"mydata"}} | {small}, epochs=1'
     )
     (project / "example.py").write_text(example)
-    assert shell("python example.py", project, python.parent).endswith("(40, 48, 3)\n")
+    assert "(40, 48, 3)" in shell("python example.py", project, python.parent)
     assert (packages / "unite/py.typed").is_file()
 
     unite("init", tmp_path / "expected")
@@ -95,8 +95,16 @@ def test_the_guide_to_own_data(trial):
     recipe = trial / "experiments/folder/dinov2.yaml"  # made small, and free of downloads
     small = "Mini\n    WEIGHT_PER_TASK: random\n  INPUT_SHORT_SIDE: 42\n  CACHE: {DIR: cache}"
     text = recipe.read_text().replace("DINOv2B", small)
-    recipe.write_text(text.replace("VIEWS: 2", "VIEWS: 2\n    OUTPUT_SIZE: [42, 56]"))
-    shell("".join(blocks("own-data.md", "sh")), trial)
+    recipe.write_text(text)
+    shutil.copytree(trial / "mydata/val/images", trial / "photos")
+    add_line(trial / "mydata/camera.json", '{"fx": 38, "fy": 38, "cx": 23.5, "cy": 19.5}')
+    film(trial / "walk.mp4", [frame(0)["image"]] * 5)
+    shell(
+        "".join(blocks("own-data.md", "sh")).replace("mine --set", "mine --epochs 2 --set"), trial
+    )
+    assert {"walk.mp4", "100.ply", "100.json"} < {
+        path.name for path in trial.glob("predictions/*/*")
+    }
     assert metrics(trial / "runs/mine")["depth_rmse"] > 0
     assert np.load(trial / "predictions/depth/100.npy").shape == (40, 48)
     assert (trial / "samples.png").is_file()

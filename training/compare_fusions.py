@@ -18,7 +18,7 @@ from unite.settings.experiment import Overrides, load_experiment
 from unite.settings.layers import flatten
 from unite.settings.schema import PER_TASK, RESULT, SCHEMA, has
 from unite.training.jobs import run_jobs
-from unite.training.run_config import check_resume, describe
+from unite.training.run_config import check_resume, describe, settings_to_keep
 from unite.utils.errors import UserError
 from unite.utils.results import to_json
 from unite.utils.trial_folders import INSTALLED, own_command
@@ -49,6 +49,9 @@ def run_comparison(
             wanted = replace(given, settings=own, seed=seed)
             config = describe(load_experiment(experiment, folder, wanted), wanted)
             if run.complete_checkpoints():
+                if kept := settings_to_keep(run, load_experiment(experiment, folder, wanted).cfg):
+                    wanted = wanted.on_top_of(Overrides(kept))
+                    config = describe(load_experiment(experiment, folder, wanted), wanted)
                 check_resume(run, config, also_fixed=_PART_OF_THE_RESULT)
                 if _is_finished(run):
                     continue

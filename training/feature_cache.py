@@ -1,6 +1,9 @@
 """The frozen stages' outputs, kept on disk. docs/frozen.md describes the folder."""
 
-from collections.abc import Callable, Sequence
+import math
+import os
+import time
+from collections.abc import Sequence
 from contextlib import suppress
 from hashlib import sha256
 from itertools import count
@@ -13,11 +16,12 @@ from torch import Tensor, nn
 
 from unite.modules import UNITENet
 from unite.modules.weights import fingerprint
+from unite.utils.cache_folder import SUFFIX, Room, views_in
 from unite.utils.errors import RunError, UserError
 from unite.utils.whole_files import replacing
 
 _FORMAT = 1
-_SUFFIX = ".safetensors"
+_HEADER_BYTES = 1024  # at most
 _PROBE = (torch.arange(3 * 75 * 101) ** 2 // 97 % 256).to(torch.uint8).view(3, 75, 101)
 
 
@@ -29,15 +33,18 @@ class FeatureCache:
     one file write the same, so that nothing needs a lock.
     """
 
-    def __init__(self, net: UNITENet, root: Path, device: torch.device) -> None:
-        self._net, self._device = net, device
+    def __init__(
+        self, net: UNITENet, root: Path, device: torch.device, limit: float = math.inf
+    ) -> None:
+        self._net, self._device, self._room = net, device, Room(root, limit)
+        self.seconds = self.computed = self.asked = 0.0  # spent on misses; their pixels; all pixels
         key, probe = _model_key(net), self._compute(_PROBE)
         tolerance = 2e-3 if net.autocast is None else 5e-2  # for another machine's rounding
         for version in count():  # other code can make other features of the same weights
             self.folder = root / f"{key}-{version}"
-            if _near(
-                self._stored(self.folder / f"probe{_SUFFIX}", lambda: probe), probe, tolerance
-            ):
+            if not (stored := _read(path := self.folder / f"probe{SUFFIX}")):
+                _write(path, stored := probe)
+            if _near(stored, probe, tolerance):
                 break
 
     def __call__(self, images: Tensor) -> list[Tensor]:
@@ -52,25 +59,21 @@ class FeatureCache:
         return sum(part.nbytes for part in self._compute(image))
 
     def bytes_held(self) -> int:
-        return sum(path.stat().st_size for path in self.folder.glob(f"??/*{_SUFFIX}"))
+        return sum(size for _, size, _ in views_in(self.folder))
 
     def _features(self, image: Tensor) -> Sequence[Tensor]:
         digest = sha256(f"{image.dtype} {list(image.shape)}".encode())
         digest.update(image.contiguous().numpy().data)
         name = digest.hexdigest()
-        path = self.folder / name[:2] / f"{name[2:32]}{_SUFFIX}"
-        return self._stored(path, lambda: self._compute(image))
-
-    def _stored(self, path: Path, compute: Callable[[], list[Tensor]]) -> list[Tensor]:
-        with suppress(OSError, SafetensorError):  # absent or damaged, so it is made again
-            stored = load_file(path)
-            return [stored[str(position)] for position in range(len(stored))]
-        parts = compute()
-        try:
-            with replacing(path) as partial:
-                partial.write_bytes(save({str(place): part for place, part in enumerate(parts)}))
-        except (UserError, RunError) as error:
-            raise type(error)(f"CACHE.DIR: {error}") from None
+        path = self.folder / name[:2] / f"{name[2:32]}{SUFFIX}"
+        self.asked += image[0].numel()
+        if parts := _read(path):
+            return parts
+        started, parts = time.monotonic(), self._compute(image)
+        if self._room.take(sum(part.nbytes for part in parts) + _HEADER_BYTES):
+            _write(path, parts)
+            self.seconds += time.monotonic() - started
+            self.computed += image[0].numel()
         return parts
 
     @torch.no_grad()
@@ -78,6 +81,24 @@ class FeatureCache:
         """One view at a time, so that its features do not depend on its batch."""
         features = self._net.frozen_features(image[None].to(self._device))
         return [_compact(_channels_last(part)).contiguous().cpu() for part in features]
+
+
+def _read(path: Path) -> list[Tensor]:
+    """Empty if it is absent or damaged, so that it is made again."""
+    with suppress(OSError, SafetensorError):
+        stored = load_file(path)
+        with suppress(OSError):
+            os.utime(path)  # as its last use
+        return [stored[str(position)] for position in range(len(stored))]
+    return []
+
+
+def _write(path: Path, parts: Sequence[Tensor]) -> None:
+    try:
+        with replacing(path) as partial:
+            partial.write_bytes(save({str(place): part for place, part in enumerate(parts)}))
+    except (UserError, RunError) as error:
+        raise type(error)(f"CACHE.DIR: {error}") from None
 
 
 def _model_key(net: UNITENet) -> str:

@@ -1,8 +1,5 @@
 """From settings to what only training needs."""
 
-import os
-from pathlib import Path
-
 import torch
 from torch.optim.lr_scheduler import LRScheduler
 from yacs.config import CfgNode
@@ -25,11 +22,6 @@ _GROUP_FACTORS = {
     "fc8_bias": "FC8_B_FACTOR",
     "classifier": "CLASSIFIER_FACTOR",
 }
-
-
-def cache_folder(cfg: CfgNode) -> Path | None:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "unite", "features")
-    return Path(cfg.CACHE.DIR or default) if cfg.CACHE.ENABLED else None
 
 
 def weighting(cfg: CfgNode) -> Weighting:

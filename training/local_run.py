@@ -21,7 +21,7 @@ from unite.settings.schema import RUN_SECTION
 from unite.settings.unused import warn_of_unused
 from unite.training.callbacks.run_writer import RunWriter
 from unite.training.harness import LocalLoop, import_in, local_context, pytorch
-from unite.training.run_config import check_resume, describe, earlier_overrides
+from unite.training.run_config import check_resume, describe, earlier_overrides, settings_to_keep
 from unite.utils.devices import default_device
 from unite.utils.errors import DISK_FULL, RunError, UserError
 from unite.utils.memory import reuse_freed_memory
@@ -40,6 +40,11 @@ def train(path: Path, folder: Path, run: RunFolder, overrides: Overrides, slots:
         overrides = overrides.on_top_of(earlier_overrides(run))
     experiment = load_experiment(path, folder, overrides)
     warn_of_unused(experiment.cfg, experiment.layers)
+    kept = settings_to_keep(run, experiment.cfg) if run.complete_checkpoints() else {}
+    if kept := {key: value for key, value in kept.items() if key not in overrides.settings}:
+        log.info("An earlier unite began this run, so it keeps its %s.", ", ".join(kept))
+        overrides = overrides.on_top_of(Overrides(kept))
+        experiment = load_experiment(path, folder, overrides)
     if metric := experiment.lacking_metric:
         log.info("These tasks have no %s, so validation_loss ranks the checkpoints.", metric)
     config = describe(experiment, overrides)

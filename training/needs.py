@@ -9,7 +9,7 @@ from yacs.config import CfgNode
 from unite.modules import BACKBONES
 from unite.settings.datasets import DATASETS
 from unite.settings.hyperparameters import read_hyperparameters
-from unite.settings.layers import resolve
+from unite.settings.layers import flatten, resolve
 from unite.utils import packages
 from unite.utils.errors import UserError
 
@@ -17,7 +17,8 @@ from unite.utils.errors import UserError
 def needed_packages(cfg: CfgNode) -> list[str]:
     entries = cfg.MTL.WEIGHT_PER_TASK
     from_hub = any(entry == "imagenet" or entry.startswith("hf:") for entry in entries)
-    names = {*BACKBONES[cfg.MTL.BACKBONE_TYPE].packages, *DATASETS[cfg.DATASET_NAME].packages}
+    names = set(BACKBONES[cfg.MTL.BACKBONE_TYPE].packages)
+    names.update(DATASETS[cfg.DATASET_NAME].packages(flatten(cfg)))
     if from_hub:
         names.add("huggingface_hub")
     if from_hub or cfg.CACHE.ENABLED or any(entry.endswith(".safetensors") for entry in entries):

@@ -5,10 +5,13 @@ from collections.abc import Collection, Mapping
 from importlib import metadata
 from typing import Any
 
+from yacs.config import CfgNode
+
+from unite.inference.checkpoint import FORMAT_VERSION
 from unite.inference.run_folder import RunFolder
 from unite.settings.experiment import Experiment, Overrides
 from unite.settings.layers import flatten, plain
-from unite.settings.schema import FREE, RUN_SECTION, SCHEMA, has, setting_of
+from unite.settings.schema import FREE, RESULT, RUN_SECTION, as_stored, has, setting_of
 from unite.utils.errors import UserError
 
 _PACKAGES = ("unite", "determined", "torch", "torchvision", "numpy", "pillow", "yacs")
@@ -20,6 +23,7 @@ def describe(experiment: Experiment, overrides: Overrides) -> dict[str, Any]:
     installed = {d.name.lower(): d.version for d in metadata.distributions()}
     return plain(experiment.cfg) | {
         RUN_SECTION: {
+            "format": FORMAT_VERSION,
             "seed": plan.seed,
             "global_batch_size": experiment.config["hyperparameters"]["global_batch_size"],
             "length": f"{plan.length.count} {plan.length.unit}",
@@ -35,6 +39,18 @@ def describe(experiment: Experiment, overrides: Overrides) -> dict[str, Any]:
 
 def earlier_overrides(run: RunFolder) -> Overrides:
     return Overrides(**run.read_config()[RUN_SECTION]["overrides"])
+
+
+def settings_to_keep(run: RunFolder, cfg: CfgNode) -> dict[str, Any]:
+    """For a run of an earlier format, its own values where defaults or recipes have moved since."""
+    config, now = run.read_config(), flatten(cfg)
+    if config[RUN_SECTION].get("format", 1) >= FORMAT_VERSION:
+        return {}
+    return {
+        key: value
+        for key, value in as_stored(flatten(config)).items()
+        if setting_of(key) and now.get(key) != value and (has(key, RESULT) or not has(key, FREE))
+    }
 
 
 def check_resume(
@@ -53,8 +69,7 @@ def forbidden_changes(
     before: Mapping[str, Any], now: Mapping[str, Any], also_fixed: Collection[str] = ()
 ) -> list[str]:
     """In words, each difference between two sets of settings that a resume does not allow."""
-    before = {key: setting.default for key, setting in SCHEMA.items()} | flatten(before)
-    now = flatten(now)
+    before, now = as_stored(flatten(before)), flatten(now)
     keys = [key for key in now | before if setting_of(key) and not has(key, FREE)]
     return [
         f"{key.removeprefix(f'{RUN_SECTION}.')} was {before.get(key)} and is now {now.get(key)}"

@@ -45,7 +45,10 @@ class TrialState:
 
     @cached_property
     def training_batches(self) -> TrainingBatches:
-        return TrainingBatches(len(self.training), self.batch_size, self.seed, self.slots)
+        own = self.training
+        return TrainingBatches(
+            len(own), self.batch_size, self.seed, self.slots, own.sizes, own.labelled()
+        )
 
     @cached_property
     def validation_batches(self) -> list[Keys]:

@@ -4,8 +4,19 @@ import os
 import random
 import signal
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import cache
+from typing import Any, TypeVar, cast
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_caches: list[Any] = []
+
+
+def cached_for_the_call(function: _Function) -> _Function:
+    """For what is read from files, which may change between two calls of a public function."""
+    _caches.append(cached := cache(function))
+    return cast(_Function, cached)
 
 
 @contextmanager
@@ -22,6 +33,7 @@ def isolated() -> Iterator[None]:
         undo.callback(random.setstate, random.getstate())
         undo.callback(np.random.set_state, np.random.get_state())
         undo.callback(setattr, torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark)
+        undo.callback(lambda: [own.cache_clear() for own in _caches])
         try:
             yield
         finally:

@@ -53,3 +53,13 @@ def file_log(path: Path) -> Iterator[None]:
         except Exception as error:
             handler.handle(logging.makeLogRecord({"levelname": "ERROR", "msg": repr(error)}))
             raise
+
+
+@contextmanager
+def quiet_log() -> Iterator[None]:
+    level = log.level
+    log.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        log.setLevel(level)

@@ -25,14 +25,20 @@ ALWAYS = (
     "tqdm>=4.60",
     "matplotlib>=3.6",
 )
-SOMETIMES = ("huggingface_hub>=0.25", "safetensors>=0.4", "scipy>=1.9", "timm>=1.0")
+SOMETIMES = (
+    "huggingface_hub>=0.25",
+    "pycocotools>=2.0.8",
+    "safetensors>=0.4",
+    "scipy>=1.9",
+    "timm>=1.0",
+)
 
 # Each with its own dependencies, but for those of torch, matplotlib and TensorBoard. Determined's
 # clients for clouds, Docker and SSH would fill the bundle, and training needs none of them.
 BUNDLED = (
     *("determined==0.38.1", "appdirs", "pathspec", "psutil", "ruamel.yaml", "tqdm"),
     *("requests", "certifi", "charset-normalizer", "idna", "urllib3"),
-    *("yacs", "pyyaml", "pillow>=10.1", "click", "timm", "safetensors"),
+    *("yacs", "pyyaml", "pillow>=10.1", "click", "timm", "safetensors", "pycocotools"),
     *("huggingface_hub<1", "hf-xet"),  # later ones bring an HTTP client of their own
 )
 _MOST_BYTES = 60_000_000

@@ -3,7 +3,7 @@
 import logging
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
 from tqdm import tqdm
@@ -14,33 +14,49 @@ _SECONDS_PER_LINE = 30
 T = TypeVar("T")
 
 
+# Of work that only some of the items need: the seconds spent on it, and those still to come.
+OneOff = Callable[[], tuple[float, float]]
+
+
 class Progress:
-    def __init__(self, label: str, total: int, unit: str, done: int = 0, show: bool = True) -> None:
+    def __init__(
+        self,
+        label: str,
+        total: int,
+        unit: str,
+        done: int = 0,
+        show: bool = True,
+        one_off: OneOff = lambda: (0, 0),
+    ) -> None:
         self._label, self._total, self._unit, self._show = label, total, unit, show
-        self._first = self._done = done
+        self._first = self.done = done
         self._started = self._logged = time.monotonic()
-        hidden = not (show and sys.stderr.isatty())
+        self._one_off = one_off
         self._bar = tqdm(
             desc=label,
             total=total,
-            unit=unit,
             initial=done,
             leave=False,
-            smoothing=0,
-            disable=hidden,
+            unit=unit,
+            bar_format="{l_bar}{bar}| {n_fmt}/{total_fmt} {unit}s [{elapsed}{postfix}]",
+            disable=not (show and sys.stderr.isatty()),
         )
 
+    def seconds_left(self) -> float:
+        spent, to_come = self._one_off()
+        each = (time.monotonic() - self._started - spent) / (self.done - self._first)
+        return max(each * (self._total - self.done), 0) + to_come
+
     def advance(self, count: int = 1) -> None:
-        self._done += count
+        self.done += count
+        if not (self._show and count):
+            return
+        left, now = f"{tqdm.format_interval(self.seconds_left())} left", time.monotonic()
+        self._bar.set_postfix_str(left, refresh=False)
         self._bar.update(count)
-        now = time.monotonic()
-        if self._show and self._bar.disable and count and now - self._logged > _SECONDS_PER_LINE:
+        if self._bar.disable and now - self._logged > _SECONDS_PER_LINE:
             self._logged = now
-            left = (now - self._started) * (self._total - self._done) / (self._done - self._first)
-            log.info(
-                "%s: %d of %d %ss, %s left",
-                *(self._label, self._done, self._total, self._unit, tqdm.format_interval(left)),
-            )
+            log.info("%s: %d of %d %ss, %s", self._label, self.done, self._total, self._unit, left)
 
     def close(self) -> None:
         self._bar.close()

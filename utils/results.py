@@ -5,6 +5,8 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from unite.utils.cache_folder import as_size
+
 
 def to_json(value: Any, indent: int | None = None) -> str:
     """Strict JSON: a metric with nothing to measure is null."""
@@ -39,6 +41,8 @@ def _finite(value: Any) -> Any:
 
 def survey_lines(found: Mapping[str, Any]) -> Iterator[str]:
     shares: dict[str, dict[str, float]] = {}
+    if found["format"]:
+        yield f"Format: {found['format']}"
     for split, summary in found["splits"].items():
         yield f"{split}: {summary['images']} images"
         for task, own in summary["tasks"].items():
@@ -59,3 +63,15 @@ def survey_lines(found: Mapping[str, Any]) -> Iterator[str]:
     yield from (f"Problem: {problem}" for problem in found["problems"])
     if not found["problems"]:
         yield "No problems."
+
+
+def cache_lines(found: Mapping[str, Any]) -> Iterator[str]:
+    for name, own in found["models"].items():
+        size = f"{own['views']:>8} views {as_size(own['bytes']):>10}"
+        yield f"{name:<30}{size}   last used {own['last_used']}"
+    size = as_size(found["bytes"])
+    yield (
+        f"Removed {size} from {found['folder']}."
+        if found["cleared"]
+        else f"{found['folder']} holds {size}."
+    )

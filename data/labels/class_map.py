@@ -1,6 +1,6 @@
 """Masks of class indices."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -33,6 +33,7 @@ class ClassMap(LabelKind):
     value_map: tuple[tuple[int, int], ...] = ()
     colours: tuple[tuple[int, ...], ...] = ()
     remedy: str = "Renumber the file"  # for a value that is no class
+    colours_from: str = "LABELS.COLORS"
 
     @cached_property
     def invalid(self) -> np.ndarray:  # type: ignore[override]
@@ -60,6 +61,13 @@ class ClassMap(LabelKind):
                 f"{self.offset}..{self.offset + self.n_classes - 1}{void}. {self.remedy}."
             )
         return classes.astype(self.invalid.dtype)
+
+    def without_meant_voids(self) -> "ClassMap | None":
+        """One that leaves only `ignore_label` void, if a value map may have overlooked that."""
+        if not self.value_map or self.ignore_label in dict(self.value_map):
+            return None
+        meant = [*range(self.offset), *dict(self.value_map)]
+        return replace(self, value_map=tuple((value, 0) for value in meant))
 
     def count(self, stored: np.ndarray) -> np.ndarray:
         return np.bincount(stored.ravel(), minlength=self.n_classes)[: self.n_classes]
@@ -114,7 +122,7 @@ class ClassMap(LabelKind):
         positions = order[table.searchsorted(packed, sorter=order).clip(max=len(table) - 1)]
         if (strange := table[positions] != packed).any():
             raise UserError(
-                f"{path} holds the colour {pixels[strange][0].tolist()}, which LABELS.COLORS "
+                f"{path} holds the colour {pixels[strange][0].tolist()}, which {self.colours_from} "
                 "lacks. Add it, or export the mask without smoothing."
             )
         return positions.astype(np.uint8) if len(table) <= 256 else positions

@@ -17,6 +17,7 @@ class DepthMap(LabelKind):
     """Reads H×W float metres, with 0 where invalid."""
 
     unit: float = 0.0  # in metres. 0 stands for metres in floats and millimetres in integers
+    limits: tuple[float, float] = (0.0, 0.0)  # of the valid depths. 0 is none
 
     invalid = np.array(0, np.float32)
 
@@ -32,19 +33,43 @@ class DepthMap(LabelKind):
             metres = (stored.astype(np.float64) * unit).astype(np.float32)
         return self.masked(metres, np.isfinite(metres) & (metres > 0))
 
+    def decode(self, stored: np.ndarray) -> np.ndarray:
+        near, far = self.limits
+        if not (near or far):
+            return stored
+        return self.masked(stored, (stored >= near) & (stored <= (far or np.inf)))
+
     def zoomed(self, decoded: np.ndarray, scale: float) -> np.ndarray:
         return decoded / np.float32(scale)
 
     def doubt(self, stored: np.ndarray) -> str | None:
+        stored = self.decode(stored)
         known = stored[::4, ::4][stored[::4, ::4] > 0]
+        if not self.limits[1] and _has_a_far_background(known, stored.max()):
+            return (
+                "some depths are far beyond the rest, as a sky's are, and count as distances. "
+                "Give the valid metres in LABELS.DEPTH_RANGE, such as [0, 100]"
+            )
         if known.size and not _NEAR <= (median := np.median(known)) <= _FAR:
             where = f"under {_NEAR}" if median < _NEAR else f"over {_FAR}"
             return f"the median depth is {where} m. If that is not so, set LABELS.DEPTH_UNIT"
         if np.isclose(stored.max(), 65535 * (self.unit or 0.001), rtol=1e-6):
-            return "some pixels hold 65535, which counts as a distance. If it means none, save 0"
+            return (
+                "some pixels hold 65535, which counts as a distance. If not, set LABELS.DEPTH_RANGE"
+            )
         if stored.max() == 1:
             return "the greatest depth is exactly 1 m, as if it were rescaled. Save true distances"
         return None
+
+
+def _has_a_far_background(known: np.ndarray, farthest: float) -> bool:
+    """A kilometre away, or one value of many pixels. But not where a unit makes all of them far."""
+    rest = known[known < farthest]
+    if not rest.size or farthest < 10 * np.median(rest):
+        return False
+    return farthest >= 1000 or (
+        farthest >= 50 and rest.size < 0.99 * known.size and farthest > 2 * rest.max()
+    )
 
 
 def read_depth_values(path: Path) -> np.ndarray:

@@ -8,16 +8,17 @@ import numpy as np
 from torchvision.datasets import Cityscapes
 
 from unite.data.files import files_under, read_text, reading
-from unite.data.frames import FileFrames, Frames, Size
+from unite.data.frames import FileFrames, Frames
 from unite.data.index import FileIndex
 from unite.data.labels import ClassMap, LabelKind
 from unite.data.labels.depth_map import read_depth_values
+from unite.data.photos import Size
 from unite.utils.errors import UserError
 
 TASKS = ("seg", "depth")
 CLASS_NAMES = tuple(c.name for c in Cityscapes.classes if not c.ignore_in_eval)
 
-_CLASSES = ClassMap(
+CLASSES = ClassMap(
     len(CLASS_NAMES),
     value_map=tuple((c.id, c.train_id) for c in Cityscapes.classes),
     remedy="Restore the file from the gtFine archive",
@@ -63,7 +64,7 @@ class _Cityscapes(FileFrames):
         self, task: str, kind: LabelKind, paths: Sequence[Path], size: Size | None
     ) -> np.ndarray:
         if isinstance(kind, ClassMap):
-            return _CLASSES.read(paths[0])
+            return CLASSES.read(paths[0])
         with reading(paths[1], "a camera with extrinsic.baseline and intrinsic.fx"):
             camera = json.loads(read_text(paths[1]))
             scale = float(camera["extrinsic"]["baseline"]) * float(camera["intrinsic"]["fx"])

@@ -1,67 +1,209 @@
-"""The user's own data: {train,val}/{images,TASK}/STEM.EXT, matched by stem."""
+"""The user's own data: an annotation tool's export or plain folders, with other labels beside."""
 
-import os
-import unicodedata
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
-from unite.data.files import IMAGE_SUFFIXES, files_under, read_lines
-from unite.data.frames import FileFrames, Frames
+import numpy as np
+
+from unite.data.camera import CAMERA_SUFFIXES, Camera, given_camera, read_camera
+from unite.data.derived_normals import normals_from_depth
+from unite.data.exports import FORMATS, recognise
+from unite.data.exports.export import Entry, Export, joined, listed_names, role_of
+from unite.data.files import LABEL_SUFFIXES, READERS, files_under
+from unite.data.frames import FileFrames, Frames, spread
 from unite.data.index import FileIndex
+from unite.data.labels import ClassMap, DepthMap, LabelKind, NormalMap
+from unite.data.layouts.beside import labels_beside
+from unite.data.photos import Size, is_narrow, upright
 from unite.utils.errors import UserError
 
-_SUFFIXES = IMAGE_SUFFIXES | {".npy", ".npz"}
+_N_TRIED = 5
+
+
+@dataclass(frozen=True)
+class Folder:
+    """Where it is, and how the settings say to read it."""
+
+    path: Path
+    format: str = "auto"
+    void_uncovered: bool = False
+    orientation: str = "auto"
+    camera: str | Sequence[float] = ""
+    depth: DepthMap = DepthMap()  # noqa: RUF009  # for normals that are derived
+
+    @property
+    def export(self) -> Export:
+        return recognise(self.path, self.format)
+
+    def class_names(self, task: str) -> tuple[str, ...]:
+        if task == "seg":
+            return self.export.class_names
+        return listed_names(self.export.root / class_file(task))
+
+    def has_labels(self, task: str) -> bool:
+        if task == "seg" and self.export.has_masks:
+            return True
+        return self._has_files(task) or (task == "normal" and self._derives_normals())
+
+    def packages(self) -> list[str]:
+        suffixes = {Path(name).suffix.lower() for name in files_under(self.path, READERS)}
+        return [*self.export.packages, *(READERS[suffix] for suffix in suffixes)]
+
+    def has_narrow_images(self) -> bool:
+        """Whether most of a few training images have over 8 bits, and use little of their range."""
+        with suppress(UserError):  # which opening it for a run will raise
+            frames = self.open("train", [])
+            tried = spread(frames, _N_TRIED)
+            narrow = [frames.header(i).deep and is_narrow(frames.raw(i)) for i in tried]
+            return 2 * sum(narrow) > len(narrow)
+        return False
+
+    def open(self, role: str, tasks: Sequence[str]) -> Frames:
+        export, index = self.export, FileIndex(self.export.root)
+        derived = "normal" in tasks and self._derives_normals()
+        for split in export.splits_for(role):
+            entries = list(export.entries(split, index))
+            labels = {
+                task: self._derived(index, split, entries)
+                if task == "normal" and derived
+                else self._files(index, split, entries, task)
+                for task in tasks
+            }
+            self._add(index, role, split, entries, labels)
+        if not (len(index) or index.problems or index.missing):
+            raise UserError(self._nothing(role))
+        return _Frames(index, self, derived)
+
+    def _nothing(self, role: str) -> str:
+        if self.export.has_masks:
+            return f"{self.path}, read as {self.export.title}, has no {role} images. Export some."
+        others = ", ".join(form.title for form in FORMATS.values() if form.has_masks)
+        return (
+            f"{self.path / role / 'images'} is missing or holds no image. Put the images there, "
+            f"or give DATASET_DIR an unzipped export: {others}."
+        )
+
+    def _has_files(self, task: str) -> bool:
+        splits, root = self.export.splits_in_use, self.export.root
+        folders = {task, *(joined(split, task) for split in splits)}
+        return any(any(files_under(root / folder, LABEL_SUFFIXES)) for folder in folders)
+
+    def _derives_normals(self) -> bool:
+        places = [self.export.root / split for split in ("", *self.export.splits_in_use)]
+        names = ["camera", *(f"camera{suffix}" for suffix in CAMERA_SUFFIXES)]
+        known = self.camera or any((place / name).exists() for place in places for name in names)
+        return bool(known) and self._has_files("depth") and not self._has_files("normal")
+
+    def _files(
+        self, index: FileIndex, split: str, entries: Sequence[Entry], task: str
+    ) -> dict[str, list[str]]:
+        """By image."""
+        if task == "seg" and self.export.has_masks:
+            return {entry.image: [entry.label] for entry in entries if entry.label}
+        keys = [entry.key for entry in entries]
+        found, orphans = labels_beside(index, split, task, keys, LABEL_SUFFIXES)
+        if orphans and not found and role_of(split) != "val":
+            index.problems.append(
+                f"{index.root / split / task} holds no {task} label with an image's stem "
+                f"({orphans[0]} matches none). Name each label as its image."
+            )
+        elif orphans:
+            index.warnings.append(
+                f"{len(orphans)} files of {joined(split, task)} have no image of the same stem, "
+                f"and are not used. The first is {index.root / orphans[0]}."
+            )
+        return {entry.image: [found[entry.key]] for entry in entries if entry.key in found}
+
+    def _derived(
+        self, index: FileIndex, split: str, entries: Sequence[Entry]
+    ) -> dict[str, list[str]]:
+        """By image: its depth, and unless the settings give one, its camera."""
+        depths = self._files(index, split, entries, "depth")
+        if self.camera:
+            return depths
+        own, _ = labels_beside(index, split, "camera", [e.key for e in entries], CAMERA_SUFFIXES)
+        names = [joined(at, f"camera{suffix}") for at in (split, "") for suffix in CAMERA_SUFFIXES]
+        shared = next(filter(index.exists, names), "")
+        cameras = {entry.image: own.get(entry.key, shared) for entry in entries}
+        return {
+            image: [*files, cameras[image]] for image, files in depths.items() if cameras[image]
+        }
+
+    def _add(
+        self,
+        index: FileIndex,
+        role: str,
+        split: str,
+        entries: Sequence[Entry],
+        labels: Mapping[str, Mapping[str, list[str]]],
+    ) -> None:
+        """An export's images that have no label at all are still to be labelled, and left out."""
+        for image, key, _ in entries:
+            own = {task: files[image] for task, files in labels.items() if image in files}
+            if own or not (labels and self.export.has_masks):
+                index.add(key, image, own)
+        for task, files in labels.items():
+            if entries and not files and (role == "train" or not any(labels.values())):
+                other = ", give depth and a camera.json" * (task == "normal")
+                index.problems.append(
+                    f"{index.root / split / task} holds no {task} label with an image's stem. "
+                    f"Put them there, named as their images{other}, or drop {task} from MTL.TASKS."
+                )
+            elif unlabelled := len(entries) - len(files):
+                index.warnings.append(
+                    f"{unlabelled} of {len(entries)} {role} images are unlabelled for {task}."
+                )
 
 
 def class_file(task: str) -> str:
     return "class_names.txt" if task == "seg" else f"{task}_class_names.txt"
 
 
-def class_names(root: Path | None, task: str) -> tuple[str, ...]:
-    if root is None or not (path := root / class_file(task)).exists():
-        return ()
-    if not (names := tuple(read_lines(path).values())):
-        raise UserError(f"{path} is empty. It needs one class name a line.")
-    return tuple(unicodedata.normalize("NFC", name) for name in names)
+class _Frames(FileFrames):
+    def __init__(self, index: FileIndex, folder: Folder, derived: bool) -> None:
+        super().__init__(index)
+        self._folder, self._export, self._derived = folder, folder.export, derived
+        self._camera = given_camera(folder.camera) if derived else None
+        self.format = self._export.title + ", with normals derived from depth" * derived
 
+    def doubts(self, index: int) -> list[str]:
+        unsure = self._folder.orientation == "auto" and not self._export.surely_upright
+        if unsure and self.labelled(index) and self.header(index).orientation != 1:
+            return [
+                "the photo has an EXIF rotation, and its labels are taken as upright. Set "
+                "LABELS.ORIENTATION to upright, or to stored if they were drawn without it"
+            ]
+        return []
 
-def open_folder(root: Path, split: str, tasks: Sequence[str]) -> Frames:
-    index = FileIndex(root)
-    if not (images := _by_stem(index, f"{split}/images")):
-        remedy = "Put the images there"
-        remedy += ", or set TRAIN.HOLDOUT to validate on part of train" if split == "val" else ""
-        raise UserError(f"{root / split / 'images'} is missing or holds no image. {remedy}.")
-    labels = {task: _by_stem(index, f"{split}/{task}") for task in tasks}
-    for stem, image in images.items():
-        index.add(stem, image, {t: [files[stem]] for t, files in labels.items() if stem in files})
-
-    unlabelled = {task: len(images.keys() - files.keys()) for task, files in labels.items()}
-    scores_nothing = min(unlabelled.values()) == len(images)
-    for task, files in labels.items():
-        if orphans := [name for stem, name in files.items() if stem not in images]:
-            index.warnings.append(
-                f"{len(orphans)} files of {split}/{task} have no image of the same stem, and are "
-                f"not used. The first is {root / orphans[0]}."
+    def read_files(
+        self, index: int, task: str, kind: LabelKind, paths: Sequence[Path], size: Size | None
+    ) -> np.ndarray:
+        turn = self.header(index).orientation if self._folder.orientation == "stored" else 1
+        if task == "normal" and self._derived and isinstance(kind, NormalMap):
+            return self._normals(paths, turn, kind)
+        if isinstance(kind, NormalMap) and turn != 1:
+            raise UserError(
+                f"{paths[0]} holds directions, which LABELS.ORIENTATION cannot turn. Save the "
+                "photo and all its labels upright, or derive normals from depth."
             )
-        if unlabelled[task] == len(images) and (split == "train" or scores_nothing):
-            found = f" ({orphans[0]} matches none)" if orphans else ""
-            index.problems.append(
-                f"{root / split / task} holds no {task} label with an image's stem{found}. "
-                f"Name each label as its image, or drop {task} from MTL.TASKS."
-            )
-        elif unlabelled[task]:
-            index.warnings.append(
-                f"{unlabelled[task]} of {len(images)} {split} images are unlabelled for {task}."
-            )
-    return FileFrames(index)
+        if task == "seg" and isinstance(kind, ClassMap):
+            height, width = size or self.header(index).size
+            stored = (width, height) if turn > 4 else (height, width)
+            void = self._folder.void_uncovered
+            label = self._export.read(self.name(index), paths[0], kind, stored, void)
+        else:
+            label = kind.read(paths[0])
+        return label if turn == 1 else upright(label, turn)
 
-
-def _by_stem(index: FileIndex, folder: str) -> dict[str, str]:
-    files: dict[str, str] = {}
-    for name in files_under(index.root / folder, _SUFFIXES):
-        stem = unicodedata.normalize("NFC", os.path.splitext(name)[0])  # macOS decomposes accents
-        if files.setdefault(stem, f"{folder}/{name}") != f"{folder}/{name}":
-            index.problems.append(
-                f"{index.root / files[stem]} and {name} have one stem. Rename or remove one."
-            )
-    return files
+    def _normals(self, paths: Sequence[Path], turn: int, kind: NormalMap) -> np.ndarray:
+        camera: Camera = self._camera or read_camera(paths[1])
+        depth = self._folder.depth.decode(self._folder.depth.read(paths[0]))
+        right, up = camera.rays((depth.shape[0], depth.shape[1]), paths[0])
+        if turn != 1:  # the rays turn with the pixels, and then the axes do
+            x, z = (upright(np.broadcast_to(own, depth.shape), turn) for own in (right, up))
+            right, up = (z[0], x[:, :1]) if turn > 4 else (x[0], z[:, :1])
+            right, up = right * np.sign(right[-1] - right[0]), up * np.sign(up[0] - up[-1])
+        normals = normals_from_depth(upright(depth, turn), right, up)
+        return np.roll(normals, kind.x_channel, 2) if kind.x_channel else normals

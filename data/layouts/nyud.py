@@ -6,10 +6,11 @@ from pathlib import Path, PurePosixPath
 import numpy as np
 
 from unite.data.files import files_under, read_lines
-from unite.data.frames import FileFrames, Frames, Size
+from unite.data.frames import FileFrames, Frames
 from unite.data.index import FileIndex
 from unite.data.labels import ClassMap, LabelKind
 from unite.data.layouts.stems import read_stems
+from unite.data.photos import Size
 from unite.utils.errors import UserError
 
 TASKS = ("seg", "normal", "depth")
@@ -35,7 +36,7 @@ _MT_FILES = {
 _ARRAYS_FOLDER = {"seg": "label", "normal": "normal", "depth": "depth"}
 
 
-def class_names(root: Path | None, task: str) -> tuple[str, ...]:
+def class_names(root: Path | None) -> tuple[str, ...]:
     return ARRAYS_CLASS_NAMES if root and _layout(root) == "arrays" else CLASS_NAMES
 
 
@@ -67,7 +68,11 @@ def _open_lists(root: Path, split: str, tasks: Sequence[str]) -> Frames:
                     f"{paths[task]} lacks {image}, which another task's list has. "
                     "List the same images for every task."
                 )
-        index.add(PurePosixPath(image).stem, image, {t: lists[t].get(image, []) for t in tasks})
+        own = {task: lists[task][image] for task in tasks if image in lists[task]}
+        if all(own.values()):
+            index.add(PurePosixPath(image).stem, image, own)
+        else:
+            index.n_incomplete += 1
     return FileFrames(index)
 
 
@@ -87,8 +92,8 @@ def _read_list(index: FileIndex, path: Path, task: str) -> dict[str, list[str]]:
             continue
         image, label = (PurePosixPath(word.lstrip("/")).as_posix() for word in words)
         has_image = index.require(image, where)
-        files = [label] if index.require(label, where) else []
-        if has_image and labels.setdefault(image, files) != files:
+        files = [label] if index.require(label, where) and has_image else []
+        if labels.setdefault(image, files) != files:
             index.problems.append(f"{where}{image} already has another label. Drop one line.")
     return labels
 

@@ -7,10 +7,11 @@ import numpy as np
 
 from unite.data.augment import nearest_pixels
 from unite.data.files import read_picture, reading
-from unite.data.frames import FileFrames, Frames, Size
+from unite.data.frames import FileFrames, Frames
 from unite.data.index import FileIndex
 from unite.data.labels import VOID, ClassMap, LabelKind
 from unite.data.layouts.stems import read_stems
+from unite.data.photos import Size
 
 CLASS_NAMES = (
     "background", "aeroplane", "bicycle", "bird", "boat", "bottle", "bus", "car", "cat", "chair",

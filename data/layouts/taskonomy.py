@@ -7,10 +7,11 @@ from pathlib import Path
 import numpy as np
 
 from unite.data.files import files_under, read_lines, read_picture
-from unite.data.frames import FileFrames, Frames, Size
+from unite.data.frames import FileFrames, Frames
 from unite.data.index import FileIndex
 from unite.data.labels import ClassMap, DepthMap, LabelKind
 from unite.data.labels.depth_map import read_depth_values
+from unite.data.photos import Size
 from unite.utils.errors import UserError
 
 TASKS = ("seg", "normal", "depth")
@@ -30,7 +31,7 @@ def open_taskonomy(root: Path, split: str, tasks: Sequence[str], split_file: str
     """`split` is a column of the CSV file."""
     index, path = FileIndex(root), _find_split_file(root, split_file)
     absent = [name for name in _buildings(path, split) if not _add_building(index, name, tasks)]
-    if not (len(index) or index.problems):
+    if not (len(index) or index.problems or index.missing):
         raise UserError(
             f"{root} holds no building that {path.name} marks for {split}, as BUILDING/rgb or "
             "rgb/taskonomy/BUILDING. Correct DATASET_DIR or TASKONOMY.SPLIT_FILE."

@@ -2,7 +2,7 @@
 DATASET_NAME: nyud
 INPUT_SHORT_SIDE: 145
 TRAIN:
-  # Nearly the whole image. At 16k + 1 pixels, the maps' corners lie on the image's.
+  # Nearly the whole image. At 16k + 1 pixels, the trunk need not resize it.
   OUTPUT_SIZE: [145, 193]
   SCALE_RANGE: [1.0, 1.1]
 MTL:

@@ -6,6 +6,10 @@ hyperparameters:
   n_workers: 0
   config: experiments/configs/nyud_cpu.yaml
   DATASET_NAME: folder
+  TRAIN:
+    OUTPUT_SIZE: [-1, -1]
+  MTL:
+    TASKS: auto
 searcher:
   name: single
   metric: mIoU

@@ -7,8 +7,10 @@ hyperparameters:
   config: experiments/configs/dinov2.yaml
   DATASET_NAME: folder
   TRAIN:
+    OUTPUT_SIZE: [-1, -1]
     VIEWS: 2
   MTL:
+    TASKS: auto
     BACKBONE_TYPE: DINOv2B
 searcher:
   name: single

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from unite.modules.blocks import NORM_EPS
@@ -38,7 +39,18 @@ class Trunk(Stages):
 
     def scale_input(self, image: Tensor) -> Tensor:
         """B×3×H×W RGB in 0..255, of any dtype, to what the first stage takes."""
-        return (image - self.mean[:, None, None]) / self.std[:, None, None]
+        return self.fit((image - self.mean[:, None, None]) / self.std[:, None, None])
+
+    def fit(self, x: Tensor) -> Tensor:
+        """Resize by a few pixels, so that every map's corner cells lie on the image's corners.
+
+        That is where outputs are taken to lie. With centred kernels, it holds at k·stride + 1.
+        """
+        steps = [(side + self.stride // 2 - 1) // self.stride for side in x.shape[2:]]
+        size = [self.stride * count + 1 for count in steps]
+        if isinstance(size[0], int) and list(x.shape[2:]) == size:
+            return x
+        return F.interpolate(x, size, mode="bilinear", align_corners=True)
 
     def run_stage(self, index: int, *inputs: Tensor) -> tuple[Tensor, ...]:
         """From and to a B×C×H×W map, followed by whatever else the stages hand on."""

@@ -45,6 +45,9 @@ class DINOv2(Trunk):
         super().__init__(stages, [width] * N_STAGES, _PATCH)
         self._blocks_a_stage = depth // N_STAGES
 
+    def fit(self, x: Tensor) -> Tensor:
+        return x  # its patches tile the image, which the embedding sees to
+
     def run_stage(self, index: int, *inputs: Tensor) -> tuple[Tensor, ...]:
         return self.stages[index](*inputs)
 

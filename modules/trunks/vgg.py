@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from unite.modules.blocks import ConvNormReLU
@@ -31,6 +32,10 @@ class VGG16(Trunk):
                 stage.append(AveragePool(stride=1, count_padding=False))
             stages.append(stage)
         super().__init__(stages, _WIDTHS, output_stride)
+
+    def fit(self, x: Tensor) -> Tensor:
+        """Its pools pad only their far sides, so its first cell lies a stride less one inside."""
+        return F.pad(super().fit(x), (self.stride - 1, 0) * 2, mode="replicate")
 
     def rename_pretrained(self, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
         return self.rename_flat(state, _TORCHVISION_CONVS)

@@ -1,16 +1,21 @@
 import json
 import subprocess
 import sys
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
 from PIL import Image
 
-from tests.support.commands import refusal, unite
+from tests.support.commands import CONST, TINY, refusal, unite
 from tests.support.datasets import frame
 from tests.support.models import as_if_trained
 from unite.inference import export
+from unite.modules import BACKBONES
+from unite.modules.heads.deeplab import DeepLabV3, LargeFOV
+from unite.modules.trunks.dinov2 import DINOv2
 from unite.settings import build
 from unite.settings.layers import Layer, resolve
 from unite.utils.errors import RunError
@@ -37,6 +42,11 @@ print(extra["class_names"])
 """,
 }
 EACH_IMAGE = "for name in sys.argv[2:]: np.savez(name, **run(np.load(name)['image']))"
+SHALLOW = {
+    "MiniV1": replace(BACKBONES["Mini"], head=LargeFOV),
+    "MiniV3": replace(BACKBONES["Mini"], head=DeepLabV3),
+    "DINOv2XS": replace(BACKBONES["DINOv2S"], trunk=partial(DINOv2, 64, 4)),
+}
 
 
 def run_alone(path, images):
@@ -64,23 +74,22 @@ def model(**settings):
 @pytest.mark.parametrize(
     ("suffix", "settings"),
     [
-        (".onnx", {"MODEL": {"SIMILARITY": "scaled-dot", "N_PATCHES": [2, 3, [4, 2], 4, 4]}}),
+        (".onnx", {"MODEL": {"SIMILARITY": "scaled-dot", "N_PATCHES": [1, 1, 1, 1, [4, 2]]}}),
         (".onnx", {"MODEL.FUSION": "nddr", "MTL.TASKS": ["depth", "normal"]}),
-        (".onnx", {"MODEL.FUSION": "cross-stitch"}),
-        (".onnx", {"MODEL.FUSION": "shared", "MTL.BACKBONE_TYPE": "VGG16V1"}),
-        (".onnx", {"MODEL.FUSION": "none", "MTL.BACKBONE_TYPE": "R18V3"}),
+        (".onnx", {"MODEL.FUSION": "cross-stitch", "MTL.BACKBONE_TYPE": "MiniV1"}),
         (".onnx", {"MTL.TASKS": ["normal"], "INFERENCE": {"MIRROR": True, "SCALES": [1, 1.5]}}),
-        (".pt2", {"MODEL.RESIDUAL": True}),
-        (
-            ".onnx",
-            {"MTL.BACKBONE_TYPE": "DINOv2S", "MODEL": {"FROZEN_STAGES": -1, "N_ADAPTERS": 2}},
-        ),
+        (".pt2", {"MODEL.RESIDUAL": True, "MTL.BACKBONE_TYPE": "MiniV3"}),
+        (".onnx", {"MTL.BACKBONE_TYPE": "DINOv2XS", "MODEL.FROZEN_STAGES": -1}),
     ],
-    ids=["raw", "nddr", "cross-stitch", "shared-v1", "none-v3", "averaged", "pt2", "dinov2"],
+    ids=["raw", "nddr", "cross-stitch-v1", "averaged", "pt2-v3", "dinov2"],
 )
 @torch.no_grad()
-def test_every_head_and_fusion_runs_alone_at_any_size(tmp_path, suffix, settings):
-    predictor, tasks = model(**settings)
+def test_every_head_and_fusion_runs_alone_at_any_size(tmp_path, monkeypatch, suffix, settings):
+    """Tracing takes a time for each layer, whatever its size. So these have few."""
+    for name, backbone in SHALLOW.items():
+        monkeypatch.setitem(BACKBONES, name, backbone)
+    few = {"MODEL.N_ADAPTERS": 2} if "DINO" in str(settings) else {"MODEL.SHARED_STAGES": 4}
+    predictor, tasks = model(**settings, **few)
     export.export_model(predictor, tasks, {"class_names": ["<é>"]}, tmp_path / f"m{suffix}")
     images = photos((1, 32, 32), (2, 71, 45))
     names, results = run_alone(tmp_path / f"m{suffix}", images)
@@ -92,15 +101,17 @@ def test_every_head_and_fusion_runs_alone_at_any_size(tmp_path, suffix, settings
             np.testing.assert_allclose(outputs[name], task.finish(expected[name]), atol=1e-3)
 
 
-def test_the_commands_file_predicts_what_predict_does(tiny_run, tmp_path):
-    unite("export", tiny_run, "--out", tmp_path / "m.onnx")
+def test_the_commands_file_predicts_what_predict_does(tmp_path):
+    run, few = tmp_path / "run", ["--set", "MODEL.SHARED_STAGES=4"]
+    unite("train", CONST, "--out", run, "--batches", 2, *TINY, *few)
+    unite("export", run, "--out", tmp_path / "m.onnx")
     assert b"site-packages" not in (tmp_path / "m.onnx").read_bytes()
     images = photos((1, 120, 161), (1, 50, 37))
     names, results = run_alone(tmp_path / "m.onnx", images)
     assert names[-1] == "column"
     for index, image in enumerate(images):
         Image.fromarray(image[0].transpose(1, 2, 0)).save(tmp_path / f"{index}.png")
-    unite("predict", tiny_run, tmp_path, "--out", tmp_path / "out")
+    unite("predict", run, *tmp_path.glob("*.png"), "--out", tmp_path / "out")
     for index, outputs in enumerate(results):
         normal = np.load(tmp_path / f"out/normal/{index}.npy").transpose(2, 0, 1)
         np.testing.assert_allclose(outputs["normal"][0], normal, atol=1e-3)

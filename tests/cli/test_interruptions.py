@@ -26,7 +26,7 @@ from tests.support.commands import (
     unite,
     variant,
 )
-from unite.data.files import read_rgb
+from unite.data.photos import read_rgb
 from unite.inference.checkpoint import read_checkpoint
 from unite.inference.run_folder import RunFolder, find_checkpoint
 from unite.settings.yaml_files import read_yaml

@@ -108,7 +108,7 @@ def test_a_step_reads_no_value_back(tmp_path, monkeypatch, weighting):
 @pytest.mark.skipif(torch.__version__ < "2.9", reason="compiling is meant for a recent torch")
 def test_inductor_trains_as_eager_torch_does_alone_and_on_two_slots(tmp_path):
 
-    plain = {"TRAIN.DROPOUT": False, "SCHEDULER": "Poly", "BASE_LR": 1e-5, "MODEL.SHARED_STAGES": 4}
+    plain = {"TRAIN.DROPOUT": False, "SCHEDULER": "Poly", "BASE_LR": 1e-5, "MODEL.FROZEN_STAGES": 4}
     train = ["train", CONST, "--batches", 2, *TINY, *sets(plain | {"ROOMS.N_VAL": 2})]
     unite(*train, "--out", tmp_path / "start", "--set", "BASE_LR=0")
     for slots in (1, 2):

@@ -53,15 +53,16 @@ def test_stems_match_across_formats_subfolders_and_spellings_of_accents(root):
 
 def test_labels_whose_stems_match_no_image(root):
     for path in list(root.glob("train/seg/*")):
-        path.rename(path.with_stem(f"{path.stem}_mask"))
-    assert "no seg label with an image's stem (train/seg/0_mask.png" in refusal(*train(root))
+        path.rename(path.with_stem(f"mask{path.stem}"))
+    message = refusal(*train(root))
+    assert "no seg label with an image's stem (train/seg/mask0.png matches none)" in message
 
 
 def test_a_task_without_files_and_a_missing_split(root):
     shutil.rmtree(root / "train/depth")
     assert "drop depth from MTL.TASKS" in refusal(*train(root))
-    shutil.rmtree(root / "val")
-    assert "TRAIN.HOLDOUT" in refusal(*train(root, tasks=["seg"]))
+    shutil.rmtree(root / "train")
+    assert "train/images is missing" in refusal(*train(root, tasks=["seg"]))
 
 
 @pytest.mark.parametrize(

@@ -31,7 +31,8 @@ def test_published_parameter_counts_and_flops(backbone):
     with torch.device("meta"):
         net = network(backbone)
         with FlopCounterMode(display=False) as flops:
-            PlainNet(net)(torch.zeros(1, 3, 321, 321))
+            side = 313 if backbone == "VGG16V1" else 321  # padded, that gives the published maps
+            PlainNet(net)(torch.zeros(1, 3, side, side))
     branches = net.branches.values()
     assert (
         count(*(branch.trunk for branch in branches)),

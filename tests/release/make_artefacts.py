@@ -14,9 +14,12 @@ from cli.main import main
 from tests.support.commands import TINY, rewound, sets
 from tests.support.datasets import settings, write_folder
 
+# The release shifted its outputs, unless the network saw sides of 8k + 1. These become 33×41.
+SIZE = {"ROOMS.SIZE": [40, 50]}
+DATA = write_folder(Path("set").resolve(), [(40, 50), (40, 50), (33, 41)])
 RUNS = {
-    "three": settings(write_folder(Path("set").resolve()), MTL__WEIGHTING="uncertainty"),
-    "half": {"OPTIMIZER": "AdamW", "SCHEDULER": "Poly"},
+    "three": settings(DATA, MTL__WEIGHTING="uncertainty", MODEL__SHARED_STAGES=4),
+    "half": {"OPTIMIZER": "AdamW", "SCHEDULER": "Poly", "MODEL.FUSION": "nddr"},
     "adapters": {"MODEL.FROZEN_STAGES": -1, "MODEL.N_ADAPTERS": 2, "TRAIN.VIEWS": 2}
     | {"CACHE.ENABLED": True, "CACHE.DIR": "cache"},
 }
@@ -30,12 +33,20 @@ def unite(*arguments):
 
 for name, own in RUNS.items():
     folder = Path(name).resolve()
-    rewound("code/const.yaml", folder, 3, "--epochs", 2, *TINY, *sets(own))  # `whole` and `run`
+    rewound(
+        "code/const.yaml", folder, 3, "--epochs", 2, *TINY, *sets(SIZE | own)
+    )  # `whole` and `run`
     shutil.copytree(folder / ("run" if name == "half" else "whole"), folder / "stored")
     (folder / "scores.json").write_text(unite("evaluate", folder / "stored", "--json"))
     unite("predict", folder / "stored", "set/val/images", "--out", folder / "predictions")
     unite("report", folder / "stored", "--out", folder / "report.html")
 unite("init", "trial")
+
+# Its recipe for the user's own data, which has changed since, on LabelMe's list of names.
+labelme = shutil.copytree(DATA, Path("labelme").resolve())
+(labelme / "class_names.txt").write_text("__ignore__\n_background_\na\nb\nc\nd\ne")
+own = {"DATASET_DIR": labelme, "MTL.BACKBONE_TYPE": "Mini", "MTL.WEIGHT_PER_TASK": "random"}
+rewound("code/experiments/folder/cpu.yaml", Path("own").resolve(), 1, "--epochs", 2, *sets(own))
 
 code = Path("code").resolve()
 recipes = [*code.glob("*.yaml"), *code.glob("experiments/*/*.yaml")]

@@ -8,6 +8,7 @@ import sys
 
 import pytest
 
+import unite
 from tests.support.commands import BIN, ROOT, TINY, metrics, offline_environment
 from unite.cli.main import main
 from unite.settings.experiment import Overrides, load_experiment
@@ -69,6 +70,13 @@ def test_every_flag_setting_and_metric_name_remains(release, facts):
     assert flatten(resolve([])).items() >= defaults.items()
     assert flatten(resolve([Layer(defaults, "the release")])).items() >= defaults.items()
     assert set(facts["metrics"]) <= set(metrics(release / "three/whole"))  # which resumes alike
+
+
+def test_lists_and_predictions_for_its_two_tasks_still_serve_the_own_data_recipe(release):
+    recipe, own = ROOT / "experiments/folder/cpu.yaml", {"DATASET_DIR": str(release / "set")}
+    cfg = load_experiment(recipe, ROOT, Overrides(own | {"MTL.LOSS_FACTORS": [2, 7]})).cfg
+    assert (cfg.MTL.TASKS, cfg.MTL.LOSS_FACTORS) == (["seg", "normal", "depth"], [2, 7, 1])
+    assert {"mIoU", "mean"} < set(unite.score(recipe, release / "half/predictions", settings=own))
 
 
 def test_every_recipe_is_at_its_path_and_its_released_file_means_the_same(release, facts):

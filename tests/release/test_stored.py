@@ -11,9 +11,10 @@ import pytest
 import torch
 from PIL import Image
 
-from tests.support.commands import CONST, assert_same_update, history, unite, variant
+from tests.support.commands import CONST, ROOT, assert_same_update, history, unite, variant
 
 each_run = pytest.mark.parametrize("name", ["three", "half", "adapters"])
+AS_GIVEN = ["--set", "INPUT_SHORT_SIDE=0"]  # which is quicker to trace, and the same for 102.png
 
 
 def read(path):
@@ -53,16 +54,25 @@ def test_it_resumes_to_the_same_end(release, tmp_path, name):
 @pytest.mark.skipif(torch.__version__ < "2.9", reason="exporting needs a recent torch")
 @each_run
 def test_its_export_predicts_as_the_release_did(release, tmp_path, name):
-    unite("export", release / name / "stored", "--out", tmp_path / "model.pt2")
+    unite("export", release / name / "stored", "--out", tmp_path / "model.pt2", *AS_GIVEN)
     stored = {"class_names": "", "tasks": "", "normal_protocol": ""}
     model = torch.export.load(tmp_path / "model.pt2", extra_files=stored).module()
-    image = torch.tensor(read(release / "set/val/images/100.png")).permute(2, 0, 1)
+    image = torch.tensor(read(release / "set/val/images/102.png")).permute(2, 0, 1)
     outputs, old = model(image[None].float()), release / name / "predictions"
     assert list(outputs) == json.loads(stored["tasks"])
     assert json.loads(stored["class_names"])[-1] == "column"
-    assert (outputs["seg"][0].argmax(0).numpy() == read(old / "seg/100.png")).mean() > 0.998
+    assert (outputs["seg"][0].argmax(0).numpy() == read(old / "seg/102.png")).mean() > 0.998
     normals = outputs["normal"][0].permute(1, 2, 0)
-    np.testing.assert_allclose(normals, read(old / "normal/100.npy"), atol=1e-3)
+    np.testing.assert_allclose(normals, read(old / "normal/102.npy"), atol=1e-3)
+
+
+def test_it_resumes_with_the_new_version_of_its_recipe(release, tmp_path):
+    run, whole = shutil.copytree(release / "own/run", tmp_path / "run"), release / "own/whole"
+    for _ in range(2):  # the second time, the run is of the new format
+        unite("train", ROOT / "experiments/folder/cpu.yaml", "--out", run, "--resume")
+    assert_same_update(run, whole, release / "own/run", within=1e-4)
+    assert history(run)[:-1] == [pytest.approx(entry, abs=1e-4) for entry in history(whole)[:-1]]
+    assert "depth_rmse" not in json.loads(unite("evaluate", run, "--json").stdout)
 
 
 def test_its_config_still_serves_as_settings(release, tmp_path):

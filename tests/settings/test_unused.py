@@ -64,3 +64,9 @@ def test_loss_factors_that_are_all_zero_are_refused(tmp_path):
 
 def test_the_schema_names_every_optimiser():
     assert set(OPTIMISERS) == set(optimiser.OPTIMISERS)
+
+
+def test_a_recipe_is_not_blamed_for_a_later_choice_of_tasks(caplog):
+    recipe = Layer({"LOSS.NORMAL": "chord", "MODEL.RESIDUAL": True, "POLY_POWER": 2}, "recipe")
+    warn_of_unused(resolve(layers := [recipe, Layer({"MTL.TASKS": "seg"}, "--set")]), layers)
+    assert caplog.messages == ["POLY_POWER has no effect unless SCHEDULER is Poly."]

@@ -33,6 +33,9 @@ TINY_SETTINGS = {
     "OPTIMIZER": "SGD",
     "BASE_LR": 0.003,
 }
+# Makes an own-data recipe quick, and free of downloads.
+SMALL_OWN_DATA = {"MTL.BACKBONE_TYPE": "Mini", "MTL.WEIGHT_PER_TASK": "random"}
+SMALL_OWN_DATA |= {"INPUT_SHORT_SIDE": 41, "CACHE.ENABLED": False, "MODEL.N_ADAPTERS": 4}
 
 
 def sets(settings):

@@ -1,6 +1,7 @@
 """The same rendered frames, written in every layout with that layout's own encoding."""
 
 import json
+from fractions import Fraction
 
 import numpy as np
 from PIL import Image
@@ -9,6 +10,7 @@ from scipy.io import savemat
 from unite.data.rooms import CLASS_NAMES, Rooms, render
 from unite.settings import splits
 from unite.settings.layers import Layer, resolve
+from unite.utils.isolation import isolated
 
 SIZES = ((40, 48),) * 3
 CITYSCAPES_IDS = np.array([7, 8, 11, 12, 13, 17], np.uint8)  # of training ids 0 to 5
@@ -164,9 +166,30 @@ def settings(root, name="folder", tasks=("seg", "normal", "depth"), **more):
     return values | {key.replace("__", "."): value for key, value in more.items()}
 
 
+@isolated()
 def validation_set(*arguments, **more):
     return splits.validation_samples(resolve([Layer(settings(*arguments, **more), "test")]))
 
 
 def arrays(sample):
     return {k: (v.permute(1, 2, 0) if v.ndim == 3 else v).numpy() for k, v in sample.items()}
+
+
+TIMES = [0, 40, 80, 200, 240]  # milliseconds, as uneven as a phone's
+
+
+def film(path, pictures, turn=0):
+    import av
+
+    with av.open(path, "w") as container:
+        stream = container.add_stream("png", 25)
+        (stream.height, stream.width), stream.pix_fmt = pictures[0].shape[:2], "rgb24"
+        stream.codec_context.time_base = Fraction(1, 1000)
+        if turn:
+            stream.set_display_rotation(turn)
+        for time, picture in zip(TIMES, pictures, strict=True):
+            own = av.VideoFrame.from_ndarray(np.ascontiguousarray(picture), format="rgb24")
+            own.pts, own.time_base = time, Fraction(1, 1000)
+            container.mux(stream.encode(own))
+        container.mux(stream.encode())
+    return path

@@ -5,17 +5,17 @@ from typing import Any
 from determined.pytorch import PyTorchCallback
 
 from unite.training.state import TrialState
-from unite.utils.progress import Progress
+from unite.utils.progress import OneOff, Progress
 
 
 class Bars(PyTorchCallback):
-    def __init__(self, state: TrialState) -> None:
-        self._state, self._show = state, state.rank == 0
+    def __init__(self, state: TrialState, filling: OneOff) -> None:
+        self._state, self._show, self._filling = state, state.rank == 0, filling
         self.training = self.validation = Progress("", 0, "", show=False)
 
     def on_training_start(self) -> None:
         self.training = Progress(
-            "training", self._state.steps, "step", self._state.step, self._show
+            "training", self._state.steps, "step", self._state.step, self._show, self._filling
         )
 
     def on_validation_start(self) -> None:

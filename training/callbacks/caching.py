@@ -3,16 +3,18 @@
 import logging
 import math
 import shutil
+from statistics import fmean
 from typing import TYPE_CHECKING
 
+import numpy as np
 from determined.pytorch import PyTorchCallback
 from torch import Tensor
 
 from unite.data.frames import spread
 from unite.modules import UNITENet
 from unite.settings import build
-from unite.training import from_settings
 from unite.training.state import TrialState
+from unite.utils.cache_folder import as_size, cache_root
 from unite.utils.errors import UserError
 
 if TYPE_CHECKING:
@@ -29,44 +31,66 @@ class Caching(PyTorchCallback):
     def __init__(self, state: TrialState, net: UNITENet) -> None:
         self._state, self._net = state, net
         self._cache: FeatureCache | None = None
+        self._pixels, self._first_step, self._kept = (0.0, 0.0), 0, 1.0
 
     def features(self, images: Tensor) -> list[Tensor] | None:
         return self._cache(images) if self._cache else None
 
     def on_training_start(self) -> None:
-        if (root := from_settings.cache_folder(self._state.cfg)) is None:
+        if not (own := self._state.cfg.CACHE).ENABLED:
             return
         from unite.training.feature_cache import FeatureCache  # which needs safetensors
 
-        cache = FeatureCache(self._net, root, self._state.device)
-        needed, held = self._bytes_needed(cache), cache.bytes_held()
-        free = shutil.disk_usage(cache.folder).free
+        state, limit = self._state, own.LIMIT_GB * 1e9
+        cache = FeatureCache(self._net, cache_root(own.DIR), state.device, limit)
+        view = state.training.load(0)["image"]
+        self._pixels = self._training_pixels(), self._validation_pixels()
+        needed = sum(self._pixels) * cache.bytes_for(view) / view[0].numel()
+        held, free = cache.bytes_held(), shutil.disk_usage(cache.folder).free
         size = (
-            f"This run's features take about {_size(needed)}. Their cache, {cache.folder}, "
-            f"holds {_size(held)}, and its disk has {_size(free)} free."
+            f"This run's features take about {as_size(needed)}. Their cache, {cache.folder}, "
+            f"holds {as_size(held)}, and its disk has {as_size(free)} free."
         )
-        if needed - held > free:
+        if min(needed, limit) - held > free:
             raise UserError(
-                f"{size} Set CACHE.DIR to a larger disk, lower TRAIN.VIEWS, "
+                f"{size} Set CACHE.DIR to a larger disk, lower CACHE.LIMIT_GB or TRAIN.VIEWS, "
                 "or set CACHE.ENABLED to false."
             )
-        if needed > free:
+        if min(needed, limit) > free:
             log.warning("The feature cache will fill its disk, unless it holds this run's views.")
+        if needed > limit:
+            log.warning(
+                "CACHE.LIMIT_GB is %g, so %.0f%% of the views are computed again in every epoch.",
+                *(own.LIMIT_GB, 100 * (1 - limit / needed)),
+            )
         log.info("%s Steps are slow until each view has been seen once.", size)
-        self._cache = cache
+        self._cache, self._first_step = cache, state.step
+        self._kept = min(limit / needed, 1)
 
-    def _bytes_needed(self, cache: "FeatureCache") -> float:
-        """From one training view's bytes a pixel, and a few validation images' sizes."""
-        state, predictor = self._state, build.predictor(self._state.cfg, self._net)
-        view = state.training.load(0)["image"]
-        shown = [state.validation.load(i) for i in spread(state.validation.frames, _N_MEASURED)]
-        seen = sum(predictor.pixels_seen(sample["image"][None]) for sample in shown)
-        views = len(state.training) * min(
-            state.training.views, math.ceil(state.epochs_at(state.steps))
+    def filling(self) -> tuple[float, float]:
+        """The seconds that filling the cache has taken, and that it will yet take."""
+        if not (cache := self._cache) or not cache.computed:
+            return 0, 0
+        state, (training, validation) = self._state, self._pixels
+        steps = min(state.steps, state.training.views * state.training_batches.steps_per_epoch)
+        seen_before = min(self._first_step / steps, 1) * training
+        new = max(training - seen_before, 1) / state.slots  # for this process, as is all below
+        missed = min(cache.computed / min(cache.asked, new), 1)  # another run may have left some
+        unseen = max(1 - state.step / steps, 0) * training + (0 if state.metrics else validation)
+        to_come = min(unseen * missed, sum(self._pixels) * self._kept) / state.slots
+        return cache.seconds, to_come * cache.seconds / cache.computed
+
+    def _training_pixels(self) -> float:
+        state, samples = self._state, self._state.training
+        sizes = (
+            [samples.augmentation.size] * len(samples) if samples.sizes is None else samples.sizes
         )
-        views += round(len(state.validation) * seen / len(shown) / view[0].numel())
-        return views * cache.bytes_for(view)
+        return float(np.prod(sizes, 1).sum()) * min(
+            samples.views, math.ceil(state.epochs_at(state.steps))
+        )
 
-
-def _size(count: float) -> str:
-    return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{count / 1e6:.1f} MB"
+    def _validation_pixels(self) -> float:
+        """From a few images."""
+        samples, predictor = self._state.validation, build.predictor(self._state.cfg, self._net)
+        shown = (samples.load(i)["image"][None] for i in spread(samples.frames, _N_MEASURED))
+        return len(samples) * fmean(map(predictor.pixels_seen, shown))

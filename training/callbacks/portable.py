@@ -8,6 +8,7 @@ from torch.nn.modules.utils import consume_prefix_in_state_dict_if_present
 
 from unite.settings.layers import flatten
 from unite.settings.named_tasks import class_name_keys
+from unite.settings.schema import PER_TASK, SCHEMA, has
 from unite.training.state import TrialState
 
 
@@ -17,7 +18,8 @@ class Portable(PyTorchCallback):
 
     def on_checkpoint_save_start(self, checkpoint: dict[str, Any]) -> None:
         # Determined saves these to build the trial again, perhaps where the data set is not.
-        for key in class_name_keys(self._settings).values():
+        lists = ("MTL.TASKS", *(key for key in SCHEMA if has(key, PER_TASK)))
+        for key in (*class_name_keys(self._settings).values(), *lists, "INPUT_STRETCH"):
             self._hparams[key] = self._settings[key]
         # Determined loads with weights_only, which refuses the NumPy array that it saved here.
         name, keys, *rest = checkpoint["rng_state"]["np_rng_state"]

@@ -1,0 +1,148 @@
+"""From a camera's file to the 8-bit RGB that the network sees."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from PIL import ExifTags, Image
+from torch import Tensor
+
+from unite.data.files import is_array, open_picture, read_array, read_picture, three_channels
+from unite.utils.errors import UserError
+
+Size = tuple[int, int]  # height, width
+Raw = Image.Image | np.ndarray  # with the file's own bands and range
+
+_SPREADS = 4  # standard deviations, beyond which a pixel does not widen a stretched range
+_GLIMPSE = 256  # pixels a side, which are enough to judge an image by
+
+
+class Header(NamedTuple):
+    size: Size  # once upright
+    orientation: int = 1  # EXIF's number. 1 is upright, and from 5 on the sides are swapped
+    deep: bool = False  # whether it may have over 8 bits
+
+
+def read_header(path: Path) -> Header:
+    """This decodes no picture."""
+    if is_array(path):
+        height, width = read_raw(path).shape[:2]  # type: ignore[union-attr]
+        return Header((height, width), deep=True)
+    with open_picture(path) as image:
+        late = image.format == "PNG" and "exif" not in image.info  # Pillow would decode it to look
+        orientation = 1 if late else image.getexif().get(ExifTags.Base.Orientation, 1)
+        orientation = orientation if orientation in range(1, 9) else 1
+        swapped = orientation > 4 and image.format != "TIFF"  # whose size Pillow gives upright
+        size = image.size if swapped else (image.height, image.width)
+        return Header(size, orientation, image.mode.startswith(("I", "F")))
+
+
+def upright(stored: np.ndarray, orientation: int) -> np.ndarray:
+    """Turn an array as a viewer turns a photo."""
+    values = stored.swapaxes(0, 1) if orientation > 4 else stored
+    down, across = (-1 if orientation in own else 1 for own in ((3, 4, 7, 8), (2, 3, 6, 7)))
+    return np.ascontiguousarray(values[::down, ::across])
+
+
+def read_raw(path: Path) -> Raw:
+    if path.suffix.lower() == ".exr":
+        raise UserError(f"{path} cannot be read as an image, only as a label. Save it as PNG.")
+    if not is_array(path):
+        return read_picture(path)
+    values = read_array(path)
+    if values.ndim == 3 and values.shape[0] == 3 and values.shape[2] > 4:
+        return values.transpose(1, 2, 0)
+    return values if values.ndim == 2 else three_channels(values, path, keep_fourth=True)
+
+
+def read_rgb(path: Path, stretch: bool = False) -> Image.Image:
+    return as_rgb(read_raw(path), path, stretch)
+
+
+def as_rgb(raw: Raw, path: Path, stretch: bool = False) -> Image.Image:
+    """Floats may span 0..1 or 0..255, or with `stretch` anything. `path` is for errors."""
+    if isinstance(raw, np.ndarray):
+        grey = raw.ndim == 2 and raw.size and (raw.dtype.kind == "f" or raw.dtype in ("B", "H"))
+        values = raw if grey else three_channels(raw, path)
+    elif raw.mode.startswith(("I", "F")):  # Pillow would clip these
+        values = np.asarray(raw)
+    else:
+        try:
+            image = raw.convert("RGBA") if "transparency" in raw.info else raw
+            image = image if image.mode == "RGB" else image.convert("RGB")
+        except (ValueError, OSError) as error:
+            raise UserError(f"{path} cannot be read as RGB ({error}). Save it as PNG.") from None
+        if not stretch:
+            return image
+        values = np.asarray(image)
+    if stretch and np.isfinite(values).all():
+        flat = torch.from_numpy(values.astype(np.float32)).reshape(1, -1)
+        values = stretched(flat).round().byte().numpy().reshape(values.shape)
+    elif values.dtype != np.uint8:
+        low, high, white = values.min(), values.max(), _white(values)
+        if not -0.1 * white < low <= high < 1.1 * white:  # resampling may overshoot a little
+            raise UserError(f"{path} holds values from {low} to {high}. Save it as 8-bit RGB.")
+        values = (values * np.float32(255 / white)).round().clip(0, 255).astype(np.uint8)
+    return Image.fromarray(values).convert("RGB")
+
+
+def stretched(images: Tensor) -> Tensor:
+    """Each of a batch from its own range to 0..255, but for a few outliers. It can be exported."""
+    values = images.flatten(1)
+    values = values - values.mean(1, keepdim=True)  # so that float32 keeps small differences
+    for _ in range(3):  # a hot pixel widens the first spread
+        mean = values.mean(1, keepdim=True)
+        reach = _SPREADS * (values - mean).square().mean(1, keepdim=True).sqrt()
+        values = values.maximum(mean - reach).minimum(mean + reach)
+    low, high = values.amin(1, keepdim=True), values.amax(1, keepdim=True)
+    return (255 * (values - low) / (high - low).clamp(min=1e-9)).view_as(images)
+
+
+def is_narrow(raw: Raw) -> bool:
+    """Whether it has over 8 bits, and uses under a quarter of their range."""
+    if isinstance(raw, Image.Image) and not raw.mode.startswith(("I", "F")):
+        return False
+    values = np.asarray(raw)
+    if values.dtype == np.uint8 or values.ndim == 3:
+        return False
+    low, high = np.percentile(values, [0.1, 99.9])
+    return bool(high - low < _white(values) / 4)
+
+
+def photo_doubts(raw: Raw, stretch: bool, dark_too: bool = True) -> list[str]:
+    """Likely mistakes in one file, and their remedies, in words that fit any such file."""
+    doubts = []
+    if _has_a_fourth_band(raw):
+        doubts.append("the image has a fourth band that is not alpha. Only three are used")
+    if stretch:
+        return doubts
+    if is_narrow(raw):
+        doubts.append("the image uses little of its range of values. Set INPUT_STRETCH to true")
+    elif dark_too and _is_almost_black(raw):
+        doubts.append("the image is almost black. If it holds 12 bits in 16, set INPUT_STRETCH")
+    return doubts
+
+
+def _is_almost_black(raw: Raw) -> bool:
+    return (
+        isinstance(raw, Image.Image) and raw.mode in ("L", "RGB") and np.max(raw.getextrema()) < 17
+    )
+
+
+def _has_a_fourth_band(raw: Raw) -> bool:
+    """Alpha is mostly clear or opaque. A band of infrared is neither."""
+    if isinstance(raw, np.ndarray):
+        if raw.shape[2:] != (4,):
+            return False
+        band = raw[..., 3]
+    elif raw.mode == "RGBA":
+        band = np.asarray(raw.resize((_GLIMPSE,) * 2, Image.Resampling.NEAREST).getchannel("A"))
+    else:
+        tags = getattr(raw, "tag_v2", {})
+        return raw.mode != "CMYK" and tags.get(ExifTags.Base.SamplesPerPixel, 0) > 3
+    return bool(((band > band.min()) & (band < band.max())).mean() > 0.5)
+
+
+def _white(values: np.ndarray) -> int:
+    return 65535 if values.dtype.kind != "f" else 1 if values.max() < 1.1 else 255

@@ -1,0 +1,62 @@
+"""Large frames, cut into tiles at their own resolution."""
+
+import math
+import tempfile
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+from PIL import Image
+
+from unite.data.frames import Frames, Subset
+from unite.data.labels import LabelKind
+from unite.data.photos import Header, Size
+from unite.utils.whole_files import replacing
+
+
+class Tiles(Subset):
+    """The fewest evenly spaced tiles that cover each frame.
+
+    A frame is decoded once, into a temporary file from which any process reads only its tile.
+    """
+
+    def __init__(self, frames: Frames, sizes: Iterable[Size], tile: Size) -> None:
+        places = [
+            (index, top, left, min(size[0], tile[0]), min(size[1], tile[1]))
+            for index, size in enumerate(sizes)
+            for top in _starts(size[0], tile[0])
+            for left in _starts(size[1], tile[1])
+        ]
+        self._places, self._scratch = np.array(places), tempfile.TemporaryDirectory(prefix="unite-")
+        super().__init__(frames, self._places[:, 0])
+
+    def name(self, index: int) -> str:
+        return f"{super().name(index)} at {self._places[index, 1]}, {self._places[index, 2]}"
+
+    def header(self, index: int) -> Header:
+        return Header((int(self._places[index, 3]), int(self._places[index, 4])))
+
+    def image(self, index: int) -> Image.Image:
+        return Image.fromarray(self._cut(index, "image", self.frames.image))
+
+    def label(self, index: int, task: str, kind: LabelKind, size: Size | None) -> np.ndarray:
+        frames = self.frames
+        return self._cut(index, task, lambda i: frames.label(i, task, kind, frames.header(i).size))
+
+    def _cut(self, index: int, part: str, read: Callable[[int], object]) -> np.ndarray:
+        frame, top, left, height, width = self._places[index].tolist()
+        if not (path := Path(self._scratch.name, f"{frame}-{part}.npy")).exists():
+            values = np.asarray(read(frame))
+            with replacing(path) as partial:
+                np.save(partial, values)
+        return np.array(np.load(path, mmap_mode="r")[top : top + height, left : left + width])
+
+    def __getstate__(self) -> Mapping[str, object]:
+        """A worker that was spawned shares the folder, and must not remove it."""
+        return vars(self) | {"_scratch": SimpleNamespace(name=self._scratch.name)}
+
+
+def _starts(length: int, tile: int) -> list[int]:
+    count = math.ceil(length / tile)
+    return np.linspace(0, max(length - tile, 0), count).round().astype(int).tolist()
