@@ -110,10 +110,10 @@ def _class_names(values: Values, name: str, key: str, count: int | None) -> list
         names = [f"class {i}" for i in range(min(count, MAX_CLASSES + 1))]
         source = "MTL.N_OUTPUT_PER_TASK"
     else:
+        DATASETS[values["DATASET_NAME"]].open(values, "train", [])  # a graver fault comes first
         raise UserError(
             f"{root_of(values) / file} does not exist, so the classes are unknown. Write one name "
-            f"a line there, or set {key} or MTL.N_OUTPUT_PER_TASK. Or give an annotation tool's "
-            "export, unzipped."
+            f"a line there, or set {key} or MTL.N_OUTPUT_PER_TASK."
         )
     if not 2 <= len(names) <= MAX_CLASSES:
         raise UserError(

@@ -1,5 +1,6 @@
 """Cityscapes as CVAT writes it, with classes of the user's own."""
 
+import re
 from collections.abc import Iterable, Mapping
 from functools import cached_property
 from pathlib import Path
@@ -7,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from unite.data.exports.export import Entry, Export, by_stem, names_in
-from unite.data.files import IMAGE_SUFFIXES, files_under, read_lines, reading
+from unite.data.files import IMAGE_SUFFIXES, files_under, read_lines
 from unite.data.index import FileIndex
 from unite.data.labels import ClassMap
 from unite.data.layouts import cityscapes
@@ -24,14 +25,9 @@ class CvatCityscapes(Export):
 
     @cached_property
     def _names(self) -> list[str]:
-        path, names = self.root / "label_colors.txt", []
-        for number, line in read_lines(path).items() if path.exists() else ():
-            with reading(path, f"a class at line {number}", "Write it as r g b name"):
-                if not line.startswith("#"):
-                    *colour, name = line.split(maxsplit=3)
-                    _red, _green, _blue = map(int, colour)
-                    names.append(name)
-        return names
+        """A line is `r g b name`, or the name alone."""
+        lines = read_lines(path).values() if (path := self.root / "label_colors.txt").exists() else ()
+        return [re.sub(r"^(\d+\s+){3}", "", line) for line in lines if not line.startswith("#")]
 
     def own_classes(self) -> Iterable[str]:
         return self._names or cityscapes.CLASS_NAMES

@@ -52,7 +52,8 @@ class Voc(Export):
             if not line.startswith("#"):
                 with reading(path, f"a label map at line {number}", "Write it as name:r,g,b::"):
                     name, colour, *_ = line.rsplit(":", 3)
-                    red, green, blue = map(int, colour.split(","))
+                    own = colour.split(",") if colour.strip() else _usual_colour(len(colours))
+                    red, green, blue = map(int, own)
                 colours[name.strip()] = (red, green, blue)
         return colours
 

@@ -79,6 +79,11 @@ class Folder:
     def _nothing(self, role: str) -> str:
         if self.export.has_masks:
             return f"{self.path}, read as {self.export.title}, has no {role} images. Export some."
+        if xml := next(files_under(self.path, {".xml"}, depth=3), None):
+            return (
+                f"{self.path / xml} is XML, which holds boxes or a tool's own format, and is not "
+                "read. Export polygons as COCO JSON, or masks."
+            )
         others = ", ".join(form.title for form in FORMATS.values() if form.has_masks)
         return (
             f"{self.path / role / 'images'} is missing or holds no image. Put the images there, "

@@ -260,7 +260,7 @@ def test_a_broken_coco_file_is_named_with_its_entry_and_a_remedy(tmp_path, chang
         (exports.cvat_masks, "labelmap.txt", "a:0,0,0::\nb:0,0,0::", "gives a and b a colour"),
         (exports.cvat_masks, "SegmentationClass/f2.png", None, "does not exist"),
         (exports.roboflow_masks, "valid/_classes.csv", "filename, cat\na.jpg, 1", "whole images"),
-        (exports.cvat_cityscapes, "label_colors.txt", "0 0 0 a\nb", "line 2.*r g b name"),
+        (exports.cvat_cityscapes, "gtFine/val/f2_gtFine_labelIds.png", "", "Save it again"),
     ],
 )
 def test_other_broken_exports(tmp_path, write, name, content, message):
@@ -284,3 +284,13 @@ def test_exports_without_their_images_and_of_boxes(tmp_path):
         path.write_text("0 0.5 0.5 0.2 0.2")
     with pytest.raises(unite.UserError, match="boxes alone"):
         unite.check(CONST, settings=settings(root, tasks=["seg"]))
+
+
+def test_a_label_map_with_no_colours_has_vocs(tmp_path):
+    exports.voc(tmp_path, np.array([[0, 0, 0], [128, 0, 0], [0, 128, 0]], "B").__getitem__)
+    (tmp_path / "labelmap.txt").write_text("background:::\ncrate:::\npallet:::")
+    np.testing.assert_array_equal(masks(tmp_path), [mask(2), mask(3)])
+    shutil.rmtree(tmp_path / "SegmentationClass")
+    add_line(tmp_path / "Annotations/f0.xml", "<annotation/>")
+    with pytest.raises(unite.UserError, match=r"f0\.xml is XML, which holds boxes"):
+        check(tmp_path)
