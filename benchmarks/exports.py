@@ -32,7 +32,7 @@ sys.exit(len(train) + len(val) != int(sys.argv[2]))
 
 
 def write(root: Path, form: str) -> None:
-    rng, photo, annotations = np.random.default_rng(0), io.BytesIO(), []
+    rng, photo, annotations = np.random.default_rng(0), io.BytesIO(), list[str]()
     Image.new("RGB", (320, 240), "grey").save(photo, "JPEG")
     outlines = rng.uniform(0, 240, (1000, _POINTS, 2)).round(2)
     flat = [json.dumps([outline.ravel().tolist()]) for outline in outlines]

@@ -43,6 +43,7 @@ def _branches(cfg: CfgNode) -> dict[str, Branch]:
             trunk = backbone.trunk(model.OUTPUT_STRIDE)
             for index, stage in enumerate(first.trunk.stages[:n_shared] if first else ()):
                 trunk.stages[index] = stage
+        trunk.fits_input = model.FIT_INPUT
         branches[task] = backbone.branch(trunk, n_outputs, adapters)
     return branches
 

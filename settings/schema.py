@@ -1,6 +1,6 @@
 """Every setting, declared once. docs/settings.md's tables are written from this."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from enum import Flag, auto
 from typing import Any, NamedTuple
 
@@ -61,7 +61,14 @@ class Setting(NamedTuple):
     meaning: str
     traits: Trait = Trait(0)
     needs: Sequence[need.Condition] = ()  # without which it has no effect
-    before: Any = None  # what runs did before there was this setting, if not as the default
+    before: Callable[[Any], Any] | None = None  # its value for a run from before it, by the others
+
+
+def _was_trained_unshifted(values: Mapping[str, Any]) -> bool:
+    """Only then does fitting the input correct a stored model. Any other has learned its shift."""
+    sides, stride = values["TRAIN.OUTPUT_SIZE"], values["MODEL.OUTPUT_STRIDE"]
+    name, fitting = values["MTL.BACKBONE_TYPE"], all(s > 0 and s % stride == 1 for s in sides)
+    return name.startswith("DINOv2") or (fitting and name != "VGG16V1")
 
 
 # fmt: off
@@ -213,6 +220,9 @@ SECTIONS = {
             "Their channels", FIXED, needs=[need.ADAPTERS]),
         "MODEL.OUTPUT_STRIDE": Setting(8, stride,
             "Or 16. DINOv2 ignores it, and has 14", FIXED, needs=[need.DEEPLAB]),
+        "MODEL.FIT_INPUT": Setting(True, switch,
+            "Resize the input by a few pixels, so that [outputs are not shifted](model.md). False "
+            "is as published", FIXED, needs=[need.DEEPLAB], before=_was_trained_unshifted),
         "MODEL.N_PATCHES": Setting([4, 4, 4, 4, 4], list_of(patches),
             "For each stage of the trunk, `n` or `[rows, columns]`. Only the fused stages' "
             "entries count", FIXED, needs=[need.FUSION, need.ATTENTION]),
@@ -286,7 +296,7 @@ SECTIONS = {
         "TRAIN.REFRESH_BN": Setting(True, switch,
             "In the first 200 steps, when batch norms' statistics lag, measure them afresh on the "
             "last 8 batches before each validation",
-            TRAINING | FREE | RESULT, needs=[need.value("TRAIN.FREEZE_BN", False)], before=False),
+            TRAINING | FREE | RESULT, needs=[need.value("TRAIN.FREEZE_BN", False)], before=lambda _: False),
         "TRAIN.DROPOUT": Setting(True, switch,
             "False turns the heads' dropout off", TRAINING, needs=[need.DEEPLAB]),
     },
@@ -332,10 +342,11 @@ TASK_OPTIONS = {
 
 def as_stored(values: Mapping[str, Any]) -> dict[str, Any]:
     """A run's flat settings, with those that came after it as that run went."""
-    implied = {
-        key: own.default if own.before is None else own.before for key, own in SCHEMA.items()
-    }
-    return implied | dict(values)
+    own = {key: setting.default for key, setting in SCHEMA.items()} | dict(values)
+    for key, setting in SCHEMA.items():
+        if key not in values and setting.before is not None:
+            own[key] = setting.before(own)
+    return own
 
 
 def setting_of(key: str) -> Setting | None:

@@ -26,7 +26,9 @@ class CvatCityscapes(Export):
     @cached_property
     def _names(self) -> list[str]:
         """A line is `r g b name`, or the name alone."""
-        lines = read_lines(path).values() if (path := self.root / "label_colors.txt").exists() else ()
+        lines = (
+            read_lines(path).values() if (path := self.root / "label_colors.txt").exists() else ()
+        )
         return [re.sub(r"^(\d+\s+){3}", "", line) for line in lines if not line.startswith("#")]
 
     def own_classes(self) -> Iterable[str]:

@@ -33,13 +33,14 @@ class Trunk(Stages):
 
     def __init__(self, stages: Sequence[nn.Module], channels: Sequence[int], stride: int) -> None:
         super().__init__(stages, channels, stride)
-        self.norm_eps = NORM_EPS
+        self.norm_eps, self.fits_input = NORM_EPS, True
         self.register_buffer("mean", torch.tensor(IMAGENET_MEAN))
         self.register_buffer("std", torch.tensor(IMAGENET_STD))
 
     def scale_input(self, image: Tensor) -> Tensor:
         """B×3×H×W RGB in 0..255, of any dtype, to what the first stage takes."""
-        return self.fit((image - self.mean[:, None, None]) / self.std[:, None, None])
+        x = (image - self.mean[:, None, None]) / self.std[:, None, None]
+        return self.fit(x) if self.fits_input else x
 
     def fit(self, x: Tensor) -> Tensor:
         """Resize by a few pixels, so that every map's corner cells lie on the image's corners.

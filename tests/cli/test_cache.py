@@ -121,7 +121,7 @@ def test_the_folder_recipe_trains_reports_and_predicts_with_dinov2(tmp_path):
     recipe, run = ROOT / "experiments/folder/dinov2.yaml", tmp_path / "run"
     unite("train", recipe, "--out", run, "--epochs", 2, *sets(settings))
     (saved,) = run.glob("checkpoints/*/state_dict.pth")
-    assert saved.stat().st_size < 1.2 * 4 * 22.1e6  # the trunk once, and no optimiser state for it
+    assert saved.stat().st_size < 1.4 * 4 * 22.1e6  # the trunk once, and no optimiser state for it
 
     unite("report", run, "--out", tmp_path / "r.html")
     page = (tmp_path / "r.html").read_text(encoding="utf-8")

@@ -69,7 +69,7 @@ def test_likely_mistakes_are_warnings(tmp_path):
     save(root / "val/depth/102.png", steps(frame(102)["depth"]) - 1)  # 0 wraps to 65535
     warnings = "\n".join(check(root)["warnings"])
     for cause, file in (
-        ("almost black", "val/images/102.png"),
+        ("uses little of its range", "val/images/102.png"),
         ("hold 65535", "val/depth/102.png"),
         ("far from unit length", "train/normal/1.npy"),
         ("median depth is over 100 m", "train/depth/2.npy"),
@@ -83,7 +83,7 @@ def test_likely_mistakes_are_warnings(tmp_path):
 
 def test_a_hold_out_needs_no_validation_split(tmp_path):
     shutil.rmtree(write_folder(tmp_path) / "val")
-    assert list(check(tmp_path, status=2)["splits"]) == ["train"]
+    assert "1 of the 3 images are held out" in check(tmp_path)["warnings"][0]
     for path in tmp_path.glob("train/images/*"):
         save(path, frame(0)["image"])
     found = check(tmp_path, TRAIN__HOLDOUT=0.3)

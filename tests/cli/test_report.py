@@ -140,6 +140,7 @@ def test_runs_that_were_scored_differently_are_refused(runs, tmp_path, change, c
 
 def test_mistakes(runs, tmp_path):
     report = ("report", runs / JOINT, "--out", tmp_path / "r.html")
-    assert "has the task depth, and no baseline" in refusal(*report, *baselines(runs, TASKS[:2]))
+    assert "has the task normal, and no baseline" in refusal(*report, *baselines(runs, TASKS[:1]))
+    assert "Δm leaves it out" in unite(*report, *baselines(runs, TASKS[:2])).stderr
     assert "one single-task run for each" in refusal(*report, "--baseline", runs / "stitched")
     assert "TEST.LIMIT cannot change" in refusal(*report, "--set", "TEST.LIMIT=1")

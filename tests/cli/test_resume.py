@@ -21,10 +21,10 @@ from unite.inference.run_folder import RunFolder
 def test_a_crashed_run_resumes_to_the_same_weights_and_history(tiny_run, tmp_path, monkeypatch):
     run, load = tmp_path / "run", Samples.load
 
-    def failing(self, index, epoch=0):
+    def failing(self, index, epoch=0, size=()):
         if epoch == 1:
             raise MemoryError
-        return load(self, index, epoch)
+        return load(self, index, epoch, size)
 
     with monkeypatch.context() as patch:
         patch.setattr(Samples, "load", failing)

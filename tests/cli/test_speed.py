@@ -10,6 +10,7 @@ from unittest.mock import Mock
 import pytest
 import torch
 from torch._dynamo.utils import counters
+from torch._inductor import config
 from torch.torch_version import TorchVersion
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -106,8 +107,9 @@ def test_a_step_reads_no_value_back(tmp_path, monkeypatch, weighting):
 
 
 @pytest.mark.skipif(torch.__version__ < "2.9", reason="compiling is meant for a recent torch")
-def test_inductor_trains_as_eager_torch_does_alone_and_on_two_slots(tmp_path):
-
+def test_inductor_trains_as_eager_torch_does_alone_and_on_two_slots(tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCHINDUCTOR_VEC_ISA_OK", "0")  # plain C++ compiles far sooner
+    monkeypatch.setattr(config.cpp, "vec_isa_ok", False)
     plain = {"TRAIN.DROPOUT": False, "SCHEDULER": "Poly", "BASE_LR": 1e-5, "MODEL.FROZEN_STAGES": 4}
     train = ["train", CONST, "--batches", 2, *TINY, *sets(plain | {"ROOMS.N_VAL": 2})]
     unite(*train, "--out", tmp_path / "start", "--set", "BASE_LR=0")

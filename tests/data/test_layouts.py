@@ -38,7 +38,7 @@ def test_the_same_frames_decode_to_the_same_samples(layout, tmp_path):
     for path in list(root.rglob("*[01]*.[pjn][np][gy]")):
         if "101" in path.name and layout not in ("lists", "arrays"):
             path.rename(path.with_suffix(path.suffix.upper()))
-    samples = validation_set(f"{root}/", name, tasks)
+    samples = validation_set(f"{root}/", name, tasks, SKIP_BAD_FRAMES=False)
     assert len(samples) == 3
     # Each encoding's own rounding: JPEG; a byte of a normal; a step of depth or disparity.
     tolerances = {
@@ -81,7 +81,7 @@ def test_a_missing_file_is_named_before_any_is_read(layout, tmp_path):
     path.unlink()
     path.symlink_to("nowhere")
     with pytest.raises(UserError, match=f"{path.name} does not exist. Restore it"):
-        validation_set(root, name, tasks, TEST__LIMIT=1)
+        validation_set(root, name, tasks, TEST__LIMIT=1, SKIP_BAD_FRAMES=False)
 
 
 @pytest.mark.parametrize("name", ["nyud", "cityscapes", "pascal_context", "taskonomy", "folder"])

@@ -82,7 +82,10 @@ def test_lists_as_people_save_them(root, resave):
     [
         ("", "training_seg.txt is empty"),
         ("img/0.png\n", "line 1: expected IMAGE LABEL"),
-        ("\nimg/0.png seg/9.png\n", "line 2: .*9.png does not exist"),
+        (
+            "\nimg/0.png seg/9.png\nimg/1.png seg/1.png\nimg/2.png seg/2.png",
+            "line 2: .*9.png does not exist",
+        ),
         ("img/0.png seg/0.png\n", "training_seg.txt lacks img/1.png"),
         ("img/0.png seg/0.png\nimg/0.png seg/1.png\n", "line 2: img/0.png already has another"),
     ],

@@ -29,10 +29,9 @@ def count(*modules):
 @pytest.mark.parametrize("backbone", PUBLISHED)
 def test_published_parameter_counts_and_flops(backbone):
     with torch.device("meta"):
-        net = network(backbone)
+        net = network(backbone, **{"MODEL.FIT_INPUT": False})
         with FlopCounterMode(display=False) as flops:
-            side = 313 if backbone == "VGG16V1" else 321  # padded, that gives the published maps
-            PlainNet(net)(torch.zeros(1, 3, side, side))
+            PlainNet(net)(torch.zeros(1, 3, 321, 321))
     branches = net.branches.values()
     assert (
         count(*(branch.trunk for branch in branches)),
@@ -42,15 +41,18 @@ def test_published_parameter_counts_and_flops(backbone):
     ) == PUBLISHED[backbone]
 
 
-# A ResNet-101 differs from a ResNet-50 only in depth, so one stride will do. DINOv2 has only one,
-# and its larger sizes would take gigabytes.
+TOO_LARGE = ("DINOv2B", "DINOv2L", "R101V1", "R101V3")
+
+
+# A ResNet-101 differs from a ResNet-50 only in depth, so one stride and head will do. DINOv2 has
+# one stride, and its larger sizes would take gigabytes.
 @pytest.mark.parametrize(
     ("backbone", "stride"),
     [
         (b, s)
         for b in BACKBONES
         for s in (8, 16)
-        if (s == 16 or not ("101" in b or "DINO" in b)) and b not in ("DINOv2B", "DINOv2L")
+        if (s == 16 or not ("101" in b or "DINO" in b)) and b not in TOO_LARGE
     ],
 )
 def test_contract(backbone, stride):

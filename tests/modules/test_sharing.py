@@ -69,7 +69,9 @@ def test_sharing_stages_equals_giving_each_task_a_copy_of_them(backbone):
 @torch.no_grad()
 def test_adapters_follow_their_formula():
     model = {"FROZEN_STAGES": -1, "N_ADAPTERS": 3, "FUSION": "nddr", "SHORTCUT": False}
-    net = as_if_trained(network("Mini", MODEL=model | {"OUTPUT_STRIDE": 16}).double())
+    net = as_if_trained(
+        network("Mini", MODEL=model | {"OUTPUT_STRIDE": 16, "FIT_INPUT": False}).double()
+    )
     image = 255 * torch.rand(2, 3, 64, 48, dtype=torch.float64)
     branches, x = list(net.branches.values()), net.first_trunk().scale_input(image)
     maps, unfused = None, []
@@ -89,7 +91,9 @@ def test_adapters_follow_their_formula():
 
 def test_only_what_the_rest_reads_is_kept():
     def shapes(backbone, **model):
-        features = network(backbone, MODEL=model).frozen_features(torch.rand(1, 3, 56, 56))
+        features = network(backbone, MODEL=model | {"FIT_INPUT": False}).frozen_features(
+            torch.rand(1, 3, 56, 56)
+        )
         return [tuple(part.shape[1:]) for part in features]
 
     assert shapes("R18V3", FROZEN_STAGES=4) == [(256, 7, 7)]

@@ -14,12 +14,13 @@ from cli.main import main
 from tests.support.commands import TINY, rewound, sets
 from tests.support.datasets import settings, write_folder
 
-# The release shifted its outputs, unless the network saw sides of 8k + 1. These become 33×41.
-SIZE = {"ROOMS.SIZE": [40, 50]}
-DATA = write_folder(Path("set").resolve(), [(40, 50), (40, 50), (33, 41)])
+# The release shifted its outputs, unless the network saw sides of 16k + 1. These become 33×49.
+SIZE = {"ROOMS.SIZE": [40, 59]}
+DATA = write_folder(Path("set").resolve(), [(40, 59), (40, 59), (33, 49)])
 RUNS = {
     "three": settings(DATA, MTL__WEIGHTING="uncertainty", MODEL__SHARED_STAGES=4),
-    "half": {"OPTIMIZER": "AdamW", "SCHEDULER": "Poly", "MODEL.FUSION": "nddr"},
+    "half": {"OPTIMIZER": "AdamW", "SCHEDULER": "Poly", "MODEL.FUSION": "nddr"}
+    | {"TRAIN.OUTPUT_SIZE": [33, 38], "ROOMS.SIZE": [40, 48]},  # so this one learned its shift
     "adapters": {"MODEL.FROZEN_STAGES": -1, "MODEL.N_ADAPTERS": 2, "TRAIN.VIEWS": 2}
     | {"CACHE.ENABLED": True, "CACHE.DIR": "cache"},
 }

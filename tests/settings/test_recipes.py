@@ -79,6 +79,7 @@ def test_every_experiment_passes_the_local_test_mode_on_rooms(path, tmp_path, mo
         "DATASET_NAME": "rooms",
         "MTL.WEIGHT_PER_TASK": "random",
         "n_workers": 0,
+        "INPUT_SHORT_SIDE": 0,
         "CACHE.DIR": str(tmp_path / "cache"),
     }
     experimental.test_one_batch(UNITETrial, config)

@@ -129,6 +129,7 @@ def test_mtl_nas_files(tmp_path):
     expected = theirs(image - torch.tensor([122.679, 116.669, 104.007])[:, None, None])
     for entry in ("Seg", "Normal"):
         net = started("VGG16V1", entry, folder=str(tmp_path))
+        net.first_trunk().fits_input = False
         assert_near(net(image, expected.shape[2:])["seg"], expected)
 
     head = started("VGG16V1", "DeepLab", n_outputs=7, folder=str(tmp_path)).branch("seg").head
