@@ -59,6 +59,7 @@ class Run:
 
     path: Path
     metrics: dict[str, Any]
+    results: dict[str, Any]  # those, and what else `evaluate` gives
 
     def __fspath__(self) -> str:
         return str(self.path)
@@ -70,18 +71,25 @@ class Model:
     def __init__(self, _trained: Trained) -> None:
         self._trained, tasks = _trained, _trained.tasks
         self.device: torch.device = _trained.device
+        self.step: int = _trained.record["step"]
         self.tasks: dict[str, str] = {name: task.kind for name, task in tasks.items()}
         self.task_class_names: dict[str, list[str]] = _trained.task_class_names
         self.class_names: list[str] = _trained.class_names
 
-    def predict(self, image: _Place | Image.Image | np.ndarray) -> dict[str, np.ndarray]:
+    def predict(
+        self, image: _Place | Image.Image | np.ndarray, *, confidence: bool = False
+    ) -> dict[str, np.ndarray]:
         """An array for each task, at the image's size. An array given is H×W×3 RGB."""
         from unite.inference.images import predict_image, read_input
 
         trained = self._trained
         pixels = read_input(image, trained.cfg.INPUT_STRETCH)
-        found = predict_image(trained.predictor, trained.tasks, pixels, self.device)
-        return {name: task.as_array(found[name]) for name, task in trained.tasks.items()}
+        zoom = trained.zoom((pixels.shape[1], pixels.shape[2]))
+        found = predict_image(
+            trained.predictor, trained.tasks, pixels, self.device, zoom, confidence
+        )
+        arrays = {name: task.as_array(found.pop(name)) for name, task in trained.tasks.items()}
+        return arrays | {name: values.numpy() for name, values in found.items()}
 
 
 def init(folder: _Place) -> Path:
@@ -139,7 +147,9 @@ def train(
 
         overrides = Overrides(_layer(settings).parsed(), length, batch_size, seed)
         local_run.train(path, folder, run, overrides, slots)
-    return Run(run.path, json.loads(run.metrics.read_bytes()))
+    from unite.inference.results import last_results
+
+    return Run(run.path, json.loads(run.metrics.read_bytes()), last_results(run))
 
 
 @isolated()
@@ -150,13 +160,14 @@ def evaluate(
     settings: _Settings = None,
     batch_size: int = 4,
     slots: int = 1,
+    per_frame: bool = False,
 ) -> dict[str, Any]:
     """Score a run or a checkpoint on the validation set."""
     from unite.inference.scoring import score_checkpoint
     from unite.utils.slots import run_on_slots
 
     _check_counts(batch_size=batch_size, slots=slots)
-    arguments = (_checkpoint(run, best), _layer(settings), math.ceil(batch_size / slots))
+    arguments = (_checkpoint(run, best), _layer(settings), math.ceil(batch_size / slots), per_frame)
     return run_on_slots(slots, partial(score_checkpoint, *arguments))
 
 
@@ -207,12 +218,51 @@ def predict(
 
 
 @isolated()
-def export(run: _Place, out: _Place, *, best: bool = False, settings: _Settings = None) -> float:
-    """Write an .onnx or .pt2 file that runs without unite. Returns its error against the model."""
-    from unite.inference.export import export_checkpoint
+def export(
+    run: _Place,
+    out: _Place,
+    *,
+    best: bool = False,
+    settings: _Settings = None,
+    tasks: str | Iterable[str] = (),
+    input: str = "float",
+    class_ids: bool = False,
+    size: tuple[int, int] | None = None,
+    float16: bool = False,
+    opset: int | None = None,
+) -> dict[str, Any]:
+    """Write an .onnx or .pt2 file that runs without unite, or a .pth file for unite to open.
 
-    path = _output(out, ".onnx", ".pt2")
-    return export_checkpoint(_checkpoint(run, best), _layer(settings), path)
+    Returns each task's difference from the model.
+    """
+    import torch
+
+    from unite.inference.checkpoint import read_checkpoint
+    from unite.inference.deployable import INPUTS, Form
+    from unite.inference.export import export_trained
+    from unite.inference.trained import load_trained
+    from unite.settings.layers import Layer
+
+    path, tasks = (
+        _output(out, ".onnx", ".pt2", ".pth"),
+        [tasks] if isinstance(tasks, str) else [*tasks],
+    )
+    if input not in INPUTS or (size and len(size) != 2):
+        raise UserError(f"input must be one of {', '.join(INPUTS)}, and size a height and a width.")
+    _check_counts(opset=opset)
+    _check_counts(least=32, height=size[0] if size else None, width=size[1] if size else None)
+    form = Form(input, class_ids, (size[0], size[1]) if size else None, float16, opset)
+    if path.suffix.lower() == ".pth":
+        if form != Form() or tasks or settings:
+            raise UserError("A .pth file is the model as it was trained. Leave out the options.")
+        checkpoint = read_checkpoint(_checkpoint(run, best))
+        if path.resolve().is_relative_to(checkpoint.path.resolve()):
+            raise UserError(f"{path} is in the checkpoint itself. Give --out another place.")
+        checkpoint.save_model(path)
+        return {"checked_on": "", "differences": {}, "units": {}}
+    layers = [_layer(settings), Layer({"MTL.TASKS": tasks} if tasks else {}, "--task")]
+    trained = load_trained(_checkpoint(run, best), torch.device("cpu"), layers, fast=False)
+    return export_trained(trained, form, path)
 
 
 @isolated()
@@ -290,9 +340,14 @@ def _layer(settings: _Settings) -> Layer:
 
 
 def _checkpoint(run: _Place, best: bool) -> Path:
-    from unite.inference.run_folder import find_checkpoint
+    from unite.inference.checkpoint import read_checkpoint
+    from unite.inference.choosing import find_checkpoint, tell_choice
+    from unite.inference.trained import stored_settings
+    from unite.settings import build
 
-    return find_checkpoint(_path(run), best)
+    chosen = find_checkpoint(_path(run), best)
+    tell_choice(_path(run), chosen, best, build.tasks(stored_settings(read_checkpoint(chosen))))
+    return chosen
 
 
 def _locate(experiment: _Place) -> tuple[Path, Path]:

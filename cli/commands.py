@@ -11,7 +11,7 @@ import click
 
 import unite
 from unite.cli import options
-from unite.utils.results import as_table, cache_lines, survey_lines, to_json
+from unite.utils.results import cache_lines, survey_lines, to_json
 
 T = TypeVar("T")
 
@@ -24,6 +24,12 @@ def _show(work: Callable[[], T], as_text: Callable[[T], str]) -> None:
         if error.result is not None:
             click.echo(as_text(error.result))
         raise
+
+
+def _results(results: dict[str, Any], as_json: bool) -> None:
+    from unite.inference.results import as_table
+
+    click.echo((to_json if as_json else as_table)(results))
 
 
 @click.command()
@@ -63,10 +69,12 @@ def check(as_json: bool, **given: Any) -> None:
 @options.slots
 @click.option("--resume", is_flag=True, help="Go on from RUN's newest checkpoint.")
 @options.settings
-def train(**given: Any) -> None:
+@options.as_json
+def train(as_json: bool, **given: Any) -> None:
     """Train on this machine. EXPERIMENT is a Determined YAML file; no master is needed."""
-    click.echo(as_table(unite.train(**given).metrics))
-    click.echo(f"\nRun:     {given['out']}\nPicture: {given['out'] / 'samples.png'}")
+    _results((run := unite.train(**given)).results, as_json)
+    click.echo("\n" + (run.path / "checkpoints.txt").read_text(encoding="utf-8"), err=as_json)
+    click.echo(f"Run:     {given['out']}\nPicture: {given['out'] / 'samples.png'}", err=as_json)
 
 
 @click.command()
@@ -74,12 +82,13 @@ def train(**given: Any) -> None:
 @options.best
 @options.count("--batch-size", "The global batch size.", default=4)
 @options.slots
+@click.option("--per-frame", is_flag=True, help="Also give each frame's scores.")
 @options.settings
 @options.as_json
 @options.code
 def evaluate(as_json: bool, **given: Any) -> None:
     """Score a checkpoint on the validation set. RUN is a run folder or one checkpoint."""
-    click.echo((to_json if as_json else as_table)(unite.evaluate(**given)))
+    _results(unite.evaluate(**given), as_json)
 
 
 @click.command()
@@ -92,7 +101,7 @@ def score(as_json: bool, **given: Any) -> None:
 
     PREDICTIONS holds seg/STEM.png, normal/STEM.npy and so on, as `predict` writes them.
     """
-    click.echo((to_json if as_json else as_table)(unite.score(**given)))
+    _results(unite.score(**given), as_json)
 
 
 @click.command()
@@ -104,9 +113,10 @@ def score(as_json: bool, **given: Any) -> None:
 @click.option(
     "--format",
     "formats",
-    type=click.Choice(["coco", "labelme", "ply"]),
+    type=click.Choice(["png", "overlay", "confidence", "coco", "labelme", "ply"]),
     multiple=True,
-    help="Also write polygons for an annotation tool, or point clouds. May be repeated.",
+    help="png writes depth in millimetres and normals as small PNGs, in place of arrays. The "
+    "others add pictures, polygons for an annotation tool, or point clouds. May be repeated.",
 )
 @click.option("--frames", is_flag=True, help="For a video, also write each frame's files.")
 @options.settings
@@ -121,14 +131,34 @@ def predict(**given: Any) -> None:
 
 @click.command()
 @options.run
-@options.path("--out", "FILE.onnx|FILE.pt2", "Its suffix chooses the format.", required=True)
+@options.path("--out", "FILE.onnx|.pt2|.pth", "Its suffix chooses the format.", required=True)
 @options.best
+@click.option(
+    "--task", "tasks", metavar="NAME", multiple=True, help="Only this one. May be repeated."
+)
+@click.option(
+    "--input",
+    type=click.Choice(["float", "rgb8", "bgr8"]),
+    default="float",
+    help="B×3×H×W floats, or B×H×W×3 bytes as a camera gives them.",
+)
+@click.option(
+    "--class-ids", is_flag=True, help="Class ids and their confidence, in place of logits."
+)
+@click.option("--size", type=int, nargs=2, metavar="HEIGHT WIDTH", help="One image, of this size.")
+@click.option(
+    "--float16", is_flag=True, help="Halve the weights. Inputs and outputs stay as they are."
+)
+@options.count("--opset", "ONNX's opset.")
 @options.settings
 @options.code
 def export(**given: Any) -> None:
-    """Write a model that runs without unite. RUN is a run folder or one checkpoint."""
-    within = unite.export(**given)
-    click.echo(f"Wrote {given['out']}, which matches the model to {within:.1g} at two image sizes.")
+    """Write a model that runs without unite, or as .pth one file that unite opens."""
+    found = unite.export(**given)
+    click.echo(f"Wrote {given['out']}.")
+    for name, gap in found["differences"].items():
+        unit, images = found["units"][name], found["checked_on"]
+        click.echo(f"Its {name} differs from the model's by {gap:.2g}{unit}, on {images}.")
 
 
 @click.command()
@@ -136,7 +166,7 @@ def export(**given: Any) -> None:
 @options.path("--out", "FILE.html", "The page.", required=True)
 @options.path("--baseline baselines", "RUN", "A single-task run for Δm: one a task.", multiple=True)
 @options.best
-@options.settings
+@options.place_settings
 @options.code
 def report(**given: Any) -> None:
     """Write one self-contained page on a run, or on several side by side."""

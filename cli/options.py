@@ -45,20 +45,25 @@ def count(name: str, help: str, default: int | None = None, least: int = 1) -> A
     return click.option(name, type=click.IntRange(least), default=default, metavar="N", help=help)
 
 
+def _settings(examples: str) -> Any:
+    return click.option(
+        "--set",
+        "settings",
+        multiple=True,
+        metavar="KEY=VALUE",
+        callback=lambda _, __, given: Assignments(given),
+        help=f"Change a setting, such as {examples}. May be repeated.",
+    )
+
+
 experiment = click.argument("experiment", type=_path, callback=_with_its_code)
 run = paths("run")
 best = click.option("--best", is_flag=True, help="Use the run's best checkpoint, not its latest.")
 epochs = count("--epochs", "Train for this many epochs.")
 slots = count("--slots", "Share the work among N GPUs, or N CPU processes.", default=1)
 as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
-settings = click.option(
-    "--set",
-    "settings",
-    multiple=True,
-    metavar="KEY=VALUE",
-    callback=lambda _, __, given: Assignments(given),
-    help="Change a setting, such as DATASET_DIR=../nyuv2 or 'MTL.TASKS=[seg]'. May be repeated.",
-)
+settings = _settings("DATASET_DIR=../nyuv2 or 'MTL.TASKS=[seg]'")
+place_settings = _settings("DATASET_DIR=../nyuv2")
 code = path(
     "--code",
     "DIR",

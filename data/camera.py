@@ -28,6 +28,10 @@ class Camera:
     size: Size | None = None  # that these are for, if it is stated
     source: str = "CAMERA"  # for errors
 
+    def focal_length(self, size: Size, short_side: int = 0) -> float:
+        """In pixels of an image of that size, turned or not, once it has that shorter side."""
+        return math.sqrt(self.fx * self.fy) * (short_side or min(size)) / min(self.size or size)
+
     def rays(self, size: Size, image: object) -> tuple[np.ndarray, np.ndarray]:
         """At a depth of 1: how far right each column is, and as H×1 how far up each row."""
         down, across = np.divide(size, self.size or size)

@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+from unite.data.camera import Camera
 from unite.data.index import FileIndex
 from unite.data.labels import LabelKind
 from unite.data.photos import Header, Raw, Size, as_rgb, photo_doubts, read_header, read_raw
@@ -50,6 +51,9 @@ class Frames(ABC):
     def raw(self, index: int) -> Raw:
         """The image as its file holds it."""
         return self.image(index)
+
+    def camera(self, index: int) -> Camera | None:
+        return None
 
     def doubts(self, index: int) -> list[str]:
         """Likely mistakes in a frame, and their remedies, in words that fit any such frame."""
@@ -157,6 +161,9 @@ class Subset(Frames):
 
     def header(self, index: int) -> Header:
         return self.frames.header(int(self.indices[index]))
+
+    def camera(self, index: int) -> Camera | None:
+        return self.frames.camera(int(self.indices[index]))
 
     def examine(self, index: int) -> tuple[Image.Image, list[str]]:
         return self.frames.examine(int(self.indices[index]))

@@ -11,6 +11,7 @@ from functools import lru_cache
 import numpy as np
 from PIL import Image
 
+from unite.data.camera import Camera
 from unite.data.frames import Frames
 from unite.data.labels import LabelKind
 from unite.data.photos import Header, Size
@@ -120,6 +121,10 @@ class Rooms(Frames):
 
     def header(self, index: int) -> Header:
         return Header(self.size)
+
+    def camera(self, index: int) -> Camera:
+        (height, width), length = self.size, FOCAL_LENGTH * self.size[1]
+        return Camera(length, length, (width - 1) / 2, (height - 1) / 2)
 
     def image(self, index: int) -> Image.Image:
         return Image.fromarray(_maps(self.split, index, self.size)["image"])

@@ -3,12 +3,14 @@
 import math
 import tempfile
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 from PIL import Image
 
+from unite.data.camera import Camera
 from unite.data.frames import Frames, Subset
 from unite.data.labels import LabelKind
 from unite.data.photos import Header, Size
@@ -36,6 +38,9 @@ class Tiles(Subset):
 
     def header(self, index: int) -> Header:
         return Header((int(self._places[index, 3]), int(self._places[index, 4])))
+
+    def camera(self, index: int) -> Camera | None:
+        return (own := super().camera(index)) and replace(own, size=None)
 
     def image(self, index: int) -> Image.Image:
         return Image.fromarray(self._cut(index, "image", self.frames.image))

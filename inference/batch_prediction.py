@@ -2,20 +2,23 @@
 
 import logging
 import shutil
-from collections.abc import Collection, Mapping, Sequence
-from contextlib import ExitStack, closing
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, closing
 from pathlib import Path
 
 import numpy as np
+from PIL import Image
 from torch import Tensor
 
 from unite.data.camera import given_camera
 from unite.data.photos import read_header
 from unite.inference.images import predict_image, read_input
-from unite.inference.output_folder import PREVIEWS, find_images, name_predictions, prediction_files
+from unite.inference.output_folder import find_images, name_predictions, prediction_files
+from unite.inference.own_files import PREVIEWS, note_written
 from unite.inference.point_cloud import write_cloud
 from unite.inference.trained import Trained
 from unite.inference.video import VIDEO_SUFFIXES, Video, VideoWriter
+from unite.tasks import Task
 from unite.tasks.sheet import draw_sheet, overlay, photo_tile, with_legend
 from unite.utils.errors import UserError, unknown
 from unite.utils.progress import Progress, track
@@ -23,8 +26,9 @@ from unite.utils.whole_files import replacing
 
 log = logging.getLogger("unite")
 
-FORMATS = ("coco", "labelme", "ply")
+FORMATS = ("png", "overlay", "confidence", "coco", "labelme", "ply")
 
+_PLAIN = (".jpg", ".jpeg", ".png")
 _LARGE = 4_000_000  # pixels
 
 
@@ -43,15 +47,13 @@ def predict_files(
     """Returns the inputs. Those that cannot be read are logged, and raise an error at the end."""
     if not inputs or out.is_file():
         raise UserError(f"Give images, and a folder for --out. It is {out}.")
-    sources = find_images(inputs, out, [*trained.tasks, *formats])
+    sources = find_images(inputs)
     if trained.cfg.NORMAL_PROTOCOL != "geometric":
         log.warning("This model's normals follow the nddr protocol: they are not true directions.")
     folder, unreadable = _Folder(trained, out, formats, frames), []
     named = list(zip(sources, name_predictions(sources), strict=True))
-    # A data set's own labels are named just as predictions are.
-    files = (path for source, name in named for path in folder.files(source, name))
-    if not overwrite and (taken := next(filter(Path.exists, files), None)):
-        raise UserError(f"{taken} exists. Give --out a new folder, or add --overwrite.")
+    _refuse_losses(sources, (path for own in named for path in folder.files(*own)), overwrite)
+    _say_whose_depth(trained)
     with closing(folder):
         for source, name in track(named, "predicting", "file"):
             try:
@@ -68,15 +70,51 @@ def predict_files(
     return sources
 
 
+def _refuse_losses(sources: Sequence[Path], files: Iterable[Path], overwrite: bool) -> None:
+    """A data set's own labels are named just as predictions are."""
+    taken = [path for path in files if path.exists()]
+    inputs = {_identity(source) for source in sources if taken and source.exists()}
+    for path in (path for path in taken if _identity(path) in inputs):
+        raise UserError(
+            f"{path} is an input, and would be written over. Give --out another folder."
+        )
+    if taken and not overwrite:
+        raise UserError(f"{taken[0]} exists. Give --out a new folder, or add --overwrite.")
+
+
+def _identity(path: Path) -> tuple[int, int]:
+    """The same through any link, and in any case."""
+    return (status := path.stat()).st_dev, status.st_ino
+
+
+def _say_whose_depth(trained: Trained) -> None:
+    if not any(task.zoom_power for task in trained.tasks.values()):
+        return
+    known = trained.record.get("focal_length")
+    if known and trained.camera:
+        log.info("Depth is scaled from the training camera's field of view to CAMERA's.")
+    else:
+        log.info(
+            "Depth holds for the training camera's field of view. %s",
+            "For another camera or a crop, add --set CAMERA=FILE."
+            if known
+            else "That camera is not known, so no other can be corrected for.",
+        )
+
+
 class _Folder:
     def __init__(self, trained: Trained, out: Path, formats: Collection[str], frames: bool) -> None:
         self._trained, self._tasks, self._out = trained, trained.tasks, out
         self._frames, self._advise = frames or bool(formats), not trained.predictor.short_side
-        self._suffixes = {name: task.suffix for name, task in trained.tasks.items()}
+        self._as_png, self._written = "png" in formats, list[Path]()
+        self._suffixes = {n: ".png" if self._as_png else t.suffix for n, t in trained.tasks.items()}
         self._camera, self._polygons, self._added = None, {}, False
         for form in formats:
             if form not in FORMATS:
                 raise unknown("--format", form, FORMATS)
+            if form in ("png", "overlay", "confidence"):
+                self._suffixes |= self._pictures(form)
+                continue
             if form == "ply":
                 self._camera, self._suffixes["ply"] = given_camera(trained.cfg.CAMERA), ".ply"
                 if not (self._camera and any(task.makes_points for task in self._tasks.values())):
@@ -93,13 +131,36 @@ class _Folder:
                 place = out / form / name if len(classes) > 1 else out / form
                 self._polygons[form, name] = POLYGON_FORMATS[form](place, names)
 
+    def _pictures(self, form: str) -> dict[str, str]:
+        if form == "overlay":
+            return {f"overlay/{name}": ".jpg" for name in self._tasks}
+        if form == "confidence" and not self._trained.task_class_names:
+            raise UserError("--format confidence needs a segmentation, which this model lacks.")
+        names = self._trained.task_class_names if form == "confidence" else ()
+        return {f"confidence/{name}": ".png" for name in names}
+
     def files(self, source: Path, name: str) -> list[Path]:
-        """What it would write, or for a video's frames the first."""
+        """What it would write, or might."""
         if source.suffix.lower() in VIDEO_SUFFIXES:
-            first = self.files(Path(), f"{name}/{0:06d}") if self._frames else []
-            return [*self._videos(name).values(), *first]
-        polygons = [path for own in self._polygons.values() for path in own.files(name)]
+            keys = [*self._suffixes, PREVIEWS] * self._frames
+            folders = [
+                *(self._out / key for key in keys),
+                *(own.folder / own.images for own in self._polygons.values()),
+            ]
+            frames = [
+                path for folder in folders for path in (folder / name).glob(f"{'[0-9]' * 6}.*")
+            ]
+            return [*self._videos(name).values(), *frames, *self._listings()]
+        polygons = self._listings()
+        for own in self._polygons.values():
+            polygons += [
+                *own.files(name),
+                *(own.folder / own.images / f"{name}{end}" for end in _PLAIN),
+            ]
         return [*prediction_files(self._out, name, self._suffixes).values(), *polygons]
+
+    def _listings(self) -> list[Path]:
+        return [path for own in self._polygons.values() for path in own.listings()]
 
     def add(self, source: Path, name: str) -> None:
         if source.suffix.lower() in VIDEO_SUFFIXES:
@@ -114,6 +175,11 @@ class _Folder:
     def close(self) -> None:
         for own in self._polygons.values() if self._added else ():
             own.close()
+        note_written(self._out, filter(Path.exists, self._written))
+
+    def _replacing(self, path: Path) -> AbstractContextManager[Path]:
+        self._written.append(path)
+        return replacing(path)
 
     def _videos(self, name: str) -> dict[str, Path]:
         return {task: self._out / task / f"{name}.mp4" for task in self._tasks}
@@ -128,7 +194,7 @@ class _Folder:
         with ExitStack() as stack:
             writers = {
                 task: stack.enter_context(
-                    closing(VideoWriter(stack.enter_context(replacing(path)), video.rate))
+                    closing(VideoWriter(stack.enter_context(self._replacing(path)), video.rate))
                 )
                 for task, path in self._videos(name).items()
             }
@@ -147,8 +213,7 @@ class _Folder:
                     break
                 found = self._predict(source, image)
                 for own, task in self._tasks.items():
-                    picture = with_legend(overlay(task, image, found[own]), task.legend(found[own]))
-                    writers[own].write(seconds, np.asarray(picture))
+                    writers[own].write(seconds, np.asarray(_overlaid(task, image, found[own])))
                 if self._frames:
                     self._write(f"{name}/{number:06d}", source, image, found, rays)
                 progress.advance()
@@ -166,7 +231,9 @@ class _Folder:
                 "faster and better to add --set INPUT_SHORT_SIDE=N, with their shorter side.",
                 source.name,
             )
-        return predict_image(self._trained.predictor, self._tasks, image, self._trained.device)
+        own, sure = self._trained, any(key.startswith("confidence/") for key in self._suffixes)
+        zoom = own.zoom((image.shape[1], image.shape[2]))
+        return predict_image(own.predictor, self._tasks, image, own.device, zoom, sure)
 
     def _write(
         self,
@@ -178,12 +245,20 @@ class _Folder:
     ) -> None:
         files = prediction_files(self._out, name, self._suffixes)
         for own, task in self._tasks.items():
-            with replacing(files[own]) as path:
-                task.write(found[own], path)
-        with replacing(files[PREVIEWS]) as path:
+            with self._replacing(files[own]) as path:
+                (task.write_png if self._as_png else task.write)(found[own], path)
+            if file := files.get(f"overlay/{own}"):
+                with self._replacing(file) as path:
+                    _overlaid(task, image, found[own]).save(path, quality=90)
+            if file := files.get(f"confidence/{own}"):
+                with self._replacing(file) as path:
+                    Image.fromarray((255 * found[f"{own}_confidence"]).round().byte().numpy()).save(
+                        path
+                    )
+        with self._replacing(files[PREVIEWS]) as path:
             draw_sheet(self._tasks, [image], [found], height=360).save(path)
         if rays:
-            with replacing(files["ply"]) as path:
+            with self._replacing(files["ply"]) as path:
                 write_cloud(path, self._tasks, image, found, rays)
         for (_, own), polygons in self._polygons.items():
             copy = self._copy(source, image, polygons.folder / polygons.images / name)
@@ -193,11 +268,15 @@ class _Folder:
     def _copy(self, source: Path, image: Tensor, stem: Path) -> Path:
         """For the annotation tool. It is the file itself if every tool would show that alike."""
         suffix = source.suffix.lower()
-        plain = suffix in (".jpg", ".jpeg", ".png") and read_header(source)[1:] == (1, False)
+        plain = suffix in _PLAIN and read_header(source)[1:] == (1, False)
         suffix = suffix if plain else ".png" if self._trained.cfg.INPUT_STRETCH else ".jpg"
-        with replacing(copy := stem.with_name(stem.name + suffix)) as path:
+        with self._replacing(copy := stem.with_name(stem.name + suffix)) as path:
             if plain:
                 shutil.copyfile(source, path)
             else:
                 photo_tile(image).save(path, quality=95)
         return copy
+
+
+def _overlaid(task: Task, image: Tensor, prediction: Tensor) -> Image.Image:
+    return with_legend(overlay(task, image, prediction), task.legend(prediction))

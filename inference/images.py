@@ -25,13 +25,26 @@ _STRIP, _IN_MEMORY = 2**20, 2**26  # pixels, and bytes
 
 @torch.no_grad()
 def predict_image(
-    predictor: Predictor, tasks: Mapping[str, Task], image: Tensor, device: torch.device
+    predictor: Predictor,
+    tasks: Mapping[str, Task],
+    image: Tensor,
+    device: torch.device,
+    zoom: float = 1.0,
+    confidence: bool = False,
 ) -> dict[str, Tensor]:
-    """One 3×H×W image's predictions, on the CPU."""
+    """One 3×H×W image's predictions, on the CPU. A segmentation's `confidence` is NAME_confidence.
+
+    `zoom` is its focal length over that of the training images.
+    """
     predictions: dict[str, Tensor] = {}
     for rows, outputs in predictor.bands(image[None].to(device)):
+        bands = {}
         for name, task in tasks.items():
-            band = task.predict(outputs[name])[0]
+            gain = zoom**task.zoom_power
+            bands[name] = task.predict(outputs[name] if gain == 1 else gain * outputs[name])[0]
+            if confidence and task.class_names:
+                bands[f"{name}_confidence"] = task.confidence(outputs[name])[0]
+        for name, band in bands.items():
             if name not in predictions:
                 whole = _empty((*image.shape[1:], *band.shape[:-2]), band.dtype)  # as in its file
                 predictions[name] = whole.movedim(-1, 0) if band.ndim == 3 else whole

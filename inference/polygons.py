@@ -13,7 +13,7 @@ from unite.data.exports.export import BACKGROUND
 from unite.utils.whole_files import write_text
 
 # A polygon may leave its outline by this share of area over length, within these pixels.
-_TOLERANCE, _FINEST, _COARSEST = 0.03, 0.4, 1.5
+_TOLERANCE, _FINEST, _COARSEST = 0.04, 0.4, 1.5
 _LEAST_AREA = 6  # pixels
 
 
@@ -73,6 +73,10 @@ class LabelMeFolder:
         """That an image of this name, without its suffix, would write to."""
         return [self.folder / f"{name}.json"]
 
+    def listings(self) -> list[Path]:
+        """That it writes once."""
+        return [self.folder / "class_names.txt", self.folder / "labels.txt"]
+
     def add(self, name: str, image: Path, mask: np.ndarray) -> None:
         shapes: list[dict[str, Any]] = [
             {"label": self._label(number), "points": points.tolist(), "shape_type": "polygon"}
@@ -110,7 +114,10 @@ class CocoFolder(LabelMeFolder):
         self._annotations: list[str] = []  # as text, which takes far less room
 
     def files(self, name: str) -> list[Path]:
-        return [self.folder / "annotations/instances_default.json"]
+        return []
+
+    def listings(self) -> list[Path]:
+        return [self.folder / "class_names.txt", self.folder / "annotations/instances_default.json"]
 
     def add(self, name: str, image: Path, mask: np.ndarray) -> None:
         own = {"file_name": image.relative_to(self.folder / self.images).as_posix()}
@@ -130,7 +137,9 @@ class CocoFolder(LabelMeFolder):
             {"id": i, "name": n, "supercategory": ""} for i, n in enumerate(self.names, 1)
         ]
         start = json.dumps({"info": {}, "categories": categories, "images": self._images})[:-1]
-        write_text(self.files("")[0], f'{start}, "annotations": [{", ".join(self._annotations)}]}}')
+        write_text(
+            self.listings()[1], f'{start}, "annotations": [{", ".join(self._annotations)}]}}'
+        )
         write_text(self.folder / "class_names.txt", "\n".join(self.names) + "\n")
 
 

@@ -3,8 +3,9 @@
 import io
 import json
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from math import isnan
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,7 @@ class RunFolder:
         self.metrics = path / "metrics.json"
         self.details = path / "details.json"
         self.history = path / "history.jsonl"
+        self.listing = path / "checkpoints.txt"
         self.samples = path / "samples.png"
         self.log = path / _LOG
         self.checkpoints = path / "checkpoints"
@@ -44,11 +46,6 @@ class RunFolder:
             if not resume:
                 raise UserError(
                     f"{self.path} holds an earlier run. Add --resume, or give --out a new folder."
-                )
-            if (self.path / _SAVED).exists() and not self.complete_checkpoints():
-                raise UserError(
-                    f"{self.checkpoints} no longer holds a checkpoint to resume from. "
-                    "Put it back, or give --out a new folder."
                 )
         elif self.path.exists() and not self._holds_only_an_aborted_start():
             raise UserError(f"{self.path} is not empty, and is no run. Give --out a new folder.")
@@ -70,7 +67,8 @@ class RunFolder:
             try:
                 yield
             finally:
-                if not self.config.exists():
+                if not (self.config.exists() or self.has_saved()):
+                    self.reset()
                     self.log.unlink(missing_ok=True)
                     (self.path / _LOCK).unlink()
                     if created:
@@ -78,10 +76,13 @@ class RunFolder:
                             self.path.rmdir()
 
     def _is_a_run(self) -> bool:
-        try:
+        """Even one whose config.yaml is damaged."""
+        with suppress(UserError):
             return bool(self.read_config())
-        except UserError:
-            return False
+        return self.has_saved()
+
+    def has_saved(self) -> bool:
+        return (self.path / _SAVED).exists()
 
     def _holds_only_an_aborted_start(self) -> bool:
         names = {entry.name for entry in self.path.iterdir() if not entry.name.startswith(PARTIAL)}
@@ -89,11 +90,15 @@ class RunFolder:
         return not names or (_LOCK in names and names <= early and not self.complete_checkpoints())
 
     def read_config(self) -> dict[str, Any]:
-        with suppress(OSError, ValueError, YAMLError, LookupError, TypeError):
+        with suppress(OSError, ValueError, YAMLError, LookupError, TypeError, AttributeError):
             config = YAML(typ="safe", pure=True).load(self.config)
-            if "overrides" in config[RUN_SECTION]:
+            if {"overrides", "versions"} <= config[RUN_SECTION].keys():  # the last that it writes
                 return config
-        raise UserError(f"{self.config} is not as unite wrote it. Restore the file.")
+        raise UserError(
+            f"{self.config} is {'damaged' if self.config.exists() else 'missing'}. Restore it. "
+            "Only --resume and --best need it: the checkpoints still predict, and start a new run "
+            "as MTL.WEIGHT_PER_TASK."
+        )
 
     def write_config(self, config: Mapping[str, Any]) -> None:
         yaml, text = YAML(typ="safe", pure=True), io.StringIO()
@@ -104,53 +109,66 @@ class RunFolder:
 
     def complete_checkpoints(self) -> dict[int, Path]:
         """By step, oldest first. Determined writes metadata.json last."""
-        return {step: folder for step, _, folder in self._saves()}
+        return dict(self.saves())
 
-    def _saves(self) -> list[tuple[int, int, Path]]:
+    def incomplete_checkpoints(self) -> list[Path]:
+        return [folder for folder in self._own_checkpoints() if _step_of(folder) is None]
+
+    def restore_metadata(self, folder: Path, step: int) -> None:
+        write_text(folder / "metadata.json", json.dumps({"steps_completed": step}))
+
+    def set_aside(self, folder: Path) -> None:
+        """A damaged checkpoint, which under another name is the user's to delete."""
+        folder.rename(folder.with_name(f"damaged-{folder.name}"))
+
+    def saves(self) -> list[tuple[int, Path]]:
         """A step is saved twice if it was validated only after a resume. The later save counts."""
         steps = {folder: _step_of(folder) for folder in self._own_checkpoints()}
+        saves = [(step, folder) for folder, step in steps.items() if step is not None]
         return sorted(
-            (step, (folder / "metadata.json").stat().st_mtime_ns, folder)
-            for folder, step in steps.items()
-            if step is not None
+            saves, key=lambda own: (own[0], (own[1] / "metadata.json").stat().st_mtime_ns)
         )
 
     def _own_checkpoints(self) -> list[Path]:
         """A link, or a folder with another name, is the user's and is left alone."""
         return [path for path in self.checkpoints.glob(_UUID) if not path.is_symlink()]
 
-    def ranked_checkpoints(self) -> list[Path]:
+    def ranked_steps(self, history: Sequence[Mapping[str, Any]]) -> list[int]:
         """The validated ones, best first by the searcher's metric."""
-        if not (self.config.exists() and self.history.exists()):
-            return []
-        run, complete = self.read_config()[RUN_SECTION], self.complete_checkpoints()
+        run = self.read_config()[RUN_SECTION]
         sign = 1 if run["smaller_is_better"] else -1
-        scored = [
-            (sign * entry[run["metric"]], -entry["step"])
-            for entry in map(json.loads, self.history.read_bytes().splitlines())
-            if entry["kind"] == "validation" and entry.get(run["metric"]) is not None
-        ]
-        return [complete[-step] for _, step in sorted(scored) if -step in complete]
+        scores: dict[int, Any] = {
+            e["step"]: e.get(run["metric"]) for e in history if e["kind"] == "validation"
+        }
+        known = [step for step, score in scores.items() if score is not None and not isnan(score)]
+        return sorted(known, key=lambda step: (sign * scores[step], -step))
 
-    def prune(self, keep_best: int) -> None:
+    def prune(self, keep_best: int, history: Sequence[Mapping[str, Any]]) -> None:
         """Delete the checkpoints that are neither the latest nor among the best."""
-        complete = [folder for _, _, folder in self._saves()]
-        for folder in set(complete[:-1]) - set(self.ranked_checkpoints()[:keep_best]):
+        complete, saves = self.complete_checkpoints(), [folder for _, folder in self.saves()]
+        best = [complete[step] for step in self.ranked_steps(history) if step in complete]
+        for folder in set(saves[:-1]) - set(best[:keep_best]):
             (folder / "metadata.json").unlink()  # first, so that half a deletion is incomplete
             shutil.rmtree(folder)
 
     def discard_incomplete(self) -> None:
         for folder in self.path.glob(f"{PARTIAL}*"):
             shutil.rmtree(folder, ignore_errors=True)
-        for folder in self._own_checkpoints():
-            if _step_of(folder) is None:
-                shutil.rmtree(folder)
+        for folder in self.incomplete_checkpoints():
+            shutil.rmtree(folder)
 
     def reset(self) -> None:
         """Remove what a run wrote before its first checkpoint."""
         self.discard_incomplete()
         shutil.rmtree(self.tensorboard, ignore_errors=True)
-        for path in (self.metrics, self.details, self.history, self.samples, self.config):
+        for path in (
+            self.metrics,
+            self.details,
+            self.history,
+            self.samples,
+            self.listing,
+            self.config,
+        ):
             path.unlink(missing_ok=True)
         with suppress(OSError):
             self.checkpoints.rmdir()
@@ -163,27 +181,5 @@ def _step_of(checkpoint: Path) -> int | None:
     """None if its save did not finish."""
     try:
         return json.loads((checkpoint / "metadata.json").read_bytes())["steps_completed"]
-    except (FileNotFoundError, ValueError):
+    except (FileNotFoundError, ValueError, LookupError, TypeError):
         return None
-
-
-def find_checkpoint(path: Path, best: bool = False) -> Path:
-    """`path` itself if it is a checkpoint; else that run's latest or best."""
-    if (path / "state_dict.pth").is_file():
-        return path
-    if path.name == "state_dict.pth" and path.is_file():
-        return path.parent
-    if not path.is_dir():
-        raise UserError(f"{path} is not a folder. Give a run folder, or one checkpoint's folder.")
-    run = RunFolder(path)
-    complete = list(run.complete_checkpoints().values())
-    if not complete:
-        raise UserError(
-            f"{path} holds no complete checkpoint. Give a run folder that has trained as far as "
-            "one, or one checkpoint's folder."
-        )
-    if not best:
-        return complete[-1]
-    if ranked := run.ranked_checkpoints():
-        return ranked[0]
-    raise UserError(f"{path} has no validated checkpoint. Leave out --best.")

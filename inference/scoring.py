@@ -12,9 +12,11 @@ from unite.data.augment import Augmentation
 from unite.data.batches import validation_batches
 from unite.data.samples import Skipped, collate, count_images, unpack
 from unite.inference.output_folder import locate_predictions
+from unite.inference.results import by_class, task_kinds
 from unite.inference.trained import load_trained
 from unite.settings import build, splits
 from unite.settings.layers import Layer
+from unite.tasks.evaluator import Evaluator
 from unite.utils.devices import default_device
 from unite.utils.errors import UserError
 from unite.utils.memory import reuse_freed_memory
@@ -26,11 +28,13 @@ log = logging.getLogger("unite")
 
 
 @torch.no_grad()
-def score_checkpoint(checkpoint: Path, layer: Layer, per_slot: int, slot: Slot) -> dict[str, Any]:
+def score_checkpoint(
+    checkpoint: Path, layer: Layer, per_slot: int, per_frame: bool, slot: Slot
+) -> dict[str, Any]:
     reuse_freed_memory((device := default_device()).type)
     trained = load_trained(checkpoint, device, [layer])
     samples, evaluator = splits.validation_samples(trained.cfg), build.evaluator(trained.cfg)
-    batches = validation_batches(len(samples), per_slot)[slot.rank :: slot.size]
+    batches = validation_batches(len(samples), 1 if per_frame else per_slot)[slot.rank :: slot.size]
     loader = DataLoader(
         samples,
         batch_sampler=batches,
@@ -39,19 +43,33 @@ def score_checkpoint(checkpoint: Path, layer: Layer, per_slot: int, slot: Slot) 
         pin_memory=device.type == "cuda",
     )
     progress = Progress("evaluating", sum(map(len, batches)), "image", show=slot.rank == 0)
-    skipped = Skipped("validation")
+    skipped, frames = Skipped("validation"), {}
     try:
         for batch in loader:
             skipped.note(batch)
             for stack in unpack(batch, device):
-                evaluator.update_from(trained.predictor, stack)
+                own = build.evaluator(trained.cfg) if per_frame else evaluator
+                own.update_from(trained.predictor, stack)
+                if per_frame:
+                    frames[int(stack["index"])] = own.compute().metrics
+                    evaluator.merge([evaluator.state(), own.state()])
             progress.advance(count_images(batch))
     finally:
         progress.close()
     skipped.log(samples.frames, slot.allgather)
     evaluator.merge(slot.allgather(evaluator.state()))
     log.info("Scored step %d on %d images.", trained.record["step"], len(samples))
-    return with_protocol(evaluator.compute().metrics, trained.cfg.NORMAL_PROTOCOL)
+    results = _results(evaluator, trained.cfg) | {"step": trained.record["step"]}
+    if per_frame:
+        frames = {index: own for part in slot.allgather(frames) for index, own in part.items()}
+        results["frames"] = {samples.frames.name(index): frames[index] for index in sorted(frames)}
+    return results
+
+
+def _results(evaluator: Evaluator, cfg: CfgNode) -> dict[str, Any]:
+    scores = evaluator.compute()
+    metrics = with_protocol(scores.metrics, cfg.NORMAL_PROTOCOL)
+    return metrics | task_kinds(evaluator.tasks) | by_class(scores.details)
 
 
 def score_files(folder: Path, cfg: CfgNode) -> dict[str, Any]:
@@ -87,4 +105,4 @@ def score_files(folder: Path, cfg: CfgNode) -> dict[str, Any]:
                 )
         evaluator.update_predictions(predictions, labels)
     log.info("Scored %d images.", len(sound))
-    return with_protocol(evaluator.compute().metrics, cfg.NORMAL_PROTOCOL)
+    return _results(evaluator, cfg)

@@ -8,10 +8,13 @@ from typing import Any
 import torch
 from yacs.config import CfgNode
 
+from unite.data.camera import Camera, given_camera
+from unite.data.photos import Size
 from unite.inference.checkpoint import Checkpoint, read_checkpoint
 from unite.modules import Predictor
 from unite.modules.folding import fold_batch_norms
 from unite.settings import build
+from unite.settings.datasets import normal_axes
 from unite.settings.layers import Layer, flatten, resolve
 from unite.settings.named_tasks import value_in_use
 from unite.settings.schema import FIXED, has
@@ -27,6 +30,17 @@ class Trained:
     predictor: Predictor
     record: dict[str, Any]  # the checkpoint's
     device: torch.device
+    camera: Camera | None = None  # of the images to predict, where that was given
+
+    @property
+    def normal_axes(self) -> str:
+        return self.record.get("normal_axes") or normal_axes(flatten(self.cfg))
+
+    def zoom(self, size: Size) -> float:
+        """How much larger the network sees things in such an image than it did in training."""
+        if not (self.camera and (trained_for := self.record.get("focal_length"))):
+            return 1.0
+        return self.camera.focal_length(size, self.cfg.INPUT_SHORT_SIDE) / trained_for
 
     @property
     def task_class_names(self) -> dict[str, list[str]]:
@@ -52,30 +66,35 @@ def stored_settings(checkpoint: Checkpoint) -> CfgNode:
 
 
 def load_trained(
-    folder: Path, device: torch.device, layers: Iterable[Layer] = (), fast: bool = True
+    place: Path, device: torch.device, layers: Iterable[Layer] = (), fast: bool = True
 ) -> Trained:
-    """`folder` is a checkpoint's. This reads no data set, starting weights or code.
+    """`place` is a checkpoint's. This reads no data set, starting weights or code.
 
     Unless `fast`, the network is left as it was saved, in float32.
     """
-    checkpoint = read_checkpoint(folder)
-    stored = Layer(checkpoint.settings, str(folder), stored=True)
-    before, layers = flatten(stored_settings(checkpoint)), list(layers)
+    checkpoint, layers = read_checkpoint(place), list(layers)
+    stored = Layer(checkpoint.settings, str(place), stored=True)
+    before, given = flatten(whole := stored_settings(checkpoint)), dict[str, Any]()
     for layer in layers:
-        for key, value in layer.parsed().items():
-            if has(key, FIXED) and value != (
-                was := before[key] if key in before else value_in_use(before, key)
-            ):
+        given |= (own := layer.parsed())
+        for key, value in own.items():
+            some_tasks = key == "MTL.TASKS" and set(value) <= set(before[key])
+            if some_tasks or not has(key, FIXED):
+                continue
+            if value != (was := before[key] if key in before else value_in_use(before, key)):
                 raise UserError(
                     f"{layer.source}: {key} cannot change, since the model was trained with "
                     f"{was}. Leave it out, or train another run."
                 )
-    cfg = resolve([stored, *layers])
+    fewer = {"MODEL.INIT_WEIGHTS": whole.MODEL.INIT_WEIGHTS[:2]} if "MTL.TASKS" in given else {}
+    cfg = resolve([stored, *layers, Layer(fewer, "")])
     warn_of_unused(cfg, layers, trained=True)
-    net = build.network(cfg)
+    net = build.network(whole)
     net.load_state_dict(checkpoint.weights)
+    net.tasks_in_use = list(cfg.MTL.TASKS)
     if fast:
         fold_batch_norms(net)
         build.speed(cfg).prepare(net, device, training=False)
     predictor = build.predictor(cfg, net).to(device).eval()
-    return Trained(cfg, build.tasks(cfg), predictor, checkpoint.record, device)
+    camera = given_camera(given.get("CAMERA", ""))
+    return Trained(cfg, build.tasks(cfg), predictor, checkpoint.record, device, camera)

@@ -13,6 +13,7 @@ from unite.modules.windows import Window, cover
 
 MIN_SIDE = 32
 
+_LONGEST = 32  # shorter sides, beyond which no side is enlarged
 _BAND_PIXELS = 2**19
 Outputs = dict[str, Tensor]
 
@@ -78,6 +79,9 @@ class Predictor(nn.Module):
         if isinstance(shorter, int) and wanted == shorter:
             return image
         size: Any = [(2 * side * wanted + shorter) // (2 * shorter) for side in image.shape[2:]]
+        if isinstance(shorter, int):  # a line of pixels would grow without end
+            sides = zip(size, image.shape[2:], strict=True)
+            size = [min(new, max(own, _LONGEST * wanted)) for new, own in sides]
         image = image if image.is_floating_point() else image.float()
         return F.interpolate(image, size, mode="bilinear", antialias=True)
 

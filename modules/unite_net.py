@@ -44,6 +44,7 @@ class UNITENet(nn.Module):
         self._memory_format, self._recompute = torch.contiguous_format, False
         self.autocast: torch.dtype | None = None
         self.branches = nn.ModuleDict(branches)
+        self.tasks_in_use = list(branches)  # whose heads run. The others' stages still inform them
         self.fusions = nn.ModuleList(fusions)
         self.shortcuts = nn.ModuleDict()
         first, *others = branches.values()
@@ -145,7 +146,8 @@ class UNITENet(nn.Module):
             unfused, fused = self._finish_trunks(branches, image, shared, flow)
 
         outputs = {}
-        for index, task in enumerate(self.branches):
+        for task in self.tasks_in_use:
+            index = list(self.branches).index(task)
             i, head = index % len(branches), self.branch(task).head
             x = fused[-1][i] if fused else flow[0]
             if self.shortcuts:

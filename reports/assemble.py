@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from unite.inference.checkpoint import read_checkpoint
-from unite.inference.run_folder import find_checkpoint
+from unite.inference.choosing import find_checkpoint, tell_choice
 from unite.inference.trained import Trained, load_trained, stored_settings
 from unite.reports.examples import Examples, draw_examples, mixing_shares
 from unite.reports.gains import Run, multi_task_gains, refuse_unlike
@@ -38,6 +38,9 @@ def write_report(
     described = {
         path: describe_run(name, checkpoints[path]) for path, name in _names(paths).items()
     }
+
+    for path, run in described.items():
+        tell_choice(path, checkpoints[path], best, run.tasks)
 
     def chosen(given: Sequence[Path]) -> dict[Path, Run]:
         return {(path := Path(os.path.abspath(p))): described[path] for p in given}

@@ -20,7 +20,8 @@ from unite.tasks import Task
 from unite.tasks.sheet import photo_tile, shrunk
 from unite.utils.errors import UserError
 
-_HEIGHT = 180
+_HEIGHT = 360  # of the attention's pictures
+_LONGEST = 1600  # the others are at their own size, up to this
 _ATTENTION_SIDE = 1024  # larger views are cropped to this
 
 
@@ -52,29 +53,31 @@ def draw_examples(
     """The extremes and the attention of `Examples`."""
     extremes: dict[str, list[dict[str, Any]]] = {}
     for name, task in tasks.items():
-        ranks = dict.fromkeys(details[name]["best"], "Best")
-        ranks |= {i: "Worst" for i in details[name]["worst"][::-1] if i not in ranks}
-        for index, rank in ranks.items():
+        rows, best = [], details[name]["best"]
+        for index in dict.fromkeys([*best, *details[name]["worst"]]):
             sample = samples.load(index)
             if not task.valid(sample[name][None]).any():
                 raise UserError(f"{samples.frames.name(index)} has lost its {name} label.")
             prediction = predict_image(predictor, {name: task}, sample["image"], device)[name]
             row = _row(task, sample["image"], sample[name], prediction)
-            extremes.setdefault(name, []).append(
-                row | {"rank": rank, "name": samples.frames.name(index)}
-            )
+            rows.append(row | {"name": samples.frames.name(index)})
+        extremes[name] = [
+            row | {"rank": "Best" if place < len(best) else "Worst"}
+            for place, row in enumerate(sorted(rows, key=lambda row: row["error"]))
+        ]
     return extremes, _attention(predictor, samples.load(0)["image"], device)
 
 
 def _row(task: Task, image: Tensor, label: Tensor, prediction: Tensor) -> dict[str, Any]:
+    height = max(image.shape[1] * min(_LONGEST, max(image.shape)) // max(image.shape), 1)
     errors, valid = task.errors(prediction[None], label[None])[0], task.valid(label[None])[0]
-    label, prediction = shrunk(label, _HEIGHT), shrunk(prediction, _HEIGHT)
-    heat = _heat(shrunk(errors, _HEIGHT) / task.error_scale[0], "YlOrRd")
+    label, prediction = shrunk(label, height), shrunk(prediction, height)
+    heat = _heat(shrunk(errors, height) / task.error_scale[0], "YlOrRd")
     pictures = {
-        "input": photo_tile(image, _HEIGHT),
+        "input": photo_tile(image, height),
         "label": Image.fromarray(task.picture(label)),
         "prediction": Image.fromarray(task.picture(prediction)),
-        "error": Image.fromarray(heat * shrunk(valid, _HEIGHT).numpy()[..., None]),
+        "error": Image.fromarray(heat * shrunk(valid, height).numpy()[..., None]),
     }
     return {
         "error": errors[valid].mean().item(),

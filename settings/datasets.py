@@ -23,6 +23,8 @@ class DataSet:
     open: Opener  # from "train" or "val", and the labels to find
     packages: Callable[[Values], Sequence[str]] = lambda _: ()  # that only it needs
     has_validation: Callable[[Values], bool] = lambda _: True
+    # Whether its normals are known to have x right, y away and z up.
+    has_usual_axes: Callable[[Values], bool] = lambda _: False
     # For a kind of task that it has no files for, the label to make one from.
     derived: Mapping[str, str] = field(default_factory=lambda: {"edge": "seg"})
     # For settings that are not given.
@@ -47,6 +49,15 @@ def labelled_tasks(values: Values) -> list[str]:
     if labels is not None:
         return [task for task in usual if task in labels]
     return [task for task in usual if _is_there(values) and _folder(values).has_labels(task)]
+
+
+def normal_axes(values: Values) -> str:
+    if values["NORMAL_PROTOCOL"] != "geometric":
+        return "none: the nddr protocol's vectors are not directions"
+    channel = values["LABELS.NORMAL_X_CHANNEL"]
+    if not channel and DATASETS[values["DATASET_NAME"]].has_usual_axes(values):
+        return "x right, y away from the camera, z up"
+    return f"those of the training labels, with the image's horizontal in channel {channel}"
 
 
 def _is_there(values: Values) -> bool:
@@ -87,7 +98,11 @@ def _plain(layout: Any, opener: Opener, **more: Any) -> DataSet:
 
 DATASETS = {
     "nyud": replace(
-        _plain(nyud, _in_files(nyud.open_nyud)),
+        _plain(
+            nyud,
+            _in_files(nyud.open_nyud),
+            has_usual_axes=lambda v: Path(v["DATASET_DIR"], "list").is_dir(),
+        ),
         class_names=lambda v, _: nyud.class_names(root_of(v) if _is_there(v) else None),
     ),
     "cityscapes": _plain(
@@ -109,8 +124,9 @@ DATASETS = {
         lambda v, split, labels: _folder(v).open(split, labels),
         packages=lambda v: _folder(v).packages() if _is_there(v) else (),
         has_validation=lambda v: bool(_folder(v).export.splits_for("val")),
+        has_usual_axes=lambda v: _is_there(v) and _folder(v).derives_normals(),
         derived={},
         defaults={"INPUT_STRETCH": lambda v: _is_there(v) and _folder(v).has_narrow_images()},
     ),
-    "rooms": _plain(rooms, _open_rooms),
+    "rooms": _plain(rooms, _open_rooms, has_usual_axes=lambda _: True),
 }

@@ -17,7 +17,7 @@ from unite.utils.errors import UserError, unknown
 
 # Keys of a sample, folders beside a task's, and the start of a metric's name.
 _TAKEN: tuple[str, ...] = ("image", "images", "index", "skipped", "camera", "preview", "validation")
-_TAKEN += ("auto", "coco", "labelme", "ply")
+_TAKEN += ("auto", "coco", "labelme", "ply", "overlay", "confidence")
 
 
 def kind_of(values: Values, name: str) -> type[Task]:

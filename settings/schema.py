@@ -296,7 +296,8 @@ SECTIONS = {
         "TRAIN.REFRESH_BN": Setting(True, switch,
             "In the first 200 steps, when batch norms' statistics lag, measure them afresh on the "
             "last 8 batches before each validation",
-            TRAINING | FREE | RESULT, needs=[need.value("TRAIN.FREEZE_BN", False)], before=lambda _: False),
+            TRAINING | FREE | RESULT, needs=[need.value("TRAIN.FREEZE_BN", False)],
+            before=lambda _: False),
         "TRAIN.DROPOUT": Setting(True, switch,
             "False turns the heads' dropout off", TRAINING, needs=[need.DEEPLAB]),
     },

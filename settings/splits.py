@@ -1,11 +1,14 @@
 """From settings to a run's training and validation sets."""
 
 import logging
+from contextlib import suppress
+from statistics import median
 
 from PIL import Image
 from yacs.config import CfgNode
 
 from unite.data.augment import Augmentation
+from unite.data.camera import given_camera
 from unite.data.frames import ForTasks, Frames, Subset, hold_out, spread
 from unite.data.labels import LabelKind
 from unite.data.preflight import (
@@ -68,9 +71,26 @@ def training_sheet(cfg: CfgNode) -> Image.Image:
     """Some augmented samples, with their labels drawn over them."""
     with quiet_log():  # a survey has said it all
         samples = training_samples(cfg, seed=0)
-    shown = [samples.load(index) for index in spread(samples.frames, _SHEET_ROWS)]
+    chosen = spread(samples.frames, _SHEET_ROWS)
+    shown, names = list(map(samples.load, chosen)), list(map(samples.frames.name, chosen))
     images = [sample["image"] for sample in shown]
-    return draw_sheet(build.tasks(cfg), images, labels=shown, overlays=True)
+    return draw_sheet(
+        build.tasks(cfg),
+        images,
+        labels=shown,
+        overlays=True,
+        names=[n.encode(errors="replace").decode() for n in names],
+    )
+
+
+def focal_length(cfg: CfgNode, frames: Frames) -> float | None:
+    """In the network's pixels, of a few frames whose camera is known."""
+    lengths = []
+    for index in spread(frames, _SHEET_ROWS):
+        with suppress(UserError):
+            if camera := given_camera(cfg.CAMERA) or frames.camera(index):
+                lengths.append(camera.focal_length(frames.header(index).size, cfg.INPUT_SHORT_SIDE))
+    return median(lengths) if lengths else None
 
 
 def survey(cfg: CfgNode) -> Survey:

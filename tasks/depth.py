@@ -1,14 +1,16 @@
 """Depth, in metres along the view."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor
 
-from unite.data.files import one_channel, read_array
+from unite.data.files import is_array, one_channel, read_array
 from unite.data.labels import DepthMap
 from unite.tasks.task import Colour, Option, Tally, Task
 from unite.utils.errors import UserError
@@ -22,6 +24,12 @@ class Depth(Task):
     kind, default_loss_factor = "depth", 1.0
     metric_names = ("depth_rmse", "depth_abs_rel", "depth_delta1")
     larger_is_better = ("depth_delta1",)
+    also_shown = larger_is_better
+    units: ClassVar = {
+        "depth_rmse": "metres, the root mean square error",
+        "depth_abs_rel": "the mean of error over depth",
+        "depth_delta1": "% of pixels within a factor of 1.25",
+    }
     suffix = ".npy"
     headline, error_scale = "depth_rmse", (50, "% off")
     zoom_power = 1
@@ -44,6 +52,23 @@ class Depth(Task):
 
     def finish(self, output: Tensor) -> Tensor:
         return output.float().clamp(min=_LEAST)
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            "values": "depth along the view, for the training camera's field of view",
+            "unit": "m",
+        }
+
+    def starting_output(self, labels: Iterable[Tensor]) -> float | None:
+        known = torch.cat([label[label > 0] for label in labels])
+        return float(known.median()) if len(known) else None
+
+    def disagreement(self, prediction: Tensor, other: Tensor) -> Tensor:
+        """Against the mean depth where a pixel's own is less, since a poor model's may be 1 mm."""
+        return (
+            100
+            * ((prediction - other).abs() / other.clamp(min=max(float(other.mean()), 0.1))).mean()
+        )
 
     def errors(self, prediction: Tensor, label: Tensor) -> Tensor:
         return 100 * (prediction - label).abs() / label
@@ -76,7 +101,14 @@ class Depth(Task):
         depth, (right, up) = prediction.numpy(), (own.astype(np.float32) for own in rays)
         return {"x": depth * right, "y": depth, "z": depth * up}
 
+    def write_png(self, prediction: Tensor, path: Path) -> None:
+        """16-bit millimetres. Beyond their reach it is 0, which is invalid."""
+        steps = (1000 * prediction).round().numpy()
+        Image.fromarray(np.where(steps < 2**16, steps, 0).astype(np.uint16)).save(path)
+
     def read(self, path: Path) -> Tensor:
+        if not is_array(path):
+            return torch.from_numpy(DepthMap().read(path))
         array = read_array(path)
         if (plane := one_channel(array)) is None or array.dtype.kind != "f":
             raise UserError(

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -67,7 +67,8 @@ class Edge(Task):
     kind, suffix, n_outputs, default_loss_factor = "edge", ".png", 1, 1.0
     metric_names = larger_is_better = ("edge_f", "edge_precision", "edge_recall")
     headline, error_scale = "edge_f", (100, "% off")
-    scores_whole_images = True
+    units: ClassVar = dict.fromkeys(metric_names, "%, at the best threshold")
+    scores_whole_images, disagreement_unit = True, " points"
     options = (
         Option(
             "SOURCE", "", "The segmentation whose boundaries are the labels; else its own files"
@@ -99,6 +100,12 @@ class Edge(Task):
 
     def finish(self, output: Tensor) -> Tensor:
         return output.float().sigmoid()
+
+    def describe(self) -> dict[str, Any]:
+        return {"values": "how sure an edge is, 0..1"}
+
+    def disagreement(self, prediction: Tensor, other: Tensor) -> Tensor:
+        return 100 * (prediction - other).abs().mean()
 
     def errors(self, prediction: Tensor, label: Tensor) -> Tensor:
         return 100 * (prediction - (label == 1).float()).abs()

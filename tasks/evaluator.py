@@ -12,8 +12,9 @@ from unite.tasks.task import Tally, Task
 
 Tallies = dict[str, Tally]
 
-_RANKS = "ranks"  # rows of an image's loss and its index, sorted
+_RANKS = "ranks"  # rows of an image's mean error and its index, sorted
 _N_EXTREMES = 3
+_RANKED_STEP = 3  # between the rows and columns that rank the images, which is enough for that
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ class Evaluator:
         self._tallies: Tallies = {}
 
     def update_from(self, predictor: Predictor, stack: Mapping[str, Tensor]) -> None:
-        """Count a batch of samples, and remember those with the least and the greatest losses."""
+        """Count a batch of samples, and remember those with the least and the greatest errors."""
         sums: Any = 0
         held: dict[str, list[Tensor]] = {
             n: [] for n, t in self.tasks.items() if t.scores_whole_images
@@ -43,8 +44,8 @@ class Evaluator:
             sums += self.update(outputs, labels, held)
         self.update_predictions({name: torch.cat(bands, -2) for name, bands in held.items()}, stack)
         image_sum = stack["image"][..., ::4, ::4].sum()
-        for name, (losses, pixels) in zip(self.tasks, sums, strict=True):
-            ranks = torch.stack([losses / pixels, stack["index"]], dim=1)
+        for name, (errors, pixels) in zip(self.tasks, sums, strict=True):
+            ranks = torch.stack([errors / pixels, stack["index"]], dim=1)
             self._add(name, {_RANKS: ranks[pixels > 0], "image_sum": image_sum})
 
     def update(
@@ -53,19 +54,20 @@ class Evaluator:
         labels: Mapping[str, Tensor],
         held: Mapping[str, list[Tensor]] | None = None,
     ) -> Tensor:
-        """Count the network's outputs. Returns T×2×B: each image's summed loss and valid pixels.
+        """Count the network's outputs. Returns T×2×B: each image's errors and valid pixels.
 
         The predictions of the tasks in `held` are put there, to be counted later.
         """
-        per_image = []
+        per_image, predictions = [], {n: task.predict(outputs[n]) for n, task in self.tasks.items()}
         for name, task in self.tasks.items():
             label = labels[name]
             losses = task.pixel_losses(outputs[name], label).sum(2).sum(1, dtype=torch.float64)
             pixels = task.valid(label).sum((1, 2))
             checksum = label.abs().sum(-1).sum(dtype=torch.float64)
             self._add(name, {"loss": losses.sum(), "pixels": pixels.sum(), "checksum": checksum})
-            per_image.append(torch.stack([losses, pixels]))
-        predictions = {name: task.predict(outputs[name]) for name, task in self.tasks.items()}
+            some = [own[..., ::_RANKED_STEP, ::_RANKED_STEP] for own in (predictions[name], label)]
+            errors = task.errors(*some).where(valid := task.valid(some[1]), 0)
+            per_image.append(torch.stack([errors.sum((1, 2)), valid.sum((1, 2))]).double())
         for name, bands in (held or {}).items():
             bands.append(predictions.pop(name))
         self.update_predictions(predictions, labels)

@@ -3,13 +3,13 @@
 import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from unite.data.files import read_array
+from unite.data.files import is_array, read_array, read_channels
 from unite.data.labels import NormalMap
 from unite.tasks.task import Option, Tally, Task
 from unite.utils.errors import UserError
@@ -25,7 +25,13 @@ class Normal(Task):
     kind, default_loss_factor = "normal", 20.0
     metric_names = ("mean", "median", "rmse", *_THRESHOLDS)
     larger_is_better = tuple(_THRESHOLDS)
-    suffix = ".npy"
+    units: ClassVar = {
+        "mean": "degrees, the mean angle off",
+        "median": "degrees, the median angle off",
+        "rmse": "degrees, the root mean square angle off",
+        **{name: f"% of pixels within {name}°" for name in _THRESHOLDS},
+    }
+    suffix, disagreement_unit = ".npy", "°"
     headline, error_scale = "mean", (60, "°")
     n_outputs = 3
     run_settings = ("NORMAL_PROTOCOL",)
@@ -64,6 +70,9 @@ class Normal(Task):
         return _unit(output.float())
 
     finish = predict
+
+    def describe(self) -> dict[str, Any]:
+        return {"values": "unit vectors, in the axes that normal_axes gives"}
 
     def errors(self, prediction: Tensor, label: Tensor) -> Tensor:
         """From the cross and dot products, which unlike an arc cosine is exact in float32."""
@@ -113,13 +122,16 @@ class Normal(Task):
         colours = unit * 255 if self._nddr else (unit + 1) * 127.5 * self.valid(unit)
         return colours[0].clamp(0, 255).round().byte().permute(1, 2, 0).cpu().numpy()
 
+    def _from_colours(self, colours: np.ndarray) -> np.ndarray:
+        return colours / 255 if self._nddr else colours / 127.5 - 1
+
     def cloud_columns(
         self, prediction: Tensor, rays: Sequence[np.ndarray]
     ) -> dict[str, np.ndarray]:
         return dict(zip(("nx", "ny", "nz"), prediction.numpy(), strict=True))
 
     def read(self, path: Path) -> Tensor:
-        array = read_array(path)
+        array = read_array(path) if is_array(path) else self._from_colours(read_channels(path))
         if array.shape[2:] != (3,) or array.dtype.kind != "f":
             raise UserError(
                 f"{path} holds {array.dtype} of shape {array.shape}. Save normals as H×W×3 floats."

@@ -3,7 +3,7 @@
 import colorsys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -30,7 +30,12 @@ _LEAST_SHARE = 0.004  # of an image, so that a few stray pixels get no huge weig
 class Seg(Task):
     kind, default_loss_factor = "seg", 1.0
     metric_names = larger_is_better = ("mIoU", "pixel_acc", "mean_acc")
-    suffix = ".png"
+    units: ClassVar = {
+        "mIoU": "%, the mean of the classes' IoU",
+        "pixel_acc": "% of pixels right",
+        "mean_acc": "% right, the mean over classes",
+    }
+    suffix, disagreement_unit = ".png", "% of pixels"
     headline, error_scale = "mIoU", (100, "% wrong")
     options = (
         Option("CLASS_NAMES", overrides="CLASS_NAMES", for_all=False),
@@ -95,6 +100,10 @@ class Seg(Task):
 
     def predict(self, output: Tensor) -> Tensor:
         return output.max(dim=1).indices.to(self._dtype)  # on a CPU, much faster than argmax
+
+    def describe(self) -> dict[str, Any]:
+        colours = self._palette[: self.n_outputs].tolist()
+        return {"values": "logits", "class_names": self.class_names, "class_colors": colours}
 
     def errors(self, prediction: Tensor, label: Tensor) -> Tensor:
         return 100.0 * (prediction != label)

@@ -19,10 +19,11 @@ def draw_sheet(
     labels: Sequence[Mapping[str, Tensor]] = (),
     height: int = 192,
     overlays: bool = False,
+    names: Sequence[str] = (),
 ) -> Image.Image:
     """A row for each image: the input, then each task's label and prediction, where given.
 
-    With `overlays`, those are drawn over the input.
+    With `overlays`, those are drawn over the input. `names` go under the rows.
     """
     rows = []
     drawn: dict[str, list[Tensor]] = {name: [] for name in tasks}
@@ -46,7 +47,9 @@ def draw_sheet(
     step = _GAP + max(
         max(t.width, round(font.getlength(k))) for row in rows for k, t in row.items()
     )
-    width, legend_top = _GAP + step * len(rows[0]), _LINE + len(rows) * (height + _GAP)
+    pitch = height + (_LINE + _GAP if names else _GAP)
+    width = max([step * len(rows[0]), *(round(font.getlength(name)) for name in names)]) + _GAP
+    legend_top = _LINE + len(rows) * pitch
     keys = _flow(legend, width, font)
     legend_height = keys[-1][1] + _LINE if keys else 0
     sheet = Image.new("RGB", (width, legend_top + legend_height), "white")
@@ -54,7 +57,9 @@ def draw_sheet(
     for column, title in enumerate(rows[0]):
         draw.text((_GAP + column * step, 3), title, "black", font)
         for index, row in enumerate(rows):
-            sheet.paste(row[title], (_GAP + column * step, _LINE + index * (height + _GAP)))
+            sheet.paste(row[title], (_GAP + column * step, _LINE + index * pitch))
+    for index, name in enumerate(names):
+        draw.text((_GAP, _LINE + index * pitch + height + 1), name, "black", font)
     _draw_keys(draw, keys, legend, legend_top, font)
     return sheet
 

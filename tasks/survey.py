@@ -19,6 +19,7 @@ from unite.utils.errors import UserError
 from unite.utils.progress import Progress
 
 _MAX_WORKERS = 16
+_FEW_IMAGES, _FEW_PIXELS = 5, 0.05  # the latter in percent
 _FREQUENT = 0.01
 _LEAK = "the image is also in the validation set, which flatters the scores. Remove one copy"
 
@@ -99,6 +100,7 @@ class Survey:
     def add(self, split: str, frames: Frames) -> None:
         pixels, labelled = 0, dict.fromkeys(self._tasks, 0)
         counts: dict[str, Any] = dict.fromkeys(self._tasks, 0)
+        seen: dict[str, Any] = dict.fromkeys(self._tasks, 0)  # in how many images each class is
         doubts: dict[str, list[str]] = {}
         overlooked, bad = Counter[str](), list[list[str]]()
         for index, reading in enumerate(self._read(split, frames)):
@@ -106,7 +108,7 @@ class Survey:
             pixels, overlooked = pixels + reading.pixels, overlooked + reading.overlooked
             for task, count in reading.counts.items():
                 labelled[task] += 1
-                counts[task] = counts[task] + count
+                counts[task], seen[task] = counts[task] + count, seen[task] + (count > 0)
             for doubt, name in reading.doubts:
                 doubts.setdefault(doubt, []).append(name)
             if split == "val" and reading.digest:
@@ -137,7 +139,7 @@ class Survey:
             name: {
                 "labelled_images": labelled[name],
                 "valid_pixel_percent": 100 * float(np.sum(counts[name])) / max(pixels, 1),
-                **self._classes(split, task, counts[name]),
+                **self._classes(split, task, counts[name], seen[name], labelled[name]),
             }
             for name, task in self._tasks.items()
         }
@@ -151,7 +153,9 @@ class Survey:
                 yield from batch
                 progress.advance(len(batch))
 
-    def _classes(self, split: str, task: Task, counts: np.ndarray) -> dict[str, Any]:
+    def _classes(
+        self, split: str, task: Task, counts: np.ndarray, seen: np.ndarray, n_images: int
+    ) -> dict[str, Any]:
         if not task.class_names or not np.sum(counts):
             return {}
         names = task.class_names
@@ -161,5 +165,21 @@ class Survey:
                 f"Only the first class, {names[0]}, is absent from training. If the masks count "
                 f"from 1, set LABELS.OFFSET to 1; if it is a heading, remove it."
             )
+        elif lacking := [name for name in absent if name.lower() != "background"]:
+            effect = "cannot be learned" if split == "train" else "are not scored"
+            self.warnings.append(
+                f"These classes of {task.name} are absent from {split}, so they {effect}: "
+                f"{', '.join(lacking)}. Label some there, or drop them."
+            )
         shares = (100 * counts / counts.sum()).tolist()
+        rare = [
+            f"{name} ({images} image{'s' * (images > 1)}, {share:.2g}% of pixels)"
+            for name, images, share in zip(names, seen.tolist(), shares, strict=True)
+            if images and (images < min(_FEW_IMAGES, n_images / 4) or share < _FEW_PIXELS)
+        ]
+        if rare and split == "train":
+            self.warnings.append(
+                f"These classes of {task.name} may be too rare to learn: {', '.join(rare)}. "
+                "Label more of them, or merge them with others."
+            )
         return {"class_percent": dict(zip(names, shares, strict=True)), "absent_classes": absent}

@@ -1,12 +1,13 @@
 """What the trainer needs to know about a kind of task."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
+from PIL import Image
 from torch import Tensor
 
 from unite.data.labels import LabelKind
@@ -39,6 +40,11 @@ class Task(ABC):
     metric_names: tuple[str, ...]  # a task reports these behind its `prefix`
     larger_is_better: tuple[str, ...]  # which of those
     headline: str  # the one that Δm compares
+    also_shown: tuple[str, ...] = ()  # beside it, where there is room for few
+    units: ClassVar[Mapping[str, str]] = {}  # by metric, in words
+    # Of an exported file from its model, in the unit that follows the number.
+    disagreement_limit: ClassVar[float] = 0.1
+    disagreement_unit: ClassVar[str] = "% off"
     suffix: ClassVar[str]  # of a prediction's file
     error_scale: ClassVar[tuple[float, str]]  # the top of an error map's colours, and its unit
     zoom_power: ClassVar[float] = 0  # an image scaled by s has outputs divided by s to this power
@@ -55,6 +61,7 @@ class Task(ABC):
         self.prefix = "" if name == self.kind else f"{name}_"
         self.headline = self.prefix + self.headline
         self.larger_is_better = tuple(self.prefix + own for own in self.larger_is_better)
+        self.summary = (self.headline, *(self.prefix + own for own in self.also_shown))
         self.reported = tuple(self.prefix + own for own in self.metric_names)
 
     @abstractmethod
@@ -75,6 +82,22 @@ class Task(ABC):
     def finish(self, output: Tensor) -> Tensor:
         """What an exported model gives, in the output's shape."""
         return output
+
+    def describe(self) -> dict[str, Any]:
+        """That, for the exported file's readers."""
+        return {}
+
+    def confidence(self, output: Tensor) -> Tensor:
+        """B×H×W in 0..1, for a task with classes."""
+        return output.float().softmax(1).amax(1)
+
+    def starting_output(self, labels: Iterable[Tensor]) -> float | None:
+        """What a new head should give everywhere, from a few training labels."""
+        return None
+
+    def disagreement(self, prediction: Tensor, other: Tensor) -> Tensor:
+        """The mean, between two predictions."""
+        return self.errors(prediction, other).mean()
 
     @abstractmethod
     def errors(self, prediction: Tensor, label: Tensor) -> Tensor:
@@ -113,6 +136,12 @@ class Task(ABC):
     def write(self, prediction: Tensor, path: Path) -> None:
         """Save one image's prediction."""
         np.save(path, self.as_array(prediction))
+
+    def write_png(self, prediction: Tensor, path: Path) -> None:
+        """As `write`, in a smaller and coarser form."""
+        if self.suffix == ".png":
+            return self.write(prediction, path)
+        Image.fromarray(self.picture(prediction)).save(path)
 
     @abstractmethod
     def read(self, path: Path) -> Tensor:

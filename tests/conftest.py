@@ -10,6 +10,8 @@ from tests.support.commands import CONST, ROOT, TINY, unite
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
 
+os.environ["PYTHONPATH"] = str(ROOT / "tests/support/startup")
+
 # These tests expect a CPU's exact results. `make gpu-check` runs tests/gpu without this file.
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 

@@ -4,7 +4,7 @@ import subprocess
 import sys
 
 from tests.support.commands import BIN, ROOT, offline_environment, weights
-from unite.inference.run_folder import find_checkpoint
+from unite.inference.choosing import find_checkpoint
 
 
 def test_the_local_test_mode_passes_offline(tmp_path):

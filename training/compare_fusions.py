@@ -8,7 +8,8 @@ from typing import Any
 from yacs.config import CfgNode
 
 from unite.inference.checkpoint import read_checkpoint
-from unite.inference.run_folder import RunFolder, find_checkpoint
+from unite.inference.choosing import find_checkpoint, resume_point
+from unite.inference.run_folder import RunFolder
 from unite.modules.fusion.table import FUSIONS
 from unite.modules.fusion.unite_layer import CONTEXT_SOURCES
 from unite.reports.assemble import describe_run
@@ -48,12 +49,12 @@ def run_comparison(
             run, own = RunFolder(out / f"{name}-{seed}"), settings | changes
             wanted = replace(given, settings=own, seed=seed)
             config = describe(load_experiment(experiment, folder, wanted), wanted)
-            if run.complete_checkpoints():
+            if checkpoint := resume_point(run)[1]:
                 if kept := settings_to_keep(run, load_experiment(experiment, folder, wanted).cfg):
                     wanted = wanted.on_top_of(Overrides(kept))
                     config = describe(load_experiment(experiment, folder, wanted), wanted)
                 check_resume(run, config, also_fixed=_PART_OF_THE_RESULT)
-                if _is_finished(run):
+                if _is_finished(checkpoint):
                     continue
             elif run.config.exists():  # it would remember its earlier options
                 with run.claim(resume=True):
@@ -106,7 +107,7 @@ def _as_named(experiment: Path, folder: Path) -> str:
     return str(experiment.relative_to(INSTALLED) if by_name else experiment)
 
 
-def _is_finished(run: RunFolder) -> bool:
-    record = read_checkpoint(find_checkpoint(run.path)).record
+def _is_finished(checkpoint: Path) -> bool:
+    record = read_checkpoint(checkpoint).record
     validated = [entry["step"] for entry in record["history"] if entry["kind"] == "validation"]
     return record["run"]["steps"] in validated

@@ -8,10 +8,11 @@ from contextlib import suppress
 from hashlib import sha256
 from itertools import count
 from pathlib import Path
+from zlib import crc32
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
 from torch import Tensor, nn
 
 from unite.modules import UNITENet
@@ -85,18 +86,27 @@ class FeatureCache:
 
 def _read(path: Path) -> list[Tensor]:
     """Empty if it is absent or damaged, so that it is made again."""
-    with suppress(OSError, SafetensorError):
-        stored = load_file(path)
-        with suppress(OSError):
-            os.utime(path)  # as its last use
-        return [stored[str(position)] for position in range(len(stored))]
+    with suppress(OSError, SafetensorError), safe_open(path, "pt") as file:
+        parts = [
+            file.get_tensor(name)
+            for name in sorted(file.keys(), key=lambda name: (len(name), name))
+        ]
+        if file.metadata() == _checksum(parts):
+            with suppress(OSError):
+                os.utime(path)  # as its last use
+            return parts
     return []
+
+
+def _checksum(parts: Sequence[Tensor]) -> dict[str, str]:
+    return {"crc32": str([(list(part.shape), crc32(part.numpy().data)) for part in parts])}
 
 
 def _write(path: Path, parts: Sequence[Tensor]) -> None:
     try:
         with replacing(path) as partial:
-            partial.write_bytes(save({str(place): part for place, part in enumerate(parts)}))
+            named = {str(place): part for place, part in enumerate(parts)}
+            partial.write_bytes(save(named, _checksum(parts)))
     except (UserError, RunError) as error:
         raise type(error)(f"CACHE.DIR: {error}") from None
 

@@ -21,6 +21,7 @@ import determined as det
 import torch
 from determined import core
 
+from unite.inference.checkpoint import read_checkpoint
 from unite.utils.devices import default_device, usable_gpus
 from unite.utils.errors import RunError
 from unite.utils.slots import Slot
@@ -65,7 +66,20 @@ def adapted(context: pytorch.PyTorchTrialContext) -> pytorch.PyTorchTrialContext
     context.experimental.disable_auto_to_device()
     if _has_master(context):
         _obey_the_searcher(context)
+        _check_what_is_restored(context._core.checkpoint)
     return context
+
+
+def _check_what_is_restored(checkpoints: Any) -> None:
+    restore = checkpoints.restore_path
+
+    @contextmanager
+    def checked(*arguments: Any, **options: Any) -> Iterator[Path]:
+        with restore(*arguments, **options) as folder:
+            read_checkpoint(folder)
+            yield folder
+
+    checkpoints.restore_path = checked
 
 
 def speaks_first(context: pytorch.PyTorchTrialContext) -> bool:

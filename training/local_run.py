@@ -13,7 +13,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from unite.inference.checkpoint import read_checkpoint
+from unite.inference.choosing import resume_point
 from unite.inference.run_folder import RunFolder
 from unite.settings.experiment import Experiment, Overrides, load_experiment
 from unite.settings.plan import Length
@@ -36,11 +36,12 @@ _NEVER = Length("batches", sys.maxsize)
 
 def train(path: Path, folder: Path, run: RunFolder, overrides: Overrides, slots: int = 1) -> None:
     """Train into `run`, which the caller has claimed, from its newest checkpoint if it has one."""
-    if run.config.exists():
+    if run.config.exists() or run.has_saved():
         overrides = overrides.on_top_of(earlier_overrides(run))
     experiment = load_experiment(path, folder, overrides)
     warn_of_unused(experiment.cfg, experiment.layers)
-    kept = settings_to_keep(run, experiment.cfg) if run.complete_checkpoints() else {}
+    step, checkpoint, damaged = resume_point(run)
+    kept = settings_to_keep(run, experiment.cfg) if checkpoint else {}
     if kept := {key: value for key, value in kept.items() if key not in overrides.settings}:
         log.info("An earlier unite began this run, so it keeps its %s.", ", ".join(kept))
         overrides = overrides.on_top_of(Overrides(kept))
@@ -48,10 +49,10 @@ def train(path: Path, folder: Path, run: RunFolder, overrides: Overrides, slots:
     if metric := experiment.lacking_metric:
         log.info("These tasks have no %s, so validation_loss ranks the checkpoints.", metric)
     config = describe(experiment, overrides)
-    step, checkpoint = max(run.complete_checkpoints().items(), default=(0, None))
     if checkpoint is not None:
         check_resume(run, config)
-        read_checkpoint(checkpoint)  # a clear error for a damaged one
+        for own in damaged:
+            run.set_aside(own)
         log.info("Resuming from step %d.", step)
     elif run.config.exists():
         log.info("The run had reached no checkpoint, so it starts again.")
@@ -70,9 +71,12 @@ def train(path: Path, folder: Path, run: RunFolder, overrides: Overrides, slots:
         if not (isinstance(error, OSError) and _is_failed_write(error)):
             raise
         run.discard_incomplete()
+        advice = (
+            "Make room, and add --resume" if run.config.exists() else "Make room, and try again"
+        )
         raise RunError(
             f"Cannot write to {_place(error, run)}: {error.strerror or 'the write failed'}. "
-            "Earlier checkpoints are unharmed. Make room, and add --resume."
+            f"{'Earlier checkpoints are unharmed. ' * bool(run.saves())}{advice}."
         ) from None
     if stopped_at is not None:
         raise RunError(

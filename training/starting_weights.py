@@ -8,8 +8,8 @@ from pathlib import Path
 
 from torch import Tensor, nn
 
-from unite.inference.checkpoint import read_checkpoint, read_tensors
-from unite.inference.run_folder import find_checkpoint
+from unite.inference.checkpoint import RECORD_KEY, read_checkpoint, read_tensors
+from unite.inference.choosing import find_checkpoint
 from unite.modules import BACKBONES, Branch, UNITENet, weights
 from unite.settings.layers import PUBLISHED_WEIGHTS, is_path
 from unite.utils.errors import DISK_FULL, RunError, UserError
@@ -66,7 +66,7 @@ class StartingWeights:
                 f"{_KEY}: {entry!r} is no path that exists, here or under MTL.WEIGHT_DIR. Give a "
                 "run, a checkpoint or a weights file, or random, imagenet or hf:OWNER/NAME."
             )
-        if path.is_dir():
+        if path.is_dir() or _is_ours(path):
             return self._load_run(branch, task, path)
         state = _state_dict(path)
         if weights.is_mtl_nas(state):
@@ -81,6 +81,7 @@ class StartingWeights:
                 f"{_KEY}: {path} has no {task} branch, only {checkpoint.settings['MTL']['TASKS']}. "
                 "Give one entry a task, in the order of MTL.TASKS."
             )
+        log.info("%s is at step %d.", path, checkpoint.record["step"])
         taken = weights.load_branch(branch, state, str(path))
         if taken < len(branch.state_dict()):
             log.warning("Part of the %s branch of %s does not fit, and starts afresh.", task, path)
@@ -112,6 +113,10 @@ def _shared_by_all(net: UNITENet) -> nn.Module:
     shared = net.first_trunk().stages[: net.shared_stages]
     first, *others = {net.branch(task).adapters for task in net.branches}
     return shared if first is None or others else shared.append(first)
+
+
+def _is_ours(path: Path) -> bool:
+    return isinstance(state := read_tensors(path), dict) and RECORD_KEY in state
 
 
 def _state_dict(path: Path) -> dict[str, Tensor]:

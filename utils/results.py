@@ -18,16 +18,11 @@ def with_protocol(metrics: Mapping[str, float], normal_protocol: str) -> dict[st
     return {**metrics, "normal_protocol": normal_protocol}
 
 
-def as_table(results: Mapping[str, Any]) -> str:
-    width = max(16, *map(len, results))
-    return "\n".join(f"{name:<{width}} {_short(value)}" for name, value in results.items())
-
-
 def as_line(results: Mapping[str, Any]) -> str:
-    return "  ".join(f"{name}={_short(value)}" for name, value in results.items())
+    return "  ".join(f"{name}={short(value)}" for name, value in results.items())
 
 
-def _short(value: Any) -> str:
+def short(value: Any) -> str:
     return f"{value:.4g}" if isinstance(value, float) else str(value)
 
 

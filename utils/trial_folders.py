@@ -64,10 +64,16 @@ def copy_files(source: Path, files: list[Path], target: Path) -> None:
 def write_trial_folder(folder: Path) -> None:
     files = [*(INSTALLED / name for name in _NOT_CODE), *code_files(INSTALLED)]
     files += INSTALLED.glob("experiments/*/*.yaml")
-    for name in dict.fromkeys(file.relative_to(INSTALLED).parts[0] for file in files):
-        if (folder / name).exists():
-            raise UserError(f"{folder / name} exists. Give a new folder.")
+    tops = list(dict.fromkeys(folder / file.relative_to(INSTALLED).parts[0] for file in files))
+    for taken in filter(os.path.lexists, tops):
+        raise UserError(f"{taken} exists. Give a new folder.")
     try:
         copy_files(INSTALLED, files, folder)
-    except OSError as error:
-        raise UserError(f"Cannot write to {folder}: {error.strerror}.") from None
+    except BaseException as error:
+        for path in filter(os.path.lexists, tops):  # which would block the next try
+            shutil.rmtree(path) if path.is_dir() else path.unlink()
+        if isinstance(error, OSError):
+            raise UserError(
+                f"Cannot write to {folder}: {error.strerror}. Nothing was left."
+            ) from None
+        raise

@@ -1,11 +1,13 @@
 """Writing files whole or not at all."""
 
 import errno
+import io
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import BinaryIO
 
 from unite.utils.errors import DISK_FULL, RunError, UserError
 
@@ -39,3 +41,9 @@ def write_text(path: Path, text: str) -> None:
 def sync(path: Path) -> None:
     with path.open("r+b") as file:
         os.fsync(file.fileno())
+
+
+def save_whole(save: Callable[[BinaryIO], object], path: Path) -> None:
+    """Through memory, for torch's writers, which abort the process when a write fails."""
+    save(content := io.BytesIO())
+    path.write_bytes(content.getbuffer())

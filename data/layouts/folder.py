@@ -45,7 +45,7 @@ class Folder:
     def has_labels(self, task: str) -> bool:
         if task == "seg" and self.export.has_masks:
             return True
-        return self._has_files(task) or (task == "normal" and self._derives_normals())
+        return self._has_files(task) or (task == "normal" and self.derives_normals())
 
     def packages(self) -> list[str]:
         suffixes = {Path(name).suffix.lower() for name in files_under(self.path, READERS)}
@@ -62,7 +62,7 @@ class Folder:
 
     def open(self, role: str, tasks: Sequence[str]) -> Frames:
         export, index = self.export, FileIndex(self.export.root)
-        derived = "normal" in tasks and self._derives_normals()
+        derived = "normal" in tasks and self.derives_normals()
         for split in export.splits_for(role):
             entries = list(export.entries(split, index))
             labels = {
@@ -95,7 +95,7 @@ class Folder:
         folders = {task, *(joined(split, task) for split in splits)}
         return any(any(files_under(root / folder, LABEL_SUFFIXES)) for folder in folders)
 
-    def _derives_normals(self) -> bool:
+    def derives_normals(self) -> bool:
         places = [self.export.root / split for split in ("", *self.export.splits_in_use)]
         names = ["camera", *(f"camera{suffix}" for suffix in CAMERA_SUFFIXES)]
         known = self.camera or any((place / name).exists() for place in places for name in names)
@@ -171,7 +171,14 @@ class _Frames(FileFrames):
         super().__init__(index)
         self._folder, self._export, self._derived = folder, folder.export, derived
         self._camera = given_camera(folder.camera) if derived else None
+        places = (*self._export.splits_for("train"), "")
+        names = (joined(at, f"camera{suffix}") for at in places for suffix in CAMERA_SUFFIXES)
+        self._cameras = [name for name in names if (index.root / name).is_file()]
         self.format = self._export.title + ", with normals derived from depth" * derived
+
+    def camera(self, index: int) -> Camera | None:
+        own = self.index.labels(index).get("normal", [])[1:] or self._cameras
+        return self._camera or (read_camera(self.index.root / own[0]) if own else None)
 
     def doubts(self, index: int) -> list[str]:
         unsure = self._folder.orientation == "auto" and not self._export.surely_upright

@@ -12,6 +12,8 @@ from unite.modules.trunks.base import Stages
 
 
 class LargeFOV(Head):
+    output_layer = "fc8"
+
     def __init__(self, trunk: Stages, n_outputs: int) -> None:
         super().__init__()
         self.fc6 = ConvNormReLU(trunk.channels[-1], 1024, 3, dilation=12)

@@ -1,7 +1,5 @@
 """Every fusion and weighting, through the commands."""
 
-import json
-
 import numpy as np
 import pytest
 import torch
@@ -10,6 +8,7 @@ from tests.support.commands import (
     CONST,
     TINY,
     assert_same_weights,
+    figures,
     history,
     metrics,
     refusal,
@@ -43,7 +42,7 @@ def test_it_learns_rooms(tmp_path, key, name):
     scores = learn(tmp_path, 80, {key: name})
     assert scores["mIoU"] > 30
     assert scores["mean"] < 40
-    again = json.loads(unite("evaluate", tmp_path / "run", "--json").stdout)
+    again = figures(unite("evaluate", tmp_path / "run", "--json").stdout)
     assert again == pytest.approx(scores, abs=0.02)
 
 

@@ -1,6 +1,5 @@
 """Training on frozen stages, with the feature cache."""
 
-import json
 import re
 import shutil
 import subprocess
@@ -17,6 +16,7 @@ from tests.support.commands import (
     TINY,
     assert_same_update,
     assert_same_weights,
+    figures,
     history,
     metrics,
     refusal,
@@ -62,7 +62,7 @@ def test_cached_and_uncached_runs_agree_and_the_size_is_stated(tmp_path, monkeyp
 def test_a_run_resumes_exactly_and_predicts_without_its_cache(tmp_path):
     run = rewound(CONST, tmp_path, 3, "--epochs", 3, *cached(tmp_path))
     shutil.rmtree(tmp_path / "cache")
-    scores = json.loads(unite("evaluate", tmp_path / "whole", "--json").stdout)
+    scores = figures(unite("evaluate", tmp_path / "whole", "--json").stdout)
     assert scores == pytest.approx(metrics(tmp_path / "whole"), abs=0.05)
     assert not (tmp_path / "cache").exists()
 

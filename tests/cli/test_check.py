@@ -104,5 +104,5 @@ def test_the_real_release(shared):
     valid = (stored != 255).any(-1) & (stored != 127).any(-1)
     normal = found["splits"]["val"]["tasks"]["normal"]
     assert normal["valid_pixel_percent"] == pytest.approx(100 * valid.mean())
-    (warning,) = found["warnings"]
+    (warning,) = (own for own in found["warnings"] if "These classes" not in own)
     assert "In 2 of 2 train frames the image is also in the validation set" in warning

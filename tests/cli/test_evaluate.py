@@ -1,15 +1,14 @@
-import json
 import shutil
 
 import pytest
 import torch
 
-from tests.support.commands import history, metrics, refusal, unite
-from unite.inference.run_folder import find_checkpoint
+from tests.support.commands import figures, history, metrics, refusal, unite
+from unite.inference.choosing import find_checkpoint
 
 
 def evaluate(*arguments):
-    return json.loads(unite("evaluate", *arguments, "--json").stdout)
+    return figures(unite("evaluate", *arguments, "--json").stdout)
 
 
 @pytest.mark.parametrize("batch_size", [1, 3])
@@ -29,7 +28,7 @@ def test_best_and_a_lone_checkpoint(tiny_run, tmp_path):
 def test_mistakes(tiny_run, tmp_path):
     assert "absent is not a folder" in refusal("evaluate", tmp_path / "absent")
     assert "no complete checkpoint" in refusal("evaluate", tmp_path)
-    for setting in ("MODEL.RESIDUAL=false", "NORMAL_PROTOCOL=nddr", "MTL.TASKS=[seg]"):
+    for setting in ("MODEL.RESIDUAL=false", "NORMAL_PROTOCOL=nddr", "MTL.TASKS=[depth]"):
         assert "cannot change" in refusal("evaluate", tiny_run, "--set", setting)
     assert "CLASS_NAMES" in refusal("evaluate", tiny_run, "--set", "DATASET_NAME=nyud")
     for state, message in (

@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 from dataclasses import replace
@@ -9,18 +10,19 @@ import pytest
 import torch
 from PIL import Image
 
-from tests.support.commands import CONST, TINY, refusal, unite
+from tests.support.commands import CONST, ROOT, TINY, metrics, refusal, sets, unite
 from tests.support.datasets import frame
 from tests.support.models import as_if_trained
+from unite import load
 from unite.inference import export
 from unite.modules import BACKBONES
 from unite.modules.heads.deeplab import DeepLabV3, LargeFOV
 from unite.modules.trunks.dinov2 import DINOv2
 from unite.settings import build
 from unite.settings.layers import Layer, resolve
-from unite.utils.errors import RunError
 
 pytestmark = pytest.mark.skipif(torch.__version__ < "2.9", reason="exporting needs torch 2.9")
+onnx, onnxruntime = map(pytest.importorskip, ("onnx", "onnxruntime"))
 
 # Each runs where neither this project nor, for ONNX, torch can be imported.
 ALONE = "import sys, numpy as np; sys.modules.update(dict.fromkeys({}))\n"
@@ -101,40 +103,99 @@ def test_every_head_and_fusion_runs_alone_at_any_size(tmp_path, monkeypatch, suf
             np.testing.assert_allclose(outputs[name], task.finish(expected[name]), atol=1e-3)
 
 
-def test_the_commands_file_predicts_what_predict_does(tmp_path):
-    run, few = tmp_path / "run", ["--set", "MODEL.SHARED_STAGES=4"]
-    unite("train", CONST, "--out", run, "--batches", 2, *TINY, *few)
-    unite("export", run, "--out", tmp_path / "m.onnx")
-    assert b"site-packages" not in (tmp_path / "m.onnx").read_bytes()
-    images = photos((1, 120, 161), (1, 50, 37))
-    names, results = run_alone(tmp_path / "m.onnx", images)
-    assert names[-1] == "column"
-    for index, image in enumerate(images):
-        Image.fromarray(image[0].transpose(1, 2, 0)).save(tmp_path / f"{index}.png")
-    unite("predict", run, *tmp_path.glob("*.png"), "--out", tmp_path / "out")
-    for index, outputs in enumerate(results):
-        normal = np.load(tmp_path / f"out/normal/{index}.npy").transpose(2, 0, 1)
-        np.testing.assert_allclose(outputs["normal"][0], normal, atol=1e-3)
-        mask = np.asarray(Image.open(tmp_path / f"out/seg/{index}.png"))
-        assert (outputs["seg"][0].argmax(0) == mask).mean() > 0.999
+@pytest.fixture(scope="module")
+def small_run(tmp_path_factory):
+    run = tmp_path_factory.mktemp("export") / "run"
+    own = {"MODEL.FUSION": "shared", "MTL.TASKS": ["seg", "normal", "depth"], "BASE_LR": 0.01}
+    unite("train", CONST, "--out", run, "--batches", 20, *TINY, *sets(own))
+    return run
 
 
-def test_a_file_that_differs_from_the_model_is_not_kept(tmp_path, monkeypatch):
-    predictor, tasks = model(**{"MTL.TASKS": "seg"})
+@pytest.mark.parametrize(
+    ("fault", "task"),
+    [
+        (lambda run, x: run(x.flip(1)), "seg"),  # BGR
+        (lambda run, x: {k: v.roll(1, 3) for k, v in run(x).items()}, "seg"),
+        (lambda run, x: run(x) | {"seg": 1.05 * run(x)["seg"]}, "seg"),
+        (lambda run, x: run(x) | {"normal": run(x)["normal"].roll(1, 1)}, "normal"),
+        (lambda run, x: run(x) | {"depth": 1.005 * run(x)["depth"]}, "depth"),
+        (lambda run, x: run(x) | {"depth": torch.nan * run(x)["depth"]}, "depth"),
+        (
+            lambda run, x: {k: v + 2e-3 * (torch.rand_like(v) < 0.01) for k, v in run(x).items()},
+            None,
+        ),
+    ],
+    ids=["channels", "shift", "scores", "axes", "scale", "nan", "rounding"],
+)
+def test_a_wrong_file_is_caught_and_rounding_is_not(small_run, tmp_path, monkeypatch, fault, task):
+    def faulty(model, names, metadata, path, form):
+        path.write_text("new")
+        return partial(fault, model)
 
-    def faulty(program, names, metadata, path):
-        path.write_text("faulty")
-        return lambda image: {"seg": 1.01 * program.module()(image)["seg"]}
-
+    monkeypatch.setattr(torch.export, "export", lambda model, *_, **__: model)
     monkeypatch.setitem(export._WRITERS, ".pt2", faulty)
     (tmp_path / "m.pt2").write_text("earlier")
-    with pytest.raises(RunError, match="exported seg differs"):
-        export.export_model(predictor, tasks, {}, tmp_path / "m.pt2")
-    assert [path.read_text() for path in tmp_path.iterdir()] == ["earlier"]
+    result = unite("export", small_run, "--out", tmp_path / "m.pt2", status=1 if task else 0)
+    assert (f"exported {task} differs" if task else "on 3 validation frames") in result.output
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["earlier" if task else "new"]
+
+
+def test_the_manuals_example_with_bytes_in_and_classes_out(
+    small_run, tmp_path, monkeypatch, capsys
+):
+    page = (ROOT / "docs/deploying.md").read_text()
+    monkeypatch.chdir(tmp_path)
+    unite(
+        *re.search(r"```sh\nunite (.*?)```", page, re.S)[1].replace("RUN", str(small_run)).split()
+    )
+    Image.fromarray(frame(0, (50, 70))["image"]).save("photo.jpg")
+    exec(re.search(r"```python\n(.*?)```", page, re.S)[1], names := {})
+    assert b"site-packages" not in (tmp_path / "model.onnx").read_bytes()
+    expected, about = load(small_run).predict("photo.jpg", confidence=True), names["about"]
+    assert names["result"]["seg"].dtype == np.uint8
+    assert (names["result"]["seg"][0] == expected["seg"]).mean() > 0.999
+    np.testing.assert_allclose(
+        names["result"]["seg_confidence"][0], expected["seg_confidence"], atol=1e-3
+    )
+    assert capsys.readouterr().out.split()[0] in about["class_names"]
+    assert (about["input"]["channels"], about["input"]["range"]) == ("RGB", [0, 255])
+    assert (about["step"], about["scores"]["mIoU"]) == (20, metrics(small_run)["mIoU"])
+    assert (about["outputs"]["depth"]["unit"], about["normal_axes"][:7]) == ("m", "x right")
+    assert len(about["outputs"]["seg"]["class_colors"]) == 6
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        ["--float16", "--input", "bgr8", "--task", "normal"],
+        ["--opset", 18, "--set", "MTL.TASKS=[normal]"],
+    ],
+    ids=["float16", "opset"],
+)
+def test_a_fixed_size_and_some_of_the_tasks(small_run, tmp_path, options):
+    path, photo = tmp_path / "m.onnx", frame(0, (33, 49))["image"]
+    unite("export", small_run, "--out", path, "--size", 33, 49, *options)
+    file, half = onnx.load(path), "--float16" in options
+    assert (onnx.TensorProto.FLOAT16 in {own.data_type for own in file.graph.initializer}) == half
+    assert half or file.opset_import[0].version == 18
+    image = photo[None, ..., ::-1] if half else photo.transpose(2, 0, 1)[None].astype("f")
+    session = onnxruntime.InferenceSession(path)
+    assert session.get_inputs()[0].shape == list(image.shape)
+    (normals,) = session.run(None, {"image": image.copy()})
+    expected = load(small_run).predict(photo)["normal"]
+    assert np.abs(normals[0].transpose(1, 2, 0) - expected).mean() < (5e-3 if half else 1e-5)
 
 
 def test_mistakes(tiny_run, tmp_path, monkeypatch):
-    assert "must end in .onnx or .pt2" in refusal("export", tiny_run, "--out", tmp_path / "m.pth")
+    assert "must end in .onnx or .pt2" in refusal("export", tiny_run, "--out", tmp_path / "m.txt")
+    for suffix, options, message in (
+        (".pt2", ["--opset", 18], "is ONNX's"),
+        (".onnx", ["--opset", 17], "18 or later"),
+        (".pth", ["--float16"], "Leave out the options"),
+        (".onnx", ["--size", 8, 99], "height must be"),
+        (".onnx", ["--task", "depth"], "trained with"),
+    ):
+        assert message in refusal("export", tiny_run, "--out", tmp_path / f"m{suffix}", *options)
     monkeypatch.setattr(export, "_ONNX_BYTES", 1000)
     assert "Export a .pt2" in refusal("export", tiny_run, "--out", tmp_path / "m.onnx")
     monkeypatch.setattr(export, "find_spec", lambda _: None)

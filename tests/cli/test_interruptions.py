@@ -28,7 +28,8 @@ from tests.support.commands import (
 )
 from unite.data.photos import read_rgb
 from unite.inference.checkpoint import read_checkpoint
-from unite.inference.run_folder import RunFolder, find_checkpoint
+from unite.inference.choosing import find_checkpoint
+from unite.inference.run_folder import RunFolder
 from unite.settings.yaml_files import read_yaml
 from unite.tasks.evaluator import Evaluator
 from unite.tasks.seg import Seg

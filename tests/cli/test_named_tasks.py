@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 
 import unite
-from tests.support.commands import CONST, TINY_SETTINGS, assert_same_weights, history
+from tests.support.commands import CONST, TINY_SETTINGS, assert_same_weights, figures, history
 from tests.support.datasets import SIZES, frames, save, settings, write_folder
 from unite.data.rooms import CLASS_NAMES
 from unite.settings.layers import Layer, resolve
@@ -53,10 +53,10 @@ def test_each_segmentation_has_its_own_labels_classes_and_metrics(run):
 
 def test_it_checks_evaluates_predicts_scores_and_reports(named, run, tmp_path):
     found = unite.check(CONST, settings=named, sheet=tmp_path / "sheet.png")
-    assert (found["warnings"], list(found["splits"]["val"]["tasks"])) == ([], TASKS)
-    assert unite.evaluate(run) == pytest.approx(run.metrics, abs=0.05)
+    assert list(found["splits"]["val"]["tasks"]) == TASKS
+    assert figures(unite.evaluate(run)) == pytest.approx(run.metrics, abs=0.05)
     unite.predict(run, f"{named['DATASET_DIR']}/val/images", tmp_path / "out")
-    scores = unite.score(CONST, tmp_path / "out", settings=named)
+    scores = figures(unite.score(CONST, tmp_path / "out", settings=named))
     assert scores == pytest.approx({key: run.metrics[key] for key in scores}, abs=0.05)
     assert {"objects_mIoU", "floor_mIoU", "edge_f"} < set(scores)
     unite.report(run, tmp_path / "report.html")

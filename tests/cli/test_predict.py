@@ -1,17 +1,23 @@
-import json
 import os
 import shutil
 import subprocess
+import unicodedata
+from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
+from hypothesis import example, given
+from hypothesis import strategies as st
 from PIL import Image
+from scipy.special import softmax
 
 from tests.support.commands import (
     BIN,
     CONST,
     TINY,
     TINY_SETTINGS,
+    figures,
     metrics,
     offline_environment,
     refusal,
@@ -19,7 +25,9 @@ from tests.support.commands import (
     unite,
 )
 from tests.support.datasets import settings, write_folder, write_list_layout
+from unite import load
 from unite.data.rooms import Rooms
+from unite.inference.output_folder import name_predictions
 from unite.modules import predictor
 
 ROOMS = Rooms("val", 5, (40, 48))
@@ -47,7 +55,7 @@ def test_scoring_the_predictions_equals_evaluating(tiny_run, tmp_path):
 
     score = unite("score", CONST, tmp_path / "out", *sets(TINY_SETTINGS), "--json")
     expected = {k: v for k, v in metrics(tiny_run).items() if not k.endswith("_loss")}
-    assert json.loads(score.stdout) == pytest.approx(expected, abs=0.02)
+    assert figures(score.stdout) == pytest.approx(expected, abs=0.02)
 
 
 @pytest.mark.parametrize("tasks", [("depth", "normal", "seg"), ("depth",)])
@@ -60,8 +68,8 @@ def test_they_are_equal_with_windows_mirrors_scales_and_mixed_sizes(tmp_path, mo
         {"INFERENCE.WINDOW": [32, 32], "INFERENCE.MIRROR": True, "INFERENCE.SCALES": [1, 1.5]}
     )
     unite("predict", run, root / "val/images", "--out", tmp_path / "out", *inference)
-    scored = json.loads(unite("score", CONST, tmp_path / "out", *data, "--json").stdout)
-    evaluated = json.loads(unite("evaluate", run, *inference, "--batch-size", 1, "--json").stdout)
+    scored = figures(unite("score", CONST, tmp_path / "out", *data, "--json").stdout)
+    evaluated = figures(unite("evaluate", run, *inference, "--batch-size", 1, "--json").stdout)
     assert scored == pytest.approx(
         {k: v for k, v in evaluated.items() if "_loss" not in k}, abs=1e-6
     )
@@ -118,6 +126,79 @@ def test_linked_folders_count_and_earlier_predictions_do_not(tiny_run, tmp_path)
         assert (
             "2 images" in unite("predict", tiny_run, photos, "--out", photos, "--overwrite").stdout
         )
+
+
+def test_only_its_own_files_are_passed_over_and_it_says_so(tiny_run, tmp_path):
+    for name in ("a.png", "depth/mine.png", "seg/mine too.jpg", "preview/mine.jpg"):
+        save_room(tmp_path / "in" / name)
+    unite(
+        "predict",
+        tiny_run,
+        tmp_path / "in/a.png",
+        "--out",
+        tmp_path / "in/old",
+        "--format",
+        "overlay",
+    )
+    shutil.copytree(
+        tmp_path / "in/old", tmp_path / "in/older", ignore=shutil.ignore_patterns(".*", "overlay")
+    )
+    result = unite("predict", tiny_run, tmp_path / "in", "--out", tmp_path / "in")
+    assert "Predicted 4 images" in result.stdout
+    assert "Passed over 6 files that unite wrote" in result.stderr
+    assert "only files that unite wrote" in refusal(
+        "predict", tiny_run, tmp_path / "in/old", "--out", tmp_path
+    )
+
+
+@pytest.mark.parametrize("name", ["preview/a.png", "seg/a.png", "labelme/a.png"])
+@pytest.mark.parametrize("linked", [False, True])
+def test_it_never_writes_over_an_input(tiny_run, tmp_path, name, linked):
+    photo, link = save_room(tmp_path / "x" / name), tmp_path / "link"
+    before = photo.read_bytes()
+    link.symlink_to(photo.parent)
+    options = ["--out", tmp_path / "x", "--overwrite", "--format", "labelme"]
+    assert "is an input" in refusal("predict", tiny_run, link if linked else photo.parent, *options)
+    assert photo.read_bytes() == before
+
+
+@given(
+    st.sets(
+        st.from_regex(r"([xy]/)?(a|A|é|e\u0301)(\.jpg|\.png){1,3}(-1)?", fullmatch=True), min_size=1
+    )
+)
+@example({"a.jpg", "a.png", "a.jpg.png"})
+def test_every_input_gets_its_own_name(names):
+    found = name_predictions([Path("/in", name) for name in sorted(names)])
+    assert len({unicodedata.normalize("NFC", name).casefold() for name in found}) == len(names)
+
+
+def test_a_line_of_pixels_is_not_enlarged_without_end(tiny_run):
+    model = load(tiny_run, settings={"INPUT_SHORT_SIDE": 64})
+    assert model._trained.predictor.view(torch.zeros(1, 3, 1, 2000)).shape[2:] == (64, 2048)
+    assert model.predict(np.zeros((1, 2000, 3), "B"))["seg"].shape == (1, 2000)
+
+
+def test_overlays_confidence_and_small_files(tmp_path):
+    root, run, out = write_folder(tmp_path / "set"), tmp_path / "run", tmp_path / "out"
+    unite("train", CONST, "--out", run, "--batches", 2, *TINY, *sets(settings(root)))
+    forms = [word for form in ("png", "overlay", "confidence") for word in ("--format", form)]
+    unite("predict", run, root / "val/images", "--out", out, *forms)
+    assert not list(out.rglob("*.npy"))
+    model, photo = load(run), np.asarray(Image.open(root / "val/images/100.png"))
+    expected = model.predict(photo, confidence=True)
+    with torch.no_grad():
+        logits = model._trained.predictor(torch.tensor(photo).permute(2, 0, 1)[None])["seg"][0]
+    np.testing.assert_allclose(expected["seg_confidence"], softmax(logits.numpy(), 0).max(0), 1e-5)
+    for name, values in (
+        ("depth", 1000 * expected["depth"]),
+        ("normal", 127.5 * (expected["normal"] + 1)),
+        ("confidence/seg", 255 * expected["seg_confidence"]),
+    ):
+        np.testing.assert_allclose(Image.open(out / name / "100.png"), values, atol=0.51)
+    assert {Image.open(path).size for path in out.glob("overlay/*/100.jpg")} == {(48, 40)}
+    scores = figures(unite("score", CONST, out, *sets(settings(root)), "--json").stdout)
+    assert scores == pytest.approx({key: metrics(run)[key] for key in scores}, abs=0.3)
 
 
 def test_existing_files_need_overwrite(tiny_run, tmp_path):

@@ -67,7 +67,10 @@ def test_a_point_cloud(tiny_run, tmp_path):
     header, _, content = (tmp_path / "out/ply/a.ply").read_bytes().partition(b"end_header\n")
     lines = [line.split() for line in header.decode().splitlines()]
     types = [(w[2], {"float": "<f4", "uchar": "B"}[w[1]]) for w in lines if w[0] == "property"]
-    points, expected = np.frombuffer(content, types).reshape(40, 48), unite.load(run).predict(photo)
+    points, expected = (
+        np.frombuffer(content, types).reshape(40, 48),
+        unite.load(run, settings=camera).predict(photo),
+    )
     assert ["element", "vertex", "1920"] in lines
     assert ["comment", "seg", "5", "'column'"] in lines
     rows, columns = np.mgrid[:40, :48]

@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import shutil
 
 import numpy as np
@@ -9,7 +10,7 @@ from playwright.sync_api import sync_playwright
 
 from tests.support.commands import CONST, TINY, metrics, refusal, sets, unite
 from tests.support.datasets import frame, save, settings, write_folder
-from unite.inference.run_folder import find_checkpoint
+from unite.inference.choosing import find_checkpoint
 from unite.inference.trained import load_trained
 
 HOSTILE = ["<script>alert(1)</script>", "a & b", 'say "hi"', "$\\x$", "it's", "{{ 7 * 7 }} 壁"]
@@ -87,6 +88,14 @@ def test_the_page_in_a_browser(runs, tmp_path, page):
     assert page.locator("img[alt=error]").count() == 2 * 3 * 6
     assert page.locator("img[alt^='seg_weight'], img[alt^='% of pixels']").count() == 3
 
+    captions = page.locator("p.caption").all_inner_texts()[:18]
+    errors = np.reshape([float(re.search(r": ([\d.]+)", text)[1]) for text in captions], (3, 6))
+    assert (np.diff(errors) >= 0).all()
+    picture = page.locator("img[alt=prediction]").first
+    assert picture.evaluate("image => [image.naturalHeight, image.naturalWidth]") == [40, 48]
+    picture.click()
+    assert picture.evaluate("image => getComputedStyle(image).position") == "fixed"
+
     joint, (seg, normal, depth) = metrics(runs / JOINT), (metrics(runs / t) for t in TASKS)
     gain = joint["mIoU"] / seg["mIoU"] - joint["mean"] / normal["mean"]
     gain = 100 * (gain - joint["depth_rmse"] / depth["depth_rmse"] + 1) / 3
@@ -98,12 +107,12 @@ def test_the_page_in_a_browser(runs, tmp_path, page):
 
 
 @torch.no_grad()
-def test_the_best_and_worst_images_are_those_by_loss(runs):
+def test_the_best_and_worst_images_are_those_by_relative_error(runs):
     predictor = load_trained(find_checkpoint(runs / "depth"), torch.device("cpu")).predictor
     losses = []
     for maps in map(frame, range(100, 107)):
         output = predictor(torch.from_numpy(maps["image"]).permute(2, 0, 1)[None])["depth"][0, 0]
-        losses.append(np.abs(output.numpy() - maps["depth"])[:-1].mean())
+        losses.append(np.abs(output.numpy()[:-1] / maps["depth"][:-1] - 1)[::3, ::3].mean())
     details = json.loads((runs / "depth" / "details.json").read_text())["depth"]
     order = np.argsort(losses).tolist()
     assert (details["best"], details["worst"]) == (order[:3], order[::-1][:3])

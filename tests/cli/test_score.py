@@ -1,10 +1,8 @@
-import json
-
 import numpy as np
 import pytest
 from PIL import Image
 
-from tests.support.commands import ROOT, refusal, unite
+from tests.support.commands import ROOT, figures, refusal, unite
 from tests.support.datasets import write_list_layout
 from tests.support.oracles import normal_metrics, seg_metrics
 
@@ -37,7 +35,7 @@ def test_real_labels_score_as_the_oracle_says(shared, tmp_path, protocol):
     expected = seg_metrics(seg, classes) | normal_metrics(normal[valid], stored[valid])
 
     settings = ["--set", f"DATASET_DIR={root}", "--set", f"NORMAL_PROTOCOL={protocol}"]
-    scores = json.loads(unite("score", RECIPE, tmp_path, *settings, "--json").stdout)
+    scores = figures(unite("score", RECIPE, tmp_path, *settings, "--json").stdout)
     assert scores.pop("normal_protocol") == protocol
     assert scores == pytest.approx(expected, abs=0.003)
 

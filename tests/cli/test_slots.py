@@ -1,4 +1,3 @@
-import json
 import subprocess
 import sys
 from itertools import islice
@@ -11,6 +10,7 @@ from tests.support.commands import (
     CONST,
     TINY,
     assert_same_update,
+    figures,
     history,
     metrics,
     refusal,
@@ -20,7 +20,7 @@ from tests.support.commands import (
 )
 from tests.support.datasets import write_list_layout
 from unite.data.batches import TrainingBatches
-from unite.inference.run_folder import find_checkpoint
+from unite.inference.choosing import find_checkpoint
 
 PLAIN = {"TRAIN.FREEZE_BN": True, "TRAIN.DROPOUT": False, "SCHEDULER": "Step"}
 
@@ -29,7 +29,7 @@ PLAIN = {"TRAIN.FREEZE_BN": True, "TRAIN.DROPOUT": False, "SCHEDULER": "Step"}
 def test_evaluation_does_not_depend_on_the_slots(tiny_run, slots, limit):
     def evaluate(n):
         options = ("--slots", n, "--batch-size", n, "--set", f"TEST.LIMIT={limit}", "--json")
-        return json.loads(unite("evaluate", tiny_run, *options).stdout)
+        return figures(unite("evaluate", tiny_run, *options).stdout)
 
     assert evaluate(slots) == pytest.approx(evaluate(1), abs=0.02)
 
@@ -37,7 +37,7 @@ def test_evaluation_does_not_depend_on_the_slots(tiny_run, slots, limit):
 def test_three_slots_validate_fewer_images_and_their_checkpoint_opens_on_one(tmp_path):
     options = ("--slots", 3, "--batch-size", 3, "--batches", 2, "--set", "ROOMS.N_VAL=2")
     unite("train", CONST, "--out", tmp_path / "run", *TINY, *options)
-    alone = json.loads(unite("evaluate", tmp_path / "run", "--json").stdout)
+    alone = figures(unite("evaluate", tmp_path / "run", "--json").stdout)
     assert metrics(tmp_path / "run") == pytest.approx(alone, abs=0.02)
     script = "import sys, determined.pytorch as p; p.load_trial_from_checkpoint_path(sys.argv[1])"
     subprocess.run(

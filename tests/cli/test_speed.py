@@ -21,6 +21,7 @@ from tests.support.commands import (
     TINY,
     assert_same_update,
     assert_same_weights,
+    figures,
     history,
     metrics,
     rewound,
@@ -30,7 +31,8 @@ from tests.support.commands import (
     weights,
 )
 from unite.inference.checkpoint import read_tensors
-from unite.inference.run_folder import RunFolder, find_checkpoint
+from unite.inference.choosing import find_checkpoint
+from unite.inference.run_folder import RunFolder
 from unite.model_def import UNITETrial
 from unite.modules.speed import Speed
 from unite.training.optimiser import OPTIMISERS
@@ -61,7 +63,7 @@ def test_half_precision_tracks_float32_and_resumes_exactly(tmp_path, precision):
     assert 0 < abs(history(run)[0]["loss"] / history(tmp_path / "full")[0]["loss"] - 1) < 0.1
     state = read_tensors(find_checkpoint(run) / "state_dict.pth")
     assert bool(state["callbacks"]["pending"]["scaler"]) == (precision == "float16")
-    full = json.loads(unite("evaluate", run, "--set", "SPEED.PRECISION=float32", "--json").stdout)
+    full = figures(unite("evaluate", run, "--set", "SPEED.PRECISION=float32", "--json").stdout)
     assert full["validation_loss"] == pytest.approx(metrics(run)["validation_loss"], rel=0.05)
 
 

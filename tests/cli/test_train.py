@@ -25,7 +25,8 @@ from tests.support.commands import (
 from tests.support.datasets import write_list_layout
 from unite.cli.main import main
 from unite.inference.checkpoint import read_checkpoint
-from unite.inference.run_folder import RunFolder, find_checkpoint
+from unite.inference.choosing import find_checkpoint
+from unite.inference.run_folder import RunFolder
 from unite.settings.yaml_files import read_yaml
 from unite.tasks.normal import Normal
 

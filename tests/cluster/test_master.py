@@ -17,7 +17,7 @@ from tests.support.stub_master import DEFAULTS, merged
 from tests.support.stub_searcher import Searcher
 from tests.support.submitting import det, submit
 from unite.inference.checkpoint import read_checkpoint
-from unite.inference.run_folder import find_checkpoint
+from unite.inference.choosing import find_checkpoint
 from unite.settings.yaml_files import read_yaml
 
 ASHA = "experiments/search/asha.yaml"

@@ -7,7 +7,7 @@ import pytest
 from scipy.io import savemat
 
 from tests.support import datasets
-from tests.support.commands import CONST, TINY, metrics, sets, unite
+from tests.support.commands import CONST, TINY, figures, metrics, sets, unite
 from tests.support.datasets import arrays, frame, save, settings, validation_set
 from unite.data.index import FileIndex
 from unite.data.layouts.pascal_context import NORMAL_CLASSES
@@ -60,13 +60,11 @@ def test_it_checks_trains_and_evaluates(layout, tmp_path):
     name, write, tasks, n_classes = LAYOUTS[layout]
     data, run = sets(settings(write(tmp_path / "set", MIXED), name, tasks)), tmp_path / "run"
     checked = json.loads(unite("check", CONST, *data, "--json").stdout)
-    assert (checked["problems"], checked["warnings"]) == ([], [])
+    assert checked["problems"] == [own for own in checked["warnings"] if "absent" not in own] == []
     unite("train", CONST, "--out", run, "--epochs", 1, *TINY, *data)
     confusion = np.array(json.loads((run / "details.json").read_text())["seg"]["confusion"])
     assert (len(confusion), confusion.sum()) == (n_classes, 2 * 37 * 48 + 48 * 37)
-    assert json.loads(unite("evaluate", run, "--json").stdout) == pytest.approx(
-        metrics(run), abs=0.03
-    )
+    assert figures(unite("evaluate", run, "--json").stdout) == pytest.approx(metrics(run), abs=0.03)
     assert [key for key in metrics(run) if key.endswith("_loss")][1:] == [
         f"{t}_loss" for t in tasks
     ]

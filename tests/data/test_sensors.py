@@ -13,7 +13,7 @@ from scipy import ndimage
 
 import unite
 from tests.support import exports
-from tests.support.commands import CONST, ROOT, SMALL_OWN_DATA, TINY, sets
+from tests.support.commands import CONST, ROOT, SMALL_OWN_DATA, TINY, figures, sets
 from tests.support.commands import unite as command
 from tests.support.datasets import (
     add_line,
@@ -292,7 +292,7 @@ def test_bad_frames_are_skipped_and_counted(tmp_path, name):
     assert "Skipped 3 of 5 training frames" in log
     assert "Skipped 3 of 5 validation frames" in log
     scores = unite.evaluate(run, settings={"DATASET_DIR": clean})
-    assert unite.evaluate(run) == pytest.approx(scores, abs=0.01)
+    assert figures(unite.evaluate(run)) == pytest.approx(figures(scores), abs=0.01)
     with pytest.raises(unite.UserError, match="does not exist"):
         unite.evaluate(run, settings={"SKIP_BAD_FRAMES": False})
     for path in root.glob("*/depth*/*"):

@@ -11,7 +11,7 @@ import pytest
 import torch
 from PIL import Image
 
-from tests.support.commands import CONST, ROOT, assert_same_update, history, unite, variant
+from tests.support.commands import CONST, ROOT, assert_same_update, figures, history, unite, variant
 
 each_run = pytest.mark.parametrize("name", ["three", "half", "adapters"])
 AS_GIVEN = ["--set", "INPUT_SHORT_SIDE=0"]  # which is quicker to trace, and the same for 102.png
@@ -24,7 +24,7 @@ def read(path):
 @each_run
 def test_it_evaluates_predicts_and_reports_alike(release, tmp_path, name):
     old = release / name
-    scores = json.loads(unite("evaluate", old / "stored", "--json").stdout)
+    scores = figures(unite("evaluate", old / "stored", "--json").stdout)
     assert scores == pytest.approx(json.loads((old / "scores.json").read_text()), abs=1e-4)
 
     unite("predict", old / "stored", release / "set/val/images", "--out", tmp_path / "new")
@@ -35,12 +35,12 @@ def test_it_evaluates_predicts_and_reports_alike(release, tmp_path, name):
         assert ours.dtype == theirs.dtype
         np.testing.assert_allclose(ours, theirs, atol=1e-4)
 
-    def figures(page):
+    def cells(page):
         text = page.read_text(encoding="utf-8").partition("All settings")[0]
         return re.findall(r">([-+\d.]+)</td>", text), text.count("<img")
 
     unite("report", old / "stored", "--out", tmp_path / "report.html")
-    assert figures(tmp_path / "report.html") == figures(old / "report.html")
+    assert cells(tmp_path / "report.html") == cells(old / "report.html")
 
 
 @each_run
@@ -72,14 +72,14 @@ def test_it_resumes_with_the_new_version_of_its_recipe(release, tmp_path):
         unite("train", ROOT / "experiments/folder/cpu.yaml", "--out", run, "--resume")
     assert_same_update(run, whole, release / "own/run", within=1e-4)
     assert history(run)[:-1] == [pytest.approx(entry, abs=1e-4) for entry in history(whole)[:-1]]
-    assert "depth_rmse" not in json.loads(unite("evaluate", run, "--json").stdout)
+    assert "depth_rmse" not in figures(unite("evaluate", run, "--json").stdout)
 
 
 def test_its_config_still_serves_as_settings(release, tmp_path):
-    config = release / "three/whole/config.yaml"
+    config = release / "half/whole/config.yaml"
     experiment = variant(tmp_path, f"{CONST.parent}/experiments/configs/rooms.yaml", str(config))
     unite("train", experiment, "--out", tmp_path / "run", "--epochs", 2, "--batch-size", 2)
-    theirs = history(release / "three/whole")
+    theirs = history(release / "half/whole")
     assert history(tmp_path / "run") == [pytest.approx(entry, abs=1e-4) for entry in theirs]
 
 

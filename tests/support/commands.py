@@ -13,7 +13,8 @@ from click.testing import CliRunner
 
 from unite.cli.main import main
 from unite.inference.checkpoint import read_checkpoint
-from unite.inference.run_folder import RunFolder, find_checkpoint
+from unite.inference.choosing import find_checkpoint
+from unite.inference.run_folder import RunFolder
 
 ROOT = Path(__file__).resolve().parents[2]
 CONST = ROOT / "const.yaml"
@@ -117,3 +118,9 @@ def rewound(experiment, folder, step, *options):
         if saved > step:
             shutil.rmtree(checkpoint)
     return run
+
+
+def figures(results):
+    """Those of a command's results, or of its JSON, that metrics.json has too."""
+    results = json.loads(results) if isinstance(results, str) else results
+    return {k: v for k, v in results.items() if not isinstance(v, dict) and k != "step"}

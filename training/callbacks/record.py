@@ -8,7 +8,9 @@ from typing import Any
 from determined.pytorch import PyTorchCallback
 
 from unite.inference.checkpoint import FORMAT_VERSION, RECORD_KEY, read_record
-from unite.settings.layers import plain
+from unite.settings import splits
+from unite.settings.datasets import normal_axes
+from unite.settings.layers import flatten, plain
 from unite.training.run_config import forbidden_changes
 from unite.training.state import TrialState
 from unite.utils.errors import UserError
@@ -30,6 +32,11 @@ class Record(PyTorchCallback):
     @cached_property
     def _training_set(self) -> str:
         return self._state.training.frames.fingerprint()
+
+    @cached_property
+    def _of_the_camera(self) -> dict[str, Any]:
+        length = splits.focal_length(cfg := self._state.cfg, self._state.training.frames)
+        return {"focal_length": length, "normal_axes": normal_axes(flatten(cfg))}
 
     @property
     def _run(self) -> dict[str, int]:
@@ -63,6 +70,7 @@ class Record(PyTorchCallback):
             "training_set": self._training_set,
             "validation_set": self._scored_set,
             "run": self._run,
+            **self._of_the_camera,
             **{key: getattr(self._state, key) for key in ("step", "history", "metrics", "details")},
         }
 

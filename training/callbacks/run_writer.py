@@ -7,7 +7,9 @@ from typing import Any
 from determined.pytorch import PyTorchCallback
 from torch.utils.tensorboard import SummaryWriter
 
+from unite.inference.choosing import scores_line
 from unite.inference.run_folder import RunFolder
+from unite.settings import build
 from unite.training.state import TrialState
 from unite.utils.results import to_json
 from unite.utils.whole_files import replacing, sync, write_text
@@ -24,7 +26,7 @@ class RunWriter(PyTorchCallback):
         self._run.discard_incomplete()
         self._write_history()
         self._write_results()
-        self._run.prune(self._state.plan.keep_best)
+        self._prune()
         if self._run.tensorboard.exists():
             SummaryWriter(str(self._run.tensorboard), purge_step=self._state.step + 1).close()
 
@@ -46,7 +48,21 @@ class RunWriter(PyTorchCallback):
     def on_checkpoint_upload_end(self, uuid: str) -> None:
         sync(self._run.checkpoints / uuid / "metadata.json")
         self._run.note_saved()
-        self._run.prune(self._state.plan.keep_best)
+        self._prune()
+
+    def _prune(self) -> None:
+        """And list those that are left, so that no one need open their folders."""
+        run, history, tasks = self._run, self._state.history, build.tasks(self._state.cfg)
+        run.prune(self._state.plan.keep_best, history)
+        saved, lines = run.complete_checkpoints(), []
+        best = next((step for step in run.ranked_steps(history) if step in saved), None)
+        for step, folder in saved.items():
+            marks = ["latest"] * (step == max(saved)) + ["best"] * (step == best)
+            scores = scores_line([entry for entry in history if entry["step"] <= step], tasks)
+            place = folder.relative_to(run.path)
+            lines.append(f"step {step:<7} {', '.join(marks):<12}  {place}  {scores}\n")
+        if lines:
+            write_text(run.listing, "".join(lines))
 
     def _write_history(self) -> None:
         lines = "".join(f"{to_json(entry)}\n" for entry in self._state.history)

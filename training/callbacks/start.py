@@ -1,14 +1,19 @@
 """Where a trial's weights and optimiser start from."""
 
+from itertools import islice
 from typing import Any
 
+import numpy as np
 from determined.pytorch import PyTorchCallback
 
 from unite.modules import UNITENet
+from unite.settings import build
 from unite.training import from_settings
 from unite.training.optimiser import fit_state
 from unite.training.schedules import move_to
 from unite.training.state import TrialState
+
+_N_LABELS = 8
 
 
 class Start(PyTorchCallback):
@@ -22,7 +27,17 @@ class Start(PyTorchCallback):
 
     def on_trial_startup(self, first_batch_idx: int, checkpoint_uuid: str | None) -> None:
         if checkpoint_uuid is None:
+            self._start_at_the_labels_scale()  # first, since a run's weights bring their own heads
             from_settings.starting_weights(self._state.cfg).load_into(self._net)
+
+    def _start_at_the_labels_scale(self) -> None:
+        samples = self._state.training
+        order = np.random.default_rng(0).permutation(len(samples)).tolist()
+        for name, task in build.tasks(self._state.cfg).items():
+            indices = (i for i in order if name in samples.frames.labelled(i))
+            labels = (samples.load(i)[name] for i in islice(indices, _N_LABELS))
+            if (value := task.starting_output(labels)) is not None:
+                self._net.branch(name).head.start_at(value)
 
     def on_checkpoint_load_start(self, checkpoint: dict[str, Any]) -> None:
         """The schedule is always this trial's own, since the length may have changed."""

@@ -1,0 +1,112 @@
+"""Which of a run's checkpoints a command takes, and telling the user so."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from unite.inference.checkpoint import STATE, Damaged, check_resumable, read_checkpoint
+from unite.inference.run_folder import RunFolder
+from unite.settings.schema import RUN_SECTION
+from unite.tasks import Task
+from unite.utils.errors import UserError
+from unite.utils.results import as_line
+
+log = logging.getLogger("unite")
+
+
+def find_checkpoint(path: Path, best: bool = False) -> Path:
+    """`path` itself if it is a checkpoint or a model's file; else that run's latest or best."""
+    if path.is_file() or (path / STATE).is_file() or (path / "load_data.json").is_file():
+        return path
+    if not path.is_dir():
+        raise UserError(
+            f"{path} is not a folder or a file. Give a run, a checkpoint or a .pth file."
+        )
+    run = RunFolder(path)
+    if not (saved := _saved(run)):
+        raise UserError(
+            f"{path} holds no complete checkpoint. Give a run folder that has trained as far as "
+            "one, or one checkpoint's folder."
+        )
+    try:
+        history = read_checkpoint(chosen := saved[max(saved)]).record["history"]
+        if best:
+            if not (ranked := [step for step in run.ranked_steps(history) if step in saved]):
+                raise UserError(f"{path} has no validated checkpoint. Leave out --best.")
+            read_checkpoint(chosen := saved[ranked[0]])
+    except Damaged as error:
+        whole = [f"{folder} (step {step})" for step, folder in saved.items() if _opens(folder)]
+        others = f"give one of the whole checkpoints: {', '.join(whole)}" if whole else "train anew"
+        raise UserError(f"{error.path} {error.how}. Restore it, or {others}.") from None
+    return chosen
+
+
+def _saved(run: RunFolder) -> dict[int, Path]:
+    """Also those whose weights are whole, though metadata.json is not."""
+    saved = {}
+    for folder in run.incomplete_checkpoints():
+        with suppress(Damaged):
+            saved[read_checkpoint(folder).record["step"]] = folder
+    return dict(sorted((saved | run.complete_checkpoints()).items()))
+
+
+def _opens(folder: Path) -> bool:
+    with suppress(Damaged):
+        return bool(read_checkpoint(folder))
+    return False
+
+
+def resume_point(run: RunFolder) -> tuple[int, Path | None, list[Path]]:
+    """The newest whole checkpoint, with its step; and the damaged ones after it."""
+    for folder in run.incomplete_checkpoints():
+        with suppress(Damaged):
+            if (folder / "load_data.json").exists():  # so its save had ended
+                run.restore_metadata(folder, check_resumable(folder))
+    faults: dict[Path, Damaged] = {}
+    for step, folder in reversed(run.saves()):
+        try:
+            check_resumable(folder)
+        except Damaged as error:
+            faults[folder] = error
+            continue
+        for fault in faults.values():
+            log.warning("%s %s, so the run goes back to step %d.", fault.path, fault.how, step)
+        return step, folder, list(faults)
+    for fault in faults.values():
+        raise UserError(
+            f"{fault.path} {fault.how}, and no whole checkpoint is left to resume from. Restore "
+            "it, or give --out a new folder."
+        )
+    if run.has_saved():
+        raise UserError(
+            f"{run.checkpoints} no longer holds a checkpoint to resume from. "
+            "Put it back, or give --out a new folder."
+        )
+    return 0, None, []
+
+
+def tell_choice(given: Path, chosen: Path, best: bool, tasks: Mapping[str, Task]) -> None:
+    """Its step and every task's scores. For the best, also the latest's, to weigh them."""
+    record, how = read_checkpoint(chosen).record, ""
+    if given != chosen:
+        how = ", the latest"
+    if given != chosen and best:
+        how = f", the best by {RunFolder(given).read_config()[RUN_SECTION]['metric']}"
+    steps = f"step {record['step']} of {record['run']['steps']}"
+    log.info("Using %s%s. %s", steps, how, scores_line(record["history"], tasks))
+    if (
+        best
+        and (latest := read_checkpoint(find_checkpoint(given)).record)["step"] != record["step"]
+    ):
+        log.info("The latest is step %d. %s", latest["step"], scores_line(latest["history"], tasks))
+
+
+def scores_line(history: Sequence[Mapping[str, Any]], tasks: Mapping[str, Task]) -> str:
+    """Of the last validation in it."""
+    entry = next((own for own in reversed(history) if own["kind"] == "validation"), None)
+    if entry is None:
+        return "It has not been validated."
+    shown = {name: entry[name] for task in tasks.values() for name in task.summary}
+    return f"At step {entry['step']}: {as_line(shown)}"
