@@ -79,7 +79,7 @@ class RunFolder:
         """Even one whose config.yaml is damaged."""
         with suppress(UserError):
             return bool(self.read_config())
-        return self.has_saved()
+        return self.has_saved() or bool(self.saves())
 
     def has_saved(self) -> bool:
         return (self.path / _SAVED).exists()

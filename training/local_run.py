@@ -36,7 +36,7 @@ _NEVER = Length("batches", sys.maxsize)
 
 def train(path: Path, folder: Path, run: RunFolder, overrides: Overrides, slots: int = 1) -> None:
     """Train into `run`, which the caller has claimed, from its newest checkpoint if it has one."""
-    if run.config.exists() or run.has_saved():
+    if run.config.exists() or run.has_saved() or run.saves():
         overrides = overrides.on_top_of(earlier_overrides(run))
     experiment = load_experiment(path, folder, overrides)
     warn_of_unused(experiment.cfg, experiment.layers)
