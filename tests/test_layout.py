@@ -36,7 +36,7 @@ def imports(path):
         yield from ((start + alias.name).split(".") for alias in node.names)
 
 
-@pytest.mark.parametrize("room", DEPTH)
+@pytest.mark.parametrize("room", sorted(DEPTH))
 def test_imports_start_with_unite_and_run_one_way(room):
     paths = [path for path in SOURCE if path.relative_to(ROOT).parts[0] in (room, f"{room}.py")]
     assert paths
