@@ -51,7 +51,10 @@ class ASPP(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         maps = [branch(x) for branch in self.branches]
-        maps.append(self.pooling(x.mean((2, 3), keepdim=True)).expand_as(maps[0]))
+        conv, norm, relu = self.pooling
+        # As a 1×1 map in channels-last, the norm's backward pass fails on a CPU in torch 2.2.
+        pooled = relu(norm(conv(x.mean((2, 3), keepdim=True)).flatten(2)))
+        maps.append(pooled[..., None].expand_as(maps[0]))
         return self.dropout(self.projection(torch.cat(maps, dim=1)))
 
 

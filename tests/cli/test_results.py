@@ -15,15 +15,24 @@ from tests.support.datasets import add_line, frame, save, settings, write_folder
 from tests.support.oracles import seg_metrics
 from unite.data.rooms import CLASS_NAMES, Rooms
 from unite.inference.run_folder import RunFolder
+from unite.training.starting_weights import StartingWeights
 
 ROOMS = Rooms("val", 5, (40, 48))
 
 
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
-    run = tmp_path_factory.mktemp("results") / "run"
-    tasks = sets({"MTL.TASKS": ["seg", "normal", "depth"], "MTL.LOSS_FACTORS": [20, 1, 1]})
-    return run, command("train", CONST, "--out", run, "--epochs", 3, *TINY, *tasks).stdout
+    """Its last three classes start so far down that they are never predicted."""
+    run, load = tmp_path_factory.mktemp("results") / "run", StartingWeights.load_into
+
+    def held_down(self, net):
+        load(self, net)
+        net.branch("seg").head.output.bias.data[3:] = -50
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(StartingWeights, "load_into", held_down)
+        tasks = sets({"MTL.TASKS": ["seg", "normal", "depth"]})
+        return run, command("train", CONST, "--out", run, "--epochs", 3, *TINY, *tasks).stdout
 
 
 def test_each_class_and_each_frame(trained):

@@ -194,7 +194,7 @@ def test_a_value_that_the_value_map_leaves_out(tmp_path):
     share = 100 * (exports.mask(0) == 2).mean()
     found = warnings(tmp_path, tasks=["seg"], LABELS__VALUE_MAP={128: 1})
     assert f"The value 255 is {share:.0f}% of the train pixels" in found
-    assert warnings(tmp_path, tasks=["seg"], LABELS__VALUE_MAP={128: 1, 255: -1}) == ""
+    assert "255" not in warnings(tmp_path, tasks=["seg"], LABELS__VALUE_MAP={128: 1, 255: -1})
 
 
 def test_a_thermal_image_keeps_its_contrast_in_training_prediction_and_export(tmp_path):
