@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: install browser demo test test-oldest bench offline-bundle gpu-check
+.PHONY: install browser demo test test-all test-oldest bench offline-bundle gpu-check
 
 install: $(VENV)/.installed
 
@@ -26,7 +26,11 @@ test: install browser
 	$(BIN)/ruff format --check .
 	links=$$(mktemp -d) && trap 'rm -r "$$links"' EXIT && ln -s "$$PWD" "$$links/unite" && \
 		MYPYPATH=$$links $(BIN)/mypy
-	$(BIN)/pytest --numprocesses 2 --dist worksteal
+	$(BIN)/pytest --numprocesses 2 --dist worksteal $(ALL)
+
+# Also the slow ones, which tests/slow.txt lists.
+test-all:
+	$(MAKE) test ALL=--all
 
 # For example: make bench BENCH='--nyud /path/to/nyuv2 --only loader'
 bench: install

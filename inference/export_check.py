@@ -72,7 +72,7 @@ def disagreements(
             as_ids = f"{name}_confidence" in found and form.class_ids
             ours, theirs = (
                 task.predict(expected[name]),
-                found[name] if as_ids else task.predict(found[name]),
+                found[name] if as_ids else task.from_finished(found[name]),
             )
             gaps = {task.disagreement_unit: float(task.disagreement(theirs, ours))}
             if task.class_names:  # scores may be wrong though no pixel changes class

@@ -101,6 +101,9 @@ class Edge(Task):
     def finish(self, output: Tensor) -> Tensor:
         return output.float().sigmoid()
 
+    def from_finished(self, finished: Tensor) -> Tensor:
+        return finished[:, 0]
+
     def describe(self) -> dict[str, Any]:
         return {"values": "how sure an edge is, 0..1"}
 

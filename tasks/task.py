@@ -83,6 +83,10 @@ class Task(ABC):
         """What an exported model gives, in the output's shape."""
         return output
 
+    def from_finished(self, finished: Tensor) -> Tensor:
+        """The prediction, from that."""
+        return self.predict(finished)
+
     def describe(self) -> dict[str, Any]:
         """That, for the exported file's readers."""
         return {}

@@ -41,3 +41,14 @@ def tiny_run(tmp_path_factory):
     run = tmp_path_factory.mktemp("tiny") / "run"
     unite("train", CONST, "--out", run, "--epochs", 2, *TINY)
     return run
+
+
+def pytest_addoption(parser):
+    parser.addoption("--all", action="store_true", help="also run those of tests/slow.txt")
+
+
+def pytest_collection_modifyitems(config, items):
+    slow = tuple((ROOT / "tests/slow.txt").read_text().splitlines()[1:])
+    if not config.getoption("--all"):
+        config.hook.pytest_deselected(items=[item for item in items if item.name.startswith(slow)])
+        items[:] = [item for item in items if not item.name.startswith(slow)]

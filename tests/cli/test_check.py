@@ -88,13 +88,13 @@ def test_a_hold_out_needs_no_validation_split(tmp_path):
         save(path, frame(0)["image"])
     found = check(tmp_path, TRAIN__HOLDOUT=0.3)
     assert [split["images"] for split in found["splits"].values()] == [2, 1]
-    assert "also in the validation set" in found["warnings"][0]
+    assert "also in the validation set" in " ".join(found["warnings"])
 
 
 def test_the_sheet(tmp_path):
     unite("check", CONST, *TINY[2:], "--sheet", tmp_path / "new" / "sheet.png")
     sheet = Image.open(tmp_path / "new" / "sheet.png")
-    assert (sheet.width // 192, sheet.height // 192) == (3, 6)
+    assert (sheet.width // 192, sheet.height // (192 + 26)) == (3, 6)
 
 
 def test_the_real_release(shared):

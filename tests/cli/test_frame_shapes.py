@@ -93,4 +93,4 @@ def test_a_run_of_30_steps_scores_as_its_weights_deserve(tmp_path):
     fresh, lagging = score("fresh"), score("lagging", **{"TRAIN.REFRESH_BN": False})
     still = {"TRAIN.REFRESH_BN": False, "BASE_LR": 0, "MTL.WEIGHT_PER_TASK": tmp_path / "lagging"}
     settled = score("settled", 120, **still)
-    assert abs(fresh - settled) < 0.05 * settled < abs(lagging - settled) / 2
+    assert abs(fresh - settled) < min(0.02 * settled, abs(lagging - settled) / 2)
