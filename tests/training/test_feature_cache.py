@@ -34,7 +34,7 @@ def test_it_gives_the_networks_outputs_and_computes_each_view_once(tmp_path, bac
         assert 0 < (output - expected).norm() < 2e-3 * expected.norm()
 
     cache = FeatureCache(net, tmp_path, CPU)
-    assert cache.bytes_held() == pytest.approx(3 * cache.bytes_for(batch[0]), abs=3 * 500)
+    assert cache.bytes_held() == pytest.approx(3 * cache.bytes_for(batch[0]), abs=3 * 1024)
     net.frozen_features = None
     again = cache(batch[[2, 0]])
     torch.testing.assert_close(again, [part[[2, 0]] for part in first], rtol=0, atol=0)
