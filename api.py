@@ -84,10 +84,7 @@ class Model:
 
         trained = self._trained
         pixels = read_input(image, trained.cfg.INPUT_STRETCH)
-        zoom = trained.zoom((pixels.shape[1], pixels.shape[2]))
-        found = predict_image(
-            trained.predictor, trained.tasks, pixels, self.device, zoom, confidence
-        )
+        found = predict_image(trained.predictor, trained.tasks, pixels, self.device, confidence)
         arrays = {name: task.as_array(found.pop(name)) for name, task in trained.tasks.items()}
         return arrays | {name: values.numpy() for name, values in found.items()}
 

@@ -31,7 +31,8 @@ def predict_files(
     folder, unreadable = FolderWriter(trained, out, formats, frames), []
     named = list(zip(sources, name_predictions(sources), strict=True))
     _refuse_losses(sources, (path for own in named for path in folder.files(*own)), overwrite)
-    _say_whose_depth(trained)
+    if any(task.zoom_power for task in trained.tasks.values()):
+        log.info("Depth holds for the training camera's field of view, and not for a crop's.")
     with closing(folder):
         for source, name in track(named, "predicting", "file"):
             try:
@@ -63,18 +64,3 @@ def _refuse_losses(sources: Sequence[Path], files: Iterable[Path], overwrite: bo
 def _identity(path: Path) -> tuple[int, int]:
     """The same through any link, and in any case."""
     return (status := path.stat()).st_dev, status.st_ino
-
-
-def _say_whose_depth(trained: Trained) -> None:
-    if not any(task.zoom_power for task in trained.tasks.values()):
-        return
-    known = trained.record.get("focal_length")
-    if known and trained.camera:
-        log.info("Depth is scaled from the training camera's field of view to CAMERA's.")
-    else:
-        log.info(
-            "Depth holds for the training camera's field of view. %s",
-            "For another camera or a crop, add --set CAMERA=FILE."
-            if known
-            else "That camera is not known, so no other can be corrected for.",
-        )

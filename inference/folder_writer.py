@@ -171,8 +171,7 @@ class FolderWriter:
                 source.name,
             )
         own, sure = self._trained, any(key.startswith("confidence/") for key in self._suffixes)
-        zoom = own.zoom((image.shape[1], image.shape[2]))
-        return predict_image(own.predictor, self._tasks, image, own.device, zoom, sure)
+        return predict_image(own.predictor, self._tasks, image, own.device, sure)
 
     def _write(
         self,

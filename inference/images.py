@@ -29,19 +29,14 @@ def predict_image(
     tasks: Mapping[str, Task],
     image: Tensor,
     device: torch.device,
-    zoom: float = 1.0,
     confidence: bool = False,
 ) -> dict[str, Tensor]:
-    """One 3×H×W image's predictions, on the CPU. A segmentation's `confidence` is NAME_confidence.
-
-    `zoom` is its focal length over that of the training images.
-    """
+    """A 3×H×W image's predictions, on the CPU. A segmentation's confidence is NAME_confidence."""
     predictions: dict[str, Tensor] = {}
     for rows, outputs in predictor.bands(image[None].to(device)):
         bands = {}
         for name, task in tasks.items():
-            gain = zoom**task.zoom_power
-            bands[name] = task.predict(outputs[name] if gain == 1 else gain * outputs[name])[0]
+            bands[name] = task.predict(outputs[name])[0]
             if confidence and task.class_names:
                 bands[f"{name}_confidence"] = task.confidence(outputs[name])[0]
         for name, band in bands.items():

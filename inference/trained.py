@@ -8,8 +8,6 @@ from typing import Any
 import torch
 from yacs.config import CfgNode
 
-from unite.data.camera import Camera, given_camera
-from unite.data.photos import Size
 from unite.inference.checkpoint import Checkpoint, read_checkpoint
 from unite.modules import Predictor
 from unite.modules.folding import fold_batch_norms
@@ -30,17 +28,10 @@ class Trained:
     predictor: Predictor
     record: dict[str, Any]  # the checkpoint's
     device: torch.device
-    camera: Camera | None = None  # of the images to predict, where that was given
 
     @property
     def normal_axes(self) -> str:
         return self.record.get("normal_axes") or normal_axes(flatten(self.cfg))
-
-    def zoom(self, size: Size) -> float:
-        """How much larger the network sees things in such an image than it did in training."""
-        if not (self.camera and (trained_for := self.record.get("focal_length"))):
-            return 1.0
-        return self.camera.focal_length(size, self.cfg.INPUT_SHORT_SIDE) / trained_for
 
     @property
     def task_class_names(self) -> dict[str, list[str]]:
@@ -96,5 +87,4 @@ def load_trained(
         fold_batch_norms(net)
         build.speed(cfg).prepare(net, device, training=False)
     predictor = build.predictor(cfg, net).to(device).eval()
-    camera = given_camera(given.get("CAMERA", ""))
-    return Trained(cfg, build.tasks(cfg), predictor, checkpoint.record, device, camera)
+    return Trained(cfg, build.tasks(cfg), predictor, checkpoint.record, device)

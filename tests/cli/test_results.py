@@ -14,6 +14,8 @@ from tests.support.commands import unite as command
 from tests.support.datasets import add_line, frame, save, settings, write_folder
 from tests.support.oracles import seg_metrics
 from unite.data.rooms import CLASS_NAMES, Rooms
+from unite.inference.checkpoint import read_checkpoint
+from unite.inference.choosing import find_checkpoint
 from unite.inference.run_folder import RunFolder
 from unite.training.starting_weights import StartingWeights
 
@@ -128,19 +130,11 @@ def test_depth_starts_near_the_datas_scale(tmp_path, backbone, unit):
 
 
 @torch.no_grad()
-def test_depth_follows_the_field_of_view_where_both_cameras_are_known(trained, tmp_path):
-    """The rooms' focal length is 38.4 pixels at 40×48. A crop keeps it, and a resize does not."""
+def test_a_model_says_which_field_of_view_its_depth_is_for(trained, tmp_path):
+    """The rooms' focal length is 38.4 pixels at 40×48, and the network sees 33 rows."""
     run, photo = trained[0], frame(0)["image"]
-    plain = unite.load(run)
-    for image, length, factor in (
-        (photo, 38.4, 1),
-        (photo[5:35, 6:42], 38.4, 4 / 3),
-        (photo.repeat(2, 0).repeat(2, 1), 76.8, 1),
-    ):
-        camera = {"CAMERA": [length, length, image.shape[1] / 2, image.shape[0] / 2]}
-        ours, theirs = unite.load(run, settings=camera).predict(image), plain.predict(image)
-        np.testing.assert_allclose(ours["depth"], factor * theirs["depth"], rtol=1e-5)
-        assert (ours["normal"] == theirs["normal"]).all()
+    record = read_checkpoint(find_checkpoint(run)).record
+    assert record["focal_length"] == pytest.approx(38.4 * 33 / 40)
     log = command("predict", run, save(tmp_path / "a.png", photo), "--out", tmp_path).stderr
     assert "Depth holds for the training camera's field of view" in log
 
