@@ -159,12 +159,12 @@ def evaluate(
     slots: int = 1,
     per_frame: bool = False,
 ) -> dict[str, Any]:
-    """Score a run or a checkpoint on the validation set."""
+    """Score a run, a checkpoint or an exported file on the validation set."""
     from unite.inference.scoring import score_checkpoint
     from unite.utils.slots import run_on_slots
 
     _check_counts(batch_size=batch_size, slots=slots)
-    arguments = (_checkpoint(run, best), _layer(settings), math.ceil(batch_size / slots), per_frame)
+    arguments = (_model(run, best), _layer(settings), math.ceil(batch_size / slots), per_frame)
     return run_on_slots(slots, partial(score_checkpoint, *arguments))
 
 
@@ -184,11 +184,11 @@ def load(
     device: str | torch.device | None = None,
     settings: _Settings = None,
 ) -> Model:
-    """Open a run or a checkpoint. Without `device`, on a GPU if torch can use one."""
+    """Open a run, a checkpoint or an exported file. Without `device`, on a GPU if there is one."""
     from unite.inference.trained import load_trained
     from unite.utils.devices import chosen_device
 
-    return Model(load_trained(_checkpoint(run, best), chosen_device(device), [_layer(settings)]))
+    return Model(load_trained(_model(run, best), chosen_device(device), [_layer(settings)]))
 
 
 @isolated()
@@ -227,10 +227,11 @@ def export(
     size: tuple[int, int] | None = None,
     float16: bool = False,
     opset: int | None = None,
+    int8: bool = False,
 ) -> dict[str, Any]:
     """Write an .onnx or .pt2 file that runs without unite, or a .pth file for unite to open.
 
-    Returns each task's difference from the model.
+    Returns each task's difference from the model; with `int8`, also both files' scores and times.
     """
     import torch
 
@@ -248,7 +249,7 @@ def export(
         raise UserError(f"input must be one of {', '.join(INPUTS)}, and size a height and a width.")
     _check_counts(opset=opset)
     _check_counts(least=32, height=size[0] if size else None, width=size[1] if size else None)
-    form = Form(input, class_ids, (size[0], size[1]) if size else None, float16, opset)
+    form = Form(input, class_ids, (size[0], size[1]) if size else None, float16, opset, int8)
     if path.suffix.lower() == ".pth":
         if form != Form() or tasks or settings:
             raise UserError("A .pth file is the model as it was trained. Leave out the options.")
@@ -334,6 +335,12 @@ def _layer(settings: _Settings) -> Layer:
     if not isinstance(settings or {}, Mapping):
         raise UserError(f'settings must be a dict such as {{"BASE_LR": 0.01}}, not {settings!r}.')
     return Layer(settings or {}, getattr(settings, "source", "settings"), Path.cwd())
+
+
+def _model(run: _Place, best: bool) -> Path:
+    from unite.inference.exported import is_exported
+
+    return path if is_exported(path := _path(run)) else _checkpoint(run, best)
 
 
 def _checkpoint(run: _Place, best: bool) -> Path:

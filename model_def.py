@@ -13,6 +13,7 @@ import torch
 from determined import pytorch
 
 from unite.data.samples import Samples, collate, count_images, unpack
+from unite.modules.speed import described
 from unite.settings import build
 from unite.settings.hyperparameters import read_hyperparameters
 from unite.settings.layers import resolve
@@ -111,6 +112,7 @@ class UNITETrial(pytorch.PyTorchTrial):
         self.context.wrap_lr_scheduler(state.schedule, mode)  # type: ignore[arg-type]
         what = f"{len(state.training)} {'tiles' if self.cfg.TRAIN.TILES else 'images'}"
         log.info("Training on %s for %d steps, on %s.", what, state.steps, state.device)
+        log.info("The arithmetic is %s.", described(self.net))
         return self._loader(state.training, state.training_batches)
 
     def build_validation_data_loader(self) -> pytorch.DataLoader:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import asdict
 from pathlib import Path
 
-from benchmarks import loader, metrics, models, target
+from benchmarks import frozen, loader, metrics, models, target
 from benchmarks.timing import Row, machine
 from unite.utils.memory import own_the_process, reuse_freed_memory
 
@@ -15,13 +15,14 @@ _PARTS: dict[str, Callable[[argparse.Namespace], Iterable[Row]]] = {
     "flops": lambda _: models.flops(),
     "loader": lambda given: loader.loader(given.rounds, given.nyud),
     "metrics": lambda given: metrics.metrics(min(given.rounds, 3)),
+    "frozen": lambda given: frozen.frozen(given.rounds),
     "evaluation": lambda given: models.evaluations(given.rounds),
     "step": lambda given: models.steps(given.rounds),
     "memory": lambda _: models.memory(),
     "target": lambda given: target.target(given.rounds, given.nyud),
     "compiled": lambda given: models.compiled(given.rounds),
 }
-_USUAL = [part for part in _PARTS if part != "compiled" and (part != "target" or models.ON_GPU)]
+_USUAL = [own for own in _PARTS if own not in ("compiled", "frozen" if models.ON_GPU else "target")]
 
 
 def main() -> None:

@@ -11,7 +11,7 @@ import click
 
 import unite
 from unite.cli import options
-from unite.utils.results import cache_lines, survey_lines, to_json
+from unite.utils.results import cache_lines, quantised_lines, survey_lines, to_json
 
 T = TypeVar("T")
 
@@ -87,7 +87,7 @@ def train(as_json: bool, **given: Any) -> None:
 @options.as_json
 @options.code
 def evaluate(as_json: bool, **given: Any) -> None:
-    """Score a checkpoint on the validation set. RUN is a run folder or one checkpoint."""
+    """Score a model on the validation set. RUN is a run, a checkpoint or an exported file."""
     _results(unite.evaluate(**given), as_json)
 
 
@@ -122,7 +122,7 @@ def score(as_json: bool, **given: Any) -> None:
 @options.settings
 @options.code
 def predict(**given: Any) -> None:
-    """Predict every task for images and videos. RUN is a run folder or one checkpoint."""
+    """Predict every task for images and videos. RUN is a run, a checkpoint or an exported file."""
     _show(
         lambda: unite.predict(**given),
         lambda done: f"Predicted {_counted(done)} into {given['out']}",
@@ -149,6 +149,9 @@ def predict(**given: Any) -> None:
 @click.option(
     "--float16", is_flag=True, help="Halve the weights. Inputs and outputs stay as they are."
 )
+@click.option(
+    "--int8", is_flag=True, help="Quantise it, and score and time it beside the float one."
+)
 @options.count("--opset", "ONNX's opset.")
 @options.settings
 @options.code
@@ -158,7 +161,10 @@ def export(**given: Any) -> None:
     click.echo(f"Wrote {given['out']}.")
     for name, gap in found["differences"].items():
         unit, images = found["units"][name], found["checked_on"]
-        click.echo(f"Its {name} differs from the model's by {gap:.2g}{unit}, on {images}.")
+        whose = "Before quantising, its" if given["int8"] else "Its"
+        click.echo(f"{whose} {name} differs from the model's by {gap:.2g}{unit}, on {images}.")
+    if given["int8"]:
+        click.echo("\n".join(quantised_lines(found)))
 
 
 @click.command()

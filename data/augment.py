@@ -59,6 +59,35 @@ class _Axis:
 
 
 @dataclass(frozen=True)
+class View:
+    """Resampled, with its labels still as their files hold them, which takes least room."""
+
+    image: np.ndarray
+    labels: Mapping[str, np.ndarray]
+    rows: _Axis
+    columns: _Axis
+    scale: float
+    mirror: bool
+
+    @property
+    def nbytes(self) -> int:
+        return sum(values.nbytes for values in (self.image, *self.labels.values()))
+
+    def decoded(self, kinds: Mapping[str, LabelKind]) -> dict[str, np.ndarray]:
+        """`image` as H×W×3 bytes, and each task's label."""
+        pixels = _pad(self.image, self.rows, self.columns, _PADDING_COLOUR)
+        sample = {"image": pixels[:, ::-1] if self.mirror else pixels}
+        for task, kind in kinds.items():
+            if task in self.labels:
+                label = kind.zoomed(kind.decode(self.labels[task]), self.scale)
+                label = _pad(label, self.rows, self.columns, kind.invalid)
+            else:
+                label = _filled(self.rows, self.columns, kind.invalid)
+            sample[task] = kind.mirrored(label) if self.mirror else label
+        return sample
+
+
+@dataclass(frozen=True)
 class Augmentation:
     """The defaults change nothing. A `size` of -1 is the image's own, after `short_side`."""
 
@@ -77,10 +106,12 @@ class Augmentation:
         flip: bool | None = None,
         size: Sequence[int] = (),
     ) -> dict[str, np.ndarray]:
-        """`image` as H×W×3 bytes, and each task's decoded label. `flip` replaces that draw.
+        return self.view(frame, rng, flip, size).decoded(kinds)
 
-        A `size` replaces the image's own, and the image is scaled to fit into it.
-        """
+    def view(
+        self, frame: Frame, rng: np.random.Generator, flip: bool | None, size: Sequence[int]
+    ) -> View:
+        """`flip` replaces that draw. A `size` replaces the image's own, which is scaled to fit."""
         zoom, coin, top, left, hue, saturation = rng.random(6).tolist()
         base = self.short_side / min(frame.image.size) if self.short_side else 1.0
         scale = self.scale_range[0] + zoom * (self.scale_range[1] - self.scale_range[0])
@@ -100,16 +131,8 @@ class Augmentation:
 
         mirror = self.mirror and (coin < 0.5 if flip is None else flip)
         planes = np.stack([np.asarray(band) for band in image.split()])
-        pixels = _pad(planes.transpose(1, 2, 0), rows, columns, _PADDING_COLOUR)
-        sample = {"image": pixels[:, ::-1] if mirror else pixels}
-        for task, kind in kinds.items():
-            if task in frame.labels:
-                label = kind.zoomed(kind.decode(_nearest(frame.labels[task], rows, columns)), scale)
-                label = _pad(label, rows, columns, kind.invalid)
-            else:
-                label = _filled(rows, columns, kind.invalid)
-            sample[task] = kind.mirrored(label) if mirror else label
-        return sample
+        labels = {task: _nearest(own, rows, columns) for task, own in frame.labels.items()}
+        return View(planes.transpose(1, 2, 0), labels, rows, columns, scale, mirror)
 
     def own_size(self, height: int, width: int) -> tuple[int, int]:
         """Of the views of such an image."""

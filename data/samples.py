@@ -9,9 +9,9 @@ from zlib import crc32
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import Dataset
+from torch.utils.data import Dataset, get_worker_info
 
-from unite.data.augment import Augmentation
+from unite.data.augment import Augmentation, View
 from unite.data.batches import common_sizes
 from unite.data.frames import Frame, Frames, spread
 from unite.data.labels import LabelKind
@@ -22,6 +22,7 @@ from unite.utils.progress import track
 log = logging.getLogger("unite")
 
 _N_TRIED = 15  # near frames, and as many far ones. If all are bad, the fault is not theirs
+_KEPT_BYTES = 10**9  # of fixed views, which then need no decoding again
 
 Sample = dict[str, Tensor]  # `image` and each task's label, channels first
 # The stacked samples of each size. A bad file travels as a value, since torch would bury the
@@ -51,6 +52,7 @@ class Samples(Dataset[Sample | UserError]):
     ) -> None:
         self.frames, self.kinds, self.augmentation, self.seed = frames, kinds, augmentation, seed
         self.views, self._skip_bad, self._scored = views, skip_bad, scored
+        self._kept, self._room = dict[tuple[int, ...], tuple[View, int]](), _KEPT_BYTES
 
     def __len__(self) -> int:
         return len(self.frames)
@@ -71,17 +73,28 @@ class Samples(Dataset[Sample | UserError]):
 
     def load(self, index: int, epoch: int = 0, size: Sequence[int] = ()) -> Sample:
         """With `skip_bad`, the entry `skipped` says whether another stands in for the frame."""
+        turn = epoch
+        if self.views:
+            first = int(np.random.default_rng([self.seed, 0, index]).integers(self.views))
+            turn = (first + epoch) % self.views
+        view, read = self._kept.get(key := (index, turn, *size)) or self._view(index, turn, size)
+        lasting = self.views and not get_worker_info()  # a worker's memory ends with its epoch
+        if lasting and key not in self._kept and view.nbytes <= self._room:
+            self._kept[key], self._room = (view, read), self._room - view.nbytes
+        arrays = view.decoded(self.kinds)
+        skipped = {"skipped": torch.tensor(read != index)} if self._skip_bad else {}
+        return {key: channels_first(array) for key, array in arrays.items()} | skipped
+
+    def _view(self, index: int, turn: int, size: Sequence[int]) -> tuple[View, int]:
+        """`turn` is the epoch, or the number of a fixed view."""
         frame, read = self._sound_frame(index)
         if read != index and self._scored:
             frame = Frame(frame.image, {})
-        rng, flip = np.random.default_rng([self.seed, epoch, index]), None
+        rng, flip = np.random.default_rng([self.seed, turn, index]), None
         if self.views:
-            first = int(np.random.default_rng([self.seed, 0, index]).integers(self.views))
-            view, name = (first + epoch) % self.views, os.fsencode(self.frames.name(read))
-            rng, flip = np.random.default_rng([view, crc32(name)]), view % 2 == 1
-        arrays = self.augmentation(frame, self.kinds, rng, flip, size)
-        skipped = {"skipped": torch.tensor(read != index)} if self._skip_bad else {}
-        return {key: channels_first(array) for key, array in arrays.items()} | skipped
+            name = os.fsencode(self.frames.name(read))
+            rng, flip = np.random.default_rng([turn, crc32(name)]), turn % 2 == 1
+        return self.augmentation.view(frame, rng, flip, size), read
 
     def _sound_frame(self, index: int) -> tuple[Frame, int]:
         errors = []

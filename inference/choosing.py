@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from unite.inference.checkpoint import STATE, Damaged, check_resumable, read_checkpoint
+from unite.inference.exported import is_exported
 from unite.inference.run_folder import RunFolder
 from unite.settings.schema import RUN_SECTION
 from unite.tasks import Task
@@ -18,6 +19,8 @@ log = logging.getLogger("unite")
 
 def find_checkpoint(path: Path, best: bool = False) -> Path:
     """`path` itself if it is a checkpoint or a model's file; else that run's latest or best."""
+    if is_exported(path):
+        raise UserError(f"{path} is an exported file. Give the run that it came from.")
     if path.is_file() or (path / STATE).is_file() or (path / "load_data.json").is_file():
         return path
     if not path.is_dir():

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from unite.data.photos import stretched
 from unite.modules import Predictor
 from unite.tasks import Task
+from unite.utils.errors import UserError
 
 INPUTS = ("float", "rgb8", "bgr8")
 
@@ -23,6 +25,13 @@ class Form:
     size: tuple[int, int] | None = None
     float16: bool = False
     opset: int | None = None
+    int8: bool = False
+
+    @staticmethod
+    def described_by(input: Mapping[str, Any], class_ids: bool) -> "Form":
+        """As far as running the file needs."""
+        kind = "float" if input["dtype"] == "float32" else f"{input['channels'].lower()}8"
+        return Form(kind, class_ids, input["size"] and tuple(input["size"]))
 
     def encoded(self, image: Tensor) -> Tensor:
         """B×3×H×W RGB as the file takes it."""
@@ -97,6 +106,11 @@ class InHalf(nn.Module):
 
     def head_outputs(self, view: Tensor, frozen: None = None) -> dict[str, Tensor]:
         return {name: own.float() for name, own in self.net.head_outputs(view.half()).items()}
+
+
+def need_onnx() -> None:
+    if not all(map(find_spec, ("onnx", "onnxscript", "onnxruntime"))):
+        raise UserError("ONNX needs more packages. Run: pip install onnx onnxscript onnxruntime")
 
 
 def _id_type(task: Task) -> torch.dtype:

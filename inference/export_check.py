@@ -1,7 +1,7 @@
 """Judging an exported file against the model: on real frames, and in each task's own terms."""
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -11,13 +11,12 @@ from yacs.config import CfgNode
 from unite.data.frames import spread
 from unite.data.rooms import Rooms
 from unite.inference.deployable import Form
+from unite.inference.exported import Runner
 from unite.inference.images import read_input
 from unite.settings import splits
 from unite.tasks import Task
 from unite.utils.errors import RunError, UserError
 from unite.utils.logs import quiet_log
-
-Runner = Callable[[Tensor], Mapping[str, Tensor]]
 
 _N_FRAMES, _LONGEST = 3, 640
 _LOOSER_IN_HALF = 10

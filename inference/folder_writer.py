@@ -41,7 +41,7 @@ class FolderWriter:
         self._trained, self._tasks, self._out = trained, trained.tasks, out
         self._frames, self._advise = (
             frames or bool({*formats} - {"overlay"}),
-            not trained.predictor.short_side,
+            not trained.cfg.INPUT_SHORT_SIDE,
         )
         self._as_png, self._written = "png" in formats, list[Path]()
         self._suffixes = {n: ".png" if self._as_png else t.suffix for n, t in trained.tasks.items()}

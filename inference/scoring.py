@@ -47,7 +47,7 @@ def score_checkpoint(
     try:
         for batch in loader:
             skipped.note(batch)
-            for stack in unpack(batch, device):
+            for stack in unpack(batch, trained.device):
                 own = build.evaluator(trained.cfg) if per_frame else evaluator
                 own.update_from(trained.predictor, stack)
                 if per_frame:
@@ -60,6 +60,10 @@ def score_checkpoint(
     evaluator.merge(slot.allgather(evaluator.state()))
     log.info("Scored step %d on %d images.", trained.record["step"], len(samples))
     results = _results(evaluator, trained.cfg) | {"step": trained.record["step"]}
+    if not trained.has_losses:
+        for scores in (results, *frames.values()):
+            for key in ("validation", *trained.task_class_names):
+                del scores[f"{key}_loss"]
     if per_frame:
         frames = {index: own for part in slot.allgather(frames) for index, own in part.items()}
         results["frames"] = {samples.frames.name(index): frames[index] for index in sorted(frames)}

@@ -1,7 +1,8 @@
-"""A trained model, rebuilt from a checkpoint alone."""
+"""A trained model, rebuilt from a checkpoint or an exported file alone."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+import logging
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +10,11 @@ import torch
 from yacs.config import CfgNode
 
 from unite.inference.checkpoint import Checkpoint, read_checkpoint
+from unite.inference.deployable import Form
+from unite.inference.exported import ExportedNet, Runner, is_exported, open_exported
 from unite.modules import Predictor
 from unite.modules.folding import fold_batch_norms
+from unite.modules.speed import described
 from unite.settings import build
 from unite.settings.datasets import normal_axes
 from unite.settings.layers import Layer, flatten, resolve
@@ -20,6 +24,10 @@ from unite.settings.unused import warn_of_unused
 from unite.tasks import Task
 from unite.utils.errors import UserError
 
+log = logging.getLogger("unite")
+
+_BUILT_IN = ("INPUT_SHORT_SIDE", "INPUT_STRETCH", "INFERENCE.MIRROR", "INFERENCE.SCALES")
+
 
 @dataclass(frozen=True)
 class Trained:
@@ -28,6 +36,7 @@ class Trained:
     predictor: Predictor
     record: dict[str, Any]  # the checkpoint's
     device: torch.device
+    has_losses: bool = True  # which a file that gives class ids cannot tell
 
     @property
     def normal_axes(self) -> str:
@@ -47,8 +56,12 @@ class Trained:
 
 
 def stored_settings(checkpoint: Checkpoint) -> CfgNode:
+    return _resolved(Layer(checkpoint.settings, str(checkpoint.path), stored=True))
+
+
+def _resolved(stored: Layer) -> CfgNode:
     try:
-        return resolve([Layer(checkpoint.settings, str(checkpoint.path), stored=True)])
+        return resolve([stored])
     except UserError as error:
         raise UserError(
             f"{error}\nIf other code trained this model, give its trial folder with --code, "
@@ -61,30 +74,61 @@ def load_trained(
 ) -> Trained:
     """`place` is a checkpoint's. This reads no data set, starting weights or code.
 
-    Unless `fast`, the network is left as it was saved, in float32.
+    If `fast`, it may be an exported file. Else the network is left as it was saved, in float32.
     """
-    checkpoint, layers = read_checkpoint(place), list(layers)
-    stored = Layer(checkpoint.settings, str(place), stored=True)
-    before, given = flatten(whole := stored_settings(checkpoint)), dict[str, Any]()
-    for layer in layers:
-        given |= (own := layer.parsed())
-        for key, value in own.items():
-            some_tasks = key == "MTL.TASKS" and set(value) <= set(before[key])
-            if some_tasks or not has(key, FIXED):
-                continue
-            if value != (was := before[key] if key in before else value_in_use(before, key)):
-                raise UserError(
-                    f"{layer.source}: {key} cannot change, since the model was trained with "
-                    f"{was}. Leave it out, or train another run."
-                )
-    fewer = {"MODEL.INIT_WEIGHTS": whole.MODEL.INIT_WEIGHTS[:2]} if "MTL.TASKS" in given else {}
-    cfg = resolve([stored, *layers, Layer(fewer, "")])
-    warn_of_unused(cfg, layers, trained=True)
+    if fast and is_exported(place):
+        return _load_exported(place, list(layers))
+    checkpoint = read_checkpoint(place)
+    whole, cfg = _changed(Layer(checkpoint.settings, str(place), stored=True), list(layers))
     net = build.network(whole)
     net.load_state_dict(checkpoint.weights)
     net.tasks_in_use = list(cfg.MTL.TASKS)
     if fast:
         fold_batch_norms(net)
-        build.speed(cfg).prepare(net, device, training=False)
+        replace(build.speed(cfg), compile=False).prepare(net, device, training=False)
+        if net.autocast or net.frozen_products:
+            log.info("The arithmetic is %s.", described(net))
     predictor = build.predictor(cfg, net).to(device).eval()
     return Trained(cfg, build.tasks(cfg), predictor, checkpoint.record, device)
+
+
+def _load_exported(path: Path, layers: Sequence[Layer]) -> Trained:
+    run, about = open_exported(path)
+    _, cfg = _changed(Layer(about["settings"], str(path), stored=True), layers, _BUILT_IN)
+    as_ids = any(own.get("values") == "class ids" for own in about["outputs"].values())
+    predictor = exported_predictor(cfg, run, Form.described_by(about["input"], as_ids))
+    log.info("Using the exported step %d, on the CPU.", about["step"])
+    return Trained(cfg, build.tasks(cfg), predictor, about, torch.device("cpu"), not as_ids)
+
+
+def exported_predictor(cfg: CfgNode, run: Runner, form: Form) -> Predictor:
+    """The file does its own resizing and averaging, but has no windows."""
+    net: Any = ExportedNet(run, form, build.tasks(cfg), cfg.INPUT_SHORT_SIDE)
+    window = (-1, -1) if cfg.INPUT_SHORT_SIDE else form.size or cfg.INFERENCE.WINDOW
+    n_outputs = sum(cfg.MTL.N_OUTPUT_PER_TASK)
+    return Predictor(net, window=window, overlap=cfg.INFERENCE.OVERLAP, _n_outputs=n_outputs)
+
+
+def _changed(
+    stored: Layer, layers: Sequence[Layer], built_in: Collection[str] = ()
+) -> tuple[CfgNode, CfgNode]:
+    """The stored settings, and those with the user's changes."""
+    before, given = flatten(whole := _resolved(stored)), dict[str, Any]()
+    for layer in layers:
+        given |= (own := layer.parsed())
+        for key, value in own.items():
+            some_tasks = key == "MTL.TASKS" and set(value) <= set(before[key])
+            if some_tasks or not (has(key, FIXED) or key in built_in):
+                continue
+            if value != (was := before[key] if key in before else value_in_use(before, key)):
+                made, remedy = ("trained", "train another run")
+                if key in built_in:
+                    made, remedy = ("exported", "export it again")
+                raise UserError(
+                    f"{layer.source}: {key} cannot change, since the model was {made} with "
+                    f"{was}. Leave it out, or {remedy}."
+                )
+    fewer = {"MODEL.INIT_WEIGHTS": whole.MODEL.INIT_WEIGHTS[:2]} if "MTL.TASKS" in given else {}
+    cfg = resolve([stored, *layers, Layer(fewer, "")])
+    warn_of_unused(cfg, layers, trained=True)
+    return whole, cfg

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
+from unite.modules.arithmetic import Arithmetic, cpu_arithmetic, in_words
 from unite.modules.unite_net import UNITENet
 
 PRECISIONS = ("auto", "float32", "bfloat16", "float16")
@@ -19,25 +20,38 @@ class Speed:
     memory_format: str = "auto"
     compile: bool = False
     recompute: bool = False
+    cpu: str = "float32"
 
     def dtype(self, device: torch.device) -> torch.dtype:
+        return self.arithmetic(device).dtype
+
+    def arithmetic(self, device: torch.device) -> Arithmetic:
         if self.precision != "auto":
-            return getattr(torch, self.precision)
-        if device.type != "cuda":
-            return torch.float32
-        return (
-            torch.bfloat16 if torch.cuda.get_device_capability(device) >= (8, 0) else torch.float16
-        )
+            return Arithmetic(getattr(torch, self.precision))
+        if device.type == "cuda":
+            recent = torch.cuda.get_device_capability(device) >= (8, 0)
+            return Arithmetic(torch.bfloat16 if recent else torch.float16)
+        own = cpu_arithmetic(self.cpu) if device.type == "cpu" else Arithmetic()
+        return own._replace(frozen=None) if self.compile else own
 
     def prepare(self, net: UNITENet, device: torch.device, training: bool) -> UNITENet:
         """Move `net` to `device`. Its outputs stay in float32."""
-        last = self.memory_format == "channels_last"
-        if self.memory_format == "auto":
-            last = device.type == "cuda" or not training  # a CPU's backward pass is slower with it
+        last, arithmetic = self.memory_format == "channels_last", self.arithmetic(device)
+        if self.memory_format == "auto":  # a CPU's float32 backward pass is slower with it
+            in_half = self.precision == "auto" and arithmetic.dtype != torch.float32
+            last = device.type == "cuda" or in_half or not training
         layout = torch.channels_last if last else torch.contiguous_format
-        net.move_to(device, self.dtype(device), layout, self.recompute)
+        net.move_to(device, arithmetic, layout, self.recompute)
         if last and training:  # slots warn of this, though a 1×1 kernel lies alike in both formats
             warnings.filterwarnings("ignore", r"(?s)Grad strides.*sizes\(\) = \[\d+, \d+, 1, 1\]")
         if self.compile and training:
             net.compile()  # in place, so that the checkpoint's keys stay as they are
         return net
+
+
+def described(net: UNITENet) -> str:
+    """Its arithmetic, for the log."""
+    rest = in_words(net.autocast or torch.float32)
+    if net.frozen_products is None:
+        return rest
+    return f"{rest}, with {in_words(net.frozen_products)} by oneDNN for the frozen blocks"

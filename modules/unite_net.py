@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from unite.modules.arithmetic import Arithmetic
 from unite.modules.blocks import Mix
 from unite.modules.branch import Branch
 from unite.modules.recompute import recomputed
@@ -43,6 +44,7 @@ class UNITENet(nn.Module):
         self._never_training = _never_training
         self._memory_format, self._recompute = torch.contiguous_format, False
         self.autocast: torch.dtype | None = None
+        self.frozen_products: torch.dtype | None = None  # where they are not the rest's
         self.branches = nn.ModuleDict(branches)
         self.tasks_in_use = list(branches)  # whose heads run. The others' stages still inform them
         self.fusions = nn.ModuleList(fusions)
@@ -86,10 +88,12 @@ class UNITENet(nn.Module):
         return self
 
     def move_to(
-        self, device: torch.device, dtype: torch.dtype, layout: torch.memory_format, recompute: bool
+        self, device: torch.device, how: Arithmetic, layout: torch.memory_format, recompute: bool
     ) -> "UNITENet":
         """Compute there and so from now on. The weights and outputs stay in float32."""
-        self.autocast = None if dtype == torch.float32 else dtype
+        self.autocast, trunk = None if how.dtype == torch.float32 else how.dtype, self.first_trunk()
+        self.frozen_products = how.frozen if self.frozen_stages and trunk.is_transformer else None
+        trunk.run_frozen_in(how, self.frozen_stages)
         self._memory_format, self._recompute = layout, recompute
         return self.to(device, memory_format=layout)  # type: ignore[call-overload]
 

@@ -114,4 +114,4 @@ def predictor(
 
 def speed(cfg: CfgNode) -> Speed:
     own = cfg.SPEED
-    return Speed(own.PRECISION, own.MEMORY_FORMAT, own.COMPILE, own.RECOMPUTE)
+    return Speed(own.PRECISION, own.MEMORY_FORMAT, own.COMPILE, own.RECOMPUTE, own.CPU)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from unite.data.exports import FORMATS
 from unite.data.labels import NORMAL_PROTOCOLS
+from unite.modules.arithmetic import CPU_ARITHMETICS
 from unite.modules.backbones import BACKBONES
 from unite.modules.fusion.mixing import INIT_METHODS
 from unite.modules.fusion.similarity import SIMILARITIES
@@ -312,10 +313,14 @@ SECTIONS = {
             "The most that it holds, for all runs together",
             TRAINING | FREE, needs=[need.value("CACHE.ENABLED", True)]),
         "SPEED.PRECISION": Setting("auto", one_of(PRECISIONS),
-            "`float32` on a CPU, `bfloat16` on a GPU from Ampere on, and `float16` with loss "
-            "scaling on an older one. Weights, losses and metrics stay in float32", FREE | RESULT),
+            "`bfloat16` on a GPU from Ampere on, `float16` with loss scaling on an older one, and "
+            "`SPEED.CPU` on a CPU. Or `float32`. Weights, losses and metrics always are that",
+            FREE | RESULT),
+        "SPEED.CPU": Setting("float32", one_of(CPU_ARITHMETICS),
+            "`auto` takes [what this CPU is fastest at](speed.md#a-cpus-arithmetic). `bfloat16` "
+            "and `int8` force a choice", FREE | RESULT),
         "SPEED.MEMORY_FORMAT": Setting("auto", one_of(MEMORY_FORMATS),
-            "`channels_last`, except `channels_first` to train on a CPU", FREE),
+            "`channels_last`, except `channels_first` to train in float32 on a CPU", FREE),
         "SPEED.COMPILE": Setting(False, switch,
             "Train through `torch.compile`, as one graph. Validation is not compiled",
             TRAINING | FREE),

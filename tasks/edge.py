@@ -101,6 +101,9 @@ class Edge(Task):
     def finish(self, output: Tensor) -> Tensor:
         return output.float().sigmoid()
 
+    def unfinished(self, finished: Tensor) -> Tensor:
+        return finished.logit(1e-7)
+
     def from_finished(self, finished: Tensor) -> Tensor:
         return finished[:, 0]
 

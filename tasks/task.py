@@ -83,6 +83,10 @@ class Task(ABC):
         """What an exported model gives, in the output's shape."""
         return output
 
+    def unfinished(self, finished: Tensor) -> Tensor:
+        """An output that `finish` turns into that."""
+        return finished
+
     def from_finished(self, finished: Tensor) -> Tensor:
         """The prediction, from that."""
         return self.predict(finished)

@@ -40,7 +40,8 @@ class FeatureCache:
         self._net, self._device, self._room = net, device, Room(root, limit)
         self.seconds = self.computed = self.asked = 0.0  # spent on misses; their pixels; all pixels
         key, probe = _model_key(net), self._compute(_PROBE)
-        tolerance = 2e-3 if net.autocast is None else 5e-2  # for another machine's rounding
+        exact = net.autocast is None and net.frozen_products in (None, torch.float32)
+        tolerance = 2e-3 if exact else 5e-2  # for another machine's rounding
         for version in count():  # other code can make other features of the same weights
             self.folder = root / f"{key}-{version}"
             if not (stored := _read(path := self.folder / f"probe{SUFFIX}")):
@@ -112,12 +113,13 @@ def _write(path: Path, parts: Sequence[Tensor]) -> None:
 
 
 def _model_key(net: UNITENet) -> str:
-    """Covers the frozen weights, their layers, the input scaling and the precision."""
+    """Covers the frozen weights, their layers, the input scaling and the arithmetic."""
     trunk = net.first_trunk()
     stages = nn.Sequential(*trunk.stages[: net.frozen_stages])
     scaling = (trunk.mean.tolist(), trunk.std.tolist())
     facts = (_FORMAT, fingerprint(stages), stages, scaling, net.kept_stages, net.autocast)
-    return f"{type(trunk).__name__.lower()}-{sha256(repr(facts).encode()).hexdigest()[:16]}"
+    digest = sha256(f"{facts}{net.frozen_products or ''}".encode())
+    return f"{type(trunk).__name__.lower()}-{digest.hexdigest()[:16]}"
 
 
 def _near(ours: Sequence[Tensor], theirs: Sequence[Tensor], tolerance: float) -> bool:

@@ -70,3 +70,12 @@ def cache_lines(found: Mapping[str, Any]) -> Iterator[str]:
         if found["cleared"]
         else f"{found['folder']} holds {size}."
     )
+
+
+def quantised_lines(found: Mapping[str, Any]) -> Iterator[str]:
+    files = found["files"]
+    width = max(map(len, files["int8"]))
+    yield "\n" + " " * width + "".join(f"{name:>10}" for name in files)
+    for key in files["int8"]:
+        yield f"{key:<{width}}" + "".join(f"{short(own[key]):>10}" for own in files.values())
+    yield f"Scored on {found['scored_on']} validation frames, and timed at {found['timed_on']}."

@@ -21,6 +21,7 @@ MODEL:
   RESIDUAL: true
   SHORTCUT: false
 SPEED:
+  CPU: auto
   MEMORY_FORMAT: channels_last  # as the trunk's tokens lie
 OPTIMIZER: AdamW
 BASE_LR: 3e-3

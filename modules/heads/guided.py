@@ -36,17 +36,17 @@ class GuidedUpsampling(nn.Module):
     def forward(self, values: Tensor, features: Tensor, image: Tensor) -> Tensor:
         """B×C×h×w `values` to B×C×(4h+1)×(4w+1). `features` is B×width×h×w; `image` is 0..255."""
         size = [_FACTOR * side for side in values.shape[2:]]
-        small = F.interpolate(image / 64 - 2, [2 * side for side in size], mode="bilinear")
-        guide = self.guide(F.avg_pool2d(F.pad(small, (1, 0, 1, 0), mode="replicate"), 2))
+        small = F.interpolate(image.to(self.nearness), [2 * side for side in size], mode="bilinear")
+        guide = self.guide(F.avg_pool2d(F.pad(small, (1, 0, 1, 0), mode="replicate"), 2) / 64 - 2)
         keys = _neighbours(F.avg_pool2d(guide, _FACTOR) + self.keys(features))
-        queries = F.pixel_unshuffle(guide, _FACTOR).permute(0, 2, 3, 1)
-        queries = queries.unflatten(3, (_KEY_WIDTH, -1))
+        queries = guide.unflatten(3, (-1, _FACTOR)).unflatten(2, (-1, _FACTOR))
+        queries = queries.permute(0, 2, 4, 1, 3, 5).flatten(4)
         # This is −‖query − key‖² / 2, but for a term that the softmax ignores.
-        alike = queries.mT @ keys.mT - keys.square().sum(4)[..., None, :] / 2
-        own = self.scores(features).permute(0, 2, 3, 1).unflatten(3, (-1, 9))
-        weights = (self.nearness + own + alike).softmax(4)
-        fine = (_neighbours(values).mT @ weights.mT).flatten(3)
-        fine = F.pixel_shuffle(fine.permute(0, 3, 1, 2).contiguous(), _FACTOR)
+        alike = keys @ queries - keys.square().sum(4, keepdim=True) / 2
+        own = self.scores(features).permute(0, 2, 3, 1).unflatten(3, (-1, 9)) + self.nearness
+        weights = (alike + own.mT).softmax(3)  # along the last axis, nine are too few to vectorise
+        fine = (_neighbours(values).mT @ weights).unflatten(4, (_FACTOR, _FACTOR))
+        fine = fine.permute(0, 3, 1, 4, 2, 5).flatten(4).flatten(2, 3)
         return F.pad(fine, (0, 1, 0, 1), mode="replicate")
 
 

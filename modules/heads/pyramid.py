@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -42,6 +43,9 @@ class PyramidHead(Head):
             level = shrink(level)
             x = x + F.interpolate(level, x.shape[2:], mode="bilinear")
         x = self.refine(x)
+        if x.is_cpu and x.dtype == torch.bfloat16:  # which would give depth in steps of 0.4%
+            with torch.autocast("cpu", enabled=False):
+                return self.upsample(self.output(x := x.float()), x, image)
         return self.upsample(self.output(x), x, image)
 
 

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from unite.modules.arithmetic import Arithmetic
 from unite.modules.blocks import NORM_EPS
 
 IMAGENET_MEAN = (123.675, 116.28, 103.53)
@@ -30,6 +31,7 @@ class Trunk(Stages):
 
     mean: Tensor
     std: Tensor
+    is_transformer = False
 
     def __init__(self, stages: Sequence[nn.Module], channels: Sequence[int], stride: int) -> None:
         super().__init__(stages, channels, stride)
@@ -56,6 +58,9 @@ class Trunk(Stages):
     def run_stage(self, index: int, *inputs: Tensor) -> tuple[Tensor, ...]:
         """From and to a B×C×H×W map, followed by whatever else the stages hand on."""
         return (self.stages[index](*inputs),)
+
+    def run_frozen_in(self, how: Arithmetic, n_stages: int) -> None:
+        """A trunk may have a faster way for its first stages, which do not train."""
 
     def rename_pretrained(self, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """The tensors of the published model that belong to the trunk, under our keys."""

@@ -9,7 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from unite.modules.arithmetic import Arithmetic
+from unite.modules.tracing import is_compiling
 from unite.modules.trunks.base import Trunk
+from unite.modules.trunks.frozen_blocks import FrozenBlocks
 from unite.utils.errors import UserError
 
 N_STAGES = 4
@@ -35,6 +38,8 @@ _BLOCK_KEYS = {
 class DINOv2(Trunk):
     """A stage is a quarter of the blocks. The class token is carried from each to the next."""
 
+    is_transformer = True
+
     def __init__(self, width: int, depth: int, output_stride: int) -> None:
         if not find_spec("timm"):
             raise UserError("The DINOv2 trunks need one more package. Run: pip install timm")
@@ -50,6 +55,11 @@ class DINOv2(Trunk):
 
     def run_stage(self, index: int, *inputs: Tensor) -> tuple[Tensor, ...]:
         return self.stages[index](*inputs)
+
+    def run_frozen_in(self, how: Arithmetic, n_stages: int) -> None:
+        stages: Any = self.stages
+        for stage in stages[:n_stages]:
+            stage.faster = how.frozen and FrozenBlocks(stage.blocks, how.frozen, how.dtype)
 
     def rename_pretrained(self, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Unknown tensors, such as register tokens, keep their keys and so are refused."""
@@ -100,8 +110,11 @@ class _Stage(nn.Module):
             heads = width // _HEAD_WIDTH
             self.blocks.append(Block(width, heads, qkv_bias=True, init_values=1, norm_layer=_norm))
         self.norm = _norm(width) if last else nn.Identity()
+        self.faster: FrozenBlocks | None = None
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, Tensor]:
         x, token = inputs if self.embedding is None else self.embedding(*inputs)
-        tokens = self.norm(self.blocks(torch.cat([token, x.flatten(2).mT], dim=1)))
+        tokens = torch.cat([token, x.flatten(2).mT], dim=1)
+        fits = tokens.is_cpu and not is_compiling() and not tokens.requires_grad
+        tokens = self.norm(self.faster(tokens) if self.faster and fits else self.blocks(tokens))
         return tokens[:, 1:].mT.unflatten(2, x.shape[2:]), tokens[:, :1]

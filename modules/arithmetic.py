@@ -1,0 +1,36 @@
+"""Which arithmetic a CPU is good at. docs/speed.md has the measurements."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+CPU_ARITHMETICS = ("float32", "auto", "bfloat16", "int8")
+
+
+class Arithmetic(NamedTuple):
+    dtype: torch.dtype = torch.float32  # of all but those below
+    # Of a frozen transformer's matrix products. With none, its modules run as they are.
+    frozen: torch.dtype | None = None
+
+
+def capabilities() -> Mapping[str, Any]:
+    """An old torch does not tell, and so keeps to float32."""
+    return getattr(torch.cpu, "get_capabilities", dict)()
+
+
+def cpu_arithmetic(choice: str) -> Arithmetic:
+    """Without their own instructions, bfloat16 and int8 are emulated, at a fraction of the rate."""
+    if choice == "float32":
+        return Arithmetic()
+    if choice == "bfloat16":
+        return Arithmetic(torch.bfloat16, torch.bfloat16)
+    has = capabilities()
+    dtype = torch.bfloat16 if has.get("avx512_bf16") else torch.float32
+    if choice == "int8" or has.get("avx512_vnni"):  # torch's product needs that very kind
+        return Arithmetic(dtype, torch.int8)
+    return Arithmetic(dtype, dtype if has.get("avx2") else None)
+
+
+def in_words(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
