@@ -344,13 +344,15 @@ def _model(run: _Place, best: bool) -> Path:
 
 
 def _checkpoint(run: _Place, best: bool) -> Path:
-    from unite.inference.checkpoint import read_checkpoint
+    from unite.inference.checkpoint import read_without_weights
     from unite.inference.choosing import find_checkpoint, tell_choice
     from unite.inference.trained import stored_settings
     from unite.settings import build
 
     chosen = find_checkpoint(_path(run), best)
-    tell_choice(_path(run), chosen, best, build.tasks(stored_settings(read_checkpoint(chosen))))
+    tell_choice(
+        _path(run), chosen, best, build.tasks(stored_settings(read_without_weights(chosen)))
+    )
     return chosen
 
 

@@ -148,7 +148,7 @@ def steps(rounds: int) -> Iterator[Row]:
     torch.backends.cudnn.benchmark = True
     rivals: dict[str, Any] = {
         "plain": partial(plain_step, "R50V3P"),
-        "unite": partial(own_step, "R50V3P"),
+        "unite": partial(own_step, "R50V3P", speed=Speed(cpu="auto")),
         "plain, recomputing": partial(plain_step, "R50V3P", recompute=True),
         "unite, recomputing": partial(own_step, "R50V3P", speed=Speed(recompute=True)),
     }

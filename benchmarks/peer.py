@@ -1,7 +1,7 @@
 """python -m benchmarks.peer NYUV2 --python PEERS_PYTHON: unite beside lightly-train.
 
-Both segment NYUv2 from the same DINOv2-small weights. unite trains first, and each of the peer's
-models then gets as many steps as fit into that time. `unite score` scores them all.
+Both segment NYUv2 from the same DINOv2-small weights. unite trains first, and at each of two sizes
+the peer then gets as many steps as fit into that time. `unite score` scores them all.
 """
 
 import argparse
@@ -25,13 +25,10 @@ from unite.modules import build_branch
 from unite.modules.arithmetic import capabilities
 from unite.utils.memory import own_the_process
 
-_RECIPE = "experiments/nyud/realtime.yaml"
-# All else is the peer's default. The last takes unite's size, for four times the steps.
-_PEERS: dict[str, tuple[str, dict[str, Any] | None]] = {
-    "eomt": ("dinov2/vits14-noreg-eomt", None),
-    "linear": ("dinov2/vits14-noreg-linear", None),
-    "linear-small": ("dinov2/vits14-noreg-linear", {"image_size": (252, 252)}),
-}
+_RECIPE = "experiments/nyud/dinov2_quick.yaml"
+_MODEL = "dinov2/vits14-noreg-linear"  # its EoMT takes only other weights, with registers
+# All else is the peer's default. A smaller size lets it take many more steps.
+_PEERS: dict[str, dict[str, Any] | None] = {"default": None, "small": {"image_size": (252, 252)}}
 _OUTER_KEYS = {
     "embedding.token": "cls_token",
     "embedding.positions": "pos_embed",
@@ -75,8 +72,8 @@ def write_weights(folder: Path) -> None:
 
 def train_peer(python: Path, name: str, root: Path, steps: int, predict: bool) -> float:
     job = {
-        "model": _PEERS[name][0],
-        "transform_args": _PEERS[name][1],
+        "model": _MODEL,
+        "transform_args": _PEERS[name],
         "precision": "bf16-mixed" if capabilities().get("avx512_bf16") else "32-true",
         **{key: str(root / key) for key in ("data", "weights")},
         "out": str(root / name),
@@ -96,7 +93,6 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path("runs/peer"), help="a new folder")
     parser.add_argument("--epochs", type=int, default=3, help="unite's, which set the time")
     parser.add_argument("--test-frames", type=int, default=654)
-    parser.add_argument("--peers", nargs="+", choices=list(_PEERS), default=list(_PEERS))
     given = parser.parse_args()
     (root := given.out.resolve()).mkdir(parents=True)
     own_the_process()
@@ -110,14 +106,14 @@ def main() -> None:
         print(f"| {name} | {steps} | {seconds:.0f} | {figures} |", flush=True)
 
     print(f"{machine()}\n\n| Trainer | Steps | Seconds | mIoU | Pixel accuracy |\n{'|---' * 5}|")
-    own, began = {"CACHE.DIR": root / "cache", "TEST.LIMIT": 1, "TRAIN.VIEWS": 1}, time.monotonic()
+    own, began = {"CACHE.DIR": root / "cache", "TEST.LIMIT": 1}, time.monotonic()
     run = unite.train(_RECIPE, root / "run", epochs=given.epochs, settings=data | own)
     allowed = time.monotonic() - began
     unite.predict(run, root / "data/val/images", root / "unite")
     show("unite", run.results["step"], allowed, root / "unite")
-    for name in given.peers:
-        one, three = (train_peer(given.python, name, root, n, False) for n in (1, 3))
-        steps = max(1 + math.ceil(2 * (allowed - one) / (three - one)), 1)
+    for name in _PEERS:
+        one, four = (train_peer(given.python, name, root, n, False) for n in (1, 4))
+        steps = max(1 + math.ceil(3 * (allowed - one) / (four - one)), 1)
         seconds = train_peer(given.python, name, root, steps, True)
         show(f"lightly-train, {name}", steps, seconds, root / name)
 

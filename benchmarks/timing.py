@@ -11,6 +11,7 @@ from pathlib import Path
 
 import torch
 
+from unite.modules.arithmetic import capabilities
 from unite.utils.devices import default_device
 from unite.utils.memory import own_the_process, reuse_freed_memory
 
@@ -32,7 +33,10 @@ class Row:
 
 def machine() -> str:
     on_gpu = default_device().type == "cuda"
-    device = torch.cuda.get_device_name() if on_gpu else f"{platform.machine()} CPU"
+    own = capabilities()
+    cpu = [own.get("cpu_name", f"{platform.machine()} CPU")]
+    cpu += [name for name in ("avx512_bf16", "avx512_vnni") if own.get(name)]
+    device = torch.cuda.get_device_name() if on_gpu else ", ".join(cpu)
     return f"{device}, {torch.get_num_threads()} threads, torch {torch.__version__}"
 
 

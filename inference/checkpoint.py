@@ -6,6 +6,7 @@ docs/files.md describes. That file is a model by itself, under any name.
 
 import pickletools
 import zipfile
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -57,9 +58,22 @@ def read_checkpoint(place: Path) -> Checkpoint:
     return Checkpoint(place, state["models_state_dict"][0], record)
 
 
+def read_without_weights(place: Path) -> Checkpoint:
+    """They are checked all the same."""
+    with suppress(OSError):
+        status = (place if place.is_file() else place / STATE).stat()
+        return _without_weights(place.resolve(), place, status.st_size, status.st_ctime_ns)
+    return read_checkpoint(place)  # for its error
+
+
+@cached_for_the_call
+def _without_weights(_real: Path, place: Path, *_version: int) -> Checkpoint:
+    return Checkpoint(place, {}, read_checkpoint(place).record)
+
+
 def check_resumable(folder: Path) -> int:
     """Returns its step, if the files that a resume reads are whole."""
-    step, path = read_checkpoint(folder).record["step"], folder / TRIAL_STATE
+    step, path = read_without_weights(folder).record["step"], folder / TRIAL_STATE
     try:
         values = [
             value for _, value, _ in pickletools.genops(path.read_bytes()) if value is not None

@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from unite.inference.checkpoint import STATE, Damaged, check_resumable, read_checkpoint
+from unite.inference.checkpoint import STATE, Damaged, check_resumable, read_without_weights
 from unite.inference.exported import is_exported
 from unite.inference.run_folder import RunFolder
 from unite.settings.schema import RUN_SECTION
@@ -34,11 +34,11 @@ def find_checkpoint(path: Path, best: bool = False) -> Path:
             "one, or one checkpoint's folder."
         )
     try:
-        history = read_checkpoint(chosen := saved[max(saved)]).record["history"]
+        history = read_without_weights(chosen := saved[max(saved)]).record["history"]
         if best:
             if not (ranked := [step for step in run.ranked_steps(history) if step in saved]):
                 raise UserError(f"{path} has no validated checkpoint. Leave out --best.")
-            read_checkpoint(chosen := saved[ranked[0]])
+            read_without_weights(chosen := saved[ranked[0]])
     except Damaged as error:
         whole = [f"{folder} (step {step})" for step, folder in saved.items() if _opens(folder)]
         others = f"give one of the whole checkpoints: {', '.join(whole)}" if whole else "train anew"
@@ -51,13 +51,13 @@ def _saved(run: RunFolder) -> dict[int, Path]:
     saved = {}
     for folder in run.incomplete_checkpoints():
         with suppress(Damaged):
-            saved[read_checkpoint(folder).record["step"]] = folder
+            saved[read_without_weights(folder).record["step"]] = folder
     return dict(sorted((saved | run.complete_checkpoints()).items()))
 
 
 def _opens(folder: Path) -> bool:
     with suppress(Damaged):
-        return bool(read_checkpoint(folder))
+        return bool(read_without_weights(folder))
     return False
 
 
@@ -92,7 +92,7 @@ def resume_point(run: RunFolder) -> tuple[int, Path | None, list[Path]]:
 
 def tell_choice(given: Path, chosen: Path, best: bool, tasks: Mapping[str, Task]) -> None:
     """Its step and every task's scores. For the best, also the latest's, to weigh them."""
-    record, how = read_checkpoint(chosen).record, ""
+    record, how = read_without_weights(chosen).record, ""
     if given != chosen:
         how = ", the latest"
     if given != chosen and best:
@@ -101,7 +101,8 @@ def tell_choice(given: Path, chosen: Path, best: bool, tasks: Mapping[str, Task]
     log.info("Using %s%s. %s", steps, how, scores_line(record["history"], tasks))
     if (
         best
-        and (latest := read_checkpoint(find_checkpoint(given)).record)["step"] != record["step"]
+        and (latest := read_without_weights(find_checkpoint(given)).record)["step"]
+        != record["step"]
     ):
         log.info("The latest is step %d. %s", latest["step"], scores_line(latest["history"], tasks))
 

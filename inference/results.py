@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from unite.inference.checkpoint import read_checkpoint
+from unite.inference.checkpoint import read_without_weights
 from unite.inference.choosing import find_checkpoint
 from unite.inference.run_folder import RunFolder
 from unite.inference.trained import stored_settings
@@ -32,7 +32,7 @@ def task_kinds(tasks: Mapping[str, Task]) -> dict[str, Any]:
 
 def last_results(run: RunFolder) -> dict[str, Any]:
     """Of a run that has just ended, as `evaluate` gives them."""
-    checkpoint = read_checkpoint(find_checkpoint(run.path))
+    checkpoint = read_without_weights(find_checkpoint(run.path))
     record, tasks = checkpoint.record, build.tasks(stored_settings(checkpoint))
     found = record["metrics"] | task_kinds(tasks) | by_class(record["details"])
     return found | {"step": record["step"]}

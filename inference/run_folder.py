@@ -5,6 +5,8 @@ import json
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from copy import deepcopy
+from functools import lru_cache
 from math import isnan
 from pathlib import Path
 from typing import Any
@@ -91,7 +93,7 @@ class RunFolder:
 
     def read_config(self) -> dict[str, Any]:
         with suppress(OSError, ValueError, YAMLError, LookupError, TypeError, AttributeError):
-            config = YAML(typ="safe", pure=True).load(self.config)
+            config = deepcopy(_parsed(self.config.read_bytes()))
             if {"overrides", "versions"} <= config[RUN_SECTION].keys():  # the last that it writes
                 return config
         raise UserError(
@@ -183,3 +185,9 @@ def _step_of(checkpoint: Path) -> int | None:
         return json.loads((checkpoint / "metadata.json").read_bytes())["steps_completed"]
     except (FileNotFoundError, ValueError, LookupError, TypeError):
         return None
+
+
+@lru_cache(4)
+def _parsed(content: bytes) -> Any:
+    """A run reads its config at every save, and parsing it takes a tenth of a second."""
+    return YAML(typ="safe", pure=True).load(content)

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from unite.modules.tracing import is_compiling
 from unite.modules.unite_net import UNITENet, resize
 from unite.modules.windows import Window, cover
 
@@ -15,6 +16,7 @@ MIN_SIDE = 32
 
 _LONGEST = 32  # shorter sides, beyond which no side is enlarged
 _BAND_PIXELS = 2**19
+_FEW_ROWS = 80
 Outputs = dict[str, Tensor]
 
 
@@ -54,7 +56,7 @@ class Predictor(nn.Module):
         total: Outputs = {}  # with no loop over sizes, so that it exports
         for scale in self._scales:
             for task, output in self._coarse(self.view(image, scale), scale).items():
-                output = resize(output, image.shape[2:])
+                output = _enlarged(output, image.shape[2:])
                 total[task] = total[task] + output if task in total else output
         return total
 
@@ -126,6 +128,18 @@ class Predictor(nn.Module):
                 task: _blend([(r, c, own[task]) for r, c, own in held], band, image.shape[3])
                 for task in held[0][2]
             }
+
+
+def _enlarged(x: Tensor, size: Sequence[int]) -> Tensor:
+    """As `resize`. From few rows, an exported file of one size is faster by two matrix products."""
+    fixed = is_compiling() and all(isinstance(own, int) for own in (*x.shape[2:], *size))
+    if not fixed or x.shape[2] > _FEW_ROWS:
+        return resize(x, size)
+    rows, columns = (
+        resize(torch.eye(old, dtype=x.dtype, device=x.device)[None, None], (old, new))[0, 0]
+        for old, new in zip(x.shape[2:], size, strict=True)
+    )
+    return rows.T @ (x @ columns)
 
 
 def _blend(windows: Sequence[tuple[Window, Window, Tensor]], band: range, width: int) -> Tensor:

@@ -97,7 +97,10 @@ class Task(ABC):
 
     def confidence(self, output: Tensor) -> Tensor:
         """B×H×W in 0..1, for a task with classes."""
-        return output.float().softmax(1).amax(1)
+        gaps = output.float() - output.amax(1, keepdim=True)
+        return 1 / gaps.exp().sum(
+            1
+        )  # ONNX Runtime's softmax along channels takes ten times as long
 
     def starting_output(self, labels: Iterable[Tensor]) -> float | None:
         """What a new head should give everywhere, from a few training labels."""

@@ -7,7 +7,7 @@ from typing import Any
 
 from yacs.config import CfgNode
 
-from unite.inference.checkpoint import read_checkpoint
+from unite.inference.checkpoint import read_without_weights
 from unite.inference.choosing import find_checkpoint, resume_point
 from unite.inference.run_folder import RunFolder
 from unite.modules.fusion.table import FUSIONS
@@ -108,6 +108,6 @@ def _as_named(experiment: Path, folder: Path) -> str:
 
 
 def _is_finished(checkpoint: Path) -> bool:
-    record = read_checkpoint(checkpoint).record
+    record = read_without_weights(checkpoint).record
     validated = [entry["step"] for entry in record["history"] if entry["kind"] == "validation"]
     return record["run"]["steps"] in validated

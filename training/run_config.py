@@ -3,6 +3,7 @@
 import platform
 from collections.abc import Collection, Mapping
 from importlib import metadata
+from itertools import islice
 from typing import Any
 
 from yacs.config import CfgNode
@@ -20,7 +21,9 @@ _FIXED_IN_RUN = ("seed", "global_batch_size", "accumulation")
 
 def describe(experiment: Experiment, overrides: Overrides) -> dict[str, Any]:
     plan = experiment.plan
-    installed = {d.name.lower(): d.version for d in metadata.distributions()}
+    installed = {
+        name: d.version for name in _PACKAGES for d in islice(metadata.distributions(name=name), 1)
+    }
     return plain(experiment.cfg) | {
         RUN_SECTION: {
             "format": FORMAT_VERSION,
@@ -31,8 +34,7 @@ def describe(experiment: Experiment, overrides: Overrides) -> dict[str, Any]:
             "metric": plan.metric,
             "smaller_is_better": plan.smaller_is_better,
             "overrides": vars(overrides),
-            "versions": {"python": platform.python_version()}
-            | {name: installed[name] for name in _PACKAGES if name in installed},
+            "versions": {"python": platform.python_version()} | installed,
         }
     }
 

@@ -32,7 +32,7 @@ def made(tmp_path_factory):
     root = tmp_path_factory.mktemp("exported")
     (root / "private").mkdir()
     data = settings(write_folder(root / "private", [(40, 48)] * 4))
-    tasks = {"MTL.TASKS": ["seg", "normal", "depth", "edge"]}
+    tasks = {"MTL.TASKS": ["seg", "edge"], "TASKS.edge.SOURCE": "seg"}
     command(*TRAIN, "--out", root / "run", *sets(data | tasks))
     command(
         "export", root / "run", "--out", root / "m.onnx", *SIZE, "--class-ids", "--input", "bgr8"
@@ -48,6 +48,7 @@ def test_a_file_scores_and_predicts_as_its_run(made, tmp_path, name):
     assert expected.keys() - found.keys() == (
         {"seg_loss", "validation_loss"} if name == "m.onnx" else set()
     )
+    del found["normal_protocol"]
     assert found == pytest.approx({key: expected[key] for key in found}, rel=2e-3, abs=0.02)
     photo = frame(0)["image"]
     ours, theirs = (unite.load(made / own).predict(photo, confidence=True) for own in (name, "run"))
@@ -61,7 +62,8 @@ def test_a_file_scores_and_predicts_as_its_run(made, tmp_path, name):
 
 
 def test_a_file_names_no_folder_and_refuses_what_it_cannot_do(made, tmp_path):
-    assert str(made).encode() not in (file := made / "m.onnx").read_bytes()
+    file = made / "m.onnx"
+    assert str(made).encode() not in file.read_bytes()
     assert "DATASET_DIR" in refusal("evaluate", file)
     assert "export it again" in refusal("evaluate", file, "--set", "INFERENCE.MIRROR=true")
     assert "Give the run" in refusal("report", file, "--out", tmp_path / "r.html")

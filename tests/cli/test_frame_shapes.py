@@ -4,9 +4,17 @@ import json
 
 import numpy as np
 import pytest
+import torch
 
 import unite
-from tests.support.commands import CONST, ROOT, SMALL_OWN_DATA, TINY_SETTINGS, assert_same_weights
+from tests.support.commands import (
+    CONST,
+    ROOT,
+    SMALL_OWN_DATA,
+    TINY_SETTINGS,
+    assert_same_weights,
+    weights,
+)
 from tests.support.datasets import frames, save, write_folder
 from unite.settings import splits
 from unite.settings.experiment import Overrides, load_experiment
@@ -81,6 +89,10 @@ def test_mixed_shapes_and_partial_labels_train_and_resume_exactly(tmp_path, reci
     assert json.loads((run.path / "history.jsonl").read_text().split("\n")[0])["depth_loss"] > 0
 
 
+def _statistics(run):
+    return torch.cat([own.log() for key, own in weights(run).items() if key.endswith("_var")])
+
+
 def test_a_run_of_30_steps_scores_as_its_weights_deserve(tmp_path):
     """The oracle goes on with a rate of zero, until the running statistics have settled."""
     own = TINY_SETTINGS | {"MTL.TASKS": ["depth"], "OPTIMIZER": "AdamW", "BASE_LR": 0.02}
@@ -90,7 +102,12 @@ def test_a_run_of_30_steps_scores_as_its_weights_deserve(tmp_path):
         run = unite.train(CONST, tmp_path / name, settings=own | more, batches=batches)
         return run.metrics["depth_rmse"]
 
-    fresh, lagging = score("fresh"), score("lagging", **{"TRAIN.REFRESH_BN": False})
+    fresh, _ = score("fresh"), score("lagging", **{"TRAIN.REFRESH_BN": False})
     still = {"TRAIN.REFRESH_BN": False, "BASE_LR": 0, "MTL.WEIGHT_PER_TASK": tmp_path / "lagging"}
     settled = score("settled", 120, **still)
-    assert abs(fresh - settled) < min(0.02 * settled, abs(lagging - settled) / 2)
+    assert abs(fresh - settled) < 0.02 * settled
+    gaps = [
+        _statistics(tmp_path / name) - _statistics(tmp_path / "settled")
+        for name in ("fresh", "lagging")
+    ]
+    assert gaps[0].abs().median() < gaps[1].abs().median() / 2

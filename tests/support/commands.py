@@ -37,6 +37,7 @@ TINY_SETTINGS = {
 # Makes an own-data recipe quick, and free of downloads.
 SMALL_OWN_DATA = {"MTL.BACKBONE_TYPE": "Mini", "MTL.WEIGHT_PER_TASK": "random"}
 SMALL_OWN_DATA |= {"INPUT_SHORT_SIDE": 41, "CACHE.ENABLED": False, "MODEL.N_ADAPTERS": 4}
+SMALL_OWN_DATA |= {"SPEED.CPU": "float32"}
 
 
 def sets(settings):

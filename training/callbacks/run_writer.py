@@ -38,7 +38,7 @@ class RunWriter(PyTorchCallback):
         self._write_results()
         if self._state.preview is not None:
             with replacing(self._run.samples) as path:
-                self._state.preview.save(path)
+                self._state.preview.save(path, compress_level=1)
 
     def on_checkpoint_write_end(self, checkpoint_dir: str) -> None:
         """Put the state on the disk before metadata.json declares it complete."""
