@@ -21,7 +21,7 @@ from unite.utils import packages
 
 _ROOT = Path(__file__).resolve().parents[1]
 _GRACE_SECONDS = 10
-_MACHINE = "from benchmarks.timing import machine; print(machine())"
+_MACHINE = "from benchmarks.timing import *; print(default_device().type, machine())"
 
 
 @dataclass(frozen=True)
@@ -127,9 +127,10 @@ def _set_up(given: argparse.Namespace) -> str:
     probe = subprocess.run(
         [sys.executable, "-c", _MACHINE], cwd=_ROOT, stdout=subprocess.PIPE, text=True
     )
-    if probe.returncode or (" CPU, " in probe.stdout) != given.cpu:
+    device, _, machine = probe.stdout.strip().partition(" ")
+    if device != os.environ["UNITE_TEST_DEVICE"]:
         sys.exit("torch can use no GPU here. To rehearse on the CPU, run: make gpu-check CPU=1")
-    return probe.stdout.strip() + (", standing in for a GPU at small sizes" if given.cpu else "")
+    return machine + (", standing in for a GPU at small sizes" if given.cpu else "")
 
 
 def main() -> None:

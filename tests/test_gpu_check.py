@@ -36,8 +36,13 @@ def test_a_part_that_fails_or_hangs_hides_no_other(tmp_path, monkeypatch):
     assert "| | test_b | | failed |" in (tmp_path / "gpu-check.md").read_text()
 
 
-def test_without_a_gpu_it_says_how_to_rehearse(tmp_path, monkeypatch):
-    monkeypatch.setenv("UNITE_TEST_DEVICE", "")  # so that it is put back
+def test_without_a_gpu_it_says_how_to_rehearse_and_does(tmp_path, monkeypatch):
+    for name in ("UNITE_TEST_DEVICE", "UNITE_REHEARSAL"):
+        monkeypatch.setenv(name, "")  # so that it is put back
+    monkeypatch.setattr(gpu_check, "run_part", lambda *_: {"outcome": "passed", "seconds": 0})
     monkeypatch.setattr(sys, "argv", ["gpu_check", f"--out={tmp_path}", f"--bundle={tmp_path}/no"])
     with pytest.raises(SystemExit, match="CPU=1"):
         gpu_check.main()
+    sys.argv.append("--cpu")
+    gpu_check.main()
+    assert "standing in for a GPU" in (tmp_path / "gpu-check.md").read_text()
