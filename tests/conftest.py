@@ -11,6 +11,7 @@ os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
 
 os.environ["PYTHONPATH"] = str(ROOT / "tests/support/startup")
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # else each process compiles unite anew
 
 # These tests expect a CPU's exact results. `make gpu-check` runs tests/gpu without this file.
 os.environ["CUDA_VISIBLE_DEVICES"] = ""

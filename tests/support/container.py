@@ -6,6 +6,9 @@ import socket
 import subprocess
 import sys
 import uuid
+from pathlib import Path
+
+STARTUP = Path(__file__).with_name("startup") / "sitecustomize.py"
 
 # Determined reads a container's files from fixed paths.
 SITECUSTOMIZE = """
@@ -75,7 +78,7 @@ def launch(master, trial, python=sys.executable, hook=False, gpus=False, variabl
     }
     for name, content in files.items():
         (container / f"{name}.json").write_text(json.dumps(content))
-    (container / "sitecustomize.py").write_text(SITECUSTOMIZE)
+    (container / "sitecustomize.py").write_text(STARTUP.read_text() + SITECUSTOMIZE)
     ports = ("C10D_PORT", "INTER_TRAIN_PROCESS_COMM_PORT_1", "INTER_TRAIN_PROCESS_COMM_PORT_2")
     environment = master.environment | {name: str(free_port()) for name in ports}
     environment |= {
