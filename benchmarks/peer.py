@@ -1,7 +1,7 @@
 """python -m benchmarks.peer NYUV2 --python PEERS_PYTHON: unite beside lightly-train.
 
 Both segment NYUv2 from the same DINOv2-small weights. unite trains first, and at each of two sizes
-the peer then gets as many steps as fit into that time. `unite score` scores them all.
+the peer then gets steps for at least that time. `unite score` scores them all.
 """
 
 import argparse
@@ -27,8 +27,8 @@ from unite.utils.memory import own_the_process
 
 _RECIPE = "experiments/nyud/dinov2_quick.yaml"
 _MODEL = "dinov2/vits14-noreg-linear"  # its EoMT takes only other weights, with registers
-# All else is the peer's default. A smaller size lets it take many more steps.
-_PEERS: dict[str, dict[str, Any] | None] = {"default": None, "small": {"image_size": (252, 252)}}
+# All else is the peer's default. unite's size lets it take many more steps.
+_PEERS: dict[str, dict[str, Any] | None] = {"default": None, "small": {"image_size": (224, 224)}}
 _OUTER_KEYS = {
     "embedding.token": "cls_token",
     "embedding.positions": "pos_embed",
@@ -91,7 +91,7 @@ def main() -> None:
     parser.add_argument("nyud", type=Path)
     parser.add_argument("--python", type=Path, required=True, help="one that has lightly-train")
     parser.add_argument("--out", type=Path, default=Path("runs/peer"), help="a new folder")
-    parser.add_argument("--epochs", type=int, default=3, help="unite's, which set the time")
+    parser.add_argument("--epochs", type=int, default=2, help="unite's, which set the time")
     parser.add_argument("--test-frames", type=int, default=654)
     given = parser.parse_args()
     (root := given.out.resolve()).mkdir(parents=True)
@@ -106,7 +106,8 @@ def main() -> None:
         print(f"| {name} | {steps} | {seconds:.0f} | {figures} |", flush=True)
 
     print(f"{machine()}\n\n| Trainer | Steps | Seconds | mIoU | Pixel accuracy |\n{'|---' * 5}|")
-    own, began = {"CACHE.DIR": root / "cache", "TEST.LIMIT": 1}, time.monotonic()
+    own: dict[str, Any] = {"INPUT_SHORT_SIDE": 224, "TRAIN.OUTPUT_SIZE": [-1, -1], "TEST.LIMIT": 1}
+    own["CACHE.DIR"], began = str(root / "cache"), time.monotonic()
     run = unite.train(_RECIPE, root / "run", epochs=given.epochs, settings=data | own)
     allowed = time.monotonic() - began
     unite.predict(run, root / "data/val/images", root / "unite")
@@ -114,7 +115,8 @@ def main() -> None:
     for name in _PEERS:
         one, four = (train_peer(given.python, name, root, n, False) for n in (1, 4))
         steps = max(1 + math.ceil(3 * (allowed - one) / (four - one)), 1)
-        seconds = train_peer(given.python, name, root, steps, True)
+        while (seconds := train_peer(given.python, name, root, steps, True)) < allowed:
+            steps = math.ceil(1.1 * steps * allowed / seconds)  # so that it never gets less
         show(f"lightly-train, {name}", steps, seconds, root / name)
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import torch
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator
 
 from benchmarks.timing import Work, machine, race
 from unite.inference.images import predict_image
@@ -38,11 +39,12 @@ def draw(times: dict[str, float], scores: dict[str, str]) -> Figure:
             axes.plot(time, score := float(scores[name]), "o", color="C0")
             axes.annotate(name, (time, score), (6, -10), textcoords="offset points")
         else:
-            axes.axvline(time, color="0.7", linestyle=":")
+            axes.axvline(time, ymax=0.65, color="0.7", linestyle=":")
             axes.text(time, 21, f"{name}, untrained", rotation=90, ha="right", color="0.4")
     axes.set(xscale="log", ylim=(20, 65), ylabel="mIoU on NYUv2's test frames")
     axes.set_xlabel("Milliseconds for a 480×640 photo, in torch")
     axes.set_title(machine(), fontsize="small")
+    axes.xaxis.set_major_locator(LogLocator(subs=(1, 3)))
     axes.xaxis.set_major_formatter("{x:,.0f}")
     return figure
 

@@ -25,7 +25,8 @@ def release(tmp_path_factory):
     result = subprocess.run(
         [sys.executable, ROOT / "tests/release/make_artefacts.py"],
         cwd=folder,
-        env=offline_environment(folder) | {"PYTHONPATH": f"{folder}/code:{os.environ['PYTHONPATH']}"},
+        env=offline_environment(folder)
+        | {"PYTHONPATH": f"{folder}/code:{os.environ['PYTHONPATH']}"},
         capture_output=True,
         text=True,
     )
