@@ -18,14 +18,14 @@ class AtrousConv(nn.Conv2d):
     """
 
     def forward(self, x: Tensor) -> Tensor:
-        if x.is_cuda or is_compiling() or x.dtype != self.weight.dtype:
+        if x.is_cuda or is_compiling() or x.dtype == torch.float16:
             return super().forward(x)
         rate = self.dilation[0]
         real = [(side + 2 * max(side - rate, 0)) / (3 * side) for side in x.shape[2:]]
         if real[0] * real[1] > _MOST_REAL_TAPS:
             return super().forward(x)
-        y = _Taps.apply(x, self.weight, rate)
-        return y if self.bias is None else y + self.bias[:, None, None]
+        y = _Taps.apply(x, self.weight.to(x.dtype), rate)
+        return y if self.bias is None else y + self.bias.to(y.dtype)[:, None, None]
 
 
 def _windows(length: int, rate: int) -> Iterator[tuple[int, slice, slice]]:

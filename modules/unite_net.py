@@ -238,7 +238,10 @@ class UNITENet(nn.Module):
 
 
 def _join_and_mix(mix: nn.Module, maps: Sequence[Tensor]) -> Tensor:
-    return mix(torch.cat([resize(x, maps[-1].shape[2:]).to(maps[-1].dtype) for x in maps], dim=1))
+    *earlier, last = maps
+    if last.is_cpu and last.requires_grad:  # a norm is slow on a slice of the joined gradient
+        last = 1 * last
+    return mix(torch.cat([*(resize(x, last.shape[2:]).to(last.dtype) for x in earlier), last], 1))
 
 
 def resize(x: Tensor, size: Sequence[int]) -> Tensor:

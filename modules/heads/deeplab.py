@@ -50,10 +50,11 @@ class ASPP(nn.Module):
         self.dropout = nn.Dropout(0.5)
 
     def forward(self, x: Tensor) -> Tensor:
-        maps = [branch(x) for branch in self.branches]
         conv, norm, relu = self.pooling
         # As a 1×1 map in channels-last, the norm's backward pass fails on a CPU in torch 2.2.
         pooled = relu(norm(conv(x.mean((2, 3), keepdim=True)).flatten(2)))
+        # After the mean, so that its channels-first gradient does not set the format of their sum.
+        maps = [branch(x) for branch in self.branches]
         maps.append(pooled[..., None].expand_as(maps[0]))
         return self.dropout(self.projection(torch.cat(maps, dim=1)))
 

@@ -45,6 +45,21 @@ def test_taps_equal_a_dilated_conv(size, rate, layout, bias):
     torch.testing.assert_close(*(torch.autograd.grad(y.sin().sum(), inputs) for y in (ours, plain)))
 
 
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_taps_in_bfloat16_are_near_float64s(layout):
+    conv = kaiming_conv(32, 16, 3, dilation=6, bias=True).to(memory_format=layout)
+    torch.nn.init.normal_(conv.bias)
+    x = torch.randn(2, 32, 11, 9).bfloat16().to(memory_format=layout).requires_grad_()
+    with torch.autocast("cpu", torch.bfloat16):
+        ours = conv(x)
+    plain = F.conv2d(x.double(), conv.weight.double(), conv.bias.double(), padding=6, dilation=6)
+    inputs, dy = [x, *conv.parameters()], torch.randn_like(ours)
+    assert ours.dtype == torch.bfloat16
+    found, expected = ([y, *torch.autograd.grad(y, inputs, dy.to(y))] for y in (ours, plain))
+    for a, b in zip(found, expected, strict=True):
+        assert (a.double() - b.double()).norm() < 0.01 * b.double().norm()
+
+
 @settings(max_examples=20)
 @given(
     size=st.tuples(st.integers(32, 130), st.integers(32, 130)),
