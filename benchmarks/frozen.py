@@ -29,7 +29,6 @@ def with_unite(cpu: str) -> Work:
 
 
 def frozen(rounds: int) -> Iterator[Row]:
-    own = {"bfloat16": "avx512_bf16", "int8": "avx512_vnni"}
-    choices = ["float32", "auto", *(name for name in own if capabilities().get(own[name]))]
+    choices = ["float32", "auto", *(["int8"] if capabilities().get("avx512_vnni") else [])]
     rivals = {"timm": with_timm} | {f"unite, {cpu}": partial(with_unite, cpu) for cpu in choices}
     yield from race("Frozen DINOv2-base, 336×448", rivals, 3 * rounds)

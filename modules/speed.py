@@ -52,6 +52,6 @@ class Speed:
 def described(net: UNITENet) -> str:
     """Its arithmetic, for the log."""
     rest = in_words(net.autocast or torch.float32)
-    if net.frozen_products is None:
+    if net.frozen_products is None or net.frozen_products == net.autocast:
         return rest
     return f"{rest}, with {in_words(net.frozen_products)} by oneDNN for the frozen blocks"

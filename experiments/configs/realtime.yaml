@@ -1,7 +1,7 @@
-# A small model for `unite export --int8`: DINOv2-small at 196 pixels, whose last stage is
+# A small model for `unite export --int8`: DINOv2-small at 224 pixels, whose last stage is
 # fine-tuned. docs/results.md says how these were chosen.
 DATASET_NAME: nyud
-INPUT_SHORT_SIDE: 196
+INPUT_SHORT_SIDE: 224
 TRAIN:
   OUTPUT_SIZE: [-1, -1]
   RANDOM_SCALE: false

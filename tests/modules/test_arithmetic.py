@@ -49,6 +49,12 @@ def pretend(monkeypatch, cpu):
     monkeypatch.setattr(arithmetic, "capabilities", lambda: dict.fromkeys(CPUS[cpu], True))
 
 
+def speed_on(monkeypatch, cpu):
+    """With both kinds of instruction, only a choice pairs them."""
+    pretend(monkeypatch, cpu)
+    return Speed(cpu="int8" if cpu == "both" else "auto")
+
+
 def frozen_net(**settings):
     net = as_if_trained(network("DINOv2S", **{"MODEL.FROZEN_STAGES": -1} | settings))
     for name, parameter in net.named_parameters():
@@ -63,7 +69,7 @@ def off(ours, theirs):
 
 @pytest.mark.parametrize(
     ("cpu", "chosen"),
-    [("avx2", (F32, F32)), ("vnni", (F32, INT8)), ("bf16", (BF16, BF16)), ("both", (BF16, INT8))],
+    [("avx2", (F32, F32)), ("vnni", (F32, INT8)), ("bf16", (BF16, BF16)), ("both", (BF16, BF16))],
 )
 def test_auto_follows_the_cpu_and_nothing_else_does(monkeypatch, cpu, chosen):
     pretend(monkeypatch, cpu)
@@ -76,10 +82,10 @@ def test_auto_follows_the_cpu_and_nothing_else_does(monkeypatch, cpu, chosen):
 )
 @torch.no_grad()
 def test_frozen_features_are_near_float64s_whatever_the_batch(monkeypatch, cpu, within):
-    pretend(monkeypatch, cpu)
+    speed = speed_on(monkeypatch, cpu)
     net, image = frozen_net(), 255 * torch.rand(2, 3, 45, 70)
     expected = copy.deepcopy(net).double().frozen_features(image.double())
-    found = Speed(cpu="auto").prepare(net, CPU, training=False).frozen_features(image)
+    found = speed.prepare(net, CPU, training=False).frozen_features(image)
     alone = copy.deepcopy(net).frozen_features(image[1:])
     for ours, one, theirs in zip(found, alone, expected, strict=True):
         assert within / 100 < off(ours, theirs) + 1e-7 < within
@@ -110,8 +116,8 @@ def test_the_cache_keeps_each_arithmetic_apart(monkeypatch, tmp_path):
     net = frozen_net()
     folders = {FeatureCache(net, tmp_path, CPU).folder}
     for cpu in CPUS:
-        pretend(monkeypatch, cpu)
-        folders.add(FeatureCache(Speed(cpu="auto").prepare(net, CPU, True), tmp_path, CPU).folder)
+        speed_on(monkeypatch, cpu).prepare(net, CPU, True)
+        folders.add(FeatureCache(net, tmp_path, CPU).folder)
     assert len({folder.name.rpartition("-")[0] for folder in folders}) == 5
 
 
@@ -119,8 +125,8 @@ def test_the_cache_keeps_each_arithmetic_apart(monkeypatch, tmp_path):
     ("cpu", "words"), [("avx2", "float32, with float32"), ("both", "bfloat16, with int8")]
 )
 def test_a_run_resumes_exactly_and_scores_alike_in_float32(monkeypatch, tmp_path, cpu, words):
-    pretend(monkeypatch, cpu)
-    own = {"MTL.BACKBONE_TYPE": "DINOv2S", "MTL.WEIGHT_PER_TASK": "random", "SPEED.CPU": "auto"}
+    choice = speed_on(monkeypatch, cpu).cpu
+    own = {"MTL.BACKBONE_TYPE": "DINOv2S", "MTL.WEIGHT_PER_TASK": "random", "SPEED.CPU": choice}
     own |= {"MODEL.FROZEN_STAGES": 3, "TRAIN.VIEWS": 1, "MODEL.SHORTCUT": False}
     own |= {"CACHE.ENABLED": True, "CACHE.DIR": tmp_path / "cache"}
     run = rewound(CONST, tmp_path, 3, "--epochs", 2, *TINY, *sets(own))
