@@ -20,7 +20,7 @@ def normals_from_depth(depth: np.ndarray, right: np.ndarray, up: np.ndarray) -> 
     if min(depth.shape) < 5:
         return np.zeros((*depth.shape, 3), np.float32)
     inverse = np.divide(1, depth, out=np.zeros(depth.shape), where=depth > 0)
-    unsound = (depth <= 0) | _edges(inverse)
+    unsound = (depth <= 0) | depth_edges(inverse)
     least = 2 if min(depth.shape) > 120 else 1  # three pixels do not average out millimetre steps
     reaches = [max(round(share * math.hypot(*depth.shape)), least) for share in _REACHES]
     margin = max(reaches)
@@ -47,7 +47,7 @@ def normals_from_depth(depth: np.ndarray, right: np.ndarray, up: np.ndarray) -> 
     return planes.transpose(1, 2, 0)
 
 
-def _edges(inverse: np.ndarray) -> np.ndarray:
+def depth_edges(inverse: np.ndarray) -> np.ndarray:
     """By second differences, which are zero on a plane however steep it is."""
     bends = np.zeros_like(inverse)
     bends[1:-1] = np.abs(np.diff(inverse, 2, axis=0))

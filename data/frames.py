@@ -29,6 +29,7 @@ class Frames(ABC):
     n_incomplete = 0  # those frames, which are not among these
     warnings: Sequence[str] = ()
     format = ""  # in words, where it was recognised
+    may_hold_points = False
     encoded_as_set = False  # whether the files' encoding is the kinds' own, or the layout's
 
     @abstractmethod
@@ -142,7 +143,7 @@ class FileFrames(Frames):
 
 class Subset(Frames):
     def __init__(self, frames: Frames, indices: Sequence[int] | np.ndarray) -> None:
-        self.frames, self.indices = frames, indices
+        self.frames, self.indices, self.may_hold_points = frames, indices, frames.may_hold_points
 
     def __len__(self) -> int:
         return len(self.indices)

@@ -58,7 +58,8 @@ def refuse_ignored_foreground(frames: Frames, kinds: Mapping[str, LabelKind]) ->
             continue
         white = None
         for index in range(len(frames)):
-            if name := frames.labelled(index).get(task):
+            name = frames.labelled(index).get(task)
+            if name and not name.endswith((".csv", ".json")):  # which name their classes
                 try:
                     label = frames.label(index, task, kind, None)
                 except UserError:  # which is told, or skipped, when the frame is read

@@ -14,8 +14,9 @@ from torch.utils.data import Dataset, get_worker_info
 from unite.data.augment import Augmentation, View
 from unite.data.batches import common_sizes
 from unite.data.frames import Frame, Frames, spread
-from unite.data.labels import LabelKind
+from unite.data.labels import ClassMap, LabelKind
 from unite.data.photos import Size
+from unite.data.point_masks import pixel_weights
 from unite.utils.errors import UserError
 from unite.utils.progress import track
 
@@ -82,6 +83,9 @@ class Samples(Dataset[Sample | UserError]):
         if lasting and key not in self._kept and view.nbytes <= self._room:
             self._kept[key], self._room = (view, read), self._room - view.nbytes
         arrays = view.decoded(self.kinds)
+        for task, kind in self.kinds.items() if self.frames.may_hold_points else ():
+            if isinstance(kind, ClassMap) and not self._scored:
+                arrays[weight_key(task)] = pixel_weights(arrays[task], kind.invalid)
         skipped = {"skipped": torch.tensor(read != index)} if self._skip_bad else {}
         return {key: channels_first(array) for key, array in arrays.items()} | skipped
 
@@ -147,6 +151,11 @@ def image_sizes(frames: Frames, skip_bad: bool) -> list[Size]:
                 raise
             sizes.append(sizes[-1])
     return sizes[1:]
+
+
+def weight_key(task: str) -> str:
+    """Under which a sample holds how much each of its pixels counts for that task."""
+    return f"{task} weight"
 
 
 def channels_first(array: np.ndarray) -> Tensor:

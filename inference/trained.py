@@ -15,6 +15,7 @@ from unite.inference.exported import ExportedNet, Runner, is_exported, open_expo
 from unite.modules import Predictor
 from unite.modules.folding import fold_batch_norms
 from unite.modules.speed import described
+from unite.modules.trunks.low_rank import merge_low_rank
 from unite.settings import build
 from unite.settings.datasets import normal_axes
 from unite.settings.layers import Layer, flatten, resolve
@@ -74,7 +75,7 @@ def load_trained(
 ) -> Trained:
     """`place` is a checkpoint's. This reads no data set, starting weights or code.
 
-    If `fast`, it may be an exported file. Else the network is left as it was saved, in float32.
+    If `fast`, it may be an exported file. Else the network keeps its batch norms, and float32.
     """
     if fast and is_exported(place):
         return _load_exported(place, list(layers))
@@ -82,6 +83,7 @@ def load_trained(
     whole, cfg = _changed(Layer(checkpoint.settings, str(place), stored=True), list(layers))
     net = build.network(whole)
     net.load_state_dict(checkpoint.weights)
+    merge_low_rank(net)
     net.tasks_in_use = list(cfg.MTL.TASKS)
     if fast:
         fold_batch_norms(net)

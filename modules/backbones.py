@@ -41,13 +41,14 @@ BACKBONES = {
         for suffix, head in (("V1", LargeFOV), ("V3", DeepLabV3), ("V3P", DeepLabV3Plus))
     },
     **{
-        f"DINOv2{size[0].upper()}": Backbone(
-            partial(dinov2.DINOv2, *shape),
+        f"DINOv2{size[0].upper()}{suffix}": Backbone(
+            partial(dinov2.DINOv2, *shape, registers=registers),
             PyramidHead,
             n_stages=dinov2.N_STAGES,
-            default_weights=f"hf:facebook/dinov2-{size}",
+            default_weights=f"hf:facebook/dinov2-{infix}{size}",
             packages=("timm",),
         )
+        for suffix, infix, registers in (("", "", 0), ("Reg", "with-registers-", 4))
         for size, shape in _DINOV2_SIZES.items()
     },
     "Mini": Backbone(Mini, partial(DeepLabV3Plus, width=32)),

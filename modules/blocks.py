@@ -1,5 +1,7 @@
 """The conv, norm and ReLU arrangements that trunks, heads and fusion layers share."""
 
+from typing import Any
+
 from torch import Tensor, nn
 
 from unite.modules.atrous import AtrousConv
@@ -31,6 +33,13 @@ def kaiming_conv(
     if conv.bias is not None:
         nn.init.zeros_(conv.bias)
     return conv
+
+
+def pad_with(module: nn.Module, mode: Any) -> None:
+    """Zeros mark the image's edge, where a network then learns only from labels that reach it."""
+    for conv in module.modules():
+        if isinstance(conv, nn.Conv2d) and conv.kernel_size != (1, 1):
+            conv.padding_mode = mode
 
 
 class ConvNormReLU(nn.Sequential):

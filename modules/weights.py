@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from unite.modules.blocks import NORM_EPS
 from unite.modules.branch import Branch
 from unite.modules.trunks.base import IMAGENET_MEAN, IMAGENET_STD, Trunk
+from unite.modules.trunks.low_rank import is_low_rank
 from unite.modules.trunks.vgg import VGG16, rename_block
 from unite.utils.errors import UserError
 
@@ -85,7 +86,12 @@ def _load_foreign(
 
 def _load_whole(module: nn.Module, state: State, source: str) -> int:
     # Files from before torch 0.4.1 have no batch counters, and a fixed momentum never reads them.
-    own = {k: v for k, v in module.state_dict().items() if k in state or not _is_counter(k)}
+    # A low-rank update starts at zero.
+    own = {
+        key: tensor
+        for key, tensor in module.state_dict().items()
+        if key in state or not (_is_counter(key) or is_low_rank(key))
+    }
     faults = [f"{key} is missing" for key in own if key not in state]
     for key, tensor in state.items():
         if key not in own:

@@ -7,9 +7,12 @@ from torch import Tensor, nn
 from yacs.config import CfgNode
 
 from unite.modules import BACKBONES, Branch, Predictor, UNITENet
+from unite.modules.blocks import pad_with
 from unite.modules.fusion.table import FUSIONS, Stage
+from unite.modules.heads.pyramid import PyramidHead
 from unite.modules.speed import Speed
 from unite.modules.trunks.adapters import Adapters
+from unite.modules.trunks.low_rank import train_low_rank_only
 from unite.settings.layers import flatten
 from unite.settings.named_tasks import make_task
 from unite.tasks import Task
@@ -45,6 +48,12 @@ def _branches(cfg: CfgNode) -> dict[str, Branch]:
                 trunk.stages[index] = stage
         trunk.fits_input = model.FIT_INPUT
         branches[task] = backbone.branch(trunk, n_outputs, adapters)
+        for part in (adapters, branches[task].head):
+            if isinstance(part, Adapters | PyramidHead):
+                pad_with(part, model.PADDING)
+    trained = (s for b in branches.values() for s in b.trunk.stages[_count(cfg, "FROZEN_STAGES") :])
+    for stage in dict.fromkeys(trained) if model.LORA_RANK and trunk.is_transformer else ():
+        train_low_rank_only(stage, model.LORA_RANK)
     return branches
 
 

@@ -68,3 +68,5 @@ TRAINED_TRUNK = Condition("with every stage frozen", lambda v: _left(v, "FROZEN"
 LARGE_FOV = Condition("without a V1 head", lambda v: _head(v) is LargeFOV)
 OTHER_HEAD = Condition("with a V1 head", lambda v: _head(v) is not LargeFOV)
 DEEPLAB = Condition("with DINOv2", lambda v: _head(v) is not PyramidHead)
+DINOV2 = Condition("without DINOv2", lambda v: not DEEPLAB.holds(v))
+OWN_CONVS = Condition("without adapters or DINOv2", lambda v: ADAPTERS.holds(v) or DINOV2.holds(v))

@@ -10,6 +10,7 @@ from unite.data.frames import Frames
 from unite.data.labels import DepthMap
 from unite.data.layouts import cityscapes, nyud, pascal_context, taskonomy
 from unite.data.layouts.folder import Folder
+from unite.data.point_masks import Footprint
 from unite.utils.errors import UserError
 
 Values = Mapping[str, Any]
@@ -48,7 +49,7 @@ def labelled_tasks(values: Values) -> list[str]:
     labels, usual = DATASETS[values["DATASET_NAME"]].labels, ("seg", "normal", "depth")
     if labels is not None:
         return [task for task in usual if task in labels]
-    return [task for task in usual if _is_there(values) and _folder(values).has_labels(task)]
+    return [task for task in usual if _is_there(values) and own_folder(values).has_labels(task)]
 
 
 def normal_axes(values: Values) -> str:
@@ -64,9 +65,10 @@ def _is_there(values: Values) -> bool:
     return bool(values["DATASET_DIR"]) and Path(values["DATASET_DIR"]).is_dir()
 
 
-def _folder(values: Values) -> Folder:
+def own_folder(values: Values) -> Folder:
     own = {"UNIT": values["LABELS.DEPTH_UNIT"], "RANGE": values["LABELS.DEPTH_RANGE"]}
     unit, limits = (values.get(f"TASKS.depth.{option}", value) for option, value in own.items())
+    least_scale = values["TRAIN.SCALE_RANGE"][0] if values["TRAIN.RANDOM_SCALE"] else 1.0
     return Folder(
         root_of(values),
         values["LABELS.FORMAT"],
@@ -74,6 +76,9 @@ def _folder(values: Values) -> Folder:
         values["LABELS.ORIENTATION"],
         values["CAMERA"],
         DepthMap(unit, tuple(limits)),
+        tuple(values.get("TASKS.seg.CLASS_NAMES", values["CLASS_NAMES"])),
+        Footprint(values["INPUT_SHORT_SIDE"], values["LOSS.STRIDE"], least_scale),
+        values["LABELS.SPREAD_POINTS"],
     )
 
 
@@ -119,14 +124,14 @@ DATASETS = {
     ),
     "taskonomy": _plain(taskonomy, _open_taskonomy, defaults={"SKIP_BAD_FRAMES": lambda _: True}),
     "folder": DataSet(
-        lambda v, label: _folder(v).class_names(label) if _is_there(v) else (),
+        lambda v, label: own_folder(v).class_names(label) if _is_there(v) else (),
         None,
-        lambda v, split, labels: _folder(v).open(split, labels),
-        packages=lambda v: _folder(v).packages() if _is_there(v) else (),
-        has_validation=lambda v: bool(_folder(v).export.splits_for("val")),
-        has_usual_axes=lambda v: _is_there(v) and _folder(v).derives_normals(),
+        lambda v, split, labels: own_folder(v).open(split, labels),
+        packages=lambda v: own_folder(v).packages() if _is_there(v) else (),
+        has_validation=lambda v: bool(own_folder(v).export.splits_for("val")),
+        has_usual_axes=lambda v: _is_there(v) and own_folder(v).derives_normals(),
         derived={},
-        defaults={"INPUT_STRETCH": lambda v: _is_there(v) and _folder(v).has_narrow_images()},
+        defaults={"INPUT_STRETCH": lambda v: _is_there(v) and own_folder(v).has_narrow_images()},
     ),
     "rooms": _plain(rooms, _open_rooms, has_usual_axes=lambda _: True),
 }

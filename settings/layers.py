@@ -225,7 +225,9 @@ def _check_sharing(cfg: CfgNode) -> None:
         raise UserError(
             f"MODEL.N_ADAPTERS is {model.N_ADAPTERS}. Give 2 to {n_stages}, or 0 for one a stage."
         )
-    sharing = model.SHARED_STAGES or model.FROZEN_STAGES or FUSIONS[model.FUSION].one_trunk
+    # Runs may well agree in their frozen stages, which loading them checks.
+    frozen = model.FROZEN_STAGES and not all(map(is_path, cfg.MTL.WEIGHT_PER_TASK))
+    sharing = model.SHARED_STAGES or frozen or FUSIONS[model.FUSION].one_trunk
     if sharing and len(set(cfg.MTL.WEIGHT_PER_TASK)) > 1:
         raise UserError(
             f"The tasks share stages of the trunk, but MTL.WEIGHT_PER_TASK is "

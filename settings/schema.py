@@ -101,6 +101,9 @@ SECTIONS = {
         "LABELS.ORIENTATION": Setting("auto", one_of(("auto", "upright", "stored")),
             "How the labels of a photo with an EXIF rotation lie: `upright` or `stored`. `auto` is "
             "the first, with a warning", needs=[need.OWN_DATA]),
+        "LABELS.SPREAD_POINTS": Setting(True, switch,
+            "In training, a [point](points.md#how-points-train) labels the surface around it, by "
+            "the frame's normals and depth", TRAINING, needs=[need.OWN_DATA]),
         "LABELS.OFFSET": Setting(0, integer(0, below=2**16),
             "The value of the first class. Smaller values are unlabelled", ENCODING),
         "LABELS.VALUE_MAP": Setting([], pairs_of(integer()),
@@ -194,13 +197,16 @@ SECTIONS = {
         "LOSS.CLASS_BALANCE": Setting(0.0, number(0, below=2),
             "In [training](metrics.md#losses), weigh a class by its share of the image to minus "
             "this power", TRAINING),
+        "LOSS.DICE": Setting(0.0, number(0),
+            "In training, add so many times a segmentation's [Dice loss](metrics.md#losses)",
+            TRAINING),
         "LOSS.NORMAL": Setting("cosine", one_of(NORMAL_LOSSES),
             "Or `chord`, which is nearly the angle itself", TRAINING),
         "LOSS.STRIDE": Setting(1, integer(1),
             "Train on about every n-th row and column of the labels, which is faster", TRAINING),
         "MTL.BACKBONE_TYPE": Setting("VGG16V1", one_of(BACKBONES),
             "Or `R18`, `R50` or `R101`, followed by `V1`, `V3` or `V3P`; `DINOv2S`, `DINOv2B` "
-            "or `DINOv2L`; or `Mini`", FIXED),
+            "or `DINOv2L`, followed by `Reg` for those with registers; or `Mini`", FIXED),
         "MTL.WEIGHT_PER_TASK": Setting([], list_of(text),
             "[Starting weights](model.md#starting-weights): one entry a task, or one for all. "
             "If left out, `imagenet`, or DINOv2's own", PER_TASK | TRAINING | FREE | RESULT),
@@ -214,11 +220,17 @@ SECTIONS = {
             FIXED, needs=[need.SHARING]),
         "MODEL.FROZEN_STAGES": Setting(0, integer(-1),
             "So many are shared and do not train. -1 is all", FIXED),
+        "MODEL.LORA_RANK": Setting(0, integer(0, below=257),
+            "DINOv2's other stages train only [updates of this rank](frozen.md#low-rank-updates). "
+            "0 trains their own weights", FIXED, needs=[need.DINOV2, need.TRAINED_TRUNK]),
         "MODEL.N_ADAPTERS": Setting(0, integer(0),
             "With all stages shared or frozen, each task has adapters on so many last stages, "
             "from 2. 0 is all", FIXED, needs=[need.ADAPTERS]),
         "MODEL.ADAPTER_WIDTH": Setting(128, integer(1),
             "Their channels", FIXED, needs=[need.ADAPTERS]),
+        "MODEL.PADDING": Setting("replicate", one_of(("replicate", "zeros")),
+            "Of the adapters and DINOv2's head. With `zeros`, predictions fray at an edge where "
+            "the labels had a border", FIXED, needs=[need.OWN_CONVS], before=lambda _: "zeros"),
         "MODEL.OUTPUT_STRIDE": Setting(8, stride,
             "Or 16. DINOv2 ignores it, and has 14", FIXED, needs=[need.DEEPLAB]),
         "MODEL.FIT_INPUT": Setting(True, switch,

@@ -39,7 +39,7 @@ _HELD_OUT = 0.15  # where there is no validation split
 
 def training_samples(cfg: CfgNode, seed: int) -> Samples:
     """Checked as far as that is cheap."""
-    frames = _sound_split(cfg, "train")
+    frames = _sound_split(cfg, "train", trained_on=True)
     if frames.format:
         log.info("The data set is read as %s.", frames.format)
     _warn(frames, "train")
@@ -130,8 +130,9 @@ def _hold_out(cfg: CfgNode, frames: Frames) -> tuple[Frames, Frames]:
     return rest, held
 
 
-def _split(cfg: CfgNode, split: str) -> Frames:
+def _split(cfg: CfgNode, split: str, trained_on: bool = False) -> Frames:
     check_class_names(values := flatten(cfg))
+    values["LABELS.SPREAD_POINTS"] &= trained_on  # only what was really labelled is scored
     labels = {name: labels_of(values, task.reads) for name, task in build.tasks(cfg).items()}
     frames = DATASETS[cfg.DATASET_NAME].open(values, split, list(dict.fromkeys(labels.values())))
     for key, value in () if frames.encoded_as_set else values.items():
@@ -143,8 +144,8 @@ def _split(cfg: CfgNode, split: str) -> Frames:
     return ForTasks(frames, labels, cfg.INPUT_STRETCH)
 
 
-def _sound_split(cfg: CfgNode, split: str) -> Frames:
-    refuse_problems(frames := _split(cfg, split), cfg.SKIP_BAD_FRAMES)
+def _sound_split(cfg: CfgNode, split: str, trained_on: bool = False) -> Frames:
+    refuse_problems(frames := _split(cfg, split, trained_on), cfg.SKIP_BAD_FRAMES)
     refuse_ignored_foreground(frames, _kinds(cfg))
     return frames
 

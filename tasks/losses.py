@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from unite.data.samples import weight_key
 from unite.modules.unite_net import resize
 from unite.tasks import Task
 
@@ -22,22 +23,29 @@ def mean_losses(
 
     The gradient is this slot's share times `slots`, so the slots' average is the true gradient of
     any function of these losses. With no valid pixel a loss is zero, and still has a gradient.
-    Only about every `stride`-th row and column of the labels counts.
+    Only about every `stride`-th row and column of the labels counts. `labels` may hold a
+    weight for each pixel, under a task's `weight_key`.
     """
-    labels = {name: _thinned(labels[name], stride) for name in tasks}
-    # Each output is at full size only while its own loss is taken.
-    sums = torch.stack(
-        [
-            task.training_losses(resize(outputs[name], labels[name].shape[-2:]), labels[name]).sum()
-            for name, task in tasks.items()
-        ]
-    )
-    counts = torch.stack([task.valid(labels[name]).sum() for name, task in tasks.items()])
-    if slots > 1:
-        totals = torch.stack([sums.detach().double(), counts.double()])
-        dist.all_reduce(totals)
-        sums, counts = totals[0].float() + slots * (sums - sums.detach()), totals[1].long()
-    return sums / counts.clamp(min=1)
+    losses = []
+    for name, task in tasks.items():  # each output is at full size only while its loss is taken
+        label = _thinned(labels[name], stride)
+        output, valid = resize(outputs[name], label.shape[-2:]), task.valid(label)
+        own = task.training_losses(output, label)
+        if weight_key(name) in labels:
+            weights = _thinned(labels[weight_key(name)], stride)
+            own, valid = own * weights, valid * weights
+        total, count = _over_slots(torch.stack([own.sum().double(), valid.sum().double()]), slots)
+        losses.append((total / count.clamp(min=1)).float())
+        if (sums := task.batch_sums(output, label)) is not None:
+            losses[-1] = losses[-1] + task.batch_loss(_over_slots(sums, slots))
+    return torch.stack(losses)
+
+
+def _over_slots(sums: Tensor, slots: int) -> Tensor:
+    if slots == 1:
+        return sums
+    dist.all_reduce(totals := sums.detach().clone())
+    return totals + slots * (sums - sums.detach())
 
 
 def _thinned(label: Tensor, stride: int) -> Tensor:

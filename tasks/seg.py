@@ -41,7 +41,7 @@ class Seg(Task):
         Option("CLASS_NAMES", overrides="CLASS_NAMES", for_all=False),
         Option("IGNORE_LABEL", overrides="IGNORE_LABEL"),
         *(Option(name, overrides=f"LABELS.{name}") for name in ("OFFSET", "VALUE_MAP", "COLORS")),
-        Option("CLASS_BALANCE", overrides="LOSS.CLASS_BALANCE"),
+        *(Option(name, overrides=f"LOSS.{name}") for name in ("CLASS_BALANCE", "DICE")),
     )
 
     def __init__(
@@ -53,10 +53,11 @@ class Seg(Task):
         value_map: Sequence[tuple[int, int]] = (),
         colors: Sequence[tuple[int, ...]] = (),
         class_balance: float = 0.0,
+        dice: float = 0.0,
     ) -> None:
         super().__init__(name)
         n = self.n_outputs = len(class_names)
-        self.class_names, self._balance = list(class_names), class_balance
+        self.class_names, self._balance, self._dice = list(class_names), class_balance, dice
         own = f"TASKS.{name}." if self.prefix else ""
         self.protocol, labels = {f"{own}CLASS_NAMES": self.class_names}, own or "LABELS."
         ignore_label = 2**16 - 1 if n > VOID == ignore_label else ignore_label
@@ -97,6 +98,24 @@ class Seg(Task):
         weights = shares.pow(-power).gather(1, classes) * valid
         weights = weights * valid.sum(1, True) / weights.sum(1, True).clamp(min=1e-9)
         return losses * weights.view_as(losses)
+
+    def batch_sums(self, output: Tensor, label: Tensor) -> Tensor | None:
+        """For each class: its probability on its own pixels, that on all, and its area."""
+        if not self._dice:
+            return None
+        valid = self.valid(label)
+        shares, classes = output.float().softmax(1), label.long() * valid
+        hits = shares.gather(1, classes[:, None])[:, 0] * valid
+        found, area = (
+            hits.new_zeros(self.n_outputs).index_add(0, classes.flatten(), own.flatten())
+            for own in (hits, valid.float())
+        )
+        return torch.stack([found, (shares * valid[:, None]).sum((0, 2, 3)), area])
+
+    def batch_loss(self, sums: Tensor) -> Tensor:
+        found, predicted, area = sums
+        losses = (1 - 2 * found / (predicted + area + 1)) * (area > 0)
+        return self._dice * losses.sum() / (area > 0).sum().clamp(min=1)
 
     def predict(self, output: Tensor) -> Tensor:
         return output.max(dim=1).indices.to(self._dtype)  # on a CPU, much faster than argmax

@@ -76,6 +76,14 @@ class Task(ABC):
         """Likewise, for what is minimised. Validation keeps to `pixel_losses`, so runs compare."""
         return self.pixel_losses(output, label)
 
+    def batch_sums(self, output: Tensor, label: Tensor) -> Tensor | None:
+        """For a training loss that is no mean over pixels: sums, which add up over the slots."""
+        return None
+
+    def batch_loss(self, sums: Tensor) -> Tensor:
+        """That loss, from the global batch's sums."""
+        raise NotImplementedError
+
     @abstractmethod
     def predict(self, output: Tensor) -> Tensor: ...
 

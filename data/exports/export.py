@@ -28,12 +28,19 @@ class Entry(NamedTuple):
     label: str = ""  # the file that holds its segmentation, if the export has one for it
 
 
+class Point(NamedTuple):
+    x: float  # in pixels, from the image's left edge
+    y: float
+    name: str  # of its class. Empty if it was asked about, and skipped
+
+
 class Export(ABC):
     """`splits` maps the export's own name for each to the file or folder that it is read from."""
 
     title: ClassVar[str]
     has_masks: ClassVar[bool] = True  # else they are files in a folder, as other tasks' labels are
     surely_upright: ClassVar[bool] = False  # whether its tool is known to obey EXIF
+    may_hold_points: ClassVar[bool] = False
     packages: ClassVar[tuple[str, ...]] = ()  # that only it needs
 
     def __init__(self, root: Path, splits: Mapping[str, str]) -> None:
@@ -61,6 +68,10 @@ class Export(ABC):
                 "Leave it out, or make a value void with LABELS.VALUE_MAP."
             )
         return kind.masked(mask, mask != self.background) if void else mask
+
+    def points(self, path: Path) -> list[Point]:
+        """Those of an entry's file that holds nothing but points. Its mask is then all void."""
+        return []
 
     def read_mask(self, path: Path, kind: ClassMap) -> np.ndarray:
         return kind.read(path)

@@ -14,18 +14,22 @@ from PIL import Image, ImageDraw
 
 from unite.data.exports.export import (
     BACKGROUND,
+    IGNORED,
     Entry,
+    Point,
     by_stem,
     images_in,
     joined,
     listed_names,
     split_folders,
     split_suffix,
+    tidy_name,
     tidy_names,
 )
 from unite.data.exports.shapes import Patch, Shapes
 from unite.data.files import files_under, read_text, reading
 from unite.data.index import FileIndex
+from unite.data.labels import ClassMap
 from unite.data.photos import Size
 from unite.utils.errors import UserError
 
@@ -34,7 +38,7 @@ _AGAIN = "Correct it in LabelMe"
 
 
 class LabelMe(Shapes):
-    title, surely_upright = "LabelMe JSON", True
+    title, surely_upright, may_hold_points = "LabelMe JSON", True, True
 
     @classmethod
     def find_splits(cls, root: Path) -> Mapping[str, str]:
@@ -82,6 +86,23 @@ class LabelMe(Shapes):
             "Put the image beside it, with the same stem."
         )
         return ""
+
+    def read(self, image: str, path: Path, kind: ClassMap, size: Size, void: bool) -> np.ndarray:
+        mask = super().read(image, path, kind, size, void)
+        return np.full_like(mask, kind.invalid) if self.points(path) else mask
+
+    def points(self, path: Path) -> list[Point]:
+        shapes = _read(path)["shapes"]
+        if any(shape.get("shape_type") != "point" for shape in shapes):
+            return []
+        with reading(path, "LabelMe JSON", _AGAIN):
+            return [
+                Point(
+                    float(x), float(y), "" if own["label"] == IGNORED else tidy_name(own["label"])
+                )
+                for own in shapes
+                for x, y in own["points"]
+            ]
 
     def patches(self, image: str, path: Path, size: Size) -> Iterable[Patch]:
         content = _read(path)

@@ -1,5 +1,6 @@
 """The user's own data: an annotation tool's export or plain folders, with other labels beside."""
 
+import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -7,16 +8,19 @@ from pathlib import Path
 
 import numpy as np
 
+from unite.data import points
 from unite.data.camera import CAMERA_SUFFIXES, Camera, given_camera, read_camera
 from unite.data.derived_normals import normals_from_depth
 from unite.data.exports import FORMATS, recognise
-from unite.data.exports.export import Entry, Export, joined, listed_names, role_of
+from unite.data.exports.export import Entry, Export, Point, joined, listed_names, role_of
 from unite.data.files import LABEL_SUFFIXES, READERS, files_under
 from unite.data.frames import FileFrames, Frames, spread
 from unite.data.index import FileIndex
 from unite.data.labels import ClassMap, DepthMap, LabelKind, NormalMap
 from unite.data.layouts.beside import labels_beside
 from unite.data.photos import Size, is_narrow, upright
+from unite.data.point_masks import Footprint, cells_of, paint
+from unite.data.point_masks import spread as spread_points
 from unite.utils.errors import UserError
 
 _N_TRIED = 5
@@ -32,20 +36,41 @@ class Folder:
     orientation: str = "auto"
     camera: str | Sequence[float] = ""
     depth: DepthMap = DepthMap()  # noqa: RUF009  # for normals that are derived
+    classes: tuple[str, ...] = ()  # of `seg`, where the settings give them
+    footprint: Footprint = Footprint()  # noqa: RUF009
+    spreads_points: bool = False
+    to_label: bool = False  # whether to keep the images that have no label yet
 
     @property
     def export(self) -> Export:
         return recognise(self.path, self.format)
 
+    @property
+    def points_file(self) -> Path:
+        """In the folder that was named, even where the export lies deeper."""
+        inner = self.export.root / points.FILE
+        return inner if inner.is_file() else self.path / points.FILE
+
+    @property
+    def point_rows(self) -> Sequence[points.Row]:
+        return points.read_points(self.points_file).rows
+
     def class_names(self, task: str) -> tuple[str, ...]:
+        """Empty where only the settings can name them."""
         if task == "seg":
-            return self.export.class_names
+            own = self.export.class_names
+            if not own and self.point_rows and (self.classes or self.has_mask_files()):
+                return ()
+            return points.with_classes_of(self.point_rows, own)
         return listed_names(self.export.root / class_file(task))
 
     def has_labels(self, task: str) -> bool:
-        if task == "seg" and self.export.has_masks:
+        if task == "seg" and (self.export.has_masks or any(r.point.name for r in self.point_rows)):
             return True
         return self._has_files(task) or (task == "normal" and self.derives_normals())
+
+    def has_mask_files(self) -> bool:
+        return not self.export.has_masks and self._has_files("seg")
 
     def packages(self) -> list[str]:
         suffixes = {Path(name).suffix.lower() for name in files_under(self.path, READERS)}
@@ -62,19 +87,42 @@ class Folder:
 
     def open(self, role: str, tasks: Sequence[str]) -> Frames:
         export, index = self.export, FileIndex(self.export.root)
-        derived = "normal" in tasks and self.derives_normals()
+        clicked = self._clicked(index, role) if "seg" in tasks and self.point_rows else {}
+        spreads = self.spreads_points and "seg" in tasks and (clicked or export.may_hold_points)
+        geometry = [
+            t for t in ("normal", "depth") if spreads and t not in tasks and self.has_labels(t)
+        ]
+        derived = "normal" in (*tasks, *geometry) and self.derives_normals()
         for split in export.splits_for(role):
             entries = list(export.entries(split, index))
             labels = {
                 task: self._derived(index, split, entries)
                 if task == "normal" and derived
                 else self._files(index, split, entries, task)
-                for task in tasks
+                for task in (*tasks, *geometry)
             }
-            self._add(index, role, split, entries, labels)
+            for image in (entry.image for entry in entries if entry.image in clicked):
+                labels["seg"].setdefault(image, [os.path.relpath(self.points_file, export.root)])
+            self._add(index, role, split, entries, labels, tasks)
         if not (len(index) or index.problems or index.missing):
             raise UserError(self._nothing(role))
-        return _Frames(index, self, derived)
+        return _Frames(index, self, derived, clicked)
+
+    def _clicked(self, index: FileIndex, role: str) -> dict[str, list[Point]]:
+        """By image, the points that have a class."""
+        export, path, unchecked = self.export, self.points_file, FileIndex(self.export.root)
+        images = (e.image for s in export.splits_in_use for e in export.entries(s, unchecked))
+        found, lost = points.by_image([r for r in self.point_rows if r.point.name], images, path)
+        if lost and role == "train":
+            index.n_incomplete += len({row.image for row in lost})
+            index.missing.append(
+                f"{path}, line {lost[0].line}: {lost[0].image} is no training or validation image "
+                f"of {self.path}. Correct the name, or remove its rows. Rows like it: {len(lost)}."
+            )
+        listed = self.export.class_names
+        if listed and role == "train" and (new := self.class_names("seg")[len(listed) :]):
+            index.warnings.append(f"{path} adds these classes: {', '.join(new)}.")
+        return found
 
     def _nothing(self, role: str) -> str:
         if self.export.has_masks:
@@ -143,20 +191,22 @@ class Folder:
         split: str,
         entries: Sequence[Entry],
         labels: Mapping[str, Mapping[str, list[str]]],
+        tasks: Sequence[str],
     ) -> None:
-        """An export's images that have no label at all are still to be labelled, and left out."""
+        """Beside an export or points, images with no label are yet to be labelled, so left out."""
+        partly = tasks and (self.export.has_masks or self.point_rows) and not self.to_label
         for image, key, _ in entries:
             own = {task: files[image] for task, files in labels.items() if image in files}
-            if own or not (labels and self.export.has_masks):
+            if own.keys() & tasks or not partly:
                 index.add(key, image, own)
-        for task, files in labels.items():
-            if entries and not files and (role == "train" or not any(labels.values())):
+        for task in () if self.to_label else tasks:
+            if entries and not labels[task] and (role == "train" or not any(labels.values())):
                 other = ", give depth and a camera.json" * (task == "normal")
                 index.problems.append(
                     f"{index.root / split / task} holds no {task} label with an image's stem. "
                     f"Put them there, named as their images{other}, or drop {task} from MTL.TASKS."
                 )
-            elif unlabelled := len(entries) - len(files):
+            elif unlabelled := len(entries) - len(labels[task]):
                 index.warnings.append(
                     f"{unlabelled} of {len(entries)} {role} images are unlabelled for {task}."
                 )
@@ -167,14 +217,22 @@ def class_file(task: str) -> str:
 
 
 class _Frames(FileFrames):
-    def __init__(self, index: FileIndex, folder: Folder, derived: bool) -> None:
+    def __init__(
+        self, index: FileIndex, folder: Folder, derived: bool, clicked: Mapping[str, list[Point]]
+    ) -> None:
         super().__init__(index)
+        self._clicked, self._points_file = clicked, folder.points_file
+        self.may_hold_points = bool(clicked) or folder.export.may_hold_points
+        self._classes = folder.classes or (
+            folder.class_names("seg") if self.may_hold_points else ()
+        )
         self._folder, self._export, self._derived = folder, folder.export, derived
         self._camera = given_camera(folder.camera) if derived else None
         places = (*self._export.splits_for("train"), "")
         names = (joined(at, f"camera{suffix}") for at in places for suffix in CAMERA_SUFFIXES)
         self._cameras = [name for name in names if (index.root / name).is_file()]
-        self.format = self._export.title + ", with normals derived from depth" * derived
+        self.format = self._export.title + f", and {points.FILE}" * bool(clicked)
+        self.format += ", with normals derived from depth" * derived
 
     def camera(self, index: int) -> Camera | None:
         own = self.index.labels(index).get("normal", [])[1:] or self._cameras
@@ -201,13 +259,28 @@ class _Frames(FileFrames):
                 "photo and all its labels upright, or derive normals from depth."
             )
         if task == "seg" and isinstance(kind, ClassMap):
-            height, width = size or self.header(index).size
-            stored = (width, height) if turn > 4 else (height, width)
-            void = self._folder.void_uncovered
-            label = self._export.read(self.name(index), paths[0], kind, stored, void)
-        else:
-            label = kind.read(paths[0])
+            return self._mask(index, paths[0], kind, size or self.header(index).size, turn)
+        label = kind.read(paths[0])
         return label if turn == 1 else upright(label, turn)
+
+    def _mask(self, index: int, path: Path, kind: ClassMap, size: Size, turn: int) -> np.ndarray:
+        image, folder, mask = self.name(index), self._folder, np.full(size, kind.invalid)
+        source = f"{self._points_file}, for {image},"
+        cells = cells_of(self._clicked.get(image, ()), self._classes, size, source)
+        if path.name != points.FILE:
+            stored = size[::-1] if turn > 4 else size
+            mask = self._export.read(image, path, kind, stored, folder.void_uncovered)
+            mask = mask if turn == 1 else upright(mask, turn)
+            cells[:0] = cells_of(self._export.points(path), self._classes, size, str(path))
+        if not cells or mask.shape != size:  # which its caller refuses
+            return mask
+        if folder.spreads_points:
+            normals, depth = (
+                self.label(index, task, own, size) if task in self.labelled(index) else None
+                for task, own in (("normal", NormalMap()), ("depth", folder.depth))
+            )
+            mask = spread_points(mask, kind.invalid, cells, normals, depth)
+        return paint(mask, cells, folder.footprint.side(size))
 
     def _normals(self, paths: Sequence[Path], turn: int, kind: NormalMap) -> np.ndarray:
         camera: Camera = self._camera or read_camera(paths[1])

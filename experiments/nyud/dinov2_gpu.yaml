@@ -1,4 +1,4 @@
-# Fine-tunes one DINOv2-large for both tasks, on fresh views. It is for a GPU, and is untuned.
+# Low-rank updates to one DINOv2-large for both tasks, on fresh views. It is for a GPU, and untuned.
 name: unite-nyud-dinov2-gpu
 entrypoint: model_def:UNITETrial
 hyperparameters:
@@ -15,17 +15,19 @@ hyperparameters:
   CACHE:
     ENABLED: false
   MTL:
-    BACKBONE_TYPE: DINOv2L
+    BACKBONE_TYPE: DINOv2LReg
   LOSS:
+    DICE: 1
     STRIDE: 2
   MODEL:
     SHARED_STAGES: -1
     FROZEN_STAGES: 1
+    LORA_RANK: 16
     ADAPTER_WIDTH: 256
   INFERENCE:
     MIRROR: true
   BASE_LR: 1e-3
-  BASE_FACTOR: 0.01
+  BASE_FACTOR: 0.3
   DECAY_NORMS_AND_BIASES: false
   MAX_GRAD_NORM: 1
 searcher:

@@ -23,6 +23,7 @@ _norm: Any = partial(nn.LayerNorm, eps=1e-6)
 # From the keys on the Hugging Face hub. A block's query, key and value become one matrix.
 _OUTER_KEYS = {
     "embeddings.cls_token": "stages.0.embedding.token",
+    "embeddings.register_tokens": "stages.0.embedding.registers",
     "embeddings.position_embeddings": "stages.0.embedding.positions",
     "embeddings.patch_embeddings.projection.": "stages.0.embedding.patches.",
     "layernorm.": f"stages.{N_STAGES - 1}.norm.",
@@ -36,16 +37,16 @@ _BLOCK_KEYS = {
 
 
 class DINOv2(Trunk):
-    """A stage is a quarter of the blocks. The class token is carried from each to the next."""
+    """A stage is a quarter of the blocks. It hands the class token and any registers on."""
 
     is_transformer = True
 
-    def __init__(self, width: int, depth: int, output_stride: int) -> None:
+    def __init__(self, width: int, depth: int, output_stride: int, registers: int = 0) -> None:
         if not find_spec("timm"):
             raise UserError("The DINOv2 trunks need one more package. Run: pip install timm")
         stages = [
-            _Stage(width, depth // N_STAGES, first=index == 0, last=index == N_STAGES - 1)
-            for index in range(N_STAGES)
+            _Stage(width, depth // N_STAGES, registers, first=i == 0, last=i == N_STAGES - 1)
+            for i in range(N_STAGES)
         ]
         super().__init__(stages, [width] * N_STAGES, _PATCH)
         self._blocks_a_stage = depth // N_STAGES
@@ -62,7 +63,12 @@ class DINOv2(Trunk):
             stage.faster = how.frozen and FrozenBlocks(stage.blocks, how.frozen, how.dtype)
 
     def rename_pretrained(self, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """Unknown tensors, such as register tokens, keep their keys and so are refused."""
+        """Unknown tensors keep their keys and so are refused."""
+        registers = "stages.0.embedding.registers" in self.state_dict()
+        if "embeddings.register_tokens" in state and not registers:
+            raise UserError(
+                "MTL.WEIGHT_PER_TASK has registers. Choose the MTL.BACKBONE_TYPE that ends in Reg."
+            )
         renamed = {}
         for key, tensor in state.items():
             if key == "embeddings.mask_token" or ".key." in key or ".value." in key:
@@ -82,8 +88,9 @@ class DINOv2(Trunk):
 
 
 class _Embedding(nn.Module):
-    def __init__(self, width: int) -> None:
+    def __init__(self, width: int, registers: int) -> None:
         super().__init__()
+        self.registers = nn.Parameter(torch.zeros(1, registers, width)) if registers else None
         self.patches = nn.Conv2d(3, width, _PATCH, _PATCH)
         self.token = nn.Parameter(torch.zeros(1, 1, width))
         self.positions = nn.Parameter(0.02 * torch.randn(1, 1 + _GRID**2, width))
@@ -93,18 +100,21 @@ class _Embedding(nn.Module):
         grid = [(side + _PATCH - 1) // _PATCH for side in image.shape[2:]]
         image = F.interpolate(image, [_PATCH * count for count in grid], mode="bilinear")
         positions = self.positions[:, 1:].mT.unflatten(2, (_GRID, _GRID))
-        x = self.patches(image) + F.interpolate(positions, grid, mode="bicubic")
-        return x, (self.token + self.positions[:, :1]).expand(x.shape[0], -1, -1)
+        token = self.token + self.positions[:, :1]
+        if smooth := self.registers is not None:  # as each of the two kinds was trained
+            token = torch.cat([token, self.registers], dim=1)
+        x = self.patches(image) + F.interpolate(positions, grid, mode="bicubic", antialias=smooth)
+        return x, token.expand(x.shape[0], -1, -1)
 
 
 class _Stage(nn.Module):
-    """From and to a B×C×H×W map and a B×1×C class token. The first takes the image."""
+    """From and to a B×C×H×W map and the B×N×C other tokens. The first takes the image."""
 
-    def __init__(self, width: int, n_blocks: int, first: bool, last: bool) -> None:
+    def __init__(self, width: int, n_blocks: int, registers: int, first: bool, last: bool) -> None:
         from timm.models.vision_transformer import Block
 
         super().__init__()
-        self.embedding = _Embedding(width) if first else None
+        self.embedding = _Embedding(width, registers) if first else None
         self.blocks = nn.Sequential()
         for _ in range(n_blocks):
             heads = width // _HEAD_WIDTH
@@ -117,4 +127,5 @@ class _Stage(nn.Module):
         tokens = torch.cat([token, x.flatten(2).mT], dim=1)
         fits = tokens.is_cpu and not is_compiling() and not tokens.requires_grad
         tokens = self.norm(self.faster(tokens) if self.faster and fits else self.blocks(tokens))
-        return tokens[:, 1:].mT.unflatten(2, x.shape[2:]), tokens[:, :1]
+        n_others = token.shape[1]
+        return tokens[:, n_others:].mT.unflatten(2, x.shape[2:]), tokens[:, :n_others]

@@ -54,6 +54,7 @@ def test_a_step_on_two_slots_equals_the_global_batch_on_one(tmp_path, void_rows)
         pixels[:void_rows] = 255
         Image.fromarray(pixels).save(root / folder / f"{second}.png")
     options = ["--batches", 1, *TINY, *sets({"DATASET_NAME": "nyud", "DATASET_DIR": root, **PLAIN})]
+    options += ["--set", "LOSS.DICE=2"]
     unite("train", CONST, "--out", tmp_path / "start", *options, "--set", "BASE_LR=0")
     for slots in (1, 2):
         unite("train", CONST, "--out", tmp_path / str(slots), *options, "--slots", slots)

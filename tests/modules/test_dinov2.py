@@ -8,7 +8,7 @@ from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file, save_file
 
 from tests.support.commands import CONST, refusal
-from tests.support.models import network
+from tests.support.models import as_if_trained, network
 from unite.modules import BACKBONES, UNITENet, build_branch
 from unite.modules.heads.guided import GuidedUpsampling
 from unite.modules.trunks import dinov2
@@ -34,12 +34,17 @@ def started(entry, backbone="DINOv2S"):
 
 
 @pytest.mark.skipif(torch.__version__ < "2.6", reason="transformers needs a later torch")
+@pytest.mark.parametrize("backbone", ["DINOv2S", "DINOv2SReg"])
 @torch.no_grad()
-def test_the_hubs_weights_give_the_features_of_transformers(hub_file):
-    from transformers import Dinov2Model
+def test_the_hubs_weights_give_the_features_of_transformers(hub_file, backbone):
+    from transformers import AutoModel
 
-    theirs = Dinov2Model.from_pretrained(REPOSITORY).eval()
-    trunk = started(BACKBONES["DINOv2S"].default_weights).first_trunk()
+    entry = BACKBONES[backbone].default_weights
+    try:
+        theirs = AutoModel.from_pretrained(entry.removeprefix("hf:")).eval()
+    except OSError:
+        pytest.skip(f"needs {entry}")
+    trunk = started(entry, backbone).first_trunk()
     image = 255 * torch.rand(2, 3, 70, 112)
     mean, std = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]
     result = theirs((image / 255 - mean) / std, output_hidden_states=True)
@@ -65,7 +70,7 @@ def test_weights_of_another_model_are_refused(hub_file, tmp_path):
     state = load_file(hub_file)
     state["embeddings.register_tokens"] = torch.zeros(1, 4, 384)
     save_file(state, tmp_path / "registers.safetensors")
-    with pytest.raises(UserError, match="register_tokens has no place"):
+    with pytest.raises(UserError, match=r"has registers\. .* ends in Reg"):
         started(tmp_path / "registers.safetensors")
     with pytest.raises(UserError, match=f"no ImageNet weights. Use hf:{REPOSITORY}"):
         started("imagenet")
@@ -80,6 +85,16 @@ def test_any_size_works_and_no_edge_is_cut_off():
         assert seg.shape == (1, 40, *size)
         for axis in (2, 3):
             assert not torch.equal(net(image.index_fill(axis, torch.tensor(-1), 0))["seg"], seg)
+
+
+@pytest.mark.parametrize("padding", ["replicate", "zeros"])
+@torch.no_grad()
+def test_only_zeros_let_a_tasks_own_layers_tell_the_images_edge(padding):
+    own = {"MTL.TASKS": ["normal"], "MODEL.FROZEN_STAGES": -1, "MODEL.PADDING": padding}
+    net = as_if_trained(network("DINOv2S", **own))
+    flat = [torch.randn(1, 384, 1, 1).expand(-1, -1, 6, 9) for _ in range(4)]
+    output = net.head_outputs(torch.full((1, 3, 84, 126), 90.0), flat)["normal"]
+    assert (output.flatten(2).std(2).max() < 1e-4 * output.abs().max()) == (padding == "replicate")
 
 
 @torch.no_grad()

@@ -51,3 +51,21 @@ def test_thinned_labels_stay_within_half_a_pixel_of_their_outputs(stride, height
     loss = mean_losses(task("depth"), {"depth": corners}, {"depth": label[None]}, stride=stride)
     exact = (height - 1) % stride == (width - 1) % stride == 0
     assert loss.item() < (1e-4 if exact else 0.5)
+
+
+@given(seed=st.integers(0, 99))
+def test_the_dice_term_is_the_mean_over_the_batchs_classes(seed):
+    torch.manual_seed(seed)
+    output, label = torch.randn(3, 5, 9, 11), (5 * torch.rand(3, 9, 11) ** 3).byte()
+    label[label == 4] = 255
+    shares, classes = output.double().softmax(1).movedim(1, -1)[label < 255], label[label < 255]
+    dice = [
+        2 * shares[classes == c, c].sum() / (shares[:, c].sum() + (classes == c).sum() + 1)
+        for c in classes.unique().tolist()
+    ]
+    plain, both, void = (
+        mean_losses(task("seg", class_names="abcde", dice=d), {"seg": output}, {"seg": own}).item()
+        for d, own in ((0, label), (3, label), (3, torch.full_like(label, 255)))
+    )
+    assert both - plain == pytest.approx(3 * (1 - float(sum(dice)) / len(dice)), rel=1e-5)
+    assert void == 0

@@ -1,0 +1,114 @@
+"""The CSV file of single labelled points. docs/points.md describes it."""
+
+import csv
+import io
+import logging
+import math
+import unicodedata
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from unite.data.exports.export import IGNORED, Point, tidy_name
+from unite.data.files import read_text, reading
+from unite.utils.errors import UserError
+from unite.utils.isolation import cached_for_the_call
+
+FILE = "points.csv"
+COLUMNS = ("image", "x", "y", "class")
+
+_SYNONYMS = {"class name": "class", "class_name": "class", "label": "class", "filename": "image"}
+
+
+class Row(NamedTuple):
+    image: str  # as the file gives it
+    point: Point
+    line: int
+
+
+class Table(NamedTuple):
+    rows: tuple[Row, ...] = ()
+    text: str = ",".join(COLUMNS)  # as it is, so that rows can be added and nothing lost
+    delimiter: str = ","
+    header: tuple[str, ...] = COLUMNS
+
+
+@cached_for_the_call
+def read_points(path: Path) -> Table:
+    """Empty if there is no such file. A row with no class was asked about, and skipped."""
+    if not (path.is_file() and (text := read_text(path)).strip()):
+        return Table()
+    delimiter = max(",;\t", key=text.lstrip().partition("\n")[0].count)
+    lines = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+    with reading(path, "CSV", "Save it again as CSV"):
+        table = [(lines.line_num, cells) for cells in lines if any(map(str.strip, cells))]
+    given = [cell.strip().lower() for _, cells in table[:1] for cell in cells]
+    header = tuple(own if _SYNONYMS.get(own) in given else _SYNONYMS.get(own, own) for own in given)
+    if not set(COLUMNS) <= set(header):  # it may be another program's, such as a point cloud
+        logging.getLogger("unite").warning(
+            "%s is not used. To hold labels, its first line must be %s.", path, ",".join(COLUMNS)
+        )
+        return Table((), text, delimiter, header)
+    rows, places = [], [header.index(column) for column in COLUMNS]
+    for line, cells in table[1:]:
+        if any(map(str.strip, cells[len(header) :])):
+            raise UserError(f"{path}, line {line} has too many cells. Quote a name with a comma.")
+        image, x, y, name = (cells[i].strip() if i < len(cells) else "" for i in places)
+        name = "" if name == IGNORED else tidy_name(name)
+        rows.append(Row(image, Point(_pixels(x, path, line), _pixels(y, path, line), name), line))
+    return Table(tuple(rows), text, delimiter, header)
+
+
+def _pixels(text: str, path: Path, line: int) -> float:
+    try:
+        value = float(text.replace(",", "."))
+    except ValueError:
+        value = math.nan
+    if not math.isfinite(value):
+        raise UserError(f"{path}, line {line}: {text!r} is no number. Give x and y in pixels.")
+    return value
+
+
+def with_classes_of(rows: Iterable[Row], known: Sequence[str]) -> tuple[str, ...]:
+    """New ones follow in the order of their first rows, so that more rows renumber nothing."""
+    taken, new = {name.casefold() for name in known}, dict[str, str]()
+    for name in (row.point.name for row in rows):
+        if name and name.casefold() not in taken:
+            new.setdefault(name.casefold(), name)
+    return (*known, *new.values())
+
+
+def by_image(
+    rows: Sequence[Row], images: Iterable[str], path: Path
+) -> tuple[dict[str, list[Point]], list[Row]]:
+    """The points of each of `images`, and the rows of none.
+
+    A row may give the end of an image's path, or a longer path that ends in it.
+    """
+    wanted, by_name = {_parts(row.image)[-1] for row in rows}, dict[str, dict[_Parts, str]]()
+    for image in images if rows else ():
+        if (own := _parts(image))[-1] in wanted:
+            by_name.setdefault(own[-1], {})[own] = image
+    found, lost = dict[str, list[Point]](), []
+    for row in rows:
+        given = _parts(row.image)
+        alike = by_name.get(given[-1], {})
+        fitting = [alike[given[i:]] for i in range(len(given)) if given[i:] in alike][:1]
+        fitting = fitting or [image for own, image in alike.items() if own[-len(given) :] == given]
+        if len(fitting) > 1:
+            raise UserError(
+                f"{path}, line {row.line}: {row.image} may be {fitting[0]} or {fitting[1]}. Give "
+                "its whole path in the data set."
+            )
+        if fitting:
+            found.setdefault(fitting[0], []).append(row.point)
+        else:
+            lost.append(row)
+    return found, lost
+
+
+_Parts = tuple[str, ...]
+
+
+def _parts(name: str) -> _Parts:
+    return tuple(unicodedata.normalize("NFC", name).replace("\\", "/").split("/"))

@@ -1,0 +1,45 @@
+"""Low-rank fine-tuning (LoRA, by Hu et al., 2022)."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+_PARTS = ("lora_down", "lora_up")
+
+
+class LowRankLinear(nn.Linear):
+    """x (W + up · down)ᵀ + b. It keeps `layer`'s keys, and starts as `layer`."""
+
+    def __init__(self, layer: nn.Linear, rank: int) -> None:
+        super().__init__(layer.in_features, layer.out_features, device="meta")
+        self.weight, self.bias = layer.weight, layer.bias
+        self.lora_down = nn.Parameter(torch.randn(rank, self.in_features) / self.in_features**0.5)
+        self.lora_up = nn.Parameter(torch.zeros(self.out_features, rank))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x) + F.linear(F.linear(x, self.lora_down), self.lora_up)
+
+
+def train_low_rank_only(stage: nn.Module, rank: int) -> None:
+    """Freeze all that `stage` has, and give each of its linear layers an update that trains."""
+    stage.requires_grad_(False)
+    for parent in list(stage.modules()):
+        for name, layer in parent.named_children():
+            if type(layer) is nn.Linear:
+                setattr(parent, name, LowRankLinear(layer, rank))
+
+
+@torch.no_grad()
+def merge_low_rank(net: nn.Module) -> None:
+    """In place, for inference, which then costs what it does without them."""
+    for parent in list(net.modules()):
+        for name, layer in parent.named_children():
+            if isinstance(layer, LowRankLinear):
+                merged = nn.Linear(layer.in_features, layer.out_features, device="meta")
+                weight = layer.weight + layer.lora_up @ layer.lora_down
+                merged.weight, merged.bias = nn.Parameter(weight, False), layer.bias
+                setattr(parent, name, merged)
+
+
+def is_low_rank(key: str) -> bool:
+    return key.endswith(_PARTS)

@@ -1,0 +1,51 @@
+import copy
+
+import pytest
+import torch
+
+import unite
+from tests.support.commands import CONST, TINY_SETTINGS
+from tests.support.models import network
+from unite.inference.checkpoint import read_checkpoint
+from unite.inference.choosing import find_checkpoint
+from unite.modules.trunks.low_rank import LowRankLinear, merge_low_rank
+from unite.modules.weights import load_trunk
+
+A_BLOCK = 4 * 384 * ((1 + 3) + (1 + 1) + (1 + 4) + (4 + 1))  # parameters, at a rank of 4
+
+
+@pytest.mark.parametrize(("shared", "n_blocks"), [(0, 2 * 6), (3, 3 + 2 * 3), (-1, 6)])
+def test_only_the_updates_train_for_each_task_or_shared(shared, n_blocks):
+    own = {"MODEL.LORA_RANK": 4, "MODEL.FROZEN_STAGES": 2, "MODEL.SHARED_STAGES": shared}
+    with torch.device("meta"):
+        trunks = network("DINOv2S", **own).parameter_groups()["trunk"]
+    assert sum(p.numel() for p in trunks if p.requires_grad) == n_blocks * A_BLOCK
+
+
+@torch.no_grad()
+def test_it_starts_as_the_pretrained_trunk_and_merges_into_one():
+    alone, image = (
+        {"MTL.TASKS": ["depth"], "MODEL.FROZEN_STAGES": 3},
+        torch.rand(1, 3, 42, 56) * 255,
+    )
+    plain = network("DINOv2S", **alone).eval()
+    net = network("DINOv2S", **alone, **{"MODEL.LORA_RANK": 4}).eval()
+    load_trunk(net.first_trunk(), plain.first_trunk().state_dict(), "plain")
+    net.branch("depth").head.load_state_dict(plain.branch("depth").head.state_dict())
+    assert torch.equal(net(image)["depth"], start := plain(image)["depth"])
+
+    for layer in (m for m in net.modules() if isinstance(m, LowRankLinear)):
+        layer.lora_up.normal_(0, 0.1)
+    merge_low_rank(merged := copy.deepcopy(net))
+    plain.load_state_dict(merged.state_dict())
+    assert not torch.allclose(net(image)["depth"], start, atol=1e-3)
+    torch.testing.assert_close(plain(image)["depth"], net(image)["depth"], atol=1e-4, rtol=1e-4)
+
+
+def test_a_run_learns_them_and_scores_alike_once_they_are_merged(tmp_path):
+    own = TINY_SETTINGS | {"MTL.TASKS": ["seg"], "MODEL.LORA_RANK": 2, "MODEL.FROZEN_STAGES": 3}
+    own |= {"MTL.BACKBONE_TYPE": "DINOv2SReg", "MTL.WEIGHT_PER_TASK": "random", "BASE_LR": 0.1}
+    run = unite.train(CONST, tmp_path / "run", settings=own, batches=3, batch_size=2)
+    weights = read_checkpoint(find_checkpoint(run.path)).weights
+    assert [bool(w.any()) for key, w in weights.items() if key.endswith("lora_up")] == [True] * 12
+    assert unite.evaluate(run)["seg_loss"] == pytest.approx(run.metrics["seg_loss"], rel=1e-4)
