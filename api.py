@@ -44,6 +44,7 @@ __all__ = [
     "predict",
     "report",
     "score",
+    "suggest",
     "train",
 ]
 
@@ -290,13 +291,42 @@ def compare(
     seeds: int = 3,
     jobs: int = 1,
     epochs: int | None = None,
+    pretrain: int | None = None,
 ) -> dict[str, Any]:
     """Train each task alone, and all tasks with each fusion. Returns what comparison.json holds."""
     from unite.training.compare_fusions import run_comparison
 
-    _check_counts(seeds=seeds, jobs=jobs, epochs=epochs)
+    _check_counts(seeds=seeds, jobs=jobs, epochs=epochs, pretrain=pretrain)
     given = _layer(settings).parsed()
-    return run_comparison(*_locate(experiment), _path(out), given, epochs, seeds, jobs)
+    return run_comparison(*_locate(experiment), _path(out), given, epochs, seeds, jobs, pretrain)
+
+
+@isolated()
+def suggest(
+    experiment: _Place,
+    out: _Place = "questions.html",
+    *,
+    count: int = 500,
+    run: _Place | None = None,
+    settings: _Settings = None,
+) -> list[dict[str, Any]]:
+    """Choose the points to label next, and write a page that asks about them.
+
+    Returns each one's `image`, `x` and `y`, and as `classes` the likeliest, best first.
+    """
+    from unite.labelling.page import render_page
+    from unite.labelling.suggest import next_round
+    from unite.utils.whole_files import write_text
+
+    page, given = _output(out, ".html", ".htm"), _layer(settings).parsed()
+    _check_counts(count=count)
+    checkpoint = None if run is None else _checkpoint(run, best=False)
+    found = next_round(*_locate(experiment), given, count, checkpoint)
+    write_text(page, render_page(found))
+    return [
+        {"image": member.frames.name(member.number), "x": x, "y": y, "classes": list(likely)}
+        for member, x, y, likely, _ in found.questions
+    ]
 
 
 def cache(folder: _Place | None = None, *, clear: bool = False) -> dict[str, Any]:

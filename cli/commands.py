@@ -186,6 +186,7 @@ def report(**given: Any) -> None:
 @options.path("--out", "FOLDER", "For the runs. The same command goes on from them.", required=True)
 @options.count("--seeds", "Runs of each model.", default=3)
 @options.count("--jobs", "Runs at a time.", default=1)
+@options.count("--pretrain", "First train each task alone for N epochs, and start all from there.")
 @options.epochs
 @options.settings
 @options.as_json
@@ -194,6 +195,19 @@ def compare(as_json: bool, **given: Any) -> None:
     from unite.reports.summary import as_markdown
 
     click.echo((to_json if as_json else as_markdown)(unite.compare(**given)))
+
+
+@click.command()
+@options.experiment
+@options.count("--count", "How many points to ask about.", default=500)
+@options.path("--run", "RUN", "A trained model, whose doubts then count too.")
+@options.path("--out", "FILE.html", "The page.", default="questions.html", show_default=True)
+@options.settings
+def suggest(**given: Any) -> None:
+    """Choose the points to label next, and write a page that asks about them."""
+    asked = unite.suggest(**given)
+    images = len({question["image"] for question in asked})
+    click.echo(f"Chose {len(asked)} points in {images} images. Answer in a browser: {given['out']}")
 
 
 @click.command()
@@ -213,4 +227,4 @@ def _counted(inputs: list[Path]) -> str:
     return " and ".join(f"{n} {kind}{'s' * (n > 1)}" for kind, n in kinds.items()) or "0 images"
 
 
-COMMANDS = [init, check, train, evaluate, score, predict, export, report, compare, cache]
+COMMANDS = [init, check, suggest, train, evaluate, score, predict, export, report, compare, cache]

@@ -10,7 +10,7 @@ import torch
 from unite.inference.checkpoint import read_checkpoint
 from unite.inference.choosing import find_checkpoint, tell_choice
 from unite.inference.trained import Trained, load_trained, stored_settings
-from unite.reports.examples import Examples, draw_examples, mixing_shares
+from unite.reports.examples import Examples, draw_examples, influence, mixing_shares
 from unite.reports.gains import Run, multi_task_gains, refuse_unlike
 from unite.reports.page import render_page
 from unite.settings import build, splits
@@ -79,6 +79,8 @@ def describe_run(name: str, folder: Path) -> Run:
 
 def _examples(name: str, trained: Trained) -> Examples:
     record, shares = trained.record, mixing_shares(trained.predictor.net)
+    constant = shares and trained.cfg.MODEL.INIT_METHOD == "constant"
+    first = mixing_shares(build.network(trained.cfg)) if constant else {}
     try:
         samples = splits.validation_samples(trained.cfg)
         if samples.frames.fingerprint(with_labels=False) != record["validation_set"]:
@@ -88,5 +90,6 @@ def _examples(name: str, trained: Trained) -> Examples:
         )
     except UserError as error:
         log.warning("%s has no pictures of images. %s", name, error)
-        return Examples(shares)
-    return Examples(shares, extremes, attention)
+        return Examples(shares, first_shares=first)
+    moved = influence(trained.predictor, samples.load(0)["image"].to(default_device()))
+    return Examples(shares, extremes, attention, first, moved)

@@ -9,6 +9,7 @@ from matplotlib import colormaps
 from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 
+from unite.reports.examples import Examples
 from unite.reports.gains import Run, all_tasks
 
 Lines = Mapping[int, tuple[Sequence[float], Sequence[float]]]  # x and y, by the run's position
@@ -53,13 +54,37 @@ def distributions(runs: Sequence[Run]) -> dict[str, str]:
     return charts
 
 
-def _chart(lines: Lines, x_label: str) -> str:
+def mixing(own: Examples) -> dict[str, str]:
+    """A line for each task, over the stages."""
+
+    def lines(by_task: Mapping[str, Mapping[int, float]]) -> Lines:
+        return {i: (list(row), list(row.values())) for i, row in enumerate(by_task.values())}
+
+    title = "% of the mix's weight on other tasks" + "; dashed, at the start" * bool(
+        own.first_shares
+    )
+    charts = (
+        {title: _chart(lines(own.shares), "stage", lines(own.first_shares))} if own.shares else {}
+    )
+    if own.influence:
+        title = "% by which a fused map moves when the other tasks' are turned upside down"
+        charts[title] = _chart(lines(own.influence), "stage", {})
+    return charts
+
+
+def _chart(lines: Lines, x_label: str, dashed: Lines | None = None) -> str:
+    """With `dashed`, over whole numbers."""
     figure = Figure(figsize=(3.8, 2.4), layout="constrained")
     axes = figure.subplots()
     for position, (x, y) in lines.items():
         axes.plot(x, y, color=colour(position), marker="o" if len(x) <= 30 else "", markersize=3)
     axes.set_xlabel(x_label)
-    axes.set_xlim(left=0)
+    if dashed is None:
+        axes.set_xlim(left=0)
+    else:
+        for position, (x, y) in dashed.items():
+            axes.plot(x, y, "--", color=colour(position), linewidth=1, clip_on=False)
+        axes.set(xticks=lines[0][0], ylim=(0, 1.1 * axes.get_ylim()[1]))
     axes.grid(alpha=0.3)
     axes.spines[["top", "right"]].set_visible(False)
     content = io.BytesIO()

@@ -30,6 +30,8 @@ class Examples:
     shares: dict[str, dict[int, float]]  # see `mixing_shares`
     extremes: dict[str, list[dict[str, Any]]] = field(default_factory=dict)  # by task
     attention: dict[str, dict[int, dict[str, Any]]] = field(default_factory=dict)  # by pair, stage
+    first_shares: dict[str, dict[int, float]] = field(default_factory=dict)  # before training
+    influence: dict[str, dict[int, float]] = field(default_factory=dict)  # see `influence`
 
 
 def mixing_shares(net: UNITENet) -> dict[str, dict[int, float]]:
@@ -41,6 +43,27 @@ def mixing_shares(net: UNITENet) -> dict[str, dict[int, float]]:
             for task, share in zip(net.branches, foreign.tolist(), strict=True):
                 shares.setdefault(task, {})[stage] = share
     return shares
+
+
+@torch.no_grad()
+def influence(predictor: Predictor, image: Tensor) -> dict[str, dict[int, float]]:
+    """By task and stage: the percent by which its fused map moves if the others' are upside down.
+
+    Weights alone do not tell, since the maps differ in scale and a norm may shut the mix off.
+    """
+    net, given = predictor.net, list[Any]()
+    hooks = [
+        layer.register_forward_pre_hook(lambda _, x: given.append(*x)) for layer in net.fusions
+    ]
+    net.head_outputs(predictor.view(image[None])[..., :_ATTENTION_SIDE, :_ATTENTION_SIDE])
+    for hook in hooks:
+        hook.remove()
+    found: dict[str, dict[int, float]] = {}
+    for stage, layer, maps in zip(net.own_stages, net.fusions, given, strict=False):
+        for i, (task, fused) in enumerate(zip(net.branches, layer(maps), strict=True)):
+            moved = layer([x if j == i else x.flip(2) for j, x in enumerate(maps)])[i] - fused
+            found.setdefault(task, {})[stage + 1] = (100 * moved.norm() / fused.norm()).item()
+    return found
 
 
 def draw_examples(

@@ -49,6 +49,7 @@ def render_page(
         curves=charts.curves(runs),
         distributions=charts.distributions(runs),
         examples=examples,
+        mixing=charts.mixing,
     )
 
 

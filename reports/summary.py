@@ -6,6 +6,8 @@ from dataclasses import replace
 from statistics import fmean, stdev
 from typing import Any
 
+from scipy.special import stdtrit
+
 from unite.reports.gains import Run, multi_task_gains, refuse_unlike
 from unite.utils.errors import UserError
 
@@ -23,17 +25,43 @@ def summarise(models: Mapping[str, Sequence[Run]]) -> dict[str, Any]:
         if len(headlines) == 1:
             means = {key: scores[name][key]["mean"] for key in headlines}
             baselines.append(replace(runs[0], record={"metrics": means}))
+    paired: dict[str, dict[str, Any]] = {name: {} for name in models}
+    alone = [runs for runs in models.values() if len(runs[0].tasks) == 1]
     for name, runs in models.items():
         if len(runs[0].tasks) > 1:
+            paired[name] = _paired(runs, alone)
             gains = multi_task_gains(runs, baselines)
             scores[name][_GAIN] = _spread([gain["Δm"] for gain in gains.values()])
     return {
         "seeds": [run.record["run"]["seed"] for run in next(iter(models.values()))],
         "models": {
-            name: {"trained_parameters": runs[0].n_trained, "metrics": scores[name]}
+            name: {
+                "trained_parameters": runs[0].n_trained,
+                "metrics": scores[name],
+                "paired": paired[name],
+            }
             for name, runs in models.items()
         },
     }
+
+
+def _paired(runs: Sequence[Run], alone: Sequence[Sequence[Run]]) -> dict[str, Any]:
+    """Against the single tasks of the same seed, which saw the same images in the same order."""
+    differences: dict[str, list[float]] = {}
+    for run, *baselines in zip(runs, *alone, strict=True):
+        for baseline in baselines:
+            (key,) = (task.headline for task in baseline.tasks.values())
+            differences.setdefault(key, []).append(run.metrics[key] - baseline.metrics[key])
+        gain = multi_task_gains([run], baselines)[run.name]["Δm"]
+        differences.setdefault(_GAIN, []).append(gain)
+    return {key: _interval(values) for key, values in differences.items()}
+
+
+def _interval(values: Sequence[float]) -> dict[str, Any]:
+    """Student's, at 95%."""
+    own, n = _spread(values), len(values)
+    reach = float(stdtrit(n - 1, 0.975)) * own["sd"] / math.sqrt(n)
+    return own | {"low": own["mean"] - reach, "high": own["mean"] + reach}
 
 
 def _refuse_other_training(runs: Sequence[Run]) -> None:
@@ -53,9 +81,22 @@ def as_markdown(summary: Mapping[str, Any]) -> str:
     for name, row in summary["models"].items():
         cells = (_cell(row["metrics"][key], key) if key in row["metrics"] else "" for key in keys)
         table.append([name, f"{row['trained_parameters']:,}", *cells])
+    paired = {name: row["paired"] for name, row in summary["models"].items() if row["paired"]}
+    against = [["Against the single tasks of the same seed", *table[0][2:]]]
+    against += [[name, *(_range(row[key], key) for key in keys)] for name, row in paired.items()]
+    return f"{_aligned(table)}\n\n{_aligned(against)}\n\nIn brackets is the 95% interval."
+
+
+def _aligned(table: Sequence[Sequence[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    table.insert(1, ["-" * width for width in widths])
-    return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in table)
+    lines = [table[0], ["-" * width for width in widths], *table[1:]]
+    return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)
+
+
+def _range(interval: Mapping[str, float], metric: str) -> str:
+    digits = 3 if metric != _GAIN and abs(interval["mean"]) < 0.1 else 2
+    mean, low, high = (f"{interval[key]:+.{digits}f}" for key in ("mean", "low", "high"))
+    return mean + "%" * (metric == _GAIN) + f" [{low}, {high}]" * math.isfinite(interval["sd"])
 
 
 def _spread(values: Sequence[float]) -> dict[str, Any]:

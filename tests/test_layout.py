@@ -12,7 +12,7 @@ LAYERS = [
     {"cli"},
     {"__init__", "unite"},
     {"api"},
-    {"model_def"},
+    {"model_def", "labelling"},
     {"training"},
     {"reports"},
     {"inference"},

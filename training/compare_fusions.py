@@ -1,6 +1,7 @@
 """One experiment, trained for each task alone and with each fusion, at several seeds."""
 
 import json
+import logging
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,8 @@ from unite.utils.results import to_json
 from unite.utils.trial_folders import INSTALLED, own_command
 from unite.utils.whole_files import write_text
 
+log = logging.getLogger("unite")
+
 _PART_OF_THE_RESULT = (*(key for key in SCHEMA if has(key, RESULT)), "RUN.length")
 
 
@@ -36,37 +39,36 @@ def run_comparison(
     epochs: int | None,
     n_seeds: int,
     n_jobs: int,
+    pretraining: int | None = None,
 ) -> dict[str, Any]:
     """Runs that `out` already holds are resumed, or left as they are."""
-    given = Overrides(settings, {"epochs": epochs} if epochs else None)
-    cfg = load_experiment(experiment, folder, given).cfg
+    cfg = load_experiment(experiment, folder, Overrides(settings)).cfg
     if len(cfg.MTL.TASKS) < 2:
         raise UserError(f"MTL.TASKS is {cfg.MTL.TASKS}. A comparison needs two tasks or more.")
     splits.validation_samples(cfg)  # a mistake in the data's place is then told once, and at once
-    models, jobs = _models(cfg), {}
+    if cfg.MODEL.SHORTCUT and "MODEL.SHORTCUT" not in settings:
+        log.info("The single tasks and `shared` have no shortcut, so no model here has one.")
+    elif cfg.MODEL.SHORTCUT:
+        log.warning("Only the fusions have the shortcut, so its gain counts as theirs.")
+    models = _models(cfg, keep_shortcut="MODEL.SHORTCUT" in settings)
+    if pretraining and cfg.MODEL.SHARED_STAGES:
+        raise UserError(
+            "With --pretrain, each task brings its own stages. Set MODEL.SHARED_STAGES to 0."
+        )
+
+    first, then = dict[str, list[str]](), dict[str, list[str]]()
     for name, changes in models.items():
         for seed in range(n_seeds):  # side by side, their orders of images fill a cache together
-            run, own = RunFolder(out / f"{name}-{seed}"), settings | changes
-            wanted = replace(given, settings=own, seed=seed)
-            config = describe(load_experiment(experiment, folder, wanted), wanted)
-            if checkpoint := resume_point(run)[1]:
-                if kept := settings_to_keep(run, load_experiment(experiment, folder, wanted).cfg):
-                    wanted = wanted.on_top_of(Overrides(kept))
-                    config = describe(load_experiment(experiment, folder, wanted), wanted)
-                check_resume(run, config, also_fixed=_PART_OF_THE_RESULT)
-                if _is_finished(checkpoint):
-                    continue
-            elif run.config.exists():  # it would remember its earlier options
-                with run.claim(resume=True):
-                    run.reset()
-            jobs[run.path.name] = [
-                *(*own_command(), "train", f"--out={run.path}", f"--seed={seed}"),
-                *(f"--set={key}={_as_text(value)}" for key, value in own.items()),
-                *([f"--epochs={epochs}"] if epochs else []),
-                *(["--resume"] if run.path.exists() else []),
-                *("--", _as_named(experiment, folder)),
-            ]
-    run_jobs(jobs, n_jobs)
+            own = settings | changes
+            if pretraining:
+                starts = [name] if name in (*cfg.MTL.TASKS, "shared") else cfg.MTL.TASKS
+                runs = [out.resolve() / f"{start}-{seed}-first" for start in starts]
+                if starts == [name]:
+                    first |= _job(experiment, folder, runs[0], own, pretraining, seed)
+                own = own | {"MTL.WEIGHT_PER_TASK": list(map(str, runs))}
+            then |= _job(experiment, folder, out / f"{name}-{seed}", own, epochs, seed)
+    run_jobs(first, n_jobs)
+    run_jobs(then, n_jobs)
     paths = {name: [out / f"{name}-{seed}" for seed in range(n_seeds)] for name in models}
     summary = summarise(
         {
@@ -78,7 +80,34 @@ def run_comparison(
     return summary
 
 
-def _models(cfg: CfgNode) -> dict[str, dict[str, Any]]:
+def _job(
+    experiment: Path, folder: Path, path: Path, own: dict[str, Any], epochs: int | None, seed: int
+) -> dict[str, list[str]]:
+    """The command that finishes a run, under its name. Empty if it is finished."""
+    run, wanted = RunFolder(path), Overrides(own, {"epochs": epochs} if epochs else None, seed=seed)
+    loaded = load_experiment(experiment, folder, wanted)
+    if checkpoint := resume_point(run)[1]:
+        if kept := settings_to_keep(run, loaded.cfg):
+            own = own | {key: value for key, value in kept.items() if key == "MODEL.SHORTCUT"}
+            wanted = replace(wanted, settings=own).on_top_of(Overrides(kept))
+            loaded = load_experiment(experiment, folder, wanted)
+        check_resume(run, describe(loaded, wanted), also_fixed=_PART_OF_THE_RESULT)
+        if _is_finished(checkpoint):
+            return {}
+    elif run.config.exists():  # it would remember its earlier options
+        with run.claim(resume=True):
+            run.reset()
+    command = [
+        *(*own_command(), "train", f"--out={path}", f"--seed={seed}"),
+        *(f"--set={key}={_as_text(value)}" for key, value in own.items()),
+        *([f"--epochs={epochs}"] if epochs else []),
+        *(["--resume"] if path.exists() else []),
+        *("--", _as_named(experiment, folder)),
+    ]
+    return {path.name: command}
+
+
+def _models(cfg: CfgNode, keep_shortcut: bool) -> dict[str, dict[str, Any]]:
     """By name, what each changes. `none` is left out, since it is the single tasks over again."""
     models, values = dict[str, dict[str, Any]](), flatten(cfg)
     for index, task in enumerate(cfg.MTL.TASKS):
@@ -94,6 +123,9 @@ def _models(cfg: CfgNode) -> dict[str, dict[str, Any]]:
                 models[f"unite-{source}"] = {"MODEL.FUSION": name, "MODEL.CONTEXT_FROM": source}
         elif name != "none":
             models[name] = {"MODEL.FUSION": name}
+    for changes in () if keep_shortcut else models.values():
+        if "MODEL.FUSION" in changes and FUSIONS[changes["MODEL.FUSION"]].layer:
+            changes["MODEL.SHORTCUT"] = False
     return models
 
 

@@ -4,6 +4,7 @@ import time
 
 import numpy as np
 import pytest
+from scipy.stats import ttest_rel
 
 from tests.support.commands import CONST, TINY_SETTINGS, metrics, refusal, sets, unite
 from unite.inference.run_folder import RunFolder
@@ -12,6 +13,7 @@ from unite.training.jobs import run_jobs
 from unite.utils.errors import RunError, UserError
 
 MODELS = ["seg", "normal", "shared", "cross-stitch", "nddr", "unite-own", "unite-other"]
+HEADS = ["mIoU", "mean"]
 OWN = {"MODEL.FROZEN_STAGES": 3, "MTL.WEIGHT_PER_TASK": "[random, random]"}
 OPTIONS = ["--epochs", 1, *sets(TINY_SETTINGS | OWN)]
 
@@ -42,7 +44,13 @@ def test_it_trains_every_model_tabulates_them_and_goes_on_where_it_stopped(tmp_p
         for key, values in (("delta_m", 50 * (seg + normal)), ("mean", scores(model, "mean"))):
             assert rows[model][key]["mean"] == pytest.approx(values.mean())
             assert 0 < rows[model][key]["sd"] == pytest.approx(values.std(ddof=1))
+        theirs = ttest_rel(scores(model, "mean"), scores("normal", "mean")).confidence_interval()
+        paired = summary["models"][model]["paired"]
+        assert (paired["mean"]["low"], paired["mean"]["high"]) == pytest.approx(tuple(theirs))
+        seg, normal = (scores(model, m) / scores(t, m) for t, m in zip(MODELS, HEADS, strict=False))
+        assert paired["delta_m"]["values"] == pytest.approx(50 * (seg - normal))
     config = RunFolder(tmp_path / "unite-other-1").read_config()
+    assert not config["MODEL"]["SHORTCUT"]
     assert (config["MODEL"]["CONTEXT_FROM"], config["RUN"]["seed"]) == ("other", 1)
 
     (tmp_path / "nddr-1").rename(tmp_path / "aside")
@@ -52,8 +60,30 @@ def test_it_trains_every_model_tabulates_them_and_goes_on_where_it_stopped(tmp_p
     assert notice in (tmp_path / "normal-0/train.log").read_text()
     assert notice not in result.stderr
     assert "{mean:+.2f}% ± {sd:.2f}".format(**rows["nddr"]["delta_m"]) in result.stdout
+    assert "% [{low:+.2f}, {high:+.2f}]".format(**paired["delta_m"]) in result.stdout
     assert "WEIGHT_PER_TASK was" in refusal(*command, "--set", "MTL.WEIGHT_PER_TASK=imagenet")
     assert "BASE_LR was 0.003" in refusal(*command, "--set", "BASE_LR=1")
+
+
+def test_with_pretraining_every_model_goes_on_from_its_seeds_first_runs(tmp_path, monkeypatch):
+    def in_this_process(jobs, _):
+        for command in jobs.values():
+            unite(*command[command.index("train") :])
+        started.append(list(jobs))
+
+    monkeypatch.setattr(compare_fusions, "run_jobs", in_this_process)
+    started, command = [], ["compare", CONST, "--out", tmp_path, "--seeds", 1, "--pretrain", 2]
+    assert "SHARED_STAGES to 0" in refusal(*command, *OPTIONS, "--set", "MODEL.SHARED_STAGES=4")
+    for _ in range(2):
+        unite(*command, *OPTIONS)
+    assert started == [[f"{m}-0-first" for m in MODELS[:3]], [f"{m}-0" for m in MODELS], [], []]
+    for model, starts in zip(MODELS, (["seg"], ["normal"], ["shared"] * 2), strict=False):
+        assert RunFolder(tmp_path / f"{model}-0-first").read_config()["RUN"]["length"] == "2 epochs"
+        entries = RunFolder(tmp_path / f"{model}-0").read_config()["MTL"]["WEIGHT_PER_TASK"]
+        assert entries == [str(tmp_path / f"{start}-0-first") for start in starts]
+    log = (tmp_path / "unite-own-0/train.log").read_text()
+    assert f"{tmp_path / 'seg-0-first'} is at step" in log
+    assert f"{tmp_path / 'normal-0-first'} is at step" in log
 
 
 def test_one_task_is_no_comparison(tmp_path):

@@ -10,8 +10,11 @@ from playwright.sync_api import sync_playwright
 
 from tests.support.commands import CONST, TINY, metrics, refusal, sets, unite
 from tests.support.datasets import frame, save, settings, write_folder
+from tests.support.models import network
 from unite.inference.choosing import find_checkpoint
 from unite.inference.trained import load_trained
+from unite.modules import Predictor
+from unite.reports.examples import influence
 
 HOSTILE = ["<script>alert(1)</script>", "a & b", 'say "hi"', "$\\x$", "it's", "{{ 7 * 7 }} 壁"]
 JOINT = 'joint <img src=x> & "co"'
@@ -85,6 +88,8 @@ def test_the_page_in_a_browser(runs, tmp_path, page):
     assert table(page, "differing")["MODEL.FUSION"][:2] == ["unite", "cross-stitch"]
     assert "BASE_LR" not in table(page, "differing")
     assert page.locator(".attention img").count() == 6 * 5
+    for chart in ("dashed, at the start", "turned upside down"):
+        assert page.locator(f"img[alt$='{chart}']").count() == 2
     assert page.locator("img[alt=error]").count() == 2 * 3 * 6
     assert page.locator("img[alt^='seg_weight'], img[alt^='% of pixels']").count() == 3
 
@@ -153,3 +158,14 @@ def test_mistakes(runs, tmp_path):
     assert "Δm leaves it out" in unite(*report, *baselines(runs, TASKS[:2])).stderr
     assert "one single-task run for each" in refusal(*report, "--baseline", runs / "stitched")
     assert "TEST.LIMIT cannot change" in refusal(*report, "--set", "TEST.LIMIT=1")
+
+
+def test_a_tasks_map_moves_only_as_far_as_it_takes_from_the_others():
+    net = network("Mini", **{"MODEL.FUSION": "cross-stitch", "MODEL.RESIDUAL": True}).eval()
+    net.fusions[2].weight.data[1] = torch.tensor([[1.0], [0.0]])  # normal becomes seg's map
+    seen = []
+    net.fusions[2].register_forward_pre_hook(lambda _, given: seen.append(given[0][0]))
+    moved = influence(Predictor(net), 255 * torch.rand(3, 65, 65))
+    expected = 100 * float((seen[0].flip(2) - seen[0]).norm() / seen[0].norm())
+    still = dict.fromkeys(range(1, 6), 0)
+    assert moved == {"seg": still, "normal": pytest.approx(still | {3: expected})}

@@ -1,0 +1,54 @@
+"""Which candidates to ask about: the typical ones among those that are in doubt."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+_PENALTY = 20.0  # on the probe's squared weights, against the sum of its losses
+_ROUNDS = 4
+_CHUNK = 4096
+
+
+def probe(known: Tensor, classes: Tensor, n_classes: int, asked: Tensor) -> Tensor:
+    """The probabilities that a linear classifier of the N×C `known` features gives to `asked`."""
+    weight = torch.zeros(n_classes, known.shape[1], requires_grad=True)
+    bias = torch.zeros(n_classes, requires_grad=True)
+    balance = (classes.bincount(minlength=n_classes) + 1.0) ** -0.5
+    optimiser = torch.optim.LBFGS([weight, bias], max_iter=30, line_search_fn="strong_wolfe")
+
+    def loss() -> Tensor:
+        optimiser.zero_grad()
+        total = F.cross_entropy(F.linear(known, weight, bias), classes, balance)
+        (total := total + _PENALTY / len(known) * weight.square().sum()).backward()
+        return total
+
+    optimiser.step(loss)
+    return F.linear(asked, weight.detach(), bias.detach()).softmax(1)
+
+
+def directions(features: Tensor) -> Tensor:
+    """Unit vectors, less what all have in common."""
+    return F.normalize(features - features.mean(0), dim=1)
+
+
+def choose(unit: Tensor, likelihoods: Tensor | None, count: int, rng: torch.Generator) -> Tensor:
+    """Up to `count` indices: the candidate nearest to each centre of a weighted k-means.
+
+    A candidate weighs more the less sure its class is, and the rarer. The least sure ones alone
+    would be outliers, and much alike.
+    """
+    weights = torch.ones(len(unit))
+    if likelihoods is not None and likelihoods.shape[1] > 1:
+        (first, second), classes = (top := likelihoods.topk(2)).values.T, top.indices[:, 0]
+        weights = (1 - first + second).square() * (classes.bincount() + 20.0)[classes] ** -0.5
+    weights = weights.clamp(min=1e-9)
+    centres = unit[torch.multinomial(weights, min(count, len(unit)), generator=rng)]
+    for _ in range(_ROUNDS):
+        nearest = torch.cat([(part @ centres.T).max(1).indices for part in unit.split(_CHUNK)])
+        sums = (1e-12 * centres).index_add_(0, nearest, unit * weights[:, None])
+        centres = sums / sums.norm(dim=1, keepdim=True).clamp(min=1e-30)
+    free, chosen = torch.ones(len(unit), dtype=torch.bool), []
+    for alike in (row for part in centres.split(_CHUNK // 16) for row in part @ unit.T):
+        chosen.append(int(alike.masked_fill(~free, -2).max(0).indices))
+        free[chosen[-1]] = False
+    return torch.tensor(sorted(chosen))
