@@ -127,6 +127,11 @@ def main() -> None:
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
     given = parser.parse_args()
     settings = dict(own.split("=", 1) for own in given.set)
+    asked = json.dumps([given.steps, given.holdout, settings])
+    if (kept := given.out / "options.json").exists() and kept.read_text() != asked:
+        parser.error(f"{given.out} holds figures for other options. Give --out a new folder.")
+    given.out.mkdir(parents=True, exist_ok=True)
+    kept.write_text(asked)
     bench = Bench(given.root, given.out.resolve(), settings, given.holdout)
     for count, what, spread in _ROWS[: given.rows]:
         scores = [bench.score(count, what, spread, d, given.steps) for d in range(given.draws)]

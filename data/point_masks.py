@@ -52,7 +52,7 @@ def cells_of(
         if (number := numbers.get(name, numbers.get(name.casefold()))) is None:
             raise UserError(
                 f"{source} has the class {name!r}, which the list of classes lacks. Correct the "
-                "name, or add it to class_names.txt."
+                "name, or add it to that list."
             )
         cells[min(int(y), height - 1), min(int(x), width - 1)] = number
     return [Cell(*place, number) for place, number in cells.items()]
@@ -95,13 +95,14 @@ def spread(
         vectors = NormalMap().decode(normals[window])
         rows, columns = np.indices(vectors.shape[:2])
         distance = np.hypot(rows - centre[0], columns - centre[1])
-        alike = (vectors @ vectors[centre] > _LEAST_COSINE) & (distance < reach)
+        facing = vectors[distance <= reach / 12].sum(0)  # one pixel's is noisy, or missing
+        alike = (vectors @ facing > _LEAST_COSINE * np.linalg.norm(facing)) & (distance < reach)
         if depth is not None:
             own = depth[window]
             alike &= ~depth_edges(np.divide(1, own, out=np.zeros(own.shape), where=own > 0))
-        if alike[centre]:
-            surfaces = ndimage.label(alike)[0]
-            own = (surfaces == surfaces[centre]) & (distance < nearest[window])
+        surfaces = ndimage.label(alike)[0]
+        if (near := surfaces[alike & (distance <= reach / 12)]).size:
+            own = (surfaces == np.bincount(near).argmax()) & (distance < nearest[window])
             mask[window][own], nearest[window][own] = cell.number, distance[own]
     return mask
 

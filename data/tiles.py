@@ -3,6 +3,7 @@
 import math
 import tempfile
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
@@ -10,10 +11,12 @@ from types import SimpleNamespace
 import numpy as np
 from PIL import Image
 
+from unite.data import points
 from unite.data.camera import Camera
 from unite.data.frames import Frames, Subset
 from unite.data.labels import LabelKind
 from unite.data.photos import Header, Size
+from unite.utils.errors import UserError
 from unite.utils.whole_files import replacing
 
 
@@ -23,13 +26,18 @@ class Tiles(Subset):
     A frame is decoded once, into a temporary file from which any process reads only its tile.
     """
 
-    def __init__(self, frames: Frames, sizes: Iterable[Size], tile: Size) -> None:
-        places = [
-            (index, top, left, min(size[0], tile[0]), min(size[1], tile[1]))
-            for index, size in enumerate(sizes)
-            for top in _starts(size[0], tile[0])
-            for left in _starts(size[1], tile[1])
-        ]
+    def __init__(
+        self, frames: Frames, sizes: Iterable[Size], tile: Size, kinds: Mapping[str, LabelKind]
+    ) -> None:
+        places = []
+        for index, size in enumerate(sizes):
+            wanted = _near_points(frames, index, size, kinds)
+            places += [
+                (index, top, left, min(size[0], tile[0]), min(size[1], tile[1]))
+                for top in _starts(size[0], tile[0])
+                for left in _starts(size[1], tile[1])
+                if wanted is None or wanted[top : top + tile[0], left : left + tile[1]].any()
+            ]
         self._places, self._scratch = np.array(places), tempfile.TemporaryDirectory(prefix="unite-")
         super().__init__(frames, self._places[:, 0])
 
@@ -60,6 +68,18 @@ class Tiles(Subset):
     def __getstate__(self) -> Mapping[str, object]:
         """A worker that was spawned shares the folder, and must not remove it."""
         return vars(self) | {"_scratch": SimpleNamespace(name=self._scratch.name)}
+
+
+def _near_points(
+    frames: Frames, index: int, size: Size, kinds: Mapping[str, LabelKind]
+) -> np.ndarray | None:
+    """The labelled pixels of a frame that has only points, since most of its tiles have none."""
+    labels = frames.labelled(index)
+    if labels and all(name.endswith(points.FILE) for name in labels.values()):
+        with suppress(UserError):  # which is told when the frame is read
+            kind = kinds[task := next(iter(labels))]
+            return frames.label(index, task, kind, size) != kind.stored_as.invalid
+    return None
 
 
 def _starts(length: int, tile: int) -> list[int]:

@@ -15,7 +15,7 @@ from yacs.config import CfgNode
 from unite.data import points
 from unite.data.exports.export import Point
 from unite.data.frames import ForTasks
-from unite.data.layouts.folder import Folder
+from unite.data.layouts.folder import UNLABELLED, Folder
 from unite.data.point_masks import is_sparse
 from unite.data.preflight import refuse_problems
 from unite.labelling import choosing, pool
@@ -24,6 +24,7 @@ from unite.settings import build
 from unite.settings.datasets import own_folder
 from unite.settings.experiment import Overrides, load_experiment
 from unite.settings.layers import flatten
+from unite.settings.schema import PER_TASK, has
 from unite.utils.errors import UserError
 from unite.utils.memory import reuse_freed_memory
 from unite.utils.progress import track
@@ -78,7 +79,10 @@ def next_round(
     rng = torch.Generator().manual_seed(seed)
     seen = _look(cfg, members, asked, opinion, max(_N_CANDIDATES, 8 * count), rng)
     if not seen.owners:
-        raise UserError(f"The images of {folder.path} are labelled already. Add some that are not.")
+        raise UserError(
+            f"The images of {folder.path} are labelled already. Put others in "
+            f"{folder.export.root / UNLABELLED}."
+        )
     features, guesses = torch.cat(seen.features), [torch.cat(seen.opinions)] if opinion else []
     if seen.classes and len((classes := torch.cat(seen.classes)).unique()) > 1:
         guesses.append(choosing.probe(torch.cat(seen.known), classes, len(names), features))
@@ -101,7 +105,8 @@ def next_round(
 
 def _opened(experiment: Path, start: Path, settings: dict[str, Any]) -> tuple[CfgNode, Folder]:
     """A run needs two classes, and the first round has none yet."""
-    seg = settings | {"MTL.TASKS": ["seg"], "MTL.N_OUTPUT_PER_TASK": [], "MTL.LOSS_FACTORS": []}
+    seg = {k: v[:1] if has(k, PER_TASK) else v for k, v in settings.items()}
+    seg |= {"MTL.TASKS": ["seg"], "MTL.N_OUTPUT_PER_TASK": [], "MODEL.INIT_WEIGHTS": [1, 0]}
     any_two = {"TASKS.seg.CLASS_NAMES": ["first", "second"]}
     loaded = load_experiment(experiment, start, Overrides(seg | any_two))
     if loaded.cfg.DATASET_NAME != "folder":
@@ -115,8 +120,9 @@ def _opened(experiment: Path, start: Path, settings: dict[str, Any]) -> tuple[Cf
     if not set(points.COLUMNS) <= set(points.read_points(folder.points_file).header):
         raise UserError(f"{folder.points_file} is where the answers go. Rename that file.")
     names = names or folder.class_names("seg")
+    counted = {"MTL.N_OUTPUT_PER_TASK": given.get("MTL.N_OUTPUT_PER_TASK", [])[:1]}
     if len(names) > 1 or folder.has_mask_files():
-        loaded = load_experiment(experiment, start, Overrides(settings | {"MTL.TASKS": ["seg"]}))
+        loaded = load_experiment(experiment, start, Overrides(seg if names else seg | counted))
         names = tuple(build.tasks(loaded.cfg)["seg"].class_names)
     return loaded.cfg, replace(folder, classes=names, spreads_points=False, to_label=True)
 

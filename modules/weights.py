@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from unite.modules.blocks import NORM_EPS
 from unite.modules.branch import Branch
 from unite.modules.trunks.base import IMAGENET_MEAN, IMAGENET_STD, Trunk
-from unite.modules.trunks.low_rank import is_low_rank
+from unite.modules.trunks.low_rank import fitted_to, is_low_rank
 from unite.modules.trunks.vgg import VGG16, rename_block
 from unite.utils.errors import UserError
 
@@ -85,6 +85,7 @@ def _load_foreign(
 
 
 def _load_whole(module: nn.Module, state: State, source: str) -> int:
+    state = fitted_to(state, module.state_dict())
     # Files from before torch 0.4.1 have no batch counters, and a fixed momentum never reads them.
     # A low-rank update starts at zero.
     own = {

@@ -36,6 +36,14 @@ log = logging.getLogger("unite")
 _SHEET_ROWS = 8
 _HELD_OUT = 0.15  # where there is no validation split
 
+# Only what was really labelled, and the same however a run trains.
+_POINTS_AS_SCORED = {
+    "LABELS.SPREAD_POINTS": False,
+    "INPUT_SHORT_SIDE": 0,
+    "LOSS.STRIDE": 1,
+    "TRAIN.RANDOM_SCALE": False,
+}
+
 
 def training_samples(cfg: CfgNode, seed: int) -> Samples:
     """Checked as far as that is cheap."""
@@ -45,9 +53,12 @@ def training_samples(cfg: CfgNode, seed: int) -> Samples:
     _warn(frames, "train")
     if _share_held_out(cfg):
         frames, _ = _hold_out(cfg, frames)
+    if frames.may_hold_points:
+        frames = Subset(frames, [index for index in range(len(frames)) if frames.labelled(index)])
     _try(cfg, frames)
     if cfg.TRAIN.TILES:
-        frames = Tiles(frames, image_sizes(frames, cfg.SKIP_BAD_FRAMES), cfg.TRAIN.OUTPUT_SIZE)
+        sizes = image_sizes(frames, cfg.SKIP_BAD_FRAMES)
+        frames = Tiles(frames, sizes, cfg.TRAIN.OUTPUT_SIZE, _kinds(cfg))
     augmentation = _augmentation(cfg, cfg.TRAIN, cfg.INPUT_SHORT_SIDE)
     return Samples(frames, _kinds(cfg), augmentation, seed, cfg.TRAIN.VIEWS, cfg.SKIP_BAD_FRAMES)
 
@@ -100,7 +111,7 @@ def survey(cfg: CfgNode) -> Survey:
     for split in ("train",) if held_out else ("val", "train"):
         parts = {}
         with found.noting_errors():
-            parts[split] = frames = _split(cfg, split)
+            parts[split] = frames = _split(cfg, split, trained_on=split == "train")
             found.add_listing(split, frames)
             if held_out and len(frames):
                 rest, held = _hold_out(cfg, frames)
@@ -132,7 +143,7 @@ def _hold_out(cfg: CfgNode, frames: Frames) -> tuple[Frames, Frames]:
 
 def _split(cfg: CfgNode, split: str, trained_on: bool = False) -> Frames:
     check_class_names(values := flatten(cfg))
-    values["LABELS.SPREAD_POINTS"] &= trained_on  # only what was really labelled is scored
+    values |= {} if trained_on else _POINTS_AS_SCORED
     labels = {name: labels_of(values, task.reads) for name, task in build.tasks(cfg).items()}
     frames = DATASETS[cfg.DATASET_NAME].open(values, split, list(dict.fromkeys(labels.values())))
     for key, value in () if frames.encoded_as_set else values.items():

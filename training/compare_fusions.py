@@ -2,7 +2,6 @@
 
 import json
 import logging
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +17,7 @@ from unite.reports.summary import summarise
 from unite.settings import splits
 from unite.settings.experiment import Overrides, load_experiment
 from unite.settings.layers import flatten
-from unite.settings.schema import PER_TASK, RESULT, SCHEMA, has
+from unite.settings.schema import PER_TASK, RESULT, SCHEMA, as_stored, has
 from unite.training.jobs import run_jobs
 from unite.training.run_config import check_resume, describe, settings_to_keep
 from unite.utils.errors import UserError
@@ -46,11 +45,11 @@ def run_comparison(
     if len(cfg.MTL.TASKS) < 2:
         raise UserError(f"MTL.TASKS is {cfg.MTL.TASKS}. A comparison needs two tasks or more.")
     splits.validation_samples(cfg)  # a mistake in the data's place is then told once, and at once
-    if cfg.MODEL.SHORTCUT and "MODEL.SHORTCUT" not in settings:
-        log.info("The single tasks and `shared` have no shortcut, so no model here has one.")
-    elif cfg.MODEL.SHORTCUT:
+    settings, models = _as_begun(out / f"{cfg.MTL.TASKS[0]}-0", cfg) | settings, _models(cfg)
+    if settings.get("MODEL.SHORTCUT"):
         log.warning("Only the fusions have the shortcut, so its gain counts as theirs.")
-    models = _models(cfg, keep_shortcut="MODEL.SHORTCUT" in settings)
+    elif cfg.MODEL.SHORTCUT:
+        log.info("The single tasks and `shared` have no shortcut, so no model here has one.")
     if pretraining and cfg.MODEL.SHARED_STAGES:
         raise UserError(
             "With --pretrain, each task brings its own stages. Set MODEL.SHARED_STAGES to 0."
@@ -88,8 +87,7 @@ def _job(
     loaded = load_experiment(experiment, folder, wanted)
     if checkpoint := resume_point(run)[1]:
         if kept := settings_to_keep(run, loaded.cfg):
-            own = own | {key: value for key, value in kept.items() if key == "MODEL.SHORTCUT"}
-            wanted = replace(wanted, settings=own).on_top_of(Overrides(kept))
+            wanted = wanted.on_top_of(Overrides(kept))
             loaded = load_experiment(experiment, folder, wanted)
         check_resume(run, describe(loaded, wanted), also_fixed=_PART_OF_THE_RESULT)
         if _is_finished(checkpoint):
@@ -107,7 +105,16 @@ def _job(
     return {path.name: command}
 
 
-def _models(cfg: CfgNode, keep_shortcut: bool) -> dict[str, dict[str, Any]]:
+def _as_begun(first: Path, cfg: CfgNode) -> dict[str, Any]:
+    """What an earlier version chose otherwise stays as its first run has it, for all runs alike."""
+    if not resume_point(run := RunFolder(first))[1]:
+        return {"MODEL.SHORTCUT": False}
+    stored, now = as_stored(flatten(run.read_config())), flatten(cfg)
+    moved = [key for key, own in SCHEMA.items() if own.before and stored[key] != now[key]]
+    return {key: stored[key] for key in (*moved, "MODEL.SHORTCUT")}
+
+
+def _models(cfg: CfgNode) -> dict[str, dict[str, Any]]:
     """By name, what each changes. `none` is left out, since it is the single tasks over again."""
     models, values = dict[str, dict[str, Any]](), flatten(cfg)
     for index, task in enumerate(cfg.MTL.TASKS):
@@ -123,9 +130,6 @@ def _models(cfg: CfgNode, keep_shortcut: bool) -> dict[str, dict[str, Any]]:
                 models[f"unite-{source}"] = {"MODEL.FUSION": name, "MODEL.CONTEXT_FROM": source}
         elif name != "none":
             models[name] = {"MODEL.FUSION": name}
-    for changes in () if keep_shortcut else models.values():
-        if "MODEL.FUSION" in changes and FUSIONS[changes["MODEL.FUSION"]].layer:
-            changes["MODEL.SHORTCUT"] = False
     return models
 
 

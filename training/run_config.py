@@ -44,14 +44,14 @@ def earlier_overrides(run: RunFolder) -> Overrides:
 
 
 def settings_to_keep(run: RunFolder, cfg: CfgNode) -> dict[str, Any]:
-    """For a run of an earlier format, its own values where defaults or recipes have moved since."""
+    """For a run of an earlier version, its own values where defaults or recipes have moved."""
     config, now = run.read_config(), flatten(cfg)
-    if config[RUN_SECTION].get("format", 1) >= FORMAT_VERSION:
-        return {}
+    stored, earlier = flatten(config), config[RUN_SECTION].get("format", 1) < FORMAT_VERSION
     return {
         key: value
-        for key, value in as_stored(flatten(config)).items()
-        if setting_of(key) and now.get(key) != value and (has(key, RESULT) or not has(key, FREE))
+        for key, value in as_stored(stored).items()
+        if (earlier or key not in stored) and setting_of(key) and now.get(key) != value
+        if has(key, RESULT) or not has(key, FREE)
     }
 
 

@@ -1,7 +1,7 @@
 """The user's own data: an annotation tool's export or plain folders, with other labels beside."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,18 +12,21 @@ from unite.data import points
 from unite.data.camera import CAMERA_SUFFIXES, Camera, given_camera, read_camera
 from unite.data.derived_normals import normals_from_depth
 from unite.data.exports import FORMATS, recognise
-from unite.data.exports.export import Entry, Export, Point, joined, listed_names, role_of
-from unite.data.files import LABEL_SUFFIXES, READERS, files_under
+from unite.data.exports.export import Entry, Export, Point, by_stem, joined, listed_names, role_of
+from unite.data.files import IMAGE_SUFFIXES, LABEL_SUFFIXES, READERS, files_under
 from unite.data.frames import FileFrames, Frames, spread
 from unite.data.index import FileIndex
 from unite.data.labels import ClassMap, DepthMap, LabelKind, NormalMap
 from unite.data.layouts.beside import labels_beside
 from unite.data.photos import Size, is_narrow, upright
-from unite.data.point_masks import Footprint, cells_of, paint
+from unite.data.point_masks import Cell, Footprint, cells_of, paint
 from unite.data.point_masks import spread as spread_points
 from unite.utils.errors import UserError
 
+UNLABELLED = "unlabelled"
+
 _N_TRIED = 5
+_GEOMETRY = ("normal", "depth")
 
 
 @dataclass(frozen=True)
@@ -88,36 +91,71 @@ class Folder:
     def open(self, role: str, tasks: Sequence[str]) -> Frames:
         export, index = self.export, FileIndex(self.export.root)
         clicked = self._clicked(index, role) if "seg" in tasks and self.point_rows else {}
-        spreads = self.spreads_points and "seg" in tasks and (clicked or export.may_hold_points)
-        geometry = [
-            t for t in ("normal", "depth") if spreads and t not in tasks and self.has_labels(t)
-        ]
-        derived = "normal" in (*tasks, *geometry) and self.derives_normals()
+        derived = "normal" in tasks and self.derives_normals()
         for split in export.splits_for(role):
-            entries = list(export.entries(split, index))
-            labels = {
-                task: self._derived(index, split, entries)
-                if task == "normal" and derived
-                else self._files(index, split, entries, task)
-                for task in (*tasks, *geometry)
-            }
+            entries = self._entries(split, index)
+            labels = {task: self._labels(index, split, entries, task) for task in tasks}
             for image in (entry.image for entry in entries if entry.image in clicked):
                 labels["seg"].setdefault(image, [os.path.relpath(self.points_file, export.root)])
+            if self.spreads_points and "seg" in tasks:
+                labels |= self._surfaces(index, split, entries, tasks, clicked)
             self._add(index, role, split, entries, labels, tasks)
         if not (len(index) or index.problems or index.missing):
             raise UserError(self._nothing(role))
         return _Frames(index, self, derived, clicked)
 
+    def _entries(self, split: str, index: FileIndex) -> list[Entry]:
+        """Most exports cannot hold an image that has no label, so those have a folder."""
+        entries = list(self.export.entries(split, index))
+        if split in self.export.splits_for("train")[:1] and (self.to_label or self.point_rows):
+            names = files_under(self.export.root / UNLABELLED, IMAGE_SUFFIXES)
+            more, known = by_stem(index, UNLABELLED, names), {entry.image for entry in entries}
+            entries += [Entry(image, key) for key, image in more.items() if image not in known]
+        return entries
+
+    def _labels(
+        self, index: FileIndex, split: str, entries: Sequence[Entry], task: str
+    ) -> dict[str, list[str]]:
+        if task == "normal" and self.derives_normals():
+            return self._derived(index, split, entries)
+        return self._files(index, split, entries, task)
+
+    def _surfaces(
+        self,
+        index: FileIndex,
+        split: str,
+        entries: Sequence[Entry],
+        tasks: Sequence[str],
+        clicked: Collection[str],
+    ) -> dict[str, dict[str, list[str]]]:
+        """The normals and depth of the images with points, where they are no tasks."""
+        if not (clicked or self.export.may_hold_points):
+            return {}
+        others = [task for task in _GEOMETRY if task not in tasks and self.has_labels(task)]
+        wanted = set(clicked)
+        for image, _, label in entries if others else ():
+            with suppress(UserError):  # which is told when the frame is read
+                wanted.update([image] if label and self.export.points(index.root / label) else ())
+        found = {task: self._labels(index, split, entries, task) for task in others if wanted}
+        return {task: {i: own[i] for i in wanted & own.keys()} for task, own in found.items()}
+
     def _clicked(self, index: FileIndex, role: str) -> dict[str, list[Point]]:
         """By image, the points that have a class."""
         export, path, unchecked = self.export, self.points_file, FileIndex(self.export.root)
-        images = (e.image for s in export.splits_in_use for e in export.entries(s, unchecked))
+        images = (e.image for s in export.splits_in_use for e in self._entries(s, unchecked))
         found, lost = points.by_image([r for r in self.point_rows if r.point.name], images, path)
         if lost and role == "train":
             index.n_incomplete += len({row.image for row in lost})
             index.missing.append(
                 f"{path}, line {lost[0].line}: {lost[0].image} is no training or validation image "
-                f"of {self.path}. Correct the name, or remove its rows. Rows like it: {len(lost)}."
+                f"of {self.path}. Correct the name, or put the image in {export.root / UNLABELLED}."
+                f" Rows like it: {len(lost)}."
+            )
+        names = self.classes or self.class_names("seg")
+        if new := points.with_classes_of(self.point_rows, names)[len(names) :]:
+            index.problems.append(
+                f"{path} has the class {new[0]!r}, which CLASS_NAMES lacks. Correct the name, add "
+                "it there, or if a run was trained without it, train a new one."
             )
         listed = self.export.class_names
         if listed and role == "train" and (new := self.class_names("seg")[len(listed) :]):
@@ -193,8 +231,13 @@ class Folder:
         labels: Mapping[str, Mapping[str, list[str]]],
         tasks: Sequence[str],
     ) -> None:
-        """Beside an export or points, images with no label are yet to be labelled, so left out."""
-        partly = tasks and (self.export.has_masks or self.point_rows) and not self.to_label
+        """Images with no label are yet to be labelled, and left out, unless they are plain masks'.
+
+        Beside points, those with normals or depth stay, so that all tasks hold out the same.
+        """
+        partly = tasks and self.export.has_masks
+        if self.point_rows or self.to_label:
+            partly = tasks and not (self.to_label or any(map(self.has_labels, _GEOMETRY)))
         for image, key, _ in entries:
             own = {task: files[image] for task, files in labels.items() if image in files}
             if own.keys() & tasks or not partly:
@@ -227,7 +270,8 @@ class _Frames(FileFrames):
             folder.class_names("seg") if self.may_hold_points else ()
         )
         self._folder, self._export, self._derived = folder, folder.export, derived
-        self._camera = given_camera(folder.camera) if derived else None
+        self._derived |= self.may_hold_points and folder.spreads_points and folder.derives_normals()
+        self._camera = given_camera(folder.camera) if self._derived else None
         places = (*self._export.splits_for("train"), "")
         names = (joined(at, f"camera{suffix}") for at in places for suffix in CAMERA_SUFFIXES)
         self._cameras = [name for name in names if (index.root / name).is_file()]
@@ -240,7 +284,8 @@ class _Frames(FileFrames):
 
     def doubts(self, index: int) -> list[str]:
         unsure = self._folder.orientation == "auto" and not self._export.surely_upright
-        if unsure and self.labelled(index) and self.header(index).orientation != 1:
+        drawn = any(not name.endswith(points.FILE) for name in self.labelled(index).values())
+        if unsure and drawn and self.header(index).orientation != 1:
             return [
                 "the photo has an EXIF rotation, and its labels are taken as upright. Set "
                 "LABELS.ORIENTATION to upright, or to stored if they were drawn without it"
@@ -271,14 +316,22 @@ class _Frames(FileFrames):
             stored = size[::-1] if turn > 4 else size
             mask = self._export.read(image, path, kind, stored, folder.void_uncovered)
             mask = mask if turn == 1 else upright(mask, turn)
-            cells[:0] = cells_of(self._export.points(path), self._classes, size, str(path))
+            drawn = cells_of(self._export.points(path), self._classes, stored, str(path))
+            if drawn and turn != 1:
+                turned = upright(paint(np.full(stored, kind.invalid), drawn, 1), turn)
+                drawn = [Cell(r, c, turned[r, c]) for r, c in np.argwhere(turned != kind.invalid)]
+            cells[:0] = drawn
         if not cells or mask.shape != size:  # which its caller refuses
             return mask
         if folder.spreads_points:
-            normals, depth = (
-                self.label(index, task, own, size) if task in self.labelled(index) else None
-                for task, own in (("normal", NormalMap()), ("depth", folder.depth))
-            )
+            try:
+                normals, depth = (
+                    self.label(index, task, own, size) if task in self.labelled(index) else None
+                    for task, own in zip(_GEOMETRY, (NormalMap(), folder.depth), strict=True)
+                )
+            except UserError as error:
+                off = "Points spread by it, unless LABELS.SPREAD_POINTS is false."
+                raise UserError(f"{error} {off}") from None
             mask = spread_points(mask, kind.invalid, cells, normals, depth)
         return paint(mask, cells, folder.footprint.side(size))
 

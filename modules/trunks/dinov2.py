@@ -103,7 +103,9 @@ class _Embedding(nn.Module):
         token = self.token + self.positions[:, :1]
         if smooth := self.registers is not None:  # as each of the two kinds was trained
             token = torch.cat([token, self.registers], dim=1)
-        x = self.patches(image) + F.interpolate(positions, grid, mode="bicubic", antialias=smooth)
+        wide = positions.float() if smooth and positions.itemsize < 4 else positions  # for a CPU
+        resized = F.interpolate(wide, grid, mode="bicubic", antialias=smooth)
+        x = self.patches(image) + resized.to(positions.dtype)
         return x, token.expand(x.shape[0], -1, -1)
 
 

@@ -1,5 +1,7 @@
 """Low-rank fine-tuning (LoRA, by Hu et al., 2022)."""
 
+from collections.abc import Mapping
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -39,6 +41,16 @@ def merge_low_rank(net: nn.Module) -> None:
                 weight = layer.weight + layer.lora_up @ layer.lora_down
                 merged.weight, merged.bias = nn.Parameter(weight, False), layer.bias
                 setattr(parent, name, merged)
+
+
+def fitted_to(state: Mapping[str, Tensor], own: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """`state`, with the updates for which `own` has no place added into their weights."""
+    state = dict(state)
+    for layer in [key.removesuffix(_PARTS[0]) for key in state if key.endswith(_PARTS[0])]:
+        down, up = (layer + part for part in _PARTS)
+        if down not in own or own[down].shape != state[down].shape:
+            state[f"{layer}weight"] = state[f"{layer}weight"] + state.pop(up) @ state.pop(down)
+    return state
 
 
 def is_low_rank(key: str) -> bool:

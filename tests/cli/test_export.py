@@ -48,6 +48,7 @@ SHALLOW = {
     "MiniV1": replace(BACKBONES["Mini"], head=LargeFOV),
     "MiniV3": replace(BACKBONES["Mini"], head=DeepLabV3),
     "DINOv2XS": replace(BACKBONES["DINOv2S"], trunk=partial(DINOv2, 64, 4)),
+    "DINOv2XSReg": replace(BACKBONES["DINOv2S"], trunk=partial(DINOv2, 64, 4, registers=4)),
 }
 
 
@@ -82,8 +83,9 @@ def model(**settings):
         (".onnx", {"MTL.TASKS": ["normal"], "INFERENCE": {"MIRROR": True, "SCALES": [1, 1.5]}}),
         (".pt2", {"MODEL.RESIDUAL": True, "MTL.BACKBONE_TYPE": "MiniV3"}),
         (".onnx", {"MTL.BACKBONE_TYPE": "DINOv2XS", "MODEL.FROZEN_STAGES": -1}),
+        (".onnx", {"MTL.BACKBONE_TYPE": "DINOv2XSReg", "MODEL.FROZEN_STAGES": -1}),
     ],
-    ids=["raw", "nddr", "cross-stitch-v1", "averaged", "pt2-v3", "dinov2"],
+    ids=["raw", "nddr", "cross-stitch-v1", "averaged", "pt2-v3", "dinov2", "registers"],
 )
 @torch.no_grad()
 def test_every_head_and_fusion_runs_alone_at_any_size(tmp_path, monkeypatch, suffix, settings):

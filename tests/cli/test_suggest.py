@@ -183,7 +183,9 @@ def test_the_page_in_a_browser(photos, tmp_path):
         assert page.is_visible("#done")
         assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
 
-    later = suggest(photos, 2)  # a new page, while those answers are still unsaved
+        saved(page, tmp_path / "left among the downloads.csv")
+
+    later = suggest(photos, 2, **{"MTL.LOSS_FACTORS": [1, 2]})
     with browser(tmp_path) as page:
         rows = saved(page, photos / "points.csv")
     names = ["red", "green 2", "", HOSTILE, "green 2", "red", ""]

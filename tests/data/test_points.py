@@ -64,8 +64,7 @@ def training_set(root, tasks=("seg",), **more):
 def test_the_file_as_programs_save_it(tmp_path, text):
     samples = validation_set(only_points(tmp_path, text), tasks=["seg"])
     expected = np.full((40, 48), 255)
-    expected[16:25, 6:15], expected[1:10, 26:35] = 0, 1  # nine wide, for a scale of a half
-    assert len(samples) == 1
+    expected[18:23, 8:13], expected[3:8, 28:33] = 0, 1
     assert (samples.load(0)["seg"].numpy() == expected).all()
     assert len(training_set(tmp_path)) == 1
 
@@ -101,7 +100,7 @@ def test_another_programs_file_is_left_alone(tmp_path, caplog):
 def test_points_lie_over_masks_and_add_classes(tmp_path):
     (write_folder(tmp_path) / "points.csv").write_text("image,x,y,class\n100.png,20,20,cat\n")
     expected = frame(100)["seg"]
-    expected[16:25, 16:25] = len(CLASS_NAMES)
+    expected[18:23, 18:23] = len(CLASS_NAMES)
     assert (validation_set(tmp_path).load(0)["seg"].numpy() == expected).all()
     found = unite.check(RECIPE, settings={"DATASET_DIR": tmp_path})
     assert f"{tmp_path / 'points.csv'} adds these classes: cat." in found["warnings"]
@@ -120,7 +119,7 @@ def test_points_label_an_exports_other_images_and_labelmes_count_too(tmp_path):
     samples = validation_set(tmp_path, tasks=["seg"])
     drawn, listed = (samples.load(len(samples) - back)["seg"] for back in (2, 1))
     assert torch.equal(drawn, listed)
-    assert (drawn[20, 10], drawn[5, 30], (drawn != 255).sum()) == (1, 2, 2 * 81)
+    assert (drawn[20, 10], drawn[5, 30], (drawn != 255).sum()) == (1, 2, 2 * 25)
 
 
 @given(
@@ -176,7 +175,7 @@ def test_only_training_spreads_and_needs_no_second_task(tmp_path):
         for samples in (
             training_set(tmp_path),
             training_set(tmp_path, LABELS__SPREAD_POINTS=False),
-            validation_set(tmp_path, TRAIN__RANDOM_SCALE=False),
+            validation_set(tmp_path, LOSS__STRIDE=9),
         )
     ]
     assert areas[0] > 200
@@ -201,3 +200,36 @@ def test_every_recipe_learns_from_points_alone(tmp_path, recipe):
     run = unite.train(path, tmp_path / "run", settings=own, batches=20, batch_size=4)
     assert run.metrics["mIoU"] > 90
     assert unite.load(run).class_names == ["red", "blue"]
+
+
+def test_all_tasks_hold_out_the_same_images(tmp_path):
+    rows = "".join(f"{n}.png,5,5,{'ab'[n % 4 // 2]}\n" for n in range(0, 12, 2))
+    only_points(tmp_path, f"image,x,y,class\n{rows}", [(40, 48)] * 12)
+    own = (validation_set(tmp_path, tasks=t, TRAIN__HOLDOUT=0.5) for t in (["seg"], ["depth"]))
+    assert len({samples.frames.fingerprint(with_labels=False) for samples in own}) == 1
+
+
+@pytest.mark.parametrize("write", [exports.coco_roboflow, exports.yolo, exports.voc])
+def test_images_that_an_export_lacks_have_a_folder(tmp_path, write):
+    write(tmp_path)
+    exports.photo(tmp_path / "unlabelled/new.png", 7)
+    before = len(training_set(tmp_path))
+    add_line(tmp_path / "points.csv", "image,x,y,class\nnew.png,10,20,pallet")
+    label = training_set(tmp_path).load(before)["seg"]
+    assert (label[20, 10], (label != 255).sum()) == (2, 25)
+
+
+def test_only_the_tiles_with_a_point_train(tmp_path):
+    only_points(tmp_path, "image,x,y,class\n0.png,9,9,a\n0.png,150,70,b", [(80, 160)])
+    own = {"TRAIN__TILES": True, "TRAIN__OUTPUT_SIZE": [40, 40], "LABELS__SPREAD_POINTS": False}
+    tiles = training_set(tmp_path, **own).frames
+    assert [tiles.name(i).partition(" at ")[2] for i in range(len(tiles))] == ["0, 0", "40, 120"]
+
+
+def test_check_tells_what_would_stop_training_later(tmp_path):
+    given = {"DATASET_DIR": only_points(tmp_path), "MTL.TASKS": ["seg"]}
+    with pytest.raises(unite.UserError, match="'sofa', which CLASS_NAMES lacks"):
+        unite.check(RECIPE, settings=given | {"CLASS_NAMES": ["café", "bed"]})
+    save(tmp_path / "train/depth/0.png", np.ones((9, 9), np.uint16))
+    with pytest.raises(unite.UserError, match=r"depth/0\.png is 9×9.*SPREAD_POINTS is false"):
+        unite.check(RECIPE, settings=given)

@@ -37,7 +37,8 @@ def test_it_starts_as_the_pretrained_trunk_and_merges_into_one():
     for layer in (m for m in net.modules() if isinstance(m, LowRankLinear)):
         layer.lora_up.normal_(0, 0.1)
     merge_low_rank(merged := copy.deepcopy(net))
-    plain.load_state_dict(merged.state_dict())
+    load_trunk(plain.first_trunk(), net.first_trunk().state_dict(), "net")
+    torch.testing.assert_close(plain.state_dict(), merged.state_dict())
     assert not torch.allclose(net(image)["depth"], start, atol=1e-3)
     torch.testing.assert_close(plain(image)["depth"], net(image)["depth"], atol=1e-4, rtol=1e-4)
 

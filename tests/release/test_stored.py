@@ -37,7 +37,9 @@ def test_it_evaluates_predicts_and_reports_alike(release, tmp_path, name):
 
     def cells(page):
         text = page.read_text(encoding="utf-8").partition("All settings")[0]
-        return re.findall(r">([-+\d.]+)</td>", text), text.count("<img")
+        return re.findall(r">([-+\d.]+)</td>", text), len(
+            re.findall(r"<img(?![^>]*other tasks)", text)
+        )  # less two newer plots
 
     unite("report", old / "stored", "--out", tmp_path / "report.html")
     assert cells(tmp_path / "report.html") == cells(old / "report.html")
