@@ -121,7 +121,7 @@ def main() -> None:
     parser.add_argument("root", type=Path)
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--draws", type=int, default=3)
-    parser.add_argument("--steps", type=int, default=500)
+    parser.add_argument("--steps", type=int, default=300)
     parser.add_argument("--rows", type=int, default=len(_ROWS), help="Only so many first ones.")
     parser.add_argument("--holdout", action="store_true", help="Score a fifth of the training set.")
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")

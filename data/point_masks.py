@@ -12,8 +12,8 @@ from unite.data.labels import NormalMap
 from unite.utils.errors import UserError
 
 WORTH_A_FRAME = 40  # points, roughly
+DENSE = 0.5  # the labelled share from which a mask is taken for a whole one
 
-_DENSE = 0.5  # the labelled share from which a mask is taken for a whole one
 _REACH = 0.18  # of the shorter side: how far a point spreads
 _LEAST_COSINE = 0.9  # between the normals of one surface
 _USUAL_FOCAL_LENGTH = 0.8  # of the longer side
@@ -108,7 +108,7 @@ def spread(
 
 
 def is_sparse(mask: np.ndarray, void: np.ndarray) -> bool:
-    return bool((mask != void).mean() < _DENSE)
+    return bool((mask != void).mean() < DENSE)
 
 
 def pieces(mask: np.ndarray, void: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:

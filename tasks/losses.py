@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from unite.data.point_masks import DENSE
 from unite.data.samples import weight_key
 from unite.modules.unite_net import resize
 from unite.tasks import Task
@@ -33,6 +34,9 @@ def mean_losses(
         own = task.training_losses(output, label)
         if weight_key(name) in labels:
             weights = _thinned(labels[weight_key(name)], stride)
+            # Points weigh alike already, and a balance by area would undo that.
+            sparse = valid.float().mean((1, 2), keepdim=True) < DENSE
+            own = torch.where(sparse, task.pixel_losses(output, label), own)
             own, valid = own * weights, valid * weights
         total, count = _over_slots(torch.stack([own.sum().double(), valid.sum().double()]), slots)
         losses.append((total / count.clamp(min=1)).float())

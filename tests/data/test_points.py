@@ -153,6 +153,20 @@ def test_forty_points_count_as_one_frame_however_far_each_spread():
     assert loss.item() == pytest.approx(-np.log([0.9, 0.1]).mean(), rel=1e-5)
 
 
+def test_a_class_balance_leaves_points_alike_and_still_weighs_a_whole_mask():
+    sparse, whole = np.full((200, 300), VOID), np.zeros((200, 300), np.uint8)
+    sparse[:30, :40], sparse[100:110, :10], whole[:20] = 0, 1, 1
+    output = torch.tensor([0.9, 0.1]).log()[None, :, None, None].expand(1, 2, 200, 300)
+    task = {"seg": KINDS["seg"]("seg", "ab", class_balance=0.5)}
+    shares = np.array([0.9, 0.1])
+    for mask, counts in ((sparse, [1, 1]), (whole, shares / np.sqrt(shares + 0.004))):
+        given = {"seg": mask, "seg weight": pixel_weights(mask, VOID)}
+        loss = mean_losses(
+            task, {"seg": output}, {k: torch.tensor(v)[None] for k, v in given.items()}
+        )
+        assert loss.item() == pytest.approx(np.average(-np.log(shares), weights=counts), rel=1e-5)
+
+
 @pytest.mark.parametrize("known", ["both", "normals", "depth"])
 def test_a_point_spreads_to_a_crease_or_a_step_and_no_further(known):
     """A wall above row 100 and a floor below it. Left of column 130, the wall is nearer."""
