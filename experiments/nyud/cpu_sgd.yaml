@@ -1,0 +1,17 @@
+# A ResNet-18 UNITENet with grouped-rate SGD, small enough to compare fusions on two CPU cores.
+name: unite-nyud-cpu-sgd
+entrypoint: model_def:UNITETrial
+hyperparameters:
+  global_batch_size: 8
+  n_workers: 0
+  config: experiments/configs/nyud_cpu_sgd.yaml
+searcher:
+  name: single
+  metric: overall
+  smaller_is_better: false
+  max_length: {epochs: 6}
+min_validation_period: {epochs: 6}
+min_checkpoint_period: {epochs: 1}
+scheduling_unit: 50
+log_policies:
+  - {name: Diverged, pattern: 'Training diverged\.', action: cancel_retries}
