@@ -34,6 +34,7 @@ __all__ = [
     "Run",
     "RunError",
     "UserError",
+    "audit",
     "cache",
     "check",
     "compare",
@@ -44,6 +45,7 @@ __all__ = [
     "predict",
     "report",
     "score",
+    "search",
     "suggest",
     "train",
 ]
@@ -128,6 +130,7 @@ def train(
     seed: int | None = None,
     slots: int = 1,
     resume: bool = False,
+    start_from: _Place | None = None,
 ) -> Run:
     """Train on this machine, through Determined's own loop. No master is needed."""
     from unite.inference.run_folder import RunFolder
@@ -143,7 +146,8 @@ def train(
         from unite.settings.experiment import Overrides
         from unite.training import local_run
 
-        overrides = Overrides(_layer(settings).parsed(), length, batch_size, seed)
+        start = {"TRAIN.START_FROM": str(_path(start_from).resolve())} if start_from else {}
+        overrides = Overrides(_layer(settings).parsed() | start, length, batch_size, seed)
         local_run.train(path, folder, run, overrides, slots)
     from unite.inference.results import last_results
 
@@ -152,21 +156,31 @@ def train(
 
 @isolated()
 def evaluate(
-    run: _Place,
+    run: _Place | Iterable[_Place],
     *,
     best: bool = False,
     settings: _Settings = None,
     batch_size: int = 4,
     slots: int = 1,
     per_frame: bool = False,
+    split: str | None = None,
 ) -> dict[str, Any]:
-    """Score a run, a checkpoint or an exported file on the validation set."""
-    from unite.inference.scoring import score_checkpoint
+    """Score a run, a checkpoint or an exported file, on the validation set or on `split`.
+
+    For a list of them: their results as `runs`, and their `differences` from the first.
+    """
+    from unite.inference.choosing import short_names
+    from unite.inference.common_ground import find_ground
+    from unite.inference.scoring import score_models
     from unite.utils.slots import run_on_slots
 
     _check_counts(batch_size=batch_size, slots=slots)
-    arguments = (_model(run, best), _layer(settings), math.ceil(batch_size / slots), per_frame)
-    return run_on_slots(slots, partial(score_checkpoint, *arguments))
+    if not (paths := _paths(run)):
+        raise UserError("There is no run to score. Give one or more.")
+    places = {name: _model(path, best) for path, name in short_names(paths).items()}
+    ground, per_slot = find_ground(places, _layer(settings), split), math.ceil(batch_size / slots)
+    found = run_on_slots(slots, partial(score_models, places, ground, per_slot, per_frame))
+    return found["runs"].popitem()[1] if isinstance(run, str | os.PathLike) else found
 
 
 @isolated()
@@ -272,6 +286,7 @@ def report(
     baselines: Iterable[_Place] = (),
     best: bool = False,
     settings: _Settings = None,
+    split: str | None = None,
 ) -> dict[str, float]:
     """Write one self-contained page. Returns each run's Δm, if there are baselines."""
     from unite.reports.assemble import write_report
@@ -279,7 +294,7 @@ def report(
     page = _output(out, ".html", ".htm")
     if not (chosen := _paths(runs)):
         raise UserError("There is no run to report on. Give one or more.")
-    return write_report(chosen, _paths(baselines), best, [_layer(settings)], page)
+    return write_report(chosen, _paths(baselines), best, _layer(settings), split, page)
 
 
 @isolated()
@@ -299,6 +314,35 @@ def compare(
     _check_counts(seeds=seeds, jobs=jobs, epochs=epochs, pretrain=pretrain)
     given = _layer(settings).parsed()
     return run_comparison(*_locate(experiment), _path(out), given, epochs, seeds, jobs, pretrain)
+
+
+@isolated()
+def search(
+    experiment: _Place, out: _Place, *, settings: _Settings = None, jobs: int = 0, tpe: bool = False
+) -> dict[str, Any]:
+    """Run an experiment's grid, random or ASHA search here. Returns what search.json holds.
+
+    With no `jobs`, one trial runs on each GPU, or one on the CPU.
+    """
+    from unite.searching.driver import run_search
+
+    _check_counts(least=0, jobs=jobs)
+    return run_search(*_locate(experiment), _path(out), _layer(settings).parsed(), jobs, tpe)
+
+
+@isolated()
+def audit(
+    experiment: _Place, out: _Place = "audit.html", *, count: int = 20, settings: _Settings = None
+) -> dict[str, list[dict[str, Any]]]:
+    """Find the training labels that are probably wrong, and write a page that shows them.
+
+    Returns each task's `count` most suspect frames, worst first.
+    """
+    from unite.labelling.audit import run_audit
+
+    _check_counts(count=count)
+    page = _output(out, ".html", ".htm")
+    return run_audit(_settings_of(experiment, settings), count, page)
 
 
 @isolated()

@@ -23,6 +23,7 @@ from unite.tasks.losses import mean_losses
 from unite.training import from_settings
 from unite.training.callbacks.bars import Bars
 from unite.training.callbacks.caching import Caching
+from unite.training.callbacks.data_watch import DataWatch
 from unite.training.callbacks.fresh_norms import FreshNorms
 from unite.training.callbacks.guard import Guard, TrainingLosses
 from unite.training.callbacks.pending import PendingState
@@ -31,6 +32,7 @@ from unite.training.callbacks.previews import Previews
 from unite.training.callbacks.record import Record
 from unite.training.callbacks.skips import Skips
 from unite.training.callbacks.start import Start
+from unite.training.callbacks.stopping import Patience
 from unite.training.callbacks.validation import SharedStatistics, ValidationScores
 from unite.training.optimiser import current_rates
 from unite.training.state import TrialState
@@ -98,12 +100,14 @@ class UNITETrial(pytorch.PyTorchTrial):
             "statistics": SharedStatistics(self.net, state.slots),
             "guard": Guard(state, self.net, self._losses, context.distributed.allgather, give_up),
             "record": Record(state),  # which refuses a checkpoint before `start` takes it
+            "data": DataWatch(state),
             "start": Start(state, self.net),
             "pending": PendingState(self.net, self._weighting, self._updates.scaler),
             "portable": Portable(state, context.get_hparams()),
             "previews": Previews(state, self.predictor, context),
             "skips": self._skips,
             "bars": self._bars,
+            "patience": Patience(state, context),
         }
 
     def build_training_data_loader(self) -> pytorch.DataLoader:

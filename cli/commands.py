@@ -11,7 +11,7 @@ import click
 
 import unite
 from unite.cli import options
-from unite.utils.results import cache_lines, quantised_lines, survey_lines, to_json
+from unite.utils.results import audit_lines, cache_lines, quantised_lines, survey_lines, to_json
 
 T = TypeVar("T")
 
@@ -68,6 +68,9 @@ def check(as_json: bool, **given: Any) -> None:
 @options.count("--seed", "The random seed.", least=0)
 @options.slots
 @click.option("--resume", is_flag=True, help="Go on from RUN's newest checkpoint.")
+@options.path(
+    "--from start_from", "EARLIER", "Start from this run, whatever its tasks and classes."
+)
 @options.settings
 @options.as_json
 def train(as_json: bool, **given: Any) -> None:
@@ -78,17 +81,23 @@ def train(as_json: bool, **given: Any) -> None:
 
 
 @click.command()
-@options.run
+@options.paths("run", "RUN...", nargs=-1)
 @options.best
+@options.split
 @options.count("--batch-size", "The global batch size.", default=4)
 @options.slots
 @click.option("--per-frame", is_flag=True, help="Also give each frame's scores.")
 @options.settings
 @options.as_json
 @options.code
-def evaluate(as_json: bool, **given: Any) -> None:
-    """Score a model on the validation set. RUN is a run, a checkpoint or an exported file."""
-    _results(unite.evaluate(**given), as_json)
+def evaluate(run: tuple[Path, ...], as_json: bool, **given: Any) -> None:
+    """Score a model, or several side by side. RUN is a run, a checkpoint or an exported file."""
+    from unite.inference.results import side_by_side
+
+    if run[1:]:
+        click.echo((to_json if as_json else side_by_side)(unite.evaluate(run, **given)))
+    else:
+        _results(unite.evaluate(run[0], **given), as_json)
 
 
 @click.command()
@@ -172,7 +181,8 @@ def export(**given: Any) -> None:
 @options.path("--out", "FILE.html", "The page.", required=True)
 @options.path("--baseline baselines", "RUN", "A single-task run for Δm: one a task.", multiple=True)
 @options.best
-@options.place_settings
+@options.split
+@options.settings
 @options.code
 def report(**given: Any) -> None:
     """Write one self-contained page on a run, or on several side by side."""
@@ -195,6 +205,37 @@ def compare(as_json: bool, **given: Any) -> None:
     from unite.reports.summary import as_markdown
 
     click.echo((to_json if as_json else as_markdown)(unite.compare(**given)))
+
+
+@click.command()
+@options.experiment
+@options.path(
+    "--out", "FOLDER", "For the trials. The same command goes on from them.", required=True
+)
+@options.count("--jobs", "Trials at a time. Without it, one for each GPU.", default=0, least=0)
+@click.option("--tpe", is_flag=True, help="Draw settings near those of the good trials so far.")
+@options.settings
+@options.as_json
+def search(as_json: bool, **given: Any) -> None:
+    """Run EXPERIMENT's grid, random or ASHA search on this machine. No master is needed."""
+    from unite.searching.outcome import as_table
+
+    click.echo((to_json if as_json else as_table)(unite.search(**given)))
+    out = given["out"]
+    click.echo(f"\nRecipe: {out / 'best.yaml'}\nPage:   {out / 'search.html'}", err=as_json)
+
+
+@click.command()
+@options.experiment
+@options.count("--count", "How many frames to list for each task.", default=20)
+@options.path("--out", "FILE.html", "The page.", default="audit.html", show_default=True)
+@options.settings
+@options.as_json
+def audit(as_json: bool, **given: Any) -> None:
+    """List the training labels that are probably wrong, and write a page that shows them."""
+    found = unite.audit(**given)
+    click.echo(to_json(found) if as_json else "\n".join(audit_lines(found)))
+    click.echo(f"Page: {given['out']}", err=as_json)
 
 
 @click.command()
@@ -227,4 +268,5 @@ def _counted(inputs: list[Path]) -> str:
     return " and ".join(f"{n} {kind}{'s' * (n > 1)}" for kind, n in kinds.items()) or "0 images"
 
 
-COMMANDS = [init, check, suggest, train, evaluate, score, predict, export, report, compare, cache]
+COMMANDS = [init, check, suggest, audit, train, search, compare]
+COMMANDS += [evaluate, score, predict, export, report, cache]

@@ -63,7 +63,11 @@ epochs = count("--epochs", "Train for this many epochs.")
 slots = count("--slots", "Share the work among N GPUs, or N CPU processes.", default=1)
 as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 settings = _settings("DATASET_DIR=../nyuv2 or 'MTL.TASKS=[seg]'")
-place_settings = _settings("DATASET_DIR=../nyuv2")
+split = click.option(
+    "--split",
+    type=click.Choice(["train", "val", "test", "all"]),
+    help="Score these images, in place of those that the run was validated on.",
+)
 code = path(
     "--code",
     "DIR",

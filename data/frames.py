@@ -2,9 +2,11 @@
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from bisect import bisect
+from collections.abc import Iterable, Mapping, Sequence, Sized
 from dataclasses import dataclass
 from hashlib import sha256
+from itertools import accumulate
 from pathlib import Path
 
 import numpy as np
@@ -79,6 +81,10 @@ class Frames(ABC):
     def label_files(self, index: int) -> Iterable[str]:
         return self.labelled(index).values()
 
+    def files(self, index: int) -> list[Path]:
+        """The image's, and then all that its labels are read from."""
+        return []
+
     def fingerprint(self, with_labels: bool = True) -> str:
         """Changes with the files' names and their order, but not with where they are mounted."""
         digest = sha256()
@@ -108,6 +114,10 @@ class FileFrames(Frames):
 
     def labelled(self, index: int) -> Mapping[str, str]:
         return {task: names[0] for task, names in self.index.labels(index).items()}
+
+    def files(self, index: int) -> list[Path]:
+        labels = (name for _, names in sorted(self.index.labels(index).items()) for name in names)
+        return [self.index.root / name for name in (self.name(index), *labels)]
 
     def image(self, index: int) -> Image.Image:
         return as_rgb(self.raw(index), self.index.root / self.name(index))
@@ -157,6 +167,9 @@ class Subset(Frames):
     def label_files(self, index: int) -> Iterable[str]:
         return self.frames.label_files(int(self.indices[index]))
 
+    def files(self, index: int) -> list[Path]:
+        return self.frames.files(int(self.indices[index]))
+
     def image(self, index: int) -> Image.Image:
         return self.frames.image(int(self.indices[index]))
 
@@ -201,6 +214,52 @@ class ForTasks(Subset):
         return self.frames.label(index, self._labels_of[task], kind.stored_as, size)
 
 
+class WithoutClasses(Subset):
+    """The same frames, with some of each task's classes void."""
+
+    def __init__(self, frames: Frames, classes: Mapping[str, Sequence[int]]) -> None:
+        super().__init__(frames, range(len(frames)))
+        self._classes = classes
+
+    def label(self, index: int, task: str, kind: LabelKind, size: Size | None) -> np.ndarray:
+        label, void = self.frames.label(index, task, kind, size), self._classes.get(task)
+        return np.where(np.isin(label, void), kind.invalid, label) if void else label
+
+
+class Joined(Frames):
+    """One split after another."""
+
+    def __init__(self, parts: Sequence[Frames]) -> None:
+        self._parts, self._starts = parts, list(accumulate(map(len, parts), initial=0))
+
+    def _place(self, index: int) -> tuple[Frames, int]:
+        part = bisect(self._starts, index) - 1
+        return self._parts[part], index - self._starts[part]
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def name(self, index: int) -> str:
+        part, own = self._place(index)
+        return part.name(own)
+
+    def labelled(self, index: int) -> Mapping[str, str]:
+        part, own = self._place(index)
+        return part.labelled(own)
+
+    def header(self, index: int) -> Header:
+        part, own = self._place(index)
+        return part.header(own)
+
+    def image(self, index: int) -> Image.Image:
+        part, own = self._place(index)
+        return part.image(own)
+
+    def label(self, index: int, task: str, kind: LabelKind, size: Size | None) -> np.ndarray:
+        part, own = self._place(index)
+        return part.label(own, task, kind, size)
+
+
 def hold_out(frames: Frames, share: float) -> tuple[Frames, Frames]:
     """Split into the rest and a held-out share.
 
@@ -217,6 +276,6 @@ def hold_out(frames: Frames, share: float) -> tuple[Frames, Frames]:
     return Subset(frames, np.sort(order[count:])), Subset(frames, np.sort(order[:count]))
 
 
-def spread(frames: Frames, count: int) -> list[int]:
+def spread(frames: Sized, count: int) -> list[int]:
     """Up to `count` indices, far apart, since neighbours often show one scene."""
     return sorted({k * len(frames) // count for k in range(count)})

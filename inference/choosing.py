@@ -1,7 +1,8 @@
 """Which of a run's checkpoints a command takes, and telling the user so."""
 
 import logging
-from collections.abc import Mapping, Sequence
+import os
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from unite.inference.exported import is_exported
 from unite.inference.run_folder import RunFolder
 from unite.settings.schema import RUN_SECTION
 from unite.tasks import Task
+from unite.tasks.overall import OVERALL
 from unite.utils.errors import UserError
 from unite.utils.results import as_line
 
@@ -44,6 +46,13 @@ def find_checkpoint(path: Path, best: bool = False) -> Path:
         others = f"give one of the whole checkpoints: {', '.join(whole)}" if whole else "train anew"
         raise UserError(f"{error.path} {error.how}. Restore it, or {others}.") from None
     return chosen
+
+
+def short_names(paths: Iterable[Path]) -> dict[Path, str]:
+    """By absolute path: each one's name, or its relative path where names collide."""
+    own = list(dict.fromkeys(Path(os.path.abspath(path)) for path in paths))
+    root, names = os.path.commonpath([path.parent for path in own]), [path.name for path in own]
+    return {p: p.name if names.count(p.name) == 1 else str(p.relative_to(root)) for p in own}
 
 
 def _saved(run: RunFolder) -> dict[int, Path]:
@@ -113,4 +122,5 @@ def scores_line(history: Sequence[Mapping[str, Any]], tasks: Mapping[str, Task])
     if entry is None:
         return "It has not been validated."
     shown = {name: entry[name] for task in tasks.values() for name in task.summary}
+    shown |= {OVERALL: entry[OVERALL]} if OVERALL in entry and len(tasks) > 1 else {}
     return f"At step {entry['step']}: {as_line(shown)}"

@@ -1,14 +1,17 @@
 """Scores as a person reads them: with their tasks and units, and class by class."""
 
 from collections.abc import Iterator, Mapping
+from itertools import zip_longest
 from typing import Any
 
 from unite.inference.checkpoint import read_without_weights
 from unite.inference.choosing import find_checkpoint
+from unite.inference.differences import as_lines
 from unite.inference.run_folder import RunFolder
 from unite.inference.trained import stored_settings
 from unite.settings import build
 from unite.tasks import KINDS, Task
+from unite.tasks.overall import OVERALL
 from unite.utils.results import short
 
 
@@ -41,6 +44,7 @@ def last_results(run: RunFolder) -> dict[str, Any]:
 def as_table(results: Mapping[str, Any]) -> str:
     """A row starts with a metric's name and its value."""
     meanings = {"validation_loss": ("", "the tasks' losses, each times its factor")}
+    meanings[OVERALL] = ("", "% of the baselines, for all tasks together")
     for name, kind in results["tasks"].items():
         prefix = "" if name == kind else f"{name}_"
         meanings |= {prefix + key: (name, unit) for key, unit in KINDS[kind].units.items()}
@@ -55,11 +59,35 @@ def as_table(results: Mapping[str, Any]) -> str:
     return "\n".join([*rows, *_class_lines(results), *_frame_lines(results.get("frames", {}))])
 
 
+def side_by_side(found: Mapping[str, Any]) -> str:
+    """Several runs' results, a column each, and then how each differs from the first."""
+    runs = found["runs"]
+    first, lead = next(iter(runs.items()))
+    rows = [["", *runs]]
+    for key in (key for key, value in lead.items() if not isinstance(value, Mapping)):
+        if key != "validation_loss":  # whose factors are each run's own
+            rows.append([key, *(short(own.get(key, "-")) for own in runs.values())])
+    for task, classes in lead["class_iou"].items():
+        rows += [[""], [f"IoU of {task}'s classes"]]
+        rows += [[c, *(_iou(own["class_iou"][task][c]) for own in runs.values())] for c in classes]
+    widths = [max(map(len, column)) for column in zip_longest(*rows, fillvalue="")]
+    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    for name, own in runs.items():
+        lines += [f"\n{name}", *_frame_lines(own["frames"])] if "frames" in own else []
+    for name, own in found["differences"].items():
+        lines += [f"\n{name} against {first}, with the 95% interval:", *as_lines(own)]
+    return "\n".join(lines)
+
+
+def _iou(value: float | None) -> str:
+    return "-" if value is None or value != value else f"{value:.1f}"
+
+
 def _class_lines(results: Mapping[str, Any]) -> Iterator[str]:
     for task, scores in results["class_iou"].items():
         yield f"\nIoU of {task}'s classes, in percent"
         for name, iou in scores.items():
-            yield f"{'-' if iou is None or iou != iou else f'{iou:.1f}':>7}  {name}"
+            yield f"{_iou(iou):>7}  {name}"
         if never := results["never_predicted"][task]:
             yield f"Never predicted: {', '.join(never)}"
 

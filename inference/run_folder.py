@@ -136,20 +136,21 @@ class RunFolder:
         return [path for path in self.checkpoints.glob(_UUID) if not path.is_symlink()]
 
     def ranked_steps(self, history: Sequence[Mapping[str, Any]]) -> list[int]:
-        """The validated ones, best first by the searcher's metric."""
+        """Those validated on the newest data, best first by the searcher's metric."""
         run = self.read_config()[RUN_SECTION]
         sign = 1 if run["smaller_is_better"] else -1
-        scores: dict[int, Any] = {
-            e["step"]: e.get(run["metric"]) for e in history if e["kind"] == "validation"
-        }
+        scored = [entry for entry in history if entry["kind"] == "validation"]
+        scored = [entry for entry in scored if not entry.get("outdated")] or scored
+        scores: dict[int, Any] = {entry["step"]: entry.get(run["metric"]) for entry in scored}
         known = [step for step, score in scores.items() if score is not None and not isnan(score)]
         return sorted(known, key=lambda step: (sign * scores[step], -step))
 
     def prune(self, keep_best: int, history: Sequence[Mapping[str, Any]]) -> None:
-        """Delete the checkpoints that are neither the latest nor among the best."""
+        """Keep only the latest checkpoint, the best, and those that were scored on older data."""
         complete, saves = self.complete_checkpoints(), [folder for _, folder in self.saves()]
         best = [complete[step] for step in self.ranked_steps(history) if step in complete]
-        for folder in set(saves[:-1]) - set(best[:keep_best]):
+        unranked = (complete.get(entry["step"]) for entry in history if entry.get("outdated"))
+        for folder in set(saves[:-1]) - {*best[:keep_best], *unranked}:
             (folder / "metadata.json").unlink()  # first, so that half a deletion is incomplete
             shutil.rmtree(folder)
 

@@ -1,8 +1,10 @@
 """Scoring a validation set outside training: from a model, or from saved predictions."""
 
 import logging
+from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils.data import DataLoader
@@ -10,13 +12,14 @@ from yacs.config import CfgNode
 
 from unite.data.augment import Augmentation
 from unite.data.batches import validation_batches
-from unite.data.samples import Skipped, collate, count_images, unpack
+from unite.data.samples import Samples, Skipped, collate, count_images, unpack
+from unite.inference.common_ground import Ground
+from unite.inference.differences import N_BLOCKS, differences
 from unite.inference.output_folder import locate_predictions
 from unite.inference.results import by_class, task_kinds
-from unite.inference.trained import load_trained
+from unite.inference.trained import Trained
 from unite.settings import build, splits
-from unite.settings.layers import Layer
-from unite.tasks.evaluator import Evaluator
+from unite.tasks.evaluator import Evaluator, Tallies
 from unite.utils.devices import default_device
 from unite.utils.errors import UserError
 from unite.utils.memory import reuse_freed_memory
@@ -27,47 +30,75 @@ from unite.utils.slots import Slot
 log = logging.getLogger("unite")
 
 
-@torch.no_grad()
-def score_checkpoint(
-    checkpoint: Path, layer: Layer, per_slot: int, per_frame: bool, slot: Slot
+class Scored(NamedTuple):
+    evaluator: Evaluator  # which has counted every frame
+    blocks: list[Tallies]  # the same counts, for runs of neighbouring frames
+    frames: dict[str, dict[str, float]]  # each one's metrics, if they were asked for
+
+
+def score_models(
+    places: Mapping[str, Path], ground: Ground, per_slot: int, per_frame: bool, slot: Slot
 ) -> dict[str, Any]:
+    """Each one's results under `runs`, and under `differences` how they differ from the first's."""
     reuse_freed_memory((device := default_device()).type)
-    trained = load_trained(checkpoint, device, [layer])
-    samples, evaluator = splits.validation_samples(trained.cfg), build.evaluator(trained.cfg)
-    batches = validation_batches(len(samples), 1 if per_frame else per_slot)[slot.rank :: slot.size]
+    runs, gaps, first = {}, {}, list[Tallies]()
+    for name, place in places.items():
+        trained, n_blocks = ground.load(place, device), N_BLOCKS if len(places) > 1 else 1
+        own = score_model(trained, ground.samples(trained), per_slot, per_frame, n_blocks, slot)
+        runs[name] = _results(own.evaluator, trained.cfg) | {"step": trained.record["step"]}
+        for scores in () if trained.has_losses else (runs[name], *own.frames.values()):
+            for key in ("validation", *trained.task_class_names):
+                del scores[f"{key}_loss"]
+        runs[name] |= {"frames": own.frames} if per_frame else {}
+        if first:
+            gaps[name] = differences(own.evaluator, first, own.blocks)
+        first = first or own.blocks
+    return {"runs": runs, "differences": gaps}
+
+
+@torch.no_grad()
+def score_model(
+    trained: Trained,
+    samples: Samples,
+    per_slot: int = 4,
+    per_frame: bool = False,
+    n_blocks: int = 1,
+    slot: Slot = Slot(),  # noqa: B008
+) -> Scored:
+    at_once = 1 if per_frame else max(min(per_slot, len(samples) // n_blocks), 1)
+    batches = list(enumerate(every := validation_batches(len(samples), at_once)))
+    batches, on_gpu = batches[slot.rank :: slot.size], trained.device.type == "cuda"
     loader = DataLoader(
         samples,
-        batch_sampler=batches,
+        batch_sampler=[keys for _, keys in batches],
         collate_fn=collate,
-        num_workers=4 if device.type == "cuda" else 0,  # a CPU's cores are busy with the model
-        pin_memory=device.type == "cuda",
+        num_workers=4 * on_gpu,  # a CPU's cores are busy with the model
+        pin_memory=on_gpu,
     )
-    progress = Progress("evaluating", sum(map(len, batches)), "image", show=slot.rank == 0)
+    fresh = partial(Evaluator, trained.tasks, build.loss_factors(trained.cfg))
+    blocks = [fresh() for _ in range(min(n_blocks, len(every)))]
+    n_own = sum(len(keys) for _, keys in batches)
+    progress = Progress("evaluating", n_own, "image", show=slot.rank == 0)
     skipped, frames = Skipped("validation"), {}
     try:
-        for batch in loader:
+        for (number, _), batch in zip(batches, loader, strict=True):
             skipped.note(batch)
+            block = blocks[number * len(blocks) // len(every)]
             for stack in unpack(batch, trained.device):
-                own = build.evaluator(trained.cfg) if per_frame else evaluator
-                own.update_from(trained.predictor, stack)
+                (own := fresh() if per_frame else block).update_from(trained.predictor, stack)
                 if per_frame:
                     frames[int(stack["index"])] = own.compute().metrics
-                    evaluator.merge([evaluator.state(), own.state()])
+                    block.merge([block.state(), own.state()])
             progress.advance(count_images(batch))
     finally:
         progress.close()
     skipped.log(samples.frames, slot.allgather)
-    evaluator.merge(slot.allgather(evaluator.state()))
+    for block in blocks:
+        block.merge(slot.allgather(block.state()))
+    (whole := fresh()).merge(states := [block.state() for block in blocks])
     log.info("Scored step %d on %d images.", trained.record["step"], len(samples))
-    results = _results(evaluator, trained.cfg) | {"step": trained.record["step"]}
-    if not trained.has_losses:
-        for scores in (results, *frames.values()):
-            for key in ("validation", *trained.task_class_names):
-                del scores[f"{key}_loss"]
-    if per_frame:
-        frames = {index: own for part in slot.allgather(frames) for index, own in part.items()}
-        results["frames"] = {samples.frames.name(index): frames[index] for index in sorted(frames)}
-    return results
+    frames = {index: own for part in slot.allgather(frames) for index, own in part.items()}
+    return Scored(whole, states, {samples.frames.name(i): frames[i] for i in sorted(frames)})
 
 
 def _results(evaluator: Evaluator, cfg: CfgNode) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from yacs.config import CfgNode
 
-from unite.inference.checkpoint import Checkpoint, read_checkpoint
+from unite.inference.checkpoint import Checkpoint, read_checkpoint, read_without_weights
 from unite.inference.deployable import Form
 from unite.inference.exported import ExportedNet, Runner, is_exported, open_exported
 from unite.modules import Predictor
@@ -58,6 +58,13 @@ class Trained:
 
 def stored_settings(checkpoint: Checkpoint) -> CfgNode:
     return _resolved(Layer(checkpoint.settings, str(checkpoint.path), stored=True))
+
+
+def settings_at(place: Path) -> CfgNode:
+    """Of a checkpoint or an exported file."""
+    if is_exported(place):
+        return _resolved(Layer(open_exported(place)[1]["settings"], str(place), stored=True))
+    return stored_settings(read_without_weights(place))
 
 
 def _resolved(stored: Layer) -> CfgNode:

@@ -48,6 +48,11 @@ class Predictor(nn.Module):
         self._window, self._overlap, self._scales, self._mirror = window, overlap, scales, mirror
         self._mirror_signs, self._zoom_powers = mirror_signs or {}, zoom_powers or {}
         self._thinning, self._frozen_source = 1 + _n_outputs // 128, _frozen_source
+        self._places: dict[str, list[int]] = {}
+
+    def renumber(self, task: str, places: Sequence[int | None]) -> None:
+        """From now on, give these of a task's logits. None is a class that never wins."""
+        self._places[task] = [-1 if place is None else place for place in places]
 
     def forward(self, image: Tensor) -> Outputs:
         if max(self._window) > 0:
@@ -98,7 +103,10 @@ class Predictor(nn.Module):
 
     def _head_outputs(self, view: Tensor) -> Outputs:
         frozen = self._frozen_source(view) if self._frozen_source else None
-        return self.net.head_outputs(view, frozen)
+        outputs = self.net.head_outputs(view, frozen)
+        for task, places in self._places.items():
+            outputs[task] = F.pad(outputs[task].float(), (0, 0, 0, 0, 0, 1), value=-1e4)[:, places]
+        return outputs
 
     def _coarse(self, view: Tensor, scale: float) -> Outputs:
         """This scale's share of the mean, at the heads' resolution."""

@@ -3,64 +3,70 @@
 import logging
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 
 from unite.inference.checkpoint import read_checkpoint
-from unite.inference.choosing import find_checkpoint, tell_choice
-from unite.inference.trained import Trained, load_trained, stored_settings
+from unite.inference.choosing import find_checkpoint, short_names, tell_choice
+from unite.inference.common_ground import Ground, find_ground
+from unite.inference.scoring import score_model
+from unite.inference.trained import load_trained, settings_at, stored_settings
 from unite.reports.examples import Examples, draw_examples, influence, mixing_shares
-from unite.reports.gains import Run, multi_task_gains, refuse_unlike
+from unite.reports.gains import Run, first_difference, multi_task_gains
 from unite.reports.page import render_page
 from unite.settings import build, splits
 from unite.settings.layers import Layer, flatten
-from unite.settings.schema import PLACE, has
 from unite.utils.devices import default_device
 from unite.utils.errors import UserError
+from unite.utils.results import with_protocol
 from unite.utils.whole_files import write_text
 
 log = logging.getLogger("unite")
 
 
 def write_report(
-    runs: Sequence[Path], baselines: Sequence[Path], best: bool, layers: Sequence[Layer], out: Path
+    runs: Sequence[Path],
+    baselines: Sequence[Path],
+    best: bool,
+    layer: Layer,
+    split: str | None,
+    out: Path,
 ) -> dict[str, float]:
     """Returns each run's Δm, if there are baselines."""
-    for layer in layers:
-        if other := [key for key in layer.parsed() if not has(key, PLACE)]:
-            raise UserError(
-                f"{layer.source}: a report shows runs as they were scored, so {other[0]} cannot "
-                "change. Only DATASET_DIR can; for other settings, use unite evaluate."
-            )
-    paths = list(dict.fromkeys(Path(os.path.abspath(path)) for path in (*runs, *baselines)))
-    checkpoints = {path: find_checkpoint(path, best) for path in paths}
-    described = {
-        path: describe_run(name, checkpoints[path]) for path, name in _names(paths).items()
-    }
+    names = short_names([*runs, *baselines])
+    shown, alone = (
+        list(dict.fromkeys(names[Path(os.path.abspath(path))] for path in own))
+        for own in (runs, baselines)
+    )
+    places = {name: find_checkpoint(path, best) for path, name in names.items()}
+    described = {name: describe_run(name, place) for name, place in places.items()}
+    for path, name in names.items():
+        tell_choice(path, places[name], best, described[name].tasks)
 
-    for path, run in described.items():
-        tell_choice(path, checkpoints[path], best, run.tasks)
-
-    def chosen(given: Sequence[Path]) -> dict[Path, Run]:
-        return {(path := Path(os.path.abspath(p))): described[path] for p in given}
-
-    refuse_unlike(list(described.values()))
-    gains = multi_task_gains(list(chosen(runs).values()), list(chosen(baselines).values()))
-    examples = {
-        run.name: _examples(
-            run.name, load_trained(checkpoints[path], default_device(), layers, fast=False)
-        )
-        for path, run in chosen(runs).items()
-    }
+    ground, unlike = None, first_difference(list(described.values()))
+    if split or layer.parsed() or unlike:
+        log.info("%s", f"{unlike} So each is scored anew." if unlike else "Scoring anew.")
+        ground = find_ground({n: places[n] for n in (*alone, *shown)}, layer, split, False)
+        described = {name: _scored(run, places[name], ground) for name, run in described.items()}
+    gains = multi_task_gains([described[n] for n in shown], [described[n] for n in alone])
+    examples = {name: _examples(described[name], places[name], ground) for name in shown}
     write_text(out, render_page(list(described.values()), gains, examples))
     return {name: gain["Δm"] for name, gain in gains.items()}
 
 
-def _names(paths: Sequence[Path]) -> dict[Path, str]:
-    """Each folder's name, or its relative path where names collide."""
-    root, names = os.path.commonpath([path.parent for path in paths]), [path.name for path in paths]
-    return {p: p.name if names.count(p.name) == 1 else str(p.relative_to(root)) for p in paths}
+def _scored(run: Run, place: Path, ground: Ground) -> Run:
+    samples = ground.samples(trained := ground.load(place, default_device()))
+    scores, cfg = score_model(trained, samples).evaluator.compute(), trained.cfg
+    record = {
+        "metrics": with_protocol(scores.metrics, cfg.NORMAL_PROTOCOL),
+        "details": scores.details,
+        "validation_set": samples.frames.fingerprint(with_labels=False),
+    }
+    part = ground.split or ("the hold-out" if cfg.TRAIN.HOLDOUT else "the validation set")
+    scored_on = f"{cfg.DATASET_DIR or cfg.DATASET_NAME}, {part}"
+    return replace(run, tasks=trained.tasks, record={**run.record, **record}, scored_on=scored_on)
 
 
 def describe_run(name: str, folder: Path) -> Run:
@@ -77,14 +83,18 @@ def describe_run(name: str, folder: Path) -> Run:
     return Run(name, flatten(cfg), build.tasks(cfg), checkpoint.record, size, trained)
 
 
-def _examples(name: str, trained: Trained) -> Examples:
-    record, shares = trained.record, mixing_shares(trained.predictor.net)
+def _examples(run: Run, place: Path, ground: Ground | None) -> Examples:
+    trained = (ground.load if ground else load_trained)(place, default_device(), fast=False)
+    name, record, shares = run.name, run.record, mixing_shares(trained.predictor.net)
     constant = shares and trained.cfg.MODEL.INIT_METHOD == "constant"
-    first = mixing_shares(build.network(trained.cfg)) if constant else {}
+    first = mixing_shares(build.network(settings_at(place))) if constant else {}
     try:
-        samples = splits.validation_samples(trained.cfg)
+        samples = ground.samples(trained) if ground else splits.validation_samples(trained.cfg)
         if samples.frames.fingerprint(with_labels=False) != record["validation_set"]:
-            raise UserError("The validation images are no longer those that were scored.")
+            raise UserError(
+                "The validation images are no longer those that were scored. To score those that "
+                "are there now, add --split val."
+            )
         extremes, attention = draw_examples(
             trained.predictor, trained.tasks, samples, record["details"], default_device()
         )

@@ -85,6 +85,11 @@ def _chart(lines: Lines, x_label: str, dashed: Lines | None = None) -> str:
         for position, (x, y) in dashed.items():
             axes.plot(x, y, "--", color=colour(position), linewidth=1, clip_on=False)
         axes.set(xticks=lines[0][0], ylim=(0, 1.1 * axes.get_ylim()[1]))
+    return as_address(figure)
+
+
+def as_address(figure: Figure) -> str:
+    (axes,) = figure.axes
     axes.grid(alpha=0.3)
     axes.spines[["top", "right"]].set_visible(False)
     content = io.BytesIO()

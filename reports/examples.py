@@ -82,7 +82,7 @@ def draw_examples(
             if not task.valid(sample[name][None]).any():
                 raise UserError(f"{samples.frames.name(index)} has lost its {name} label.")
             prediction = predict_image(predictor, {name: task}, sample["image"], device)[name]
-            row = _row(task, sample["image"], sample[name], prediction)
+            row = example_row(task, sample["image"], sample[name], prediction)
             rows.append(row | {"name": samples.frames.name(index)})
         extremes[name] = [
             row | {"rank": "Best" if place < len(best) else "Worst"}
@@ -91,8 +91,10 @@ def draw_examples(
     return extremes, _attention(predictor, samples.load(0)["image"], device)
 
 
-def _row(task: Task, image: Tensor, label: Tensor, prediction: Tensor) -> dict[str, Any]:
-    height = max(image.shape[1] * min(_LONGEST, max(image.shape)) // max(image.shape), 1)
+def example_row(
+    task: Task, image: Tensor, label: Tensor, prediction: Tensor, longest: int = _LONGEST
+) -> dict[str, Any]:
+    height = max(image.shape[1] * min(longest, max(image.shape)) // max(image.shape), 1)
     errors, valid = task.errors(prediction[None], label[None])[0], task.valid(label[None])[0]
     label, prediction = shrunk(label, height), shrunk(prediction, height)
     heat = _heat(shrunk(errors, height) / task.error_scale[0], "YlOrRd")

@@ -21,6 +21,7 @@ class Run:
     record: Mapping[str, Any]  # the checkpoint's
     n_parameters: int
     n_trained: int  # those that are not frozen
+    scored_on: str = ""  # in words, if the scores are not those of its training
 
     @property
     def metrics(self) -> Mapping[str, Any]:
@@ -38,13 +39,12 @@ def all_tasks(runs: Sequence[Run]) -> dict[str, Task]:
     return {name: task for run in runs for name, task in run.tasks.items()}
 
 
-def refuse_unlike(runs: Sequence[Run]) -> None:
+def first_difference(runs: Sequence[Run]) -> str:
+    """In how they were scored. Empty if their scores compare."""
     for a, b in combinations(runs, 2):
         if difference := _difference(a, b):
-            raise UserError(
-                f"{a.name} and {b.name} were not scored alike: {difference}. "
-                "Report on them apart, or train both with the same data and protocol."
-            )
+            return f"{a.name} and {b.name} were not scored alike: {difference}."
+    return ""
 
 
 def _difference(a: Run, b: Run) -> str | None:

@@ -1,16 +1,16 @@
-"""Filling in the report's template, which escapes everything."""
+"""The tables of a report's page."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
-import jinja2
 import numpy as np
 
 from unite.reports import charts
 from unite.reports.examples import Examples
 from unite.reports.gains import Run, all_tasks
+from unite.reports.templates import render
+from unite.tasks.overall import OVERALL, overall
 
 _MOST_CLASSES = 150
 
@@ -19,20 +19,13 @@ def render_page(
     runs: Sequence[Run], gains: Mapping[str, Mapping[str, float]], examples: Mapping[str, Examples]
 ) -> str:
     """The runs without `examples` are baselines."""
-    environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(Path(__file__).parent),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.filters["number"] = _number
     tasks = all_tasks(runs)
     settings = _by_key(run.record["run"] | run.settings for run in runs)
     differing = {key: row for key, row in settings.items() if row.count(row[0]) < len(row)}
-    # These are equal wherever a run has those classes at all.
+    # These have a table of their own.
     differing = {key: row for key, row in differing.items() if not key.endswith("CLASS_NAMES")}
-    return environment.get_template("page.html").render(
+    return render(
+        "page.html",
         runs=runs,
         tasks=tasks,
         colour=charts.colour,
@@ -68,18 +61,18 @@ def _confusion(details: Mapping[str, Any]) -> dict[str, list[float]]:
 
 
 def _metric_rows(runs: Sequence[Run]) -> Iterable[dict[str, Any]]:
-    for name, task in all_tasks(runs).items():
+    tasks, joint = all_tasks(runs), [run for run in runs if len(run.tasks) > 1]
+    for name, task in tasks.items():
         for metric in (*task.reported, f"{name}_loss"):
-            values, larger = (
-                [run.metrics.get(metric) for run in runs],
-                metric in task.larger_is_better,
-            )
-            known = [value for value in values if value is not None and math.isfinite(value)]
-            best = (max if larger else min)(known) if len(known) > 1 else math.nan
-            yield {"task": name, "name": metric, "larger": larger, "cells": values, "best": best}
+            values = [run.metrics.get(metric) for run in runs]
+            yield _row(name, metric, values, metric in task.larger_is_better)
+    common = {name: task for name, task in tasks.items() if all(name in r.tasks for r in joint)}
+    if joint[1:] and len(common) > 1:
+        values = [overall(common.values(), r.metrics) if len(r.tasks) > 1 else None for r in runs]
+        yield _row(", ".join(common), OVERALL, values, larger=True)
 
 
-def _number(value: float | None, form: str = "") -> str:
-    if value is None or not math.isfinite(value):
-        return "−"
-    return format(value, form or (".2f" if abs(value) >= 10 else ".3f"))
+def _row(task: str, metric: str, values: Sequence[Any], larger: bool) -> dict[str, Any]:
+    known = [value for value in values if value is not None and math.isfinite(value)]
+    best = (max if larger else min)(known) if len(known) > 1 else math.nan
+    return {"task": task, "name": metric, "larger": larger, "cells": values, "best": best}

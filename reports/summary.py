@@ -8,7 +8,7 @@ from typing import Any
 
 from scipy.special import stdtrit
 
-from unite.reports.gains import Run, multi_task_gains, refuse_unlike
+from unite.reports.gains import Run, first_difference, multi_task_gains
 from unite.utils.errors import UserError
 
 _GAIN = "delta_m"
@@ -16,7 +16,8 @@ _GAIN = "delta_m"
 
 def summarise(models: Mapping[str, Sequence[Run]]) -> dict[str, Any]:
     """What comparison.json holds. Each seed's Δm is against the single-task models' means."""
-    refuse_unlike([run for runs in models.values() for run in runs])
+    if unlike := first_difference([run for runs in models.values() for run in runs]):
+        raise UserError(f"{unlike} Give --out a new folder.")
     _refuse_other_training([run for runs in models.values() for run in runs])
     scores, baselines = {}, []
     for name, runs in models.items():

@@ -21,9 +21,9 @@ Opener = Callable[[Values, str, Sequence[str]], Frames]
 class DataSet:
     class_names: Callable[[Values, str], Sequence[str]]  # of a label, if its folder states any
     labels: Mapping[str, str] | None  # each one's kind of task, by name. None is any
-    open: Opener  # from "train" or "val", and the labels to find
+    open: Opener  # from "train", "val" or "test", and the labels to find
     packages: Callable[[Values], Sequence[str]] = lambda _: ()  # that only it needs
-    has_validation: Callable[[Values], bool] = lambda _: True
+    has_split: Callable[[Values, str], bool] = lambda _, split: split != "test"
     # Whether its normals are known to have x right, y away and z up.
     has_usual_axes: Callable[[Values], bool] = lambda _: False
     # For a kind of task that it has no files for, the label to make one from.
@@ -128,7 +128,7 @@ DATASETS = {
         None,
         lambda v, split, labels: own_folder(v).open(split, labels),
         packages=lambda v: own_folder(v).packages() if _is_there(v) else (),
-        has_validation=lambda v: bool(own_folder(v).export.splits_for("val")),
+        has_split=lambda v, split: bool(own_folder(v).export.splits_for(split)),
         has_usual_axes=lambda v: _is_there(v) and own_folder(v).derives_normals(),
         derived={},
         defaults={"INPUT_STRETCH": lambda v: _is_there(v) and own_folder(v).has_narrow_images()},

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -45,6 +46,10 @@ class Experiment:
 
 def load_experiment(path: Path, folder: Path, overrides: Overrides) -> Experiment:
     """`folder` is where the file's relative paths start from."""
+    return experiment_from(read_experiment(path), str(path), folder, overrides)
+
+
+def read_experiment(path: Path) -> dict[str, Any]:
     config = json.loads(json.dumps(read_yaml(path), default=str))  # a date would fail a save
     if not all(isinstance(config.get(key), Mapping) for key in ("hyperparameters", "searcher")):
         raise UserError(
@@ -52,6 +57,13 @@ def load_experiment(path: Path, folder: Path, overrides: Overrides) -> Experimen
             "Start from const.yaml, whose hyperparameter `config` names a file of settings."
         )
     check_keys(config, str(path))
+    return config
+
+
+def experiment_from(
+    config: dict[str, Any], source: str, folder: Path, overrides: Overrides
+) -> Experiment:
+    config = deepcopy(config)
     if overrides.length:
         config["searcher"]["max_length"] = overrides.length
     if overrides.batch_size:
@@ -59,7 +71,7 @@ def load_experiment(path: Path, folder: Path, overrides: Overrides) -> Experimen
     if overrides.seed is not None:
         config["reproducibility"] = {"experiment_seed": overrides.seed}
 
-    hparams = read_hyperparameters(config["hyperparameters"], folder, str(path))
+    hparams = read_hyperparameters(config["hyperparameters"], folder, source)
     cfg = resolve(layers := [*hparams.layers, Layer(overrides.settings, "--set")])
     config["hyperparameters"] = {
         "global_batch_size": hparams.global_batch_size,
@@ -67,9 +79,9 @@ def load_experiment(path: Path, folder: Path, overrides: Overrides) -> Experimen
         "debug": hparams.debug,
         **plain(cfg),
     }
-    plan, tasks = read_plan(config, str(path)), build.tasks(cfg)
+    plan, tasks = read_plan(config, source), build.tasks(cfg)
     known = tuple(name for kind in KINDS.values() for name in ("_loss", *kind.metric_names))
     if lacking := plan.metric not in metric_names(tasks) and plan.metric.endswith(known):
         config["searcher"] |= {"metric": "validation_loss", "smaller_is_better": True}
-    check_metric(final := read_plan(config, str(path)), tasks, str(path))
+    check_metric(final := read_plan(config, source), tasks, source)
     return Experiment(cfg, final, config, plan.metric if lacking else None, layers)

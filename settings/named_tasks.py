@@ -73,7 +73,9 @@ def make_task(values: Values, name: str, as_source: bool = False) -> Task:
     given.pop("SOURCE", None)
     if not as_source and (source := _source(values, name)):
         given["SOURCE"] = make_task(values, source, as_source=True)
-    return kind(name, **{own.lower(): value for own, value in given.items()})
+    task = kind(name, **{own.lower(): value for own, value in given.items()})
+    task.baseline = values.get(f"TASKS.{name}.BASELINE", task.baseline)
+    return task
 
 
 def labels_of(values: Values, name: str) -> str:
@@ -104,7 +106,7 @@ def _class_names(values: Values, name: str, key: str, count: int | None) -> list
     file = class_file(name)
     if names := values.get(key):
         source = key
-    elif names := list(_stated(values, name)):
+    elif names := list(stated_classes(values, name)):
         source = str(path if (path := Path(values["DATASET_DIR"], file)).exists() else path.parent)
     elif count:
         names = [f"class {i}" for i in range(min(count, MAX_CLASSES + 1))]
@@ -135,7 +137,7 @@ def class_name_keys(values: Values) -> dict[str, str]:
 def check_class_names(values: Values) -> None:
     """Refuse a data set whose classes are not the settings', which may be a checkpoint's."""
     for name, key in class_name_keys(values).items():
-        stated, own = _stated(values, name), tidy_names(values[key])
+        stated, own = stated_classes(values, name), tidy_names(values[key])
         for index, (theirs, ours) in enumerate(zip_longest(stated, own) if stated else ()):
             if theirs != ours:
                 raise UserError(
@@ -145,5 +147,5 @@ def check_class_names(values: Values) -> None:
                 )
 
 
-def _stated(values: Values, name: str) -> tuple[str, ...]:
+def stated_classes(values: Values, name: str) -> tuple[str, ...]:
     return tuple(DATASETS[values["DATASET_NAME"]].class_names(values, labels_of(values, name)))

@@ -7,6 +7,7 @@ from typing import Any
 from unite.settings.values import integer, parse, switch, text
 from unite.tasks import Task
 from unite.tasks.evaluator import metric_names
+from unite.tasks.overall import is_larger_better
 from unite.utils.errors import UserError, unknown
 
 _UNITS = ("epochs", "batches", "records")
@@ -35,6 +36,7 @@ class Plan:
     smaller_is_better: bool
     keep_best: int
     seed: int
+    is_halving: bool = False  # whether the searcher stops trials
 
     def updates(self, batches: int) -> int:
         """How often the optimiser steps in so many batches."""
@@ -69,6 +71,7 @@ def read_plan(config: Mapping[str, Any], source: str = "the experiment") -> Plan
         smaller_is_better=get("searcher.smaller_is_better", switch, True),
         keep_best=get("checkpoint_storage.save_trial_best", integer(0), 3),
         seed=get("reproducibility.experiment_seed", integer(0, below=2**32), 0),
+        is_halving=get("searcher.name", text, "") in ("adaptive_asha", "async_halving"),
     )
 
 
@@ -76,7 +79,7 @@ def check_metric(plan: Plan, tasks: Mapping[str, Task], source: str = "the exper
     """The wrong direction would keep the worst checkpoints and trials, and delete the best."""
     if plan.metric not in metric_names(tasks):
         raise UserError(f"{source}: {unknown('searcher.metric', plan.metric, metric_names(tasks))}")
-    smaller = not any(plan.metric in task.larger_is_better for task in tasks.values())
+    smaller = not is_larger_better(plan.metric, tasks.values())
     if plan.smaller_is_better != smaller:
         raise UserError(
             f"{source}: a {'smaller' if smaller else 'larger'} {plan.metric} is better. "

@@ -210,6 +210,9 @@ SECTIONS = {
         "MTL.WEIGHT_PER_TASK": Setting([], list_of(text),
             "[Starting weights](model.md#starting-weights): one entry a task, or one for all. "
             "If left out, `imagenet`, or DINOv2's own", PER_TASK | TRAINING | FREE | RESULT),
+        "TRAIN.START_FROM": Setting("", text,
+            "An [earlier run](model.md#from-an-earlier-run) to start from, as `--from` gives it",
+            FOLDER | TRAINING | FREE | RESULT),
         "MTL.WEIGHT_DIR": Setting("", text,
             "Where else to look for those", FOLDER | TRAINING | FREE, needs=[need.WEIGHT_FILES]),
         "MODEL.FUSION": Setting("unite", one_of(FUSIONS),
@@ -300,6 +303,9 @@ SECTIONS = {
             "the first 30%", TRAINING, needs=[need.other_than("SCHEDULER", "OneCycle")]),
         "POLY_POWER": Setting(0.9, number(0),
             "The power of `Poly`'s decay", TRAINING, needs=[need.value("SCHEDULER", "Poly")]),
+        "TRAIN.PATIENCE": Setting(0, integer(0),
+            "[Stop](commands.md#stopping-early) after so many validations in a row with no better "
+            "`searcher.metric`. 0 never does", TRAINING | FREE | RESULT),
         "TRAIN.SYNC_BN": Setting(False, switch,
             "Batch norms take their statistics over all slots. Several CPU slots refuse it",
             TRAINING | FREE, needs=[need.value("TRAIN.FREEZE_BN", False)]),
@@ -348,6 +354,9 @@ SCHEMA = {key: setting for section in SECTIONS.values() for key, setting in sect
 TASK_OPTIONS = {
     "KIND": Setting("", one_of(KINDS), "The kind of task; else its name", FIXED),
     "LOSS_FACTOR": Setting(None, number(0), "Overrides its entry of `MTL.LOSS_FACTORS`"),
+    "BASELINE": Setting(
+        None, number(1e-6), "Its headline score in a baseline, for [`overall`](metrics.md#overall)"
+    ),
     **{
         own.name: SCHEMA[own.overrides]
         if own.overrides

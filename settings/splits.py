@@ -9,7 +9,7 @@ from yacs.config import CfgNode
 
 from unite.data.augment import Augmentation
 from unite.data.camera import given_camera
-from unite.data.frames import ForTasks, Frames, Subset, hold_out, spread
+from unite.data.frames import ForTasks, Frames, Joined, Subset, hold_out, spread
 from unite.data.labels import LabelKind
 from unite.data.preflight import (
     check_hold_out,
@@ -27,14 +27,16 @@ from unite.settings.named_tasks import check_class_names, labels_of
 from unite.settings.schema import ENCODING, has, setting_of
 from unite.tasks.sheet import draw_sheet
 from unite.tasks.survey import Survey
-from unite.utils.errors import UserError
+from unite.utils.errors import UserError, unknown
 from unite.utils.logs import quiet_log
 from unite.utils.memory import reuse_freed_memory
 
 log = logging.getLogger("unite")
 
+SPLITS = ("train", "val", "test", "all")
+HELD_OUT = 0.15  # where there is no validation split, and in a search
+
 _SHEET_ROWS = 8
-_HELD_OUT = 0.15  # where there is no validation split
 
 # Only what was really labelled, and the same however a run trains.
 _POINTS_AS_SCORED = {
@@ -51,7 +53,7 @@ def training_samples(cfg: CfgNode, seed: int) -> Samples:
     if frames.format:
         log.info("The data set is read as %s.", frames.format)
     _warn(frames, "train")
-    if _share_held_out(cfg):
+    if share_held_out(cfg):
         frames, _ = _hold_out(cfg, frames)
     if frames.may_hold_points:
         frames = Subset(frames, [index for index in range(len(frames)) if frames.labelled(index)])
@@ -63,19 +65,52 @@ def training_samples(cfg: CfgNode, seed: int) -> Samples:
     return Samples(frames, _kinds(cfg), augmentation, seed, cfg.TRAIN.VIEWS, cfg.SKIP_BAD_FRAMES)
 
 
-def validation_samples(cfg: CfgNode) -> Samples:
-    """At the labels' own resolution, and the same whatever the run's seed."""
-    if _share_held_out(cfg):
-        rest, frames = _hold_out(cfg, _sound_split(cfg, "train"))
-        if not cfg.TRAIN.HOLDOUT:
-            log.warning(_no_validation(rest, frames))
-    else:
-        _warn(frames := _sound_split(cfg, "val"), "val")
+def validation_samples(cfg: CfgNode, split: str | None = None) -> Samples:
+    """At the labels' own resolution, and the same whatever the run's seed.
+
+    `split` is one of SPLITS, in place of what a run is validated on.
+    """
+    frames = _named_split(cfg, split) if split else _validation_frames(cfg)
     if cfg.TEST.LIMIT:
         frames = Subset(frames, range(min(cfg.TEST.LIMIT, len(frames))))
     _try(cfg, frames)
     augmentation = _augmentation(cfg, cfg.TEST, short_side=0)
     return Samples(frames, _kinds(cfg), augmentation, skip_bad=cfg.SKIP_BAD_FRAMES, scored=True)
+
+
+def training_as_labelled(cfg: CfgNode) -> Samples:
+    """The whole training split with its hold-out, unchanged, and with points not spread."""
+    _warn(frames := _sound_split(cfg, "train"), "train")
+    _try(cfg, frames)
+    return Samples(frames, _kinds(cfg), Augmentation(), skip_bad=cfg.SKIP_BAD_FRAMES, scored=True)
+
+
+def _validation_frames(cfg: CfgNode) -> Frames:
+    if not share_held_out(cfg):
+        return _named_split(cfg, "val")
+    rest, frames = _hold_out(cfg, _sound_split(cfg, "train"))
+    if not cfg.TRAIN.HOLDOUT:
+        log.warning(_no_validation(rest, frames))
+    return frames
+
+
+def _named_split(cfg: CfgNode, split: str) -> Frames:
+    """`train` is what a run trains on, and so lacks its hold-out."""
+    if split not in SPLITS:
+        raise unknown("the split", split, SPLITS)
+    present = [own for own in SPLITS[:3] if _has_split(cfg, own)]
+    if split == "all":
+        return Joined([_sound_split(cfg, own) for own in present or ["train"]])
+    if split == "val" and split not in present:
+        return _validation_frames(cfg)
+    if split == "test" and split not in present:
+        raise UserError(f"The data has no test split. Give --split {', '.join(present)} or all.")
+    _warn(frames := _sound_split(cfg, split), split)
+    return _hold_out(cfg, frames)[0] if split == "train" and share_held_out(cfg) else frames
+
+
+def _has_split(cfg: CfgNode, split: str) -> bool:
+    return DATASETS[cfg.DATASET_NAME].has_split(flatten(cfg), split)
 
 
 def training_sheet(cfg: CfgNode) -> Image.Image:
@@ -107,7 +142,7 @@ def focal_length(cfg: CfgNode, frames: Frames) -> float | None:
 def survey(cfg: CfgNode) -> Survey:
     """Read every file that a run would, whatever TEST.LIMIT is."""
     reuse_freed_memory()
-    found, held_out = Survey(build.tasks(cfg), cfg.SKIP_BAD_FRAMES), _share_held_out(cfg)
+    found, held_out = Survey(build.tasks(cfg), cfg.SKIP_BAD_FRAMES), share_held_out(cfg)
     for split in ("train",) if held_out else ("val", "train"):
         parts = {}
         with found.noting_errors():
@@ -123,9 +158,8 @@ def survey(cfg: CfgNode) -> Survey:
     return found
 
 
-def _share_held_out(cfg: CfgNode) -> float:
-    has_own = cfg.TRAIN.HOLDOUT or DATASETS[cfg.DATASET_NAME].has_validation(flatten(cfg))
-    return cfg.TRAIN.HOLDOUT if has_own else _HELD_OUT
+def share_held_out(cfg: CfgNode) -> float:
+    return cfg.TRAIN.HOLDOUT or (0 if _has_split(cfg, "val") else HELD_OUT)
 
 
 def _no_validation(rest: Frames, held: Frames) -> str:
@@ -136,7 +170,7 @@ def _no_validation(rest: Frames, held: Frames) -> str:
 
 
 def _hold_out(cfg: CfgNode, frames: Frames) -> tuple[Frames, Frames]:
-    rest, held = hold_out(frames, _share_held_out(cfg))
+    rest, held = hold_out(frames, share_held_out(cfg))
     check_hold_out({"training": rest, "validation": held}, cfg.MTL.TASKS)
     return rest, held
 

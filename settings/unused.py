@@ -18,7 +18,7 @@ def warn_of_unused(cfg: CfgNode, layers: Iterable[Layer], trained: bool = False)
     values, by_reason = flatten(cfg), dict[str, list[str]]()
     of_tasks = {key for kind in KINDS.values() for key in kind.run_settings}
     of_tasks |= {option.overrides for kind in KINDS.values() for option in kind.options}
-    read = {f"TASKS.{name}.LOSS_FACTOR" for name in values["MTL.TASKS"]}
+    read = {f"TASKS.{t}.{own}" for t in values["MTL.TASKS"] for own in ("LOSS_FACTOR", "BASELINE")}
     for name in involved(values):
         read |= {f"TASKS.{name}.KIND", *option_keys(values, name).values()}
         read |= set(kind_of(values, name).run_settings)

@@ -31,7 +31,7 @@ class Depth(Task):
         "depth_delta1": "% of pixels within a factor of 1.25",
     }
     suffix = ".npy"
-    headline, error_scale = "depth_rmse", (50, "% off")
+    headline, baseline, error_scale = "depth_rmse", 0.5, (50, "% off")
     zoom_power = 1
     n_outputs = 1
     makes_points = True

@@ -66,7 +66,7 @@ class Boundaries(LabelKind):
 class Edge(Task):
     kind, suffix, n_outputs, default_loss_factor = "edge", ".png", 1, 1.0
     metric_names = larger_is_better = ("edge_f", "edge_precision", "edge_recall")
-    headline, error_scale = "edge_f", (100, "% off")
+    headline, baseline, error_scale = "edge_f", 50.0, (100, "% off")
     units: ClassVar = dict.fromkeys(metric_names, "%, at the best threshold")
     scores_whole_images, disagreement_unit = True, " points"
     options = (

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from unite.modules import Predictor
+from unite.tasks.overall import OVERALL, overall
 from unite.tasks.task import Tally, Task
 
 Tallies = dict[str, Tally]
@@ -103,6 +104,7 @@ class Evaluator:
             metrics = {"validation_loss": total, **metrics}
         for name, task in self.tasks.items():
             metrics |= {task.prefix + k: v for k, v in task.metrics(tallies[name]).items()}
+        metrics[OVERALL] = overall(self.tasks.values(), metrics)
         details = {name: task.details(tallies[name]) for name, task in self.tasks.items()}
         for name, tally in tallies.items():
             if _RANKS in tally:
@@ -130,4 +132,4 @@ class Evaluator:
 def metric_names(tasks: Mapping[str, Task]) -> list[str]:
     """Every metric that a validation of these tasks reports."""
     own = [metric for task in tasks.values() for metric in task.reported]
-    return ["validation_loss", *(f"{name}_loss" for name in tasks), *own]
+    return ["validation_loss", *(f"{name}_loss" for name in tasks), *own, OVERALL]

@@ -32,7 +32,7 @@ class Normal(Task):
         **{name: f"% of pixels within {name}°" for name in _THRESHOLDS},
     }
     suffix, disagreement_unit = ".npy", "°"
-    headline, error_scale = "mean", (60, "°")
+    headline, baseline, error_scale = "mean", 20.0, (60, "°")
     n_outputs = 3
     run_settings = ("NORMAL_PROTOCOL",)
     options = (

@@ -36,7 +36,7 @@ class Seg(Task):
         "mean_acc": "% right, the mean over classes",
     }
     suffix, disagreement_unit = ".png", "% of pixels"
-    headline, error_scale = "mIoU", (100, "% wrong")
+    headline, baseline, error_scale = "mIoU", 50.0, (100, "% wrong")
     options = (
         Option("CLASS_NAMES", overrides="CLASS_NAMES", for_all=False),
         Option("IGNORE_LABEL", overrides="IGNORE_LABEL"),
@@ -135,13 +135,13 @@ class Seg(Task):
     def metrics(self, tally: Mapping[str, Tensor]) -> dict[str, float]:
         confusion = tally["confusion"].double()
         return {
-            "mIoU": _iou(confusion).nanmean().item(),
+            "mIoU": _iou(confusion, self.unscored).nanmean().item(),
             "pixel_acc": (100 * confusion.trace() / confusion.sum()).item(),
             "mean_acc": (100 * confusion.diag() / confusion.sum(1)).nanmean().item(),
         }
 
     def details(self, tally: Mapping[str, Tensor]) -> dict[str, Any]:
-        iou = _iou(tally["confusion"].double()).tolist()
+        iou = _iou(tally["confusion"].double(), self.unscored).tolist()
         return {
             "class_iou": dict(zip(self.class_names, iou, strict=True)),
             "confusion": tally["confusion"].tolist(),
@@ -172,7 +172,8 @@ class Seg(Task):
         return torch.from_numpy(ClassMap(self.n_outputs, None).read(path))
 
 
-def _iou(confusion: Tensor) -> Tensor:
+def _iou(confusion: Tensor, unscored: Sequence[int]) -> Tensor:
     """Percent for each class; NaN for one in neither labels (rows) nor predictions (columns)."""
     hits = confusion.diag()
+    hits[list(unscored)] = torch.nan
     return 100 * hits / (confusion.sum(0) + confusion.sum(1) - hits)

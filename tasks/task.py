@@ -40,6 +40,7 @@ class Task(ABC):
     metric_names: tuple[str, ...]  # a task reports these behind its `prefix`
     larger_is_better: tuple[str, ...]  # which of those
     headline: str  # the one that Δm compares
+    baseline: float = 1.0  # what `overall` sets the headline against, unless a setting gives one
     also_shown: tuple[str, ...] = ()  # beside it, where there is room for few
     units: ClassVar[Mapping[str, str]] = {}  # by metric, in words
     # Of an exported file from its model, in the unit that follows the number.
@@ -52,6 +53,7 @@ class Task(ABC):
     makes_points: ClassVar[bool] = False  # whether `cloud_columns` has x, y and z
     mirror_signs: Sequence[float] = (1.0,)  # what mirroring does to each output channel
     class_names: Sequence[str] = ()
+    unscored: Sequence[int] = ()  # classes that have no IoU, since their labels were made void
     n_outputs: int
     label_kind: LabelKind
 

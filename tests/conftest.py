@@ -1,4 +1,5 @@
 import os
+import shutil
 
 import pytest
 import torch
@@ -42,6 +43,16 @@ def tiny_run(tmp_path_factory):
     run = tmp_path_factory.mktemp("tiny") / "run"
     unite("train", CONST, "--out", run, "--epochs", 2, *TINY)
     return run
+
+
+@pytest.fixture
+def page():
+    from playwright.sync_api import sync_playwright
+
+    if not (chromium := shutil.which("chromium")):
+        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)("needs chromium on PATH")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium).new_page()
 
 
 def pytest_addoption(parser):

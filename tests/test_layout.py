@@ -12,7 +12,7 @@ LAYERS = [
     {"cli"},
     {"__init__", "unite"},
     {"api"},
-    {"model_def", "labelling"},
+    {"model_def", "labelling", "searching"},
     {"training"},
     {"reports"},
     {"inference"},
@@ -22,7 +22,7 @@ LAYERS = [
     {"utils"},
 ]
 DEPTH = {room: depth for depth, rooms in enumerate(LAYERS) for room in rooms}
-DEEPEST_USER = {"determined": "training", "yacs": "settings", "click": "cli"}
+DEEPEST_USER = {"determined": "training", "yacs": "settings", "click": "cli", "optuna": "searching"}
 SOURCE = [path for path in code_files(ROOT) if path.suffix == ".py"]
 
 

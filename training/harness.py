@@ -289,7 +289,9 @@ class LocalLoop(pytorch._PyTorchTrialController):
     @property
     def unfinished_at(self) -> int | None:
         """After `run`, the step at which a signal stopped it."""
-        if self.state is None or (self._finished() and not self._validation_is_due()):
+        if self.state is None or not self._stop.received:
+            return None
+        if self._finished() and not self._validation_is_due():
             return None
         return self.state.batches_trained
 
@@ -322,6 +324,7 @@ class LocalLoop(pytorch._PyTorchTrialController):
         if self.state and self._validation_is_due():
             self.state.last_ckpt = 0
             self._validate()
+        self._stop_requested()  # a run that was stopped early stays so
         super()._train(length, train_boundaries)
 
     def _save(self, path: Path) -> None:

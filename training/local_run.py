@@ -20,11 +20,14 @@ from unite.settings.plan import Length
 from unite.settings.schema import RUN_SECTION
 from unite.settings.unused import warn_of_unused
 from unite.training.callbacks.run_writer import RunWriter
+from unite.training.callbacks.stopping import Judge, Stopping
+from unite.training.earlier_run import model_settings
 from unite.training.harness import LocalLoop, import_in, local_context, pytorch
 from unite.training.run_config import check_resume, describe, earlier_overrides, settings_to_keep
 from unite.utils.devices import default_device
 from unite.utils.errors import DISK_FULL, RunError, UserError
 from unite.utils.memory import reuse_freed_memory
+from unite.utils.results import as_line
 from unite.utils.slots import Slot, run_on_slots
 from unite.utils.stop_signal import catching_signals
 from unite.utils.trial_folders import INSTALLED, code_files, copy_files
@@ -34,7 +37,14 @@ log = logging.getLogger("unite")
 _NEVER = Length("batches", sys.maxsize)
 
 
-def train(path: Path, folder: Path, run: RunFolder, overrides: Overrides, slots: int = 1) -> None:
+def train(
+    path: Path,
+    folder: Path,
+    run: RunFolder,
+    overrides: Overrides,
+    slots: int = 1,
+    judge: Judge | None = None,
+) -> None:
     """Train into `run`, which the caller has claimed, from its newest checkpoint if it has one."""
     if run.config.exists() or run.has_saved() or run.saves():
         overrides = overrides.on_top_of(earlier_overrides(run))
@@ -45,6 +55,11 @@ def train(path: Path, folder: Path, run: RunFolder, overrides: Overrides, slots:
     if kept := {key: value for key, value in kept.items() if key not in overrides.settings}:
         log.info("An earlier unite began this run, so it keeps its %s.", ", ".join(kept))
         overrides = overrides.on_top_of(Overrides(kept))
+        experiment = load_experiment(path, folder, overrides)
+    if experiment.cfg.TRAIN.START_FROM and not checkpoint:
+        if taken := model_settings(experiment.cfg, overrides.settings):
+            log.info("As in the earlier run: %s.", as_line(taken))
+        overrides = overrides.on_top_of(Overrides(taken))
         experiment = load_experiment(path, folder, overrides)
     if metric := experiment.lacking_metric:
         log.info("These tasks have no %s, so validation_loss ranks the checkpoints.", metric)
@@ -64,7 +79,7 @@ def train(path: Path, folder: Path, run: RunFolder, overrides: Overrides, slots:
         )
     try:
         stopped_at = run_on_slots(
-            slots, partial(_train, experiment, folder, run, config, step, checkpoint)
+            slots, partial(_train, experiment, folder, run, config, step, checkpoint, judge)
         )
     except (OSError, RunError) as raised:
         error = raised.__cause__ if isinstance(raised, RunError) else raised
@@ -104,6 +119,7 @@ def _train(
     config: dict[str, Any],
     step: int,
     checkpoint: Path | None,
+    judge: Judge | None,
     slot: Slot,
 ) -> int | None:
     """One slot's share. Returns the step at which a signal stopped it."""
@@ -120,7 +136,10 @@ def _train(
         ) as context,
     ):
         trial = trial_class(context)
-        writer = RunWriter(trial._state, run, config)
+        more: dict[str, Any] = (
+            {"run": RunWriter(trial._state, run, config)} if not slot.rank else {}
+        )
+        more |= {"search": Stopping(trial._state, context, judge)} if judge else {}
         batch_size = context.get_global_batch_size()
         loop = LocalLoop(
             trial,
@@ -132,7 +151,7 @@ def _train(
             initial_validation=plan.initial_validation,
             resume_from=checkpoint.name if checkpoint else None,
             stop=stop,
-            more_callbacks={"run": writer} if slot.rank == 0 else {},
+            more_callbacks=more,
         )
         loop.run()
         return loop.unfinished_at

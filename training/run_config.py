@@ -63,7 +63,7 @@ def check_resume(
     if changes := forbidden_changes(run.read_config(), config, fixed):
         raise UserError(
             f"Cannot resume {run.path}: {'; '.join(changes)}. "
-            "Undo the change, or give --out a new folder."
+            "Undo the change, or give --out a new folder, where --from starts from this run."
         )
 
 

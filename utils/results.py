@@ -60,6 +60,13 @@ def survey_lines(found: Mapping[str, Any]) -> Iterator[str]:
         yield "No problems."
 
 
+def audit_lines(found: Mapping[str, Any]) -> Iterator[str]:
+    for task, frames in found.items():
+        yield f"{task}, the most suspect first"
+        yield from (f"{own['score']:7.2f}  {own['image']}  {own['finding']}" for own in frames)
+        yield ""
+
+
 def cache_lines(found: Mapping[str, Any]) -> Iterator[str]:
     for name, own in found["models"].items():
         size = f"{own['views']:>8} views {as_size(own['bytes']):>10}"

@@ -85,10 +85,8 @@ class _Others:
             context.Process(target=_serve, args=(rank, size, meeting, work, errors))
             for rank in range(1, size)
         ]
-        # Else each would run the caller's script again.
-        with patch.multiple(sys.modules["__main__"], create=True, __spec__=None, __file__=None):
-            for process in self._processes:
-                process.start()
+        for process in self._processes:
+            start_alone(process)
         self._sender, self._ended = errors, threading.Event()
         threading.Thread(target=self._watch, daemon=True).start()
 
@@ -134,7 +132,7 @@ def _serve(
     own_the_process()
     os.environ["LOCAL_RANK"] = str(rank)
     multiprocessing.set_start_method(None, force=True)  # else each loader worker imports torch anew
-    threading.Thread(target=_end_with_the_chief, daemon=True).start()
+    threading.Thread(target=end_with_the_parent, daemon=True).start()
     log.setLevel(logging.ERROR)
     log.addHandler(logging.NullHandler())
     with _joined(rank, size, meeting) as slot:
@@ -145,9 +143,16 @@ def _serve(
             raise SystemExit(1) from None
 
 
-def _end_with_the_chief() -> None:
-    if chief := multiprocessing.parent_process():
-        wait([chief.sentinel])
+def start_alone(process: BaseProcess) -> None:
+    """Without running the caller's script again in it."""
+    with patch.multiple(sys.modules["__main__"], create=True, __spec__=None, __file__=None):
+        process.start()
+
+
+def end_with_the_parent() -> None:
+    """For a thread of a process that leads its own group."""
+    if parent := multiprocessing.parent_process():
+        wait([parent.sentinel])
         os.killpg(0, signal.SIGKILL)
 
 

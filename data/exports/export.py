@@ -4,7 +4,7 @@ import os
 import re
 import unicodedata
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import ClassVar, NamedTuple
@@ -19,7 +19,12 @@ from unite.utils.errors import UserError
 
 BACKGROUND, IGNORED = "background", "__ignore__"
 
-_ROLES = {"train": "train(ing)?", "val": "val(id(ation)?)?", "test": "test(ing|-dev)?|trainval"}
+_ROLES = {
+    "train": "train(ing)?",
+    "val": "val(id(ation)?)?",
+    "test": "test(ing|-dev)?",
+    "both": "trainval",
+}
 
 
 class Entry(NamedTuple):
@@ -85,7 +90,7 @@ class Export(ABC):
         return next((i for i, n in enumerate(self.class_names) if n.lower() == BACKGROUND), None)
 
     def splits_for(self, role: str) -> list[str]:
-        """`train` or `val`. With no split that is named for training, the unnamed ones are."""
+        """By `role_of`. With no split that is named for training, the unnamed ones are."""
         named = [name for name in self.splits if role_of(name) == role]
         named = [role] if role in named else named
         others = [name for name in self.splits if not role_of(name)]
@@ -97,7 +102,7 @@ class Export(ABC):
 
 
 def role_of(name: str) -> str:
-    """`train`, `val`, `test` or nothing, for a name such as `valid` or `train2017`."""
+    """`train`, `val`, `test`, `both` or nothing, for a name such as `valid` or `train2017`."""
     fitting = (role for role, own in _ROLES.items() if re.fullmatch(rf"(?i)({own})_?\d*", name))
     return next(fitting, "")
 
@@ -110,6 +115,14 @@ def tidy_names(names: Iterable[str]) -> tuple[str, ...]:
 def tidy_name(name: object) -> str:
     text = unicodedata.normalize("NFC", str(name)).strip()
     return BACKGROUND if text.strip("_") == BACKGROUND else text
+
+
+def places_of_classes(names: Iterable[str], among: Sequence[str]) -> list[int | None]:
+    """Where each is `among` those: as it is written, or else whatever its case."""
+    exact = {tidy_name(name): place for place, name in enumerate(among)}
+    tidy = list(map(tidy_name, names))
+    loose = {name.casefold(): place for name, place in exact.items() if name not in tidy}
+    return [exact[name] if name in exact else loose.pop(name.casefold(), None) for name in tidy]
 
 
 def listed_names(path: Path) -> tuple[str, ...]:

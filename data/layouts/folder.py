@@ -278,6 +278,9 @@ class _Frames(FileFrames):
         self.format = self._export.title + f", and {points.FILE}" * bool(clicked)
         self.format += ", with normals derived from depth" * derived
 
+    def files(self, index: int) -> list[Path]:
+        return super().files(index) + [self._points_file] * (self.name(index) in self._clicked)
+
     def camera(self, index: int) -> Camera | None:
         own = self.index.labels(index).get("normal", [])[1:] or self._cameras
         return self._camera or (read_camera(self.index.root / own[0]) if own else None)

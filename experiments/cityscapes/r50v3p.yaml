@@ -16,7 +16,7 @@ hyperparameters:
     RESIDUAL: true
 searcher:
   name: single
-  metric: mIoU
+  metric: overall
   smaller_is_better: false
   max_length: {epochs: 100}
 min_validation_period: {epochs: 10}

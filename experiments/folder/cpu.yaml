@@ -12,7 +12,7 @@ hyperparameters:
     TASKS: auto
 searcher:
   name: single
-  metric: mIoU
+  metric: overall
   smaller_is_better: false
   max_length: {epochs: 20}
 min_validation_period: {epochs: 5}

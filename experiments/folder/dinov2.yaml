@@ -14,7 +14,7 @@ hyperparameters:
     BACKBONE_TYPE: DINOv2B
 searcher:
   name: single
-  metric: mIoU
+  metric: overall
   smaller_is_better: false
   max_length: {epochs: 20}
 min_validation_period: {epochs: 5}

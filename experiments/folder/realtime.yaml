@@ -10,7 +10,7 @@ hyperparameters:
     TASKS: auto
 searcher:
   name: single
-  metric: mIoU
+  metric: overall
   smaller_is_better: false
   max_length: {batches: 1000}
 min_validation_period: {batches: 500}

@@ -7,7 +7,7 @@ hyperparameters:
   config: experiments/configs/nyud_cpu.yaml
 searcher:
   name: single
-  metric: mIoU
+  metric: overall
   smaller_is_better: false
   max_length: {epochs: 6}
 min_validation_period: {epochs: 6}

@@ -18,7 +18,7 @@ hyperparameters:
     MIRROR: true
 searcher:
   name: single
-  metric: mIoU
+  metric: overall
   smaller_is_better: false
   max_length: {epochs: 8}
 min_validation_period: {epochs: 8}

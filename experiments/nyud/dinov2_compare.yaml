@@ -9,7 +9,7 @@ hyperparameters:
     HOLDOUT: 0.2
 searcher:
   name: single
-  metric: mIoU
+  metric: overall
   smaller_is_better: false
   max_length: {epochs: 3}
 min_validation_period: {epochs: 3}

@@ -11,7 +11,7 @@ hyperparameters:
     MIRROR: true
 searcher:
   name: single
-  metric: mIoU
+  metric: overall
   smaller_is_better: false
   max_length: {epochs: 10}
 min_validation_period: {epochs: 10}

@@ -32,7 +32,7 @@ hyperparameters:
   MAX_GRAD_NORM: 1
 searcher:
   name: single
-  metric: mIoU
+  metric: overall
   smaller_is_better: false
   max_length: {epochs: 60}
 min_validation_period: {epochs: 5}

@@ -12,7 +12,7 @@ hyperparameters:
     WEIGHT_PER_TASK: [r50v3p_seg, r50v3p_normal]
 searcher:
   name: single
-  metric: mIoU
+  metric: overall
   smaller_is_better: false
   max_length: {epochs: 200}
 min_validation_period: {epochs: 10}

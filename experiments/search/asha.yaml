@@ -17,7 +17,7 @@ searcher:
   max_trials: 64
   time_metric: epochs
   max_time: 64
-  metric: mIoU
+  metric: overall
   smaller_is_better: false
   max_length: {epochs: 64}
 min_validation_period: {epochs: 1}

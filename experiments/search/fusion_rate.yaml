@@ -10,7 +10,7 @@ hyperparameters:
   UNITES_FACTOR: {type: categorical, vals: [1, 10, 50, 100, 1000]}
 searcher:
   name: grid
-  metric: mIoU
+  metric: overall
   smaller_is_better: false
   max_length: {epochs: 64}
 min_validation_period: {epochs: 8}

@@ -10,7 +10,7 @@ hyperparameters:
   MODEL.INIT_METHOD: {type: categorical, vals: [constant, xavier, kaiming]}
 searcher:
   name: grid
-  metric: mIoU
+  metric: overall
   smaller_is_better: false
   max_length: {epochs: 64}
 min_validation_period: {epochs: 8}

@@ -12,7 +12,7 @@ hyperparameters:
     vals: [[1.0, 0.0], [0.9, 0.1], [0.7, 0.3], [0.5, 0.5], [0.3, 0.7], [0.1, 0.9], [0.0, 1.0]]
 searcher:
   name: grid
-  metric: mIoU
+  metric: overall
   smaller_is_better: false
   max_length: {epochs: 64}
 min_validation_period: {epochs: 8}

@@ -18,7 +18,7 @@ hyperparameters:
       - [10, 8, 6, 4, 2]
 searcher:
   name: grid
-  metric: mIoU
+  metric: overall
   smaller_is_better: false
   max_length: {epochs: 64}
 min_validation_period: {epochs: 8}

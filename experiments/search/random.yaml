@@ -15,7 +15,7 @@ hyperparameters:
 searcher:
   name: random
   max_trials: 16
-  metric: mIoU
+  metric: overall
   smaller_is_better: false
   max_length: {epochs: 64}
 min_validation_period: {epochs: 8}

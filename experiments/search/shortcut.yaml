@@ -10,7 +10,7 @@ hyperparameters:
   MODEL.SHORTCUT: {type: categorical, vals: [true, false]}
 searcher:
   name: grid
-  metric: mIoU
+  metric: overall
   smaller_is_better: false
   max_length: {epochs: 64}
 min_validation_period: {epochs: 8}

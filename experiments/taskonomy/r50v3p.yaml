@@ -18,7 +18,7 @@ hyperparameters:
     RESIDUAL: true
 searcher:
   name: single
-  metric: mIoU
+  metric: overall
   smaller_is_better: false
   max_length: {batches: 100000}
 min_validation_period: {batches: 20000}

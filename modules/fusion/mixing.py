@@ -1,6 +1,6 @@
 """What the fusion layers share, and the two that have no attention."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TypeVar, cast
 
 import torch
@@ -11,6 +11,7 @@ from unite.utils.errors import unknown
 
 INIT_METHODS = ("constant", "xavier", "kaiming")
 T = TypeVar("T")
+State = Mapping[str, Tensor]
 
 
 class FusionLayer(nn.Module):
@@ -24,6 +25,14 @@ class FusionLayer(nn.Module):
         """For a report: the B×H×W attention that pixels get in task i's context from task j.
 
         Even attention is 1.
+        """
+        return {}
+
+    def regrouped(self, state: State, places: Sequence[int | None]) -> State:
+        """What applies here of another such layer's `state`, whose tasks were others.
+
+        `places` has each task's position among those, or None. An old task takes nothing from a
+        new one at first, so that its map stays as it was.
         """
         return {}
 
@@ -65,6 +74,20 @@ class NDDRLayer(FusionLayer):
     def _add_inputs(self, maps: Sequence[Tensor], mixed: list[Tensor]) -> list[Tensor]:
         return [x + y for x, y in zip(maps, mixed, strict=True)] if self._residual else mixed
 
+    def regrouped(self, state: State, places: Sequence[int | None]) -> State:
+        own: dict[str, Tensor] = {}
+        for task, place in ((t, p) for t, p in enumerate(places) if p is not None):
+            old, new = f"mixes.{place}.", f"mixes.{task}."
+            own |= {k.replace(old, new): v for k, v in state.items() if k.startswith(old)}
+            weight = own[f"{new}conv.weight"]
+            blocks = weight.split(len(weight), dim=1)
+            by_place = dict(zip(_own_first(list(range(len(blocks))), place), blocks, strict=True))
+            wanted = _own_first(list(places), task)
+            own[f"{new}conv.weight"] = torch.cat(
+                [0 * blocks[0] if other is None else by_place[other] for other in wanted], dim=1
+            )
+        return own
+
     def mixing_weights(self) -> Tensor:
         n = len(self.mixes)
         weights = torch.empty(n, n)
@@ -103,6 +126,13 @@ class CrossStitch(FusionLayer):
                 y = y.addcmul(gain, x)
             outputs.append(y)
         return outputs
+
+    def regrouped(self, state: State, places: Sequence[int | None]) -> State:
+        weight, old = self.weight.detach().cpu().clone(), state["weight"]
+        for task, place in enumerate(places if old.shape[2] == weight.shape[2] else ()):
+            for other, source in enumerate(places) if place is not None else ():
+                weight[task, other] = 0 if source is None else old[place, source]
+        return {"weight": weight}
 
     def mixing_weights(self) -> Tensor:
         return self.weight.detach().norm(dim=-1).cpu()

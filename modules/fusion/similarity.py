@@ -12,6 +12,10 @@ class Similarity(nn.Module):
     def __init__(self, channels: int) -> None:
         super().__init__()
 
+    def swapped(self, state: dict[str, Tensor]) -> dict[str, Tensor]:
+        """The state that gives the same scores for the two tasks in the other order."""
+        return state
+
 
 class Additive(Similarity):
     """S[p, q] = v · tanh(A t_i[p] + B t_j[q])."""
@@ -24,6 +28,9 @@ class Additive(Similarity):
 
     def forward(self, t_i: Tensor, t_j: Tensor) -> Tensor:
         return torch.tanh(self.A(t_i)[:, :, None] + self.B(t_j)[:, None]) @ self.v
+
+    def swapped(self, state: dict[str, Tensor]) -> dict[str, Tensor]:
+        return {key.translate(str.maketrans("AB", "BA")): value for key, value in state.items()}
 
 
 class ScaledDot(Similarity):
@@ -44,6 +51,9 @@ class Bilinear(Similarity):
 
     def forward(self, t_i: Tensor, t_j: Tensor) -> Tensor:
         return t_i @ self.M @ t_j.mT / math.sqrt(t_i.shape[-1])
+
+    def swapped(self, state: dict[str, Tensor]) -> dict[str, Tensor]:
+        return {key: value.t() for key, value in state.items()}
 
 
 SIMILARITIES: dict[str, type[Similarity]] = {

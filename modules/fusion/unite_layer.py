@@ -9,9 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from unite.modules.blocks import Mix
-from unite.modules.fusion.mixing import NDDRLayer
+from unite.modules.fusion.mixing import NDDRLayer, State
 from unite.modules.fusion.patches import PatchGrid
-from unite.modules.fusion.similarity import SIMILARITIES
+from unite.modules.fusion.similarity import SIMILARITIES, Similarity
 from unite.utils.errors import unknown
 
 RECONSTRUCTIONS = ("unpool", "raw")
@@ -95,6 +95,17 @@ class UNITELayer(NDDRLayer):
             pair: grid.from_tokens(weights.sum(1)[..., None])[:, 0]
             for pair, weights in self._attention(self._keys(maps, grid), grid).items()
         }
+
+    def regrouped(self, state: State, places: Sequence[int | None]) -> State:
+        own = dict(super().regrouped(state, places))
+        for i, j in self._pairs:
+            if (first := places[i]) is not None and (second := places[j]) is not None:
+                start = f"similarities.{min(first, second)}_{max(first, second)}."
+                pair = {k.removeprefix(start): v for k, v in state.items() if k.startswith(start)}
+                if first > second:
+                    pair = cast(Similarity, self.similarities[f"{i}_{j}"]).swapped(pair)
+                own |= {f"similarities.{i}_{j}.{key}": value for key, value in pair.items()}
+        return own
 
     def _keys(self, maps: Sequence[Tensor], grid: PatchGrid) -> list[Tensor]:
         return [grid.raw(x) if self._raw_keys else grid.tokens(x) for x in maps]

@@ -19,7 +19,7 @@ def test_it_repeats_the_runs_last_validation_at_any_batch_size(tiny_run, batch_s
 
 
 def test_best_and_a_lone_checkpoint(tiny_run, tmp_path):
-    best = max((e for e in history(tiny_run) if "mIoU" in e), key=lambda e: e["mIoU"])
+    best = max((e for e in history(tiny_run) if "mIoU" in e), key=lambda e: e["overall"])
     assert evaluate(tiny_run, "--best")["seg_loss"] == pytest.approx(best["seg_loss"], rel=1e-5)
     shutil.copy(find_checkpoint(tiny_run) / "state_dict.pth", tmp_path)  # no code, no pickle
     assert "on 2 images" in unite("evaluate", tmp_path, "--set", "TEST.LIMIT=2").stderr
@@ -30,7 +30,8 @@ def test_mistakes(tiny_run, tmp_path):
     assert "no complete checkpoint" in refusal("evaluate", tmp_path)
     for setting in ("MODEL.RESIDUAL=false", "NORMAL_PROTOCOL=nddr", "MTL.TASKS=[depth]"):
         assert "cannot change" in refusal("evaluate", tiny_run, "--set", setting)
-    assert "CLASS_NAMES" in refusal("evaluate", tiny_run, "--set", "DATASET_NAME=nyud")
+    assert "DATASET_DIR is not set" in refusal("evaluate", tiny_run, "--set", "DATASET_NAME=nyud")
+    assert "has no test split" in refusal("evaluate", tiny_run, "--split", "test")
     for state, message in (
         ({}, "not written by unite"),
         ({"unite": {"format_version": 99}}, "Upgrade"),

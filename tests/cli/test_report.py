@@ -1,12 +1,10 @@
 import json
-import os
 import re
 import shutil
 
 import numpy as np
 import pytest
 import torch
-from playwright.sync_api import sync_playwright
 
 from tests.support.commands import CONST, TINY, metrics, refusal, sets, unite
 from tests.support.datasets import frame, save, settings, write_folder
@@ -51,14 +49,6 @@ def runs(tmp_path_factory):
 
 def baselines(folder, tasks=TASKS):
     return [word for task in tasks for word in ("--baseline", folder / task)]
-
-
-@pytest.fixture
-def page():
-    if not (chromium := shutil.which("chromium")):
-        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)("needs chromium on PATH")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium).new_page()
 
 
 def table(page, name):
@@ -124,9 +114,10 @@ def test_the_best_and_worst_images_are_those_by_relative_error(runs):
 
 
 def test_a_lone_checkpoint_without_its_data(runs, tmp_path):
-    shutil.copy(find_checkpoint(runs / JOINT) / "state_dict.pth", tmp_path)
-    away = ("--set", f"DATASET_DIR={tmp_path / 'absent'}")
-    assert "no pictures" in unite("report", tmp_path, "--out", tmp_path / "r.html", *away).stderr
+    state = torch.load(find_checkpoint(runs / JOINT) / "state_dict.pth", weights_only=True)
+    state["unite"]["settings"]["DATASET_DIR"] = str(tmp_path / "absent")
+    torch.save(state, tmp_path / "state_dict.pth")
+    assert "no pictures" in unite("report", tmp_path, "--out", tmp_path / "r.html").stderr
     text = (tmp_path / "r.html").read_text(encoding="utf-8")
     assert all(part in text for part in ("Pictures need", "Confusion", "Angular error", "Stage 5"))
 
@@ -143,13 +134,21 @@ def test_a_lone_checkpoint_without_its_data(runs, tmp_path):
         ({"image": "<b>&100.png"}, "the same names but other pixels"),
     ],
 )
-def test_runs_that_were_scored_differently_are_refused(runs, tmp_path, change, cause):
+def test_runs_that_were_scored_differently_are_scored_anew(runs, tmp_path, change, cause):
     root = shutil.copytree(runs / "set", tmp_path / "moved")
     if "image" in change:
         save(root / "val/images" / change.pop("image"), frame(0)["image"])
     other = train(root, tmp_path / "other", ["normal", "depth"], **change)
-    assert cause in refusal("report", runs / JOINT, other, "--out", tmp_path / "r.html")
-    assert not (tmp_path / "r.html").exists()
+    report = ("report", runs / JOINT, other, "--out", tmp_path / "r.html")
+    if "NORMAL_PROTOCOL" in change:
+        assert cause in refusal(*report)
+        return
+    assert cause in unite(*report).stderr
+    own = sets({key.replace("__", "."): v for key, v in change.items() if "MIRROR" not in key})
+    alone = unite("evaluate", runs / JOINT, "--set", f"DATASET_DIR={root}", *own, "--json").stdout
+    cells = re.search(r"depth_rmse <.*?<td.*?>(.*?)<.*?<td.*?>(.*?)<", report[-1].read_text(), re.S)
+    expected = [json.loads(alone)["depth_rmse"], metrics(other)["depth_rmse"]]
+    assert list(map(float, cells.groups())) == pytest.approx(expected, abs=0.006)
 
 
 def test_mistakes(runs, tmp_path):
@@ -157,7 +156,7 @@ def test_mistakes(runs, tmp_path):
     assert "has the task normal, and no baseline" in refusal(*report, *baselines(runs, TASKS[:1]))
     assert "Δm leaves it out" in unite(*report, *baselines(runs, TASKS[:2])).stderr
     assert "one single-task run for each" in refusal(*report, "--baseline", runs / "stitched")
-    assert "TEST.LIMIT cannot change" in refusal(*report, "--set", "TEST.LIMIT=1")
+    assert "is not a folder" in refusal(*report, "--set", f"DATASET_DIR={tmp_path / 'absent'}")
 
 
 def test_a_tasks_map_moves_only_as_far_as_it_takes_from_the_others():

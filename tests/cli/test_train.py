@@ -145,7 +145,7 @@ def test_a_mistake_stops_before_training_and_leaves_nothing(tmp_path, settings, 
     ("old", "new", "named"),
     [
         ("{epochs: 3}", "3", "searcher.max_length"),
-        ("metric: mIoU", "metric: miou", "Did you mean mIoU"),
+        ("metric: overall", "metric: miou", "Did you mean mIoU"),
         ("smaller_is_better", "smaller_is_beter", "Did you mean smaller_is_better"),
         ("smaller_is_better: false", "", "a larger mIoU is better"),
         ("min_validation", "min_validaton", "Did you mean min_validation_period"),

@@ -90,6 +90,22 @@ def test_a_trial_that_the_searcher_stops_ends_at_that_validation(master, slots):
     assert record["metrics"]["mIoU"] == trial.reported("validation")[3]["mIoU"]
 
 
+def test_a_trial_whose_patience_is_spent_completes_with_a_checkpoint(master):
+    own = {"BASE_LR": 0, "TRAIN.FREEZE_BN": True, "TRAIN.PATIENCE": 1}
+    changes = {"hyperparameters": own, "searcher": {"max_length": {"epochs": 5}}}
+    trial = master.run(submit(master, "distributed.yaml", **changes))
+    assert (trial.state, trial.restarts) == ("COMPLETED", 0), trial.log
+    assert (list(trial.reported("validation")), trial.checkpoints[-1][0]) == ([3, 6], 6)
+
+
+def test_the_search_for_two_cores_runs_on_a_master_too(master):
+    own = {"DATASET_NAME": "rooms", "CACHE.DIR": str(master.home / "cache")}
+    trial = submit(master, "experiments/search/dinov2.yaml", hyperparameters=own)
+    master.searcher.rungs[1].append(-1e9)  # an earlier trial's, which none can beat
+    assert (master.run(trial).state, len(master.trials)) == ("COMPLETED", 2), trial.log
+    assert master.searcher.rungs[1][1] == -trial.reported("validation")[3]["overall"]
+
+
 @pytest.mark.parametrize("slots", [1, 2])
 def test_a_diverged_trial_is_a_labelled_error_and_the_search_goes_on(master, slots):
     changes = {"hyperparameters": {"BASE_LR": 1e38}, "resources": {"slots_per_trial": slots}}

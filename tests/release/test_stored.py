@@ -17,6 +17,13 @@ each_run = pytest.mark.parametrize("name", ["three", "half", "adapters"])
 AS_GIVEN = ["--set", "INPUT_SHORT_SIDE=0"]  # which is quicker to trace, and the same for 102.png
 
 
+def as_released(results):
+    """Less the metric that came later."""
+    if isinstance(results, list):
+        return list(map(as_released, results))
+    return {key: value for key, value in results.items() if key != "overall"}
+
+
 def read(path):
     return np.load(path) if path.suffix == ".npy" else np.asarray(Image.open(path))
 
@@ -25,7 +32,9 @@ def read(path):
 def test_it_evaluates_predicts_and_reports_alike(release, tmp_path, name):
     old = release / name
     scores = figures(unite("evaluate", old / "stored", "--json").stdout)
-    assert scores == pytest.approx(json.loads((old / "scores.json").read_text()), abs=1e-4)
+    assert as_released(scores) == pytest.approx(
+        json.loads((old / "scores.json").read_text()), abs=1e-4
+    )
 
     unite("predict", old / "stored", release / "set/val/images", "--out", tmp_path / "new")
     files = [path.relative_to(old / "predictions") for path in old.glob("predictions/*/*")]
@@ -50,7 +59,9 @@ def test_it_resumes_to_the_same_end(release, tmp_path, name):
     run = shutil.copytree(release / name / "run", tmp_path / "run")
     unite("train", CONST, "--out", run, "--resume")
     assert_same_update(run, release / name / "whole", release / name / "run", within=1e-4)
-    assert history(run) == [pytest.approx(e, abs=1e-4) for e in history(release / name / "whole")]
+    theirs = history(release / name / "whole")
+    assert as_released(history(run)) == [pytest.approx(entry, abs=1e-4) for entry in theirs]
+    assert all("overall" in entry for entry in history(run) if entry["kind"] == "validation")
 
 
 @pytest.mark.skipif(torch.__version__ < "2.9", reason="exporting needs a recent torch")
@@ -73,7 +84,9 @@ def test_it_resumes_with_the_new_version_of_its_recipe(release, tmp_path):
     for _ in range(2):  # the second time, the run is of the new format
         unite("train", ROOT / "experiments/folder/cpu.yaml", "--out", run, "--resume")
     assert_same_update(run, whole, release / "own/run", within=1e-4)
-    assert history(run)[:-1] == [pytest.approx(entry, abs=1e-4) for entry in history(whole)[:-1]]
+    assert as_released(history(run)[:-1]) == [
+        pytest.approx(entry, abs=1e-4) for entry in history(whole)[:-1]
+    ]
     assert "depth_rmse" not in figures(unite("evaluate", run, "--json").stdout)
 
 
@@ -82,7 +95,9 @@ def test_its_config_still_serves_as_settings(release, tmp_path):
     experiment = variant(tmp_path, f"{CONST.parent}/experiments/configs/rooms.yaml", str(config))
     unite("train", experiment, "--out", tmp_path / "run", "--epochs", 2, "--batch-size", 2)
     theirs = history(release / "half/whole")
-    assert history(tmp_path / "run") == [pytest.approx(entry, abs=1e-4) for entry in theirs]
+    assert as_released(history(tmp_path / "run")) == [
+        pytest.approx(entry, abs=1e-4) for entry in theirs
+    ]
 
 
 def test_determined_still_opens_its_checkpoint(release):

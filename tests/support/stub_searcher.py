@@ -14,7 +14,7 @@ class Searcher:
         self.rungs, self._reached = {}, {}  # the scores at each length, and each trial's next rung
         if "asha" in self._config["name"]:
             divisor, top = self._config.get("divisor", 4), self._config["max_time"]
-            self.rungs = {max(top // divisor**down, 1): [] for down in (2, 1, 0)}
+            self.rungs = {max(int(top // divisor**down), 1): [] for down in (2, 1, 0)}
 
     def start(self):
         if self._created < self._config.get("max_trials", 1):

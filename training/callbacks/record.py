@@ -8,9 +8,10 @@ from typing import Any
 from determined.pytorch import PyTorchCallback
 
 from unite.inference.checkpoint import FORMAT_VERSION, RECORD_KEY, read_record
-from unite.settings import splits
+from unite.settings import build, splits
 from unite.settings.datasets import normal_axes
 from unite.settings.layers import flatten, plain
+from unite.tasks.overall import OVERALL, overall
 from unite.training.run_config import forbidden_changes
 from unite.training.state import TrialState
 from unite.utils.errors import UserError
@@ -80,6 +81,10 @@ class Record(PyTorchCallback):
             self._check_resume(record)
             state.history, state.metrics = record["history"], record["metrics"]
             state.details, self._scored_set = record["details"], record["validation_set"]
+            tasks = build.tasks(state.cfg).values()
+            for scores in (state.metrics, *state.history):  # version 0.1 had no overall score
+                if all(task.headline in scores for task in tasks):
+                    scores.setdefault(OVERALL, overall(tasks, scores))
 
     def _check_resume(self, record: Mapping[str, Any]) -> None:
         """A cluster lets `det experiment continue` change anything."""
@@ -92,12 +97,13 @@ class Record(PyTorchCallback):
         if changes:
             raise UserError(
                 f"Cannot resume: {'; '.join(changes)}. Undo the change, or start a new trial "
-                "from this one's weights, with searcher.source_trial_id."
+                "from this one's checkpoint, with TRAIN.START_FROM."
             )
         if record["training_set"] != self._training_set:
             raise UserError(
                 f"Cannot resume: the training set was ({record['training_set']}) and is now "
-                f"({self._training_set}). Restore its files, or start a new run."
+                f"({self._training_set}). To learn from the data as it is now, train into a new "
+                "folder with --from this run (TRAIN.START_FROM). Or restore the files."
             )
         if steps < self._state.step:
             raise UserError(

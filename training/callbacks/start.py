@@ -9,6 +9,7 @@ from determined.pytorch import PyTorchCallback
 from unite.modules import UNITENet
 from unite.settings import build
 from unite.training import from_settings
+from unite.training.earlier_run import start_from
 from unite.training.optimiser import fit_state
 from unite.training.schedules import move_to
 from unite.training.state import TrialState
@@ -28,7 +29,10 @@ class Start(PyTorchCallback):
     def on_trial_startup(self, first_batch_idx: int, checkpoint_uuid: str | None) -> None:
         if checkpoint_uuid is None:
             self._start_at_the_labels_scale()  # first, since a run's weights bring their own heads
-            from_settings.starting_weights(self._state.cfg).load_into(self._net)
+            if (cfg := self._state.cfg).TRAIN.START_FROM:
+                start_from(cfg, self._net)
+            else:
+                from_settings.starting_weights(cfg).load_into(self._net)
 
     def _start_at_the_labels_scale(self) -> None:
         samples = self._state.training

@@ -1,0 +1,134 @@
+"""Finding the training labels that the other frames' labels contradict."""
+
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from statistics import fmean
+from typing import Any, NamedTuple
+
+import torch
+from PIL import Image
+from torch import Tensor
+from yacs.config import CfgNode
+
+from unite.data.frames import spread
+from unite.data.samples import Samples
+from unite.labelling.judges import N_FOLDS, Judge, fold_of
+from unite.labelling.looking import Features
+from unite.labelling.pool import features_at
+from unite.modules.unite_net import resize
+from unite.reports.examples import example_row
+from unite.reports.templates import render
+from unite.settings import build, splits
+from unite.tasks import Task
+from unite.utils.errors import UserError
+from unite.utils.memory import reuse_freed_memory
+from unite.utils.progress import track
+from unite.utils.whole_files import write_text
+
+log = logging.getLogger("unite")
+
+_N_TEACHING, _MOST_TEACHERS = 100_000, 2000  # pixels of all frames together, and frames
+_N_JUDGED = 1024  # pixels of each frame
+_LONGEST = 640  # of a picture
+
+
+class _Pixels(NamedTuple):
+    frame: int
+    features: Tensor
+    labels: Tensor
+
+
+def run_audit(cfg: CfgNode, count: int, page: Path) -> dict[str, list[dict[str, Any]]]:
+    reuse_freed_memory()
+    tasks = {name: task for name, task in build.tasks(cfg).items() if not task.scores_whole_images}
+    if not tasks:
+        raise UserError(
+            "Edges cannot be audited. Set MTL.TASKS to the segmentation they come from."
+        )
+    look = _Look(splits.training_as_labelled(cfg), Features(cfg))
+    judges, frames = _train_judges(look, tasks), look.samples.frames
+    if not judges:
+        raise UserError(f"An audit needs {N_FOLDS} labelled images or more. Label some more.")
+
+    verdicts: dict[str, list[tuple[float, str, int]]] = {name: [] for name in judges}
+    for index in track(range(len(frames)), "judging", "image"):
+        for name, own in look.pixels(index, {n: tasks[n] for n in judges}, _N_JUDGED):
+            judge = judges[name][fold_of(index, len(frames))]
+            verdicts[name].append((*judge.verdict(own.features, own.labels), index))
+
+    found, shown = dict[str, list[dict[str, Any]]](), dict[str, list[dict[str, Any]]]()
+    for name, own_verdicts in verdicts.items():
+        usual, found[name], shown[name] = fmean(own[0] for own in own_verdicts), [], []
+        for score, finding, index in sorted(own_verdicts, key=lambda own: -own[0])[:count]:
+            if score > 0:
+                files = {"image": frames.name(index), "label": frames.labelled(index)[name]}
+                found[name].append(files | {"score": score / usual, "finding": finding})
+                judge = judges[name][fold_of(index, len(frames))]
+                shown[name].append(found[name][-1] | look.pictures(index, tasks[name], judge))
+    counts = {name: len(own) for name, own in verdicts.items()}
+    title = Path(cfg.DATASET_DIR).name or cfg.DATASET_NAME
+    write_text(page, render("audit.html", name=title, shown=shown, counts=counts, tasks=tasks))
+    return found
+
+
+class _Look:
+    def __init__(self, samples: Samples, features: Features) -> None:
+        self.samples, self._features = samples, features
+
+    def _seen(self, index: int) -> tuple[Mapping[str, Tensor], Tensor]:
+        sample = self.samples.load(index)
+        return sample, self._features(Image.fromarray(sample["image"].permute(1, 2, 0).numpy()))
+
+    def pixels(
+        self, index: int, tasks: Mapping[str, Task], count: int
+    ) -> Iterator[tuple[str, _Pixels]]:
+        """For each task, so many of the frame's labelled ones."""
+        if not tasks.keys() & self.samples.frames.labelled(index):
+            return
+        sample, features = self._seen(index)
+        for name, task in tasks.items():
+            if len(valid := task.valid(sample[name][None])[0].nonzero()):
+                places = valid[torch.randint(len(valid), (count,))]
+                labels = sample[name][..., places[:, 0], places[:, 1], None]
+                shares = (places + 0.5) / torch.tensor(sample["image"].shape[1:])
+                yield name, _Pixels(index, features_at(features, shares), labels)
+
+    def pictures(self, index: int, task: Task, judge: Judge) -> dict[str, Any]:
+        sample, features = self._seen(index)
+        step = max(max(sample["image"].shape) // _LONGEST, 1)
+        image, label = (sample[key][..., ::step, ::step] for key in ("image", task.name))
+        opinion = task.predict(resize(judge.outputs(features), image.shape[1:]))[0]
+        return example_row(task, image, label, opinion, _LONGEST)
+
+
+def _train_judges(look: _Look, tasks: Mapping[str, Task]) -> dict[str, Sequence[Judge]]:
+    """By task, one for each fold, which learns from the other folds."""
+    frames, seen = look.samples.frames, {name: list[_Pixels]() for name in tasks}
+    teachers: dict[int, dict[str, int]] = {}
+    for name in tasks:  # each may have labels on few frames
+        labelled = [index for index in range(len(frames)) if name in frames.labelled(index)]
+        for place in spread(labelled, min(len(labelled), _MOST_TEACHERS)):
+            share = _N_TEACHING // min(len(labelled), _MOST_TEACHERS)
+            teachers.setdefault(labelled[place], {})[name] = share
+    for index in track(sorted(teachers), "looking", "image"):
+        for name, own in look.pixels(index, {n: tasks[n] for n in teachers[index]}, _N_JUDGED):
+            kept = teachers[index][name]
+            seen[name].append(_Pixels(index, own.features[:kept].half(), own.labels[..., :kept, :]))
+
+    judges: dict[str, Sequence[Judge]] = {}
+    for name, pixels in seen.items():
+        folds = [fold_of(own.frame, len(frames)) for own in pixels]
+        if len(pixels) < N_FOLDS or len(set(folds)) < 2:
+            log.warning("Too few images have %s labels to judge them.", name)
+            continue
+        judges[name] = [
+            Judge(
+                tasks[name],
+                torch.cat([own.features for own in others]),
+                torch.cat([own.labels for own in others], dim=-2),
+            )
+            for fold in track(range(N_FOLDS), f"learning {name}", "fold")
+            for others in [[own for own, at in zip(pixels, folds, strict=True) if at != fold]]
+        ]
+    return judges

@@ -1,0 +1,74 @@
+"""Small models on frozen features, each of which judges frames that it has not seen."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from unite.tasks import Task
+
+N_FOLDS = 5
+
+_WIDTH, _STEPS, _BATCH = 256, 300, 1024
+_SURE = 2.0  # log odds against a label, below which it counts as a matter of opinion
+
+
+def fold_of(index: int, n_frames: int) -> int:
+    """Neighbours often share a scene and its mistakes, so they share a fold too."""
+    return index // max(n_frames // (4 * N_FOLDS), 1) % N_FOLDS
+
+
+class Judge:
+    """`features` are N×C, and `labels` the same pixels' as one image: N×1, or channels first."""
+
+    def __init__(self, task: Task, features: Tensor, labels: Tensor) -> None:
+        self._task, last = task, nn.Linear(_WIDTH, task.n_outputs)
+        self._net = nn.Sequential(
+            nn.Dropout(0.1), nn.Linear(features.shape[1], _WIDTH), nn.ReLU(), last
+        )
+        if (value := task.starting_output([labels])) is not None:
+            nn.init.constant_(last.bias, value)
+        self._taught = labels.unique() if task.class_names else None
+        optimiser = torch.optim.AdamW(self._net.parameters(), weight_decay=0.05)
+        schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, 3e-3, total_steps=_STEPS)
+        for _ in range(_STEPS):
+            some = torch.randint(len(features), (min(_BATCH, len(features)),))
+            output = self.outputs(features[some, None].float())
+            optimiser.zero_grad()
+            task.pixel_losses(output, labels[None, ..., some, :]).mean().backward()
+            optimiser.step()
+            schedule.step()
+        self._net.eval().requires_grad_(False)
+
+    def outputs(self, features: Tensor) -> Tensor:
+        """From h×w×C to 1×n_outputs×h×w."""
+        return self._net(features).permute(2, 0, 1)[None]
+
+    def verdict(self, features: Tensor, labels: Tensor) -> tuple[float, str]:
+        """How suspect a frame is, from some of its pixels, and why in words."""
+        task, output = self._task, self.outputs(features[:, None])
+        if self._taught is None:
+            error = task.errors(task.predict(output), labels[None]).mean().item()
+            return (
+                error,
+                f"on average {error:.0f}{task.error_scale[1]} from what the others suggest",
+            )
+        return _disputed(output[0, ..., 0].T, labels[:, 0].long(), self._taught, task.class_names)
+
+
+def _disputed(
+    logits: Tensor, labels: Tensor, taught: Tensor, names: Sequence[str]
+) -> tuple[float, str]:
+    """A class that only this fold has cannot be judged."""
+    best, said = logits.max(1)
+    odds = (best - logits.gather(1, labels[:, None])[:, 0] - _SURE).clamp(min=0)
+    odds *= torch.isin(labels, taught)
+    pairs, members = (labels * len(names) + said).unique(return_inverse=True)
+    weights = torch.zeros(len(pairs)).index_add(0, members, odds)
+    found = [
+        f"{(members == i).float().mean():.0%} is labelled {names[pairs[i] // len(names)]} and "
+        f"looks like {names[pairs[i] % len(names)]}"
+        for i in weights.argsort(descending=True)[:2]
+        if weights[i] > weights.max() / 4
+    ]
+    return odds.mean().item(), "; ".join(found)

@@ -1,0 +1,25 @@
+"""Filling in a page's template, which escapes everything."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+
+def render(template: str, **values: Any) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters["number"] = _number
+    return environment.get_template(template).render(**values)
+
+
+def _number(value: float | None, form: str = "") -> str:
+    if value is None or not math.isfinite(value):
+        return "−"
+    return format(value, form or (".2f" if abs(value) >= 10 else ".3f"))

@@ -1,0 +1,1 @@
+"""Running a Determined search on one machine, with Optuna."""

@@ -1,0 +1,154 @@
+"""Handing a search's trials to its workers, until all have ended."""
+
+import logging
+import shutil
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from multiprocessing.connection import wait
+from pathlib import Path
+from typing import Any
+
+import optuna
+
+from unite.searching import outcome, worker
+from unite.searching.search_file import SearchFile
+from unite.searching.study import DIVERGED, FAILED, Study
+from unite.searching.worker import Worker
+from unite.utils.devices import usable_gpus
+from unite.utils.errors import RunError, UserError
+from unite.utils.stop_signal import catching_signals
+from unite.utils.whole_files import PARTIAL, write_text
+
+log = logging.getLogger("unite")
+
+_JOURNAL, _LOCK = "optuna.log", ".search-lock"
+
+
+def run_search(
+    path: Path, folder: Path, out: Path, settings: dict[str, Any], jobs: int, tpe: bool
+) -> dict[str, Any]:
+    """What `out` already holds is resumed, or left as it is."""
+    with _quiet_optuna():
+        search = SearchFile(path, folder, settings)
+        if tpe and search.is_grid:
+            raise UserError(f"{path} is a grid, whose trials are fixed. Leave out --tpe.")
+        jobs = jobs or usable_gpus() or 1
+        with _claimed(out := out.resolve()):
+            study = Study(out / _JOURNAL, search, tpe)
+            _Driver(search, study, out).run(min(jobs, search.searcher.most_at_once or jobs))
+            trials = study.trials()
+            if all(trial["state"] == FAILED and not trial["curve"] for trial in trials):
+                _forget(out, len(trials))
+                raise UserError(f"Every trial failed. The first: {trials[0]['reason']}")
+            return outcome.conclude(search, trials, out)
+
+
+class _Driver:
+    def __init__(self, search: SearchFile, study: Study, out: Path) -> None:
+        self._search, self._study, self._out = search, study, out
+        self._waiting = [trial for trial in study.trials() if "state" not in trial]
+        self._total = len(study.trials()) + sum(study.n_to_come())
+        self._workers: dict[int, Worker] = {}  # by seat
+        self._running: dict[Worker, dict[str, Any]] = {}
+        self._restarted: set[int] = set()
+
+    def run(self, n_seats: int) -> None:
+        if n_ended := len(self._study.trials()) - len(self._waiting):
+            log.info("%d of the %d trials have ended already.", n_ended, self._total)
+        with catching_signals() as stop:
+            try:
+                while self._fill(n_seats):
+                    ready = wait([own.pipe for own in self._running], timeout=0.2)
+                    if stop.received:
+                        raise RunError("Stopped by a signal. Give the same command to go on.")
+                    for own in [own for own in self._running if own.pipe in ready]:
+                        self._hear(own, *own.receive())
+            finally:
+                for own in self._workers.values():
+                    own.end()
+                for own in self._workers.values():
+                    own.join()
+
+    def _fill(self, n_seats: int) -> bool:
+        """Returns whether any trial is running."""
+        while len(self._running) < n_seats and (self._waiting or any(self._study.n_to_come())):
+            trial = self._waiting.pop(0) if self._waiting else self._study.draw()
+            run = self._out / outcome.folder_name(trial["trial"])
+            try:
+                recipe = self._search.recipe(trial["settings"], as_trial=True)
+            except UserError as error:
+                self._end(trial, FAILED, reason=str(error))
+                continue
+            write_text(run.with_suffix(".yaml"), recipe)
+            seat = min(set(range(n_seats)) - {own.seat for own in self._running})
+            if seat not in self._workers:
+                self._workers[seat] = Worker(seat, n_seats, self._search.folder)
+            self._workers[seat].send((run.with_suffix(".yaml"), run))
+            self._running[self._workers[seat]] = trial
+            log.info("Trial %d of %d: %s", trial["trial"], self._total, outcome.in_words(trial))
+        return bool(self._running)
+
+    def _hear(self, own: Worker, kind: int, content: Any) -> None:
+        if kind == worker.SCORED:
+            return own.send(self._study.judge(self._running[own]["trial"], content))
+        trial = self._running.pop(own)
+        if kind == worker.HALTED:
+            reason = content.rpartition(". ")[0] if "--resume" in content else content
+            raise RunError(f"Trial {trial['trial']}: {reason}. Give the same command to go on.")
+        if kind in (worker.FAILED, worker.DIED):  # after which a GPU may be of no more use to it
+            own.end()
+            self._workers.pop(own.seat).join()
+        if kind == worker.ENDED:
+            self._end(trial, length=content)
+        elif kind == worker.DIED and trial["trial"] not in self._restarted:
+            log.warning("Trial %d starts once more. %s", trial["trial"], content)
+            self._restarted.add(trial["trial"])
+            self._waiting.append(trial)
+        else:
+            self._end(trial, DIVERGED if kind == worker.DIVERGED else FAILED, reason=content)
+
+    def _end(self, trial: dict[str, Any], state: str = "", **more: Any) -> None:
+        ended, metric = self._study.end(trial["trial"], state, **more), self._search.plan.metric
+        how = ended.get("reason") or f"Its best {metric} is {ended['best'][metric]:.4g}."
+        log.info("Trial %d %s. %s", trial["trial"], ended["state"], how)
+
+
+def _forget(out: Path, n_trials: int) -> None:
+    """The cause lies outside the trials, so the same command should try them all again."""
+    for run in (out / outcome.folder_name(number + 1) for number in range(n_trials)):
+        run.with_suffix(".yaml").unlink(missing_ok=True)
+        shutil.rmtree(run, ignore_errors=True)
+    (out / _JOURNAL).unlink()
+
+
+@contextmanager
+def _claimed(out: Path) -> Iterator[None]:
+    import fcntl
+
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+        names = {path.name for path in out.iterdir() if not path.name.startswith(PARTIAL)}
+        if _JOURNAL not in names and names - {_LOCK}:
+            raise UserError(f"{out} is not empty, and has no {_JOURNAL}. Give --out a new folder.")
+        lock = (out / _LOCK).open("a")
+    except OSError as error:
+        raise UserError(f"Cannot write to {out}: {error.strerror}. Change --out.") from None
+    with lock:
+        try:
+            fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except (BlockingIOError, PermissionError):
+            raise UserError(f"{out} is still being searched. Stop that search first.") from None
+        yield
+
+
+@contextmanager
+def _quiet_optuna() -> Iterator[None]:
+    level = optuna.logging.get_verbosity()
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", optuna.exceptions.ExperimentalWarning)
+            yield
+    finally:
+        optuna.logging.set_verbosity(level)

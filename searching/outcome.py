@@ -1,0 +1,133 @@
+"""What a search ends with: its table, its best recipe, and which settings mattered."""
+
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import optuna
+from optuna.importance import PedAnovaImportanceEvaluator, get_param_importances
+
+from unite.reports.search_page import render_search
+from unite.searching.search_file import SearchFile
+from unite.searching.study import FINISHED, STOPPED
+from unite.settings import build
+from unite.utils.errors import RunError
+from unite.utils.results import short, to_json
+from unite.utils.whole_files import write_text
+
+_LEAST_TRIALS, _GOOD_SHARE = 8, 0.25  # to tell what mattered
+Trial = Mapping[str, Any]
+
+
+def folder_name(number: int) -> str:
+    return f"trial-{number:03}"
+
+
+def in_words(trial: Trial) -> str:
+    return "  ".join(f"{key}={_shown(value)}" for key, value in trial["settings"].items())
+
+
+def _shown(value: Any) -> str:
+    return short(value) if isinstance(value, str | float) else json.dumps(value)
+
+
+def conclude(search: SearchFile, trials: Sequence[Trial], out: Path) -> dict[str, Any]:
+    plan, tasks = search.plan, build.tasks(search.example.cfg).values()
+    shown = list(dict.fromkeys([plan.metric, *(task.headline for task in tasks)]))
+    rows = [_row(trial, shown) for trial in trials]
+    rows.sort(key=lambda row: _rank(row, plan.metric, plan.smaller_is_better))
+    lengths = [_full_length(search, trial) for trial in trials if "length" in trial]
+    found = {
+        "name": search.name,
+        "metric": plan.metric,
+        "smaller_is_better": plan.smaller_is_better,
+        "scored_on": search.scored_on,
+        "steps": sum(row["steps"] for row in rows),
+        "steps_in_full": round(len(rows) * fmean(lengths or [0])),
+        "importance": _importance(search, rows),
+        "trials": rows,
+    }
+    write_text(out / "search.json", to_json(found, indent=2))
+    scales = {key: getattr(own.distribution, "log", None) for key, own in search.spaces.items()}
+    write_text(out / "search.html", render_search(found, _table(found), scales))
+    if not lengths or (best := rows[0])["state"] not in (FINISHED, STOPPED):
+        raise RunError(
+            f"No trial ended well; {out / 'search.html'} has the reasons. Trial "
+            f"{rows[0]['trial']}: {rows[0]['reason']}"
+        )
+    write_text(
+        out / "best.yaml",
+        f"# The settings of trial {best['trial']}, whose {plan.metric} was "
+        f"{best['metrics'][plan.metric]:.4g} on {search.scored_on}.\n"
+        + "# This recipe trains on those images too.\n" * bool(search.share)
+        + search.recipe(best["settings"], as_trial=False),
+    )
+    return json.loads(to_json(found))
+
+
+def _row(trial: Trial, shown: Sequence[str]) -> dict[str, Any]:
+    last = (trial["curve"] or [{"step": 0, "epoch": 0}])[-1]
+    return {
+        "trial": trial["trial"],
+        "run": folder_name(trial["trial"]),
+        "state": trial["state"],
+        "reason": trial.get("reason", ""),
+        "steps": last["step"],
+        "epochs": last["epoch"],
+        "metrics": {key: trial["best"].get(key) for key in shown},
+        "settings": trial["settings"],
+        "curve": [[entry["epoch"], entry.get(shown[0])] for entry in trial["curve"]],
+    }
+
+
+def _rank(row: Trial, metric: str, smaller: bool) -> tuple[float, ...]:
+    """A trial that was stopped comes after those that outlasted it."""
+    if row["state"] not in (FINISHED, STOPPED):
+        return 2, row["trial"]
+    score = row["metrics"][metric] * (1 if smaller else -1)
+    return (0, score) if row["state"] == FINISHED else (1, -row["epochs"], score)
+
+
+def _full_length(search: SearchFile, trial: Trial) -> float:
+    """In steps, had nothing stopped it before `max_time`."""
+    rungs, last = search.searcher.brackets[0].rungs, trial["curve"][-1]
+    unit = last["step"] / last["epoch"] if search.searcher.time_metric == "epochs" else 1
+    return min(trial["length"], rungs[-1] * unit) if rungs else trial["length"]
+
+
+def _importance(search: SearchFile, rows: Sequence[Trial]) -> dict[str, float]:
+    """By the table's order alone, since a stopped trial had less time for its score."""
+    if len(rows) < _LEAST_TRIALS or len(search.spaces) < 2:
+        return {}
+    ranked, spaces = optuna.create_study(), search.spaces
+    for place, row in enumerate(rows):
+        params = {key: spaces[key].param(value) for key, value in row["settings"].items()}
+        own = {key: space.distribution for key, space in spaces.items()}
+        ranked.add_trial(optuna.create_trial(params=params, distributions=own, value=place))
+    evaluator = PedAnovaImportanceEvaluator(target_quantile=_GOOD_SHARE)
+    return {k: float(v) for k, v in get_param_importances(ranked, evaluator=evaluator).items()}
+
+
+def _table(found: Mapping[str, Any]) -> list[list[str]]:
+    first = found["trials"][0]
+    table = [["Trial", "State", "Epochs", *first["metrics"], *first["settings"]]]
+    for row in found["trials"]:
+        scores = ("" if value is None else short(value) for value in row["metrics"].values())
+        start = [str(row["trial"]), row["state"], f"{row['epochs']:.3g}"]
+        table.append([*start, *scores, *map(_shown, row["settings"].values())])
+    return table
+
+
+def as_table(found: Mapping[str, Any]) -> str:
+    widths = [max(map(len, column)) for column in zip(*_table(found), strict=True)]
+    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in _table(found)]
+    lines += ["", *(f"Trial {r['trial']}: {r['reason']}" for r in found["trials"] if r["reason"])]
+    lines.append(
+        f"Scored on {found['scored_on']}. It took {found['steps']:,} steps, where every trial in "
+        f"full would take {found['steps_in_full']:,}."
+    )
+    if shares := [f"{key} {share:.0%}" for key, share in found["importance"].items()]:
+        lines.append(f"What mattered: {', '.join(shares)}.")
+    return "\n".join(lines)

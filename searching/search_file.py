@@ -1,0 +1,119 @@
+"""A search's experiment file, and the plain recipe that one choice of its values makes."""
+
+import io
+import json
+import logging
+import math
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from optuna import create_study
+from optuna.samplers import RandomSampler
+from ruamel.yaml import YAML
+
+from unite.data.checksums import checksums
+from unite.searching.searcher import read_searcher
+from unite.searching.spaces import filled, find_spaces
+from unite.settings import splits
+from unite.settings.experiment import Experiment, Overrides, experiment_from, read_experiment
+from unite.settings.layers import flatten, nest
+from unite.settings.schema import FREE, RESULT, has
+from unite.utils.errors import UserError
+
+log = logging.getLogger("unite")
+
+HOLDOUT = "TRAIN.HOLDOUT"
+_N_TRIED = 16
+
+
+class SearchFile:
+    """A mistake that every trial would meet is raised here, at once."""
+
+    def __init__(self, path: Path, folder: Path, settings: Mapping[str, Any]) -> None:
+        self.folder, self._source, self._settings = folder, str(path), dict(settings)
+        self._config = read_experiment(path)
+        self.is_grid = (section := self._config["searcher"]).get("name") == "grid"
+        spaces = find_spaces(self._config["hyperparameters"], self.is_grid, self._source)
+        self.spaces = {key: space for key, space in spaces.items() if key not in settings}
+        size = math.prod(len(space.choices) for space in self.spaces.values())
+        self.searcher = read_searcher(section, size, self._source)
+        if not self.spaces:
+            raise UserError(
+                f"{path} ranges over nothing. Give a hyperparameter as, for example, "
+                "{type: categorical, vals: [1, 2]}."
+            )
+        self.name, self.example = str(self._config.get("name") or path.stem), self._first_sound()
+        self.plan = self.example.plan
+        if self.plan.is_halving and not self.plan.validation_period:
+            raise UserError(
+                f"{path}: ASHA stops trials at their validations. Add min_validation_period: "
+                "{epochs: 1}."
+            )
+        frames = splits.validation_samples(self.example.cfg).frames
+        self.share = splits.share_held_out(self.example.cfg)
+        self.scored_on = f"a {self.share:.0%} hold-out" if self.share else "the validation split"
+        self._data = [frames.fingerprint(with_labels=False), sum(checksums(frames).values())]
+        log.info("Trials are scored on %s, of %d images.", self.scored_on, len(frames))
+
+    def _first_sound(self) -> Experiment:
+        errors = []
+        for values in self._examples():
+            try:
+                return self._loaded(values)
+            except UserError as error:
+                errors.append(error)
+        raise errors[0]
+
+    def _examples(self) -> Iterator[dict[str, Any]]:
+        study = create_study(sampler=RandomSampler(0))
+        for _ in range(_N_TRIED):
+            params = study.ask({key: own.distribution for key, own in self.spaces.items()}).params
+            yield {key: self.spaces[key].value(param) for key, param in params.items()}
+
+    def _loaded(self, values: Mapping[str, Any]) -> Experiment:
+        config = self._config | {"hyperparameters": filled(self._config["hyperparameters"], values)}
+        loaded = experiment_from(config, self._source, self.folder, Overrides(self._settings))
+        told = any(HOLDOUT in layer.parsed() for layer in loaded.layers if not layer.stored)
+        if told or loaded.cfg.TRAIN.HOLDOUT:
+            return loaded
+        settings = self._settings | {HOLDOUT: splits.HELD_OUT}
+        return experiment_from(config, self._source, self.folder, Overrides(settings))
+
+    def identity(self) -> dict[str, Any]:
+        """All that must stay as it is for the trials to compare."""
+        own: dict[str, Any] = {
+            f"the range of {key}": str(space.distribution) for key, space in self.spaces.items()
+        }
+        for key, value in flatten(self.example.cfg).items():
+            if key not in self.spaces and (has(key, RESULT) or not has(key, FREE)):
+                own[key] = value
+        own |= {key: str(value) for key, value in vars(self.plan).items()}
+        own["global_batch_size"] = self.example.config["hyperparameters"]["global_batch_size"]
+        own["the rungs"] = [bracket.rungs for bracket in self.searcher.brackets]
+        own |= {"time_metric": self.searcher.time_metric, "divisor": self.searcher.divisor}
+        return json.loads(json.dumps(own | {"the data": self._data}))
+
+    def recipe(self, values: Mapping[str, Any], as_trial: bool) -> str:
+        """It holds its config file's settings too, and so trains from any folder.
+
+        Unless `as_trial`, it has no hold-out.
+        """
+        resolved = flatten((loaded := self._loaded(values)).cfg)
+        given = {key: resolved[key] for layer in loaded.layers for key in layer.parsed()}
+        config, plan = dict(loaded.config), loaded.plan
+        if as_trial:
+            given |= {"TRAIN.PATIENCE": 0} if plan.is_halving else {}
+            config.setdefault("checkpoint_storage", {"save_trial_best": 1})
+        else:
+            given.pop(HOLDOUT, None)
+        trials_own = {k: v for k, v in config["hyperparameters"].items() if k.islower()}
+        config["hyperparameters"] = trials_own | nest(given)
+        kept = ("metric", "smaller_is_better", "max_length")
+        config["searcher"] = {"name": "single"} | {
+            key: value for key, value in config["searcher"].items() if key in kept
+        }
+        yaml, text = YAML(typ="safe", pure=True), io.StringIO()
+        yaml.representer.sort_base_mapping_type_on_output = False
+        yaml.dump(json.loads(json.dumps(config)), text)
+        return text.getvalue()

@@ -1,0 +1,164 @@
+"""A search's trials in Optuna, which draws, ranks and stores them. Each bracket is a study."""
+
+import json
+import math
+from collections.abc import Mapping, Sequence
+from fractions import Fraction
+from itertools import islice, product
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import optuna
+from optuna.pruners import SuccessiveHalvingPruner
+from optuna.samplers import BaseSampler, PartialFixedSampler, RandomSampler, TPESampler
+from optuna.storages.journal import BaseJournalBackend, JournalStorage
+from optuna.trial import TrialState
+
+from unite.searching.search_file import SearchFile
+from unite.utils.errors import UserError
+from unite.utils.whole_files import write_text
+
+FINISHED, STOPPED, DIVERGED, FAILED = "finished", "stopped", "diverged", "failed"
+_STATES = {FINISHED: TrialState.COMPLETE, FAILED: TrialState.FAIL}  # TPE shuns the pruned
+
+
+class _Journal(BaseJournalBackend):
+    """Optuna's own file format, but written whole, so that a kill never leaves half a decision."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._logs = path, list[dict[str, Any]]()
+        try:
+            self._logs += map(json.loads, path.read_bytes().splitlines() if path.exists() else ())
+        except ValueError:
+            raise UserError(f"{path} is damaged. Restore it, or give --out a new folder.") from None
+
+    def read_logs(self, log_number_from: int) -> list[dict[str, Any]]:
+        return self._logs[log_number_from:]
+
+    def append_logs(self, logs: list[dict[str, Any]]) -> None:
+        self._logs += json.loads(json.dumps(logs))
+
+    def save(self) -> None:
+        write_text(self._path, "".join(f"{json.dumps(log)}\n" for log in self._logs))
+
+
+class Study:
+    """Trials are numbered from 1. Each call that changes one is stored whole or not at all."""
+
+    def __init__(self, path: Path, search: SearchFile, tpe: bool) -> None:
+        self._search, self._tpe, self._journal = search, tpe, _Journal(path)
+        divisor: Any = Fraction(search.searcher.divisor)  # by which a count divides to an int
+        self._divisor = divisor
+        self._storage = JournalStorage(self._journal)
+        self._studies = [
+            optuna.create_study(
+                storage=self._storage,
+                study_name=f"bracket-{number}",
+                pruner=SuccessiveHalvingPruner(1, divisor),
+                direction="minimize" if search.plan.smaller_is_better else "maximize",
+                load_if_exists=True,
+            )
+            for number in range(len(search.searcher.brackets))
+        ]
+        now, first = search.identity() | {"--tpe": tpe}, self._studies[0]
+        before = first.user_attrs.get("identity", now)
+        if changed := [key for key in before if before[key] != now.get(key)]:
+            raise UserError(
+                f"{path.parent} holds another search: {changed[0]} was {before[changed[0]]} and is "
+                f"now {now.get(changed[0])}. Undo the change, or give --out a new folder."
+            )
+        first.set_user_attr("identity", now)
+        self._journal.save()
+
+    def trials(self) -> list[dict[str, Any]]:
+        """With `trial`, `settings` and `curve`, and once it has ended, all that `end` was given."""
+        own = (trial.user_attrs for study in self._studies for trial in study.get_trials())
+        return sorted(own, key=lambda trial: trial["trial"])
+
+    def n_to_come(self) -> list[int]:
+        """For each bracket."""
+        pairs = zip(self._search.searcher.brackets, self._studies, strict=True)
+        return [max(own.n_trials - len(study.get_trials(False)), 0) for own, study in pairs]
+
+    def draw(self) -> dict[str, Any]:
+        """The next trial, which follows from its number and the results so far alone."""
+        brackets, spaces, left = (
+            self._search.searcher.brackets,
+            self._search.spaces,
+            self.n_to_come(),
+        )
+        study = self._studies[max(range(len(left)), key=lambda i: left[i] / brackets[i].n_trials)]
+        study.sampler = self._sampler(number := len(self.trials()) + 1)
+        trial = study.ask({key: space.distribution for key, space in spaces.items()})
+        settings = {key: space.value(trial.params[key]) for key, space in spaces.items()}
+        self._note(trial, trial=number, settings=settings, curve=[])
+        return trial.user_attrs
+
+    def _sampler(self, number: int) -> BaseSampler:
+        seed = int(np.random.SeedSequence([self._search.plan.seed, number]).generate_state(1)[0])
+        if self._search.is_grid:
+            spaces = self._search.spaces
+            point = next(islice(product(*(s.choices for s in spaces.values())), number - 1, None))
+            return PartialFixedSampler(dict(zip(spaces, point, strict=True)), RandomSampler())
+        return TPESampler(seed=seed) if self._tpe else RandomSampler(seed)
+
+    def judge(self, number: int, curve: Sequence[Mapping[str, Any]]) -> str:
+        """Why the trial should stop at the last of these validations. It may ask again."""
+        trial, rungs = self._open(number)
+        last, verdict = curve[-1], trial.user_attrs.get("verdict", "")
+        time = last["epoch" if self._search.searcher.time_metric == "epochs" else "step"]
+        reached = sum(time >= rung for rung in rungs)
+        if not verdict and self._loses(trial, min(reached, len(rungs) - 1), self._score(last)):
+            verdict = STOPPED
+        verdict = FINISHED if rungs and reached == len(rungs) else verdict
+        self._note(trial, curve=list(curve), verdict=verdict)
+        reasons = {STOPPED: "ASHA ranks it too low.", FINISHED: "That is searcher.max_time."}
+        return reasons.get(verdict, "")
+
+    def _score(self, entry: Mapping[str, Any]) -> float:
+        plan = self._search.plan
+        worst = math.inf if plan.smaller_is_better else -math.inf
+        return score if math.isfinite(score := entry.get(plan.metric, worst)) else worst
+
+    def _loses(self, trial: optuna.Trial, n_rungs: int, score: float) -> bool:
+        """Optuna's rung n is at the step divisor**n, wherever the master's lies."""
+        if n_rungs <= trial.user_attrs.get("rungs", 0):
+            return False
+        trial.set_user_attr("rungs", n_rungs)
+        trial.report(score, math.ceil(self._divisor ** (n_rungs - 1)))
+        return trial.should_prune()
+
+    def end(self, number: int, state: str = "", **more: Any) -> dict[str, Any]:
+        """With no `state`, it ended well. Else it ranks last on its next rung."""
+        trial, rungs = self._open(number)
+        known, plan = trial.user_attrs, self._search.plan
+        if state and known.get("verdict") != STOPPED:
+            self._loses(trial, min(known.get("rungs", 0) + 1, len(rungs) - 1), self._score({}))
+        pick: Any = min if plan.smaller_is_better else max
+        best = pick(known["curve"], key=self._score, default={})
+        if not state and not math.isfinite(self._score(best)):
+            state, more["reason"] = FAILED, f"Its {plan.metric} is not a number."
+        elif not state:
+            cut = known["verdict"] == STOPPED and known["curve"][-1]["step"] < more["length"]
+            state = STOPPED if cut else FINISHED
+        for key, value in (more | {"state": state, "best": best}).items():
+            trial.set_user_attr(key, value)
+        value = self._score(best) if state == FINISHED else None
+        trial.study.tell(trial, value, _STATES.get(state, TrialState.PRUNED))
+        self._journal.save()
+        return self.trials()[number - 1]
+
+    def _open(self, number: int) -> tuple[optuna.Trial, Sequence[int]]:
+        for study, bracket in zip(self._studies, self._search.searcher.brackets, strict=True):
+            for own in study.get_trials(deepcopy=False):
+                if own.user_attrs["trial"] == number:
+                    place = self._storage.get_study_id_from_name(study.study_name), own.number
+                    key = self._storage.get_trial_id_from_study_id_trial_number(*place)
+                    return optuna.Trial(study, key), bracket.rungs
+        raise LookupError(number)
+
+    def _note(self, own: optuna.Trial, **facts: Any) -> None:
+        for key, value in facts.items():
+            own.set_user_attr(key, value)
+        self._journal.save()

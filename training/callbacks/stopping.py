@@ -1,0 +1,68 @@
+"""Ending a trial before its length: when it no longer improves, or when a local search says so."""
+
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from determined.pytorch import PyTorchCallback, PyTorchTrialContext
+
+from unite.training.state import TrialState
+
+log = logging.getLogger("unite")
+
+# From the validations so far, the reason to stop. Empty to go on.
+Judge = Callable[[Sequence[Mapping[str, Any]]], str]
+
+
+class Stopping(PyTorchCallback):
+    """It goes by the history alone, so every slot, and a resumed run, decides alike."""
+
+    def __init__(self, state: TrialState, context: PyTorchTrialContext, judge: Judge) -> None:
+        self._state, self._context, self._judge = state, context, judge
+
+    def on_training_start(self) -> None:
+        self._ask()
+
+    def on_validation_end(self, metrics: dict[str, Any]) -> None:
+        self._ask()
+
+    def _ask(self) -> None:
+        state = self._state
+        scored = [e for e in state.history if e["kind"] == "validation" and not e.get("outdated")]
+        if scored and (reason := self._judge(scored)) and state.step < state.steps:
+            log.info("Stopping at step %d of %d. %s", state.step, state.steps, reason)
+            self._context.set_stop_requested(True)
+
+
+class Patience(Stopping):
+    def __init__(self, state: TrialState, context: PyTorchTrialContext) -> None:
+        super().__init__(state, context, self._is_spent)
+        self._patience = 0 if state.plan.is_halving else state.cfg.TRAIN.PATIENCE
+
+    def on_training_start(self) -> None:
+        state, period = self._state, self._state.plan.validation_period
+        if state.cfg.TRAIN.PATIENCE and state.plan.is_halving:
+            log.warning("TRAIN.PATIENCE has no effect under ASHA, which stops the trials itself.")
+        elif self._patience:
+            per_epoch = state.training_batches.steps_per_epoch
+            every = period.batches(per_epoch, state.batch_size) if period else state.steps
+            if (self._patience + 1 - state.plan.initial_validation) * every >= state.steps:
+                log.warning(
+                    "The run has too few validations for a TRAIN.PATIENCE of %d to end it. "
+                    "Shorten min_validation_period, or train for longer.",
+                    self._patience,
+                )
+        super().on_training_start()
+
+    def _is_spent(self, scored: Sequence[Mapping[str, Any]]) -> str:
+        plan = self._state.plan
+        known = [entry for entry in scored if entry[plan.metric] == entry[plan.metric]]
+        if not (self._patience and known):
+            return ""
+        best = (min if plan.smaller_is_better else max)(known, key=lambda e: e[plan.metric])
+        if sum(entry["step"] > best["step"] for entry in scored) < self._patience:
+            return ""
+        return (
+            f"The best {plan.metric} is still that of step {best['step']}, which --best takes. "
+            "To go on, raise TRAIN.PATIENCE."
+        )
