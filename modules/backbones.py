@@ -33,14 +33,8 @@ class Backbone:
 _DINOV2_SIZES = {"small": (384, 12), "base": (768, 12), "large": (1024, 24)}  # width and depth
 
 
-BACKBONES = {
-    "VGG16V1": Backbone(VGG16, LargeFOV, "timm/vgg16_bn.tv_in1k"),
-    **{
-        f"R{depth}{suffix}": Backbone(partial(ResNet, depth), head, f"timm/resnet{depth}.a1_in1k")
-        for depth in (18, 50, 101)
-        for suffix, head in (("V1", LargeFOV), ("V3", DeepLabV3), ("V3P", DeepLabV3Plus))
-    },
-    **{
+def _dinov2(suffix: str = "", infix: str = "", registers: int = 0) -> dict[str, Backbone]:
+    return {
         f"DINOv2{size[0].upper()}{suffix}": Backbone(
             partial(dinov2.DINOv2, *shape, registers=registers),
             PyramidHead,
@@ -48,10 +42,20 @@ BACKBONES = {
             default_weights=f"hf:facebook/dinov2-{infix}{size}",
             packages=("timm",),
         )
-        for suffix, infix, registers in (("", "", 0), ("Reg", "with-registers-", 4))
         for size, shape in _DINOV2_SIZES.items()
+    }
+
+
+BACKBONES = {
+    "VGG16V1": Backbone(VGG16, LargeFOV, "timm/vgg16_bn.tv_in1k"),
+    **{
+        f"R{depth}{suffix}": Backbone(partial(ResNet, depth), head, f"timm/resnet{depth}.a1_in1k")
+        for depth in (18, 50, 101)
+        for suffix, head in (("V1", LargeFOV), ("V3", DeepLabV3), ("V3P", DeepLabV3Plus))
     },
+    **_dinov2(),
     "Mini": Backbone(Mini, partial(DeepLabV3Plus, width=32)),
+    **_dinov2("Reg", "with-registers-", 4),
 }
 
 

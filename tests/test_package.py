@@ -99,9 +99,13 @@ def test_the_guide_to_own_data(trial):
     shutil.copytree(trial / "mydata/val/images", trial / "photos")
     add_line(trial / "mydata/camera.json", '{"fx": 38, "fy": 38, "cx": 23.5, "cy": 19.5}')
     film(trial / "walk.mp4", [frame(0)["image"]] * 5)
-    shell(
-        "".join(blocks("own-data.md", "sh")).replace("mine --set", "mine --epochs 2 --set"), trial
-    )
+    for index in range(200, 204):
+        save(trial / f"mydata/train/images/{index}.png", frame(index)["image"])
+    for index in range(200, 203):
+        save(trial / f"mydata/train/seg/{index}.png", frame(index)["seg"])
+    script = "".join(blocks("own-data.md", "sh")).replace("mine --set", "mine --epochs 2 --set")
+    assert "next against mine" in shell(script, trial)
+    assert (trial / "questions.html").is_file()
     assert {"walk.mp4", "100.ply", "100.json"} < {
         path.name for path in trial.glob("predictions/*/*")
     }

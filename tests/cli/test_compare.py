@@ -56,8 +56,8 @@ def test_it_trains_every_model_tabulates_them_and_goes_on_where_it_stopped(tmp_p
     (tmp_path / "nddr-1").rename(tmp_path / "aside")
     result = unite(*command)
     assert result.stderr.count("Starting") == 1
-    notice = "These tasks have no mIoU"
-    assert notice in (tmp_path / "normal-0/train.log").read_text()
+    notice = "starts from random weights"
+    assert notice in (tmp_path / "nddr-1/train.log").read_text()
     assert notice not in result.stderr
     assert "{mean:+.2f}% ± {sd:.2f}".format(**rows["nddr"]["delta_m"]) in result.stdout
     assert "% [{low:+.2f}, {high:+.2f}]".format(**paired["delta_m"]) in result.stdout

@@ -65,7 +65,8 @@ def test_a_file_names_no_folder_and_refuses_what_it_cannot_do(made, tmp_path):
     file = made / "m.onnx"
     assert str(made).encode() not in file.read_bytes()
     assert "DATASET_DIR" in refusal("evaluate", file)
-    assert "export it again" in refusal("evaluate", file, "--set", "INFERENCE.MIRROR=true")
+    mirrored = sets({"DATASET_DIR": made / "private", "INFERENCE.MIRROR": True})
+    assert "export it again" in refusal("evaluate", file, *mirrored)
     assert "Give the run" in refusal("report", file, "--out", tmp_path / "r.html")
     assert "Give the run" in refusal("export", file, "--out", tmp_path / "m.onnx", "--int8")
     export = ["export", made / "run", "--int8", "--out"]

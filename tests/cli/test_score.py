@@ -33,6 +33,7 @@ def test_real_labels_score_as_the_oracle_says(shared, tmp_path, protocol):
     if protocol == "geometric":
         valid, stored = valid & (stored != 127).any(-1), stored / 127.5 - 1
     expected = seg_metrics(seg, classes) | normal_metrics(normal[valid], stored[valid])
+    expected["overall"] = 100 * np.sqrt(expected["mIoU"] / 50 * 20 / expected["mean"])
 
     settings = ["--set", f"DATASET_DIR={root}", "--set", f"NORMAL_PROTOCOL={protocol}"]
     scores = figures(unite("score", RECIPE, tmp_path, *settings, "--json").stdout)

@@ -83,7 +83,7 @@ def test_the_hook_knows_every_dependency():
         r'"(.+?)"', re.search(r"^dependencies = \[(.*?)^\]", project, re.S | re.M)[1]
     )
     needed += re.findall(r'^dinov2 = \["(.+)"\]', project, re.M)
-    elsewhere = ("determined", "torch", "numpy", "click", "jinja2", "contourpy")  # not a trial's
+    elsewhere = ("determined", "torch", "numpy", "click", "jinja2", "contourpy", "optuna")
     assert {*packages.ALWAYS, *packages.SOMETIMES} == {
         text for text in needed if not text.startswith(elsewhere)
     }

@@ -4,7 +4,7 @@ import shutil
 import numpy as np
 import pytest
 
-from tests.support.commands import CONST, TINY, history, metrics, refusal, sets, unite
+from tests.support.commands import CONST, TINY, figures, history, metrics, refusal, sets, unite
 from tests.support.datasets import arrays, frame, save, settings, validation_set, write_folder
 from unite.data.rooms import CLASS_NAMES
 from unite.utils.errors import UserError
@@ -144,8 +144,11 @@ def test_a_model_keeps_its_classes_and_needs_no_data(root):
     unite("predict", run, moved / "val/images", "--out", root.parent / "out")
     (moved / "class_names.txt").write_text("\n".join(reversed(CLASS_NAMES)))
     evaluate = ("evaluate", run, "--set", f"DATASET_DIR={moved}")
-    assert "Class 0 of this folder data set is 'column'" in refusal(*evaluate)
-    unite(*evaluate, "--set", "CLASS_NAMES=[]")
+    by_name, by_position = (
+        figures(unite(*evaluate, *more, "--json").stdout)["mIoU"]
+        for more in ([], ["--set", "CLASS_NAMES=[]"])
+    )
+    assert by_name != by_position == pytest.approx(metrics(run)["mIoU"], abs=0.01)
 
 
 def test_a_label_that_was_added_is_a_change_of_the_data(root):

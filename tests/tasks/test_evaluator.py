@@ -71,6 +71,8 @@ def test_any_batch_size_order_and_slot_count_gives_the_oracles_metrics(seed, bat
 
     assert list(scores.metrics) == metric_names(evaluators[0].tasks)
     assert all(type(value) is float for value in scores.metrics.values())
+    ratios = expected["mIoU"] / 50, 20 / expected["mean"], 0.5 / expected["depth_rmse"]
+    expected["overall"] = 100 * np.cbrt(np.prod(ratios))
     assert scores.metrics.pop("median") == pytest.approx(expected.pop("median"), abs=0.003)
     assert scores.metrics == pytest.approx(expected, rel=1e-5)
     assert math.isnan(scores.details["seg"]["class_iou"]["nowhere"])
