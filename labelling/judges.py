@@ -11,6 +11,7 @@ N_FOLDS = 5
 
 _WIDTH, _STEPS, _BATCH = 256, 300, 1024
 _SURE = 2.0  # log odds against a label, below which it counts as a matter of opinion
+_BOTH_WAYS = 4  # a judge's own errors go one way, so two classes in each other's places count more
 
 
 def fold_of(index: int, n_frames: int) -> int:
@@ -65,10 +66,12 @@ def _disputed(
     odds *= torch.isin(labels, taught)
     pairs, members = (labels * len(names) + said).unique(return_inverse=True)
     weights = torch.zeros(len(pairs)).index_add(0, members, odds)
+    reverse = pairs % len(names) * len(names) + pairs // len(names)
+    weights += _BOTH_WAYS * (weights * ((reverse[:, None] == pairs).float() @ weights)).sqrt()
     found = [
         f"{(members == i).float().mean():.0%} is labelled {names[pairs[i] // len(names)]} and "
         f"looks like {names[pairs[i] % len(names)]}"
         for i in weights.argsort(descending=True)[:2]
         if weights[i] > weights.max() / 4
     ]
-    return odds.mean().item(), "; ".join(found)
+    return weights.sum().item() / len(labels), "; ".join(found)

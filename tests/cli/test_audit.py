@@ -59,3 +59,12 @@ def test_it_runs_on_a_real_trunk_and_needs_a_few_images(tmp_path):
     assert "needs 5 labelled images" in refusal(*command(few, tmp_path / "a.html"))
     printed = unite(*command(enough, tmp_path / "a.html")).stdout
     assert printed.count("from what the others suggest") == 10  # for normals and depth
+
+
+def test_a_swap_counts_more_than_as_many_pixels_that_are_wrong_one_way():
+    logits, taught = 5 * torch.eye(3)[[0, 0, 1, 1]], torch.arange(3)
+    scores = [
+        judges._disputed(logits, torch.tensor(labels), taught, "abc")[0]
+        for labels in ([0, 0, 1, 1], [2, 0, 2, 1], [1, 0, 0, 1])
+    ]
+    assert scores == pytest.approx([0, 1.5, 7.5])
