@@ -1,5 +1,6 @@
 """Telling whether a split's files hold what they held, wherever they lie now."""
 
+import os
 from pathlib import Path
 from zlib import crc32
 
@@ -10,11 +11,14 @@ _IMAGE_BYTES = 2**12
 
 
 def checksums(frames: Frames) -> dict[str, int]:
-    """By path: of each whole label file, and of each image's size and middle."""
+    """By path: of these frames' labels, and of each image's size and middle."""
     found: dict[str, int] = {}
     for index in spread(frames, min(len(frames), _MOST_FRAMES)):
+        parts = frames.parts(index)
         for place, path in enumerate(frames.files(index)):
-            if str(path) not in found:  # an export may have one file for all
+            if (own := parts.get(Path(os.path.normpath(path)), parts.get(path))) is not None:
+                found[str(path)] = crc32(own, found.get(str(path), 0))
+            elif str(path) not in found:
                 found[str(path)] = _checksum(path, whole=place > 0)
     return found
 

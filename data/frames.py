@@ -85,6 +85,10 @@ class Frames(ABC):
         """The image's, and then all that its labels are read from."""
         return []
 
+    def parts(self, index: int) -> dict[Path, bytes]:
+        """For those of its `files` that hold other frames' labels too, what they say of it."""
+        return {}
+
     def fingerprint(self, with_labels: bool = True) -> str:
         """Changes with the files' names and their order, but not with where they are mounted."""
         digest = sha256()
@@ -169,6 +173,9 @@ class Subset(Frames):
 
     def files(self, index: int) -> list[Path]:
         return self.frames.files(int(self.indices[index]))
+
+    def parts(self, index: int) -> dict[Path, bytes]:
+        return self.frames.parts(int(self.indices[index]))
 
     def image(self, index: int) -> Image.Image:
         return self.frames.image(int(self.indices[index]))

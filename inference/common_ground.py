@@ -17,16 +17,17 @@ from unite.inference.trained import Trained, load_trained, settings_at
 from unite.settings import build, splits
 from unite.settings.datasets import DATASETS, own_folder
 from unite.settings.layers import Layer, flatten, resolve
-from unite.settings.named_tasks import class_name_keys, labels_of, stated_classes
+from unite.settings.named_tasks import class_name_keys, infers_classes, labels_of, stated_classes
 from unite.settings.schema import FIXED, TRAINING, has
 from unite.tasks import Task
 from unite.utils.errors import UserError
 
 log = logging.getLogger("unite")
 
+_HOLDOUT = "TRAIN.HOLDOUT"
 _OF_THE_DATA = (
     *("DATASET_", "LABELS.", "TEST.", "ROOMS.", "TASKONOMY.", "TASKS."),
-    *("TRAIN.HOLDOUT", "SKIP_BAD_FRAMES", "CAMERA", "IGNORE_LABEL"),
+    *(_HOLDOUT, "SKIP_BAD_FRAMES", "CAMERA", "IGNORE_LABEL"),
 )
 
 
@@ -70,6 +71,8 @@ def find_ground(
     models, given = {name: settings_at(place) for name, place in places.items()}, layer.parsed()
     stored = {key: value for cfg in models.values() for key, value in flatten(cfg).items()}
     data = {key: value for key, value in (stored | given).items() if _is_of_the_data(key)}
+    if _HOLDOUT not in given:  # a smaller one lies within a larger, so no model trained on it
+        data[_HOLDOUT] = min(cfg.TRAIN.HOLDOUT for cfg in models.values())
     values = stored | given
     tasks = {name: build.tasks(cfg) for name, cfg in models.items()}
     kept = given.get("MTL.TASKS") or _tasks_to_score(tasks, values, same_tasks)
@@ -80,14 +83,22 @@ def find_ground(
         theirs = [own[task].class_names for own in tasks.values() if task in own]
         data[key] = given.get(key) or list(stated_classes(values | {key: []}, task)) or stored[key]
         if key not in given:
+            for own in theirs if infers_classes(values, task) else ():  # absent is not dropped
+                absent = zip(own, places_of_classes(own, data[key]), strict=True)
+                data[key] = [*data[key], *(name for name, place in absent if place is None)]
             unscored[task] = _not_in_common(task, key, data[key], theirs)
         elif other := [len(own) for own in theirs if len(own) != len(data[key])]:
             raise UserError(
                 f"With {key}, classes go by position, but the data has {len(data[key])} and a "
                 f"model {other[0]}. Leave it out, to match them by name."
             )
-    has_split = DATASETS[values["DATASET_NAME"]].has_split
-    if "DATASET_DIR" in given and not (split or has_split(values, "val")):
+    for key in (key for key in stored if key.startswith("INFERENCE.") and key not in given):
+        if any(flatten(cfg)[key] != stored[key] for cfg in models.values()):
+            log.warning("Each model keeps its own %s. To make them alike, give it in --set.", key)
+    has_val = DATASETS[values["DATASET_NAME"]].has_split(values, "val")
+    if data[_HOLDOUT] and has_val and not split:
+        log.info("Scoring the hold-out of the training split. For the other, add --split val.")
+    elif "DATASET_DIR" in given and not (split or has_val):
         log.info("If no model here trained on these images, score them all with --split all.")
     return Ground(layer, split, data, kept, unscored)
 

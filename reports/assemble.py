@@ -66,7 +66,9 @@ def _scored(run: Run, place: Path, ground: Ground) -> Run:
     }
     part = ground.split or ("the hold-out" if cfg.TRAIN.HOLDOUT else "the validation set")
     scored_on = f"{cfg.DATASET_DIR or cfg.DATASET_NAME}, {part}"
-    return replace(run, tasks=trained.tasks, record={**run.record, **record}, scored_on=scored_on)
+    changed = {k: v for k, v in ground.layer.parsed().items() if k.startswith("INFERENCE.")}
+    run = replace(run, settings={**run.settings, **changed}, record={**run.record, **record})
+    return replace(run, tasks=trained.tasks, scored_on=scored_on)
 
 
 def describe_run(name: str, folder: Path) -> Run:

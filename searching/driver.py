@@ -34,6 +34,8 @@ def run_search(
         if tpe and search.is_grid:
             raise UserError(f"{path} is a grid, whose trials are fixed. Leave out --tpe.")
         jobs = jobs or usable_gpus() or 1
+        if (folder / "model_def.py").is_file() and not out.resolve().is_relative_to(folder):
+            log.info("To train best.yaml with the code in %s, copy it into that folder.", folder)
         with _claimed(out := out.resolve()):
             study = Study(out / _JOURNAL, search, tpe)
             _Driver(search, study, out).run(min(jobs, search.searcher.most_at_once or jobs))

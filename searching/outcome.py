@@ -61,7 +61,7 @@ def conclude(search: SearchFile, trials: Sequence[Trial], out: Path) -> dict[str
         out / "best.yaml",
         f"# The settings of trial {best['trial']}, whose {plan.metric} was "
         f"{best['metrics'][plan.metric]:.4g} on {search.scored_on}.\n"
-        + "# This recipe trains on those images too.\n" * bool(search.share)
+        + "# This recipe trains on those images too.\n" * search.frees_hold_out
         + search.recipe(best["settings"], as_trial=False),
     )
     return json.loads(to_json(found))

@@ -18,7 +18,9 @@ from unite.searching.spaces import filled, find_spaces
 from unite.settings import splits
 from unite.settings.experiment import Experiment, Overrides, experiment_from, read_experiment
 from unite.settings.layers import flatten, nest
+from unite.settings.named_tasks import involved
 from unite.settings.schema import FREE, RESULT, has
+from unite.training.earlier_run import refuse_other_models
 from unite.utils.errors import UserError
 
 log = logging.getLogger("unite")
@@ -44,14 +46,24 @@ class SearchFile:
                 "{type: categorical, vals: [1, 2]}."
             )
         self.name, self.example = str(self._config.get("name") or path.stem), self._first_sound()
-        self.plan = self.example.plan
+        self.plan, cfg = self.example.plan, self.example.cfg
+        if cfg.TRAIN.START_FROM:
+            refuse_other_models(cfg, self.spaces, settings)
+        tasks = involved(flatten(cfg))
+        for key in (key for key in self.spaces if key.startswith("TASKS.")):
+            if (task := key.split(".")[1]) not in tasks and "MTL.TASKS" not in self.spaces:
+                raise UserError(
+                    f"{path} ranges over {key}, but {task} is not among the tasks. Remove that "
+                    "range, or fix it with --set."
+                )
         if self.plan.is_halving and not self.plan.validation_period:
             raise UserError(
                 f"{path}: ASHA stops trials at their validations. Add min_validation_period: "
                 "{epochs: 1}."
             )
         frames = splits.validation_samples(self.example.cfg).frames
-        self.share = splits.share_held_out(self.example.cfg)
+        self.share = splits.share_held_out(cfg)
+        self.frees_hold_out = bool(self.share) and splits.has_split(cfg, "val")
         self.scored_on = f"a {self.share:.0%} hold-out" if self.share else "the validation split"
         self._data = [frames.fingerprint(with_labels=False), sum(checksums(frames).values())]
         log.info("Trials are scored on %s, of %d images.", self.scored_on, len(frames))

@@ -24,6 +24,8 @@ class DataSet:
     open: Opener  # from "train", "val" or "test", and the labels to find
     packages: Callable[[Values], Sequence[str]] = lambda _: ()  # that only it needs
     has_split: Callable[[Values, str], bool] = lambda _, split: split != "test"
+    # Whether a label's classes are only those that happen to be labelled.
+    infers_classes: Callable[[Values, str], bool] = lambda *_: False
     # Whether its normals are known to have x right, y away and z up.
     has_usual_axes: Callable[[Values], bool] = lambda _: False
     # For a kind of task that it has no files for, the label to make one from.
@@ -129,6 +131,7 @@ DATASETS = {
         lambda v, split, labels: own_folder(v).open(split, labels),
         packages=lambda v: own_folder(v).packages() if _is_there(v) else (),
         has_split=lambda v, split: bool(own_folder(v).export.splits_for(split)),
+        infers_classes=lambda v, label: label == "seg" and not own_folder(v).export.lists_classes(),
         has_usual_axes=lambda v: _is_there(v) and own_folder(v).derives_normals(),
         derived={},
         defaults={"INPUT_STRETCH": lambda v: _is_there(v) and own_folder(v).has_narrow_images()},

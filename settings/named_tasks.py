@@ -138,6 +138,7 @@ def check_class_names(values: Values) -> None:
     """Refuse a data set whose classes are not the settings', which may be a checkpoint's."""
     for name, key in class_name_keys(values).items():
         stated, own = stated_classes(values, name), tidy_names(values[key])
+        own = own[: len(stated)] if stated and infers_classes(values, name) else own
         for index, (theirs, ours) in enumerate(zip_longest(stated, own) if stated else ()):
             if theirs != ours:
                 raise UserError(
@@ -149,3 +150,7 @@ def check_class_names(values: Values) -> None:
 
 def stated_classes(values: Values, name: str) -> tuple[str, ...]:
     return tuple(DATASETS[values["DATASET_NAME"]].class_names(values, labels_of(values, name)))
+
+
+def infers_classes(values: Values, name: str) -> bool:
+    return DATASETS[values["DATASET_NAME"]].infers_classes(values, labels_of(values, name))

@@ -98,9 +98,17 @@ def _named_split(cfg: CfgNode, split: str) -> Frames:
     """`train` is what a run trains on, and so lacks its hold-out."""
     if split not in SPLITS:
         raise unknown("the split", split, SPLITS)
-    present = [own for own in SPLITS[:3] if _has_split(cfg, own)]
+    present = [own for own in SPLITS[:3] if has_split(cfg, own)]
     if split == "all":
-        return Joined([_sound_split(cfg, own) for own in present or ["train"]])
+        parts = list[Frames]()
+        for own in present or ["train"]:
+            try:
+                parts.append(_sound_split(cfg, own))
+            except UserError as error:
+                if own != "test" or not parts:  # which often comes with no labels
+                    raise
+                log.warning("The test split is left out. %s", error)
+        return Joined(parts)
     if split == "val" and split not in present:
         return _validation_frames(cfg)
     if split == "test" and split not in present:
@@ -109,7 +117,7 @@ def _named_split(cfg: CfgNode, split: str) -> Frames:
     return _hold_out(cfg, frames)[0] if split == "train" and share_held_out(cfg) else frames
 
 
-def _has_split(cfg: CfgNode, split: str) -> bool:
+def has_split(cfg: CfgNode, split: str) -> bool:
     return DATASETS[cfg.DATASET_NAME].has_split(flatten(cfg), split)
 
 
@@ -159,7 +167,7 @@ def survey(cfg: CfgNode) -> Survey:
 
 
 def share_held_out(cfg: CfgNode) -> float:
-    return cfg.TRAIN.HOLDOUT or (0 if _has_split(cfg, "val") else HELD_OUT)
+    return cfg.TRAIN.HOLDOUT or (0 if has_split(cfg, "val") else HELD_OUT)
 
 
 def _no_validation(rest: Frames, held: Frames) -> str:

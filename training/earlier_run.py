@@ -35,6 +35,17 @@ def model_settings(cfg: CfgNode, given: Collection[str]) -> dict[str, Any]:
     return {k: theirs[k] for k in _SHAPING if k not in given and theirs[k] != flatten(cfg)[k]}
 
 
+def refuse_other_models(cfg: CfgNode, ranged: Collection[str], given: Collection[str]) -> None:
+    """In a search, whose trials would all take the earlier run's shape whatever its table says."""
+    theirs, ours = flatten(stored_settings(read_without_weights(_checkpoint(cfg)))), flatten(cfg)
+    for key in _SHAPING:
+        if key in ranged or (key in given and ours[key] != theirs[key]):
+            raise UserError(
+                f"With {KEY}, every trial has that run's model, so {key} cannot differ. "
+                f"Add --set '{key}={theirs[key]}'."
+            )
+
+
 def _checkpoint(cfg: CfgNode) -> Path:
     try:
         return find_checkpoint(Path(cfg.TRAIN.START_FROM))

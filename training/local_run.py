@@ -60,7 +60,13 @@ def train(
         if taken := model_settings(experiment.cfg, overrides.settings):
             log.info("As in the earlier run: %s.", as_line(taken))
         overrides = overrides.on_top_of(Overrides(taken))
-        experiment = load_experiment(path, folder, overrides)
+        try:
+            experiment = load_experiment(path, folder, overrides)
+        except UserError as cause:
+            raise UserError(
+                f"{path} does not suit the model of {experiment.cfg.TRAIN.START_FROM}. Give the "
+                f"recipe that trained that one. ({cause})"
+            ) from None
     if metric := experiment.lacking_metric:
         log.info("These tasks have no %s, so validation_loss ranks the checkpoints.", metric)
     config = describe(experiment, overrides)

@@ -5,7 +5,6 @@ import marshal
 import re
 from array import array
 from collections.abc import Iterable, Iterator, Mapping
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -103,6 +102,7 @@ class Coco(shapes.Shapes):
 
     def __init__(self, root: Path, splits: Mapping[str, str]) -> None:
         super().__init__(root, splits)
+        self._files: dict[Path, _File] = {}
         self._rows: dict[Path, dict[str, int]] = {}  # by file and image
 
     @classmethod
@@ -117,14 +117,14 @@ class Coco(shapes.Shapes):
                     found.setdefault(split, joined(folder, name))
         return found
 
-    @cached_property
-    def _files(self) -> dict[Path, _File]:
-        paths = (self.root / self.splits[split] for split in self.splits_in_use)
-        return {path: _File(path) for path in paths}
+    def _file(self, split: str) -> _File:
+        if (path := self.root / self.splits[split]) not in self._files:
+            self._files[path] = _File(path)
+        return self._files[path]
 
     def own_classes(self) -> Iterable[str]:
         """Less the parent that Roboflow adds, which may be named as one of its children."""
-        for file in self._files.values():
+        for file in map(self._file, self.splits_in_use):
             parents = [own.get("supercategory") for own in file.categories.values()]
             for number, own in file.categories.items():
                 is_parent = own.get("supercategory") == "none" and own["name"] in parents
@@ -132,7 +132,7 @@ class Coco(shapes.Shapes):
                     yield own["name"]
 
     def entries(self, split: str, index: FileIndex) -> Iterable[Entry]:
-        file = self._files[self.root / self.splits[split]]
+        file = self._file(split)
         self.note_boxes(index, file.path, file.boxes, len(file) - file.boxes)
         names = [name.replace("\\", "/").removeprefix("./") for name, _, _ in file.images]
         folder, names = self._locate(split, names, index)
@@ -157,6 +157,12 @@ class Coco(shapes.Shapes):
             f"{self.root / self.splits[split]} lists images such as {names[0]}, which are not in "
             f"{self.root}. Put them in {self.root / 'images'}, or export with the images."
         )
+
+    def part(self, image: str, path: Path) -> bytes | None:
+        if not (file := self._files.get(path)):
+            return None
+        own = file.annotations(self._rows[path][image])
+        return json.dumps([(file.categories[c]["name"], *shape) for _, c, *shape in own]).encode()
 
     def patches(self, image: str, path: Path, size: Size) -> Iterable[shapes.Patch]:
         file, row, found = self._files[path], self._rows[path][image], []

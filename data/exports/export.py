@@ -78,6 +78,14 @@ class Export(ABC):
         """Those of an entry's file that holds nothing but points. Its mask is then all void."""
         return []
 
+    def part(self, image: str, path: Path) -> bytes | None:
+        """All that an entry's file says of it, if that file holds other images' labels too."""
+        return None
+
+    def lists_classes(self) -> bool:
+        """If not, its classes are those that happen to be labelled."""
+        return bool(self.class_names)
+
     def read_mask(self, path: Path, kind: ClassMap) -> np.ndarray:
         return kind.read(path)
 
@@ -98,7 +106,8 @@ class Export(ABC):
 
     @property
     def splits_in_use(self) -> list[str]:
-        return [*self.splits_for("train"), *self.splits_for("val")]
+        """Those that say what its classes and tasks are. A test split does only on its own."""
+        return [*self.splits_for("train"), *self.splits_for("val")] or self.splits_for("test")
 
 
 def role_of(name: str) -> str:

@@ -45,10 +45,16 @@ class LabelMe(Shapes):
         files = {split: islice(_json_files(root, split), 20) for split in split_folders(root)}
         return {s: s for s, own in files.items() if any(_is_labelme(root / n) for n in own)}
 
+    def _listed(self) -> tuple[str, ...]:
+        lists = (listed_names(self.root / at / "labels.txt") for at in ("", *self.splits_in_use))
+        return next(filter(None, lists), ())
+
+    def lists_classes(self) -> bool:
+        return bool(listed_names(self.root / "class_names.txt") or self._listed())
+
     def own_classes(self) -> Iterable[str]:
-        for folder in ("", *self.splits_in_use):
-            if listed := listed_names(self.root / folder / "labels.txt"):
-                return listed
+        if listed := self._listed():
+            return listed
         paths = (self.root / n for split in self.splits_in_use for n in self._labels(split))
         names = set(tidy_names(shape["label"] for path in paths for shape in _read(path)["shapes"]))
         return sorted(names, key=lambda name: (name != BACKGROUND, name))

@@ -37,6 +37,9 @@ class RoboflowMasks(Export):
         return self._order
 
     def entries(self, split: str, index: FileIndex) -> Iterable[Entry]:
+        if (folder := self.root / split) not in self._names:  # a test split adds no class
+            listed = _read(folder / _CLASSES).items()
+            self._names[folder] = {value: name for value, name in listed if name in self._order}
         files = by_stem(index, split, images_in(self.root / split))
         for key, path in files.items():
             if not key.endswith(_END) or key + _END in files:
@@ -45,7 +48,7 @@ class RoboflowMasks(Export):
     def read_mask(self, path: Path, kind: ClassMap) -> np.ndarray:
         own = {value: self._order.index(name) for value, name in self._names[path.parent].items()}
         values = (*own.items(), *kind.value_map)
-        return replace(kind, value_map=values, remedy=f"Add it to {_CLASSES}").read(path)
+        return replace(kind, value_map=values, remedy=f"Add it to each {_CLASSES}").read(path)
 
 
 def _read(path: Path) -> dict[int, str]:

@@ -1,5 +1,6 @@
 """The user's own data: an annotation tool's export or plain folders, with other labels beside."""
 
+import json
 import os
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
@@ -280,6 +281,13 @@ class _Frames(FileFrames):
 
     def files(self, index: int) -> list[Path]:
         return super().files(index) + [self._points_file] * (self.name(index) in self._clicked)
+
+    def parts(self, index: int) -> dict[Path, bytes]:
+        image, paths = self.name(index), super().files(index)[1:]
+        found = {path: own for path in paths if (own := self._export.part(image, path))}
+        if image in self._clicked:
+            found[self._points_file] = json.dumps(self._clicked[image]).encode()
+        return found
 
     def camera(self, index: int) -> Camera | None:
         own = self.index.labels(index).get("normal", [])[1:] or self._cameras

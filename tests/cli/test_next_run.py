@@ -12,6 +12,7 @@ from sklearn.metrics import jaccard_score
 import unite as api
 from tests.support.commands import CONST, TINY, history, metrics, refusal, sets, unite
 from tests.support.datasets import frame, save, settings, write_folder
+from tests.support.searches import ASHA, write_search
 from unite.data.rooms import CLASS_NAMES
 from unite.inference.choosing import find_checkpoint
 from unite.inference.run_folder import RunFolder
@@ -79,6 +80,9 @@ def test_tasks_may_be_dropped_and_mistakes_are_named(week, tmp_path):
     assert "has none of them" in refusal(*start, week / "old", "--set", "MTL.TASKS=[depth]")
     assert "is a Mini" in refusal(*start, week / "old", "--set", "MTL.BACKBONE_TYPE=R18V3")
     assert not (tmp_path / "b").exists()
+    spaces = {"MODEL.RESIDUAL": {"type": "categorical", "vals": [True, False]}}
+    file = write_search(tmp_path, spaces | {"TRAIN.START_FROM": str(week / "old")}, ASHA)
+    assert "MODEL.RESIDUAL cannot differ" in refusal("search", file, "--out", tmp_path / "s")
 
 
 def expected_miou(run, names):
@@ -138,6 +142,13 @@ def test_any_split_is_scored_and_tasks_with_no_labels_are_left_out(week, tmp_pat
     assert "under two names in common" in refusal(*renamed)
     by_position = json.loads(unite(*renamed, "--set", "CLASS_NAMES=[]", "--json").stdout)
     assert by_position["mIoU"] == pytest.approx(metrics(week / "new")["mIoU"], abs=0.02)
+
+
+def test_no_run_is_scored_on_a_hold_out_that_another_trained_on(week, tmp_path):
+    train(week / "first", tmp_path / "held", ("seg",), **{"TRAIN.HOLDOUT": 0.3})
+    for runs, split in (([tmp_path / "held"], "train"), ([week / "old", tmp_path / "held"], "val")):
+        frames = api.evaluate(runs, per_frame=True)["runs"]["held"]["frames"]
+        assert {name.partition("/")[0] for name in frames} == {split}
 
 
 def test_patience_ends_a_run_until_it_is_raised(tmp_path):

@@ -19,7 +19,10 @@ from tests.support.commands import CONST, ROOT, SMALL_OWN_DATA, sets
 from tests.support.commands import unite as command
 from tests.support.datasets import add_line, save, settings, validation_set
 from tests.support.exports import HEIGHT, NAMES, WIDTH, WRITERS, mask
+from unite.data.checksums import checksums
 from unite.data.exports.shapes import from_polygons
+from unite.data.frames import Subset
+from unite.utils.isolation import isolated
 
 RECIPE = ROOT / "experiments/folder/dinov2.yaml"
 every_export = pytest.mark.parametrize("write", WRITERS, ids=lambda write: write.__name__)
@@ -294,3 +297,55 @@ def test_a_label_map_with_no_colours_has_vocs(tmp_path):
     add_line(tmp_path / "Annotations/f0.xml", "<annotation/>")
     with pytest.raises(unite.UserError, match=r"f0\.xml is XML, which holds boxes"):
         check(tmp_path)
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    exports.coco_roboflow(root := tmp_path_factory.mktemp("model") / "set")
+    own = SMALL_OWN_DATA | {"DATASET_DIR": root}
+    return unite.train(RECIPE, root.parent / "run", settings=own, batches=1, batch_size=2)
+
+
+@pytest.mark.parametrize("write", [exports.coco_roboflow, exports.roboflow_masks, exports.yolo])
+def test_its_test_split_is_scored_even_on_its_own(tmp_path, model, write):
+    def frames(split):
+        own = {"DATASET_DIR": tmp_path}
+        return unite.evaluate(model, settings=own, split=split, per_frame=True)["frames"]
+
+    write(tmp_path)
+    every, test = frames("all"), frames("test")
+    assert (len(every), len(test)) == (5, 1)
+    assert test.items() < every.items()
+    for split in ("train", "valid") if write is not exports.yolo else ():
+        shutil.rmtree(tmp_path / split)
+    assert frames("test") == test
+
+
+def test_a_class_that_is_only_absent_is_not_forgiven(tmp_path, model):
+    def without_crates(content):
+        content["shapes"] = [own for own in content["shapes"] if own["label"] != "crate"]
+
+    exports.labelme(tmp_path)
+    for path in tmp_path.rglob("*.json"):
+        edit(path, without_crates)
+    found = []
+    for _ in range(2):
+        found.append(unite.evaluate(model, settings={"DATASET_DIR": tmp_path})["class_iou"]["seg"])
+        (tmp_path / "labels.txt").write_text("\n".join(NAMES))
+    assert found[0] == pytest.approx(found[1], nan_ok=True)
+
+
+def test_an_edit_to_a_file_for_all_images_shows_only_in_its_images_checksum(tmp_path):
+    def each():
+        with isolated():
+            frames = validation_set(tmp_path, tasks=["seg"]).frames
+            return [checksums(Subset(frames, [index])) for index in range(2)]
+
+    exports.coco_roboflow(tmp_path)
+    (tmp_path / "points.csv").write_text("image,x,y,class\nf2.png,1,1,crate\nf3.png,1,1,crate\n")
+    before = each()
+    edit(next(tmp_path.glob("valid/*.json")), lambda content: content["annotations"].pop())
+    between = each()
+    assert [a == b for a, b in zip(before, between, strict=True)] == [True, False]
+    add_line(tmp_path / "points.csv", "f2.png,5,5,pallet")
+    assert [a == b for a, b in zip(between, each(), strict=True)] == [False, True]

@@ -151,6 +151,7 @@ def test_only_the_number_of_trials_may_change(tmp_path):
         (SPACES, {"name": "grid"}, "give a log just base, count"),
         (SPACES, ASHA | {"time_metric": "records"}, "Choose from: epochs, batches"),
         (SPACES, ASHA | {"source_trial_id": 3}, "needs a master"),
+        ({"TASKS.depth.LOSS_FACTOR": RATE}, ASHA, "depth is not among the tasks"),
         ({}, ASHA, "ranges over nothing"),
         ({"BASE_LR": RATE | {"type": "logg"}}, ASHA, "Did you mean log"),
         ({"BASE_LR": RATE | {"minval": 0}}, ASHA, "above its maxval"),
