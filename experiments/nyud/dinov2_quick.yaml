@@ -5,6 +5,14 @@ hyperparameters:
   global_batch_size: 8
   n_workers: 0
   config: experiments/configs/dinov2.yaml
+  # The winner of experiments/search/dinov2.yaml, rounded.
+  BASE_LR: 0.0067
+  WEIGHT_DECAY: 0.01
+  LOSS:
+    CLASS_BALANCE: 0.125
+    DICE: 0.5
+  MTL:
+    LOSS_FACTORS: [1, 1.74]
 searcher:
   name: single
   metric: overall
