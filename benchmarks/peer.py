@@ -25,7 +25,7 @@ from unite.modules import build_branch
 from unite.modules.arithmetic import capabilities
 from unite.utils.memory import own_the_process
 
-_RECIPE = "experiments/nyud/dinov2_quick.yaml"
+_RECIPE = "experiments/nyud/dinov2_cpu.yaml"
 _MODEL = "dinov2/vits14-noreg-linear"  # its EoMT takes only other weights, with registers
 # All else is the peer's default. unite's size lets it take many more steps.
 _PEERS: dict[str, dict[str, Any] | None] = {"default": None, "small": {"image_size": (224, 224)}}
@@ -107,6 +107,7 @@ def main() -> None:
 
     print(f"{machine()}\n\n| Trainer | Steps | Seconds | mIoU | Pixel accuracy |\n{'|---' * 5}|")
     own: dict[str, Any] = {"INPUT_SHORT_SIDE": 224, "TRAIN.OUTPUT_SIZE": [-1, -1], "TEST.LIMIT": 1}
+    own |= {"MTL.BACKBONE_TYPE": "DINOv2S", "INFERENCE.MIRROR": False}
     own["CACHE.DIR"], began = str(root / "cache"), time.monotonic()
     run = unite.train(_RECIPE, root / "run", epochs=given.epochs, settings=data | own)
     allowed = time.monotonic() - began
