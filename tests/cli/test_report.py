@@ -148,6 +148,9 @@ def test_runs_that_were_scored_differently_are_scored_anew(runs, tmp_path, chang
     alone = unite("evaluate", runs / JOINT, "--set", f"DATASET_DIR={root}", *own, "--json").stdout
     cells = re.search(r"depth_rmse <.*?<td.*?>(.*?)<.*?<td.*?>(.*?)<", report[-1].read_text(), re.S)
     expected = [json.loads(alone)["depth_rmse"], metrics(other)["depth_rmse"]]
+    if "TRAIN__HOLDOUT" in change:  # on which the first run trained
+        val = json.loads(unite("evaluate", other, "--split", "val", "--json").stdout)
+        expected = [metrics(runs / JOINT)["depth_rmse"], val["depth_rmse"]]
     assert list(map(float, cells.groups())) == pytest.approx(expected, abs=0.006)
 
 

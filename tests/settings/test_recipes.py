@@ -60,7 +60,7 @@ def test_every_experiment_builds_its_trial_as_the_local_test_mode_does(path, tmp
     for slow in ("uniform_", "normal_"):  # random weights, which nothing here reads
         monkeypatch.setattr(torch.Tensor, slow, lambda tensor, *_, **__: tensor)
     config = read_yaml(path)
-    if path.parent.name == "folder":  # its classes are in the user's files
+    if "folder" in (path.parent.name, path.stem):  # its classes are in the user's files
         config["hyperparameters"]["DATASET_DIR"] = str(write_folder(tmp_path))
     with pytorch.init(hparams=config["hyperparameters"], exp_conf=config) as context:
         trial = UNITETrial(context)
