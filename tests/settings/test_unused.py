@@ -42,7 +42,7 @@ def test_only_where_it_is_idle(caplog, key, value, idle, in_use):
 
 @pytest.mark.parametrize("path", EXPERIMENTS, ids=lambda path: path.stem)
 def test_no_recipe_has_one(caplog, path):
-    own = {"CLASS_NAMES": ["a", "b"]} if path.parent.name == "folder" else {}
+    own = {"CLASS_NAMES": ["a", "b"]} if "folder" in (path.parent.name, path.stem) else {}
     loaded = load_experiment(path, ROOT, Overrides(own))
     warn_of_unused(loaded.cfg, loaded.layers)
     assert caplog.messages == []
