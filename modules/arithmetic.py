@@ -27,7 +27,10 @@ def cpu_arithmetic(choice: str) -> Arithmetic:
         return Arithmetic(torch.bfloat16, torch.bfloat16)
     has = capabilities()
     dtype = torch.bfloat16 if has.get("avx512_bf16") else torch.float32
-    # int8 is a little faster than bfloat16, but can cost 0.3 mIoU. torch needs that very VNNI.
+    # torch's signed product needs that very VNNI. oneDNN has one for unsigned inputs on any AVX2.
+    if choice == "int8" and has.get("avx2") and not has.get("avx512_vnni"):
+        return Arithmetic(dtype, torch.uint8)
+    # int8 is a little faster than bfloat16, but can cost 0.3 mIoU.
     if choice == "int8" or (has.get("avx512_vnni") and dtype == torch.float32):
         return Arithmetic(dtype, torch.int8)
     return Arithmetic(dtype, dtype if has.get("avx2") else None)

@@ -14,14 +14,12 @@ hyperparameters:
     DICE: 1
   MODEL:
     ADAPTER_WIDTH: 256
-  INFERENCE:
-    MIRROR: true
 searcher:
   name: single
   metric: overall
   smaller_is_better: false
   max_length: {epochs: 8}
 min_validation_period: {epochs: 8}
-min_checkpoint_period: {epochs: 4}
+min_checkpoint_period: {epochs: 1}
 log_policies:
   - {name: Diverged, pattern: 'Training diverged\.', action: cancel_retries}

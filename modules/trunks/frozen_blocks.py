@@ -18,7 +18,7 @@ class FrozenBlocks:
         self._blocks: Any = blocks
         self._products, self._attention = products, attention
         self._versions: list[int] = []
-        self._layers: list[Sequence[_Packed | _Int8]] = []
+        self._layers: list[Sequence[_Packed | _Int8 | _UInt8]] = []
 
     def __reduce__(self) -> tuple[Any, ...]:
         """oneDNN's packed weights cannot be copied."""
@@ -30,8 +30,9 @@ class FrozenBlocks:
                 self._versions, self._layers = versions, list(map(self._converted, self._blocks))
             return torch.stack([self._run(x) for x in tokens.float()])
 
-    def _converted(self, block: Any) -> list["_Packed | _Int8"]:
-        kind, ones = _Int8 if self._products == torch.int8 else _Packed, torch.ones(1)
+    def _converted(self, block: Any) -> list["_Packed | _Int8 | _UInt8"]:
+        kinds: dict[torch.dtype, Any] = {torch.int8: _Int8, torch.uint8: _UInt8}
+        kind, ones = kinds.get(self._products, _Packed), torch.ones(1)
         return [
             kind(layer.weight * scale[:, None], layer.bias * scale, self._products)
             for layer, scale in (
@@ -86,7 +87,25 @@ class _Int8:
         return F.gelu(y) if gelu else y
 
 
-def _in_steps(x: Tensor) -> tuple[Tensor, Tensor]:
-    """Each row as whole numbers in ±127, and their scale."""
-    scales = torch.maximum(x.amax(1, True), -x.amin(1, True)).clamp_(min=1e-12) / 127
+class _UInt8:
+    """As `_Int8`, without VNNI. AVX2 adds pairs of products in 16 bits, so weights get 7."""
+
+    def __init__(self, weight: Tensor, bias: Tensor, dtype: torch.dtype) -> None:
+        steps, scales = _in_steps(weight, 63)
+        packed = torch.ops.onednn.qlinear_prepack(steps, [512, weight.shape[1]])
+        self._weight = packed, scales[:, 0], torch.zeros(len(weight), dtype=torch.long)
+        self._bias = bias
+
+    def __call__(self, x: Tensor, gelu: bool = False) -> Tensor:
+        steps, scales = _in_steps(x.float())
+        shifted = steps.view(torch.uint8).bitwise_xor_(128)
+        plain: Any = None, 1.0, 0, torch.float32, "none", [], ""
+        y = torch.ops.onednn.qlinear_pointwise(shifted, 1.0, 128, *self._weight, *plain)
+        torch.addcmul(self._bias, y, scales, out=y)
+        return F.gelu(y) if gelu else y
+
+
+def _in_steps(x: Tensor, limit: int = 127) -> tuple[Tensor, Tensor]:
+    """Each row as whole numbers within ±`limit`, and their scale."""
+    scales = torch.maximum(x.amax(1, True), -x.amin(1, True)).clamp_(min=1e-12) / limit
     return (x / scales).round_().to(torch.int8), scales
