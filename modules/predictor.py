@@ -16,6 +16,7 @@ MIN_SIDE = 32
 
 _LONGEST = 32  # shorter sides, beyond which no side is enlarged
 _BAND_PIXELS = 2**19
+_CACHED_PIXELS = 2**15  # of a band whose logits stay in a CPU's cache
 _FEW_ROWS = 80
 Outputs = dict[str, Tensor]
 
@@ -68,7 +69,9 @@ class Predictor(nn.Module):
     def bands(self, image: Tensor) -> Iterator[tuple[slice, Outputs]]:
         """The result, a few rows at a time, so that no output is ever held at full size."""
         height, width = image.shape[2:]
-        step = max(_BAND_PIXELS // self._thinning // width, 1)
+        cached = image.is_cpu and not is_compiling()
+        pixels = min(_BAND_PIXELS, _CACHED_PIXELS) if cached else _BAND_PIXELS
+        step = max(pixels // self._thinning // width, 1)
         bands = [range(top, min(top + step, height)) for top in range(0, height, step)]
         streams = [self._bands_at(scale, image, bands) for scale in self._scales]
         for band, (total, *others) in zip(bands, zip(*streams, strict=True), strict=True):

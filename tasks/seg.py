@@ -12,6 +12,7 @@ from PIL import Image
 from torch import Tensor
 
 from unite.data.labels import VOID, ClassMap
+from unite.modules.tracing import is_compiling
 from unite.tasks.task import Colour, Option, Tally, Task
 from unite.utils.errors import UserError
 
@@ -118,7 +119,13 @@ class Seg(Task):
         return self._dice * losses.sum() / (area > 0).sum().clamp(min=1)
 
     def predict(self, output: Tensor) -> Tensor:
-        return output.max(dim=1).indices.to(self._dtype)  # on a CPU, much faster than argmax
+        if not output.is_cpu or is_compiling():
+            return output.max(dim=1).indices.to(self._dtype)
+        # A CPU vectorises the greatest value, but not the search for its place.
+        n = output.shape[1]
+        ranks = torch.arange(n, 0, -1, dtype=self._dtype).view(n, *[1] * (output.ndim - 2))
+        below = (output < output.amax(1, keepdim=True)).view(torch.uint8)
+        return n - ((1 - below) * ranks).amax(1)
 
     def describe(self) -> dict[str, Any]:
         colours = self._palette[: self.n_outputs].tolist()
