@@ -14,9 +14,9 @@ def checksums(frames: Frames) -> dict[str, int]:
     """By path: of these frames' labels, and of each image's size and middle."""
     found: dict[str, int] = {}
     for index in spread(frames, min(len(frames), _MOST_FRAMES)):
-        parts = frames.parts(index)
+        parts = {os.path.normpath(path): own for path, own in frames.parts(index).items()}
         for place, path in enumerate(frames.files(index)):
-            if (own := parts.get(Path(os.path.normpath(path)), parts.get(path))) is not None:
+            if (own := parts.get(os.path.normpath(path))) is not None:
                 found[str(path)] = crc32(own, found.get(str(path), 0))
             elif str(path) not in found:
                 found[str(path)] = _checksum(path, whole=place > 0)

@@ -1,7 +1,6 @@
 """Scores as a person reads them: with their tasks and units, and class by class."""
 
 from collections.abc import Iterator, Mapping
-from itertools import zip_longest
 from typing import Any
 
 from unite.inference.checkpoint import read_without_weights
@@ -12,7 +11,7 @@ from unite.inference.trained import stored_settings
 from unite.settings import build
 from unite.tasks import KINDS, Task
 from unite.tasks.overall import OVERALL
-from unite.utils.results import short
+from unite.utils.results import in_columns, short
 
 
 def by_class(details: Mapping[str, Any]) -> dict[str, Any]:
@@ -70,8 +69,7 @@ def side_by_side(found: Mapping[str, Any]) -> str:
     for task, classes in lead["class_iou"].items():
         rows += [[""], [f"IoU of {task}'s classes"]]
         rows += [[c, *(_iou(own["class_iou"][task][c]) for own in runs.values())] for c in classes]
-    widths = [max(map(len, column)) for column in zip_longest(*rows, fillvalue="")]
-    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    lines = in_columns(rows)
     for name, own in runs.items():
         lines += [f"\n{name}", *_frame_lines(own["frames"])] if "frames" in own else []
     for name, own in found["differences"].items():

@@ -15,6 +15,7 @@ from ruamel.yaml import YAML, YAMLError
 
 from unite.settings.schema import RUN_SECTION
 from unite.utils.errors import UserError
+from unite.utils.locks import locked
 from unite.utils.whole_files import PARTIAL, write_text
 
 _LOCK, _LOG = ".lock", "train.log"
@@ -38,8 +39,6 @@ class RunFolder:
     @contextmanager
     def claim(self, resume: bool) -> Iterator[None]:
         """Hold the folder for one run. A run that fails before its first step leaves nothing."""
-        import fcntl  # Unix has it, and only training needs it
-
         if self.path.exists() and not self.path.is_dir():
             raise UserError(f"{self.path} is a file. Give --out a new folder.")
         if resume and not self.path.exists():
@@ -52,20 +51,7 @@ class RunFolder:
         elif self.path.exists() and not self._holds_only_an_aborted_start():
             raise UserError(f"{self.path} is not empty, and is no run. Give --out a new folder.")
         created = not self.path.exists()
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            lock = (self.path / _LOCK).open("a")
-        except OSError as error:
-            raise UserError(
-                f"Cannot write to {self.path}: {error.strerror}. Change --out."
-            ) from None
-        with lock:
-            try:
-                fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # not inherited by loader workers
-            except (BlockingIOError, PermissionError):
-                raise UserError(
-                    f"{self.path} is still being trained. Stop that run first."
-                ) from None
+        with locked(self.path / _LOCK, f"{self.path} is still being trained. Stop that run first."):
             try:
                 yield
             finally:

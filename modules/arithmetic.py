@@ -20,7 +20,7 @@ def capabilities() -> Mapping[str, Any]:
 
 
 def cpu_arithmetic(choice: str) -> Arithmetic:
-    """Without their own instructions, bfloat16 and int8 are emulated, at a fraction of the rate."""
+    """Without its own instructions, bfloat16 is emulated, at a fraction of the rate."""
     if choice == "float32":
         return Arithmetic()
     if choice == "bfloat16":

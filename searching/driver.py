@@ -4,7 +4,7 @@ import logging
 import shutil
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from unite.searching.study import DIVERGED, FAILED, Study
 from unite.searching.worker import Worker
 from unite.utils.devices import usable_gpus
 from unite.utils.errors import RunError, UserError
+from unite.utils.locks import locked
 from unite.utils.stop_signal import catching_signals
 from unite.utils.whole_files import PARTIAL, write_text
 
@@ -124,24 +125,11 @@ def _forget(out: Path, n_trials: int) -> None:
     (out / _JOURNAL).unlink()
 
 
-@contextmanager
-def _claimed(out: Path) -> Iterator[None]:
-    import fcntl
-
-    try:
-        out.mkdir(parents=True, exist_ok=True)
-        names = {path.name for path in out.iterdir() if not path.name.startswith(PARTIAL)}
-        if _JOURNAL not in names and names - {_LOCK}:
-            raise UserError(f"{out} is not empty, and has no {_JOURNAL}. Give --out a new folder.")
-        lock = (out / _LOCK).open("a")
-    except OSError as error:
-        raise UserError(f"Cannot write to {out}: {error.strerror}. Change --out.") from None
-    with lock:
-        try:
-            fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except (BlockingIOError, PermissionError):
-            raise UserError(f"{out} is still being searched. Stop that search first.") from None
-        yield
+def _claimed(out: Path) -> AbstractContextManager[None]:
+    names = {path.name for path in out.glob("*") if not path.name.startswith(PARTIAL)}
+    if _JOURNAL not in names and names - {_LOCK}:
+        raise UserError(f"{out} is not empty, and has no {_JOURNAL}. Give --out a new folder.")
+    return locked(out / _LOCK, f"{out} is still being searched. Stop that search first.")
 
 
 @contextmanager

@@ -14,7 +14,7 @@ from unite.searching.search_file import SearchFile
 from unite.searching.study import FINISHED, STOPPED
 from unite.settings import build
 from unite.utils.errors import RunError
-from unite.utils.results import short, to_json
+from unite.utils.results import in_columns, short, to_json
 from unite.utils.whole_files import write_text
 
 _LEAST_TRIALS, _GOOD_SHARE = 8, 0.25  # to tell what mattered
@@ -121,8 +121,7 @@ def _table(found: Mapping[str, Any]) -> list[list[str]]:
 
 
 def as_table(found: Mapping[str, Any]) -> str:
-    widths = [max(map(len, column)) for column in zip(*_table(found), strict=True)]
-    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in _table(found)]
+    lines = in_columns(_table(found))
     lines += ["", *(f"Trial {r['trial']}: {r['reason']}" for r in found["trials"] if r["reason"])]
     lines.append(
         f"Scored on {found['scored_on']}. It took {found['steps']:,} steps, where every trial in "

@@ -336,7 +336,7 @@ SECTIONS = {
             FREE | RESULT),
         "SPEED.CPU": Setting("float32", one_of(CPU_ARITHMETICS),
             "`auto` takes [what this CPU is fastest at](speed.md#a-cpus-arithmetic). `bfloat16` "
-            "and `int8` force a choice", FREE | RESULT),
+            "and `int8` force a choice; `int8` is faster on any CPU with AVX2", FREE | RESULT),
         "SPEED.MEMORY_FORMAT": Setting("auto", one_of(MEMORY_FORMATS),
             "`channels_last`, except `channels_first` to train in float32 on a CPU", FREE),
         "SPEED.COMPILE": Setting(False, switch,

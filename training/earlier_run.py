@@ -31,19 +31,24 @@ _SHAPING.remove("MODEL.INIT_WEIGHTS")  # which may have an entry a task
 
 def model_settings(cfg: CfgNode, given: Collection[str]) -> dict[str, Any]:
     """Those that make `cfg`'s model the earlier run's, unless they were `given`."""
-    theirs = flatten(stored_settings(read_without_weights(_checkpoint(cfg))))
-    return {k: theirs[k] for k in _SHAPING if k not in given and theirs[k] != flatten(cfg)[k]}
+    ours = flatten(cfg)
+    return {k: theirs for k, theirs in _shape(cfg).items() if k not in given and theirs != ours[k]}
 
 
 def refuse_other_models(cfg: CfgNode, ranged: Collection[str], given: Collection[str]) -> None:
     """In a search, whose trials would all take the earlier run's shape whatever its table says."""
-    theirs, ours = flatten(stored_settings(read_without_weights(_checkpoint(cfg)))), flatten(cfg)
-    for key in _SHAPING:
-        if key in ranged or (key in given and ours[key] != theirs[key]):
+    ours = flatten(cfg)
+    for key, theirs in _shape(cfg).items():
+        if key in ranged or (key in given and ours[key] != theirs):
             raise UserError(
                 f"With {KEY}, every trial has that run's model, so {key} cannot differ. "
-                f"Add --set '{key}={theirs[key]}'."
+                f"Add --set '{key}={theirs}'."
             )
+
+
+def _shape(cfg: CfgNode) -> dict[str, Any]:
+    theirs = flatten(stored_settings(read_without_weights(_checkpoint(cfg))))
+    return {key: theirs[key] for key in _SHAPING}
 
 
 def _checkpoint(cfg: CfgNode) -> Path:

@@ -349,3 +349,18 @@ def test_an_edit_to_a_file_for_all_images_shows_only_in_its_images_checksum(tmp_
     assert [a == b for a, b in zip(before, between, strict=True)] == [True, False]
     add_line(tmp_path / "points.csv", "f2.png,5,5,pallet")
     assert [a == b for a, b in zip(between, each(), strict=True)] == [False, True]
+
+
+def test_so_does_a_new_point_above_the_export_by_a_roundabout_path(tmp_path):
+    def each():
+        with isolated():
+            frames = validation_set(tmp_path / "data" / ".." / "data", tasks=["seg"]).frames
+            return [checksums(Subset(frames, [index])) for index in range(2)]
+
+    for name in ("train/images/a", "val/images/b", "val/images/c"):
+        save(tmp_path / "data" / "inner" / f"{name}.png", np.zeros((HEIGHT, WIDTH, 3), np.uint8))
+    answers = tmp_path / "data" / "points.csv"
+    answers.write_text("image,x,y,class\na.png,1,1,crate\nb.png,1,1,crate\nc.png,1,1,pallet\n")
+    before = each()
+    add_line(answers, "b.png,5,5,pallet")
+    assert [a == b for a, b in zip(before, each(), strict=True)] == [False, True]

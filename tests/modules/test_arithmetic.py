@@ -22,12 +22,13 @@ from tests.support.models import as_if_trained, network
 from unite.modules import BACKBONES, arithmetic
 from unite.modules.speed import Speed
 from unite.modules.trunks.dinov2 import DINOv2
-from unite.modules.trunks.frozen_blocks import _Int8
+from unite.modules.trunks.frozen_blocks import _Int8, _UInt8
 from unite.training.feature_cache import FeatureCache
 
 CPU, F32, BF16, INT8 = torch.device("cpu"), torch.float32, torch.bfloat16, torch.int8
 CPUS = {
     "avx2": ["avx2"],
+    "avx2 in int8": ["avx2"],
     "vnni": ["avx2", "avx512_vnni"],
     "bf16": ["avx2", "avx512_bf16"],
     "both": ["avx2", "avx512_vnni", "avx512_bf16"],
@@ -50,9 +51,9 @@ def pretend(monkeypatch, cpu):
 
 
 def speed_on(monkeypatch, cpu):
-    """With both kinds of instruction, only a choice pairs them."""
+    """With both kinds of instruction or neither, only a choice gives int8."""
     pretend(monkeypatch, cpu)
-    return Speed(cpu="int8" if cpu == "both" else "auto")
+    return Speed(cpu="int8" if cpu in ("both", "avx2 in int8") else "auto")
 
 
 def frozen_net(**settings):
@@ -78,7 +79,8 @@ def test_auto_follows_the_cpu_and_nothing_else_does(monkeypatch, cpu, chosen):
 
 
 @pytest.mark.parametrize(
-    ("cpu", "within"), [("avx2", 1e-5), ("vnni", 0.04), ("bf16", 0.04), ("both", 0.05)]
+    ("cpu", "within"),
+    [("avx2", 1e-5), ("avx2 in int8", 0.06), ("vnni", 0.04), ("bf16", 0.04), ("both", 0.05)],
 )
 @torch.no_grad()
 def test_frozen_features_are_near_float64s_whatever_the_batch(monkeypatch, cpu, within):
@@ -92,15 +94,14 @@ def test_frozen_features_are_near_float64s_whatever_the_batch(monkeypatch, cpu, 
         assert off(one, theirs[1:]) < within
 
 
+@pytest.mark.parametrize("kind", [_Int8, _UInt8])
 @torch.no_grad()
-def test_int8_sums_do_not_overflow_and_a_large_token_spoils_no_other():
+def test_int8_sums_do_not_overflow_and_a_large_token_spoils_no_other(kind):
     signs = torch.randint(2, (64, 3072)) * 2.0 - 1
     x = torch.cat([signs[:8], torch.ones(1, 3072), torch.zeros(1, 3072), 1e4 * signs[:1]])
     weight, bias = torch.cat([signs, torch.ones(8, 3072)]), torch.randn(72)
     expected = F.linear(x.double(), weight.double(), bias.double())
-    torch.testing.assert_close(
-        _Int8(weight, bias, INT8)(x).double(), expected, rtol=1e-5, atol=1e-3
-    )
+    torch.testing.assert_close(kind(weight, bias, INT8)(x).double(), expected, rtol=1e-5, atol=1e-3)
 
 
 @torch.no_grad()
@@ -115,14 +116,20 @@ def test_the_copies_follow_new_weights(monkeypatch):
 def test_the_cache_keeps_each_arithmetic_apart(monkeypatch, tmp_path):
     net = frozen_net()
     folders = {FeatureCache(net, tmp_path, CPU).folder}
-    for cpu in CPUS:
+    cpus = [cpu for cpu, has in CPUS.items() if REAL.get("avx512_bw") or "avx512_bf16" not in has]
+    for cpu in cpus:
         speed_on(monkeypatch, cpu).prepare(net, CPU, True)
         folders.add(FeatureCache(net, tmp_path, CPU).folder)
-    assert len({folder.name.rpartition("-")[0] for folder in folders}) == 5
+    assert len({folder.name.rpartition("-")[0] for folder in folders}) == 1 + len(cpus)
 
 
 @pytest.mark.parametrize(
-    ("cpu", "words"), [("avx2", "float32, with float32"), ("both", "bfloat16, with int8")]
+    ("cpu", "words"),
+    [
+        ("avx2 in int8", "float32, with uint8"),
+        ("avx2", "float32, with float32"),
+        ("both", "bfloat16, with int8"),
+    ],
 )
 def test_a_run_resumes_exactly_and_scores_alike_in_float32(monkeypatch, tmp_path, cpu, words):
     choice = speed_on(monkeypatch, cpu).cpu

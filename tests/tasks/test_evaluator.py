@@ -87,6 +87,14 @@ def test_memory_does_not_grow_with_the_set():
     assert sizes[0] == sizes[2]
 
 
+@pytest.mark.parametrize("n", [2, 40, 255, 256, 700])
+def test_the_predicted_class_is_the_first_of_the_likeliest(n):
+    logits = torch.randint(-n, 1, (2, n, 9, 11)).float()  # with ties
+    logits[0, -1, 0, 0], logits[0, :, 0, 1], logits[0, :, 0, 2] = math.inf, -math.inf, math.nan
+    found = Seg("seg", list(map(str, range(n)))).predict(logits)
+    assert found.tolist() == logits.numpy().argmax(1).tolist()
+
+
 def test_known_angles():
     task = Normal("normal")
     angles = torch.tensor([0, 11.24, 11.26, 44.9, 180], dtype=torch.float64).deg2rad()

@@ -1,0 +1,25 @@
+"""Keeping two commands out of one folder."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from unite.utils.errors import UserError
+
+
+@contextmanager
+def locked(path: Path, if_taken: str) -> Iterator[None]:
+    """Holds the file `path` in the folder of --out, which it makes if need be."""
+    import fcntl  # Unix has it, and only training needs it
+
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        lock = path.open("a")
+    except OSError as error:
+        raise UserError(f"Cannot write to {path.parent}: {error.strerror}. Change --out.") from None
+    with lock:
+        try:
+            fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # not inherited by loader workers
+        except (BlockingIOError, PermissionError):
+            raise UserError(if_taken) from None
+        yield
