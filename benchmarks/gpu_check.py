@@ -13,6 +13,7 @@ import time
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
@@ -69,9 +70,11 @@ def run_part(name: str, part: Part, given: argparse.Namespace, seconds: float) -
 
 def _run(command: list[str], log: Path, seconds: float) -> int | None:
     """None if the time ran out. It is then interrupted first, so that it can write its results."""
+    # A script's background job ignores interrupts, and so would its children.
+    listen = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
     with log.open("w") as file:
         process = subprocess.Popen(
-            command, cwd=_ROOT, stdout=file, stderr=file, start_new_session=True
+            command, cwd=_ROOT, stdout=file, stderr=file, start_new_session=True, preexec_fn=listen
         )
     try:
         return process.wait(max(seconds - _GRACE_SECONDS, 0))

@@ -1,4 +1,5 @@
 import json
+import signal
 import sys
 
 import pytest
@@ -6,7 +7,9 @@ import pytest
 from benchmarks import gpu_check
 
 
-def test_a_part_that_fails_or_hangs_hides_no_other(tmp_path, monkeypatch):
+def test_a_part_that_fails_or_hangs_hides_no_other(tmp_path, monkeypatch, request):
+    before = signal.signal(signal.SIGINT, signal.SIG_IGN)  # as in a background job
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     passing = "def test_a(): pass\n"
     scripts = {
         "dies": "import os; os._exit(3)",
