@@ -20,6 +20,7 @@ from unite.data import points
 from unite.data.frames import Frames, hold_out
 from unite.data.labels import ClassMap
 from unite.data.layouts import nyud
+from unite.utils.memory import own_the_process
 
 _RECIPE = "experiments/folder/dinov2.yaml"
 _ROUND = 500
@@ -126,6 +127,7 @@ def main() -> None:
     parser.add_argument("--holdout", action="store_true", help="Score a fifth of the training set.")
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
     given = parser.parse_args()
+    own_the_process()
     settings = dict(own.split("=", 1) for own in given.set)
     asked = json.dumps([given.steps, given.holdout, settings])
     if (kept := given.out / "options.json").exists() and kept.read_text() != asked:
