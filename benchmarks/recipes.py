@@ -41,7 +41,7 @@ def draw(times: dict[str, float], scores: dict[str, str]) -> Figure:
         else:
             axes.axvline(time, ymax=0.65, color="0.7", linestyle=":")
             axes.text(time, 21, f"{name}, untrained", rotation=90, ha="right", color="0.4")
-    axes.set(xscale="log", ylim=(20, 65), ylabel="mIoU on NYUv2's test frames")
+    axes.set(xscale="log", ylim=(20, 70), ylabel="mIoU on NYUv2's test frames")
     axes.set_xlabel("Milliseconds for a 480×640 photo, in torch")
     axes.set_title(machine(), fontsize="small")
     axes.xaxis.set_major_locator(LogLocator(subs=(1, 3)))
