@@ -46,10 +46,11 @@ def _dinov2(suffix: str = "", infix: str = "", registers: int = 0) -> dict[str, 
     }
 
 
+# The weights are torchvision's. From timm's newer `a1` weights, SGD and AdamW both do worse.
 BACKBONES = {
     "VGG16V1": Backbone(VGG16, LargeFOV, "timm/vgg16_bn.tv_in1k"),
     **{
-        f"R{depth}{suffix}": Backbone(partial(ResNet, depth), head, f"timm/resnet{depth}.a1_in1k")
+        f"R{depth}{suffix}": Backbone(partial(ResNet, depth), head, f"timm/resnet{depth}.tv_in1k")
         for depth in (18, 50, 101)
         for suffix, head in (("V1", LargeFOV), ("V3", DeepLabV3), ("V3P", DeepLabV3Plus))
     },

@@ -6,7 +6,6 @@ TRAIN:
   SCALE_RANGE: [1.0, 1.2]
 MTL:
   BACKBONE_TYPE: R18V3
-  WEIGHT_PER_TASK: hf:timm/resnet18.tv_in1k  # SGD does far worse from the default, a1_in1k
   LOSS_FACTORS: [1, 10]
 LOSS:
   CLASS_BALANCE: 0.5

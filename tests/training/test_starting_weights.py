@@ -48,7 +48,7 @@ def assert_near(actual, expected):
 @pytest.mark.parametrize("depth", [18, 50])
 @torch.no_grad()
 def test_imagenet_weights_from_the_hub_give_torchvisions_features(depth):
-    repository = f"timm/resnet{depth}.a1_in1k"
+    repository = f"timm/resnet{depth}.tv_in1k"
     try:
         path = huggingface_hub.hf_hub_download(repository, "model.safetensors")
     except OSError:
