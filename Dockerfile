@@ -1,4 +1,4 @@
-# Determined's stock image with every package that a trial may need, so that the start-up hook has
+# Determined's stock image with every package that a trial or a command may need, so that the start-up hook has
 # nothing to install. The code is not in it: det experiment create uploads that.
 # This file has never been built.
 FROM determinedai/pytorch-ngc:0.38.1

@@ -43,6 +43,7 @@ __all__ = [
     "init",
     "load",
     "predict",
+    "pull",
     "report",
     "score",
     "search",
@@ -328,6 +329,33 @@ def search(
 
     _check_counts(least=0, jobs=jobs)
     return run_search(*_locate(experiment), _path(out), _layer(settings).parsed(), jobs, tpe)
+
+
+@isolated()
+def pull(experiment: int, out: _Place, *, master: str | None = None) -> dict[str, Any]:
+    """Copy an experiment from a Determined master into the folder that a local one would leave.
+
+    A single trial becomes a run folder, and a search becomes a search's folder. The experiment may
+    still be running: a later call adds what is new.
+
+    Args:
+        experiment: The experiment's number.
+        out: A new folder, or one into which this experiment was pulled before.
+        master: The master's address. Without it, the one that `det` uses.
+
+    Returns:
+        The experiment's `state` and `progress`, the count of `new_checkpoints`, a row for each of
+        the `trials`, and as `search` what search.json holds, or None for a single trial.
+
+    Raises:
+        UserError: If there is no master, login or such experiment. Also if checkpoints cannot be
+            fetched; all else is then pulled first, and the error's `result` is the above.
+        RunError: If the connection is lost or the disk is full.
+    """
+    from unite.pulling.experiment import pull_experiment
+
+    _check_counts(experiment=experiment)
+    return pull_experiment(experiment, _path(out).resolve(), master)
 
 
 @isolated()

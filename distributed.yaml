@@ -17,3 +17,4 @@ min_checkpoint_period: {epochs: 1}
 scheduling_unit: 20
 log_policies:
   - {name: Diverged, pattern: 'Training diverged\.', action: cancel_retries}
+  - {name: Mistake, pattern: 'Mistake in the experiment:', action: cancel_retries}

@@ -17,7 +17,7 @@ from unite.modules.speed import described
 from unite.settings import build
 from unite.settings.hyperparameters import read_hyperparameters
 from unite.settings.layers import resolve
-from unite.settings.plan import check_metric, read_plan
+from unite.settings.plan import check_metric, check_one_length, read_plan
 from unite.settings.unused import warn_of_unused
 from unite.tasks.losses import mean_losses
 from unite.training import from_settings
@@ -58,7 +58,9 @@ class UNITETrial(pytorch.PyTorchTrial):
         self.cfg = cfg = resolve(self._hparams.layers)
         plan, self._tasks = read_plan(context.get_experiment_config()), build.tasks(cfg)
         check_metric(plan, self._tasks)
-        if harness.speaks_first(context):
+        if not harness.is_local_run(context):  # which has made these checks already
+            check_one_length(context.get_experiment_config())
+        if not harness.is_local_run(context) and context.distributed.rank == 0:
             warn_of_unused(cfg, self._hparams.layers)
         if self._hparams.debug:
             log.setLevel(logging.DEBUG)
@@ -77,7 +79,7 @@ class UNITETrial(pytorch.PyTorchTrial):
         self._weighting = from_settings.weighting(cfg).to(device)
         optimiser = context.wrap_optimizer(from_settings.optimiser(cfg, self.net, self._weighting))
 
-        batch_size, rank = context.get_global_batch_size(), context.distributed.rank
+        batch_size, rank = self._hparams.global_batch_size, context.distributed.rank
         self._state = TrialState(cfg, plan, seed, batch_size, rank, slots, device, optimiser)
         self._caching = Caching(self._state, self.net)
         self._bars = Bars(self._state, self._caching.filling)

@@ -4,6 +4,7 @@ import shlex
 import tempfile
 from collections import Counter
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -226,6 +227,39 @@ def search(as_json: bool, **given: Any) -> None:
 
 
 @click.command()
+@click.argument("experiment", type=click.IntRange(1), metavar="NUMBER")
+@options.path("--out", "FOLDER", "The same command adds what is new to it.", required=True)
+@click.option("--master", metavar="URL", help="Without it, the master that `det` uses.")
+@options.as_json
+def pull(as_json: bool, **arguments: Any) -> None:
+    """Copy an experiment's history and checkpoints from a Determined master, even while it runs."""
+    describe = to_json if as_json else partial(_pulled_text, arguments["out"])
+    _show(lambda: unite.pull(**arguments), describe)
+
+
+def _pulled_text(out: Path, result: dict[str, Any]) -> str:
+    from unite.searching.outcome import as_table
+
+    state, lines = result["state"], []
+    if state != "completed":
+        state += f", at {result['progress']:.0%}"
+    if result["search"]:
+        lines += [as_table(result["search"]), "", f"Page:   {out / 'search.html'}"]
+        if (out / "best.yaml").exists():
+            lines.append(f"Recipe: {out / 'best.yaml'}")
+    elif result["trials"]:
+        (trial,) = result["trials"]
+        lines.append(f"Trial {trial['trial']}: {trial['state']}, at step {trial['steps']}.")
+        if trial["reason"]:
+            lines.append(trial["reason"])
+        if trial["checkpoint_step"] is not None:
+            lines += ["", (out / "checkpoints.txt").read_text(encoding="utf-8")]
+        lines.append(f"Run: {out}")
+    heading = f"Experiment {result['experiment']}: {state}."
+    return "\n".join([f"{heading} New checkpoints: {result['new_checkpoints']}.", *lines])
+
+
+@click.command()
 @options.experiment
 @options.count("--count", "How many frames to list for each task.", default=20)
 @options.path("--out", "FILE.html", "The page.", default="audit.html", show_default=True)
@@ -268,5 +302,5 @@ def _counted(inputs: list[Path]) -> str:
     return " and ".join(f"{n} {kind}{'s' * (n > 1)}" for kind, n in kinds.items()) or "0 images"
 
 
-COMMANDS = [init, check, suggest, audit, train, search, compare]
+COMMANDS = [init, check, suggest, audit, train, search, compare, pull]
 COMMANDS += [evaluate, score, predict, export, report, cache]

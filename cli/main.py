@@ -9,6 +9,7 @@ from unite.cli.commands import COMMANDS
 from unite.cli.trial_folder import ARGUMENTS
 from unite.utils.logs import console_log
 from unite.utils.memory import own_the_process
+from unite.utils.version import VERSION
 
 
 class _Mistake(click.ClickException):
@@ -34,6 +35,6 @@ class _Group(click.Group):
 @click.group(
     "unite", cls=_Group, commands=COMMANDS, context_settings={"help_option_names": ["-h", "--help"]}
 )
-@click.version_option(package_name="unite")
+@click.version_option(VERSION, prog_name="unite")
 def main() -> None:
     """Train one model to segment images and predict their normals, depth and edges."""

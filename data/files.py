@@ -13,6 +13,7 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from unite.utils.errors import UserError
+from unite.utils.extras import require
 
 MAX_PIXELS = 120_000_000
 IMAGE_SUFFIXES = frozenset(
@@ -90,7 +91,7 @@ def read_array(path: Path) -> np.ndarray:
 
 
 def _read_exr(path: Path) -> np.ndarray:
-    library = optional("OpenEXR", "OpenEXR", path)
+    library = optional("OpenEXR", path)
     with reading(path, "an EXR file", "Save it again, with the values in a channel called Z"):
         path.open("rb").close()  # for the plain errors
         first, last = library.File(str(path), header_only=True).header()["dataWindow"]
@@ -106,18 +107,17 @@ def _read_exr(path: Path) -> np.ndarray:
         return (known or list(channels.values()))[0].pixels.astype(np.float32)
 
 
-def optional(module: str, package: str, path: object) -> Any:
-    try:
-        return import_module(module)
-    except ImportError:
-        raise UserError(f"{path} needs one more package. Run: pip install {package}") from None
+def optional(module: str, path: object) -> Any:
+    """Import the optional package that reads the file `path`."""
+    require(module, needed_by=path)
+    return import_module(module)
 
 
 @contextmanager
 def open_picture(path: Path) -> Iterator[Image.Image]:
     """Not yet decoded."""
     heic = path.suffix.lower() in (".heic", ".heif")
-    opener = optional("pillow_heif", "pillow-heif", path).HeifImageFile if heic else Image.open
+    opener = optional("pillow_heif", path).HeifImageFile if heic else Image.open
     with reading(path, "an image", "Save it again as PNG"), opener(path) as image:
         if image.width * image.height > MAX_PIXELS:
             raise _too_large(path)

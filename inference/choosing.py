@@ -15,6 +15,7 @@ from unite.tasks import Task
 from unite.tasks.overall import OVERALL
 from unite.utils.errors import UserError
 from unite.utils.results import as_line
+from unite.utils.whole_files import write_text
 
 log = logging.getLogger("unite")
 
@@ -114,6 +115,21 @@ def tell_choice(given: Path, chosen: Path, best: bool, tasks: Mapping[str, Task]
         != record["step"]
     ):
         log.info("The latest is step %d. %s", latest["step"], scores_line(latest["history"], tasks))
+
+
+def write_listing(
+    run: RunFolder, history: Sequence[Mapping[str, Any]], tasks: Mapping[str, Task]
+) -> None:
+    """Write checkpoints.txt, so that no one has to open the checkpoints to tell them apart."""
+    saved, lines = run.complete_checkpoints(), []
+    best = next((step for step in run.ranked_steps(history) if step in saved), None)
+    for step, folder in saved.items():
+        marks = [mark for mark, at in (("latest", max(saved)), ("best", best)) if at == step]
+        scores = scores_line([entry for entry in history if entry["step"] <= step], tasks)
+        place = folder.relative_to(run.path)
+        lines.append(f"step {step:<7} {', '.join(marks):<12}  {place}  {scores}\n")
+    if lines:
+        write_text(run.listing, "".join(lines))
 
 
 def scores_line(history: Sequence[Mapping[str, Any]], tasks: Mapping[str, Task]) -> str:

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -11,7 +10,7 @@ from torch import Tensor, nn
 from unite.data.photos import stretched
 from unite.modules import Predictor
 from unite.tasks import Task
-from unite.utils.errors import UserError
+from unite.utils.extras import require
 
 INPUTS = ("float", "rgb8", "bgr8")
 
@@ -109,8 +108,7 @@ class InHalf(nn.Module):
 
 
 def need_onnx() -> None:
-    if not all(map(find_spec, ("onnx", "onnxscript", "onnxruntime"))):
-        raise UserError("ONNX needs more packages. Run: pip install onnx onnxscript onnxruntime")
+    require("onnx", "onnxscript", "onnxruntime", needed_by="ONNX")
 
 
 def _id_type(task: Task) -> torch.dtype:

@@ -1,6 +1,5 @@
 """The folder of a local run: its files, its lock and its checkpoints."""
 
-import io
 import json
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,12 +13,15 @@ from typing import Any
 from ruamel.yaml import YAML, YAMLError
 
 from unite.settings.schema import RUN_SECTION
+from unite.settings.yaml_files import to_yaml
 from unite.utils.errors import UserError
 from unite.utils.locks import locked
+from unite.utils.results import to_json
 from unite.utils.whole_files import PARTIAL, write_text
 
 _LOCK, _LOG = ".lock", "train.log"
 _SAVED = ".saved"  # tells a run whose checkpoints were removed from one that never reached any
+PULLED = ".pulled.json"  # marks a folder that `unite pull` fills
 _UUID = "????????-????-????-????-????????????"
 
 
@@ -43,6 +45,11 @@ class RunFolder:
             raise UserError(f"{self.path} is a file. Give --out a new folder.")
         if resume and not self.path.exists():
             raise UserError(f"{self.path} does not exist. Correct --out, or leave out --resume.")
+        if (self.path / PULLED).exists():
+            raise UserError(
+                f"{self.path} was pulled from a master, so it cannot be trained here. Use det "
+                "experiment continue there, or give it to --from, and --out a new folder."
+            )
         if self._is_a_run():
             if not resume:
                 raise UserError(
@@ -89,11 +96,19 @@ class RunFolder:
         )
 
     def write_config(self, config: Mapping[str, Any]) -> None:
-        yaml, text = YAML(typ="safe", pure=True), io.StringIO()
-        yaml.representer.sort_base_mapping_type_on_output = False
-        yaml.dump(json.loads(json.dumps(config)), text)  # a copy, so that YAML writes no aliases
         self.checkpoints.mkdir(exist_ok=True)
-        write_text(self.config, text.getvalue())
+        write_text(self.config, to_yaml(config))
+
+    def write_history(self, history: Sequence[Mapping[str, Any]]) -> None:
+        write_text(self.history, "".join(f"{to_json(entry)}\n" for entry in history))
+
+    def write_results(self, metrics: Mapping[str, Any], details: Mapping[str, Any]) -> None:
+        """Write the last validation's files, or remove the one for which there is nothing."""
+        for path, results in ((self.metrics, metrics), (self.details, details)):
+            if results:
+                write_text(path, f"{to_json(results, indent=2)}\n")
+            else:
+                path.unlink(missing_ok=True)
 
     def complete_checkpoints(self) -> dict[int, Path]:
         """By step, oldest first. Determined writes metadata.json last."""

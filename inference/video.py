@@ -17,7 +17,7 @@ _TICK = Fraction(1, 90_000)  # of a second
 
 class Video:
     def __init__(self, path: Path) -> None:
-        self.path, self._av = path, optional("av", "av", path)
+        self.path, self._av = path, optional("av", path)
         with self._opened() as (container, stream):
             self.rate: Fraction = stream.average_rate or stream.guessed_rate or Fraction(30)
             seconds = (container.duration or 0) / self._av.time_base
@@ -47,7 +47,7 @@ class VideoWriter:
     """H.264, which every player has. Frames keep their times, so a phone's uneven rate stays."""
 
     def __init__(self, path: Path, rate: Fraction) -> None:
-        self._av = optional("av", "av", path)
+        self._av = optional("av", path)
         self._file = path.open("wb")
         self._container = self._av.open(self._file, "w", "mp4")
         self._stream = self._container.add_stream("h264", rate, options={"preset": "veryfast"})

@@ -11,6 +11,7 @@ from unite.reports.charts import as_address
 from unite.reports.templates import render
 
 _COLOURS = {"best": "#d62728", "finished": "#1f77b4", "stopped": "#9aa3b2", "failed": "#1c2330"}
+_RUNNING = "#2ca02c"
 _LONGEST_LABEL = 16
 Trial = Mapping[str, Any]
 
@@ -21,14 +22,18 @@ def render_search(
     """`scales` says of each setting whether its axis is logarithmic, or None for a choice."""
     first, *others = found["trials"]
     trials = [*others[::-1], first | {"state": first["state"].replace("finished", "best")}]
+    colours = dict(_COLOURS)
+    if any(trial["state"] == "running" for trial in trials):
+        colours["running"] = _RUNNING
     for place, trial in enumerate(trials):  # the best is drawn last
-        trials[place] = trial | {"colour": _COLOURS.get(trial["state"], _COLOURS["failed"])}
+        state = trial["state"].replace("cancelled", "stopped")
+        trials[place] = trial | {"colour": colours.get(state, colours["failed"])}
     keys = list(found["importance"] or scales)
     return render(
         "search.html",
         found=found,
         table=table,
-        colours=_COLOURS,
+        colours=colours,
         curves=_curves(trials),
         scatters={key: _scatter(trials, key, found["metric"], scales[key]) for key in keys},
     )
@@ -63,7 +68,7 @@ def _scatter(trials: Sequence[Trial], key: str, metric: str, log: bool | None) -
     else:
         axes.xaxis.set_major_locator(MaxNLocator(5, integer=isinstance(places[0], int)))
     for trial, x in zip(trials, places, strict=True):
-        if trial["reason"]:
+        if trial["state"] in ("diverged", "failed") or trial["metrics"][metric] is None:
             on_the_axis = axes.get_xaxis_transform()
             axes.plot(x, 0, "x", color=trial["colour"], transform=on_the_axis, clip_on=False)
         else:

@@ -30,8 +30,10 @@ def run_search(
     path: Path, folder: Path, out: Path, settings: dict[str, Any], jobs: int, tpe: bool
 ) -> dict[str, Any]:
     """What `out` already holds is resumed, or left as it is."""
-    with _quiet_optuna():
+    with quiet_optuna():
         search = SearchFile(path, folder, settings)
+        if not (out / _JOURNAL).exists():  # a search that has begun goes on as it is
+            search.check_as_a_master_would()
         if tpe and search.is_grid:
             raise UserError(f"{path} is a grid, whose trials are fixed. Leave out --tpe.")
         jobs = jobs or usable_gpus() or 1
@@ -133,7 +135,7 @@ def _claimed(out: Path) -> AbstractContextManager[None]:
 
 
 @contextmanager
-def _quiet_optuna() -> Iterator[None]:
+def quiet_optuna() -> Iterator[None]:
     level = optuna.logging.get_verbosity()
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     try:

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -11,8 +12,10 @@ from optuna.importance import PedAnovaImportanceEvaluator, get_param_importances
 
 from unite.reports.search_page import render_search
 from unite.searching.search_file import SearchFile
-from unite.searching.study import FINISHED, STOPPED
+from unite.searching.spaces import Space
+from unite.searching.study import CANCELLED, FINISHED, RUNNING, STOPPED
 from unite.settings import build
+from unite.settings.plan import Plan
 from unite.utils.errors import RunError
 from unite.utils.results import in_columns, short, to_json
 from unite.utils.whole_files import write_text
@@ -33,38 +36,77 @@ def _shown(value: Any) -> str:
     return short(value) if isinstance(value, str | float) else json.dumps(value)
 
 
+@dataclass(frozen=True)
+class Description:
+    """What a search's table and page need to know besides its trials."""
+
+    name: str
+    plan: Plan
+    headlines: Sequence[str]  # each task's main metric
+    scored_on: str
+    spaces: Mapping[str, Space]
+
+
 def conclude(search: SearchFile, trials: Sequence[Trial], out: Path) -> dict[str, Any]:
-    plan, tasks = search.plan, build.tasks(search.example.cfg).values()
-    shown = list(dict.fromkeys([plan.metric, *(task.headline for task in tasks)]))
-    rows = [_row(trial, shown) for trial in trials]
-    rows.sort(key=lambda row: _rank(row, plan.metric, plan.smaller_is_better))
+    """Write the files of a local search that has ended, and return what search.json holds."""
+    headlines = [task.headline for task in build.tasks(search.example.cfg).values()]
+    description = Description(search.name, search.plan, headlines, search.scored_on, search.spaces)
     lengths = [_full_length(search, trial) for trial in trials if "length" in trial]
-    found = {
+    summary = write_summary(description, trials, fmean(lengths or [0]), out)
+    if not (best := winner(summary)):
+        first = summary["trials"][0]
+        raise RunError(
+            f"No trial ended well; {out / 'search.html'} has the reasons. Trial "
+            f"{first['trial']}: {first['reason']}"
+        )
+    recipe = search.recipe(best["settings"], as_trial=False)
+    write_best(summary, recipe, search.frees_hold_out, out)
+    return summary
+
+
+def write_summary(
+    search: Description, trials: Sequence[Trial], full_length: float, out: Path
+) -> dict[str, Any]:
+    """Write search.json and search.html, and return what the first holds.
+
+    `full_length` is the mean number of steps of a trial that nothing stops.
+    """
+    plan = search.plan
+    rows = [_row(trial, list(dict.fromkeys([plan.metric, *search.headlines]))) for trial in trials]
+    rows.sort(key=lambda row: _rank(row, plan.metric, plan.smaller_is_better))
+    ended = [row for row in rows if row["state"] not in (RUNNING, CANCELLED)]
+    summary = {
         "name": search.name,
         "metric": plan.metric,
         "smaller_is_better": plan.smaller_is_better,
         "scored_on": search.scored_on,
         "steps": sum(row["steps"] for row in rows),
-        "steps_in_full": round(len(rows) * fmean(lengths or [0])),
-        "importance": _importance(search, rows),
+        "steps_in_full": round(len(rows) * full_length),
+        "importance": _importance(search.spaces, ended),
         "trials": rows,
     }
-    write_text(out / "search.json", to_json(found, indent=2))
-    scales = {key: getattr(own.distribution, "log", None) for key, own in search.spaces.items()}
-    write_text(out / "search.html", render_search(found, _table(found), scales))
-    if not lengths or (best := rows[0])["state"] not in (FINISHED, STOPPED):
-        raise RunError(
-            f"No trial ended well; {out / 'search.html'} has the reasons. Trial "
-            f"{rows[0]['trial']}: {rows[0]['reason']}"
-        )
-    write_text(
-        out / "best.yaml",
-        f"# The settings of trial {best['trial']}, whose {plan.metric} was "
-        f"{best['metrics'][plan.metric]:.4g} on {search.scored_on}.\n"
-        + "# This recipe trains on those images too.\n" * search.frees_hold_out
-        + search.recipe(best["settings"], as_trial=False),
+    write_text(out / "search.json", to_json(summary, indent=2))
+    scales = {key: getattr(space.distribution, "log", None) for key, space in search.spaces.items()}
+    write_text(out / "search.html", render_search(summary, _table(summary), scales))
+    return json.loads(to_json(summary))
+
+
+def winner(summary: Mapping[str, Any]) -> Trial | None:
+    """Return the best trial's row, or None if no trial has ended well."""
+    first = summary["trials"][0]
+    return first if first["state"] in (FINISHED, STOPPED) else None
+
+
+def write_best(summary: Mapping[str, Any], recipe: str, frees_hold_out: bool, out: Path) -> None:
+    """Write the winner's `recipe` as best.yaml, under a comment that says where it came from."""
+    best, metric = summary["trials"][0], summary["metric"]
+    comment = (
+        f"# The settings of trial {best['trial']}, whose {metric} was "
+        f"{best['metrics'][metric]:.4g} on {summary['scored_on']}.\n"
     )
-    return json.loads(to_json(found))
+    if frees_hold_out:
+        comment += "# This recipe trains on those images too.\n"
+    write_text(out / "best.yaml", comment + recipe)
 
 
 def _row(trial: Trial, shown: Sequence[str]) -> dict[str, Any]:
@@ -85,7 +127,7 @@ def _row(trial: Trial, shown: Sequence[str]) -> dict[str, Any]:
 def _rank(row: Trial, metric: str, smaller: bool) -> tuple[float, ...]:
     """A trial that was stopped comes after those that outlasted it."""
     if row["state"] not in (FINISHED, STOPPED):
-        return 2, row["trial"]
+        return 2 if row["state"] == RUNNING else 3, row["trial"]
     score = row["metrics"][metric] * (1 if smaller else -1)
     return (0, score) if row["state"] == FINISHED else (1, -row["epochs"], score)
 
@@ -97,11 +139,11 @@ def _full_length(search: SearchFile, trial: Trial) -> float:
     return min(trial["length"], rungs[-1] * unit) if rungs else trial["length"]
 
 
-def _importance(search: SearchFile, rows: Sequence[Trial]) -> dict[str, float]:
+def _importance(spaces: Mapping[str, Space], rows: Sequence[Trial]) -> dict[str, float]:
     """By the table's order alone, since a stopped trial had less time for its score."""
-    if len(rows) < _LEAST_TRIALS or len(search.spaces) < 2:
+    if len(rows) < _LEAST_TRIALS or len(spaces) < 2:
         return {}
-    ranked, spaces = optuna.create_study(), search.spaces
+    ranked = optuna.create_study()
     for place, row in enumerate(rows):
         params = {key: spaces[key].param(value) for key, value in row["settings"].items()}
         own = {key: space.distribution for key, space in spaces.items()}

@@ -1,6 +1,5 @@
 """A search's experiment file, and the plain recipe that one choice of its values makes."""
 
-import io
 import json
 import logging
 import math
@@ -10,16 +9,18 @@ from typing import Any
 
 from optuna import create_study
 from optuna.samplers import RandomSampler
-from ruamel.yaml import YAML
 
 from unite.data.checksums import checksums
 from unite.searching.searcher import read_searcher
-from unite.searching.spaces import filled, find_spaces
+from unite.searching.spaces import check_ranges, filled, find_spaces
 from unite.settings import splits
+from unite.settings.determined_keys import check_searcher_keys
 from unite.settings.experiment import Experiment, Overrides, experiment_from, read_experiment
 from unite.settings.layers import flatten, nest
 from unite.settings.named_tasks import involved
+from unite.settings.plan import check_one_length
 from unite.settings.schema import FREE, RESULT, has
+from unite.settings.yaml_files import to_yaml
 from unite.training.earlier_run import refuse_other_models
 from unite.utils.errors import UserError
 
@@ -56,17 +57,18 @@ class SearchFile:
                     f"{path} ranges over {key}, but {task} is not among the tasks. Remove that "
                     "range, or fix it with --set."
                 )
-        if self.plan.is_halving and not self.plan.validation_period:
-            raise UserError(
-                f"{path}: ASHA stops trials at their validations. Add min_validation_period: "
-                "{epochs: 1}."
-            )
         frames = splits.validation_samples(self.example.cfg).frames
         self.share = splits.share_held_out(cfg)
         self.frees_hold_out = bool(self.share) and splits.has_split(cfg, "val")
         self.scored_on = f"a {self.share:.0%} hold-out" if self.share else "the validation split"
         self._data = [frames.fingerprint(with_labels=False), sum(checksums(frames).values())]
         log.info("Trials are scored on %s, of %d images.", self.scored_on, len(frames))
+
+    def check_as_a_master_would(self) -> None:
+        """Refuse a file that a master or its trials would refuse, though it could run here."""
+        check_searcher_keys(self._config["searcher"], self._source)
+        check_one_length(self._config, self._source)
+        check_ranges(self._config["hyperparameters"], self._source)
 
     def _first_sound(self) -> Experiment:
         errors = []
@@ -125,7 +127,4 @@ class SearchFile:
         config["searcher"] = {"name": "single"} | {
             key: value for key, value in config["searcher"].items() if key in kept
         }
-        yaml, text = YAML(typ="safe", pure=True), io.StringIO()
-        yaml.representer.sort_base_mapping_type_on_output = False
-        yaml.dump(json.loads(json.dumps(config)), text)
-        return text.getvalue()
+        return to_yaml(config)

@@ -5,10 +5,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from unite.settings.plan import HALVING_SEARCHERS
 from unite.settings.values import Parser, integer, list_of, number, one_of, parse
 from unite.utils.errors import UserError
 
-_NAMES = ("grid", "random", "adaptive_asha")
+_NAMES = ("grid", "random", *HALVING_SEARCHERS)
 _MODES = ("aggressive", "standard", "conservative")
 
 
@@ -43,15 +44,18 @@ def read_searcher(section: Mapping[str, Any], grid_size: int, source: str) -> Se
         raise UserError(f"{source}: searcher.{key} needs a master. Set TRAIN.START_FROM instead.")
     name, at_once = get("name", one_of(_NAMES)), get("max_concurrent_trials", integer(0), 16)
     n_trials = grid_size if name == "grid" else get("max_trials", integer(1))
-    if name != "adaptive_asha":
+    if name not in HALVING_SEARCHERS:
         return Searcher((Bracket(n_trials),), at_once)
 
-    divisor, top = get("divisor", number(2), 4), get("max_time", integer(1))
-    most = int(math.log(min(top, n_trials)) / math.log(divisor)) + 1
-    most = min(most, get("max_rungs", integer(1), 5))
-    fewest = dict(zip(_MODES, (most, (most + 1) // 2, 1), strict=True))
-    usual = range(fewest[get("mode", one_of(_MODES), "standard")], most + 1)
-    depths = sorted(get("bracket_rungs", list_of(integer(1)), []) or usual, reverse=True)
+    divisor, top = get("divisor", _above_one, 4), get("max_time", integer(1))
+    if name == "async_halving":
+        depths = [get("num_rungs", integer(1))]
+    else:
+        most = int(math.log(min(top, n_trials)) / math.log(divisor)) + 1
+        most = min(most, get("max_rungs", integer(1), 5))
+        fewest = dict(zip(_MODES, (most, (most + 1) // 2, 1), strict=True))
+        usual = range(fewest[get("mode", one_of(_MODES), "standard")], most + 1)
+        depths = sorted(get("bracket_rungs", list_of(integer(1)), []) or usual, reverse=True)
     # Each bracket gets about as many steps, and the deepest the trials that rounding leaves.
     weights = [divisor ** (depth - 1) / depth for depth in depths]
     counts = [max(int(weight / sum(weights) * n_trials), 1) for weight in weights]
@@ -61,3 +65,9 @@ def read_searcher(section: Mapping[str, Any], grid_size: int, source: str) -> Se
         for count, depth in zip(counts, depths, strict=True)
     )
     return Searcher(brackets, at_once, divisor, get("time_metric", one_of(("epochs", "batches"))))
+
+
+def _above_one(value: Any) -> float:
+    if (divisor := number()(value)) <= 1:
+        raise ValueError("a number above 1")
+    return divisor

@@ -53,6 +53,22 @@ def find_spaces(raw: Mapping[str, Any], grid: bool, source: str, at: str = "") -
     return found
 
 
+def check_ranges(raw: Mapping[str, Any], source: str, at: str = "") -> None:
+    """Refuse a range that a master refuses, among hyperparameters that `find_spaces` has read."""
+    for name, space in raw.items():
+        if not isinstance(space, Mapping):
+            continue
+        if "type" not in space:
+            check_ranges(space, source, f"{at}{name}.")
+        elif "minval" in space and space["minval"] == space["maxval"]:
+            raise UserError(
+                f"{source}: the minval and maxval of {at}{name} are equal. Widen the range, or "
+                "give a plain value in its place."
+            )
+        elif space.get("count") is not None:
+            parse(integer(1), space["count"], f"{at}{name}.count", source)
+
+
 def filled(raw: Mapping[str, Any], values: Mapping[str, Any], at: str = "") -> dict[str, Any]:
     """The hyperparameters, with `values` in place of their spaces."""
     own = {k: filled(v, values, f"{at}{k}.") for k, v in raw.items() if isinstance(v, Mapping)}

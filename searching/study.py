@@ -1,16 +1,14 @@
-"""A search's trials in Optuna, which draws, ranks and stores them. Each bracket is a study."""
+"""A search's trials in Optuna, which draws and stores them. Each bracket is a study."""
 
 import json
 import math
 from collections.abc import Mapping, Sequence
-from fractions import Fraction
 from itertools import islice, product
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import optuna
-from optuna.pruners import SuccessiveHalvingPruner
 from optuna.samplers import BaseSampler, PartialFixedSampler, RandomSampler, TPESampler
 from optuna.storages.journal import BaseJournalBackend, JournalStorage
 from optuna.trial import TrialState
@@ -20,6 +18,7 @@ from unite.utils.errors import UserError
 from unite.utils.whole_files import write_text
 
 FINISHED, STOPPED, DIVERGED, FAILED = "finished", "stopped", "diverged", "failed"
+RUNNING, CANCELLED = "running", "cancelled"  # of trials that were pulled from a master
 _STATES = {FINISHED: TrialState.COMPLETE, FAILED: TrialState.FAIL}  # TPE shuns the pruned
 
 
@@ -48,14 +47,11 @@ class Study:
 
     def __init__(self, path: Path, search: SearchFile, tpe: bool) -> None:
         self._search, self._tpe, self._journal = search, tpe, _Journal(path)
-        divisor: Any = Fraction(search.searcher.divisor)  # by which a count divides to an int
-        self._divisor = divisor
         self._storage = JournalStorage(self._journal)
         self._studies = [
             optuna.create_study(
                 storage=self._storage,
                 study_name=f"bracket-{number}",
-                pruner=SuccessiveHalvingPruner(1, divisor),
                 direction="minimize" if search.plan.smaller_is_better else "maximize",
                 load_if_exists=True,
             )
@@ -122,12 +118,28 @@ class Study:
         return score if math.isfinite(score := entry.get(plan.metric, worst)) else worst
 
     def _loses(self, trial: optuna.Trial, n_rungs: int, score: float) -> bool:
-        """Optuna's rung n is at the step divisor**n, wherever the master's lies."""
-        if n_rungs <= trial.user_attrs.get("rungs", 0):
-            return False
-        trial.set_user_attr("rungs", n_rungs)
-        trial.report(score, math.ceil(self._divisor ** (n_rungs - 1)))
-        return trial.should_prune()
+        """Enter the trial in the first `n_rungs` rungs, and return whether it loses in a new one.
+
+        As on a master, it goes on if it is among the best `1 / divisor` that have entered so far.
+        Optuna's own pruner takes no divisor below 2.
+        """
+        sign = 1 if self._search.plan.smaller_is_better else -1
+        divisor = self._search.searcher.divisor
+        for rung in range(trial.user_attrs.get("rungs", 0), n_rungs):
+            step = math.ceil(max(divisor, 2) ** rung)  # under which the journal holds this rung
+            trial.set_user_attr("rungs", rung + 1)
+            trial.report(score, step)
+            entered = [
+                scores[0]
+                for rival in trial.study.get_trials(deepcopy=False)
+                if (
+                    scores := [v for s, v in sorted(rival.intermediate_values.items()) if s >= step]
+                )
+            ]
+            n_better = sum(sign * rival_score < sign * score for rival_score in entered)
+            if n_better >= max(int(len(entered) / divisor), 1):
+                return True
+        return False
 
     def end(self, number: int, state: str = "", **more: Any) -> dict[str, Any]:
         """With no `state`, it ended well. Else it ranks last on its next rung."""

@@ -32,6 +32,23 @@ KEYS = {
 }
 
 
+_OF_ALL = "max_length metric name smaller_is_better source_checkpoint_uuid source_trial_id"
+_OF_HALVING = "divisor max_concurrent_trials max_time max_trials stop_once time_metric"
+SEARCHER_KEYS = {
+    "grid": f"{_OF_ALL} max_concurrent_trials",
+    "random": f"{_OF_ALL} max_concurrent_trials max_trials",
+    "adaptive_asha": f"{_OF_ALL} {_OF_HALVING} bracket_rungs max_rungs mode",
+    "async_halving": f"{_OF_ALL} {_OF_HALVING} num_rungs",
+}
+
+
+def check_searcher_keys(searcher: Mapping[str, Any], source: str) -> None:
+    """Refuse a key that belongs to another kind of searcher, as a master does."""
+    for key in searcher:
+        if key not in SEARCHER_KEYS[searcher["name"]].split():
+            raise UserError(f"{source}: the searcher {searcher['name']} takes no {key}. Remove it.")
+
+
 def check_keys(config: Mapping[str, Any], source: str) -> None:
     for section, known in KEYS.items():
         entries = config.get(section) if section else config

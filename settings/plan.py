@@ -10,6 +10,7 @@ from unite.tasks.evaluator import metric_names
 from unite.tasks.overall import is_larger_better
 from unite.utils.errors import UserError, unknown
 
+HALVING_SEARCHERS = ("adaptive_asha", "async_halving")
 _UNITS = ("epochs", "batches", "records")
 
 
@@ -19,6 +20,11 @@ class Length:
     count: int
 
     def batches(self, per_epoch: int, global_batch_size: int) -> int:
+        """Convert the length to batches.
+
+        Determined divides `records` by the batch size as the experiment states it, even where it
+        rounds that size down for the slots. So `global_batch_size` must be the stated one.
+        """
         if self.unit == "records":
             return max(self.count // global_batch_size, 1)
         return self.count * (per_epoch if self.unit == "epochs" else 1)
@@ -37,9 +43,12 @@ class Plan:
     keep_best: int
     seed: int
     is_halving: bool = False  # whether the searcher stops trials
+    is_test: bool = False  # whether `det experiment create --test` replaced the searcher
 
     def updates(self, batches: int) -> int:
         """How often the optimiser steps in so many batches."""
+        if self.is_test:
+            return 1
         if batches < self.accumulation:
             raise UserError(
                 f"The run has {batches} batches, too few for one update at an "
@@ -71,7 +80,9 @@ def read_plan(config: Mapping[str, Any], source: str = "the experiment") -> Plan
         smaller_is_better=get("searcher.smaller_is_better", switch, True),
         keep_best=get("checkpoint_storage.save_trial_best", integer(0), 3),
         seed=get("reproducibility.experiment_seed", integer(0, below=2**32), 0),
-        is_halving=get("searcher.name", text, "") in ("adaptive_asha", "async_halving"),
+        is_halving=get("searcher.name", text, "") in HALVING_SEARCHERS,
+        is_test=str(config.get("description")).startswith("[test-mode]")
+        and length == Length("batches", 1),
     )
 
 
@@ -80,10 +91,40 @@ def check_metric(plan: Plan, tasks: Mapping[str, Task], source: str = "the exper
     if plan.metric not in metric_names(tasks):
         raise UserError(f"{source}: {unknown('searcher.metric', plan.metric, metric_names(tasks))}")
     smaller = not is_larger_better(plan.metric, tasks.values())
-    if plan.smaller_is_better != smaller:
+    if plan.smaller_is_better != smaller and not plan.is_test:  # which drops the direction
         raise UserError(
             f"{source}: a {'smaller' if smaller else 'larger'} {plan.metric} is better. "
             f"Set searcher.smaller_is_better to {str(smaller).lower()}."
+        )
+
+
+def check_one_length(config: Mapping[str, Any], source: str = "the experiment") -> None:
+    """Refuse an ASHA search whose searcher and training loop disagree on a trial's length.
+
+    A master does not replace a trial that ends before `max_time`, so it would skip trials and still
+    report the search as complete. A trial that it ends before `max_length` would leave its
+    schedule unfinished.
+    """
+    plan, searcher = read_plan(config, source), config["searcher"]
+    if not plan.is_halving:
+        return
+    unit, count = plan.length.unit, plan.length.count
+    if unit == "records":
+        raise UserError(
+            f"{source}: ASHA cannot count records. Give searcher.max_length in epochs or batches, "
+            "and the same unit and number as searcher.time_metric and searcher.max_time."
+        )
+    if (searcher.get("time_metric"), searcher.get("max_time")) != (unit, count):
+        raise UserError(
+            f"{source}: searcher.max_length is {count} {unit}, but searcher.max_time is "
+            f"{searcher.get('max_time')} and searcher.time_metric is "
+            f"{searcher.get('time_metric')}. A trial has one length. Set max_time: {count} and "
+            f"time_metric: {unit}, or change max_length."
+        )
+    if not plan.validation_period:
+        raise UserError(
+            f"{source}: ASHA stops trials at their validations. Add min_validation_period: "
+            "{epochs: 1}."
         )
 
 

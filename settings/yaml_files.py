@@ -1,5 +1,7 @@
 """Reading YAML within limits, so that no file can take long or fill the memory."""
 
+import io
+import json
 from pathlib import Path
 from typing import Any
 
@@ -56,3 +58,11 @@ def load_yaml(text: str, source: str) -> Any:
     if level:
         raise too_deep
     return YAML(typ="safe", pure=True).load(text)
+
+
+def to_yaml(content: Any) -> str:
+    """Return `content` as YAML text, with its keys in their own order."""
+    yaml, text = YAML(typ="safe", pure=True), io.StringIO()
+    yaml.representer.sort_base_mapping_type_on_output = False
+    yaml.dump(json.loads(json.dumps(content)), text)  # a copy, so that YAML writes no aliases
+    return text.getvalue()

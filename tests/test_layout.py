@@ -12,6 +12,7 @@ LAYERS = [
     {"cli"},
     {"__init__", "unite"},
     {"api"},
+    {"pulling"},
     {"model_def", "labelling", "searching"},
     {"training"},
     {"reports"},

@@ -22,6 +22,7 @@ import torch
 from determined import core
 
 from unite.inference.checkpoint import read_checkpoint
+from unite.training import failures
 from unite.utils.devices import default_device, usable_gpus
 from unite.utils.errors import RunError
 from unite.utils.slots import Slot
@@ -50,10 +51,12 @@ class UnusableGPUs(pytorch.PyTorchCallback):
         self.hiding.stop()
 
 
-# A container chooses its device and its process group's backend before it makes the trial.
-if (_task := det.get_cluster_info()) and _task.task_type == "TRIAL" and not usable_gpus():
-    _task.gpu_uuids.clear()
-    UnusableGPUs().hiding.start()
+if (_task := det.get_cluster_info()) and _task.task_type == "TRIAL":
+    failures.report_plainly(_task.trial._config)
+    # A container chooses its device and its process group's backend before it makes the trial.
+    if not usable_gpus():
+        _task.gpu_uuids.clear()
+        UnusableGPUs().hiding.start()
 
 
 def _has_master(context: pytorch.PyTorchTrialContext) -> bool:
@@ -65,6 +68,7 @@ def adapted(context: pytorch.PyTorchTrialContext) -> pytorch.PyTorchTrialContext
         context.device = default_device()
     context.experimental.disable_auto_to_device()
     if _has_master(context):
+        pytorch._PyTorchTrialController = _Loop  # type: ignore[misc]  # which `fit` then makes
         _obey_the_searcher(context)
         _check_what_is_restored(context._core.checkpoint)
     return context
@@ -82,9 +86,9 @@ def _check_what_is_restored(checkpoints: Any) -> None:
     checkpoints.restore_path = checked
 
 
-def speaks_first(context: pytorch.PyTorchTrialContext) -> bool:
-    """Whether this is the chief, and no `unite train` has spoken about the settings before it."""
-    return context.distributed.rank == 0 and not isinstance(context.distributed, _SlotContext)
+def is_local_run(context: pytorch.PyTorchTrialContext) -> bool:
+    """Return whether unite's own runner made this context, and not Determined's launcher."""
+    return isinstance(context.distributed, _SlotContext)
 
 
 def seed_of(context: pytorch.PyTorchTrialContext, otherwise: int) -> int:
@@ -131,23 +135,14 @@ def give_up(context: pytorch.PyTorchTrialContext, step: int, reason: str) -> NoR
     """
     if not _has_master(context):
         raise RunError(reason)
-    fails = _is_final(context.get_experiment_config(), reason)
+    fails = failures.is_final(context.get_experiment_config(), reason)
     if context.distributed.rank == 0:
-        log.error(reason)
         context._core.train.report_metrics("divergence", step, {"diverged_at_step": step})
         if not fails:
+            log.error(reason)
             context._core.train.report_early_exit(core.EarlyExitReason.INVALID_HP)
-    context.distributed.allgather(None)  # the launcher kills every slot once one has failed
-    raise SystemExit(1) if fails else pytorch._ShouldExit(skip_exit_checkpoint=True)
-
-
-def _is_final(config: Mapping[str, Any], line: str) -> bool:
-    """Whether the master would not restart a trial that logs `line` and fails."""
-    return config.get("max_restarts") == 0 or any(
-        re.search(policy["pattern"], line)
-        for policy in config.get("log_policies") or ()
-        if policy.get("pattern") and "cancel_retries" in str(policy.get("action"))
-    )
+    context.distributed.allgather(None)  # every slot is killed once one has failed
+    raise RunError(reason) if fails else pytorch._ShouldExit(skip_exit_checkpoint=True)
 
 
 class _SlotContext(core.DistributedContext):
@@ -248,8 +243,40 @@ class _UntilStopped(torch.utils.data.DataLoader[Any]):
                 return
 
 
-class LocalLoop(pytorch._PyTorchTrialController):
-    """Determined's training loop. Every validation is saved, and a signal saves and stops."""
+class _Loop(pytorch._PyTorchTrialController):
+    """Determined's training loop, changed so that the last checkpoint holds the last validation."""
+
+    def _finished(self) -> bool:
+        return self._steps_until_complete(self.max_length) <= 0
+
+    def _validation_is_due(self) -> bool:
+        if not (self.state and self.state.batches_trained) or self._validation_is_current():
+            return False
+        count, within = self.state.batches_trained, 0
+        if isinstance(self.validation_period, pytorch.Epoch):
+            count, within = divmod(count, self.context._epoch_len or 1)
+        return self._finished() or (not within and self.validation_period.should_stop(count))
+
+    def _train(self, length: pytorch.TrainUnit, train_boundaries: list[Any]) -> None:
+        """First make up for a validation that a stop cut short, and save again with it."""
+        if self.state and self._validation_is_due():
+            self.state.last_ckpt = 0
+            self._validate()
+        if self.context.get_stop_requested():  # a run that was stopped early stays so
+            raise pytorch._ShouldExit()
+        super()._train(length, train_boundaries)
+
+    def _checkpoint(self, already_exiting: bool) -> None:
+        """At the end Determined would save first, and the last validation would be left out."""
+        if not already_exiting and self._validation_is_due():
+            self._validate()
+            if self._checkpoint_is_current():  # the checkpoint policy had the validation save it
+                return
+        super()._checkpoint(already_exiting)
+
+
+class LocalLoop(_Loop):
+    """The training loop with no master. Every validation is saved, and a signal saves and stops."""
 
     def __init__(
         self,
@@ -295,17 +322,6 @@ class LocalLoop(pytorch._PyTorchTrialController):
             return None
         return self.state.batches_trained
 
-    def _finished(self) -> bool:
-        return self._steps_until_complete(self.max_length) <= 0
-
-    def _validation_is_due(self) -> bool:
-        if not (self.state and self.state.batches_trained) or self._validation_is_current():
-            return False
-        count, within = self.state.batches_trained, 0
-        if isinstance(self.validation_period, pytorch.Epoch):
-            count, within = divmod(count, self.context._epoch_len or 1)
-        return self._finished() or (not within and self.validation_period.should_stop(count))
-
     def _stopping(self) -> bool:
         """Every slot must call this at the same points, and all get the same answer."""
         if any(self.context.distributed.allgather(self._stop.received)):
@@ -319,14 +335,6 @@ class LocalLoop(pytorch._PyTorchTrialController):
             self.validation_loader.worker_init_fn = ignore_signals
             self.validation_loader = _UntilStopped(self.validation_loader, self._stop)
 
-    def _train(self, length: pytorch.TrainUnit, train_boundaries: list[Any]) -> None:
-        """First make up for a validation that a signal cut short, and save again with it."""
-        if self.state and self._validation_is_due():
-            self.state.last_ckpt = 0
-            self._validate()
-        self._stop_requested()  # a run that was stopped early stays so
-        super()._train(length, train_boundaries)
-
     def _save(self, path: Path) -> None:
         try:
             super()._save(path)
@@ -334,13 +342,6 @@ class LocalLoop(pytorch._PyTorchTrialController):
             if not _FAILED_WRITE.search(str(error)):
                 raise
             raise OSError(errno.EIO, "the write failed", str(path)) from error
-
-    def _checkpoint(self, already_exiting: bool) -> None:
-        """At the end Determined would save first, and the last validation would be left out."""
-        if not already_exiting and self._validation_is_due():
-            self._validate()  # which saves
-        else:
-            super()._checkpoint(already_exiting)
 
     def _upload_tb_files(self) -> None:
         """There is nowhere to upload to, so one event file can stay open."""

@@ -16,7 +16,7 @@ from typing import Any
 from unite.inference.choosing import resume_point
 from unite.inference.run_folder import RunFolder
 from unite.settings.experiment import Experiment, Overrides, load_experiment
-from unite.settings.plan import Length
+from unite.settings.plan import Length, check_one_length
 from unite.settings.schema import RUN_SECTION
 from unite.settings.unused import warn_of_unused
 from unite.training.callbacks.run_writer import RunWriter
@@ -51,6 +51,8 @@ def train(
     experiment = load_experiment(path, folder, overrides)
     warn_of_unused(experiment.cfg, experiment.layers)
     step, checkpoint, damaged = resume_point(run)
+    if not (checkpoint or overrides.length):
+        check_one_length(experiment.config, str(path))
     kept = settings_to_keep(run, experiment.cfg) if checkpoint else {}
     if kept := {key: value for key, value in kept.items() if key not in overrides.settings}:
         log.info("An earlier unite began this run, so it keeps its %s.", ", ".join(kept))

@@ -1,6 +1,7 @@
-"""The packages that only some experiments need. As a program, it installs this trial's."""
+"""The packages that only some experiments need. As a program, it installs this task's."""
 
 import sys
+from importlib import import_module
 from pathlib import Path
 
 import determined as det
@@ -11,7 +12,6 @@ from unite.settings.datasets import DATASETS
 from unite.settings.hyperparameters import read_hyperparameters
 from unite.settings.layers import flatten, resolve
 from unite.utils import packages
-from unite.utils.errors import UserError
 
 
 def needed_packages(cfg: CfgNode) -> list[str]:
@@ -23,14 +23,22 @@ def needed_packages(cfg: CfgNode) -> list[str]:
         names.add("huggingface_hub")
     if from_hub or cfg.CACHE.ENABLED or any(entry.endswith(".safetensors") for entry in entries):
         names.add("safetensors")
-    least = {wanted.partition(">")[0]: wanted for wanted in packages.SOMETIMES}
-    return [least.get(name, name) for name in sorted(names)]
+    return [packages.requirement(name) for name in sorted(names)]
+
+
+def main() -> None:
+    """Install what this container's task needs, and exit with a message if that fails."""
+    if not (task := det.get_cluster_info()):
+        return
+    if task.task_type != "TRIAL":
+        # A failure here would fail the task, whose command may need none of these.
+        if problem := packages.install(packages.SOMETIMES):
+            print(f"Some of unite's commands will not work. {problem}", file=sys.stderr)
+        return
+    import_module("unite.training.harness")  # which makes a mistake end with its one line
+    settings = resolve(read_hyperparameters(task.trial.hparams, Path.cwd()).layers)
+    sys.exit(packages.install(needed_packages(settings)) or 0)
 
 
 if __name__ == "__main__":
-    if (task := det.get_cluster_info()) and task.task_type == "TRIAL":
-        try:
-            settings = resolve(read_hyperparameters(task.trial.hparams, Path.cwd()).layers)
-        except UserError as error:
-            sys.exit(f"Error: {error}")
-        packages.install(needed_packages(settings))
+    main()

@@ -14,8 +14,9 @@ from unite.settings.experiment import Experiment, Overrides
 from unite.settings.layers import flatten, plain
 from unite.settings.schema import FREE, RESULT, RUN_SECTION, as_stored, has, setting_of
 from unite.utils.errors import UserError
+from unite.utils.version import VERSION
 
-_PACKAGES = ("unite", "determined", "torch", "torchvision", "numpy", "pillow", "yacs")
+_PACKAGES = ("determined", "torch", "torchvision", "numpy", "pillow", "yacs")
 _FIXED_IN_RUN = ("seed", "global_batch_size", "accumulation")
 
 
@@ -34,7 +35,7 @@ def describe(experiment: Experiment, overrides: Overrides) -> dict[str, Any]:
             "metric": plan.metric,
             "smaller_is_better": plan.smaller_is_better,
             "overrides": vars(overrides),
-            "versions": {"python": platform.python_version()} | installed,
+            "versions": {"python": platform.python_version(), "unite": VERSION} | installed,
         }
     }
 

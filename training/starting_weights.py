@@ -12,7 +12,7 @@ from unite.inference.checkpoint import RECORD_KEY, read_checkpoint, read_tensors
 from unite.inference.choosing import find_checkpoint
 from unite.modules import BACKBONES, Branch, UNITENet, weights
 from unite.settings.layers import PUBLISHED_WEIGHTS, is_path
-from unite.utils.errors import DISK_FULL, RunError, UserError
+from unite.utils.errors import DISK_FULL, RunError, TemporaryError, UserError
 
 log = logging.getLogger("unite")
 
@@ -135,7 +135,12 @@ def _state_dict(path: Path) -> dict[str, Tensor]:
 def _download(repository: str, name: str) -> Path | None:
     """None if the repository has no such file."""
     from huggingface_hub import hf_hub_download
-    from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
+    from huggingface_hub.errors import (
+        EntryNotFoundError,
+        HFValidationError,
+        LocalEntryNotFoundError,
+        RepositoryNotFoundError,
+    )
 
     try:
         return Path(hf_hub_download(repository, name))
@@ -147,7 +152,8 @@ def _download(repository: str, name: str) -> Path | None:
                 f"{_KEY}: cannot store {name} of {repository}: {error.strerror}. "
                 "Make room, or set the variable HF_HOME to a larger disk."
             ) from None
-        raise UserError(
+        is_wrong_name = isinstance(error, RepositoryNotFoundError | HFValidationError)
+        raise (UserError if is_wrong_name else TemporaryError)(
             f"{_KEY}: cannot fetch {name} of {repository} from the Hugging Face hub "
             f"({type(error).__name__}). Check the name and the network, or give a file's path."
         ) from None

@@ -12,7 +12,7 @@ from yacs.config import CfgNode
 from unite.data.batches import Keys, TrainingBatches, validation_batches
 from unite.data.samples import Samples
 from unite.settings import splits
-from unite.settings.plan import Plan
+from unite.settings.plan import Length, Plan
 from unite.training import from_settings
 
 
@@ -23,7 +23,7 @@ class TrialState:
     cfg: CfgNode
     plan: Plan
     seed: int
-    batch_size: int  # the global one
+    stated_batch_size: int  # the global one, as the experiment states it
     rank: int
     slots: int
     device: torch.device
@@ -34,6 +34,11 @@ class TrialState:
     metrics: dict[str, Any] = field(default_factory=dict)  # of the last validation, as are these
     details: dict[str, Any] = field(default_factory=dict)
     preview: Image.Image | None = None
+
+    @property
+    def batch_size(self) -> int:
+        """The global batch size in use, which a cluster rounds down to a multiple of the slots."""
+        return self.stated_batch_size // self.slots * self.slots
 
     @cached_property
     def training(self) -> Samples:
@@ -56,7 +61,11 @@ class TrialState:
 
     @cached_property
     def steps(self) -> int:
-        return self.plan.length.batches(self.training_batches.steps_per_epoch, self.batch_size)
+        return self.in_steps(self.plan.length)
+
+    def in_steps(self, length: Length) -> int:
+        """Convert a length to steps, as Determined's training loop does."""
+        return length.batches(self.training_batches.steps_per_epoch, self.stated_batch_size)
 
     @cached_property
     def schedule(self) -> LRScheduler:

@@ -19,6 +19,10 @@ class UserError(ValueError):
         self.result = result
 
 
+class TemporaryError(UserError):
+    """A server could not be reached. The same input may work later, so a master tries again."""
+
+
 class RunError(RuntimeError):
     """A run that cannot go on, for a known reason that is no mistake in its input."""
 

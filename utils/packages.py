@@ -1,6 +1,6 @@
 """Getting the packages that a container or a machine lacks, also where it has no network.
 
-    python3 -m unite.utils.packages install [--all]  what every trial needs, or any may need
+    python3 -m unite.utils.packages install [--all]  what every task needs, or any may need
     python3 -m unite.utils.packages bundle FOLDER    wheels, for the hook and make gpu-check
 
 This runs before they are there, so it imports only `packaging`, which Determined and pytest bring.
@@ -25,13 +25,28 @@ ALWAYS = (
     "tqdm>=4.60",
     "matplotlib>=3.6",
 )
+# The other dependencies. A trial needs some of them, by its settings, and so does each command.
 SOMETIMES = (
+    "click>=8.1",
+    "contourpy>=1.0",
     "huggingface_hub>=0.25",
+    "jinja2>=3",
+    "optuna>=5",
     "pycocotools>=2.0.8",
     "safetensors>=0.4",
     "scipy>=1.9",
-    "timm>=1.0",
 )
+# The optional ones, by the name of their module.
+EXTRAS = {
+    "av": "av>=14.1",
+    "onnx": "onnx",
+    "onnxruntime": "onnxruntime",
+    "onnxscript": "onnxscript",
+    "OpenEXR": "OpenEXR>=3.3",
+    "pillow_heif": "pillow-heif>=0.18",
+    "timm": "timm>=1.0",
+}
+EVERY = (*ALWAYS, *SOMETIMES, *EXTRAS.values())
 
 # Each with its own dependencies, but for those of torch, matplotlib and TensorBoard. Determined's
 # clients for clouds, Docker and SSH would fill the bundle, and training needs none of them.
@@ -57,8 +72,19 @@ def missing(requirements: Iterable[str]) -> list[str]:
     ]
 
 
-def install(requirements: Iterable[str]) -> None:
-    """From the mounted wheels, or else the index. torch, NumPy and Determined stay as they are."""
+def requirement(name: str) -> str:
+    """Return a known package's name with the versions that will do, such as `timm>=1.0`."""
+    return next(text for text in EVERY if Requirement(text).name == name)
+
+
+def install(requirements: Iterable[str]) -> str:
+    """Install those that are missing, from the mounted wheels or else from pip's index.
+
+    torch, NumPy and Determined stay as they are.
+
+    Returns:
+        A message that names what could not be installed, or an empty string.
+    """
     wheels = os.environ.get("UNITE_WHEELS", _WHEELS)
     sources = [["--no-index", "--find-links", wheels]] if os.path.isdir(wheels) else []
     sources.append(["--retries", "1"])
@@ -70,12 +96,13 @@ def install(requirements: Iterable[str]) -> None:
             for wanted in missing(requirements)
             if not any(_pip("install", "-c", held.name, *source, wanted) for source in sources)
         ]
-    if lacking:
-        sys.exit(
-            f"This container lacks {', '.join(lacking)}, and pip could not install that from "
-            f"{wheels} or its index. Mount the folder from `make offline-bundle` at {wheels}, with "
-            "any other wheel that is needed, or use an image built from the Dockerfile."
-        )
+    if not lacking:
+        return ""
+    return (
+        f"This container lacks {', '.join(lacking)}, and pip could not install that from "
+        f"{wheels} or its index. Mount the folder from `make offline-bundle` at {wheels}, with "
+        "any other wheel that is needed, or use an image built from the Dockerfile."
+    )
 
 
 def unpack(bundle: Path, target: Path) -> None:
@@ -130,7 +157,7 @@ def main() -> None:
     bundle.add_argument("--more", nargs="*", default=[])
     given = parser.parse_args()
     if given.command == "install":
-        install([*ALWAYS, *(SOMETIMES if given.all else ())])
+        sys.exit(install(EVERY if given.all else ALWAYS) or 0)
     else:
         gather(given.folder, given.pythons, given.more)
 

@@ -78,7 +78,8 @@ class Folder:
 
     def packages(self) -> list[str]:
         suffixes = {Path(name).suffix.lower() for name in files_under(self.path, READERS)}
-        return [*self.export.packages, *(READERS[suffix] for suffix in suffixes)]
+        for_points = ["scipy"] if self.point_rows else []
+        return [*self.export.packages, *for_points, *(READERS[suffix] for suffix in suffixes)]
 
     def has_narrow_images(self) -> bool:
         """Whether most of a few training images have over 8 bits, and use little of their range."""

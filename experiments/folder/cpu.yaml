@@ -19,3 +19,4 @@ min_validation_period: {epochs: 5}
 min_checkpoint_period: {epochs: 1}
 log_policies:
   - {name: Diverged, pattern: 'Training diverged\.', action: cancel_retries}
+  - {name: Mistake, pattern: 'Mistake in the experiment:', action: cancel_retries}

@@ -17,3 +17,4 @@ min_validation_period: {batches: 500}
 min_checkpoint_period: {batches: 100}
 log_policies:
   - {name: Diverged, pattern: 'Training diverged\.', action: cancel_retries}
+  - {name: Mistake, pattern: 'Mistake in the experiment:', action: cancel_retries}

@@ -23,3 +23,4 @@ min_validation_period: {epochs: 8}
 min_checkpoint_period: {epochs: 1}
 log_policies:
   - {name: Diverged, pattern: 'Training diverged\.', action: cancel_retries}
+  - {name: Mistake, pattern: 'Mistake in the experiment:', action: cancel_retries}

@@ -16,3 +16,4 @@ min_validation_period: {epochs: 10}
 min_checkpoint_period: {epochs: 2}
 log_policies:
   - {name: Diverged, pattern: 'Training diverged\.', action: cancel_retries}
+  - {name: Mistake, pattern: 'Mistake in the experiment:', action: cancel_retries}

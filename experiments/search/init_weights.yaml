@@ -20,3 +20,4 @@ reproducibility:
   experiment_seed: 0
 log_policies:
   - {name: Diverged, pattern: 'Training diverged\.', action: cancel_retries}
+  - {name: Mistake, pattern: 'Mistake in the experiment:', action: cancel_retries}

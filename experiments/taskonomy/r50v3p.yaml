@@ -25,3 +25,4 @@ min_validation_period: {batches: 20000}
 min_checkpoint_period: {batches: 2000}
 log_policies:
   - {name: Diverged, pattern: 'Training diverged\.', action: cancel_retries}
+  - {name: Mistake, pattern: 'Mistake in the experiment:', action: cancel_retries}

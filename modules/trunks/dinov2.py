@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from functools import partial
-from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -14,6 +13,7 @@ from unite.modules.tracing import is_compiling
 from unite.modules.trunks.base import Trunk
 from unite.modules.trunks.frozen_blocks import FrozenBlocks
 from unite.utils.errors import UserError
+from unite.utils.extras import require
 
 N_STAGES = 4
 
@@ -42,8 +42,7 @@ class DINOv2(Trunk):
     is_transformer = True
 
     def __init__(self, width: int, depth: int, output_stride: int, registers: int = 0) -> None:
-        if not find_spec("timm"):
-            raise UserError("The DINOv2 trunks need one more package. Run: pip install timm")
+        require("timm", needed_by="A DINOv2 trunk")
         stages = [
             _Stage(width, depth // N_STAGES, registers, first=i == 0, last=i == N_STAGES - 1)
             for i in range(N_STAGES)

@@ -14,7 +14,7 @@ from tests.support.commands import CONST, ROOT, TINY, metrics, refusal, sets, un
 from tests.support.datasets import frame
 from tests.support.models import as_if_trained
 from unite import load
-from unite.inference import deployable, export
+from unite.inference import export
 from unite.modules import BACKBONES
 from unite.modules.heads.deeplab import DeepLabV3, LargeFOV
 from unite.modules.trunks.dinov2 import DINOv2
@@ -200,5 +200,5 @@ def test_mistakes(tiny_run, tmp_path, monkeypatch):
         assert message in refusal("export", tiny_run, "--out", tmp_path / f"m{suffix}", *options)
     monkeypatch.setattr(export, "_ONNX_BYTES", 1000)
     assert "Export a .pt2" in refusal("export", tiny_run, "--out", tmp_path / "m.onnx")
-    monkeypatch.setattr(deployable, "find_spec", lambda _: None)
+    monkeypatch.setattr("unite.utils.extras.find_spec", lambda _: None)
     assert "pip install onnx" in refusal("export", tiny_run, "--out", tmp_path / "m.onnx")

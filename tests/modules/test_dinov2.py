@@ -11,7 +11,6 @@ from tests.support.commands import CONST, refusal
 from tests.support.models import as_if_trained, network
 from unite.modules import BACKBONES, UNITENet, build_branch
 from unite.modules.heads.guided import GuidedUpsampling
-from unite.modules.trunks import dinov2
 from unite.modules.unite_net import resize
 from unite.training.starting_weights import StartingWeights
 from unite.utils.errors import UserError
@@ -108,7 +107,7 @@ def test_upsampled_values_lie_on_their_cells():
 
 
 def test_a_missing_extra_is_named(tmp_path, monkeypatch):
-    monkeypatch.setattr(dinov2, "find_spec", lambda _: None)
+    monkeypatch.setattr("unite.utils.extras.find_spec", lambda _: None)
     choice = ["--set", "MTL.BACKBONE_TYPE=DINOv2S"]
     assert "pip install timm" in refusal("train", CONST, "--out", tmp_path, *choice)
 

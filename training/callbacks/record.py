@@ -96,8 +96,9 @@ class Record(PyTorchCallback):
         ]
         if changes:
             raise UserError(
-                f"Cannot resume: {'; '.join(changes)}. Undo the change, or start a new trial "
-                "from this one's checkpoint, with TRAIN.START_FROM."
+                f"Cannot resume: {'; '.join(changes)}. Undo the change: a master has stored it, "
+                "so continue once more with the earlier value. Or start a new trial from this "
+                "one's checkpoint, with TRAIN.START_FROM."
             )
         if record["training_set"] != self._training_set:
             raise UserError(

@@ -7,12 +7,11 @@ from typing import Any
 from determined.pytorch import PyTorchCallback
 from torch.utils.tensorboard import SummaryWriter
 
-from unite.inference.choosing import scores_line
+from unite.inference.choosing import write_listing
 from unite.inference.run_folder import RunFolder
 from unite.settings import build
 from unite.training.state import TrialState
-from unite.utils.results import to_json
-from unite.utils.whole_files import replacing, sync, write_text
+from unite.utils.whole_files import replacing, sync
 
 
 class RunWriter(PyTorchCallback):
@@ -24,18 +23,18 @@ class RunWriter(PyTorchCallback):
     def on_training_start(self) -> None:
         self._run.write_config(self._config)
         self._run.discard_incomplete()
-        self._write_history()
-        self._write_results()
+        self._run.write_history(self._state.history)
+        self._run.write_results(self._state.metrics, self._state.details)
         self._prune()
         if self._run.tensorboard.exists():
             SummaryWriter(str(self._run.tensorboard), purge_step=self._state.step + 1).close()
 
     def on_training_workload_end(self, avg_metrics: Any, batch_metrics: Any) -> None:
-        self._write_history()
+        self._run.write_history(self._state.history)
 
     def on_validation_end(self, metrics: dict[str, Any]) -> None:
-        self._write_history()
-        self._write_results()
+        self._run.write_history(self._state.history)
+        self._run.write_results(self._state.metrics, self._state.details)
         if self._state.preview is not None:
             with replacing(self._run.samples) as path:
                 self._state.preview.save(path, compress_level=1)
@@ -51,29 +50,5 @@ class RunWriter(PyTorchCallback):
         self._prune()
 
     def _prune(self) -> None:
-        """And list those that are left, so that no one need open their folders."""
-        run, history, tasks = self._run, self._state.history, build.tasks(self._state.cfg)
-        run.prune(self._state.plan.keep_best, history)
-        saved, lines = run.complete_checkpoints(), []
-        best = next((step for step in run.ranked_steps(history) if step in saved), None)
-        for step, folder in saved.items():
-            marks = ["latest"] * (step == max(saved)) + ["best"] * (step == best)
-            scores = scores_line([entry for entry in history if entry["step"] <= step], tasks)
-            place = folder.relative_to(run.path)
-            lines.append(f"step {step:<7} {', '.join(marks):<12}  {place}  {scores}\n")
-        if lines:
-            write_text(run.listing, "".join(lines))
-
-    def _write_history(self) -> None:
-        lines = "".join(f"{to_json(entry)}\n" for entry in self._state.history)
-        write_text(self._run.history, lines)
-
-    def _write_results(self) -> None:
-        for path, results in (
-            (self._run.metrics, self._state.metrics),
-            (self._run.details, self._state.details),
-        ):
-            if results:
-                write_text(path, f"{to_json(results, indent=2)}\n")
-            else:
-                path.unlink(missing_ok=True)
+        self._run.prune(self._state.plan.keep_best, self._state.history)
+        write_listing(self._run, self._state.history, build.tasks(self._state.cfg))

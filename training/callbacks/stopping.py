@@ -44,8 +44,7 @@ class Patience(Stopping):
         if state.cfg.TRAIN.PATIENCE and state.plan.is_halving:
             log.warning("TRAIN.PATIENCE has no effect under ASHA, which stops the trials itself.")
         elif self._patience:
-            per_epoch = state.training_batches.steps_per_epoch
-            every = period.batches(per_epoch, state.batch_size) if period else state.steps
+            every = state.in_steps(period) if period else state.steps
             if (self._patience + 1 - state.plan.initial_validation) * every >= state.steps:
                 log.warning(
                     "The run has too few validations for a TRAIN.PATIENCE of %d to end it. "

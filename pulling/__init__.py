@@ -1,0 +1,1 @@
+"""Copying an experiment's results from a Determined master into an ordinary folder."""

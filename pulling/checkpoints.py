@@ -1,0 +1,76 @@
+"""Downloading a trial's checkpoints into a run folder, each whole or not at all."""
+
+import logging
+import tempfile
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+from determined.common.api import errors
+from determined.experimental import client
+
+from unite.inference.checkpoint import RECORD_KEY, STATE, read_record, read_tensors
+from unite.inference.run_folder import RunFolder
+from unite.pulling.mounts import on_the_host
+from unite.utils.errors import DISK_FULL, RunError, UserError
+from unite.utils.progress import track
+from unite.utils.whole_files import PARTIAL, save_whole, sync
+
+log = logging.getLogger("unite")
+
+Mounts = Sequence[Mapping[str, Any]]
+
+
+def download_new(trial: client.Trial, run: RunFolder, mounts: Mounts) -> tuple[int, list[str]]:
+    """Download the checkpoints that the master still has and `run` lacks, the newest first.
+
+    Returns:
+        How many were downloaded, and the reason for each one that could not be.
+    """
+    stored = [c for c in trial.list_checkpoints() if c.state == client.CheckpointState.COMPLETED]
+    wanted = [c for c in stored if not (run.checkpoints / c.uuid).exists()]
+    wanted.sort(key=_step, reverse=True)
+    n_downloaded, reasons = 0, []
+    for checkpoint in track(wanted, f"trial {trial.id}", "checkpoint"):
+        try:
+            _download(checkpoint, run, mounts)
+        except Exception as error:  # each cloud's library has errors of its own
+            if any(f"[Errno {code}]" in f"{error} {error.__cause__}" for code in DISK_FULL):
+                raise RunError(
+                    f"The disk of {run.path} is full. Make room, and give the same command."
+                ) from None
+            if not _is_deleted_by_now(checkpoint):
+                reasons.append(str(error) if isinstance(error, UserError) else type(error).__name__)
+        else:
+            n_downloaded += 1
+            log.info("Trial %d: pulled the checkpoint of step %d.", trial.id, _step(checkpoint))
+    return n_downloaded, reasons
+
+
+def _step(checkpoint: client.Checkpoint) -> int:
+    return int((checkpoint.metadata or {}).get("steps_completed", 0))
+
+
+def _download(checkpoint: client.Checkpoint, run: RunFolder, mounts: Mounts) -> None:
+    with tempfile.TemporaryDirectory(prefix=PARTIAL, dir=run.path) as staging:
+        folder = Path(checkpoint.download(str(Path(staging, checkpoint.uuid))))
+        for path in (folder, *folder.rglob("*")):  # copies of read-only storage are read-only too
+            path.chmod(path.stat().st_mode | 0o200)
+        state = read_tensors(folder / STATE)
+        settings = read_record(state, f"Checkpoint {checkpoint.uuid}")["settings"]
+        if (mapped := on_the_host(settings, mounts)) != settings:
+            state[RECORD_KEY]["settings"] = mapped
+            save_whole(lambda file: torch.save(state, file), folder / STATE)
+        for name in (STATE, "metadata.json"):
+            sync(folder / name)
+        run.checkpoints.mkdir(exist_ok=True)
+        folder.rename(run.checkpoints / checkpoint.uuid)
+
+
+def _is_deleted_by_now(checkpoint: client.Checkpoint) -> bool:
+    """Ask again, since a master deletes most checkpoints when their experiment ends."""
+    with suppress(errors.NotFoundException):
+        checkpoint.reload()
+    return checkpoint.state != client.CheckpointState.COMPLETED

@@ -1,0 +1,157 @@
+"""Making a run folder of one trial on a master."""
+
+import json
+import math
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from determined.common.api import errors
+from determined.experimental import client
+
+from unite.inference.checkpoint import Checkpoint, read_without_weights
+from unite.inference.choosing import write_listing
+from unite.inference.run_folder import PULLED, RunFolder
+from unite.inference.trained import stored_settings
+from unite.pulling.checkpoints import download_new
+from unite.pulling.history import Entry, read_history, steps_per_epoch
+from unite.searching.study import CANCELLED, DIVERGED, FAILED, FINISHED, RUNNING, STOPPED
+from unite.settings import build
+from unite.settings.plan import Plan, read_plan
+from unite.settings.schema import RUN_SECTION
+from unite.training.failures import MISTAKE
+from unite.utils.whole_files import write_text
+
+_STATES = {
+    "COMPLETED": FINISHED,
+    "ERROR": FAILED,
+    "STOPPING_ERROR": FAILED,
+    "CANCELED": CANCELLED,
+    "STOPPING_CANCELED": CANCELLED,
+    "STOPPING_KILLED": CANCELLED,
+}
+
+
+@dataclass(frozen=True)
+class PulledTrial:
+    """A trial as it stood when it was pulled."""
+
+    number: int
+    hyperparameters: Mapping[str, Any]
+    state: str
+    reason: str  # why it diverged or failed
+    history: list[Entry]
+    checkpoint: Checkpoint | None  # the newest in its run folder, without its weights
+    n_new_checkpoints: int
+    failed_downloads: list[str]
+
+    @property
+    def scores(self) -> list[Entry]:
+        return [entry for entry in self.history if entry["kind"] == "validation"]
+
+
+def pull_trial(
+    trial: client.Trial, config: Mapping[str, Any], run: RunFolder, origin: Mapping[str, Any]
+) -> PulledTrial:
+    """Bring `run` up to date with `trial`.
+
+    Args:
+        trial: The trial on the master.
+        config: Its experiment's config.
+        run: The folder, which may hold an earlier pull of the same trial.
+        origin: The master and the experiment, which mark the folder.
+    """
+    if not (run.path / PULLED).exists():
+        write_text(run.path / PULLED, json.dumps(origin))
+    run.discard_incomplete()
+    n_new, failed_downloads = download_new(trial, run, config.get("bind_mounts") or [])
+    saves, plan = run.saves(), read_plan(config)
+    checkpoint = read_without_weights(saves[-1][1]) if saves else None
+    history = read_history(trial, checkpoint.record if checkpoint else None)
+    run.write_history(history)
+    _write_results(run, history, checkpoint)
+    if checkpoint:
+        run.write_config(
+            checkpoint.settings | {RUN_SECTION: _run_section(checkpoint, plan, origin)}
+        )
+        write_listing(run, history, build.tasks(stored_settings(checkpoint)))
+    log_lines = []
+    with suppress(errors.NotFoundException):  # a master may drop old logs
+        log_lines = [line.rstrip("\n") for line in trial.iter_logs()]
+    if log_lines:
+        write_text(run.log, "\n".join(log_lines) + "\n")
+    state, reason = _fate(trial, plan, history, log_lines)
+    hyperparameters = trial.hparams or {}
+    return PulledTrial(
+        trial.id, hyperparameters, state, reason, history, checkpoint, n_new, failed_downloads
+    )
+
+
+def _write_results(run: RunFolder, history: list[Entry], checkpoint: Checkpoint | None) -> None:
+    """Write the last validation's files. Only a checkpoint that followed it knows its details."""
+    last = next((entry for entry in reversed(history) if entry["kind"] == "validation"), {})
+    metrics = {k: v for k, v in last.items() if k not in ("kind", "step", "epoch", "outdated")}
+    if checkpoint and any(entry is last for entry in checkpoint.record["history"]):
+        run.write_results(metrics, checkpoint.record["details"])
+    else:
+        run.write_results(metrics, {})
+
+
+def _run_section(checkpoint: Checkpoint, plan: Plan, origin: Mapping[str, Any]) -> dict[str, Any]:
+    """Describe the run from its checkpoint, since a master also stores changes that were refused."""
+    run = checkpoint.record["run"]
+    return {
+        "format": checkpoint.record["format_version"],
+        "seed": run["seed"],
+        "global_batch_size": run["global_batch_size"],
+        "length": f"{run['steps']} batches",
+        "accumulation": run.get("accumulation", plan.accumulation),
+        "metric": plan.metric,
+        "smaller_is_better": plan.smaller_is_better,
+        "pulled_from": dict(origin),
+        "overrides": {},
+        "versions": {},
+    }
+
+
+def _fate(
+    trial: client.Trial, plan: Plan, history: list[Entry], log_lines: list[str]
+) -> tuple[str, str]:
+    """Return the trial's state in a local search's terms, and the reason if it ended badly.
+
+    A master shows a trial that ASHA stopped as completed, and so too one that diverged under no log
+    policy.
+    """
+    state = _STATES.get(trial.state.name if trial.state else "", RUNNING)
+    last_step = history[-1]["step"] if history else 0
+    if state in (FINISHED, FAILED):
+        for report in trial.iter_metrics("divergence"):
+            if report.steps_completed >= last_step:
+                said = _last_message(log_lines, "Training diverged.")
+                return DIVERGED, said or f"Training diverged at step {report.steps_completed}."
+    if state == FAILED:
+        said = _last_message(log_lines, MISTAKE) or _last_message(log_lines, "Error: ")
+        return FAILED, said or "Its train.log has the cause."
+    if state != FINISHED:
+        return state, ""
+    scores = [entry.get(plan.metric) for entry in history if entry["kind"] == "validation"]
+    if not any(score is not None and math.isfinite(score) for score in scores):
+        return FAILED, f"Its {plan.metric} is not a number."
+    if plan.is_halving and last_step < full_length(trial.hparams or {}, plan, history):
+        return STOPPED, ""
+    return FINISHED, ""
+
+
+def full_length(hyperparameters: Mapping[str, Any], plan: Plan, history: list[Entry]) -> float:
+    """Return a trial's number of steps if nothing stops it, or infinity if that is not known."""
+    per_epoch, batch_size = steps_per_epoch(history), int(hyperparameters["global_batch_size"])
+    return plan.length.batches(per_epoch, batch_size) or math.inf
+
+
+def _last_message(log_lines: list[str], start: str) -> str:
+    """Return the last message that has `start`, but not from the lines that quote log policies."""
+    for line in reversed(log_lines):
+        if start in line and not any(word in line for word in ("log_policies", "retry policy")):
+            return line[line.index(start) :]
+    return ""
