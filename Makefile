@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: install browser demo test test-all test-oldest bench offline-bundle gpu-check
+.PHONY: install browser demo test test-all test-master test-oldest bench offline-bundle gpu-check
 
 install: $(VENV)/.installed
 
@@ -31,6 +31,10 @@ test: install browser
 # Also the slow ones, which tests/slow.txt lists.
 test-all:
 	$(MAKE) test ALL=--all
+
+# Against a real master that you are logged in to. Its agents must have MOUNT at the same path.
+test-master: install
+	$(BIN)/pytest tests/cluster/test_any_master.py --all --master='$(MASTER)' --mount='$(MOUNT)'
 
 # For example: make bench BENCH='--nyud /path/to/nyuv2 --only loader'
 bench: install

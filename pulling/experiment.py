@@ -10,7 +10,7 @@ from typing import Any
 from unite.inference.run_folder import PULLED, RunFolder
 from unite.pulling.master import master_address, open_experiment
 from unite.pulling.search import write_search
-from unite.pulling.trial import pull_trial
+from unite.pulling.trial import PulledTrial, pull_trial
 from unite.searching.outcome import folder_name
 from unite.settings.plan import read_plan
 from unite.utils.errors import UserError
@@ -30,7 +30,7 @@ def pull_experiment(number: int, out: Path, master: str | None) -> dict[str, Any
         read_plan(config, f"Experiment {number} is not one of unite's")
         is_search = config["searcher"]["name"] != "single"
         with _claimed(out, origin):
-            trials, pulled = experiment.list_trials(), []
+            trials, pulled = experiment.list_trials(), list[PulledTrial]()
             for trial in trials:
                 log.info("Pulling trial %d, %d of %d.", trial.id, len(pulled) + 1, len(trials))
                 run = RunFolder(out / folder_name(trial.id) if is_search else out)

@@ -33,7 +33,7 @@ def read_history(trial: client.Trial, record: Mapping[str, Any] | None) -> list[
     per_epoch = steps_per_epoch(list(recorded.values())) or min(bounds, default=math.inf)
     history = {}
     for (step, kind), metrics in reports.items():
-        values = {
+        values: Entry = {
             name: _NOT_FINITE.get(value, value) if isinstance(value, str) else value
             for name, value in metrics.items()
             if name not in ("batches", "epochs")

@@ -10,6 +10,8 @@ from determined.experimental import client
 
 from unite.utils.errors import RunError, UserError
 
+_FAILED_REQUEST = (errors.BadRequestException, errors.BadResponseException)
+
 
 def master_address(address: str | None) -> str:
     """Return the master's full URL. Without an `address`, it is the one that `det` would use."""
@@ -38,7 +40,7 @@ def open_experiment(address: str, number: int) -> Iterator[client.Experiment]:
         raise UserError(
             f"The certificate of {address} is not trusted. Set DET_MASTER_CERT_FILE to its file."
         ) from None
-    except (errors.BadRequestException, errors.BadResponseException, ValueError) as error:
+    except (*_FAILED_REQUEST, ValueError) as error:
         if isinstance(error, errors.NotFoundException) and "experiment" in str(error).lower():
             raise UserError(
                 f"The master at {address} has no experiment {number} that you may read. "

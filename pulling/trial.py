@@ -99,7 +99,7 @@ def _write_results(run: RunFolder, history: list[Entry], checkpoint: Checkpoint 
 
 
 def _run_section(checkpoint: Checkpoint, plan: Plan, origin: Mapping[str, Any]) -> dict[str, Any]:
-    """Describe the run from its checkpoint, since a master also stores changes that were refused."""
+    """Describe the run from its checkpoint, since a master also stores refused changes."""
     run = checkpoint.record["run"]
     return {
         "format": checkpoint.record["format_version"],

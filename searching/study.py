@@ -129,12 +129,11 @@ class Study:
             step = math.ceil(max(divisor, 2) ** rung)  # under which the journal holds this rung
             trial.set_user_attr("rungs", rung + 1)
             trial.report(score, step)
+            reports = [rival.intermediate_values for rival in trial.study.get_trials(False)]
             entered = [
-                scores[0]
-                for rival in trial.study.get_trials(deepcopy=False)
-                if (
-                    scores := [v for s, v in sorted(rival.intermediate_values.items()) if s >= step]
-                )
+                scores[min(at for at in scores if at >= step)]
+                for scores in reports
+                if max(scores, default=0) >= step
             ]
             n_better = sum(sign * rival_score < sign * score for rival_score in entered)
             if n_better >= max(int(len(entered) / divisor), 1):

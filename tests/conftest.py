@@ -57,6 +57,8 @@ def page():
 
 def pytest_addoption(parser):
     parser.addoption("--all", action="store_true", help="also run those of tests/slow.txt")
+    parser.addoption("--master", help="a real master for tests/cluster/test_any_master.py")
+    parser.addoption("--mount", help="a writable folder that its agents have at the same path")
 
 
 def pytest_collection_modifyitems(config, items):

@@ -7,4 +7,3 @@ from tests.support.stub_master import StubMaster
 def master(tmp_path):
     with StubMaster(tmp_path) as stub:
         yield stub
-        stub.shutdown()

@@ -1,5 +1,7 @@
 """The cluster's path, from the real `det experiment create` to the launcher, on a stub master."""
 
+import errno
+import json
 import random
 import re
 import shutil
@@ -7,20 +9,26 @@ import subprocess
 import sys
 
 import pytest
+import requests
 import torch
 
 from tests.support import old_driver
-from tests.support.commands import ROOT, unite
+from tests.support.commands import EXPERIMENTS, ROOT, unite
 from tests.support.datasets import settings, write_folder
+from tests.support.loopback import TOKEN
 from tests.support.oracles import one_cycle_rates
-from tests.support.stub_master import DEFAULTS, merged
+from tests.support.stub_experiment import DEFAULTS, merged
 from tests.support.stub_searcher import Searcher
 from tests.support.submitting import det, submit
+from unite import UserError
 from unite.inference.checkpoint import read_checkpoint
 from unite.inference.choosing import find_checkpoint
+from unite.settings.experiment import Overrides, experiment_from
 from unite.settings.yaml_files import read_yaml
+from unite.training import failures
 
 ASHA = "experiments/search/asha.yaml"
+LONGER = ("name=single", "max_length.epochs=4")
 SHORT_SEARCH = {"max_length": {"epochs": 4}, "max_time": 4, "max_trials": 3}
 
 
@@ -40,7 +48,7 @@ def test_a_trial_is_preempted_resumes_and_is_continued(master, experiment):
 
     assert master.run(trial).state == "COMPLETED", trial.log
     before = read_checkpoint(last_checkpoint(master, trial))
-    det(master, "experiment", "continue", 1, "--config", "searcher.max_length.epochs=4")
+    det(master, "experiment", "continue", 1, *(f"--config=searcher.{c}" for c in LONGER))
     assert (master.run(trial).state, trial.restarts) == ("COMPLETED", 0), trial.log
     rates = {step: report["lr_trunk"] for step, report in trial.reported("training").items()}
     first, longer = one_cycle_rates(0.003, 6), one_cycle_rates(0.003, 12)
@@ -56,28 +64,13 @@ def test_a_trial_is_preempted_resumes_and_is_continued(master, experiment):
     assert float(here) == pytest.approx(last.record["metrics"]["mean"], rel=1e-3)
 
 
-def test_a_continuation_that_cannot_work_is_refused_by_name(master, tiny_run):
-    trial, source = submit(master, "const.yaml", max_restarts=0), find_checkpoint(tiny_run)
-    shutil.copytree(source, master.storage / source.name)
-    trial.checkpoints, trial.state = [(6, source.name)], "COMPLETED"
-    changes = ["hyperparameters.global_batch_size=3", "hyperparameters.MODEL.SHORTCUT=false"]
-    changes += ["optimizations.aggregation_frequency=2", "searcher.max_length.epochs=9"]
-    det(master, "experiment", "continue", 1, *(f"--config={change}" for change in changes))
-    assert master.run(trial).state == "ERROR"
-    assert (
-        "MODEL.SHORTCUT was True and is now False; global_batch_size was 2 and is now 3; "
-        "optimizations.aggregation_frequency was 1 and is now 2"
-    ) in trial.log
-    assert not trial.reports
-
-
 @pytest.mark.parametrize("slots", [1, 2])
 def test_a_trial_that_the_searcher_stops_ends_at_that_validation(master, slots):
     resources = {"slots_per_trial": slots}
     trial = submit(
         master, ASHA, searcher=SHORT_SEARCH, resources=resources, checkpoint_policy="none"
     )
-    master.searcher.rungs[1].append(-100)  # an earlier trial's, which none can beat
+    trial.experiment.searcher.rungs[0][1].append(-100)  # an earlier trial's, which none can beat
     assert (master.run(trial).state, trial.restarts) == ("COMPLETED", 0), trial.log
     assert [report[:2] for report in trial.reports] == [
         ("training", 2),
@@ -99,11 +92,12 @@ def test_a_trial_whose_patience_is_spent_completes_with_a_checkpoint(master):
 
 
 def test_the_search_for_two_cores_runs_on_a_master_too(master):
-    own = {"DATASET_NAME": "rooms", "CACHE.DIR": str(master.home / "cache")}
-    trial = submit(master, "experiments/search/dinov2.yaml", hyperparameters=own)
-    master.searcher.rungs[1].append(-1e9)  # an earlier trial's, which none can beat
+    rooms = {"DATASET_NAME": "rooms", "CACHE.DIR": str(master.home / "cache")}
+    search = read_yaml(ROOT / "experiments/search/dinov2.yaml")["searcher"]
+    trial = submit(master, "experiments/search/dinov2.yaml", hyperparameters=rooms, searcher=search)
+    trial.experiment.searcher.rungs[0][1].append(-1e9)  # an earlier trial's, which none can beat
     assert (master.run(trial).state, len(master.trials)) == ("COMPLETED", 2), trial.log
-    assert master.searcher.rungs[1][1] == -trial.reported("validation")[3]["overall"]
+    assert trial.experiment.searcher.rungs[0][1][1] == -trial.reported("validation")[3]["overall"]
 
 
 @pytest.mark.parametrize("slots", [1, 2])
@@ -114,6 +108,7 @@ def test_a_diverged_trial_is_a_labelled_error_and_the_search_goes_on(master, slo
     assert [other.state for other in master.trials[1:]] == ["ACTIVE"]
     assert not trial.checkpoints
     assert not trial.reported("validation")
+    assert (trial.log.count("Training diverged. The"), trial.log.count("Traceback")) == (1, 0)
     described = det(master, "trial", "describe", 1)
     assert "ERROR" in described
     assert "diverged_at_step" in described
@@ -125,6 +120,53 @@ def test_with_no_log_policy_a_diverged_trial_is_still_marked_and_not_restarted(m
     assert master.posted("/early_exit") == [{"reason": "EXITED_REASON_INVALID_HP"}]
     assert trial.reported("divergence") == {2: {"diverged_at_step": 2}}
     assert not trial.checkpoints
+
+
+def test_a_trial_that_loses_the_hub_is_restarted(master):
+    weights = {"MTL.WEIGHT_PER_TASK": "hf:timm/resnet18.tv_in1k"}
+    trial = master.run(submit(master, "const.yaml", hyperparameters=weights))
+    assert (trial.state, trial.label, trial.restarts) == ("ERROR", None, 1), trial.log
+    assert trial.log.count("Error: MTL.WEIGHT_PER_TASK: cannot fetch") == 2
+
+
+@pytest.mark.parametrize(
+    ("cause", "restarted"),
+    [
+        (FileNotFoundError(errno.ENOENT, ""), False),
+        (OSError(errno.ESTALE, ""), True),
+        (OSError(errno.EIO, ""), True),
+        (ConnectionResetError(), True),
+    ],
+)
+def test_only_a_lost_drive_or_connection_is_worth_a_restart(cause, restarted):
+    config, error = read_yaml(ROOT / "const.yaml"), UserError("a.png cannot be read.")
+    error.__context__ = cause
+    assert failures.is_final(config, failures.describe(error, config)) != restarted
+    assert ("Add to log_policies" in failures.describe(error, {})) != restarted
+
+
+def test_the_stub_answers_a_continuation_as_the_real_master_did(master, shared):
+    submit(master, "const.yaml").state = "COMPLETED"
+    for line in (shared / "data/master/continue.jsonl").read_text().splitlines():
+        real = json.loads(line)
+        reply = requests.post(
+            master.url + real["path"],
+            json=real["request"] | {"id": 1},
+            headers={"Authorization": f"Bearer {TOKEN}"},
+        )
+        assert reply.status_code == real["status"]
+        assert reply.json().get("error") == real["reply"].get("error")
+
+
+@pytest.mark.parametrize("path", EXPERIMENTS, ids=lambda path: path.stem)
+def test_every_recipe_takes_the_searcher_of_the_test_mode(path, shared):
+    real = json.loads((shared / "data/master/test-mode-trial.json").read_text())["config"]
+    config = read_yaml(path) | {"description": real["description"]}
+    config["searcher"] = real["searcher"] | {"metric": config["searcher"]["metric"]}
+    config["optimizations"] = {"aggregation_frequency": 4}
+    plan = experiment_from(config, "", ROOT, Overrides({"DATASET_NAME": "rooms"})).plan
+    assert plan.updates(1) == 1
+    assert failures.is_final(read_yaml(path), f"{failures.MISTAKE} A setting is unknown.")
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("experiments/search/*")), ids=lambda p: p.stem)

@@ -1,32 +1,20 @@
 """The start-up hook, in an image that lacks packages and has no network."""
 
 import re
-import sysconfig
-import venv
 import zipfile
 from importlib import metadata
-from pathlib import Path
 
 import pytest
 
-from tests.support.commands import ROOT
-from tests.support.container import launch
+from tests.support.commands import ROOT, TINY_SETTINGS, sets
+from tests.support.container import image, launch, run_command
 from tests.support.submitting import submit
+from unite.data.layouts.folder import READERS
 from unite.settings.layers import Layer, resolve
 from unite.training.needs import needed_packages
 from unite.utils import packages
 
 LACKING = ("yacs", "timm", "scipy", "safetensors", "huggingface_hub", "__editable__", "unite")
-
-
-def image(folder):
-    """An environment with this one's packages, less a few. Returns its site-packages."""
-    venv.create(folder, symlinks=True)
-    (own,) = folder.glob("lib/*/site-packages")
-    for entry in Path(sysconfig.get_path("purelib")).iterdir():
-        if not entry.name.startswith(LACKING) and entry.name != "__pycache__":
-            (own / entry.name).symlink_to(entry)
-    return own
 
 
 def repack(name, folder):
@@ -39,9 +27,10 @@ def repack(name, folder):
 
 
 def test_it_installs_only_what_is_missing_and_needed_or_else_names_it(master, tmp_path):
-    trial, installed = submit(master, "const.yaml"), image(tmp_path / "image")
+    trial, python = submit(master, "const.yaml"), image(tmp_path / "image", LACKING)
+    (installed,) = tmp_path.glob("image/lib/*/site-packages")
     offline = {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": "", "UNITE_WHEELS": str(tmp_path / "wheels")}
-    container = {"python": tmp_path / "image/bin/python3", "hook": True, "variables": offline}
+    container = {"python": python, "hook": True, "variables": offline}
     status, log = launch(master, trial, **container)
     assert (status, "This container lacks yacs>=0.1.8, and" in log) == (1, True), log
 
@@ -56,6 +45,20 @@ def test_it_installs_only_what_is_missing_and_needed_or_else_names_it(master, tm
     trial.hparams["MTL.BACKBONE_TYPE"] = "DINOv2S"
     status, log = launch(master, trial, **container)
     assert (status, "This container lacks timm>=1.0, and" in log) == (1, True), log
+
+
+def test_a_command_installs_an_optional_package_when_it_needs_it(master, tmp_path):
+    upload = submit(master, "const.yaml").experiment.upload
+    offline = {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": "", "UNITE_WHEELS": str(tmp_path / "wheels")}
+    python = image(tmp_path / "image", ("timm", "optuna", "__editable__", "unite"))
+    repack("timm", tmp_path / "wheels")
+    settings = TINY_SETTINGS | {"MTL.BACKBONE_TYPE": "DINOv2S", "MTL.WEIGHT_PER_TASK": "random"}
+    command = ["unite", "train", "const.yaml", f"--out={tmp_path}/run", "--batches=1"]
+    config = {"entrypoint": [*command, *sets(settings)]}
+    status, log = run_command(master, config, upload, python=python, variables=offline)
+    assert status == 0, log
+    assert "Some of unite's commands will not work. This container lacks optuna" in log
+    assert list(tmp_path.glob("image/lib/*/site-packages/timm"))
 
 
 @pytest.mark.parametrize(
@@ -77,14 +80,17 @@ def test_a_version_that_is_too_old_counts_as_missing():
     assert packages.missing(["pillow>=1", "pillow>=999", "no-such"]) == ["pillow>=999", "no-such"]
 
 
-def test_the_hook_knows_every_dependency():
+def test_the_dockerfile_installs_every_dependency_that_the_image_lacks(monkeypatch):
     project = (ROOT / "pyproject.toml").read_text()
-    needed = re.findall(
-        r'"(.+?)"', re.search(r"^dependencies = \[(.*?)^\]", project, re.S | re.M)[1]
-    )
-    needed += re.findall(r'^dinov2 = \["(.+)"\]', project, re.M)
-    elsewhere = ("determined", "torch", "numpy", "click", "jinja2", "contourpy", "optuna")
-    assert {*packages.ALWAYS, *packages.SOMETIMES} == {
-        text for text in needed if not text.startswith(elsewhere)
-    }
+    lists = re.findall(r"^(?:dependencies|all) = \[(.*?)\]$", project, re.S | re.M)
+    needed = re.findall(r'"(.+?)"', "".join(lists))
+    arguments = re.search(r"packages.py (install.*?) &&", (ROOT / "Dockerfile").read_text())[1]
+    installed = []
+    monkeypatch.setattr(packages, "install", installed.extend)
+    monkeypatch.setattr("sys.argv", ["packages.py", *arguments.split()])
+    with pytest.raises(SystemExit, match="0"):
+        packages.main()
+    in_the_image = ("determined", "torch", "numpy")
+    assert set(installed) == {text for text in needed if not text.startswith(in_the_image)}
+    assert {packages.requirement(name) for name in READERS.values()} <= set(installed)
     assert next(text for text in needed if text.startswith("determined")) in packages.BUNDLED

@@ -3,6 +3,8 @@
 import json
 import math
 import random
+import subprocess
+import sys
 from itertools import product
 
 import pytest
@@ -66,6 +68,7 @@ def test_a_grid_has_the_points_that_determineds_manual_gives(tmp_path):
         ({"mode": "aggressive"}, [(64, (1, 4, 16, 64))]),
         ({"max_trials": 8, "mode": "conservative"}, [(6, (16, 64)), (2, (64,))]),
         ({"bracket_rungs": [3], "divisor": 2.5}, [(64, (10, 25, 64))]),
+        ({"name": "async_halving", "num_rungs": 5}, [(64, (1, 1, 4, 16, 64))]),
     ],
 )
 def test_the_brackets_are_the_masters(own, expected):
@@ -76,10 +79,11 @@ def test_the_brackets_are_the_masters(own, expected):
     assert counts[1:] == [count for count, _ in expected[1:]]
 
 
-@pytest.mark.parametrize(("divisor", "smaller"), [(2, False), (3, False), (4, True)])
+@pytest.mark.parametrize(("divisor", "smaller"), [(1.5, False), (3, False), (4, True), (9, False)])
 def test_it_stops_the_trials_that_a_master_would(tmp_path, divisor, smaller):
     metric, rng, top = "mean" if smaller else "overall", random.Random(divisor), 16
-    section = ASHA | {"max_trials": 30, "max_time": top, "bracket_rungs": [3], "divisor": divisor}
+    section = ASHA | {"max_trials": 30, "max_time": top, "divisor": divisor}
+    section |= {"name": "async_halving", "num_rungs": 3} if divisor != 3 else {"bracket_rungs": [3]}
     section |= {"metric": metric, "smaller_is_better": smaller}
     config = {"searcher": section, "hyperparameters": {}, "reproducibility": {"experiment_seed": 0}}
     master, lengths = Searcher(config, rng, lambda *_: None), set()
@@ -99,7 +103,7 @@ def test_it_stops_the_trials_that_a_master_would(tmp_path, divisor, smaller):
                 state = study.end(number, length=top)["state"]
                 assert state == ("finished" if epoch == top else "stopped")
                 break
-    assert lengths == set(master.rungs)
+    assert lengths == {length for length, _ in master.rungs}
 
 
 def test_draws_fill_their_ranges_and_tpe_closes_in_on_what_matters(tmp_path):
@@ -163,3 +167,32 @@ def test_only_the_number_of_trials_may_change(tmp_path):
 def test_a_mistake_is_told_before_any_trial(tmp_path, spaces, searcher, message):
     with pytest.raises(UserError, match=message):
         opened(tmp_path, spaces, searcher)
+
+
+def test_a_search_file_is_refused_here_just_if_a_master_refuses_it(tmp_path, shared):
+    halving = ASHA | {"name": "async_halving"}
+    searchers = [ASHA, halving, halving | {"num_rungs": 2, "stop_once": True}]
+    searchers += [halving | {"num_rungs": 2, "mode": "standard"}, ASHA | {"num_rungs": 2}]
+    searchers += [ASHA | {"divisor": divisor} for divisor in (1, 1.2)]
+    searchers += [ASHA | {"max_time": time} for time in (3, 5, None)]
+    searchers += [ASHA | {"time_metric": "batches"}, ASHA | {"max_length": {"records": 4}}]
+    searchers += [{"name": "random", "max_trials": 2, "divisor": 2}, {"name": "sync_halving"}]
+    searchers += [{"name": "grid", "max_trials": 2}, {"name": "grid", "max_concurrent_trials": 0}]
+    ranges = [RATE | {"count": 2}, RATE | {"count": 0}, RATE | {"minval": -1}]
+    ranges += [{"type": kind, "minval": 1, "maxval": 1} for kind in ("int", "double")]
+    cases = [(searcher, ranges[0]) for searcher in searchers] + [(ASHA, r) for r in ranges]
+    accepted_here = {}
+    for number, (searcher, space) in enumerate(cases):
+        (tmp_path / str(number)).mkdir()
+        path = write_search(tmp_path / str(number), {"BASE_LR": space}, searcher)
+        try:
+            SearchFile(path, ROOT, {}).check_as_a_master_would()
+            accepted_here[str(path)] = True
+        except UserError:
+            accepted_here[str(path)] = False
+    checker = [shared / "tools/check_expconf.py", shared / "data/determined-schemas"]
+    said = subprocess.run(
+        [sys.executable, *checker, *accepted_here], capture_output=True, text=True
+    )
+    assert accepted_here == {path: f"ok  {path}" in said.stdout for path in accepted_here}
+    assert sum(accepted_here.values()) == 5

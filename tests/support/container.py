@@ -1,12 +1,17 @@
-"""Running a trial as its container would."""
+"""Running a trial or a command as its container would."""
 
 import json
 import os
 import socket
 import subprocess
-import sys
+import sysconfig
 import uuid
+import venv
+from contextlib import ExitStack, contextmanager
+from functools import cache
 from pathlib import Path
+
+from tests.support.commands import BIN
 
 STARTUP = Path(__file__).with_name("startup") / "sitecustomize.py"
 
@@ -41,30 +46,27 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def launch(master, trial, python=sys.executable, hook=False, gpus=False, variables=None):
-    """Returns the exit status and the log. With `gpus`, the master gives each slot one."""
-    container, allocation = master.home / "container", uuid.uuid4().hex
-    container.mkdir(exist_ok=True)
+def launch(master, trial, hook=False, gpus=False, **container):
+    """Run a trial once, and return its exit status and log. With `gpus`, each slot gets one."""
+    config = trial.experiment.config
     master.storage.mkdir(exist_ok=True)
     storage = {"type": "directory", "container_path": str(master.storage)}
-    slots = master.config["resources"]["slots_per_trial"]
-    source = (0, master.config["searcher"].get("source_checkpoint_uuid"))
+    slots = config["resources"]["slots_per_trial"]
+    source = (0, config["searcher"]["source_checkpoint_uuid"])
     step, checkpoint = trial.checkpoints[-1] if trial.checkpoints else source
     files = {
         "cluster": {
-            **dict.fromkeys(["cluster_id", "agent_id", "task_id", "session_token"], "stub"),
-            "master_url": master.url,
             "slot_ids": list(range(slots)),
-            "allocation_id": allocation,
             "task_type": "TRIAL",
             "latest_checkpoint": checkpoint,
         },
         "trial": {
-            **dict.fromkeys(["experiment_id", "trial_run_id"], 1),
+            "experiment_id": trial.experiment.id,
+            "trial_run_id": 1,
             "trial_id": trial.id,
             "trial_seed": trial.seed,
             "hparams": trial.hparams,
-            "config": master.config | {"checkpoint_storage": storage},
+            "config": config | {"checkpoint_storage": storage},
             "steps_completed": step,
             "debug": False,
             "inter_node_network_interface": None,
@@ -76,16 +78,62 @@ def launch(master, trial, python=sys.executable, hook=False, gpus=False, variabl
         },
         "resources": {"gpu_uuids": [f"GPU-{slot}" for slot in range(slots) if gpus]},
     }
+    command = ["python3", "-m", "determined.exec.launch"]
+    return _run(master, config, trial.experiment.upload, files, command, hook, **container)
+
+
+def run_command(master, config, upload, **container):
+    """Run what `det cmd run` sent, and return its exit status and log."""
+    files = {"cluster": {"slot_ids": [], "task_type": "COMMAND"}}
+    return _run(master, config, upload, files, config["entrypoint"], True, **container)
+
+
+@cache
+def _image(folder):
+    """Return a Python that has this one's packages but not unite, as a container's has."""
+    return image(folder, ("__editable__", "unite"))
+
+
+def image(folder, lacking):
+    """Make an environment with this one's packages, less those that start with `lacking`."""
+    venv.create(folder, symlinks=True)
+    (packages,) = folder.glob("lib/*/site-packages")
+    for entry in Path(sysconfig.get_path("purelib")).iterdir():
+        if not entry.name.startswith(lacking) and entry.name != "__pycache__":
+            (packages / entry.name).symlink_to(entry)
+    return folder / "bin/python3"
+
+
+@contextmanager
+def _mounted(mounts):
+    """Move each host folder to its container's path meanwhile, so only one of the two exists."""
+    with ExitStack() as undo:
+        for mount in mounts:
+            inside = Path(mount["container_path"])
+            inside.parent.mkdir(parents=True, exist_ok=True)
+            Path(mount["host_path"]).rename(inside)
+            undo.callback(inside.rename, mount["host_path"])
+        yield
+
+
+def _run(master, config, upload, files, command, hook, python=None, variables=None):
+    python = python or _image(master.home / "stock-image")
+    container, allocation = master.home / f"container-{uuid.uuid4().hex}", uuid.uuid4().hex
+    container.mkdir()
+    files["cluster"] |= dict.fromkeys(["cluster_id", "agent_id", "task_id"], "stub")
+    files["cluster"] |= {"master_url": master.url, "allocation_id": allocation}
+    files["cluster"] |= {"session_token": "stub"}
     for name, content in files.items():
         (container / f"{name}.json").write_text(json.dumps(content))
     (container / "sitecustomize.py").write_text(STARTUP.read_text() + SITECUSTOMIZE)
     ports = ("C10D_PORT", "INTER_TRAIN_PROCESS_COMM_PORT_1", "INTER_TRAIN_PROCESS_COMM_PORT_2")
     environment = master.environment | {name: str(free_port()) for name in ports}
+    programs = [place for place in environment["PATH"].split(":") if place != str(BIN)]
     environment |= {
-        "PATH": f"{os.path.dirname(python)}:{environment['PATH']}",
+        "PATH": ":".join([os.path.dirname(python), *programs]),
         "PYTHONPATH": os.fspath(container),
         "STUB_CONTAINER": os.fspath(container),
-        "STUB_MODEL": os.fspath(master.upload),
+        "STUB_MODEL": os.fspath(upload),
         "CUDA_VISIBLE_DEVICES": "",
         "GLOO_SOCKET_IFNAME": socket.if_nameindex()[0][1],
         "DET_SESSION_TOKEN": "stub",
@@ -93,14 +141,15 @@ def launch(master, trial, python=sys.executable, hook=False, gpus=False, variabl
         "DET_ALLOCATION_ID": allocation,
         "DET_PYTHON_EXECUTABLE": os.fspath(python),
     }
-    script = "source startup-hook.sh\n" * hook + "exec python3 -m determined.exec.launch"
-    result = subprocess.run(
-        ["bash", "-ec", script],
-        cwd=master.upload,
-        env=environment | (variables or {}),
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-        timeout=600,
-    )
+    script = 'set -x; source startup-hook.sh; set +x; exec "$@"' if hook else 'exec "$@"'
+    with _mounted(config.get("bind_mounts", [])):
+        result = subprocess.run(
+            ["bash", "-ec", script, "bash", *command],
+            cwd=upload,
+            env=environment | (variables or {}),
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            timeout=600,
+        )
     return result.returncode, result.stdout

@@ -11,10 +11,11 @@ class Searcher:
         self._config, self._spaces = config["searcher"], config["hyperparameters"]
         self._draws = random.Random(config["reproducibility"]["experiment_seed"])
         self._map_order, self._add_trial, self._created = map_order, add_trial, 0
-        self.rungs, self._reached = {}, {}  # the scores at each length, and each trial's next rung
-        if "asha" in self._config["name"]:
+        self.rungs, self._reached = [], {}  # each length with its scores; each trial's next rung
+        if self._config["name"] in ("adaptive_asha", "async_halving"):
             divisor, top = self._config.get("divisor", 4), self._config["max_time"]
-            self.rungs = {max(int(top // divisor**down), 1): [] for down in (2, 1, 0)}
+            downs = range(self._config.get("num_rungs", 3))[::-1]
+            self.rungs = [(max(int(top / divisor**down), 1), []) for down in downs]
 
     def start(self):
         if self._created < self._config.get("max_trials", 1):
@@ -24,15 +25,14 @@ class Searcher:
 
     def stops(self, trial, metrics):
         """A trial that goes on after its stop enters the same rung again, and starts another."""
-        for length in list(self.rungs)[self._reached.get(trial, 0) :]:
+        for length, scores in self.rungs[self._reached.get(trial, 0) :]:
             if metrics[self._config["time_metric"]] < length:
                 break
             score = metrics[self._config["metric"]]
             score = score if self._config["smaller_is_better"] else -score
-            scores = self.rungs[length]
             scores.append(score)
-            places = max(len(scores) // self._config.get("divisor", 4), 1)
-            if length == max(self.rungs) or sorted(scores).index(score) >= places:
+            places = max(int(len(scores) / self._config.get("divisor", 4)), 1)
+            if scores is self.rungs[-1][1] or sorted(scores).index(score) >= places:
                 self.start()
                 return True
             self._reached[trial] = self._reached.get(trial, 0) + 1
@@ -40,7 +40,7 @@ class Searcher:
 
     def failed(self, trial):
         if self.rungs:
-            list(self.rungs.values())[self._reached.get(trial, 0)].append(math.inf)
+            self.rungs[self._reached.get(trial, 0)][1].append(math.inf)
         self.start()
 
     def _draw(self, space):
@@ -51,5 +51,7 @@ class Searcher:
             return {key: self._draw(space[key]) for key in keys}
         if space["type"] == "categorical":
             return space["vals"][int(self._draws.random() * len(space["vals"]))]
+        if space["type"] == "int":
+            return self._draws.randint(space["minval"], space["maxval"])
         value = self._draws.uniform(space["minval"], space["maxval"])
         return space["base"] ** value if space["type"] == "log" else value

@@ -1,39 +1,51 @@
-"""The real `det` command, against a stub master."""
+"""The real `det` command, against the stub master or a real one."""
 
 import json
 import shutil
 import subprocess
 
 from tests.support.commands import BIN, ROOT, TINY_SETTINGS
-from tests.support.stub_master import merged
+from tests.support.stub_experiment import merged
 from unite.settings.yaml_files import read_yaml
 
 
-def det(master, *arguments, folder=None):
+def det(master, *arguments, folder=None, status=0):
     command = [BIN / "det", *map(str, arguments)]
     result = subprocess.run(
         command, cwd=folder, env=master.environment, capture_output=True, text=True
     )
-    assert result.returncode == 0, result.stderr
-    return result.stdout
+    assert result.returncode == status, result.stdout + result.stderr
+    return result.stdout + result.stderr
 
 
-def submit(master, experiment, without=(), **changes):
-    """Submit a small version, from a clone full of other things. Returns the first trial."""
-    clone = master.home / "clone"
-    ignored = shutil.ignore_patterns(".*_cache", ".venv*", ".git", "runs", "offline-bundle")
-    shutil.copytree(ROOT, clone, ignore=ignored)
+def make_clone(folder):
+    """Copy the repository, and fill the copy with large files that must not be uploaded."""
+    ignored = shutil.ignore_patterns(
+        ".*_cache", ".venv*", ".git", "runs", "offline-bundle", "tests"
+    )
+    shutil.copytree(ROOT, folder, ignore=ignored)
     for name in (".venv/lib/a.py", "runs/a/state_dict.pth", "nyuv2/img/0.png", "data/nyu/0.png"):
-        (clone / name).parent.mkdir(parents=True)
-        (clone / name).write_bytes(bytes(3_000_000))
+        (folder / name).parent.mkdir(parents=True)
+        (folder / name).write_bytes(bytes(3_000_000))
+    return folder
+
+
+def small(experiment, without=(), **changes):
+    """Return a shipped experiment, made to train a tiny model for two epochs of three steps."""
     config = {k: v for k, v in read_yaml(ROOT / experiment).items() if k not in without}
     config["hyperparameters"].pop("TRAIN", None)
     config["hyperparameters"] |= TINY_SETTINGS | {"global_batch_size": 2, "n_workers": 0}
     config["hyperparameters"]["config"] = "experiments/configs/rooms.yaml"
     config["searcher"]["max_length"] = {"epochs": 2}
-    config = merged(config | {"scheduling_unit": 2, "max_restarts": 1}, changes)
+    return merged(config | {"scheduling_unit": 2}, changes)
+
+
+def submit(master, experiment, without=(), **changes):
+    """Submit a small version to the stub, and return its first trial, which has not started."""
+    clone = make_clone(master.home / "clone")
+    config = small(experiment, without, **{"max_restarts": 1} | changes)
     (clone / "small.yaml").write_text(json.dumps(config))
     created = det(master, "experiment", "create", "small.yaml", ".", folder=clone)
     assert "Created experiment 1" in created
-    assert sum(path.stat().st_size for path in master.upload.rglob("*")) < 2_000_000
+    assert sum(path.stat().st_size for path in master.experiments[0].upload.rglob("*")) < 2_000_000
     return master.trials[0]

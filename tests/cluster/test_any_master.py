@@ -1,0 +1,215 @@
+"""What a user types, against the stub master, or against a real one with `make test-master`.
+
+These tests reach the master only through `det`, `unite` and Determined's REST client.
+"""
+
+import json
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+from determined.common import api
+from determined.common.api import authentication, bindings, certs
+
+from tests.support.commands import BIN, ROOT, history, metrics, refusal, unite
+from tests.support.datasets import settings, write_folder
+from tests.support.oracles import one_cycle_rates
+from tests.support.stub_master import StubMaster
+from tests.support.submitting import det, make_clone, small
+
+ASHA = "experiments/search/asha.yaml"
+DOCUMENTED = [
+    line.strip()
+    for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
+    for line in re.findall(r"^ *det .*", page.read_text().replace("\\\n", ""), re.M)
+]
+
+
+@dataclass
+class Cluster:
+    environment: dict
+    clone: Path
+    host: Path  # a folder that the agents have too
+    inside: Path  # where containers mount folders
+
+    def write(self, experiment, **changes):
+        (self.clone / experiment).write_text(json.dumps(small(experiment, **changes)))
+
+    def type(self, start, number=42, uuid="UUID", status=0):
+        """Run the one line of the docs that starts so, with this cluster's paths and numbers."""
+        lines = {tuple(shlex.split(x, comments=True)) for x in DOCUMENTED if x.startswith(start)}
+        (words,) = lines
+        places = {"/srv": str(self.host), "/mnt": str(self.inside)}
+        words = [re.sub("/srv|/mnt", lambda match: places[match[0]], word) for word in words]
+        words = [{"42": number, "UUID": uuid}.get(word, word) for word in words]
+        return det(self, *words[1:], folder=self.clone, status=status)
+
+    def create(self, start):
+        return int(re.search(r"Created experiment (\d+)", self.type(start))[1])
+
+    def ended(self, number):
+        """Wait for the experiment to end, and return its trials as the master lists them."""
+        address = api.canonicalize_master_url(os.environ["DET_MASTER"])
+        session = authentication.login_with_cache(address, cert=certs.default_load(address))
+        for _ in range(3000):
+            state = bindings.get_GetExperiment(session, experimentId=number).experiment.state
+            if state.name in ("COMPLETED", "ERROR"):
+                trials = bindings.get_GetExperimentTrials(session, experimentId=number).trials
+                for trial in trials:
+                    trial.log = "".join(line.message for line in api.trial_logs(session, trial.id))
+                return trials
+            time.sleep(0.2)
+        pytest.fail(f"Experiment {number} has not ended")
+
+
+@pytest.fixture
+def cluster(request, tmp_path, monkeypatch):
+    clone = make_clone(tmp_path / "clone")
+    monkeypatch.chdir(clone)
+    if (address := request.config.getoption("--master")) is not None:
+        if not (address and (mount := request.config.getoption("--mount"))):
+            pytest.exit("Give both: make test-master MASTER=URL MOUNT=FOLDER")
+        monkeypatch.setenv("DET_MASTER", address)
+        with tempfile.TemporaryDirectory(dir=mount, ignore_cleanup_errors=True) as host:
+            os.chmod(host, 0o755)
+            yield Cluster(dict(os.environ), clone, Path(host), Path("/mnt"))
+        return
+    with StubMaster(tmp_path) as master:
+        for name, value in master.login.items():
+            monkeypatch.setenv(name, value)
+        master.schedule()
+        yield Cluster(master.environment, clone, tmp_path / "srv", tmp_path / "mnt")
+
+
+def assert_fails_once(trial, message):
+    assert (trial.state.name, trial.restarts) == ("ERROR", 0), trial.log
+    assert trial.logPolicyMatched == "Mistake"
+    assert "Traceback" not in trial.log
+    assert message in "\n".join(trial.log.splitlines()[-8:])
+
+
+def test_every_det_line_of_the_docs_is_typed_in_this_file():
+    starts = re.findall(r'"(det [^"]+)"', Path(__file__).read_text())
+    assert [line for line in DOCUMENTED if not line.startswith(tuple(starts))] == []
+
+
+def test_the_test_modes_pass(cluster):
+    cluster.write("const.yaml", optimizations={"aggregation_frequency": 2})
+    assert "test succeeded" in cluster.type("det experiment create --test")
+
+
+def test_the_local_test_mode_needs_no_master(cluster, tmp_path):
+    cluster.write("const.yaml")
+    cluster.environment = cluster.environment | {"XDG_DATA_HOME": str(tmp_path / "data")}
+    cluster.type("det experiment create --local --test")
+    assert list(tmp_path.glob("data/determined/*/state_dict.pth"))
+
+
+def test_a_run_on_mounted_data_is_pulled_continued_and_used(cluster):
+    write_folder(cluster.host / "mydata")
+    mount = {"host_path": f"{cluster.host}/mydata", "container_path": f"{cluster.inside}/mydata"}
+    cluster.write(
+        "const.yaml",
+        hyperparameters=settings(cluster.inside / "mydata"),
+        bind_mounts=[mount],
+        min_validation_period={"epochs": 3},  # so that the run ends on a checkpoint's step alone
+    )
+    number, run = cluster.create("det experiment create const.yaml"), cluster.clone / "runs/pulled"
+    cluster.type("det experiment wait", number)
+    assert "completed. New checkpoints: 1." in unite("pull", number, "--out", run).stdout
+    scored_here = json.loads(unite("evaluate", run, "--json").stdout)
+    assert scored_here["mIoU"] == pytest.approx(metrics(run)["mIoU"], abs=0.05)
+    assert scored_here["mean"] == pytest.approx(metrics(run)["mean"], rel=1e-3)
+    first = history(run)
+    assert first[-1]["kind"] == "validation"
+
+    cluster.type("det experiment continue", number)
+    (trial,) = cluster.ended(number)
+    assert (trial.state.name, trial.restarts) == ("COMPLETED", 0), trial.log
+    unite("pull", number, "--out", run)
+    assert (history(run)[: len(first)], history(run)[-1]["epoch"]) == (first, 5)
+    assert "New checkpoints: 0." in unite("pull", number, "--out", run).stdout
+    result = unite("report", run, "--out", "report.html")
+    assert "no pictures" not in result.stderr
+    assert 'alt="mIoU"' in Path("report.html").read_text()
+    assert "--from" in refusal("train", "const.yaml", "--out", run, "--resume")
+
+    changes = ["--config=hyperparameters.global_batch_size=3", "--config=scheduling_unit=5"]
+    changes += ["--config=hyperparameters.MODEL.SHORTCUT=false"]
+    det(cluster, "experiment", "continue", number, *changes)
+    changed = "MODEL.SHORTCUT was True and is now False; global_batch_size was 2 and is now 3"
+    assert_fails_once(*cluster.ended(number), changed)
+    assert changed in unite("pull", number, "--out", run).stdout
+    assert "global_batch_size: 2" in (run / "config.yaml").read_text()
+
+    latest = re.search(r"latest.*checkpoints/(\S+)", (run / "checkpoints.txt").read_text())[1]
+    cluster.type("det checkpoint download", uuid=latest)
+    assert "step 10 of 10" in unite("export", "checkpoint", "--out", "model.pth").stderr
+
+
+def test_a_command_runs_on_the_cluster(cluster, tiny_run):
+    shutil.copytree(tiny_run, cluster.host / "work/run")
+    (cluster.host / "work/photos").mkdir()
+    shutil.copy(tiny_run / "samples.png", cluster.host / "work/photos/a.png")
+    (cluster.host / "work").chmod(0o777)
+    assert "Predicted 1 image" in cluster.type("det cmd run")
+    assert (cluster.host / "work/predictions/seg/a.png").is_file()
+
+
+def test_python_runs_the_command_from_the_uploaded_folder(cluster):
+    said = det(cluster, "cmd", "run", "-c", ".", "--", "python3", "-m", "unite", "--version")
+    assert subprocess.check_output([BIN / "unite", "--version"], text=True) in said
+
+
+def test_a_length_in_records_has_a_schedule_that_spans_it(cluster):
+    cluster.write(
+        "distributed.yaml",
+        hyperparameters={"global_batch_size": 5},
+        searcher={"max_length": {"records": 100}},
+        min_validation_period={"records": 50},
+        min_checkpoint_period={"records": 50},
+    )
+    cluster.ended(number := cluster.create("det experiment create distributed.yaml"))
+    unite("pull", number, "--out", "run")
+    rates = {e["step"]: e["lr_trunk"] for e in history(Path("run")) if e["kind"] == "training"}
+    assert list(rates) == list(range(2, 21, 2))
+    assert list(rates.values()) == pytest.approx(one_cycle_rates(0.003, 20)[1::2])
+
+
+def test_a_mistyped_setting_fails_once(cluster):
+    cluster.write("const.yaml", hyperparameters={"BASE_RL": 0.1})
+    trials = cluster.ended(cluster.create("det experiment create const.yaml"))
+    assert_fails_once(*trials, "Did you mean BASE_LR")
+
+
+def test_a_search_with_two_lengths_is_refused_there_and_here(cluster):
+    cluster.write(ASHA, searcher={"max_time": 4, "max_trials": 1})
+    message = "searcher.max_length is 2 epochs, but searcher.max_time is 4"
+    (trial,) = cluster.ended(cluster.create("det experiment create experiments/search"))
+    assert_fails_once(trial, message)
+    assert trial.totalBatchesProcessed == 0
+    assert message in refusal("search", ASHA, "--out", "search")
+    assert message in refusal("train", ASHA, "--out", "run")
+
+
+def test_a_search_is_pulled_with_a_recipe_that_trains_from_any_folder(cluster, tmp_path):
+    cluster.write(ASHA, searcher={"max_time": 2, "max_trials": 2})
+    trials = cluster.ended(number := cluster.create("det experiment create experiments/search"))
+    out = tmp_path / "search"
+    rows = json.loads(unite("pull", number, "--out", out, "--json").stdout)["search"]["trials"]
+    assert {row["trial"]: row["steps"] for row in rows} == {
+        trial.id: trial.totalBatchesProcessed for trial in trials
+    }
+    best = out / rows[0]["run"]
+    seed = re.search(r"^  seed: (\d+)", (best / "config.yaml").read_text(), re.M)[1]
+    held_out = ("--set", "TRAIN.HOLDOUT=0.15", "--seed", seed)
+    unite("train", out / "best.yaml", "--out", tmp_path / "again", *held_out)
+    assert metrics(tmp_path / "again")["mean"] == pytest.approx(metrics(best)["mean"], rel=0.02)
+    unite("train", out / "best.yaml", "--out", tmp_path / "next", "--from", best, "--batches", 1)
