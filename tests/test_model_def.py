@@ -3,23 +3,8 @@
 import subprocess
 import sys
 
-from tests.support.commands import BIN, ROOT, offline_environment, weights
+from tests.support.commands import offline_environment, weights
 from unite.inference.choosing import find_checkpoint
-
-
-def test_the_local_test_mode_passes_offline(tmp_path):
-    result = subprocess.run(
-        [BIN / "det", "experiment", "create", "--local", "--test", "const.yaml", "."],
-        cwd=ROOT,
-        env=offline_environment(tmp_path),
-        capture_output=True,
-        text=True,
-    )
-    assert result.returncode == 0, result.stdout + result.stderr
-    assert "The test experiment passed" in result.stdout
-    (code,) = tmp_path.glob("data/determined/*/code")
-    assert (code / "experiments" / "configs" / "rooms.yaml").is_file()
-    assert sum(path.stat().st_size for path in code.rglob("*")) < 1_000_000
 
 
 def test_determined_opens_a_checkpoint(tiny_run, tmp_path):

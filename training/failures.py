@@ -40,7 +40,8 @@ def report_plainly(config: Mapping[str, Any]) -> None:
         if int(os.environ.get("LOCAL_RANK", 0)):
             # If the first slot has met the same error, it reports it and ends this one meanwhile.
             time.sleep(3 * _SECONDS_TO_SHIP_A_LINE)
-        print(describe(error, config), file=sys.stderr, flush=True)
+        # torch.distributed wraps this hook, and holds `sys.stderr` back until it returns.
+        print(describe(error, config), file=sys.__stderr__, flush=True)
         _end_the_launcher()
 
     sys.excepthook = report

@@ -12,6 +12,7 @@ from unite.settings.datasets import DATASETS
 from unite.settings.hyperparameters import read_hyperparameters
 from unite.settings.layers import flatten, resolve
 from unite.utils import packages
+from unite.utils.errors import UserError
 
 
 def needed_packages(cfg: CfgNode) -> list[str]:
@@ -35,9 +36,13 @@ def main() -> None:
         if problem := packages.install(packages.SOMETIMES):
             print(f"Some of unite's commands will not work. {problem}", file=sys.stderr)
         return
-    import_module("unite.training.harness")  # which makes a mistake end with its one line
-    settings = resolve(read_hyperparameters(task.trial.hparams, Path.cwd()).layers)
-    sys.exit(packages.install(needed_packages(settings)) or 0)
+    try:
+        settings = resolve(read_hyperparameters(task.trial.hparams, Path.cwd()).layers)
+        needed = needed_packages(settings)
+    except UserError:
+        import_module("unite.training.harness")  # which makes a mistake end with its one line
+        raise
+    sys.exit(packages.install(needed) or 0)
 
 
 if __name__ == "__main__":

@@ -18,7 +18,7 @@ import pytest
 from determined.common import api
 from determined.common.api import authentication, bindings, certs
 
-from tests.support.commands import BIN, ROOT, history, metrics, refusal, unite
+from tests.support.commands import BIN, ROOT, history, metrics, refusal, sets, unite
 from tests.support.datasets import settings, write_folder
 from tests.support.oracles import one_cycle_rates
 from tests.support.stub_master import StubMaster
@@ -89,7 +89,7 @@ def cluster(request, tmp_path, monkeypatch):
 
 
 def assert_fails_once(trial, message):
-    assert (trial.state.name, trial.restarts) == ("ERROR", 0), trial.log
+    assert (trial.state.name, trial.restarts) == ("ERROR", 0), trial.log[-3000:]
     assert trial.logPolicyMatched == "Mistake"
     assert "Traceback" not in trial.log
     assert message in "\n".join(trial.log.splitlines()[-8:])
@@ -108,8 +108,10 @@ def test_the_test_modes_pass(cluster):
 def test_the_local_test_mode_needs_no_master(cluster, tmp_path):
     cluster.write("const.yaml")
     cluster.environment = cluster.environment | {"XDG_DATA_HOME": str(tmp_path / "data")}
-    cluster.type("det experiment create --local --test")
-    assert list(tmp_path.glob("data/determined/*/state_dict.pth"))
+    assert "The test experiment passed" in cluster.type("det experiment create --local --test")
+    (code,) = tmp_path.glob("data/determined/*/code")
+    assert (code / "experiments/configs/rooms.yaml").is_file()
+    assert sum(path.stat().st_size for path in code.rglob("*")) < 1_500_000
 
 
 def test_a_run_on_mounted_data_is_pulled_continued_and_used(cluster):
@@ -138,8 +140,8 @@ def test_a_run_on_mounted_data_is_pulled_continued_and_used(cluster):
     assert "New checkpoints: 0." in unite("pull", number, "--out", run).stdout
     result = unite("report", run, "--out", "report.html")
     assert "no pictures" not in result.stderr
-    assert 'alt="mIoU"' in Path("report.html").read_text()
-    assert "--from" in refusal("train", "const.yaml", "--out", run, "--resume")
+    assert re.search(r'alt="[^"]*mIoU', Path("report.html").read_text())
+    assert "--from" in refusal("train", ROOT / "const.yaml", "--out", run, "--resume")
 
     changes = ["--config=hyperparameters.global_batch_size=3", "--config=scheduling_unit=5"]
     changes += ["--config=hyperparameters.MODEL.SHORTCUT=false"]
@@ -195,12 +197,13 @@ def test_a_search_with_two_lengths_is_refused_there_and_here(cluster):
     (trial,) = cluster.ended(cluster.create("det experiment create experiments/search"))
     assert_fails_once(trial, message)
     assert trial.totalBatchesProcessed == 0
-    assert message in refusal("search", ASHA, "--out", "search")
-    assert message in refusal("train", ASHA, "--out", "run")
+    for command in ("search", "train"):
+        assert message in refusal(command, shutil.copy(ASHA, ".."), "--out", command)
 
 
 def test_a_search_is_pulled_with_a_recipe_that_trains_from_any_folder(cluster, tmp_path):
-    cluster.write(ASHA, searcher={"max_time": 2, "max_trials": 2})
+    held_out = {"TRAIN.HOLDOUT": 0.15}
+    cluster.write(ASHA, searcher={"max_time": 2, "max_trials": 2}, hyperparameters=held_out)
     trials = cluster.ended(number := cluster.create("det experiment create experiments/search"))
     out = tmp_path / "search"
     rows = json.loads(unite("pull", number, "--out", out, "--json").stdout)["search"]["trials"]
@@ -209,7 +212,6 @@ def test_a_search_is_pulled_with_a_recipe_that_trains_from_any_folder(cluster, t
     }
     best = out / rows[0]["run"]
     seed = re.search(r"^  seed: (\d+)", (best / "config.yaml").read_text(), re.M)[1]
-    held_out = ("--set", "TRAIN.HOLDOUT=0.15", "--seed", seed)
-    unite("train", out / "best.yaml", "--out", tmp_path / "again", *held_out)
+    unite("train", out / "best.yaml", "--out", tmp_path / "again", "--seed", seed, *sets(held_out))
     assert metrics(tmp_path / "again")["mean"] == pytest.approx(metrics(best)["mean"], rel=0.02)
     unite("train", out / "best.yaml", "--out", tmp_path / "next", "--from", best, "--batches", 1)

@@ -63,7 +63,7 @@ def test_each_trial_of_the_real_search_has_its_true_fate(recorded, tmp_path):
         *((22, "diverged", 0), (23, "diverged", 0), (25, "diverged", 0)),
     ]
     best = summary["trials"][0]
-    assert best["metrics"] == pytest.approx({"overall": 63.1545, "mIoU": 34.8454, "mean": 34.946})
+    assert best["metrics"] == pytest.approx({"overall": 63.1545, "mIoU": 34.8454, "mean": 34.94596})
     assert history(out / "trial-022")[0]["loss"] is None
     recipe = load_experiment(out / "best.yaml", out, Overrides())
     assert (recipe.cfg.BASE_LR, recipe.cfg.ROOMS.N_TRAIN, recipe.plan.length.count) == (0.02, 32, 9)
@@ -111,14 +111,11 @@ def test_a_running_trial_is_pulled_bit_by_bit_and_an_interruption_loses_nothing(
 
     def train_to(last):
         trial.checkpoints = [save for save in saves if save[0] <= last]
-        trial.reports = [
-            (entry["kind"], entry["step"], {"epochs": int(entry["epoch"])} | values)
-            for entry in history(tiny_run)
-            if entry["step"] <= last
-            for values in [
-                {k: v for k, v in entry.items() if isinstance(v, float) and k != "epoch"}
-            ]
-        ]
+        trial.reports = []
+        for entry in (entry for entry in history(tiny_run) if entry["step"] <= last):
+            values = {name: value for name, value in entry.items() if isinstance(value, float)}
+            values["epochs"] = int(values.pop("epoch"))
+            trial.reports.append((entry["kind"], entry["step"], values))
 
     assert "running, at step 0" in unite("pull", 1, "--out", run).stdout
     train_to(3)

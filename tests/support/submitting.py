@@ -20,9 +20,7 @@ def det(master, *arguments, folder=None, status=0):
 
 def make_clone(folder):
     """Copy the repository, and fill the copy with large files that must not be uploaded."""
-    ignored = shutil.ignore_patterns(
-        ".*_cache", ".venv*", ".git", "runs", "offline-bundle", "tests"
-    )
+    ignored = shutil.ignore_patterns(".*_cache", ".venv*", ".git", "runs", "offline-*", "tests")
     shutil.copytree(ROOT, folder, ignore=ignored)
     for name in (".venv/lib/a.py", "runs/a/state_dict.pth", "nyuv2/img/0.png", "data/nyu/0.png"):
         (folder / name).parent.mkdir(parents=True)
