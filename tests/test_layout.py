@@ -9,8 +9,9 @@ from tests.support.commands import ROOT, unite
 from unite.utils.trial_folders import code_files
 
 LAYERS = [
+    {"__main__", "unite"},
     {"cli"},
-    {"__init__", "unite"},
+    {"__init__"},
     {"api"},
     {"pulling"},
     {"model_def", "labelling", "searching"},
