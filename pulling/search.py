@@ -81,6 +81,7 @@ def _as_local_trial(trial: PulledTrial, plan: Plan, searched: Sequence[str]) -> 
         "reason": trial.reason,
         "settings": {key: values[key] for key in searched},
         "curve": trial.scores,
+        "last_report": trial.history[-1] if trial.history else None,
         "best": min(scored, key=lambda entry: sign * entry[plan.metric], default={}),
     }
 

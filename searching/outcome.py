@@ -110,7 +110,7 @@ def write_best(summary: Mapping[str, Any], recipe: str, frees_hold_out: bool, ou
 
 
 def _row(trial: Trial, shown: Sequence[str]) -> dict[str, Any]:
-    last = (trial["curve"] or [{"step": 0, "epoch": 0}])[-1]
+    last = trial.get("last_report") or (trial["curve"] or [{"step": 0, "epoch": 0}])[-1]
     return {
         "trial": trial["trial"],
         "run": folder_name(trial["trial"]),

@@ -60,7 +60,7 @@ def test_each_trial_of_the_real_search_has_its_true_fate(recorded, tmp_path):
     assert json.loads(result.stdout)["search"] == summary
     assert [(row["trial"], row["state"], row["epochs"]) for row in summary["trials"]] == [
         *((24, "finished", 9), (27, "stopped", 3), (26, "stopped", 1)),
-        *((22, "diverged", 0), (23, "diverged", 0), (25, "diverged", 0)),
+        *((22, "diverged", 1), (23, "diverged", 1), (25, "diverged", 1)),
     ]
     best = summary["trials"][0]
     assert best["metrics"] == pytest.approx({"overall": 63.1545, "mIoU": 34.8454, "mean": 34.94596})
