@@ -84,7 +84,7 @@ class Model:
         self, image: _Place | Image.Image | np.ndarray, *, confidence: bool = False
     ) -> dict[str, np.ndarray]:
         """An array for each task, at the image's size. An array given is H×W×3 RGB."""
-        from unite.inference.images import predict_image, read_input
+        from unite.inference.predict.images import predict_image, read_input
 
         trained = self._trained
         pixels = read_input(image, trained.cfg.INPUT_STRETCH)
@@ -104,8 +104,8 @@ def check(
     experiment: _Place, *, settings: _Settings = None, sheet: _Place | None = None
 ) -> dict[str, Any]:
     """Read every file of the data set. With problems, the findings are the error's `result`."""
-    from unite.settings import splits
-    from unite.utils.whole_files import replacing
+    from unite.building import splits
+    from unite.utils.atomic import replacing
 
     picture = None if sheet is None else _output(sheet, ".png")
     survey = splits.survey(cfg := _settings_of(experiment, settings))
@@ -134,7 +134,7 @@ def train(
     start_from: _Place | None = None,
 ) -> Run:
     """Train on this machine, through Determined's own loop. No master is needed."""
-    from unite.inference.run_folder import RunFolder
+    from unite.storage.run_folder import RunFolder
     from unite.utils.logs import file_log
 
     _check_counts(epochs=epochs, batches=batches, batch_size=batch_size, slots=slots)
@@ -144,13 +144,13 @@ def train(
     length = {"epochs": epochs} if epochs else {"batches": batches} if batches else None
     (path, folder), run = _locate(experiment), RunFolder(_path(out).resolve())
     with run.claim(resume), file_log(run.log):
-        from unite.settings.experiment import Overrides
+        from unite.building.experiment import Overrides
         from unite.training import local_run
 
         start = {"TRAIN.START_FROM": str(_path(start_from).resolve())} if start_from else {}
         overrides = Overrides(_layer(settings).parsed() | start, length, batch_size, seed)
         local_run.train(path, folder, run, overrides, slots)
-    from unite.inference.results import last_results
+    from unite.inference.evaluate.results import last_results
 
     return Run(run.path, json.loads(run.metrics.read_bytes()), last_results(run))
 
@@ -170,16 +170,19 @@ def evaluate(
 
     For a list of them: their results as `runs`, and their `differences` from the first.
     """
-    from unite.inference.choosing import short_names
-    from unite.inference.common_ground import find_ground
-    from unite.inference.scoring import score_models
+    from unite.inference.evaluate.evaluation_set import find_evaluation_set
+    from unite.inference.evaluate.scoring import score_models
+    from unite.storage.selection import short_names
     from unite.utils.slots import run_on_slots
 
     _check_counts(batch_size=batch_size, slots=slots)
     if not (paths := _paths(run)):
         raise UserError("There is no run to score. Give one or more.")
     places = {name: _model(path, best) for path, name in short_names(paths).items()}
-    ground, per_slot = find_ground(places, _layer(settings), split), math.ceil(batch_size / slots)
+    ground, per_slot = (
+        find_evaluation_set(places, _layer(settings), split),
+        math.ceil(batch_size / slots),
+    )
     found = run_on_slots(slots, partial(score_models, places, ground, per_slot, per_frame))
     return found["runs"].popitem()[1] if isinstance(run, str | os.PathLike) else found
 
@@ -187,7 +190,7 @@ def evaluate(
 @isolated()
 def score(experiment: _Place, predictions: _Place, *, settings: _Settings = None) -> dict[str, Any]:
     """Score saved predictions, from any model, on the experiment's validation set."""
-    from unite.inference.scoring import score_files
+    from unite.inference.evaluate.scoring import score_files
 
     return score_files(_path(predictions), _settings_of(experiment, settings, _path(predictions)))
 
@@ -223,7 +226,7 @@ def predict(
 
     If some cannot be read, the rest are predicted first, and are the error's `result`.
     """
-    from unite.inference.batch_prediction import predict_files
+    from unite.inference.predict.files import predict_files
 
     trained = load(run, best=best, settings=settings)._trained
     formats = [formats] if isinstance(formats, str) else list(formats)
@@ -251,11 +254,11 @@ def export(
     """
     import torch
 
-    from unite.inference.checkpoint import read_checkpoint
-    from unite.inference.deployable import INPUTS, Form
-    from unite.inference.export import export_trained
+    from unite.inference.export.deployable import INPUTS, Form
+    from unite.inference.export.writer import export_trained
     from unite.inference.trained import load_trained
     from unite.settings.layers import Layer
+    from unite.storage.checkpoint import read_checkpoint
 
     path, tasks = (
         _output(out, ".onnx", ".pt2", ".pth"),
@@ -388,7 +391,7 @@ def suggest(
     """
     from unite.labelling.page import render_page
     from unite.labelling.suggest import next_round
-    from unite.utils.whole_files import write_text
+    from unite.utils.atomic import write_text
 
     page, given = _output(out, ".html", ".htm"), _layer(settings).parsed()
     _check_counts(count=count)
@@ -440,16 +443,16 @@ def _layer(settings: _Settings) -> Layer:
 
 
 def _model(run: _Place, best: bool) -> Path:
-    from unite.inference.exported import is_exported
+    from unite.inference.export.exported import is_exported
 
     return path if is_exported(path := _path(run)) else _checkpoint(run, best)
 
 
 def _checkpoint(run: _Place, best: bool) -> Path:
-    from unite.inference.checkpoint import read_without_weights
-    from unite.inference.choosing import find_checkpoint, tell_choice
+    from unite.building import build
     from unite.inference.trained import stored_settings
-    from unite.settings import build
+    from unite.storage.checkpoint import read_without_weights
+    from unite.storage.selection import find_checkpoint, tell_choice
 
     chosen = find_checkpoint(_path(run), best)
     tell_choice(
@@ -479,9 +482,9 @@ def _locate(experiment: _Place) -> tuple[Path, Path]:
 
 def _settings_of(experiment: _Place, settings: _Settings, scored: Path | None = None) -> CfgNode:
     """Tasks that follow the data are narrowed to those with predictions in `scored`."""
-    from unite.settings.experiment import Overrides, load_experiment
+    from unite.building.experiment import Overrides, load_experiment
+    from unite.building.unused import warn_of_unused
     from unite.settings.layers import Layer, has_auto_tasks, plain, resolve
-    from unite.settings.unused import warn_of_unused
 
     loaded = load_experiment(*_locate(experiment), Overrides(_layer(settings).parsed()))
     warn_of_unused(loaded.cfg, loaded.layers)

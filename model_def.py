@@ -12,22 +12,22 @@ import numpy as np
 import torch
 from determined import pytorch
 
+from unite.building import build
+from unite.building.unused import warn_of_unused
 from unite.data.samples import Samples, collate, count_images, unpack
 from unite.modules.speed import described
-from unite.settings import build
 from unite.settings.hyperparameters import read_hyperparameters
 from unite.settings.layers import resolve
 from unite.settings.plan import check_metric, check_one_length, read_plan
-from unite.settings.unused import warn_of_unused
 from unite.tasks.losses import mean_losses
 from unite.training import from_settings
 from unite.training.callbacks.bars import Bars
 from unite.training.callbacks.caching import Caching
 from unite.training.callbacks.data_watch import DataWatch
-from unite.training.callbacks.fresh_norms import FreshNorms
 from unite.training.callbacks.guard import Guard, TrainingLosses
 from unite.training.callbacks.pending import PendingState
 from unite.training.callbacks.portable import Portable
+from unite.training.callbacks.precise_bn import PreciseBN
 from unite.training.callbacks.previews import Previews
 from unite.training.callbacks.record import Record
 from unite.training.callbacks.skips import Skips
@@ -98,7 +98,7 @@ class UNITETrial(pytorch.PyTorchTrial):
         return {
             "gpus": harness.UnusableGPUs(),
             "caching": self._caching,
-            "norms": FreshNorms(state, self.net, self._caching.features),
+            "norms": PreciseBN(state, self.net, self._caching.features),
             "statistics": SharedStatistics(self.net, state.slots),
             "guard": Guard(state, self.net, self._losses, context.distributed.allgather, give_up),
             "record": Record(state),  # which refuses a checkpoint before `start` takes it
@@ -145,7 +145,7 @@ class UNITETrial(pytorch.PyTorchTrial):
         self._skips.training.note(batch)
         torch.backends.cudnn.benchmark = True
         frozen = self._caching.features(batch[0]["image"])
-        outputs = self._model(stack["image"], _coarse=True, _frozen=frozen)
+        outputs = self._model(stack["image"], coarse=True, frozen=frozen)
         losses = mean_losses(self._tasks, outputs, stack, state.slots, self.cfg.LOSS.STRIDE)
         total, weights = self._weighting(self._factors * losses, epoch_idx)
         rates = current_rates(state.optimiser)

@@ -20,8 +20,8 @@ N_IMAGES, _SHAPES, _POINTS, _CLASSES = 100_000, 7, 28, 80
 _OPEN = """
 import sys, pathlib
 from unite.data.batches import TrainingBatches
-from unite.settings import splits
-from unite.settings.experiment import Overrides, load_experiment
+from unite.building import splits
+from unite.building.experiment import Overrides, load_experiment
 from unite.utils.trial_folders import INSTALLED
 recipe, own = INSTALLED / "experiments/folder/dinov2.yaml", Overrides({"DATASET_DIR": sys.argv[1]})
 cfg = load_experiment(recipe, INSTALLED, own).cfg

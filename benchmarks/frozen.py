@@ -7,7 +7,7 @@ import torch
 
 from benchmarks.timing import Row, Work, race
 from unite.modules import UNITENet, build_branch
-from unite.modules.arithmetic import capabilities
+from unite.modules.precision import capabilities
 from unite.modules.speed import Speed
 
 _VIEW = (336, 448)
@@ -22,7 +22,7 @@ def with_timm() -> Work:
 
 
 def with_unite(cpu: str) -> Work:
-    net = UNITENet({"seg": build_branch("DINOv2B", 2)}, _frozen_stages=4).eval()
+    net = UNITENet({"seg": build_branch("DINOv2B", 2)}, frozen_stages=4).eval()
     Speed(cpu=cpu).prepare(net, torch.device("cpu"), training=False)
     image = torch.randint(256, (1, 3, *_VIEW), dtype=torch.uint8)
     return torch.no_grad()(lambda: net.frozen_features(image))

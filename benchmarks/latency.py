@@ -13,9 +13,9 @@ from torchvision.models.segmentation import deeplabv3_mobilenet_v3_large
 
 from benchmarks.timing import Work, machine, race
 from unite.data.rooms import Rooms
-from unite.inference.deployable import Form
-from unite.inference.exported import onnx_runner, open_exported
-from unite.inference.images import read_input
+from unite.inference.export.deployable import Form
+from unite.inference.export.exported import onnx_runner, open_exported
+from unite.inference.predict.images import read_input
 
 _FRAME = (480, 640)
 

@@ -92,7 +92,7 @@ def own_step(backbone: str, size: int = BATCH, speed: Speed | None = None) -> Ca
 
     def step(batch: dict[str, Tensor] = batch) -> None:
         stack = {key: values.to(device, non_blocking=True) for key, values in batch.items()}
-        losses = mean_losses(OWN_TASKS, net(stack["image"], _coarse=True), stack)
+        losses = mean_losses(OWN_TASKS, net(stack["image"], coarse=True), stack)
         scaler.scale(losses.sum()).backward()
         scaler.step(sgd)
         scaler.update()

@@ -22,7 +22,7 @@ from benchmarks.timing import machine
 from unite.data.frames import spread
 from unite.data.layouts.nyud import CLASS_NAMES, open_nyud
 from unite.modules import build_branch
-from unite.modules.arithmetic import capabilities
+from unite.modules.precision import capabilities
 from unite.utils.memory import own_the_process
 
 _RECIPE = "experiments/nyud/dinov2_cpu.yaml"

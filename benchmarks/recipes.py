@@ -13,10 +13,10 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator
 
 from benchmarks.timing import Work, machine, race
-from unite.inference.images import predict_image
+from unite.building import build
+from unite.building.experiment import Overrides, load_experiment
+from unite.inference.predict.images import predict_image
 from unite.modules.folding import fold_batch_norms
-from unite.settings import build
-from unite.settings.experiment import Overrides, load_experiment
 from unite.utils.memory import own_the_process, reuse_freed_memory
 
 _ROOT = Path(__file__).resolve().parents[1]

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from unite.modules.arithmetic import capabilities
+from unite.modules.precision import capabilities
 from unite.utils.devices import default_device
 from unite.utils.memory import own_the_process, reuse_freed_memory
 

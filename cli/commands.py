@@ -12,7 +12,7 @@ import click
 
 import unite
 from unite.cli import options
-from unite.utils.results import audit_lines, cache_lines, quantised_lines, survey_lines, to_json
+from unite.utils.text import audit_lines, cache_lines, quantised_lines, survey_lines, to_json
 
 T = TypeVar("T")
 
@@ -28,7 +28,7 @@ def _show(work: Callable[[], T], as_text: Callable[[T], str]) -> None:
 
 
 def _results(results: dict[str, Any], as_json: bool) -> None:
-    from unite.inference.results import as_table
+    from unite.inference.evaluate.results import as_table
 
     click.echo((to_json if as_json else as_table)(results))
 
@@ -93,7 +93,7 @@ def train(as_json: bool, **given: Any) -> None:
 @options.code
 def evaluate(run: tuple[Path, ...], as_json: bool, **given: Any) -> None:
     """Score a model, or several side by side. RUN is a run, a checkpoint or an exported file."""
-    from unite.inference.results import side_by_side
+    from unite.inference.evaluate.results import side_by_side
 
     if run[1:]:
         click.echo((to_json if as_json else side_by_side)(unite.evaluate(run, **given)))
@@ -296,7 +296,7 @@ def cache(as_json: bool, **given: Any) -> None:
 
 
 def _counted(inputs: list[Path]) -> str:
-    from unite.inference.video import VIDEO_SUFFIXES
+    from unite.inference.predict.video import VIDEO_SUFFIXES
 
     kinds = Counter("video" if p.suffix.lower() in VIDEO_SUFFIXES else "image" for p in inputs)
     return " and ".join(f"{n} {kind}{'s' * (n > 1)}" for kind, n in kinds.items()) or "0 images"

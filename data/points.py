@@ -9,8 +9,8 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from unite.data.exports.export import IGNORED, Point, tidy_name
 from unite.data.files import read_text, reading
+from unite.data.formats.base import IGNORED, Point, tidy_name
 from unite.utils.errors import UserError
 from unite.utils.isolation import cached_for_the_call
 

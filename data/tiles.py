@@ -16,8 +16,8 @@ from unite.data.camera import Camera
 from unite.data.frames import Frames, Subset
 from unite.data.labels import LabelKind
 from unite.data.photos import Header, Size
+from unite.utils.atomic import replacing
 from unite.utils.errors import UserError
-from unite.utils.whole_files import replacing
 
 
 class Tiles(Subset):

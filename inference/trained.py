@@ -9,19 +9,19 @@ from typing import Any
 import torch
 from yacs.config import CfgNode
 
-from unite.inference.checkpoint import Checkpoint, read_checkpoint, read_without_weights
-from unite.inference.deployable import Form
-from unite.inference.exported import ExportedNet, Runner, is_exported, open_exported
+from unite.building import build
+from unite.building.datasets import normal_axes
+from unite.building.named_tasks import value_in_use
+from unite.building.unused import warn_of_unused
+from unite.inference.export.deployable import Form
+from unite.inference.export.exported import ExportedNet, Runner, is_exported, open_exported
 from unite.modules import Predictor
 from unite.modules.folding import fold_batch_norms
 from unite.modules.speed import described
 from unite.modules.trunks.low_rank import merge_low_rank
-from unite.settings import build
-from unite.settings.datasets import normal_axes
 from unite.settings.layers import Layer, flatten, resolve
-from unite.settings.named_tasks import value_in_use
 from unite.settings.schema import FIXED, has
-from unite.settings.unused import warn_of_unused
+from unite.storage.checkpoint import Checkpoint, read_checkpoint, read_without_weights
 from unite.tasks import Task
 from unite.utils.errors import UserError
 
@@ -115,7 +115,7 @@ def exported_predictor(cfg: CfgNode, run: Runner, form: Form) -> Predictor:
     net: Any = ExportedNet(run, form, build.tasks(cfg), cfg.INPUT_SHORT_SIDE)
     window = (-1, -1) if cfg.INPUT_SHORT_SIDE else form.size or cfg.INFERENCE.WINDOW
     n_outputs = sum(cfg.MTL.N_OUTPUT_PER_TASK)
-    return Predictor(net, window=window, overlap=cfg.INFERENCE.OVERLAP, _n_outputs=n_outputs)
+    return Predictor(net, window=window, overlap=cfg.INFERENCE.OVERLAP, n_outputs=n_outputs)
 
 
 def _changed(

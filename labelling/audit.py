@@ -11,20 +11,20 @@ from PIL import Image
 from torch import Tensor
 from yacs.config import CfgNode
 
+from unite.building import build, splits
 from unite.data.frames import spread
 from unite.data.samples import Samples
+from unite.labelling.features import Features
 from unite.labelling.judges import N_FOLDS, Judge, fold_of
-from unite.labelling.looking import Features
 from unite.labelling.pool import features_at
 from unite.modules.unite_net import resize
 from unite.reports.examples import example_row
 from unite.reports.templates import render
-from unite.settings import build, splits
 from unite.tasks import Task
+from unite.utils.atomic import write_text
 from unite.utils.errors import UserError
 from unite.utils.memory import reuse_freed_memory
 from unite.utils.progress import track
-from unite.utils.whole_files import write_text
 
 log = logging.getLogger("unite")
 

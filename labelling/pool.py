@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from unite.data import points
-from unite.data.exports.export import Point
+from unite.data.formats.base import Point
 from unite.data.frames import Frames
 from unite.data.point_masks import WORTH_A_FRAME, is_sparse, pieces
 

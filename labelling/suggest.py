@@ -12,17 +12,17 @@ import torch
 from torch import Tensor
 from yacs.config import CfgNode
 
+from unite.building import build
+from unite.building.datasets import own_folder
+from unite.building.experiment import Overrides, load_experiment
 from unite.data import points
-from unite.data.exports.export import Point
+from unite.data.formats.base import Point
 from unite.data.frames import ForTasks
 from unite.data.layouts.folder import UNLABELLED, Folder
 from unite.data.point_masks import is_sparse
 from unite.data.preflight import refuse_problems
 from unite.labelling import choosing, pool
-from unite.labelling.looking import Features, Opinion
-from unite.settings import build
-from unite.settings.datasets import own_folder
-from unite.settings.experiment import Overrides, load_experiment
+from unite.labelling.features import Features, Prediction
 from unite.settings.layers import flatten
 from unite.settings.schema import PER_TASK, has
 from unite.utils.errors import UserError
@@ -72,7 +72,7 @@ def next_round(
     members = pool.members(splits[0], splits[1] if splits[1:] else None, len(rows) + count)
     images = (frames.name(i) for frames in splits for i in range(len(frames)))
     asked, _ = points.by_image(rows, images, folder.points_file)
-    opinion = Opinion(checkpoint, folder.classes) if checkpoint else None
+    opinion = Prediction(checkpoint, folder.classes) if checkpoint else None
     names = opinion.names if opinion else list(folder.classes)
 
     seed = crc32(os.fsencode(f"{len(rows)} {splits[0].name(0)}"))
@@ -131,7 +131,7 @@ def _look(
     cfg: CfgNode,
     members: list[pool.Member],
     asked: dict[str, list[Point]],
-    opinion: Opinion | None,
+    opinion: Prediction | None,
     n_candidates: int,
     rng: torch.Generator,
 ) -> _Seen:

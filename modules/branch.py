@@ -11,10 +11,10 @@ from unite.modules.trunks.base import Trunk
 class Branch(nn.Module):
     """A trunk, perhaps adapters, and a head. UNITENet runs several side by side, stage by stage."""
 
-    def __init__(self, trunk: Trunk, head: Head, _adapters: Adapters | None = None) -> None:
+    def __init__(self, trunk: Trunk, head: Head, adapters: Adapters | None = None) -> None:
         super().__init__()
         self.trunk = trunk
-        self.adapters = _adapters
+        self.adapters = adapters
         self.head = head
 
     def forward(self, image: Tensor) -> Tensor:

@@ -41,14 +41,14 @@ class Predictor(nn.Module):
         mirror: bool = False,
         mirror_signs: Mapping[str, Sequence[float]] | None = None,
         zoom_powers: Mapping[str, float] | None = None,
-        _n_outputs: int = 1,  # of all tasks. With hundreds, the bands are thinner
-        _frozen_source: Callable[[Tensor], Sequence[Tensor] | None] | None = None,  # a cache
+        n_outputs: int = 1,  # of all tasks. With hundreds, the bands are thinner
+        frozen_source: Callable[[Tensor], Sequence[Tensor] | None] | None = None,  # a cache
     ) -> None:
         super().__init__()
         self.net, self.short_side = net, short_side
         self._window, self._overlap, self._scales, self._mirror = window, overlap, scales, mirror
         self._mirror_signs, self._zoom_powers = mirror_signs or {}, zoom_powers or {}
-        self._thinning, self._frozen_source = 1 + _n_outputs // 128, _frozen_source
+        self._thinning, self._frozen_source = 1 + n_outputs // 128, frozen_source
         self._places: dict[str, list[int]] = {}
 
     def renumber(self, task: str, places: Sequence[int | None]) -> None:

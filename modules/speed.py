@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from unite.modules.arithmetic import Arithmetic, cpu_arithmetic, in_words
+from unite.modules.precision import Precision, cpu_precision, in_words
 from unite.modules.unite_net import UNITENet
 
 PRECISIONS = ("auto", "float32", "bfloat16", "float16")
@@ -25,13 +25,13 @@ class Speed:
     def dtype(self, device: torch.device) -> torch.dtype:
         return self.arithmetic(device).dtype
 
-    def arithmetic(self, device: torch.device) -> Arithmetic:
+    def arithmetic(self, device: torch.device) -> Precision:
         if self.precision != "auto":
-            return Arithmetic(getattr(torch, self.precision))
+            return Precision(getattr(torch, self.precision))
         if device.type == "cuda":
             recent = torch.cuda.get_device_capability(device) >= (8, 0)
-            return Arithmetic(torch.bfloat16 if recent else torch.float16)
-        own = cpu_arithmetic(self.cpu) if device.type == "cpu" else Arithmetic()
+            return Precision(torch.bfloat16 if recent else torch.float16)
+        own = cpu_precision(self.cpu) if device.type == "cpu" else Precision()
         return own._replace(frozen=None) if self.compile else own
 
     def prepare(self, net: UNITENet, device: torch.device, training: bool) -> UNITENet:

@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from unite.modules.arithmetic import Arithmetic
 from unite.modules.blocks import Mix
 from unite.modules.branch import Branch
+from unite.modules.precision import Precision
 from unite.modules.recompute import recomputed
 from unite.modules.trunks.adapters import Adapters, standardised
 from unite.modules.trunks.base import Trunk
@@ -23,7 +23,7 @@ class UNITENet(nn.Module):
     """Runs `branches`, keyed by task, with one of `fusions` after each of their own stages.
 
     First stages that are one and the same module in all branches are shared, and run once. The
-    first `_frozen_stages` of those do not train. A branch's own stages are the rest of its trunk,
+    first `frozen_stages` of those do not train. A branch's own stages are the rest of its trunk,
     or its adapters.
 
     With `shortcut`, a head reads all its task's fused maps, reduced to the last stage's width.
@@ -37,11 +37,11 @@ class UNITENet(nn.Module):
         *,
         shortcut: bool = True,
         norm_first: bool = False,
-        _frozen_stages: int = 0,
-        _never_training: tuple[type[nn.Module], ...] = (),
+        frozen_stages: int = 0,
+        never_training: tuple[type[nn.Module], ...] = (),
     ) -> None:
         super().__init__()
-        self._never_training = _never_training
+        self._never_training = never_training
         self._memory_format, self._recompute = torch.contiguous_format, False
         self.autocast: torch.dtype | None = None
         self.frozen_products: torch.dtype | None = None  # where they are not the rest's
@@ -57,7 +57,7 @@ class UNITENet(nn.Module):
             self.shared_stages += 1
         if first.adapters and self.shared_stages < len(stages):
             raise ValueError("expected branches with adapters to share their whole trunk")
-        frozen_stages = self.frozen_stages = _frozen_stages
+        frozen_stages = self.frozen_stages = frozen_stages
         if not 0 <= frozen_stages <= self.shared_stages:
             raise ValueError(
                 f"expected up to {self.shared_stages} frozen stages, the shared ones, "
@@ -88,7 +88,7 @@ class UNITENet(nn.Module):
         return self
 
     def move_to(
-        self, device: torch.device, how: Arithmetic, layout: torch.memory_format, recompute: bool
+        self, device: torch.device, how: Precision, layout: torch.memory_format, recompute: bool
     ) -> "UNITENet":
         """Compute there and so from now on. The weights and outputs stay in float32."""
         self.autocast, trunk = None if how.dtype == torch.float32 else how.dtype, self.first_trunk()
@@ -109,12 +109,12 @@ class UNITENet(nn.Module):
         image: Tensor,
         size: Sequence[int] | None = None,
         *,
-        _coarse: bool = False,
-        _frozen: Sequence[Tensor] | None = None,
+        coarse: bool = False,
+        frozen: Sequence[Tensor] | None = None,
     ) -> dict[str, Tensor]:
         """B×3×H×W RGB in 0..255 to a B×n_outputs×H×W tensor a task, or one of `size`."""
-        outputs = self.head_outputs(image, _frozen)
-        if _coarse:  # training has to come through `forward`, for the slots and the compiler
+        outputs = self.head_outputs(image, frozen)
+        if coarse:  # training has to come through `forward`, for the slots and the compiler
             return outputs
         return {task: resize(output, size or image.shape[-2:]) for task, output in outputs.items()}
 

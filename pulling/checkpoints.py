@@ -11,12 +11,12 @@ import torch
 from determined.common.api import errors
 from determined.experimental import client
 
-from unite.inference.checkpoint import RECORD_KEY, STATE, read_record, read_tensors
-from unite.inference.run_folder import RunFolder
 from unite.pulling.mounts import on_the_host
+from unite.storage.checkpoint import RECORD_KEY, STATE, read_record, read_tensors
+from unite.storage.run_folder import RunFolder
+from unite.utils.atomic import PARTIAL, save_whole, sync
 from unite.utils.errors import DISK_FULL, RunError, UserError
 from unite.utils.progress import track
-from unite.utils.whole_files import PARTIAL, save_whole, sync
 
 log = logging.getLogger("unite")
 

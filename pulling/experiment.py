@@ -7,15 +7,15 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from unite.inference.run_folder import PULLED, RunFolder
 from unite.pulling.master import master_address, open_experiment
 from unite.pulling.search import write_search
 from unite.pulling.trial import PulledTrial, pull_trial
 from unite.searching.outcome import folder_name
 from unite.settings.plan import read_plan
+from unite.storage.run_folder import PULLED, RunFolder
+from unite.utils.atomic import PARTIAL, write_text
 from unite.utils.errors import UserError
 from unite.utils.locks import locked
-from unite.utils.whole_files import PARTIAL, write_text
 
 log = logging.getLogger("unite")
 

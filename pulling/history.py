@@ -6,7 +6,7 @@ from typing import Any
 
 from determined.experimental import client
 
-from unite.utils.results import with_protocol
+from unite.utils.text import with_protocol
 
 Entry = dict[str, Any]
 _KINDS = ("training", "validation")  # in the order in which a step reports them

@@ -9,6 +9,8 @@ from typing import Any
 
 from yacs.config import CfgNode
 
+from unite.building import build
+from unite.building.datasets import DATASETS
 from unite.inference.trained import stored_settings
 from unite.pulling.mounts import on_the_host
 from unite.pulling.trial import PulledTrial, full_length
@@ -16,8 +18,6 @@ from unite.searching import outcome
 from unite.searching.driver import quiet_optuna
 from unite.searching.search_file import HOLDOUT
 from unite.searching.spaces import find_spaces
-from unite.settings import build
-from unite.settings.datasets import DATASETS
 from unite.settings.hyperparameters import read_hyperparameters
 from unite.settings.layers import flatten, nest, resolve
 from unite.settings.plan import Plan, read_plan

@@ -10,18 +10,18 @@ from typing import Any
 from determined.common.api import errors
 from determined.experimental import client
 
-from unite.inference.checkpoint import Checkpoint, read_without_weights
-from unite.inference.choosing import write_listing
-from unite.inference.run_folder import PULLED, RunFolder
+from unite.building import build
 from unite.inference.trained import stored_settings
 from unite.pulling.checkpoints import download_new
 from unite.pulling.history import Entry, read_history, steps_per_epoch
 from unite.searching.study import CANCELLED, DIVERGED, FAILED, FINISHED, RUNNING, STOPPED
-from unite.settings import build
 from unite.settings.plan import Plan, read_plan
 from unite.settings.schema import RUN_SECTION
+from unite.storage.checkpoint import Checkpoint, read_without_weights
+from unite.storage.run_folder import PULLED, RunFolder
+from unite.storage.selection import write_listing
 from unite.training.failures import MISTAKE
-from unite.utils.whole_files import write_text
+from unite.utils.atomic import write_text
 
 _STATES = {
     "COMPLETED": FINISHED,

@@ -8,20 +8,20 @@ from pathlib import Path
 
 import torch
 
-from unite.inference.checkpoint import read_checkpoint
-from unite.inference.choosing import find_checkpoint, short_names, tell_choice
-from unite.inference.common_ground import Ground, find_ground
-from unite.inference.scoring import score_model
+from unite.building import build, splits
+from unite.inference.evaluate.evaluation_set import EvaluationSet, find_evaluation_set
+from unite.inference.evaluate.scoring import score_model
 from unite.inference.trained import load_trained, settings_at, stored_settings
 from unite.reports.examples import Examples, draw_examples, influence, mixing_shares
 from unite.reports.gains import Run, first_difference, multi_task_gains
 from unite.reports.page import render_page
-from unite.settings import build, splits
 from unite.settings.layers import Layer, flatten
+from unite.storage.checkpoint import read_checkpoint
+from unite.storage.selection import find_checkpoint, short_names, tell_choice
+from unite.utils.atomic import write_text
 from unite.utils.devices import default_device
 from unite.utils.errors import UserError
-from unite.utils.results import with_protocol
-from unite.utils.whole_files import write_text
+from unite.utils.text import with_protocol
 
 log = logging.getLogger("unite")
 
@@ -48,7 +48,7 @@ def write_report(
     ground, unlike = None, first_difference(list(described.values()))
     if split or layer.parsed() or unlike:
         log.info("%s", f"{unlike} So each is scored anew." if unlike else "Scoring anew.")
-        ground = find_ground({n: places[n] for n in (*alone, *shown)}, layer, split, False)
+        ground = find_evaluation_set({n: places[n] for n in (*alone, *shown)}, layer, split, False)
         described = {name: _scored(run, places[name], ground) for name, run in described.items()}
     gains = multi_task_gains([described[n] for n in shown], [described[n] for n in alone])
     examples = {name: _examples(described[name], places[name], ground) for name in shown}
@@ -56,7 +56,7 @@ def write_report(
     return {name: gain["Δm"] for name, gain in gains.items()}
 
 
-def _scored(run: Run, place: Path, ground: Ground) -> Run:
+def _scored(run: Run, place: Path, ground: EvaluationSet) -> Run:
     samples = ground.samples(trained := ground.load(place, default_device()))
     scores, cfg = score_model(trained, samples).evaluator.compute(), trained.cfg
     record = {
@@ -85,7 +85,7 @@ def describe_run(name: str, folder: Path) -> Run:
     return Run(name, flatten(cfg), build.tasks(cfg), checkpoint.record, size, trained)
 
 
-def _examples(run: Run, place: Path, ground: Ground | None) -> Examples:
+def _examples(run: Run, place: Path, ground: EvaluationSet | None) -> Examples:
     trained = (ground.load if ground else load_trained)(place, default_device(), fast=False)
     name, record, shares = run.name, run.record, mixing_shares(trained.predictor.net)
     constant = shares and trained.cfg.MODEL.INIT_METHOD == "constant"

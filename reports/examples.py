@@ -13,7 +13,7 @@ from PIL import Image
 from torch import Tensor
 
 from unite.data.samples import Samples
-from unite.inference.images import predict_image
+from unite.inference.predict.images import predict_image
 from unite.modules import Predictor, UNITENet
 from unite.modules.fusion.mixing import FusionLayer
 from unite.tasks import Task

@@ -15,11 +15,11 @@ from unite.searching import outcome, worker
 from unite.searching.search_file import SearchFile
 from unite.searching.study import DIVERGED, FAILED, Study
 from unite.searching.worker import Worker
+from unite.utils.atomic import PARTIAL, write_text
 from unite.utils.devices import usable_gpus
 from unite.utils.errors import RunError, UserError
 from unite.utils.locks import locked
 from unite.utils.stop_signal import catching_signals
-from unite.utils.whole_files import PARTIAL, write_text
 
 log = logging.getLogger("unite")
 

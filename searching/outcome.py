@@ -10,15 +10,15 @@ from typing import Any
 import optuna
 from optuna.importance import PedAnovaImportanceEvaluator, get_param_importances
 
+from unite.building import build
 from unite.reports.search_page import render_search
 from unite.searching.search_file import SearchFile
 from unite.searching.spaces import Space
 from unite.searching.study import CANCELLED, FINISHED, RUNNING, STOPPED
-from unite.settings import build
 from unite.settings.plan import Plan
+from unite.utils.atomic import write_text
 from unite.utils.errors import RunError
-from unite.utils.results import in_columns, short, to_json
-from unite.utils.whole_files import write_text
+from unite.utils.text import in_columns, short, to_json
 
 _LEAST_TRIALS, _GOOD_SHARE = 8, 0.25  # to tell what mattered
 Trial = Mapping[str, Any]

@@ -10,14 +10,14 @@ from typing import Any
 from optuna import create_study
 from optuna.samplers import RandomSampler
 
+from unite.building import splits
+from unite.building.experiment import Experiment, Overrides, experiment_from, read_experiment
+from unite.building.named_tasks import involved
 from unite.data.checksums import checksums
 from unite.searching.searcher import read_searcher
 from unite.searching.spaces import check_ranges, filled, find_spaces
-from unite.settings import splits
 from unite.settings.determined_keys import check_searcher_keys
-from unite.settings.experiment import Experiment, Overrides, experiment_from, read_experiment
 from unite.settings.layers import flatten, nest
-from unite.settings.named_tasks import involved
 from unite.settings.plan import check_one_length
 from unite.settings.schema import FREE, RESULT, has
 from unite.settings.yaml_files import to_yaml

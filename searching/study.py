@@ -14,8 +14,8 @@ from optuna.storages.journal import BaseJournalBackend, JournalStorage
 from optuna.trial import TrialState
 
 from unite.searching.search_file import SearchFile
+from unite.utils.atomic import write_text
 from unite.utils.errors import UserError
-from unite.utils.whole_files import write_text
 
 FINISHED, STOPPED, DIVERGED, FAILED = "finished", "stopped", "diverged", "failed"
 RUNNING, CANCELLED = "running", "cancelled"  # of trials that were pulled from a master

@@ -15,10 +15,10 @@ from unittest.mock import patch
 
 import torch
 
-from unite.inference.checkpoint import read_without_weights
-from unite.inference.choosing import find_checkpoint
-from unite.inference.run_folder import RunFolder
-from unite.settings.experiment import Overrides
+from unite.building.experiment import Overrides
+from unite.storage.checkpoint import read_without_weights
+from unite.storage.run_folder import RunFolder
+from unite.storage.selection import find_checkpoint
 from unite.utils.devices import usable_gpus
 from unite.utils.errors import RunError, UserError
 from unite.utils.isolation import isolated

@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from unite.building.datasets import Values
 from unite.modules.backbones import BACKBONES
 from unite.modules.fusion.table import FUSIONS
 from unite.modules.heads.deeplab import LargeFOV
 from unite.modules.heads.pyramid import PyramidHead
-from unite.settings.datasets import Values
 
 
 class Condition(NamedTuple):

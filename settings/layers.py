@@ -10,10 +10,10 @@ from typing import Any
 
 from yacs.config import CfgNode
 
+from unite.building.datasets import DATASETS, labelled_tasks
+from unite.building.named_tasks import complete_tasks, make_task
 from unite.modules.backbones import BACKBONES
 from unite.modules.fusion.table import FUSIONS
-from unite.settings.datasets import DATASETS, labelled_tasks
-from unite.settings.named_tasks import complete_tasks, make_task
 from unite.settings.schema import (
     FOLDER,
     MOMENTUM_SWING,

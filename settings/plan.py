@@ -103,7 +103,7 @@ def check_one_length(config: Mapping[str, Any], source: str = "the experiment") 
 
     A master does not replace a trial that ends before `max_time`, so it would skip trials and still
     report the search as complete. A trial that it ends before `max_length` would leave its
-    schedule unfinished.
+    schedule undo_postprocess.
     """
     plan, searcher = read_plan(config, source), config["searcher"]
     if not plan.is_halving:

@@ -4,18 +4,18 @@ from collections.abc import Callable, Mapping, Sequence
 from enum import Flag, auto
 from typing import Any, NamedTuple
 
-from unite.data.exports import FORMATS
+from unite.building.datasets import DATASETS
+from unite.data.formats import FORMATS
 from unite.data.labels import NORMAL_PROTOCOLS
-from unite.modules.arithmetic import CPU_ARITHMETICS
 from unite.modules.backbones import BACKBONES
 from unite.modules.fusion.mixing import INIT_METHODS
 from unite.modules.fusion.similarity import SIMILARITIES
 from unite.modules.fusion.table import FUSIONS
 from unite.modules.fusion.unite_layer import CONTEXT_SOURCES, RECONSTRUCTIONS
+from unite.modules.precision import CPU_PRECISIONS
 from unite.modules.predictor import MIN_SIDE
 from unite.modules.speed import MEMORY_FORMATS, PRECISIONS
 from unite.settings import conditions as need
-from unite.settings.datasets import DATASETS
 from unite.settings.values import (
     Parser,
     camera,
@@ -334,7 +334,7 @@ SECTIONS = {
             "`bfloat16` on a GPU from Ampere on, `float16` with loss scaling on an older one, and "
             "`SPEED.CPU` on a CPU. Or `float32`. Weights, losses and metrics always are that",
             FREE | RESULT),
-        "SPEED.CPU": Setting("float32", one_of(CPU_ARITHMETICS),
+        "SPEED.CPU": Setting("float32", one_of(CPU_PRECISIONS),
             "`auto` takes [what this CPU is fastest at](speed.md#a-cpus-arithmetic). `bfloat16` "
             "and `int8` force a choice; `int8` is faster on any CPU with AVX2", FREE | RESULT),
         "SPEED.MEMORY_FORMAT": Setting("auto", one_of(MEMORY_FORMATS),

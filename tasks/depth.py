@@ -12,7 +12,7 @@ from torch import Tensor
 
 from unite.data.files import is_array, one_channel, read_array
 from unite.data.labels import DepthMap
-from unite.tasks.task import Colour, Option, Tally, Task
+from unite.tasks.task import Colour, MetricState, Option, Task
 from unite.utils.errors import UserError
 
 _LEAST = 1e-3  # a prediction is never 0, which means invalid
@@ -48,9 +48,9 @@ class Depth(Task):
         return (output[:, 0].float() - label).abs() * self.valid(label)
 
     def predict(self, output: Tensor) -> Tensor:
-        return self.finish(output)[:, 0]
+        return self.postprocess(output)[:, 0]
 
-    def finish(self, output: Tensor) -> Tensor:
+    def postprocess(self, output: Tensor) -> Tensor:
         return output.float().clamp(min=_LEAST)
 
     def describe(self) -> dict[str, Any]:
@@ -73,7 +73,7 @@ class Depth(Task):
     def errors(self, prediction: Tensor, label: Tensor) -> Tensor:
         return 100 * (prediction - label).abs() / label
 
-    def tally(self, prediction: Tensor, label: Tensor) -> Tally:
+    def metric_state(self, prediction: Tensor, label: Tensor) -> MetricState:
         valid = self.valid(label)
         guess, truth = prediction[valid].double(), label[valid].double()
         errors, within = (guess - truth).abs(), (guess < 1.25 * truth) & (truth < 1.25 * guess)

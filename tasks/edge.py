@@ -14,7 +14,7 @@ from torch import Tensor
 
 from unite.data.files import is_array, one_channel, read_array, read_picture
 from unite.data.labels import VOID, LabelKind
-from unite.tasks.task import Option, Tally, Task
+from unite.tasks.task import MetricState, Option, Task
 from unite.utils.errors import UserError
 
 _LEVELS = 256  # of a prediction's file, and so of the thresholds
@@ -96,15 +96,15 @@ class Edge(Task):
         return weights[0] * F.softplus(logits) + weights[1] * F.softplus(-logits)
 
     def predict(self, output: Tensor) -> Tensor:
-        return self.finish(output)[:, 0]
+        return self.postprocess(output)[:, 0]
 
-    def finish(self, output: Tensor) -> Tensor:
+    def postprocess(self, output: Tensor) -> Tensor:
         return output.float().sigmoid()
 
-    def unfinished(self, finished: Tensor) -> Tensor:
+    def undo_postprocess(self, finished: Tensor) -> Tensor:
         return finished.logit(1e-7)
 
-    def from_finished(self, finished: Tensor) -> Tensor:
+    def predict_from_postprocessed(self, finished: Tensor) -> Tensor:
         return finished[:, 0]
 
     def describe(self) -> dict[str, Any]:
@@ -116,7 +116,7 @@ class Edge(Task):
     def errors(self, prediction: Tensor, label: Tensor) -> Tensor:
         return 100 * (prediction - (label == 1).float()).abs()
 
-    def tally(self, prediction: Tensor, label: Tensor) -> Tally:
+    def metric_state(self, prediction: Tensor, label: Tensor) -> MetricState:
         """By level: the pixels, those near a true edge, and true edges by the highest nearby."""
         radius = max(self._tolerance * math.hypot(*label.shape[1:]), 1)
         valid, edges = self.valid(label), label == 1

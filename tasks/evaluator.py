@@ -9,9 +9,9 @@ from torch import Tensor
 
 from unite.modules import Predictor
 from unite.tasks.overall import OVERALL, overall
-from unite.tasks.task import Tally, Task
+from unite.tasks.task import MetricState, Task
 
-Tallies = dict[str, Tally]
+MetricStates = dict[str, MetricState]
 
 _RANKS = "ranks"  # rows of an image's mean error and its index, sorted
 _N_EXTREMES = 3
@@ -32,7 +32,7 @@ class Evaluator:
         self.reset()
 
     def reset(self) -> None:
-        self._tallies: Tallies = {}
+        self._tallies: MetricStates = {}
 
     def update_from(self, predictor: Predictor, stack: Mapping[str, Tensor]) -> None:
         """Count a batch of samples, and remember those with the least and the greatest errors."""
@@ -79,12 +79,12 @@ class Evaluator:
     ) -> None:
         """Count a batch of finished predictions, which have no loss."""
         for name, prediction in predictions.items():
-            self._add(name, self.tasks[name].tally(prediction, labels[name]))
+            self._add(name, self.tasks[name].metric_state(prediction, labels[name]))
 
-    def state(self) -> Tallies:
+    def state(self) -> MetricStates:
         return {name: {k: v.cpu() for k, v in t.items()} for name, t in self._tallies.items()}
 
-    def merge(self, states: Iterable[Tallies]) -> None:
+    def merge(self, states: Iterable[MetricStates]) -> None:
         """Replace the state with the sum of every slot's."""
         self.reset()
         for state in states:
@@ -118,7 +118,7 @@ class Evaluator:
                 }
         return Scores(metrics, details)
 
-    def _add(self, name: str, tally: Tally) -> None:
+    def _add(self, name: str, tally: MetricState) -> None:
         sums = self._tallies.setdefault(name, {})
         for key, value in tally.items():
             if key == _RANKS:

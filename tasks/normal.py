@@ -11,7 +11,7 @@ from torch import Tensor
 
 from unite.data.files import is_array, read_array, read_channels
 from unite.data.labels import NormalMap
-from unite.tasks.task import Option, Tally, Task
+from unite.tasks.task import MetricState, Option, Task
 from unite.utils.errors import UserError
 
 NORMAL_LOSSES = ("cosine", "chord")
@@ -69,7 +69,7 @@ class Normal(Task):
     def predict(self, output: Tensor) -> Tensor:
         return _unit(output.float())
 
-    finish = predict
+    postprocess = predict
 
     def describe(self) -> dict[str, Any]:
         return {"values": "unit vectors, in the axes that normal_axes gives"}
@@ -84,7 +84,7 @@ class Normal(Task):
             squares.addcmul_(cross, cross)
         return squares.sqrt_().atan2_(dot).rad2deg_().nan_to_num_(180)
 
-    def tally(self, prediction: Tensor, label: Tensor) -> Tally:
+    def metric_state(self, prediction: Tensor, label: Tensor) -> MetricState:
         """Predictions are of length one or zero, as `predict` and `read` give them."""
         if self._nddr:
             label = _unit(label)
@@ -145,7 +145,7 @@ def _dot(a: Tensor, b: Tensor) -> Tensor:
     return (a[:, 0] * b[:, 0]).addcmul_(a[:, 1], b[:, 1]).addcmul_(a[:, 2], b[:, 2])
 
 
-def _count(steps: Tensor, valid: Tensor) -> Tally:
+def _count(steps: Tensor, valid: Tensor) -> MetricState:
     """Of angles in bins' widths. Bin k counts those above k − 1 and up to k."""
     steps.mul_(valid)
     sums = torch.stack([steps.sum(-1), torch.linalg.vecdot(steps, steps), valid.sum(-1)])

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from unite.data.labels import VOID, ClassMap
 from unite.modules.tracing import is_compiling
-from unite.tasks.task import Colour, Option, Tally, Task
+from unite.tasks.task import Colour, MetricState, Option, Task
 from unite.utils.errors import UserError
 
 
@@ -134,7 +134,7 @@ class Seg(Task):
     def errors(self, prediction: Tensor, label: Tensor) -> Tensor:
         return 100.0 * (prediction != label)
 
-    def tally(self, prediction: Tensor, label: Tensor) -> Tally:
+    def metric_state(self, prediction: Tensor, label: Tensor) -> MetricState:
         n = self.n_outputs
         cells = label.clamp(max=n).int().mul_(n).add_(prediction).flatten()  # void's row is dropped
         return {"confusion": torch.bincount(cells, minlength=n * n)[: n * n].view(n, n)}

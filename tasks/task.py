@@ -12,7 +12,9 @@ from torch import Tensor
 
 from unite.data.labels import LabelKind
 
-Tally = dict[str, Tensor]  # counts and sums of a fixed size, which add up over batches and slots
+MetricState = dict[
+    str, Tensor
+]  # counts and sums of a fixed size, which add up over batches and slots
 Colour = tuple[int, int, int]
 
 
@@ -89,15 +91,15 @@ class Task(ABC):
     @abstractmethod
     def predict(self, output: Tensor) -> Tensor: ...
 
-    def finish(self, output: Tensor) -> Tensor:
+    def postprocess(self, output: Tensor) -> Tensor:
         """What an exported model gives, in the output's shape."""
         return output
 
-    def unfinished(self, finished: Tensor) -> Tensor:
+    def undo_postprocess(self, finished: Tensor) -> Tensor:
         """An output that `finish` turns into that."""
         return finished
 
-    def from_finished(self, finished: Tensor) -> Tensor:
+    def predict_from_postprocessed(self, finished: Tensor) -> Tensor:
         """The prediction, from that."""
         return self.predict(finished)
 
@@ -125,7 +127,7 @@ class Task(ABC):
         """B×H×W, in the unit of `error_scale`. Only the valid pixels' mean anything."""
 
     @abstractmethod
-    def tally(self, prediction: Tensor, label: Tensor) -> Tally: ...
+    def metric_state(self, prediction: Tensor, label: Tensor) -> MetricState: ...
 
     @abstractmethod
     def metrics(self, tally: Mapping[str, Tensor]) -> dict[str, float]:

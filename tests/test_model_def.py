@@ -4,7 +4,7 @@ import subprocess
 import sys
 
 from tests.support.commands import offline_environment, weights
-from unite.inference.choosing import find_checkpoint
+from unite.storage.selection import find_checkpoint
 
 
 def test_determined_opens_a_checkpoint(tiny_run, tmp_path):

@@ -7,23 +7,23 @@ from typing import Any
 
 from yacs.config import CfgNode
 
-from unite.inference.checkpoint import read_without_weights
-from unite.inference.choosing import find_checkpoint, resume_point
-from unite.inference.run_folder import RunFolder
+from unite.building import splits
+from unite.building.experiment import Overrides, load_experiment
 from unite.modules.fusion.table import FUSIONS
 from unite.modules.fusion.unite_layer import CONTEXT_SOURCES
 from unite.reports.assemble import describe_run
 from unite.reports.summary import summarise
-from unite.settings import splits
-from unite.settings.experiment import Overrides, load_experiment
 from unite.settings.layers import flatten
 from unite.settings.schema import PER_TASK, RESULT, SCHEMA, as_stored, has
+from unite.storage.checkpoint import read_without_weights
+from unite.storage.run_config import check_resume, describe, settings_to_keep
+from unite.storage.run_folder import RunFolder
+from unite.storage.selection import find_checkpoint, resume_point
 from unite.training.jobs import run_jobs
-from unite.training.run_config import check_resume, describe, settings_to_keep
+from unite.utils.atomic import write_text
 from unite.utils.errors import UserError
-from unite.utils.results import to_json
+from unite.utils.text import to_json
 from unite.utils.trial_folders import INSTALLED, own_command
-from unite.utils.whole_files import write_text
 
 log = logging.getLogger("unite")
 

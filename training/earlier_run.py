@@ -10,15 +10,15 @@ import torch
 from torch import Tensor, nn
 from yacs.config import CfgNode
 
-from unite.data.exports.export import places_of_classes
-from unite.inference.checkpoint import read_checkpoint, read_without_weights
-from unite.inference.choosing import find_checkpoint
+from unite.building import build
+from unite.data.formats.base import places_of_classes
 from unite.inference.trained import stored_settings
 from unite.modules import UNITENet, weights
 from unite.modules.fusion.mixing import FusionLayer
-from unite.settings import build
 from unite.settings.layers import flatten
 from unite.settings.schema import FIXED, PER_TASK, SCHEMA, has
+from unite.storage.checkpoint import read_checkpoint, read_without_weights
+from unite.storage.selection import find_checkpoint
 from unite.training import from_settings
 from unite.utils.errors import UserError
 

@@ -17,9 +17,9 @@ from torch import Tensor, nn
 
 from unite.modules import UNITENet
 from unite.modules.weights import fingerprint
-from unite.utils.cache_folder import SUFFIX, Room, views_in
+from unite.utils.atomic import replacing
+from unite.utils.cache_folder import SUFFIX, SizeLimit, views_in
 from unite.utils.errors import RunError, UserError
-from unite.utils.whole_files import replacing
 
 _FORMAT = 1
 _HEADER_BYTES = 1024  # at most
@@ -37,7 +37,7 @@ class FeatureCache:
     def __init__(
         self, net: UNITENet, root: Path, device: torch.device, limit: float = math.inf
     ) -> None:
-        self._net, self._device, self._room = net, device, Room(root, limit)
+        self._net, self._device, self._room = net, device, SizeLimit(root, limit)
         self.seconds = self.computed = self.asked = 0.0  # spent on misses; their pixels; all pixels
         key, probe = _model_key(net), self._compute(_PROBE)
         exact = net.autocast is None and net.frozen_products in (None, torch.float32)

@@ -4,8 +4,8 @@ import torch
 from torch.optim.lr_scheduler import LRScheduler
 from yacs.config import CfgNode
 
+from unite.building import build
 from unite.modules import UNITENet
-from unite.settings import build
 from unite.tasks.balancing import WEIGHTINGS, Weighting
 from unite.training.optimiser import grouped_optimiser
 from unite.training.schedules import make_schedule

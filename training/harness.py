@@ -21,7 +21,7 @@ import determined as det
 import torch
 from determined import core
 
-from unite.inference.checkpoint import read_checkpoint
+from unite.storage.checkpoint import read_checkpoint
 from unite.training import failures
 from unite.utils.devices import default_device, usable_gpus
 from unite.utils.errors import RunError

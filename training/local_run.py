@@ -13,23 +13,23 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from unite.inference.choosing import resume_point
-from unite.inference.run_folder import RunFolder
-from unite.settings.experiment import Experiment, Overrides, load_experiment
+from unite.building.experiment import Experiment, Overrides, load_experiment
+from unite.building.unused import warn_of_unused
 from unite.settings.plan import Length, check_one_length
 from unite.settings.schema import RUN_SECTION
-from unite.settings.unused import warn_of_unused
+from unite.storage.run_config import check_resume, describe, earlier_overrides, settings_to_keep
+from unite.storage.run_folder import RunFolder
+from unite.storage.selection import resume_point
 from unite.training.callbacks.run_writer import RunWriter
 from unite.training.callbacks.stopping import Judge, Stopping
 from unite.training.earlier_run import model_settings
 from unite.training.harness import LocalLoop, import_in, local_context, pytorch
-from unite.training.run_config import check_resume, describe, earlier_overrides, settings_to_keep
 from unite.utils.devices import default_device
 from unite.utils.errors import DISK_FULL, RunError, UserError
 from unite.utils.memory import reuse_freed_memory
-from unite.utils.results import as_line
 from unite.utils.slots import Slot, run_on_slots
 from unite.utils.stop_signal import catching_signals
+from unite.utils.text import as_line
 from unite.utils.trial_folders import INSTALLED, code_files, copy_files
 
 log = logging.getLogger("unite")

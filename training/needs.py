@@ -7,8 +7,8 @@ from pathlib import Path
 import determined as det
 from yacs.config import CfgNode
 
+from unite.building.datasets import DATASETS
 from unite.modules import BACKBONES
-from unite.settings.datasets import DATASETS
 from unite.settings.hyperparameters import read_hyperparameters
 from unite.settings.layers import flatten, resolve
 from unite.utils import packages

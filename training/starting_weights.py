@@ -8,10 +8,10 @@ from pathlib import Path
 
 from torch import Tensor, nn
 
-from unite.inference.checkpoint import RECORD_KEY, read_checkpoint, read_tensors
-from unite.inference.choosing import find_checkpoint
 from unite.modules import BACKBONES, Branch, UNITENet, weights
 from unite.settings.layers import PUBLISHED_WEIGHTS, is_path
+from unite.storage.checkpoint import RECORD_KEY, read_checkpoint, read_tensors
+from unite.storage.selection import find_checkpoint
 from unite.utils.errors import DISK_FULL, RunError, TemporaryError, UserError
 
 log = logging.getLogger("unite")

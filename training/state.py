@@ -9,9 +9,9 @@ from PIL import Image
 from torch.optim.lr_scheduler import LRScheduler
 from yacs.config import CfgNode
 
+from unite.building import splits
 from unite.data.batches import Keys, TrainingBatches, validation_batches
 from unite.data.samples import Samples
-from unite.settings import splits
 from unite.settings.plan import Length, Plan
 from unite.training import from_settings
 

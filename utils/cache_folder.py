@@ -46,7 +46,7 @@ def describe(root: Path, clear: bool = False) -> dict[str, Any]:
     return {"folder": str(root), "bytes": total, "cleared": clear, "models": models}
 
 
-class Room:
+class SizeLimit:
     """Keeps the whole cache under `limit` bytes, by removing the views that have lain longest.
 
     It spares those that were used since it was made, or a run would chase its own tail.

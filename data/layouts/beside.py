@@ -4,8 +4,8 @@ import os
 import re
 from collections.abc import Collection, Mapping, Sequence
 
-from unite.data.exports.export import by_stem, joined
 from unite.data.files import files_under
+from unite.data.formats.base import by_stem, joined
 from unite.data.index import FileIndex
 
 

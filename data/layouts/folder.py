@@ -12,9 +12,9 @@ import numpy as np
 from unite.data import points
 from unite.data.camera import CAMERA_SUFFIXES, Camera, given_camera, read_camera
 from unite.data.derived_normals import normals_from_depth
-from unite.data.exports import FORMATS, recognise
-from unite.data.exports.export import Entry, Export, Point, by_stem, joined, listed_names, role_of
 from unite.data.files import IMAGE_SUFFIXES, LABEL_SUFFIXES, READERS, files_under
+from unite.data.formats import FORMATS, recognise
+from unite.data.formats.base import Entry, Export, Point, by_stem, joined, listed_names, role_of
 from unite.data.frames import FileFrames, Frames, spread
 from unite.data.index import FileIndex
 from unite.data.labels import ClassMap, DepthMap, LabelKind, NormalMap

@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from unite.modules.arithmetic import Arithmetic
 from unite.modules.blocks import NORM_EPS
+from unite.modules.precision import Precision
 
 IMAGENET_MEAN = (123.675, 116.28, 103.53)
 IMAGENET_STD = (58.395, 57.12, 57.375)
@@ -59,7 +59,7 @@ class Trunk(Stages):
         """From and to a B×C×H×W map, followed by whatever else the stages hand on."""
         return (self.stages[index](*inputs),)
 
-    def run_frozen_in(self, how: Arithmetic, n_stages: int) -> None:
+    def run_frozen_in(self, how: Precision, n_stages: int) -> None:
         """A trunk may have a faster way for its first stages, which do not train."""
 
     def rename_pretrained(self, state: Mapping[str, Tensor]) -> dict[str, Tensor]:

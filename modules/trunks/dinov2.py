@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from unite.modules.arithmetic import Arithmetic
+from unite.modules.precision import Precision
 from unite.modules.tracing import is_compiling
 from unite.modules.trunks.base import Trunk
 from unite.modules.trunks.frozen_blocks import FrozenBlocks
@@ -56,7 +56,7 @@ class DINOv2(Trunk):
     def run_stage(self, index: int, *inputs: Tensor) -> tuple[Tensor, ...]:
         return self.stages[index](*inputs)
 
-    def run_frozen_in(self, how: Arithmetic, n_stages: int) -> None:
+    def run_frozen_in(self, how: Precision, n_stages: int) -> None:
         stages: Any = self.stages
         for stage in stages[:n_stages]:
             stage.faster = how.frozen and FrozenBlocks(stage.blocks, how.frozen, how.dtype)

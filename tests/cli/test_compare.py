@@ -7,7 +7,7 @@ import pytest
 from scipy.stats import ttest_rel
 
 from tests.support.commands import CONST, TINY_SETTINGS, metrics, refusal, sets, unite
-from unite.inference.run_folder import RunFolder
+from unite.storage.run_folder import RunFolder
 from unite.training import compare_fusions
 from unite.training.jobs import run_jobs
 from unite.utils.errors import RunError, UserError

@@ -24,10 +24,10 @@ from tests.support.commands import (
 )
 from tests.support.commands import unite as command
 from tests.support.datasets import frame, save
-from unite.inference import export
-from unite.inference.checkpoint import read_checkpoint
-from unite.inference.run_folder import RunFolder
+from unite.inference.export import writer as export
 from unite.reports import assemble
+from unite.storage.checkpoint import read_checkpoint
+from unite.storage.run_folder import RunFolder
 from unite.training.feature_cache import FeatureCache
 
 # A step stands for its checkpoint. The files that should matter to no command are damaged at once.

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.support.commands import figures, history, metrics, refusal, unite
-from unite.inference.choosing import find_checkpoint
+from unite.storage.selection import find_checkpoint
 
 
 def evaluate(*arguments):

@@ -14,11 +14,11 @@ from tests.support.commands import CONST, ROOT, TINY, metrics, refusal, sets, un
 from tests.support.datasets import frame
 from tests.support.models import as_if_trained
 from unite import load
-from unite.inference import export
+from unite.building import build
+from unite.inference.export import writer as export
 from unite.modules import BACKBONES
 from unite.modules.heads.deeplab import DeepLabV3, LargeFOV
 from unite.modules.trunks.dinov2 import DINOv2
-from unite.settings import build
 from unite.settings.layers import Layer, resolve
 
 pytestmark = pytest.mark.skipif(torch.__version__ < "2.9", reason="exporting needs torch 2.9")
@@ -102,7 +102,7 @@ def test_every_head_and_fusion_runs_alone_at_any_size(tmp_path, monkeypatch, suf
         expected = predictor(torch.from_numpy(image))
         assert list(outputs) == list(tasks)
         for name, task in tasks.items():
-            np.testing.assert_allclose(outputs[name], task.finish(expected[name]), atol=1e-3)
+            np.testing.assert_allclose(outputs[name], task.postprocess(expected[name]), atol=1e-3)
 
 
 @pytest.fixture(scope="module")

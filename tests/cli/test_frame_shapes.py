@@ -16,8 +16,8 @@ from tests.support.commands import (
     weights,
 )
 from tests.support.datasets import frames, save, write_folder
-from unite.settings import splits
-from unite.settings.experiment import Overrides, load_experiment
+from unite.building import splits
+from unite.building.experiment import Overrides, load_experiment
 from unite.training.state import TrialState
 
 RECIPES = ROOT / "experiments/folder"

@@ -27,10 +27,10 @@ from tests.support.commands import (
     variant,
 )
 from unite.data.photos import read_rgb
-from unite.inference.checkpoint import read_checkpoint
-from unite.inference.choosing import find_checkpoint
-from unite.inference.run_folder import RunFolder
 from unite.settings.yaml_files import read_yaml
+from unite.storage.checkpoint import read_checkpoint
+from unite.storage.run_folder import RunFolder
+from unite.storage.selection import find_checkpoint
 from unite.tasks.evaluator import Evaluator
 from unite.tasks.seg import Seg
 

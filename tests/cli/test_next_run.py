@@ -14,9 +14,9 @@ from tests.support.commands import CONST, TINY, history, metrics, refusal, sets,
 from tests.support.datasets import frame, save, settings, write_folder
 from tests.support.searches import ASHA, write_search
 from unite.data.rooms import CLASS_NAMES
-from unite.inference.choosing import find_checkpoint
-from unite.inference.run_folder import RunFolder
 from unite.inference.trained import load_trained
+from unite.storage.run_folder import RunFolder
+from unite.storage.selection import find_checkpoint
 
 # One class is dropped, one is new, one is in capitals, and all have moved.
 LATER = ["lamp", *(name for name in CLASS_NAMES[:0:-1])]

@@ -17,8 +17,8 @@ from tests.support.commands import CONST, TINY_SETTINGS, refusal
 from tests.support.commands import unite as command
 from tests.support.datasets import TIMES, film, frame, save, settings, validation_set
 from tests.support.oracles import seg_metrics
-from unite.inference import images
-from unite.inference.polygons import POLYGON_FORMATS
+from unite.inference.predict import images
+from unite.inference.predict.polygons import POLYGON_FORMATS
 
 
 @pytest.mark.parametrize("turn", [0, -90])

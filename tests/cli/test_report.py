@@ -9,10 +9,10 @@ import torch
 from tests.support.commands import CONST, TINY, metrics, refusal, sets, unite
 from tests.support.datasets import frame, save, settings, write_folder
 from tests.support.models import network
-from unite.inference.choosing import find_checkpoint
 from unite.inference.trained import load_trained
 from unite.modules import Predictor
 from unite.reports.examples import influence
+from unite.storage.selection import find_checkpoint
 
 HOSTILE = ["<script>alert(1)</script>", "a & b", 'say "hi"', "$\\x$", "it's", "{{ 7 * 7 }} 壁"]
 JOINT = 'joint <img src=x> & "co"'

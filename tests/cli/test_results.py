@@ -14,9 +14,9 @@ from tests.support.commands import unite as command
 from tests.support.datasets import add_line, frame, save, settings, write_folder
 from tests.support.oracles import seg_metrics
 from unite.data.rooms import CLASS_NAMES, Rooms
-from unite.inference.checkpoint import read_checkpoint
-from unite.inference.choosing import find_checkpoint
-from unite.inference.run_folder import RunFolder
+from unite.storage.checkpoint import read_checkpoint
+from unite.storage.run_folder import RunFolder
+from unite.storage.selection import find_checkpoint
 from unite.training.starting_weights import StartingWeights
 
 ROOMS = Rooms("val", 5, (40, 48))

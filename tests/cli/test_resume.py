@@ -15,7 +15,7 @@ from tests.support.commands import (
 from tests.support.datasets import write_list_layout
 from tests.support.oracles import one_cycle_rates
 from unite.data.samples import Samples
-from unite.inference.run_folder import RunFolder
+from unite.storage.run_folder import RunFolder
 
 
 def test_a_crashed_run_resumes_to_the_same_weights_and_history(tiny_run, tmp_path, monkeypatch):

@@ -20,7 +20,7 @@ from tests.support.commands import (
 )
 from tests.support.datasets import write_list_layout
 from unite.data.batches import TrainingBatches
-from unite.inference.choosing import find_checkpoint
+from unite.storage.selection import find_checkpoint
 
 PLAIN = {"TRAIN.FREEZE_BN": True, "TRAIN.DROPOUT": False, "SCHEDULER": "Step"}
 

@@ -30,11 +30,11 @@ from tests.support.commands import (
     variant,
     weights,
 )
-from unite.inference.checkpoint import read_tensors
-from unite.inference.choosing import find_checkpoint
-from unite.inference.run_folder import RunFolder
 from unite.model_def import UNITETrial
 from unite.modules.speed import Speed
+from unite.storage.checkpoint import read_tensors
+from unite.storage.run_folder import RunFolder
+from unite.storage.selection import find_checkpoint
 from unite.training.optimiser import OPTIMISERS
 
 PAUSED = "min_checkpoint_period: {batches: 1}\noptimizations: {aggregation_frequency: 2}"

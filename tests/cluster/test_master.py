@@ -21,10 +21,10 @@ from tests.support.stub_experiment import DEFAULTS, merged
 from tests.support.stub_searcher import Searcher
 from tests.support.submitting import det, submit
 from unite import UserError
-from unite.inference.checkpoint import read_checkpoint
-from unite.inference.choosing import find_checkpoint
-from unite.settings.experiment import Overrides, experiment_from
+from unite.building.experiment import Overrides, experiment_from
 from unite.settings.yaml_files import read_yaml
+from unite.storage.checkpoint import read_checkpoint
+from unite.storage.selection import find_checkpoint
 from unite.training import failures
 
 ASHA = "experiments/search/asha.yaml"

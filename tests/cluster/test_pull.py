@@ -9,9 +9,9 @@ import torch
 from tests.support.commands import history, metrics, offline_environment, refusal, unite
 from tests.support.loopback import RecordedMaster
 from tests.support.submitting import submit
-from unite.inference.run_folder import RunFolder
+from unite.building.experiment import Overrides, load_experiment
 from unite.pulling.mounts import on_the_host
-from unite.settings.experiment import Overrides, load_experiment
+from unite.storage.run_folder import RunFolder
 
 
 def log_in(master, monkeypatch):

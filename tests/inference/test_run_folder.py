@@ -4,7 +4,7 @@ import uuid
 
 import pytest
 
-from unite.inference.run_folder import RunFolder
+from unite.storage.run_folder import RunFolder
 
 
 def run_with(path, scores, smaller_is_better):

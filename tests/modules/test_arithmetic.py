@@ -19,7 +19,8 @@ from tests.support.commands import (
     unite,
 )
 from tests.support.models import as_if_trained, network
-from unite.modules import BACKBONES, arithmetic
+from unite.modules import BACKBONES
+from unite.modules import precision as arithmetic
 from unite.modules.speed import Speed
 from unite.modules.trunks.dinov2 import DINOv2
 from unite.modules.trunks.frozen_blocks import _Int8, _UInt8

@@ -27,7 +27,7 @@ def hub_file():
 
 
 def started(entry, backbone="DINOv2S"):
-    net = UNITENet({"seg": build_branch(backbone, 2)}, _frozen_stages=4)
+    net = UNITENet({"seg": build_branch(backbone, 2)}, frozen_stages=4)
     StartingWeights({"seg": str(entry)}, backbone).load_into(net)
     return net
 

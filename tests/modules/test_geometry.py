@@ -18,7 +18,7 @@ from torch import nn
 from unite.data.augment import Augmentation
 from unite.data.frames import Frame
 from unite.data.labels import NormalMap
-from unite.inference import export
+from unite.inference.export import writer as export
 from unite.modules import BACKBONES, Branch, Predictor, UNITENet
 from unite.modules.heads.base import Head
 from unite.modules.heads.guided import GuidedUpsampling
@@ -142,7 +142,7 @@ def test_in_training(name, stride, size, crop, loss_stride, seed):
     sample = augment(frame, {"at": Places()}, np.random.default_rng(seed))
     image, label = (torch.tensor(own.copy()).permute(2, 0, 1)[None] for own in sample.values())
     inner = -nn.functional.max_pool2d(-nn.functional.pad(label[:, 2:], [21] * 4), 43, 1)
-    task, outputs = Shift("at"), skeleton(name, stride)(image, _coarse=True)
+    task, outputs = Shift("at"), skeleton(name, stride)(image, coarse=True)
     mean_losses(
         {"at": task}, outputs, {"at": torch.where(inner > 0, label, torch.nan)}, 1, loss_stride
     )

@@ -6,10 +6,10 @@ import torch
 import unite
 from tests.support.commands import CONST, TINY_SETTINGS
 from tests.support.models import network
-from unite.inference.checkpoint import read_checkpoint
-from unite.inference.choosing import find_checkpoint
 from unite.modules.trunks.low_rank import LowRankLinear, merge_low_rank
 from unite.modules.weights import load_trunk
+from unite.storage.checkpoint import read_checkpoint
+from unite.storage.selection import find_checkpoint
 
 A_BLOCK = 4 * 384 * ((1 + 3) + (1 + 1) + (1 + 4) + (4 + 1))  # parameters, at a rank of 4
 

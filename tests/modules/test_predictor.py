@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 from torch import nn
 
 from tests.support.models import as_if_trained, network
+from unite.building import build
 from unite.modules import Predictor, predictor
 from unite.modules.windows import cover
-from unite.settings import build
 from unite.settings.layers import Layer, resolve
 
 

@@ -120,7 +120,7 @@ def test_mistakes(settings, message):
 
 def test_stages_that_are_a_tasks_own_cannot_be_frozen():
     with pytest.raises(ValueError, match="up to 0 frozen stages"):
-        UNITENet({task: build_branch("Mini", 2) for task in "ab"}, _frozen_stages=1)
+        UNITENet({task: build_branch("Mini", 2) for task in "ab"}, frozen_stages=1)
 
 
 def test_shared_stages_cannot_start_from_a_run_whose_tasks_had_their_own(tiny_run):

@@ -10,8 +10,8 @@ import pytest
 
 import unite
 from tests.support.commands import BIN, ROOT, TINY, metrics, offline_environment
+from unite.building.experiment import Overrides, load_experiment
 from unite.cli.main import main
-from unite.settings.experiment import Overrides, load_experiment
 from unite.settings.layers import Layer, flatten, resolve
 
 # It prints each public class's public parameters, and what the released example computes.

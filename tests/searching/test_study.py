@@ -13,11 +13,11 @@ from tests.support.commands import ROOT, TINY_SETTINGS
 from tests.support.searches import ASHA, write_search
 from tests.support.stub_searcher import Searcher
 from unite import UserError
+from unite.building.experiment import Overrides, load_experiment
 from unite.searching.outcome import conclude
 from unite.searching.search_file import SearchFile
 from unite.searching.searcher import read_searcher
 from unite.searching.study import Study
-from unite.settings.experiment import Overrides, load_experiment
 from unite.settings.layers import flatten
 
 RATE = {"type": "log", "base": 10, "minval": -4, "maxval": -1}

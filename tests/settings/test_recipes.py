@@ -8,13 +8,13 @@ from determined import experimental, pytorch
 
 from tests.support.commands import EXPERIMENTS, ROOT, TINY_SETTINGS
 from tests.support.datasets import write_folder
-from unite.inference.checkpoint import read_checkpoint
+from unite.building import build
+from unite.building.experiment import Overrides, load_experiment
 from unite.model_def import UNITETrial
-from unite.settings import build
 from unite.settings.determined_keys import KEYS
-from unite.settings.experiment import Overrides, load_experiment
 from unite.settings.layers import Layer, flatten, resolve
 from unite.settings.yaml_files import read_yaml
+from unite.storage.checkpoint import read_checkpoint
 
 
 def test_a_master_would_accept_every_experiment(shared):

@@ -3,10 +3,10 @@
 import pytest
 
 from tests.support.commands import CONST, EXPERIMENTS, ROOT, TINY, refusal, sets, unite
-from unite.settings.experiment import Overrides, load_experiment
+from unite.building.experiment import Overrides, load_experiment
+from unite.building.unused import warn_of_unused
 from unite.settings.layers import Layer, resolve
 from unite.settings.schema import OPTIMISERS
-from unite.settings.unused import warn_of_unused
 from unite.training import optimiser
 
 

@@ -12,9 +12,9 @@ import torch
 from click.testing import CliRunner
 
 from unite.cli.main import main
-from unite.inference.checkpoint import read_checkpoint
-from unite.inference.choosing import find_checkpoint
-from unite.inference.run_folder import RunFolder
+from unite.storage.checkpoint import read_checkpoint
+from unite.storage.run_folder import RunFolder
+from unite.storage.selection import find_checkpoint
 
 ROOT = Path(__file__).resolve().parents[2]
 CONST = ROOT / "const.yaml"

@@ -7,8 +7,8 @@ import numpy as np
 from PIL import Image
 from scipy.io import savemat
 
+from unite.building import splits
 from unite.data.rooms import CLASS_NAMES, Rooms, render
-from unite.settings import splits
 from unite.settings.layers import Layer, resolve
 from unite.utils.isolation import isolated
 

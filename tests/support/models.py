@@ -2,7 +2,7 @@
 
 import torch
 
-from unite.settings import build
+from unite.building import build
 from unite.settings.layers import Layer, resolve
 
 

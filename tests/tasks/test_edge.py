@@ -56,7 +56,7 @@ def test_the_f_score_equals_one_from_distance_transforms(seed, tolerance):
             counts += [right, said.sum(), found, true.sum()]
         precision, recall = counts[0] / counts[1], counts[2] / counts[3]
         scores.append(200 * precision * recall / max(precision + recall, 1e-9))
-    tally = task.tally(torch.tensor(levels / 255), torch.tensor(labels))
+    tally = task.metric_state(torch.tensor(levels / 255), torch.tensor(labels))
     assert task.metrics(tally)["edge_f"] == pytest.approx(max(scores))
     threshold = 255 * task.details(tally)["threshold"]
     assert scores[math.ceil(threshold / 50 - 1e-6) - 1] == pytest.approx(max(scores))
@@ -66,7 +66,7 @@ def test_the_f_score_equals_one_from_distance_transforms(seed, tolerance):
 def test_the_tolerance_is_six_pixels_at_480_by_640(shift, score):
     label, task = torch.zeros(1, 480, 640, dtype=torch.uint8), Edge("edge")
     label[:, :, 100] = 1
-    assert task.metrics(task.tally(label.roll(shift, 2).float(), label))["edge_f"] == score
+    assert task.metrics(task.metric_state(label.roll(shift, 2).float(), label))["edge_f"] == score
 
 
 def test_the_few_edges_weigh_as_much_as_the_rest():

@@ -101,7 +101,9 @@ def test_known_angles():
     predictions = torch.stack([angles.cos(), angles.sin(), 0 * angles])
     predictions = torch.cat([predictions, torch.zeros(3, 1)], dim=1)  # no direction counts as 90°
     label = torch.tensor([1.0, 0, 0])[:, None].expand(3, 6)
-    metrics = task.metrics(task.tally(predictions[None, :, None].float(), label[None, :, None]))
+    metrics = task.metrics(
+        task.metric_state(predictions[None, :, None].float(), label[None, :, None])
+    )
     assert metrics["mean"] == pytest.approx((11.24 + 11.26 + 44.9 + 180 + 90) / 6)
     assert metrics["median"] == pytest.approx((11.26 + 44.9) / 2, abs=0.005)
     assert [metrics[k] for k in ("11.25", "22.5", "45")] == pytest.approx([100 / 3, 50, 200 / 3])
@@ -113,7 +115,7 @@ def test_small_angles_are_not_lost_to_rounding(noise):
     label = task.predict(torch.randn(1, 3, 90, 90))
     prediction = task.predict(label + noise * torch.randn_like(label))
     expected = normal_metrics(*(x[0].flatten(1).T.numpy() for x in (prediction, label)))
-    metrics = task.metrics(task.tally(prediction, label))
+    metrics = task.metrics(task.metric_state(prediction, label))
     assert metrics.pop("median") == pytest.approx(expected.pop("median"), abs=0.003)
     assert metrics == pytest.approx(expected, abs=1e-4)
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from unite.inference.differences import differences
-from unite.settings import build
+from unite.building import build
+from unite.inference.evaluate.differences import differences
 from unite.settings.layers import Layer, resolve
 from unite.tasks.overall import overall
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from unite.settings import build
+from unite.building import build
 from unite.settings.layers import Layer, resolve
 from unite.settings.schema import SCHEDULES
 from unite.training import from_settings

@@ -10,9 +10,9 @@ import numpy as np
 from determined.pytorch import PyTorchCallback
 from torch import Tensor
 
+from unite.building import build
 from unite.data.frames import spread
 from unite.modules import UNITENet
-from unite.settings import build
 from unite.training.state import TrialState
 from unite.utils.cache_folder import as_size, cache_root
 from unite.utils.errors import UserError

@@ -7,7 +7,7 @@ from typing import Any
 from determined.pytorch import PyTorchCallback
 
 from unite.data.checksums import checksums
-from unite.inference.checkpoint import RECORD_KEY
+from unite.storage.checkpoint import RECORD_KEY
 from unite.training.state import TrialState
 
 log = logging.getLogger("unite")

@@ -6,8 +6,8 @@ from determined.pytorch import PyTorchCallback
 from torch import Tensor
 from torch.nn.modules.utils import consume_prefix_in_state_dict_if_present
 
+from unite.building.named_tasks import class_name_keys
 from unite.settings.layers import flatten
-from unite.settings.named_tasks import class_name_keys
 from unite.settings.schema import PER_TASK, SCHEMA, has
 from unite.training.state import TrialState
 

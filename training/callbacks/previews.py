@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 from determined.pytorch import PyTorchCallback, PyTorchTrialContext
 
+from unite.building import build
 from unite.data.frames import spread
-from unite.inference.images import predict_image
+from unite.inference.predict.images import predict_image
 from unite.modules import Predictor
-from unite.settings import build
 from unite.tasks.sheet import draw_sheet
 from unite.training.state import TrialState
 

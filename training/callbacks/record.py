@@ -7,15 +7,15 @@ from typing import Any
 
 from determined.pytorch import PyTorchCallback
 
-from unite.inference.checkpoint import FORMAT_VERSION, RECORD_KEY, read_record
-from unite.settings import build, splits
-from unite.settings.datasets import normal_axes
+from unite.building import build, splits
+from unite.building.datasets import normal_axes
 from unite.settings.layers import flatten, plain
+from unite.storage.checkpoint import FORMAT_VERSION, RECORD_KEY, read_record
+from unite.storage.run_config import forbidden_changes
 from unite.tasks.overall import OVERALL, overall
-from unite.training.run_config import forbidden_changes
 from unite.training.state import TrialState
 from unite.utils.errors import UserError
-from unite.utils.results import as_line, with_protocol
+from unite.utils.text import as_line, with_protocol
 
 log = logging.getLogger("unite")
 

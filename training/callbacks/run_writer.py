@@ -7,11 +7,11 @@ from typing import Any
 from determined.pytorch import PyTorchCallback
 from torch.utils.tensorboard import SummaryWriter
 
-from unite.inference.choosing import write_listing
-from unite.inference.run_folder import RunFolder
-from unite.settings import build
+from unite.building import build
+from unite.storage.run_folder import RunFolder
+from unite.storage.selection import write_listing
 from unite.training.state import TrialState
-from unite.utils.whole_files import replacing, sync
+from unite.utils.atomic import replacing, sync
 
 
 class RunWriter(PyTorchCallback):

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from determined.pytorch import PyTorchCallback
 
+from unite.building import build
 from unite.modules import UNITENet
-from unite.settings import build
 from unite.training import from_settings
 from unite.training.earlier_run import start_from
 from unite.training.optimiser import fit_state

@@ -6,7 +6,7 @@ import torch.distributed as dist
 from determined.pytorch import MetricReducer, PyTorchCallback
 from torch import nn
 
-from unite.settings import build
+from unite.building import build
 from unite.training.state import TrialState
 
 

@@ -1,0 +1,1 @@
+"""Turning checked settings into tasks, data sets and networks."""

@@ -1,0 +1,126 @@
+"""From settings to the tasks and the network, for training and for inference alike."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from torch import Tensor, nn
+from yacs.config import CfgNode
+
+from unite.building.named_tasks import make_task
+from unite.modules import BACKBONES, Branch, Predictor, UNITENet
+from unite.modules.blocks import pad_with
+from unite.modules.fusion.table import FUSIONS, Stage
+from unite.modules.heads.pyramid import PyramidHead
+from unite.modules.speed import Speed
+from unite.modules.trunks.adapters import Adapters
+from unite.modules.trunks.low_rank import train_low_rank_only
+from unite.settings.layers import flatten
+from unite.tasks import Task
+from unite.tasks.evaluator import Evaluator
+
+
+def tasks(cfg: CfgNode) -> dict[str, Task]:
+    return {name: make_task(flatten(cfg), name) for name in cfg.MTL.TASKS}
+
+
+def loss_factors(cfg: CfgNode) -> dict[str, float]:
+    return dict(zip(cfg.MTL.TASKS, cfg.MTL.LOSS_FACTORS, strict=True))
+
+
+def evaluator(cfg: CfgNode) -> Evaluator:
+    return Evaluator(tasks(cfg), loss_factors(cfg))
+
+
+def _branches(cfg: CfgNode) -> dict[str, Branch]:
+    model, backbone = cfg.MODEL, BACKBONES[cfg.MTL.BACKBONE_TYPE]
+    n_shared, all_shared = _stages_in_common(cfg), FUSIONS[model.FUSION].one_trunk
+    branches: dict[str, Branch] = {}
+    for task, n_outputs in zip(cfg.MTL.TASKS, cfg.MTL.N_OUTPUT_PER_TASK, strict=True):
+        first, adapters = next(iter(branches.values()), None), None
+        if first and all_shared:
+            trunk, adapters = first.trunk, first.adapters
+        elif n_shared == backbone.n_stages:
+            trunk = first.trunk if first else backbone.trunk(model.OUTPUT_STRIDE)
+            adapters = Adapters(trunk, model.N_ADAPTERS or n_shared, model.ADAPTER_WIDTH)
+        else:
+            trunk = backbone.trunk(model.OUTPUT_STRIDE)
+            for index, stage in enumerate(first.trunk.stages[:n_shared] if first else ()):
+                trunk.stages[index] = stage
+        trunk.fits_input = model.FIT_INPUT
+        branches[task] = backbone.branch(trunk, n_outputs, adapters)
+        for part in (adapters, branches[task].head):
+            if isinstance(part, Adapters | PyramidHead):
+                pad_with(part, model.PADDING)
+    trained = (s for b in branches.values() for s in b.trunk.stages[_count(cfg, "FROZEN_STAGES") :])
+    for stage in dict.fromkeys(trained) if model.LORA_RANK and trunk.is_transformer else ():
+        train_low_rank_only(stage, model.LORA_RANK)
+    return branches
+
+
+def _stages_in_common(cfg: CfgNode) -> int:
+    return max(_count(cfg, "SHARED_STAGES"), _count(cfg, "FROZEN_STAGES"))
+
+
+def _count(cfg: CfgNode, key: str) -> int:
+    return cfg.MODEL[key] if cfg.MODEL[key] >= 0 else BACKBONES[cfg.MTL.BACKBONE_TYPE].n_stages
+
+
+def network(cfg: CfgNode) -> UNITENet:
+    """With random weights: this reads no file and needs no network."""
+    model, branches = cfg.MODEL, _branches(cfg)
+    fusion, first = FUSIONS[model.FUSION], branches[cfg.MTL.TASKS[0]]
+    resting = (nn.BatchNorm2d, nn.SyncBatchNorm) * cfg.TRAIN.FREEZE_BN
+    resting += (nn.Dropout,) * (not cfg.TRAIN.DROPOUT)
+    make = partial(UNITENet, frozen_stages=_count(cfg, "FROZEN_STAGES"), never_training=resting)
+    if len(branches) == 1 or fusion.layer is None:
+        return make(branches).train()
+    own = (
+        first.adapters.channels
+        if first.adapters
+        else first.trunk.channels[_stages_in_common(cfg) :]
+    )
+    fusions = [
+        fusion.layer(
+            Stage(
+                channels,
+                len(branches),
+                n_patches,
+                similarity=model.SIMILARITY,
+                reconstruct=model.RECONSTRUCT_SRC,
+                context_from=model.CONTEXT_FROM,
+                norm_first=model.BN_BEFORE_ACTIVATION,
+                residual=model.RESIDUAL,
+                init_method=model.INIT_METHOD,
+                init_weights=model.INIT_WEIGHTS,
+            )
+        )
+        for channels, n_patches in zip(own, model.N_PATCHES[-len(own) :], strict=True)
+    ]
+    norm_first = model.BN_BEFORE_ACTIVATION and not model.RESIDUAL
+    return make(branches, fusions, shortcut=model.SHORTCUT, norm_first=norm_first).train()
+
+
+def predictor(
+    cfg: CfgNode,
+    net: UNITENet,
+    windows: bool = True,
+    frozen_source: Callable[[Tensor], Sequence[Tensor] | None] | None = None,
+) -> Predictor:
+    own = tasks(cfg)
+    return Predictor(
+        net,
+        cfg.INPUT_SHORT_SIDE,
+        window=cfg.INFERENCE.WINDOW if windows else (-1, -1),
+        overlap=cfg.INFERENCE.OVERLAP,
+        scales=cfg.INFERENCE.SCALES,
+        mirror=cfg.INFERENCE.MIRROR,
+        mirror_signs={name: task.mirror_signs for name, task in own.items()},
+        zoom_powers={name: task.zoom_power for name, task in own.items()},
+        n_outputs=sum(cfg.MTL.N_OUTPUT_PER_TASK),
+        frozen_source=frozen_source,
+    )
+
+
+def speed(cfg: CfgNode) -> Speed:
+    own = cfg.SPEED
+    return Speed(own.PRECISION, own.MEMORY_FORMAT, own.COMPILE, own.RECOMPUTE, own.CPU)

@@ -1,0 +1,87 @@
+"""An experiment file with the command line's changes, as a local run needs it."""
+
+import json
+from collections.abc import Mapping
+from copy import deepcopy
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from yacs.config import CfgNode
+
+from unite.building import build
+from unite.settings.determined_keys import check_keys
+from unite.settings.hyperparameters import read_hyperparameters
+from unite.settings.layers import Layer, plain, resolve
+from unite.settings.plan import Plan, check_metric, read_plan
+from unite.settings.yaml_files import read_yaml
+from unite.tasks import KINDS
+from unite.tasks.evaluator import metric_names
+from unite.utils.errors import UserError
+
+
+@dataclass(frozen=True)
+class Overrides:
+    """The command line's changes. A run remembers them, so `--resume` need not repeat them."""
+
+    settings: dict[str, Any] = field(default_factory=dict)
+    length: dict[str, int] | None = None
+    batch_size: int | None = None
+    seed: int | None = None
+
+    def on_top_of(self, earlier: "Overrides") -> "Overrides":
+        given = {name: value for name, value in vars(self).items() if value is not None}
+        given["settings"] = earlier.settings | self.settings
+        return replace(earlier, **given)
+
+
+@dataclass(frozen=True)
+class Experiment:
+    cfg: CfgNode
+    plan: Plan
+    config: dict[str, Any]  # for Determined; its hyperparameters hold every setting, resolved
+    lacking_metric: str | None  # the searcher's, if no task has it; validation_loss stands in
+    layers: list[Layer]  # that `cfg` was made from
+
+
+def load_experiment(path: Path, folder: Path, overrides: Overrides) -> Experiment:
+    """`folder` is where the file's relative paths start from."""
+    return experiment_from(read_experiment(path), str(path), folder, overrides)
+
+
+def read_experiment(path: Path) -> dict[str, Any]:
+    config = json.loads(json.dumps(read_yaml(path), default=str))  # a date would fail a save
+    if not all(isinstance(config.get(key), Mapping) for key in ("hyperparameters", "searcher")):
+        raise UserError(
+            f"{path} is not a Determined experiment: it needs `hyperparameters` and `searcher`. "
+            "Start from const.yaml, whose hyperparameter `config` names a file of settings."
+        )
+    check_keys(config, str(path))
+    return config
+
+
+def experiment_from(
+    config: dict[str, Any], source: str, folder: Path, overrides: Overrides
+) -> Experiment:
+    config = deepcopy(config)
+    if overrides.length:
+        config["searcher"]["max_length"] = overrides.length
+    if overrides.batch_size:
+        config["hyperparameters"]["global_batch_size"] = overrides.batch_size
+    if overrides.seed is not None:
+        config["reproducibility"] = {"experiment_seed": overrides.seed}
+
+    hparams = read_hyperparameters(config["hyperparameters"], folder, source)
+    cfg = resolve(layers := [*hparams.layers, Layer(overrides.settings, "--set")])
+    config["hyperparameters"] = {
+        "global_batch_size": hparams.global_batch_size,
+        "n_workers": hparams.n_workers,
+        "debug": hparams.debug,
+        **plain(cfg),
+    }
+    plan, tasks = read_plan(config, source), build.tasks(cfg)
+    known = tuple(name for kind in KINDS.values() for name in ("_loss", *kind.metric_names))
+    if lacking := plan.metric not in metric_names(tasks) and plan.metric.endswith(known):
+        config["searcher"] |= {"metric": "validation_loss", "smaller_is_better": True}
+    check_metric(final := read_plan(config, source), tasks, source)
+    return Experiment(cfg, final, config, plan.metric if lacking else None, layers)

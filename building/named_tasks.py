@@ -1,0 +1,156 @@
+"""From settings under dotted keys to tasks: each one's kind, options and classes."""
+
+import re
+from collections import Counter
+from itertools import zip_longest
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from unite.building.datasets import DATASETS, Values, root_of
+from unite.data.formats.base import tidy_names
+from unite.data.labels import MAX_CLASSES
+from unite.data.layouts.folder import class_file
+from unite.tasks import KINDS, Task
+from unite.utils.errors import UserError, unknown
+
+# Keys of a sample, folders beside a task's, and the start of a metric's name.
+_TAKEN: tuple[str, ...] = ("image", "images", "index", "skipped", "camera", "preview", "validation")
+_TAKEN += ("auto", "coco", "labelme", "ply", "overlay", "confidence")
+
+
+def kind_of(values: Values, name: str) -> type[Task]:
+    if not re.fullmatch(r"[a-z][a-z0-9_]*", name) or name in (*_TAKEN, *dir(nn.ModuleDict())):
+        raise UserError(
+            f"MTL.TASKS: {name!r} cannot name a task. Choose another, of a-z, 0-9 and underscores."
+        )
+    own = (DATASETS[values["DATASET_NAME"]].labels or {}).get(name, name)
+    kind = values.get(f"TASKS.{name}.KIND", own)
+    if kind not in KINDS:
+        raise UserError(
+            f"MTL.TASKS: {unknown('the task', name, KINDS)} For one of your own, "
+            f"set TASKS.{name}.KIND."
+        )
+    if own in KINDS and kind != own:
+        raise UserError(f"TASKS.{name}.KIND is {kind}, but {name} is a {own}. Rename the task.")
+    return KINDS[kind]
+
+
+def option_keys(values: Values, name: str) -> dict[str, str]:
+    """For each option of a task, the key that gives it: its own, or the one that it overrides."""
+    keys = {}
+    for option in kind_of(values, name).options:
+        own = f"TASKS.{name}.{option.name}"
+        inherits = own not in values and option.overrides and (option.for_all or name in KINDS)
+        keys[option.name] = option.overrides if inherits else own
+    return keys
+
+
+def value_in_use(values: Values, key: str) -> Any:
+    """Of a task's option that was not given."""
+    _, name, option = key.split(".")
+    if option == "KIND":
+        return kind_of(values, name).kind
+    return values.get(option_keys(values, name).get(option, key))
+
+
+def involved(values: Values) -> list[str]:
+    """The tasks, and then those whose labels they are made from."""
+    sources = (_source(values, name) for name in values["MTL.TASKS"])
+    return list(dict.fromkeys([*values["MTL.TASKS"], *filter(None, sources)]))
+
+
+def _source(values: Values, name: str) -> str:
+    default = DATASETS[values["DATASET_NAME"]].derived.get(kind_of(values, name).kind, "")
+    return values.get(option_keys(values, name).get("SOURCE", ""), default)
+
+
+def make_task(values: Values, name: str, as_source: bool = False) -> Task:
+    kind = kind_of(values, name)
+    given = {own: values[key] for own, key in option_keys(values, name).items() if key in values}
+    given |= {key: values[key] for key in kind.run_settings}
+    given.pop("SOURCE", None)
+    if not as_source and (source := _source(values, name)):
+        given["SOURCE"] = make_task(values, source, as_source=True)
+    task = kind(name, **{own.lower(): value for own, value in given.items()})
+    task.baseline = values.get(f"TASKS.{name}.BASELINE", task.baseline)
+    return task
+
+
+def labels_of(values: Values, name: str) -> str:
+    """Which of the data set's labels a task reads: those of its name, or else of its kind."""
+    if (labels := DATASETS[values["DATASET_NAME"]].labels) is None or name in labels:
+        return name
+    if (kind := kind_of(values, name).kind) not in labels:
+        raise UserError(f"{values['DATASET_NAME']} has no {kind} labels. Change MTL.TASKS.")
+    return kind
+
+
+def complete_tasks(values: dict[str, Any]) -> None:
+    """Write down what the data set decides, so that a checkpoint opens without it."""
+    counts = dict(zip(values["MTL.TASKS"], values["MTL.N_OUTPUT_PER_TASK"], strict=False))
+    for name in involved(values):
+        if name not in KINDS:
+            values[f"TASKS.{name}.KIND"] = kind_of(values, name).kind
+        if source := _source(values, name):
+            values[f"TASKS.{name}.SOURCE"] = source
+        else:
+            labels_of(values, name)
+        if key := option_keys(values, name).get("CLASS_NAMES"):
+            values[key] = _class_names(values, name, key, counts.get(name))
+
+
+def _class_names(values: Values, name: str, key: str, count: int | None) -> list[str]:
+    """The data set is looked at only if the settings name no classes."""
+    file = class_file(name)
+    if names := values.get(key):
+        source = key
+    elif names := list(stated_classes(values, name)):
+        source = str(path if (path := Path(values["DATASET_DIR"], file)).exists() else path.parent)
+    elif count:
+        names = [f"class {i}" for i in range(min(count, MAX_CLASSES + 1))]
+        source = "MTL.N_OUTPUT_PER_TASK"
+    else:
+        DATASETS[values["DATASET_NAME"]].open(values, "train", [])  # a graver fault comes first
+        raise UserError(
+            f"{root_of(values) / file} does not exist, so the classes are unknown. Write one name "
+            f"a line there, or set {key} or MTL.N_OUTPUT_PER_TASK."
+        )
+    if not 2 <= len(names) <= MAX_CLASSES:
+        raise UserError(
+            f"{source} gives {'only one class' if len(names) < 2 else 'too many classes'}. "
+            f"Give 2 to {MAX_CLASSES}, the background among them, and in a file one a line."
+        )
+    twice, uses = Counter(names).most_common(1)[0]
+    if uses > 1:
+        raise UserError(f"{source} has {twice!r} {uses} times. Give each class its own name.")
+    return names
+
+
+def class_name_keys(values: Values) -> dict[str, str]:
+    """By segmentation, the key that holds its classes."""
+    keys = {name: option_keys(values, name).get("CLASS_NAMES") for name in involved(values)}
+    return {name: key for name, key in keys.items() if key}
+
+
+def check_class_names(values: Values) -> None:
+    """Refuse a data set whose classes are not the settings', which may be a checkpoint's."""
+    for name, key in class_name_keys(values).items():
+        stated, own = stated_classes(values, name), tidy_names(values[key])
+        own = own[: len(stated)] if stated and infers_classes(values, name) else own
+        for index, (theirs, ours) in enumerate(zip_longest(stated, own) if stated else ()):
+            if theirs != ours:
+                raise UserError(
+                    f"Class {index} of this {values['DATASET_NAME']} data set is {theirs!r}, but "
+                    f"{key} has {ours!r}. Use data with the model's classes; if only the names "
+                    f"differ, add --set '{key}=[]'."
+                )
+
+
+def stated_classes(values: Values, name: str) -> tuple[str, ...]:
+    return tuple(DATASETS[values["DATASET_NAME"]].class_names(values, labels_of(values, name)))
+
+
+def infers_classes(values: Values, name: str) -> bool:
+    return DATASETS[values["DATASET_NAME"]].infers_classes(values, labels_of(values, name))

@@ -1,0 +1,228 @@
+"""From settings to a run's training and validation sets."""
+
+import logging
+from contextlib import suppress
+from statistics import median
+
+from PIL import Image
+from yacs.config import CfgNode
+
+from unite.building import build
+from unite.building.datasets import DATASETS
+from unite.building.named_tasks import check_class_names, labels_of
+from unite.data.augment import Augmentation
+from unite.data.camera import given_camera
+from unite.data.frames import ForTasks, Frames, Joined, Subset, hold_out, spread
+from unite.data.labels import LabelKind
+from unite.data.preflight import (
+    check_hold_out,
+    refuse_ignored_foreground,
+    refuse_problems,
+    skipped_as_incomplete,
+    try_some,
+)
+from unite.data.samples import Samples, image_sizes
+from unite.data.tiles import Tiles
+from unite.settings.layers import flatten
+from unite.settings.schema import ENCODING, has, setting_of
+from unite.tasks.sheet import draw_sheet
+from unite.tasks.survey import Survey
+from unite.utils.errors import UserError, unknown
+from unite.utils.logs import quiet_log
+from unite.utils.memory import reuse_freed_memory
+
+log = logging.getLogger("unite")
+
+SPLITS = ("train", "val", "test", "all")
+HELD_OUT = 0.15  # where there is no validation split, and in a search
+
+_SHEET_ROWS = 8
+
+# Only what was really labelled, and the same however a run trains.
+_POINTS_AS_SCORED = {
+    "LABELS.SPREAD_POINTS": False,
+    "INPUT_SHORT_SIDE": 0,
+    "LOSS.STRIDE": 1,
+    "TRAIN.RANDOM_SCALE": False,
+}
+
+
+def training_samples(cfg: CfgNode, seed: int) -> Samples:
+    """Checked as far as that is cheap."""
+    frames = _sound_split(cfg, "train", trained_on=True)
+    if frames.format:
+        log.info("The data set is read as %s.", frames.format)
+    _warn(frames, "train")
+    if share_held_out(cfg):
+        frames, _ = _hold_out(cfg, frames)
+    if frames.may_hold_points:
+        frames = Subset(frames, [index for index in range(len(frames)) if frames.labelled(index)])
+    _try(cfg, frames)
+    if cfg.TRAIN.TILES:
+        sizes = image_sizes(frames, cfg.SKIP_BAD_FRAMES)
+        frames = Tiles(frames, sizes, cfg.TRAIN.OUTPUT_SIZE, _kinds(cfg))
+    augmentation = _augmentation(cfg, cfg.TRAIN, cfg.INPUT_SHORT_SIDE)
+    return Samples(frames, _kinds(cfg), augmentation, seed, cfg.TRAIN.VIEWS, cfg.SKIP_BAD_FRAMES)
+
+
+def validation_samples(cfg: CfgNode, split: str | None = None) -> Samples:
+    """At the labels' own resolution, and the same whatever the run's seed.
+
+    `split` is one of SPLITS, in place of what a run is validated on.
+    """
+    frames = _named_split(cfg, split) if split else _validation_frames(cfg)
+    if cfg.TEST.LIMIT:
+        frames = Subset(frames, range(min(cfg.TEST.LIMIT, len(frames))))
+    _try(cfg, frames)
+    augmentation = _augmentation(cfg, cfg.TEST, short_side=0)
+    return Samples(frames, _kinds(cfg), augmentation, skip_bad=cfg.SKIP_BAD_FRAMES, scored=True)
+
+
+def training_as_labelled(cfg: CfgNode) -> Samples:
+    """The whole training split with its hold-out, unchanged, and with points not spread."""
+    _warn(frames := _sound_split(cfg, "train"), "train")
+    _try(cfg, frames)
+    return Samples(frames, _kinds(cfg), Augmentation(), skip_bad=cfg.SKIP_BAD_FRAMES, scored=True)
+
+
+def _validation_frames(cfg: CfgNode) -> Frames:
+    if not share_held_out(cfg):
+        return _named_split(cfg, "val")
+    rest, frames = _hold_out(cfg, _sound_split(cfg, "train"))
+    if not cfg.TRAIN.HOLDOUT:
+        log.warning(_no_validation(rest, frames))
+    return frames
+
+
+def _named_split(cfg: CfgNode, split: str) -> Frames:
+    """`train` is what a run trains on, and so lacks its hold-out."""
+    if split not in SPLITS:
+        raise unknown("the split", split, SPLITS)
+    present = [own for own in SPLITS[:3] if has_split(cfg, own)]
+    if split == "all":
+        parts = list[Frames]()
+        for own in present or ["train"]:
+            try:
+                parts.append(_sound_split(cfg, own))
+            except UserError as error:
+                if own != "test" or not parts:  # which often comes with no labels
+                    raise
+                log.warning("The test split is left out. %s", error)
+        return Joined(parts)
+    if split == "val" and split not in present:
+        return _validation_frames(cfg)
+    if split == "test" and split not in present:
+        raise UserError(f"The data has no test split. Give --split {', '.join(present)} or all.")
+    _warn(frames := _sound_split(cfg, split), split)
+    return _hold_out(cfg, frames)[0] if split == "train" and share_held_out(cfg) else frames
+
+
+def has_split(cfg: CfgNode, split: str) -> bool:
+    return DATASETS[cfg.DATASET_NAME].has_split(flatten(cfg), split)
+
+
+def training_sheet(cfg: CfgNode) -> Image.Image:
+    """Some augmented samples, with their labels drawn over them."""
+    with quiet_log():  # a survey has said it all
+        samples = training_samples(cfg, seed=0)
+    chosen = spread(samples.frames, _SHEET_ROWS)
+    shown, names = list(map(samples.load, chosen)), list(map(samples.frames.name, chosen))
+    images = [sample["image"] for sample in shown]
+    return draw_sheet(
+        build.tasks(cfg),
+        images,
+        labels=shown,
+        overlays=True,
+        names=[n.encode(errors="replace").decode() for n in names],
+    )
+
+
+def focal_length(cfg: CfgNode, frames: Frames) -> float | None:
+    """In the network's pixels, of a few frames whose camera is known."""
+    lengths = []
+    for index in spread(frames, _SHEET_ROWS):
+        with suppress(UserError):
+            if camera := given_camera(cfg.CAMERA) or frames.camera(index):
+                lengths.append(camera.focal_length(frames.header(index).size, cfg.INPUT_SHORT_SIDE))
+    return median(lengths) if lengths else None
+
+
+def survey(cfg: CfgNode) -> Survey:
+    """Read every file that a run would, whatever TEST.LIMIT is."""
+    reuse_freed_memory()
+    found, held_out = Survey(build.tasks(cfg), cfg.SKIP_BAD_FRAMES), share_held_out(cfg)
+    for split in ("train",) if held_out else ("val", "train"):
+        parts = {}
+        with found.noting_errors():
+            parts[split] = frames = _split(cfg, split, trained_on=split == "train")
+            found.add_listing(split, frames)
+            if held_out and len(frames):
+                rest, held = _hold_out(cfg, frames)
+                parts = {"val": held, "train": rest}
+                found.warnings += [] if cfg.TRAIN.HOLDOUT else [_no_validation(rest, held)]
+            refuse_ignored_foreground(frames, _kinds(cfg))
+        for name, part in parts.items():
+            found.add(name, part)
+    return found
+
+
+def share_held_out(cfg: CfgNode) -> float:
+    return cfg.TRAIN.HOLDOUT or (0 if has_split(cfg, "val") else HELD_OUT)
+
+
+def _no_validation(rest: Frames, held: Frames) -> str:
+    return (
+        f"There is no validation split, so {len(held)} of the {len(rest) + len(held)} images are "
+        "held out for it, the same in every run. TRAIN.HOLDOUT sets the share."
+    )
+
+
+def _hold_out(cfg: CfgNode, frames: Frames) -> tuple[Frames, Frames]:
+    rest, held = hold_out(frames, share_held_out(cfg))
+    check_hold_out({"training": rest, "validation": held}, cfg.MTL.TASKS)
+    return rest, held
+
+
+def _split(cfg: CfgNode, split: str, trained_on: bool = False) -> Frames:
+    check_class_names(values := flatten(cfg))
+    values |= {} if trained_on else _POINTS_AS_SCORED
+    labels = {name: labels_of(values, task.reads) for name, task in build.tasks(cfg).items()}
+    frames = DATASETS[cfg.DATASET_NAME].open(values, split, list(dict.fromkeys(labels.values())))
+    for key, value in () if frames.encoded_as_set else values.items():
+        if has(key, ENCODING) and (setting := setting_of(key)) and value != setting.default:
+            raise UserError(
+                f"{key} is set, but this layout of {cfg.DATASET_NAME} has its own encoding. "
+                f"Set it back to {setting.default}."
+            )
+    return ForTasks(frames, labels, cfg.INPUT_STRETCH)
+
+
+def _sound_split(cfg: CfgNode, split: str, trained_on: bool = False) -> Frames:
+    refuse_problems(frames := _split(cfg, split, trained_on), cfg.SKIP_BAD_FRAMES)
+    refuse_ignored_foreground(frames, _kinds(cfg))
+    return frames
+
+
+def _warn(frames: Frames, split: str) -> None:
+    for warning in (*frames.warnings, *skipped_as_incomplete(frames, split)):
+        log.warning(warning)
+
+
+def _try(cfg: CfgNode, frames: Frames) -> None:
+    for warning in try_some(frames, _kinds(cfg), cfg.SKIP_BAD_FRAMES):
+        log.warning(warning)
+
+
+def _kinds(cfg: CfgNode) -> dict[str, LabelKind]:
+    return {name: task.label_kind for name, task in build.tasks(cfg).items()}
+
+
+def _augmentation(cfg: CfgNode, section: CfgNode, short_side: int) -> Augmentation:
+    return Augmentation(
+        size=tuple(section.OUTPUT_SIZE),
+        short_side=short_side,
+        scale_range=tuple(cfg.TRAIN.SCALE_RANGE) if section.RANDOM_SCALE else (1.0, 1.0),
+        mirror=section.RANDOM_MIRROR,
+        random_crop=section.RANDOM_CROP,
+        jitter=section.RANDOM_JITTER,
+    )

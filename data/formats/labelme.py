@@ -1,0 +1,176 @@
+"""LabelMe's JSON files, one an image, drawn as LabelMe draws them."""
+
+import base64
+import io
+import json
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageDraw
+
+from unite.data.files import files_under, read_text, reading
+from unite.data.formats.base import (
+    BACKGROUND,
+    IGNORED,
+    Entry,
+    Point,
+    by_stem,
+    images_in,
+    joined,
+    listed_names,
+    split_folders,
+    split_suffix,
+    tidy_name,
+    tidy_names,
+)
+from unite.data.formats.shapes import Patch, Shapes
+from unite.data.index import FileIndex
+from unite.data.labels import ClassMap
+from unite.data.photos import Size
+from unite.utils.errors import UserError
+
+_LINE_WIDTH, _POINT_RADIUS = 10, 5
+_AGAIN = "Correct it in LabelMe"
+
+
+class LabelMe(Shapes):
+    title, surely_upright, may_hold_points = "LabelMe JSON", True, True
+
+    @classmethod
+    def find_splits(cls, root: Path) -> Mapping[str, str]:
+        files = {split: islice(_json_files(root, split), 20) for split in split_folders(root)}
+        return {s: s for s, own in files.items() if any(_is_labelme(root / n) for n in own)}
+
+    def _listed(self) -> tuple[str, ...]:
+        lists = (listed_names(self.root / at / "labels.txt") for at in ("", *self.splits_in_use))
+        return next(filter(None, lists), ())
+
+    def lists_classes(self) -> bool:
+        return bool(listed_names(self.root / "class_names.txt") or self._listed())
+
+    def own_classes(self) -> Iterable[str]:
+        if listed := self._listed():
+            return listed
+        paths = (self.root / n for split in self.splits_in_use for n in self._labels(split))
+        names = set(tidy_names(shape["label"] for path in paths for shape in _read(path)["shapes"]))
+        return sorted(names, key=lambda name: (name != BACKGROUND, name))
+
+    def entries(self, split: str, index: FileIndex) -> Iterable[Entry]:
+        """By folder: its images, with the files of the same stems, and then the other files."""
+        by_folder: dict[str, dict[str, str]] = {}
+        for label in self._labels(split):
+            folder, _, name = label.rpartition("/")
+            by_folder.setdefault(folder, {})[split_suffix(name)[0]] = label
+        found: dict[str, str] = {}
+        for folder, labels in by_folder.items():
+            apart = folder.replace(joined(split, "seg"), joined(split, "images"), 1)
+            folder = apart if (self.root / apart).is_dir() else folder
+            for stem, image in by_stem(index, folder, images_in(self.root / folder)).items():
+                found[image] = labels.pop(stem, found.get(image, ""))
+            for label in labels.values():
+                if image := self._image_of(label, index):
+                    found[image] = label
+        for image, label in found.items():
+            inner = image.removeprefix(f"{split}/").removeprefix("images/")
+            yield Entry(image, split_suffix(inner)[0], label)
+
+    def _labels(self, split: str) -> list[str]:
+        return [name for name in _json_files(self.root, split) if _is_label(self.root / name)]
+
+    def _image_of(self, label: str, index: FileIndex) -> str:
+        """From its imagePath, where no image has its stem."""
+        stated = str(_read(self.root / label).get("imagePath")).replace("\\", "/")
+        path = ((self.root / label).parent / stated).resolve()
+        if path.is_file() and path.is_relative_to(self.root.resolve()):
+            return path.relative_to(self.root.resolve()).as_posix()
+        index.missing.append(
+            f"{self.root / label} is for {stated}, which is not in the data set. "
+            "Put the image beside it, with the same stem."
+        )
+        return ""
+
+    def read(self, image: str, path: Path, kind: ClassMap, size: Size, void: bool) -> np.ndarray:
+        mask = super().read(image, path, kind, size, void)
+        return np.full_like(mask, kind.invalid) if self.points(path) else mask
+
+    def points(self, path: Path) -> list[Point]:
+        shapes = _read(path)["shapes"]
+        if any(shape.get("shape_type") != "point" for shape in shapes):
+            return []
+        with reading(path, "LabelMe JSON", _AGAIN):
+            return [
+                Point(
+                    float(x), float(y), "" if own["label"] == IGNORED else tidy_name(own["label"])
+                )
+                for own in shapes
+                for x, y in own["points"]
+            ]
+
+    def patches(self, image: str, path: Path, size: Size) -> Iterable[Patch]:
+        content = _read(path)
+        stated = content.get("imageHeight") or size[0], content.get("imageWidth") or size[1]
+        if stated != size:
+            raise UserError(
+                f"{path} is for an image of {stated[0]}×{stated[1]}, but {image} is "
+                f"{size[0]}×{size[1]}. Use the image that was labelled."
+            )
+        for number, shape in enumerate(content["shapes"], start=1):
+            with reading(path, f"LabelMe JSON at shape {number}", _AGAIN):
+                patch = _drawn(shape, size)
+            yield patch
+
+
+def _drawn(shape: Mapping[str, Any], size: Size) -> Patch:
+    form, points = shape.get("shape_type") or "polygon", [(x, y) for x, y in shape["points"]]
+    if not (np.abs(points) < 100 * max(size)).all():
+        raise ValueError("a point is far outside the image")
+    draw = ImageDraw.Draw(canvas := Image.new("1", size[::-1]))
+    if form in ("polygon", "oriented_rectangle"):
+        draw.polygon(points, fill=1, outline=1)
+    elif form == "rectangle":
+        draw.rectangle([*np.min(points, 0).tolist(), *np.max(points, 0).tolist()], 1, 1)
+    elif form in ("line", "linestrip"):
+        draw.line(points, fill=1, width=_LINE_WIDTH, joint="curve")
+    elif form in ("circle", "point"):
+        (x, y), reach = points[0], math.dist(*points) if form == "circle" else _POINT_RADIUS
+        draw.ellipse([x - reach, y - reach, x + reach, y + reach], fill=1, outline=1)
+    elif form == "mask":
+        pixels = np.asarray(Image.open(io.BytesIO(base64.b64decode(shape["mask"]))).convert("L"))
+        canvas.paste(Image.fromarray(pixels > 0), (int(points[0][0]), int(points[0][1])))
+    else:
+        raise ValueError(f"the shape_type {form!r} is unknown")
+    left, top, *_ = box = canvas.getbbox() or (0, 0, 1, 1)
+    return Patch(shape["label"], top, left, np.asarray(canvas.crop(box).convert("L")) > 0)
+
+
+def _read(path: Path) -> dict[str, Any]:
+    with reading(path, "LabelMe JSON", "Save it again in LabelMe, or remove it"):
+        content = json.loads(read_text(path))
+        for number, shape in enumerate(content["shapes"], start=1):
+            if "label" not in shape:
+                raise ValueError(f"shape {number} has no label")
+        return content
+
+
+def _json_files(root: Path, split: str) -> Iterator[str]:
+    names = (joined(split, name) for name in files_under(root / split, {".json"}, depth=3))
+    return (name for name in names if not {"camera", "camera.json"} & {*name.split("/")})
+
+
+def _start(path: Path) -> bytes:
+    with reading(path, "JSON"), path.open("rb") as file:
+        return file.read(4096)
+
+
+def _is_labelme(path: Path) -> bool:
+    start = _start(path)
+    return any(key in start for key in (b'"shapes"', b'"imagePath"', b'"imageData"'))
+
+
+def _is_label(path: Path) -> bool:
+    """An empty file may have been one, and is not to be overlooked."""
+    return _is_labelme(path) or not path.stat().st_size

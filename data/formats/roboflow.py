@@ -1,0 +1,62 @@
+"""Roboflow's masks: STEM.jpg beside STEM_mask.png, with the classes in _classes.csv."""
+
+import csv
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from unite.data.files import read_lines, reading
+from unite.data.formats.base import Entry, Export, by_stem, images_in, split_folders
+from unite.data.index import FileIndex
+from unite.data.labels import ClassMap
+from unite.utils.errors import UserError
+
+_CLASSES, _END = "_classes.csv", "_mask"
+
+
+class RoboflowMasks(Export):
+    title = "Roboflow's masks"
+
+    @classmethod
+    def find_splits(cls, root: Path) -> Mapping[str, str]:
+        return {name: name for name in split_folders(root) if (root / name / _CLASSES).is_file()}
+
+    @cached_property
+    def _names(self) -> dict[Path, dict[int, str]]:
+        """By folder and pixel value."""
+        return {self.root / s: _read(self.root / s / _CLASSES) for s in self.splits_in_use}
+
+    @cached_property
+    def _order(self) -> list[str]:
+        return list(dict.fromkeys(n for own in self._names.values() for n in own.values()))
+
+    def own_classes(self) -> Iterable[str]:
+        return self._order
+
+    def entries(self, split: str, index: FileIndex) -> Iterable[Entry]:
+        if (folder := self.root / split) not in self._names:  # a test split adds no class
+            listed = _read(folder / _CLASSES).items()
+            self._names[folder] = {value: name for value, name in listed if name in self._order}
+        files = by_stem(index, split, images_in(self.root / split))
+        for key, path in files.items():
+            if not key.endswith(_END) or key + _END in files:
+                yield Entry(path, key, files.get(key + _END, ""))
+
+    def read_mask(self, path: Path, kind: ClassMap) -> np.ndarray:
+        own = {value: self._order.index(name) for value, name in self._names[path.parent].items()}
+        values = (*own.items(), *kind.value_map)
+        return replace(kind, value_map=values, remedy=f"Add it to each {_CLASSES}").read(path)
+
+
+def _read(path: Path) -> dict[int, str]:
+    lines, names = read_lines(path), {}
+    for number, row in zip(lines, csv.reader(lines.values(), skipinitialspace=True), strict=False):
+        if row[0].lower() == "filename":
+            raise UserError(f"{path} gives whole images a class. Export masks or polygons.")
+        if any(row) and not row[0].lower().startswith("pixel value"):
+            with reading(path, f"CSV at line {number}", "Write it as `1, name`, with a comma"):
+                names[int(row[0])] = ", ".join(filter(None, row[1:])).strip()
+    return dict(sorted(names.items()))

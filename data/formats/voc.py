@@ -1,0 +1,114 @@
+"""Pascal VOC's layout, which CVAT's masks and LabelMe's converter have too."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from unite.data.files import (
+    IMAGE_SUFFIXES,
+    LABEL_SUFFIXES,
+    files_under,
+    is_array,
+    open_picture,
+    read_lines,
+    reading,
+)
+from unite.data.formats.base import (
+    Entry,
+    Export,
+    by_stem,
+    listed_names,
+    names_in,
+    split_suffix,
+)
+from unite.data.index import FileIndex
+from unite.data.labels import ClassMap
+from unite.data.layouts.pascal_context import CLASS_NAMES
+from unite.utils.errors import UserError
+
+_LISTS, _MASKS = "ImageSets/Segmentation", ("SegmentationClassPNG", "SegmentationClass")
+_VOID_COLOUR = (224, 224, 192)
+Colour = tuple[int, ...]
+
+
+class Voc(Export):
+    title = "Pascal VOC or CVAT's masks"
+
+    @classmethod
+    def find_splits(cls, root: Path) -> Mapping[str, str]:
+        if not (root / _MASKS[1]).is_dir():
+            return {}
+        names = [name for name in names_in(root / _LISTS) if name.endswith(".txt")]
+        lists = {name.removesuffix(".txt"): f"{_LISTS}/{name}" for name in names}
+        return {split: name for split, name in lists.items() if read_lines(root / name)} or {"": ""}
+
+    @cached_property
+    def _colours(self) -> dict[str, Colour]:
+        path, colours = self.root / "labelmap.txt", dict[str, Colour]()
+        for number, line in read_lines(path).items() if path.exists() else ():
+            if not line.startswith("#"):
+                with reading(path, f"a label map at line {number}", "Write it as name:r,g,b::"):
+                    name, colour, *_ = line.rsplit(":", 3)
+                    own = colour.split(",") if colour.strip() else _usual_colour(len(colours))
+                    red, green, blue = map(int, own)
+                colours[name.strip()] = (red, green, blue)
+        return colours
+
+    def own_classes(self) -> Iterable[str]:
+        named = [name for name, colour in self._colours.items() if not _is_void(name, colour)]
+        return named or listed_names(self.root / "class_names.txt") or CLASS_NAMES
+
+    def entries(self, split: str, index: FileIndex) -> Iterable[Entry]:
+        folder = next(name for name in _MASKS if (self.root / name).is_dir())
+        names = list(files_under(self.root / folder, LABEL_SUFFIXES))
+        masks = by_stem(index, folder, [n for n in names if n.lower().endswith(".png")] or names)
+        images = by_stem(index, "JPEGImages", files_under(self.root / "JPEGImages", IMAGE_SUFFIXES))
+        if not images:
+            raise UserError(
+                f"{self.root / 'JPEGImages'} is missing or holds no image. Put the images there, "
+                "or export with the images."
+            )
+        listed = (
+            read_lines(self.root / self.splits[split]).values() if self.splits[split] else masks
+        )
+        for line in dict.fromkeys(listed):
+            key = split_suffix(line.strip('"').replace("\\", "/") + ".png")[0]
+            image = images.get(key, f"JPEGImages/{key}.jpg")
+            yield Entry(image, key, masks.get(key, f"{folder}/{key}.png"))
+
+    def read_mask(self, path: Path, kind: ClassMap) -> np.ndarray:
+        if is_array(path):
+            return replace(kind, value_map=((-1, -1), *kind.value_map)).read(path)
+        with open_picture(path) as image:
+            as_indices = image.mode == "P" and not self._colours
+            if kind.colours or as_indices or image.mode not in ("P", "RGB", "RGBA"):
+                return kind.read(path)
+        own = [colour for name, colour in self._colours.items() if not _is_void(name, colour)]
+        own = own or [_usual_colour(number) for number in range(kind.n_classes)]
+        if len(set(own)) < len(own):
+            twins = [name for name, colour in self._colours.items() if own.count(colour) > 1]
+            raise UserError(
+                f"{self.root / 'labelmap.txt'} gives {twins[0]} and {twins[1]} a colour that is "
+                "not their own alone. Give each label its own, and export again."
+            )
+        colours = tuple(dict.fromkeys([*own, _VOID_COLOUR]))
+        void = ((len(own), -1),) * (len(colours) > len(own))
+        listing = "labelmap.txt" if self._colours else "Pascal VOC's palette"
+        return replace(
+            kind, colours=colours, value_map=(*void, *kind.value_map), colours_from=listing
+        ).read(path)
+
+
+def _is_void(name: str, colour: Colour) -> bool:
+    return colour == _VOID_COLOUR and name in ("ignored", "void")
+
+
+def _usual_colour(number: int) -> Colour:
+    """VOC's palette deals the number's bits to red, green and blue, from their top bits down."""
+    return tuple(
+        sum((number >> (3 * turn + channel) & 1) << (7 - turn) for turn in range(8))
+        for channel in range(3)
+    )

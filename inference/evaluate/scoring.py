@@ -1,0 +1,143 @@
+"""Scoring a validation set outside training: from a model, or from saved predictions."""
+
+import logging
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils.data import DataLoader
+from yacs.config import CfgNode
+
+from unite.building import build, splits
+from unite.data.augment import Augmentation
+from unite.data.batches import validation_batches
+from unite.data.samples import Samples, Skipped, collate, count_images, unpack
+from unite.inference.evaluate.differences import N_BLOCKS, differences
+from unite.inference.evaluate.evaluation_set import EvaluationSet
+from unite.inference.evaluate.results import by_class, task_kinds
+from unite.inference.predict.output_folder import locate_predictions
+from unite.inference.trained import Trained
+from unite.tasks.evaluator import Evaluator, MetricStates
+from unite.utils.devices import default_device
+from unite.utils.errors import UserError
+from unite.utils.memory import reuse_freed_memory
+from unite.utils.progress import Progress, track
+from unite.utils.slots import Slot
+from unite.utils.text import with_protocol
+
+log = logging.getLogger("unite")
+
+
+class Scored(NamedTuple):
+    evaluator: Evaluator  # which has counted every frame
+    blocks: list[MetricStates]  # the same counts, for runs of neighbouring frames
+    frames: dict[str, dict[str, float]]  # each one's metrics, if they were asked for
+
+
+def score_models(
+    places: Mapping[str, Path], ground: EvaluationSet, per_slot: int, per_frame: bool, slot: Slot
+) -> dict[str, Any]:
+    """Each one's results under `runs`, and under `differences` how they differ from the first's."""
+    reuse_freed_memory((device := default_device()).type)
+    runs, gaps, first = {}, {}, list[MetricStates]()
+    for name, place in places.items():
+        trained, n_blocks = ground.load(place, device), N_BLOCKS if len(places) > 1 else 1
+        own = score_model(trained, ground.samples(trained), per_slot, per_frame, n_blocks, slot)
+        runs[name] = _results(own.evaluator, trained.cfg) | {"step": trained.record["step"]}
+        for scores in () if trained.has_losses else (runs[name], *own.frames.values()):
+            for key in ("validation", *trained.task_class_names):
+                del scores[f"{key}_loss"]
+        runs[name] |= {"frames": own.frames} if per_frame else {}
+        if first:
+            gaps[name] = differences(own.evaluator, first, own.blocks)
+        first = first or own.blocks
+    return {"runs": runs, "differences": gaps}
+
+
+@torch.no_grad()
+def score_model(
+    trained: Trained,
+    samples: Samples,
+    per_slot: int = 4,
+    per_frame: bool = False,
+    n_blocks: int = 1,
+    slot: Slot = Slot(),  # noqa: B008
+) -> Scored:
+    at_once = 1 if per_frame else max(min(per_slot, len(samples) // n_blocks), 1)
+    batches = list(enumerate(every := validation_batches(len(samples), at_once)))
+    batches, on_gpu = batches[slot.rank :: slot.size], trained.device.type == "cuda"
+    loader = DataLoader(
+        samples,
+        batch_sampler=[keys for _, keys in batches],
+        collate_fn=collate,
+        num_workers=4 * on_gpu,  # a CPU's cores are busy with the model
+        pin_memory=on_gpu,
+    )
+    fresh = partial(Evaluator, trained.tasks, build.loss_factors(trained.cfg))
+    blocks = [fresh() for _ in range(min(n_blocks, len(every)))]
+    n_own = sum(len(keys) for _, keys in batches)
+    progress = Progress("evaluating", n_own, "image", show=slot.rank == 0)
+    skipped, frames = Skipped("validation"), {}
+    try:
+        for (number, _), batch in zip(batches, loader, strict=True):
+            skipped.note(batch)
+            block = blocks[number * len(blocks) // len(every)]
+            for stack in unpack(batch, trained.device):
+                (own := fresh() if per_frame else block).update_from(trained.predictor, stack)
+                if per_frame:
+                    frames[int(stack["index"])] = own.compute().metrics
+                    block.merge([block.state(), own.state()])
+            progress.advance(count_images(batch))
+    finally:
+        progress.close()
+    skipped.log(samples.frames, slot.allgather)
+    for block in blocks:
+        block.merge(slot.allgather(block.state()))
+    (whole := fresh()).merge(states := [block.state() for block in blocks])
+    log.info("Scored step %d on %d images.", trained.record["step"], len(samples))
+    frames = {index: own for part in slot.allgather(frames) for index, own in part.items()}
+    return Scored(whole, states, {samples.frames.name(i): frames[i] for i in sorted(frames)})
+
+
+def _results(evaluator: Evaluator, cfg: CfgNode) -> dict[str, Any]:
+    scores = evaluator.compute()
+    metrics = with_protocol(scores.metrics, cfg.NORMAL_PROTOCOL)
+    return metrics | task_kinds(evaluator.tasks) | by_class(scores.details)
+
+
+def score_files(folder: Path, cfg: CfgNode) -> dict[str, Any]:
+    samples, evaluator = splits.validation_samples(cfg), build.evaluator(cfg)
+    if samples.augmentation != Augmentation():
+        raise UserError(
+            "Saved predictions are of whole, unchanged images. "
+            "Set TEST.OUTPUT_SIZE to [-1, -1], and the TEST.RANDOM_* switches to false."
+        )
+    if not folder.is_dir():
+        raise UserError(
+            f"{folder} is not a folder. Give the one that holds a folder for each task."
+        )
+    sound = list(range(len(samples)))
+    if cfg.SKIP_BAD_FRAMES:
+        sound = [i for i in track(sound, "reading", "image") if not samples.load(i)["skipped"]]
+        log.info("Skipped %d frames as bad.", len(samples) - len(sound))
+    images = [samples.frames.name(index) for index in sound]
+    files = {
+        name: locate_predictions(folder / name, task.suffix, images)
+        for name, task in evaluator.tasks.items()
+    }
+    for index in track(range(len(sound)), "scoring", "image"):
+        labels = {name: label[None] for name, label in samples.load(sound[index]).items()}
+        predictions = {}
+        for name, task in evaluator.tasks.items():
+            predictions[name] = task.read(files[name][index])[None]
+            size, wanted = predictions[name].shape[-2:], labels[name].shape[-2:]
+            if size != wanted:
+                raise UserError(
+                    f"{files[name][index]} is {size[0]}×{size[1]}, but its label is "
+                    f"{wanted[0]}×{wanted[1]}. Save predictions at the image's size."
+                )
+        evaluator.update_predictions(predictions, labels)
+    log.info("Scored %d images.", len(sound))
+    return _results(evaluator, cfg)

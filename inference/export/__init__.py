@@ -1,0 +1,1 @@
+"""Writing models that run without unite, and running such files."""

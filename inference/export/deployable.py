@@ -1,0 +1,115 @@
+"""The model as an exported file has it: its input, its outputs, and its description of both."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from unite.data.photos import stretched
+from unite.modules import Predictor
+from unite.tasks import Task
+from unite.utils.extras import require
+
+INPUTS = ("float", "rgb8", "bgr8")
+
+
+@dataclass(frozen=True)
+class Form:
+    """The defaults are the first release's file."""
+
+    input: str = "float"
+    class_ids: bool = False
+    size: tuple[int, int] | None = None
+    float16: bool = False
+    opset: int | None = None
+    int8: bool = False
+
+    @staticmethod
+    def described_by(input: Mapping[str, Any], class_ids: bool) -> "Form":
+        """As far as running the file needs."""
+        kind = "float" if input["dtype"] == "float32" else f"{input['channels'].lower()}8"
+        return Form(kind, class_ids, input["size"] and tuple(input["size"]))
+
+    def encoded(self, image: Tensor) -> Tensor:
+        """B×3×H×W RGB as the file takes it."""
+        if self.input == "float":
+            return image.float().contiguous()
+        return (image.flip(1) if self.input == "bgr8" else image).byte().movedim(1, 3).contiguous()
+
+    @property
+    def free_axes(self) -> dict[int, str]:
+        height = 2 if self.input == "float" else 1
+        return {} if self.size else {0: "batch", height: "height", height + 1: "width"}
+
+    def describe_input(self, stretch: bool) -> dict[str, Any]:
+        plain = self.input == "float"
+        return {
+            "name": "image",
+            "layout": "NCHW" if plain else "NHWC",
+            "dtype": "float32" if plain else "uint8",
+            "channels": "BGR" if self.input == "bgr8" else "RGB",
+            "range": "any: each image is stretched to its own" if stretch else [0, 255],
+            "size": self.size,
+        }
+
+
+class Deployable(nn.Module):
+    def __init__(
+        self, predictor: Predictor, tasks: Mapping[str, Task], form: Form, stretch: bool
+    ) -> None:
+        super().__init__()
+        self.predictor, self._tasks, self._form, self._stretch = predictor, tasks, form, stretch
+
+    def forward(self, image: Tensor) -> dict[str, Tensor]:
+        if self._form.input != "float":
+            image = image.float().permute(0, 3, 1, 2).contiguous()
+            image = image.flip(1) if self._form.input == "bgr8" else image
+        outputs, finished = (
+            self.predictor(stretched(image) if self._stretch else image),
+            dict[str, Tensor](),
+        )
+        for name, task in self._tasks.items():
+            if self._form.class_ids and task.class_names:
+                ids = outputs[name].argmax(1).to(_id_type(task))
+                finished |= {name: ids, f"{name}_confidence": task.confidence(outputs[name])}
+            else:
+                finished[name] = task.postprocess(outputs[name])
+        return finished
+
+    def describe_outputs(self) -> dict[str, dict[str, Any]]:
+        """In their order."""
+        found = {}
+        for name, task in self._tasks.items():
+            found[name] = {
+                "kind": task.kind,
+                "layout": "NCHW",
+                "dtype": "float32",
+                **task.describe(),
+            }
+            if self._form.class_ids and task.class_names:
+                dtype = str(_id_type(task)).removeprefix("torch.")
+                found[name] |= {"layout": "NHW", "dtype": dtype, "values": "class ids"}
+                found[f"{name}_confidence"] = {"layout": "NHW", "dtype": "float32"}
+                found[f"{name}_confidence"]["values"] = "the class's probability, 0..1"
+        return found
+
+
+class InHalf(nn.Module):
+    """Stands in for a network, whose weights it turns to float16. The resizes stay in float32."""
+
+    def __init__(self, net: nn.Module) -> None:
+        super().__init__()
+        self.net: Any = net.half()
+
+    def head_outputs(self, view: Tensor, frozen: None = None) -> dict[str, Tensor]:
+        return {name: own.float() for name, own in self.net.head_outputs(view.half()).items()}
+
+
+def need_onnx() -> None:
+    require("onnx", "onnxscript", "onnxruntime", needed_by="ONNX")
+
+
+def _id_type(task: Task) -> torch.dtype:
+    return torch.uint8 if task.n_outputs <= 256 else torch.int32

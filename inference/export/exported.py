@@ -1,0 +1,139 @@
+"""Running an exported file, and letting it stand in for the network that it was made from."""
+
+import json
+import logging
+import zipfile
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+from zlib import crc32
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from unite.inference.export.deployable import Form, need_onnx
+from unite.tasks import Task
+from unite.utils.errors import UserError
+
+Runner = Callable[[Tensor], Mapping[str, Tensor]]
+
+_KEYS = ("settings", "input", "outputs", "step", "normal_axes")
+_MOST_PIXELS = 2**21  # for which a file gives all its outputs at once
+
+
+def is_exported(path: Path) -> bool:
+    return path.suffix.lower() in (".onnx", ".pt2") and path.is_file()
+
+
+def onnx_runner(path: Path) -> Runner:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level, options.intra_op_num_threads = 3, torch.get_num_threads()
+    options.add_session_config_entry("session.force_spinning_stop", "1")  # torch's turn is next
+    session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    names = [output.name for output in session.get_outputs()]
+
+    def run(image: Tensor) -> dict[str, Tensor]:
+        outputs = session.run(names, {"image": image.numpy()})
+        return dict(zip(names, map(torch.from_numpy, outputs), strict=True))
+
+    return run
+
+
+def save_onnx(model: Any, metadata: Mapping[str, str], path: Path) -> None:
+    """With a checksum, which ONNX itself lacks."""
+    import onnx
+
+    onnx.helper.set_model_props(model, {**metadata, "checksum": _checksum(model)})
+    path.write_bytes(model.SerializeToString())
+
+
+def _checksum(model: Any) -> str:
+    return str(crc32(model.graph.SerializeToString()))
+
+
+def open_exported(path: Path) -> tuple[Runner, dict[str, Any]]:
+    """With what it says of itself."""
+    if as_onnx := path.suffix.lower() == ".onnx":
+        need_onnx()
+    try:
+        run, texts = (_open_onnx if as_onnx else _open_pt2)(path)
+    except PermissionError:
+        raise UserError(f"{path} may not be read. Make it readable.") from None
+    except Exception as error:  # the readers have a dozen kinds
+        if isinstance(error, MemoryError):
+            raise
+        raise UserError(
+            f"{path} is damaged or changed, or needs the versions that wrote it "
+            f"({type(error).__name__}). Export the model again."
+        ) from None
+    if not all(map(texts.get, _KEYS)):
+        raise UserError(f"{path} does not hold a model's settings. Export it with this unite.")
+    return run, {key: json.loads(texts[key]) for key in _KEYS}
+
+
+def _open_onnx(path: Path) -> tuple[Runner, dict[str, str]]:
+    import onnx
+
+    model = onnx.load_from_string(path.read_bytes())
+    texts = {entry.key: entry.value for entry in model.metadata_props}
+    if "checksum" in texts and texts["checksum"] != _checksum(model):
+        raise ValueError
+    return onnx_runner(path), texts
+
+
+def _open_pt2(path: Path) -> tuple[Runner, dict[str, str]]:
+    with path.open("rb") as file:
+        if zipfile.ZipFile(file).testzip():
+            raise ValueError
+        file.seek(0)
+        program = torch.export.load(file, extra_files=(texts := dict.fromkeys(_KEYS, "")))
+    return program.module(), texts
+
+
+class ExportedNet(nn.Module):
+    """Gives outputs from which the tasks predict just what the file does."""
+
+    def __init__(self, run: Runner, form: Form, tasks: Mapping[str, Task], short_side: int) -> None:
+        super().__init__()
+        self._run = lambda image: run(image)  # a .pt2's module would refuse `eval`
+        self._form, self._tasks, self._short_side, self._warned = form, tasks, short_side, False
+
+    def head_outputs(self, view: Tensor, frozen: None = None) -> dict[str, Tensor]:
+        each = [self._run(self._form.encoded(self._fitted(own[None]))) for own in view]
+        found = {key: _joined([own[key] for own in each]) for key in each[0]}
+        return {
+            name: _as_logits(found[name], found[f"{name}_confidence"], task.n_outputs)
+            if self._form.class_ids and task.class_names
+            else task.undo_postprocess(found[name])
+            for name, task in self._tasks.items()
+        }
+
+    def _fitted(self, image: Tensor) -> Tensor:
+        height, width = size = image.shape[2], image.shape[3]
+        if self._form.size:
+            size = self._form.size
+            if abs(size[0] * width / (size[1] * height) - 1) > 0.05 and not self._warned:
+                self._warned = True
+                logging.getLogger("unite").warning(
+                    "The file takes %d×%d pixels, so images of other shapes are stretched.", *size
+                )
+        elif self._short_side and height * width > _MOST_PIXELS:  # it would shrink them anyway
+            scale = max((_MOST_PIXELS / height / width) ** 0.5, self._short_side / min(size))
+            size = round(height * min(scale, 1)), round(width * min(scale, 1))
+        if size == (height, width):
+            return image
+        return F.interpolate(image.float(), size, mode="bilinear", antialias=True).round()
+
+
+def _joined(parts: list[Tensor]) -> Tensor:
+    return torch.cat(parts) if parts[1:] else parts[0]
+
+
+def _as_logits(ids: Tensor, confidence: Tensor, n_classes: int) -> Tensor:
+    """The other classes share what is left."""
+    others = ((1 - confidence) / max(n_classes - 1, 1)).clamp(min=1e-9).log()[:, None]
+    own = torch.maximum(confidence.log()[:, None], others + 1e-5)
+    return others.repeat(1, n_classes, 1, 1).scatter_(1, ids[:, None].long(), own)

@@ -1,0 +1,125 @@
+"""An ONNX file's int8 version, and both files' scores and latencies."""
+
+import logging
+import statistics
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from unite.building import build, splits
+from unite.data.frames import spread
+from unite.data.samples import Samples, collate, unpack
+from unite.inference.export.deployable import Form
+from unite.inference.export.export_check import as_batches
+from unite.inference.export.exported import Runner, onnx_runner
+from unite.inference.trained import Trained, exported_predictor
+from unite.utils.errors import UserError
+from unite.utils.logs import quiet_log
+from unite.utils.progress import track
+
+log = logging.getLogger("unite")
+
+_N_CALIBRATING, _N_SCORED, _N_TIMED = 16, 100, 15
+_LARGE_LOSS = 0.05  # of a task's headline metric
+# Without VNNI, sums of two products are held in 16 bits. So weights get 7, for every CPU's sake.
+_FOR_EVERY_CPU = {"per_channel": True, "reduce_range": True}
+
+
+def scored_samples(trained: Trained) -> Samples:
+    try:
+        with quiet_log():
+            return splits.validation_samples(trained.cfg)
+    except UserError as error:
+        raise UserError(f"--int8 scores the file, and so needs the data set. {error}") from None
+
+
+def quantise(source: Path, target: Path, trained: Trained, form: Form) -> None:
+    """A transformer's products, with ranges found as it runs; else convs, calibrated on frames."""
+    import onnx
+    from onnxruntime import quantization
+
+    model, trunk = onnx.load(source), trained.predictor.net.first_trunk()
+    del model.graph.value_info[:]  # the quantiser finds shapes itself, and stops at any it doubts
+    shapes = {weight.name: weight.dims for weight in model.graph.initializer}
+    if trunk.is_transformer:
+        wide = [
+            node.name
+            for node in model.graph.node
+            if node.op_type == "MatMul" and min(shapes.get(node.input[1], [0])) >= trunk.channels[0]
+        ]
+        quantization.quantize_dynamic(
+            model, target, ["MatMul"], nodes_to_quantize=wide, **_FOR_EVERY_CPU
+        )
+        return
+    with quiet_log():
+        samples = splits.training_samples(trained.cfg, seed=0)
+    frames = [samples.load(index)["image"] for index in spread(samples.frames, _N_CALIBRATING)]
+    feeds = ({"image": form.encoded(own).numpy()} for own in as_batches(frames, form.size))
+    outputs = {task.n_outputs for task in trained.tasks.values()}
+    inner = [  # the first conv and those that give the outputs are few, and the most sensitive
+        node.name
+        for node in model.graph.node
+        if node.op_type == "Conv" and (shape := shapes.get(node.input[1]))
+        if shape[1] > 3 and shape[0] not in outputs
+    ]
+    quantization.quantize_static(
+        model,
+        target,
+        SimpleNamespace(get_next=lambda: next(feeds, None)),
+        op_types_to_quantize=["Conv"],
+        nodes_to_quantize=inner,
+        activation_type=quantization.QuantType.QUInt8,
+        **_FOR_EVERY_CPU,
+    )
+
+
+@torch.no_grad()
+def compare_files(
+    files: Mapping[str, Path], trained: Trained, form: Form, samples: Samples
+) -> dict[str, Any]:
+    """On validation frames that are spread over the set."""
+    cfg, runners = trained.cfg, {name: onnx_runner(path) for name, path in files.items()}
+    predictors = {name: exported_predictor(cfg, run, form) for name, run in runners.items()}
+    evaluators = {name: build.evaluator(cfg) for name in files}
+    chosen = spread(samples.frames, _N_SCORED)
+    for index in track(chosen, "scoring both files", "image"):
+        (stack,) = unpack(collate([samples[0, index]]), trained.device)
+        for name, evaluator in evaluators.items():
+            evaluator.update_from(predictors[name], stack)
+    image = as_batches([stack["image"][0]], form.size)[0]
+    times, found = _milliseconds(runners, form.encoded(image)), {}
+    for name, evaluator in evaluators.items():
+        metrics = evaluator.compute().metrics
+        found[name] = {key: metrics[key] for task in trained.tasks.values() for key in task.summary}
+        found[name] |= {"milliseconds": times[name], "megabytes": files[name].stat().st_size / 1e6}
+    _warn_of_losses(trained, *found.values())
+    timed = f"{image.shape[2]}×{image.shape[3]} pixels on {torch.get_num_threads()} threads"
+    return {"files": found, "scored_on": len(chosen), "timed_on": timed}
+
+
+def _milliseconds(runners: Mapping[str, Runner], image: torch.Tensor) -> dict[str, float]:
+    """In turns, since a machine's speed drifts."""
+    times: dict[str, list[float]] = {name: [] for name in runners}
+    for _ in range(_N_TIMED):
+        for name, run in runners.items():
+            start = time.perf_counter()
+            run(image)
+            times[name].append(1000 * (time.perf_counter() - start))
+    return {name: statistics.median(own) for name, own in times.items()}
+
+
+def _warn_of_losses(trained: Trained, full: Mapping[str, Any], int8: Mapping[str, Any]) -> None:
+    for task in trained.tasks.values():
+        before, after = full[key := task.headline], int8[key]
+        loss = before - after if key in task.larger_is_better else after - before
+        if loss > _LARGE_LOSS * before:
+            log.warning(
+                "In int8, %s goes from %.3g to %.3g. If that is too much, leave out --int8.",
+                *(key, before, after),
+            )
+    if int8["milliseconds"] > full["milliseconds"]:
+        log.warning("On this CPU the int8 file is the slower one. Time both where they will run.")

@@ -1,0 +1,190 @@
+"""Writing a model that runs without this project."""
+
+import copy
+import io
+import json
+import logging
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, redirect_stdout
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from unite.building import build
+from unite.data.photos import stretched
+from unite.inference.export import export_check, quantising
+from unite.inference.export.deployable import Deployable, Form, InHalf, need_onnx
+from unite.inference.export.exported import Runner, onnx_runner, save_onnx
+from unite.inference.trained import Trained
+from unite.modules import Predictor
+from unite.settings.layers import flatten, nest
+from unite.settings.schema import FOLDER, has
+from unite.tasks import Task
+from unite.utils.atomic import replacing, save_whole
+from unite.utils.errors import UserError
+from unite.utils.text import to_json
+
+_ONNX_BYTES = 2 * 10**9
+_EXAMPLE = (2, 3, 277, 341)
+_FIRST_OPSET = 18  # that torch writes, and the first with an antialiased resize
+
+
+def export_trained(trained: Trained, form: Form, path: Path) -> dict[str, Any]:
+    """Returns how far each task of the file is from the model's, and on what images."""
+    record = trained.record
+    samples = quantising.scored_samples(trained) if form.int8 else None
+    scored = [entry for entry in record["history"] if entry["kind"] == "validation"]
+    metadata = {
+        "tasks": list(trained.tasks),
+        "task_kinds": {name: task.kind for name, task in trained.tasks.items()},
+        "class_names": trained.class_names,
+        "task_class_names": trained.task_class_names,
+        "normal_protocol": trained.cfg.NORMAL_PROTOCOL,
+        "normal_axes": trained.normal_axes,
+        "input_stretch": trained.cfg.INPUT_STRETCH,
+        "input_short_side": trained.cfg.INPUT_SHORT_SIDE,
+        "focal_length": record.get("focal_length"),
+        "step": record["step"],
+        "scores": {k: v for k, v in scored[-1].items() if k != "kind"} if scored else None,
+        "settings": _without_paths(flatten(trained.cfg)),
+    }
+    frames, source = export_check.real_frames(trained.cfg)
+    if not form.size:
+        logging.getLogger("unite").info("Tracing the model for every size takes a minute or more.")
+    predictor = build.predictor(trained.cfg, trained.predictor.net, windows=False)
+    write = partial(export_model, predictor, trained.tasks, metadata, form=form, frames=frames)
+    units = {name: task.disagreement_unit for name, task in trained.tasks.items()}
+    found = {"checked_on": f"{len(frames)} {source}", "units": units}
+    if samples is None:
+        return found | {"differences": write(path)}
+    with replacing(path) as small:
+        found["differences"] = write(full := small.with_name(f"float-{path.name}"))
+        with _quietly():
+            quantising.quantise(full, small, trained, form)
+        found |= quantising.compare_files({"float32": full, "int8": small}, trained, form, samples)
+        _describe_quantised(small, full, found)
+    return found
+
+
+def _without_paths(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """A file is handed on, and should not tell of its maker's folders."""
+    paths = [key for key, value in settings.items() if has(key, FOLDER) and isinstance(value, str)]
+    return nest({**settings, **dict.fromkeys(paths, ""), "MTL.WEIGHT_PER_TASK": ["random"]})
+
+
+def _describe_quantised(path: Path, full: Path, found: Mapping[str, Any]) -> None:
+    import onnx
+
+    texts = {entry.key: entry.value for entry in onnx.load(full).metadata_props}
+    scores = {key: found[key] for key in ("files", "scored_on", "timed_on")}
+    save_onnx(onnx.load(path), texts | {"int8": to_json(scores)}, path)
+
+
+def export_model(
+    predictor: Predictor,
+    tasks: Mapping[str, Task],
+    metadata: Mapping[str, Any],
+    path: Path,
+    form: Form = Form(),  # noqa: B008
+    frames: Sequence[Tensor] = (),
+) -> dict[str, float]:
+    """A file that fails its check is not kept."""
+    write = _WRITERS[path.suffix.lower()]
+    _refuse_the_impossible(predictor, write is _write_onnx, form)
+    own, stretch = predictor.eval().requires_grad_(False), metadata.get("input_stretch", False)
+    if form.float16:
+        own = copy.deepcopy(predictor)
+        own.add_module("net", InHalf(own.net))
+    model = Deployable(own, tasks, form, stretch).eval()
+    described = {"input": form.describe_input(stretch), "outputs": model.describe_outputs()}
+    texts = {
+        key: json.dumps(json.loads(to_json(v))) for key, v in {**metadata, **described}.items()
+    }
+    example = form.encoded(torch.zeros((1, 3, *form.size) if form.size else _EXAMPLE))
+    free = dict.fromkeys(form.free_axes, torch.export.Dim.DYNAMIC)
+    with replacing(path) as file:
+        with _quietly():
+            program = torch.export.export(model, (example,), dynamic_shapes=(free or None,))
+            program.example_inputs = None
+            run = write(program, list(described["outputs"]), texts, file, form)
+        batches = export_check.as_batches(frames or export_check.rendered_frames(), form.size)
+        return export_check.disagreements(
+            lambda image: predictor(stretched(image) if stretch else image),
+            run,
+            tasks,
+            form,
+            batches,
+        )
+
+
+def _refuse_the_impossible(predictor: Predictor, as_onnx: bool, form: Form) -> None:
+    if torch.__version__ < "2.9":
+        raise UserError(f"Exporting needs torch 2.9 or later, not {torch.__version__}. Upgrade it.")
+    if form.opset and not as_onnx:
+        raise UserError("--opset is ONNX's. Leave it out, or export an .onnx file.")
+    if form.opset and form.opset < _FIRST_OPSET:
+        raise UserError(f"--opset must be {_FIRST_OPSET} or later, since torch writes no earlier.")
+    if form.int8 and (form.float16 or not as_onnx):
+        raise UserError("--int8 needs an .onnx file, and no --float16. Leave one of them out.")
+    if as_onnx:
+        need_onnx()
+    size = sum(p.nbytes for p in predictor.parameters()) / (1 + form.float16)
+    if as_onnx and size >= _ONNX_BYTES:
+        raise UserError("An ONNX file holds at most 2 GB, and this model has more. Export a .pt2.")
+
+
+def _write_pt2(
+    program: Any, names: Sequence[str], metadata: dict[str, str], path: Path, form: Form
+) -> Runner:
+    save_whole(lambda file: torch.export.save(program, file, extra_files=metadata), path)
+    with path.open("rb") as file:
+        return torch.export.load(file).module()
+
+
+def _write_onnx(
+    program: Any, names: Sequence[str], metadata: dict[str, str], path: Path, form: Form
+) -> Runner:
+    options: dict[str, Any] = {
+        "input_names": ["image"],
+        "output_names": names,
+        "opset_version": form.opset,
+    }
+    options["dynamic_shapes"] = None if form.size else (form.free_axes,)
+    refusal = UserError(
+        f"This model cannot be written in opset {form.opset} and run. Leave out --opset, or give "
+        f"{_FIRST_OPSET} to 20."
+    )
+    try:
+        onnx: Any = torch.onnx.export(program, verbose=False, **options)
+        if form.opset not in (None, onnx.model.opset_imports[""]):
+            raise refusal
+        for node in onnx.model.graph.all_nodes():
+            node.metadata_props.clear()  # stack traces, with this machine's paths
+        save_onnx(onnx.model_proto, metadata, path)
+        return onnx_runner(path)
+    except Exception as error:  # converters and the runtime have a dozen kinds
+        if form.opset and not isinstance(error, OSError | MemoryError):
+            raise refusal from None
+        raise
+
+
+_WRITERS = {".onnx": _write_onnx, ".pt2": _write_pt2}
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """The exporters' remarks are about their own workings."""
+    disabled = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    logging.root.addHandler(held := logging.NullHandler())  # or `logging.info` would add its own
+    try:
+        with warnings.catch_warnings(), redirect_stdout(io.StringIO()):
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(disabled)
+        logging.root.removeHandler(held)

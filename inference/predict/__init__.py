@@ -1,0 +1,1 @@
+"""Predicting for images and videos, and writing the files."""

@@ -1,0 +1,132 @@
+"""Reading a checkpoint without running any of its code, and without trusting a damaged one.
+
+A checkpoint is Determined's folder. Its `state_dict.pth` has one more entry, RECORD_KEY, which
+docs/files.md describes. That file is a model by itself, under any name.
+"""
+
+import pickletools
+import zipfile
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from unite.utils.atomic import replacing, save_whole
+from unite.utils.errors import UserError
+from unite.utils.isolation import cached_for_the_call
+
+FORMAT_VERSION = 2
+RECORD_KEY = "unite"
+STATE, TRIAL_STATE = "state_dict.pth", "trial_state.pkl"
+
+_COUNTERS = {"trial_id", "last_ckpt", "step_id", "last_val", "batches_trained", "epochs_trained"}
+
+
+class Damaged(UserError):
+    def __init__(self, path: Path, how: str) -> None:
+        super().__init__(f"{path} {how}. Copy it again.")
+        self.path, self.how = path, how
+
+    def __reduce__(self) -> Any:
+        return UserError, (str(self),)
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    weights: dict[str, Tensor]
+    record: dict[str, Any]
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return self.record["settings"]
+
+    def save_model(self, path: Path) -> None:
+        """As one file, without what only training needs."""
+        state = {"models_state_dict": [self.weights], RECORD_KEY: self.record}
+        with replacing(path) as partial:
+            save_whole(lambda file: torch.save(state, file), partial)
+
+
+def read_checkpoint(place: Path) -> Checkpoint:
+    """From its folder, or that one file. The optimiser's state is checked, but not loaded."""
+    state = read_tensors(place if place.is_file() else place / STATE, mmap=True)
+    record = read_record(state, str(place))
+    return Checkpoint(place, state["models_state_dict"][0], record)
+
+
+def read_without_weights(place: Path) -> Checkpoint:
+    """They are checked all the same."""
+    with suppress(OSError):
+        status = (place if place.is_file() else place / STATE).stat()
+        return _without_weights(place.resolve(), place, status.st_size, status.st_ctime_ns)
+    return read_checkpoint(place)  # for its error
+
+
+@cached_for_the_call
+def _without_weights(_real: Path, place: Path, *_version: int) -> Checkpoint:
+    return Checkpoint(place, {}, read_checkpoint(place).record)
+
+
+def check_resumable(folder: Path) -> int:
+    """Returns its step, if the files that a resume reads are whole."""
+    step, path = read_without_weights(folder).record["step"], folder / TRIAL_STATE
+    try:
+        values = [
+            value for _, value, _ in pickletools.genops(path.read_bytes()) if value is not None
+        ]
+        counters = dict(zip(values, values[1:], strict=False))  # noqa: RUF007
+    except FileNotFoundError:
+        raise Damaged(path, "is missing") from None
+    except ValueError:
+        raise Damaged(path, "is damaged") from None
+    if not counters.keys() >= _COUNTERS or counters["batches_trained"] != step:
+        raise Damaged(path, "is damaged")
+    return step
+
+
+def read_record(state: Any, source: str) -> dict[str, Any]:
+    if not isinstance(state, dict) or RECORD_KEY not in state:
+        raise UserError(f"{source} was not written by unite. Give one of its runs or checkpoints.")
+    version = state[RECORD_KEY]["format_version"]
+    if version > FORMAT_VERSION:
+        raise UserError(
+            f"{source} has format version {version}, and this unite reads up to {FORMAT_VERSION}. "
+            "Upgrade unite."
+        )
+    return state[RECORD_KEY]
+
+
+def read_tensors(path: Path, mmap: bool = False) -> Any:
+    """A safetensors file, or a torch file that holds only tensors and plain values."""
+    try:
+        if path.suffix == ".safetensors":
+            from safetensors.torch import load_file
+
+            return load_file(path)
+        if _fails_its_checksums(path, (status := path.stat()).st_size, status.st_mtime_ns):
+            raise Damaged(path, "is damaged: it fails its own checksums")
+        return torch.load(str(path), map_location="cpu", weights_only=True, mmap=mmap)
+    except Damaged:
+        raise
+    except FileNotFoundError:
+        raise Damaged(path, "does not exist") from None
+    except PermissionError:
+        raise UserError(f"{path} may not be read. Make it readable.") from None
+    except Exception as error:  # torch raises a dozen kinds for a damaged file
+        if isinstance(error, MemoryError | ImportError) or "allocate memory" in str(error):
+            raise
+        how = f"cannot be read as weights ({type(error).__name__}): it is damaged, or holds"
+        raise Damaged(path, f"{how} more than tensors") from None
+
+
+@cached_for_the_call
+def _fails_its_checksums(path: Path, *_version: int) -> bool:
+    """torch writes them and never reads them. Its old format has none, and they are optional."""
+    if not zipfile.is_zipfile(path):
+        return False
+    with zipfile.ZipFile(path) as archive:
+        return any(entry.CRC for entry in archive.infolist()) and archive.testzip() is not None

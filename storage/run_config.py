@@ -1,0 +1,81 @@
+"""A run's config.yaml, and which changes to it a resume allows."""
+
+import platform
+from collections.abc import Collection, Mapping
+from importlib import metadata
+from itertools import islice
+from typing import Any
+
+from yacs.config import CfgNode
+
+from unite.building.experiment import Experiment, Overrides
+from unite.settings.layers import flatten, plain
+from unite.settings.schema import FREE, RESULT, RUN_SECTION, as_stored, has, setting_of
+from unite.storage.checkpoint import FORMAT_VERSION
+from unite.storage.run_folder import RunFolder
+from unite.utils.errors import UserError
+from unite.utils.version import VERSION
+
+_PACKAGES = ("determined", "torch", "torchvision", "numpy", "pillow", "yacs")
+_FIXED_IN_RUN = ("seed", "global_batch_size", "accumulation")
+
+
+def describe(experiment: Experiment, overrides: Overrides) -> dict[str, Any]:
+    plan = experiment.plan
+    installed = {
+        name: d.version for name in _PACKAGES for d in islice(metadata.distributions(name=name), 1)
+    }
+    return plain(experiment.cfg) | {
+        RUN_SECTION: {
+            "format": FORMAT_VERSION,
+            "seed": plan.seed,
+            "global_batch_size": experiment.config["hyperparameters"]["global_batch_size"],
+            "length": f"{plan.length.count} {plan.length.unit}",
+            "accumulation": plan.accumulation,
+            "metric": plan.metric,
+            "smaller_is_better": plan.smaller_is_better,
+            "overrides": vars(overrides),
+            "versions": {"python": platform.python_version(), "unite": VERSION} | installed,
+        }
+    }
+
+
+def earlier_overrides(run: RunFolder) -> Overrides:
+    return Overrides(**run.read_config()[RUN_SECTION]["overrides"])
+
+
+def settings_to_keep(run: RunFolder, cfg: CfgNode) -> dict[str, Any]:
+    """For a run of an earlier version, its own values where defaults or recipes have moved."""
+    config, now = run.read_config(), flatten(cfg)
+    stored, earlier = flatten(config), config[RUN_SECTION].get("format", 1) < FORMAT_VERSION
+    return {
+        key: value
+        for key, value in as_stored(stored).items()
+        if (earlier or key not in stored) and setting_of(key) and now.get(key) != value
+        if has(key, RESULT) or not has(key, FREE)
+    }
+
+
+def check_resume(
+    run: RunFolder, config: Mapping[str, Any], also_fixed: Collection[str] = ()
+) -> None:
+    """Refuse what would make the rest of the run differ from an uninterrupted one."""
+    fixed = [*(f"{RUN_SECTION}.{key}" for key in _FIXED_IN_RUN), *also_fixed]
+    if changes := forbidden_changes(run.read_config(), config, fixed):
+        raise UserError(
+            f"Cannot resume {run.path}: {'; '.join(changes)}. "
+            "Undo the change, or give --out a new folder, where --from starts from this run."
+        )
+
+
+def forbidden_changes(
+    before: Mapping[str, Any], now: Mapping[str, Any], also_fixed: Collection[str] = ()
+) -> list[str]:
+    """In words, each difference between two sets of settings that a resume does not allow."""
+    before, now = as_stored(flatten(before)), flatten(now)
+    keys = [key for key in now | before if setting_of(key) and not has(key, FREE)]
+    return [
+        f"{key.removeprefix(f'{RUN_SECTION}.')} was {before.get(key)} and is now {now.get(key)}"
+        for key in (*keys, *also_fixed)
+        if before.get(key) != now.get(key)
+    ]

@@ -1,0 +1,195 @@
+"""The folder of a local run: its files, its lock and its checkpoints."""
+
+import json
+import shutil
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from copy import deepcopy
+from functools import lru_cache
+from math import isnan
+from pathlib import Path
+from typing import Any
+
+from ruamel.yaml import YAML, YAMLError
+
+from unite.settings.schema import RUN_SECTION
+from unite.settings.yaml_files import to_yaml
+from unite.utils.atomic import PARTIAL, write_text
+from unite.utils.errors import UserError
+from unite.utils.locks import locked
+from unite.utils.text import to_json
+
+_LOCK, _LOG = ".lock", "train.log"
+_SAVED = ".saved"  # tells a run whose checkpoints were removed from one that never reached any
+PULLED = ".pulled.json"  # marks a folder that `unite pull` fills
+_UUID = "????????-????-????-????-????????????"
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.config = path / "config.yaml"
+        self.metrics = path / "metrics.json"
+        self.details = path / "details.json"
+        self.history = path / "history.jsonl"
+        self.listing = path / "checkpoints.txt"
+        self.samples = path / "samples.png"
+        self.log = path / _LOG
+        self.checkpoints = path / "checkpoints"
+        self.tensorboard = path / "tensorboard"
+
+    @contextmanager
+    def claim(self, resume: bool) -> Iterator[None]:
+        """Hold the folder for one run. A run that fails before its first step leaves nothing."""
+        if self.path.exists() and not self.path.is_dir():
+            raise UserError(f"{self.path} is a file. Give --out a new folder.")
+        if resume and not self.path.exists():
+            raise UserError(f"{self.path} does not exist. Correct --out, or leave out --resume.")
+        if (self.path / PULLED).exists():
+            raise UserError(
+                f"{self.path} was pulled from a master, so it cannot be trained here. Use det "
+                "experiment continue there, or give it to --from, and --out a new folder."
+            )
+        if self._is_a_run():
+            if not resume:
+                raise UserError(
+                    f"{self.path} holds an earlier run. Add --resume, or give --out a new folder."
+                )
+        elif self.path.exists() and not self._holds_only_an_aborted_start():
+            raise UserError(f"{self.path} is not empty, and is no run. Give --out a new folder.")
+        created = not self.path.exists()
+        with locked(self.path / _LOCK, f"{self.path} is still being trained. Stop that run first."):
+            try:
+                yield
+            finally:
+                if not (self.config.exists() or self.has_saved()):
+                    self.reset()
+                    self.log.unlink(missing_ok=True)
+                    (self.path / _LOCK).unlink()
+                    if created:
+                        with suppress(OSError):
+                            self.path.rmdir()
+
+    def _is_a_run(self) -> bool:
+        """Even one whose config.yaml is damaged."""
+        with suppress(UserError):
+            return bool(self.read_config())
+        return self.has_saved() or bool(self.saves())
+
+    def has_saved(self) -> bool:
+        return (self.path / _SAVED).exists()
+
+    def _holds_only_an_aborted_start(self) -> bool:
+        names = {entry.name for entry in self.path.iterdir() if not entry.name.startswith(PARTIAL)}
+        early = {_LOCK, _LOG, self.checkpoints.name, ".config.yaml.partial"}
+        return not names or (_LOCK in names and names <= early and not self.complete_checkpoints())
+
+    def read_config(self) -> dict[str, Any]:
+        with suppress(OSError, ValueError, YAMLError, LookupError, TypeError, AttributeError):
+            config = deepcopy(_parsed(self.config.read_bytes()))
+            if {"overrides", "versions"} <= config[RUN_SECTION].keys():  # the last that it writes
+                return config
+        raise UserError(
+            f"{self.config} is {'damaged' if self.config.exists() else 'missing'}. Restore it. "
+            "Only --resume and --best need it: the checkpoints still predict, and start a new run "
+            "as MTL.WEIGHT_PER_TASK."
+        )
+
+    def write_config(self, config: Mapping[str, Any]) -> None:
+        self.checkpoints.mkdir(exist_ok=True)
+        write_text(self.config, to_yaml(config))
+
+    def write_history(self, history: Sequence[Mapping[str, Any]]) -> None:
+        write_text(self.history, "".join(f"{to_json(entry)}\n" for entry in history))
+
+    def write_results(self, metrics: Mapping[str, Any], details: Mapping[str, Any]) -> None:
+        """Write the last validation's files, or remove the one for which there is nothing."""
+        for path, results in ((self.metrics, metrics), (self.details, details)):
+            if results:
+                write_text(path, f"{to_json(results, indent=2)}\n")
+            else:
+                path.unlink(missing_ok=True)
+
+    def complete_checkpoints(self) -> dict[int, Path]:
+        """By step, oldest first. Determined writes metadata.json last."""
+        return dict(self.saves())
+
+    def incomplete_checkpoints(self) -> list[Path]:
+        return [folder for folder in self._own_checkpoints() if _step_of(folder) is None]
+
+    def restore_metadata(self, folder: Path, step: int) -> None:
+        write_text(folder / "metadata.json", json.dumps({"steps_completed": step}))
+
+    def set_aside(self, folder: Path) -> None:
+        """A damaged checkpoint, which under another name is the user's to delete."""
+        folder.rename(folder.with_name(f"damaged-{folder.name}"))
+
+    def saves(self) -> list[tuple[int, Path]]:
+        """A step is saved twice if it was validated only after a resume. The later save counts."""
+        steps = {folder: _step_of(folder) for folder in self._own_checkpoints()}
+        saves = [(step, folder) for folder, step in steps.items() if step is not None]
+        return sorted(
+            saves, key=lambda own: (own[0], (own[1] / "metadata.json").stat().st_mtime_ns)
+        )
+
+    def _own_checkpoints(self) -> list[Path]:
+        """A link, or a folder with another name, is the user's and is left alone."""
+        return [path for path in self.checkpoints.glob(_UUID) if not path.is_symlink()]
+
+    def ranked_steps(self, history: Sequence[Mapping[str, Any]]) -> list[int]:
+        """Those validated on the newest data, best first by the searcher's metric."""
+        run = self.read_config()[RUN_SECTION]
+        sign = 1 if run["smaller_is_better"] else -1
+        scored = [entry for entry in history if entry["kind"] == "validation"]
+        scored = [entry for entry in scored if not entry.get("outdated")] or scored
+        scores: dict[int, Any] = {entry["step"]: entry.get(run["metric"]) for entry in scored}
+        known = [step for step, score in scores.items() if score is not None and not isnan(score)]
+        return sorted(known, key=lambda step: (sign * scores[step], -step))
+
+    def prune(self, keep_best: int, history: Sequence[Mapping[str, Any]]) -> None:
+        """Keep only the latest checkpoint, the best, and those that were scored on older data."""
+        complete, saves = self.complete_checkpoints(), [folder for _, folder in self.saves()]
+        best = [complete[step] for step in self.ranked_steps(history) if step in complete]
+        unranked = (complete.get(entry["step"]) for entry in history if entry.get("outdated"))
+        for folder in set(saves[:-1]) - {*best[:keep_best], *unranked}:
+            (folder / "metadata.json").unlink()  # first, so that half a deletion is incomplete
+            shutil.rmtree(folder)
+
+    def discard_incomplete(self) -> None:
+        for folder in self.path.glob(f"{PARTIAL}*"):
+            shutil.rmtree(folder, ignore_errors=True)
+        for folder in self.incomplete_checkpoints():
+            shutil.rmtree(folder)
+
+    def reset(self) -> None:
+        """Remove what a run wrote before its first checkpoint."""
+        self.discard_incomplete()
+        shutil.rmtree(self.tensorboard, ignore_errors=True)
+        for path in (
+            self.metrics,
+            self.details,
+            self.history,
+            self.samples,
+            self.listing,
+            self.config,
+        ):
+            path.unlink(missing_ok=True)
+        with suppress(OSError):
+            self.checkpoints.rmdir()
+
+    def note_saved(self) -> None:
+        (self.path / _SAVED).touch()
+
+
+def _step_of(checkpoint: Path) -> int | None:
+    """None if its save did not finish."""
+    try:
+        return json.loads((checkpoint / "metadata.json").read_bytes())["steps_completed"]
+    except (FileNotFoundError, ValueError, LookupError, TypeError):
+        return None
+
+
+@lru_cache(4)
+def _parsed(content: bytes) -> Any:
+    """A run reads its config at every save, and parsing it takes a tenth of a second."""
+    return YAML(typ="safe", pure=True).load(content)

@@ -1,0 +1,142 @@
+"""Which of a run's checkpoints a command takes, and telling the user so."""
+
+import logging
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from unite.inference.export.exported import is_exported
+from unite.settings.schema import RUN_SECTION
+from unite.storage.checkpoint import STATE, Damaged, check_resumable, read_without_weights
+from unite.storage.run_folder import RunFolder
+from unite.tasks import Task
+from unite.tasks.overall import OVERALL
+from unite.utils.atomic import write_text
+from unite.utils.errors import UserError
+from unite.utils.text import as_line
+
+log = logging.getLogger("unite")
+
+
+def find_checkpoint(path: Path, best: bool = False) -> Path:
+    """`path` itself if it is a checkpoint or a model's file; else that run's latest or best."""
+    if is_exported(path):
+        raise UserError(f"{path} is an exported file. Give the run that it came from.")
+    if path.is_file() or (path / STATE).is_file() or (path / "load_data.json").is_file():
+        return path
+    if not path.is_dir():
+        raise UserError(
+            f"{path} is not a folder or a file. Give a run, a checkpoint or a .pth file."
+        )
+    run = RunFolder(path)
+    if not (saved := _saved(run)):
+        raise UserError(
+            f"{path} holds no complete checkpoint. Give a run folder that has trained as far as "
+            "one, or one checkpoint's folder."
+        )
+    try:
+        history = read_without_weights(chosen := saved[max(saved)]).record["history"]
+        if best:
+            if not (ranked := [step for step in run.ranked_steps(history) if step in saved]):
+                raise UserError(f"{path} has no validated checkpoint. Leave out --best.")
+            read_without_weights(chosen := saved[ranked[0]])
+    except Damaged as error:
+        whole = [f"{folder} (step {step})" for step, folder in saved.items() if _opens(folder)]
+        others = f"give one of the whole checkpoints: {', '.join(whole)}" if whole else "train anew"
+        raise UserError(f"{error.path} {error.how}. Restore it, or {others}.") from None
+    return chosen
+
+
+def short_names(paths: Iterable[Path]) -> dict[Path, str]:
+    """By absolute path: each one's name, or its relative path where names collide."""
+    own = list(dict.fromkeys(Path(os.path.abspath(path)) for path in paths))
+    root, names = os.path.commonpath([path.parent for path in own]), [path.name for path in own]
+    return {p: p.name if names.count(p.name) == 1 else str(p.relative_to(root)) for p in own}
+
+
+def _saved(run: RunFolder) -> dict[int, Path]:
+    """Also those whose weights are whole, though metadata.json is not."""
+    saved = {}
+    for folder in run.incomplete_checkpoints():
+        with suppress(Damaged):
+            saved[read_without_weights(folder).record["step"]] = folder
+    return dict(sorted((saved | run.complete_checkpoints()).items()))
+
+
+def _opens(folder: Path) -> bool:
+    with suppress(Damaged):
+        return bool(read_without_weights(folder))
+    return False
+
+
+def resume_point(run: RunFolder) -> tuple[int, Path | None, list[Path]]:
+    """The newest whole checkpoint, with its step; and the damaged ones after it."""
+    for folder in run.incomplete_checkpoints():
+        with suppress(Damaged):
+            if (folder / "load_data.json").exists():  # so its save had ended
+                run.restore_metadata(folder, check_resumable(folder))
+    faults: dict[Path, Damaged] = {}
+    for step, folder in reversed(run.saves()):
+        try:
+            check_resumable(folder)
+        except Damaged as error:
+            faults[folder] = error
+            continue
+        for fault in faults.values():
+            log.warning("%s %s, so the run goes back to step %d.", fault.path, fault.how, step)
+        return step, folder, list(faults)
+    for fault in faults.values():
+        raise UserError(
+            f"{fault.path} {fault.how}, and no whole checkpoint is left to resume from. Restore "
+            "it, or give --out a new folder."
+        )
+    if run.has_saved():
+        raise UserError(
+            f"{run.checkpoints} no longer holds a checkpoint to resume from. "
+            "Put it back, or give --out a new folder."
+        )
+    return 0, None, []
+
+
+def tell_choice(given: Path, chosen: Path, best: bool, tasks: Mapping[str, Task]) -> None:
+    """Its step and every task's scores. For the best, also the latest's, to weigh them."""
+    record, how = read_without_weights(chosen).record, ""
+    if given != chosen:
+        how = ", the latest"
+    if given != chosen and best:
+        how = f", the best by {RunFolder(given).read_config()[RUN_SECTION]['metric']}"
+    steps = f"step {record['step']} of {record['run']['steps']}"
+    log.info("Using %s%s. %s", steps, how, scores_line(record["history"], tasks))
+    if (
+        best
+        and (latest := read_without_weights(find_checkpoint(given)).record)["step"]
+        != record["step"]
+    ):
+        log.info("The latest is step %d. %s", latest["step"], scores_line(latest["history"], tasks))
+
+
+def write_listing(
+    run: RunFolder, history: Sequence[Mapping[str, Any]], tasks: Mapping[str, Task]
+) -> None:
+    """Write checkpoints.txt, so that no one has to open the checkpoints to tell them apart."""
+    saved, lines = run.complete_checkpoints(), []
+    best = next((step for step in run.ranked_steps(history) if step in saved), None)
+    for step, folder in saved.items():
+        marks = [mark for mark, at in (("latest", max(saved)), ("best", best)) if at == step]
+        scores = scores_line([entry for entry in history if entry["step"] <= step], tasks)
+        place = folder.relative_to(run.path)
+        lines.append(f"step {step:<7} {', '.join(marks):<12}  {place}  {scores}\n")
+    if lines:
+        write_text(run.listing, "".join(lines))
+
+
+def scores_line(history: Sequence[Mapping[str, Any]], tasks: Mapping[str, Task]) -> str:
+    """Of the last validation in it."""
+    entry = next((own for own in reversed(history) if own["kind"] == "validation"), None)
+    if entry is None:
+        return "It has not been validated."
+    shown = {name: entry[name] for task in tasks.values() for name in task.summary}
+    shown |= {OVERALL: entry[OVERALL]} if OVERALL in entry and len(tasks) > 1 else {}
+    return f"At step {entry['step']}: {as_line(shown)}"

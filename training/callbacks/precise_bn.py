@@ -1,0 +1,52 @@
+"""Bringing batch norms' statistics up to date before an early validation."""
+
+from collections.abc import Callable, Sequence
+from itertools import chain
+
+import torch
+from determined.pytorch import PyTorchCallback
+from torch import Tensor, nn
+
+from unite.data.samples import collate, unpack
+from unite.modules import UNITENet
+from unite.training.state import TrialState
+
+_LAGGING_STEPS = 200  # after which a running mean has forgotten its start
+_N_BATCHES = 8
+
+
+class PreciseBN(PyTorchCallback):
+    """Measures them with the present weights, on the last batches. Training never reads them."""
+
+    def __init__(
+        self,
+        state: TrialState,
+        net: UNITENet,
+        features: Callable[[Tensor], Sequence[Tensor] | None],
+    ) -> None:
+        self._state, self._net, self._features = state, net, features
+
+    @torch.no_grad()
+    def on_validation_start(self) -> None:
+        state, net = self._state, self._net
+        if not (state.cfg.TRAIN.REFRESH_BN and 0 < state.step <= _LAGGING_STEPS):
+            return
+        kinds = (nn.BatchNorm2d, nn.SyncBatchNorm)
+        norms = {
+            m: m.momentum for m in net.train().modules() if isinstance(m, kinds) and m.training
+        }
+        net.eval()
+        batches, per_epoch = state.training_batches, state.training_batches.steps_per_epoch
+        epochs = map(batches.of_epoch, range((state.step - 1) // per_epoch + 1))
+        own = list(chain(*epochs))[state.rank :: state.slots][: state.step]
+        own = own[-min(_N_BATCHES, per_epoch) :] if norms else []
+        for count, keys in enumerate(own, start=1):
+            batch = collate([state.training[key] for key in keys])
+            (stack,) = unpack(batch, state.device)
+            for norm in norms:
+                norm.training, norm.momentum = True, 1 / count
+            net.head_outputs(stack["image"], self._features(stack["image"]))
+        for norm, momentum in norms.items():
+            norm.training, norm.momentum = False, momentum
+            if norm.num_batches_tracked is not None:  # which is to count the training's alone
+                norm.num_batches_tracked -= len(own)
