@@ -16,7 +16,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from unite.utils import trial_folders
+from unite.utils import parts, trial_folders
 from unite.utils.errors import RunError, UserError
 from unite.utils.isolation import isolated
 
@@ -178,11 +178,9 @@ def evaluate(
     _check_counts(batch_size=batch_size, slots=slots)
     if not (paths := _paths(run)):
         raise UserError("There is no run to score. Give one or more.")
+    layer, per_slot = _layer(settings), math.ceil(batch_size / slots)
     places = {name: _model(path, best) for path, name in short_names(paths).items()}
-    ground, per_slot = (
-        find_evaluation_set(places, _layer(settings), split),
-        math.ceil(batch_size / slots),
-    )
+    ground = find_evaluation_set(places, layer, split)
     found = run_on_slots(slots, partial(score_models, places, ground, per_slot, per_frame))
     return found["runs"].popitem()[1] if isinstance(run, str | os.PathLike) else found
 
@@ -192,7 +190,7 @@ def score(experiment: _Place, predictions: _Place, *, settings: _Settings = None
     """Score saved predictions, from any model, on the experiment's validation set."""
     from unite.inference.evaluate.scoring import score_files
 
-    return score_files(_path(predictions), _settings_of(experiment, settings, _path(predictions)))
+    return score_files(_path(predictions), _settings_of(experiment, settings))
 
 
 @isolated()
@@ -207,7 +205,8 @@ def load(
     from unite.inference.trained import load_trained
     from unite.utils.devices import chosen_device
 
-    return Model(load_trained(_model(run, best), chosen_device(device), [_layer(settings)]))
+    layer = _layer(settings)
+    return Model(load_trained(_model(run, best), chosen_device(device), [layer]))
 
 
 @isolated()
@@ -270,7 +269,7 @@ def export(
     _check_counts(least=32, height=size[0] if size else None, width=size[1] if size else None)
     form = Form(input, class_ids, (size[0], size[1]) if size else None, float16, opset, int8)
     if path.suffix.lower() == ".pth":
-        if form != Form() or tasks or settings:
+        if form != Form() or tasks or _layer(settings).parsed().keys() - {"PLUGINS"}:
             raise UserError("A .pth file is the model as it was trained. Leave out the options.")
         checkpoint = read_checkpoint(_checkpoint(run, best))
         if path.resolve().is_relative_to(checkpoint.path.resolve()):
@@ -435,15 +434,18 @@ def _check_counts(least: int = 1, **counts: int | None) -> None:
 
 
 def _layer(settings: _Settings) -> Layer:
+    """Check the caller's settings, and import the plug-ins that they name."""
     from unite.settings.layers import Layer
 
     if not isinstance(settings or {}, Mapping):
         raise UserError(f'settings must be a dict such as {{"BASE_LR": 0.01}}, not {settings!r}.')
-    return Layer(settings or {}, getattr(settings, "source", "settings"), Path.cwd())
+    layer = Layer(settings or {}, getattr(settings, "source", "settings"), Path.cwd())
+    parts.load_plugins(layer.parsed().get("PLUGINS", []))
+    return layer
 
 
 def _model(run: _Place, best: bool) -> Path:
-    from unite.inference.export.exported import is_exported
+    from unite.storage.checkpoint import is_exported
 
     return path if is_exported(path := _path(run)) else _checkpoint(run, best)
 
@@ -473,23 +475,17 @@ def _locate(experiment: _Place) -> tuple[Path, Path]:
     folder = trial_folders.trial_folder_of(path)
     if folder and trial_folders.has_other_code(folder):
         _log.warning(
-            "The code in %s differs from this unite's, which runs. To run that folder's, start "
-            "Python there, or use the command.",
+            "The code in %s differs from the installed unite, which runs. To run that folder's, "
+            "use `python -m unite` in it. To add parts of your own, write a plug-in.",
             folder,
         )
     return path, folder or path.resolve().parent
 
 
-def _settings_of(experiment: _Place, settings: _Settings, scored: Path | None = None) -> CfgNode:
-    """Tasks that follow the data are narrowed to those with predictions in `scored`."""
+def _settings_of(experiment: _Place, settings: _Settings) -> CfgNode:
     from unite.building.experiment import Overrides, load_experiment
     from unite.building.unused import warn_of_unused
-    from unite.settings.layers import Layer, has_auto_tasks, plain, resolve
 
     loaded = load_experiment(*_locate(experiment), Overrides(_layer(settings).parsed()))
     warn_of_unused(loaded.cfg, loaded.layers)
-    if scored and has_auto_tasks(loaded.layers):
-        tasks = [task for task in loaded.cfg.MTL.TASKS if (scored / task).is_dir()]
-        own = [Layer(plain(loaded.cfg), "settings"), Layer({"MTL.TASKS": tasks}, "settings")]
-        return resolve(own) if tasks else loaded.cfg
     return loaded.cfg

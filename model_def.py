@@ -13,12 +13,14 @@ import torch
 from determined import pytorch
 
 from unite.building import build
+from unite.building.experiment import check_metric
+from unite.building.resolve import resolve
 from unite.building.unused import warn_of_unused
 from unite.data.samples import Samples, collate, count_images, unpack
+from unite.modules.blocks import sync_batch_norms
 from unite.modules.speed import described
 from unite.settings.hyperparameters import read_hyperparameters
-from unite.settings.layers import resolve
-from unite.settings.plan import check_metric, check_one_length, read_plan
+from unite.settings.plan import check_one_length, read_plan
 from unite.tasks.losses import mean_losses
 from unite.training import from_settings
 from unite.training.callbacks.bars import Bars
@@ -26,6 +28,7 @@ from unite.training.callbacks.caching import Caching
 from unite.training.callbacks.data_watch import DataWatch
 from unite.training.callbacks.guard import Guard, TrainingLosses
 from unite.training.callbacks.pending import PendingState
+from unite.training.callbacks.plugged_in import PluggedIn
 from unite.training.callbacks.portable import Portable
 from unite.training.callbacks.precise_bn import PreciseBN
 from unite.training.callbacks.previews import Previews
@@ -36,6 +39,7 @@ from unite.training.callbacks.stopping import Patience
 from unite.training.callbacks.validation import SharedStatistics, ValidationScores
 from unite.training.optimiser import current_rates
 from unite.training.state import TrialState
+from unite.training.tensorboard_names import tensorboard_names
 from unite.utils.errors import UserError
 
 __all__ = ["UNITETrial"]
@@ -58,6 +62,7 @@ class UNITETrial(pytorch.PyTorchTrial):
         self.cfg = cfg = resolve(self._hparams.layers)
         plan, self._tasks = read_plan(context.get_experiment_config()), build.tasks(cfg)
         check_metric(plan, self._tasks)
+        harness.rename_curves(context, tensorboard_names(self._tasks))
         if not harness.is_local_run(context):  # which has made these checks already
             check_one_length(context.get_experiment_config())
         if not harness.is_local_run(context) and context.distributed.rank == 0:
@@ -71,7 +76,7 @@ class UNITETrial(pytorch.PyTorchTrial):
         if cfg.TRAIN.SYNC_BN and slots > 1:
             if device.type != "cuda":
                 raise UserError("TRAIN.SYNC_BN needs GPUs. Set it to false on CPU slots.")
-            torch.nn.SyncBatchNorm.convert_sync_batchnorm(self.net)
+            sync_batch_norms(self.net)
         build.speed(cfg).prepare(self.net, device, training=True)
         self._model = context.wrap_model(self.net)
         self._updates = from_settings.updates(cfg, device)
@@ -80,20 +85,22 @@ class UNITETrial(pytorch.PyTorchTrial):
         optimiser = context.wrap_optimizer(from_settings.optimiser(cfg, self.net, self._weighting))
 
         batch_size, rank = self._hparams.global_batch_size, context.distributed.rank
-        self._state = TrialState(cfg, plan, seed, batch_size, rank, slots, device, optimiser)
-        self._caching = Caching(self._state, self.net)
-        self._bars = Bars(self._state, self._caching.filling)
-        self._skips = Skips(self._state, context.distributed.allgather)
+        self.state = TrialState(
+            cfg, self._tasks, plan, seed, batch_size, rank, slots, device, optimiser
+        )
+        self._caching = Caching(self.state, self.net)
+        self._bars = Bars(self.state, self._caching.filling)
+        self._skips = Skips(self.state, context.distributed.allgather)
         self.predictor = build.predictor(cfg, self.net, frozen_source=self._caching.features)
         self._losses = context.wrap_reducer(
             TrainingLosses(build.loss_factors(cfg), cfg.MTL.WEIGHTING != "fixed"),
             for_validation=False,
         )
-        self._scores = context.wrap_reducer(ValidationScores(self._state), for_training=False)
+        self._scores = context.wrap_reducer(ValidationScores(self.state), for_training=False)
 
     def build_callbacks(self) -> dict[str, pytorch.PyTorchCallback]:
         """A checkpoint holds their states under these names."""
-        state, context = self._state, self.context
+        state, context = self.state, self.context
         give_up = partial(harness.give_up, context)
         return {
             "gpus": harness.UnusableGPUs(),
@@ -101,7 +108,7 @@ class UNITETrial(pytorch.PyTorchTrial):
             "norms": PreciseBN(state, self.net, self._caching.features),
             "statistics": SharedStatistics(self.net, state.slots),
             "guard": Guard(state, self.net, self._losses, context.distributed.allgather, give_up),
-            "record": Record(state),  # which refuses a checkpoint before `start` takes it
+            "record": Record(state, self.net),  # which refuses a checkpoint before `start` takes it
             "data": DataWatch(state),
             "start": Start(state, self.net),
             "pending": PendingState(self.net, self._weighting, self._updates.scaler),
@@ -109,12 +116,13 @@ class UNITETrial(pytorch.PyTorchTrial):
             "previews": Previews(state, self.predictor, context),
             "skips": self._skips,
             "bars": self._bars,
+            "plugins": PluggedIn(state),
             "patience": Patience(state, context),
         }
 
     def build_training_data_loader(self) -> pytorch.DataLoader:
         """Also wraps the schedule: its length needs the data, and no checkpoint is loaded yet."""
-        state, mode = self._state, pytorch.LRScheduler.StepMode.STEP_EVERY_OPTIMIZER_STEP
+        state, mode = self.state, pytorch.LRScheduler.StepMode.STEP_EVERY_OPTIMIZER_STEP
         self.context.wrap_lr_scheduler(state.schedule, mode)  # type: ignore[arg-type]
         what = f"{len(state.training)} {'tiles' if self.cfg.TRAIN.TILES else 'images'}"
         log.info("Training on %s for %d steps, on %s.", what, state.steps, state.device)
@@ -122,7 +130,7 @@ class UNITETrial(pytorch.PyTorchTrial):
         return self._loader(state.training, state.training_batches)
 
     def build_validation_data_loader(self) -> pytorch.DataLoader:
-        return self._loader(self._state.validation, self._state.validation_batches)
+        return self._loader(self.state.validation, self.state.validation_batches)
 
     def _loader(self, samples: Samples, batches: Any) -> pytorch.DataLoader:
         return pytorch.DataLoader(
@@ -137,7 +145,7 @@ class UNITETrial(pytorch.PyTorchTrial):
         return count_images(batch)
 
     def train_batch(self, batch: Any, epoch_idx: int, batch_idx: int) -> dict[str, Any]:
-        state = self._state
+        state = self.state
         # Only the chief's generator is saved, so dropout is seeded afresh to resume exactly.
         entropy = np.random.SeedSequence(state.seed, spawn_key=(batch_idx, state.rank))
         torch.manual_seed(int(entropy.generate_state(1)[0]))
@@ -158,7 +166,7 @@ class UNITETrial(pytorch.PyTorchTrial):
 
     def evaluate_batch(self, batch: Any, batch_idx: int) -> dict[str, Any]:
         torch.backends.cudnn.benchmark = False  # it would tune again for every image size
-        for stack in unpack(batch, self._state.device):
+        for stack in unpack(batch, self.state.device):
             self._scores.evaluator.update_from(self.predictor, stack)
         self._skips.validation.note(batch)
         self._bars.validation.advance(count_images(batch))

@@ -2,6 +2,7 @@
 # only what the image lacks: first what every task needs, and then what this one does. Wheels that
 # are mounted at /unite-wheels, or at $UNITE_WHEELS, go before the network. See docs/cluster.md.
 unite_python="${DET_PYTHON_EXECUTABLE:-python3}"
+export UNITE_INSTALLS_PACKAGES=1
 "$unite_python" -m unite.utils.packages install
 "$unite_python" -m unite.training.needs
 
@@ -9,4 +10,4 @@ unite_python="${DET_PYTHON_EXECUTABLE:-python3}"
 unite_bin="$(mktemp -d)"
 printf '#!/bin/bash\nexec %q %q "$@"\n' "$unite_python" "$PWD/unite.py" >"$unite_bin/unite"
 chmod +x "$unite_bin/unite"
-export PATH="$unite_bin:$PATH" UNITE_INSTALLS_PACKAGES=1
+export PATH="$unite_bin:$PATH"

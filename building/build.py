@@ -7,16 +7,21 @@ from torch import Tensor, nn
 from yacs.config import CfgNode
 
 from unite.building.named_tasks import make_task
-from unite.modules import BACKBONES, Branch, Predictor, UNITENet
+from unite.building.parts import options_of
+from unite.modules import Branch, Predictor, UNITENet
+from unite.modules.backbones import HEADS, backbone_named
 from unite.modules.blocks import pad_with
 from unite.modules.fusion.table import FUSIONS, Stage
+from unite.modules.heads.base import Head
 from unite.modules.heads.pyramid import PyramidHead
 from unite.modules.speed import Speed
 from unite.modules.trunks.adapters import Adapters
+from unite.modules.trunks.base import Stages, Trunk
 from unite.modules.trunks.low_rank import train_low_rank_only
 from unite.settings.layers import flatten
 from unite.tasks import Task
 from unite.tasks.evaluator import Evaluator
+from unite.utils.errors import UserError
 
 
 def tasks(cfg: CfgNode) -> dict[str, Task]:
@@ -31,8 +36,25 @@ def evaluator(cfg: CfgNode) -> Evaluator:
     return Evaluator(tasks(cfg), loss_factors(cfg))
 
 
+def _trunk(cfg: CfgNode) -> Trunk:
+    backbone = backbone_named(name := cfg.MTL.BACKBONE_TYPE)
+    trunk = backbone.trunk(cfg.MODEL.OUTPUT_STRIDE, **options_of(flatten(cfg), name))
+    if len(trunk.stages) != backbone.n_stages:
+        raise UserError(
+            f"The trunk {name} has {len(trunk.stages)} stages with these settings, and "
+            f"{backbone.n_stages} with its defaults. Register a trunk for each number of stages."
+        )
+    return trunk
+
+
+def _head(cfg: CfgNode, stages: Stages, n_outputs: int) -> Head:
+    if name := cfg.MODEL.HEAD:
+        return HEADS[name](stages, n_outputs, **options_of(flatten(cfg), name))
+    return backbone_named(cfg.MTL.BACKBONE_TYPE).usual_head(stages, n_outputs)
+
+
 def _branches(cfg: CfgNode) -> dict[str, Branch]:
-    model, backbone = cfg.MODEL, BACKBONES[cfg.MTL.BACKBONE_TYPE]
+    model, backbone = cfg.MODEL, backbone_named(cfg.MTL.BACKBONE_TYPE)
     n_shared, all_shared = _stages_in_common(cfg), FUSIONS[model.FUSION].one_trunk
     branches: dict[str, Branch] = {}
     for task, n_outputs in zip(cfg.MTL.TASKS, cfg.MTL.N_OUTPUT_PER_TASK, strict=True):
@@ -40,14 +62,14 @@ def _branches(cfg: CfgNode) -> dict[str, Branch]:
         if first and all_shared:
             trunk, adapters = first.trunk, first.adapters
         elif n_shared == backbone.n_stages:
-            trunk = first.trunk if first else backbone.trunk(model.OUTPUT_STRIDE)
+            trunk = first.trunk if first else _trunk(cfg)
             adapters = Adapters(trunk, model.N_ADAPTERS or n_shared, model.ADAPTER_WIDTH)
         else:
-            trunk = backbone.trunk(model.OUTPUT_STRIDE)
+            trunk = _trunk(cfg)
             for index, stage in enumerate(first.trunk.stages[:n_shared] if first else ()):
                 trunk.stages[index] = stage
         trunk.fits_input = model.FIT_INPUT
-        branches[task] = backbone.branch(trunk, n_outputs, adapters)
+        branches[task] = Branch(trunk, _head(cfg, adapters or trunk, n_outputs), adapters)
         for part in (adapters, branches[task].head):
             if isinstance(part, Adapters | PyramidHead):
                 pad_with(part, model.PADDING)
@@ -62,7 +84,7 @@ def _stages_in_common(cfg: CfgNode) -> int:
 
 
 def _count(cfg: CfgNode, key: str) -> int:
-    return cfg.MODEL[key] if cfg.MODEL[key] >= 0 else BACKBONES[cfg.MTL.BACKBONE_TYPE].n_stages
+    return cfg.MODEL[key] if cfg.MODEL[key] >= 0 else backbone_named(cfg.MTL.BACKBONE_TYPE).n_stages
 
 
 def network(cfg: CfgNode) -> UNITENet:
@@ -92,7 +114,8 @@ def network(cfg: CfgNode) -> UNITENet:
                 residual=model.RESIDUAL,
                 init_method=model.INIT_METHOD,
                 init_weights=model.INIT_WEIGHTS,
-            )
+            ),
+            **options_of(flatten(cfg), model.FUSION),
         )
         for channels, n_patches in zip(own, model.N_PATCHES[-len(own) :], strict=True)
     ]

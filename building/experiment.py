@@ -10,14 +10,16 @@ from typing import Any
 from yacs.config import CfgNode
 
 from unite.building import build
+from unite.building.resolve import resolve
 from unite.settings.determined_keys import check_keys
 from unite.settings.hyperparameters import read_hyperparameters
-from unite.settings.layers import Layer, plain, resolve
-from unite.settings.plan import Plan, check_metric, read_plan
+from unite.settings.layers import Layer, plain
+from unite.settings.plan import Plan, read_plan
 from unite.settings.yaml_files import read_yaml
-from unite.tasks import KINDS
+from unite.tasks import KINDS, Task
 from unite.tasks.evaluator import metric_names
-from unite.utils.errors import UserError
+from unite.tasks.overall import is_larger_better
+from unite.utils.errors import UserError, unknown
 
 
 @dataclass(frozen=True)
@@ -85,3 +87,15 @@ def experiment_from(
         config["searcher"] |= {"metric": "validation_loss", "smaller_is_better": True}
     check_metric(final := read_plan(config, source), tasks, source)
     return Experiment(cfg, final, config, plan.metric if lacking else None, layers)
+
+
+def check_metric(plan: Plan, tasks: Mapping[str, Task], source: str = "the experiment") -> None:
+    """The wrong direction would keep the worst checkpoints and trials, and delete the best."""
+    if plan.metric not in metric_names(tasks):
+        raise UserError(f"{source}: {unknown('searcher.metric', plan.metric, metric_names(tasks))}")
+    smaller = not is_larger_better(plan.metric, tasks.values())
+    if plan.smaller_is_better != smaller and not plan.is_test:  # which drops the direction
+        raise UserError(
+            f"{source}: a {'smaller' if smaller else 'larger'} {plan.metric} is better. "
+            f"Set searcher.smaller_is_better to {str(smaller).lower()}."
+        )

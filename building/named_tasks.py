@@ -9,11 +9,13 @@ from typing import Any
 from torch import nn
 
 from unite.building.datasets import DATASETS, Values, root_of
+from unite.building.parts import options_of
 from unite.data.formats.base import tidy_names
 from unite.data.labels import MAX_CLASSES
 from unite.data.layouts.folder import class_file
-from unite.tasks import KINDS, Task
+from unite.tasks import KINDS, LOSSES, Task
 from unite.utils.errors import UserError, unknown
+from unite.utils.parts import PARTS
 
 # Keys of a sample, folders beside a task's, and the start of a metric's name.
 _TAKEN: tuple[str, ...] = ("image", "images", "index", "skipped", "camera", "preview", "validation")
@@ -49,7 +51,9 @@ def option_keys(values: Values, name: str) -> dict[str, str]:
 
 def value_in_use(values: Values, key: str) -> Any:
     """Of a task's option that was not given."""
-    _, name, option = key.split(".")
+    section, name, option = key.split(".")
+    if section == "OPTIONS":  # of a part that the model does not have
+        return None
     if option == "KIND":
         return kind_of(values, name).kind
     return values.get(option_keys(values, name).get(option, key))
@@ -68,13 +72,22 @@ def _source(values: Values, name: str) -> str:
 
 def make_task(values: Values, name: str, as_source: bool = False) -> Task:
     kind = kind_of(values, name)
-    given = {own: values[key] for own, key in option_keys(values, name).items() if key in values}
+    given = {option.name: option.default for option in kind.options if not option.overrides}
+    given |= {own: values[key] for own, key in option_keys(values, name).items() if key in values}
     given |= {key: values[key] for key in kind.run_settings}
     given.pop("SOURCE", None)
+    loss = given.pop("LOSS", "") or values.get(f"TASKS.{name}.LOSS")
     if not as_source and (source := _source(values, name)):
         given["SOURCE"] = make_task(values, source, as_source=True)
     task = kind(name, **{own.lower(): value for own, value in given.items()})
     task.baseline = values.get(f"TASKS.{name}.BASELINE", task.baseline)
+    if loss:
+        if (kinds := LOSSES[loss].kinds) and kind.kind not in kinds:
+            raise UserError(
+                f"The loss {loss} is for tasks of the kind {' or '.join(kinds)}, and {name} is a "
+                f"{kind.kind}. Change TASKS.{name}.LOSS."
+            )
+        task.loss = LOSSES[loss](**options_of(values, loss))
     return task
 
 
@@ -99,6 +112,9 @@ def complete_tasks(values: dict[str, Any]) -> None:
             labels_of(values, name)
         if key := option_keys(values, name).get("CLASS_NAMES"):
             values[key] = _class_names(values, name, key, counts.get(name))
+        if kind_of(values, name).kind in PARTS:  # so that a later edit of a default changes no run
+            for option in kind_of(values, name).options:
+                values.setdefault(f"TASKS.{name}.{option.name}", option.default)
 
 
 def _class_names(values: Values, name: str, key: str, count: int | None) -> list[str]:

@@ -6,8 +6,11 @@ from collections.abc import Iterable
 from yacs.config import CfgNode
 
 from unite.building.named_tasks import involved, kind_of, option_keys
+from unite.building.parts import parts_in_use
+from unite.modules.backbones import backbone_named
+from unite.modules.fusion.table import FUSIONS
 from unite.settings.layers import AUTO, Layer, flatten
-from unite.settings.schema import SCHEMA, TRAINING, has
+from unite.settings.schema import SCHEMA, TASK_SETTINGS, TRAINING, has
 from unite.tasks import KINDS
 
 log = logging.getLogger("unite")
@@ -16,9 +19,17 @@ log = logging.getLogger("unite")
 def warn_of_unused(cfg: CfgNode, layers: Iterable[Layer], trained: bool = False) -> None:
     """One line for each reason."""
     values, by_reason = flatten(cfg), dict[str, list[str]]()
+    backbone, in_use = backbone_named(cfg.MTL.BACKBONE_TYPE), parts_in_use(values)
+    values |= {
+        "n_stages": backbone.n_stages,
+        "head": cfg.MODEL.HEAD or backbone.head,
+        "is_transformer": backbone.is_transformer,
+        "has_fixed_stride": backbone.has_fixed_stride,
+        "has_fusion_layers": FUSIONS[cfg.MODEL.FUSION].layer is not None,
+    }
     of_tasks = {key for kind in KINDS.values() for key in kind.run_settings}
     of_tasks |= {option.overrides for kind in KINDS.values() for option in kind.options}
-    read = {f"TASKS.{t}.{own}" for t in values["MTL.TASKS"] for own in ("LOSS_FACTOR", "BASELINE")}
+    read = {f"TASKS.{t}.{own}" for t in values["MTL.TASKS"] for own in TASK_SETTINGS}
     for name in involved(values):
         read |= {f"TASKS.{name}.KIND", *option_keys(values, name).values()}
         read |= set(kind_of(values, name).run_settings)
@@ -27,6 +38,9 @@ def warn_of_unused(cfg: CfgNode, layers: Iterable[Layer], trained: bool = False)
     for key, for_other_tasks in _given(layers).items():
         if trained and has(key, TRAINING):
             reasons = ["after training"]
+        elif key.startswith("OPTIONS."):
+            part = key.split(".")[1]
+            reasons = [] if part in in_use else [f"unless a setting chooses {part}"]
         elif key in of_tasks or key not in SCHEMA:
             idle = key not in read and not for_other_tasks
             reasons = [f"on the tasks {', '.join(values['MTL.TASKS'])}"] * idle

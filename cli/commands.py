@@ -12,7 +12,8 @@ import click
 
 import unite
 from unite.cli import options
-from unite.utils.text import audit_lines, cache_lines, quantised_lines, survey_lines, to_json
+from unite.cli.tables import audit_lines, cache_lines, quantised_lines, survey_lines
+from unite.utils.text import to_json
 
 T = TypeVar("T")
 
@@ -28,7 +29,7 @@ def _show(work: Callable[[], T], as_text: Callable[[T], str]) -> None:
 
 
 def _results(results: dict[str, Any], as_json: bool) -> None:
-    from unite.inference.evaluate.results import as_table
+    from unite.cli.score_tables import as_table
 
     click.echo((to_json if as_json else as_table)(results))
 
@@ -90,10 +91,9 @@ def train(as_json: bool, **given: Any) -> None:
 @click.option("--per-frame", is_flag=True, help="Also give each frame's scores.")
 @options.settings
 @options.as_json
-@options.code
 def evaluate(run: tuple[Path, ...], as_json: bool, **given: Any) -> None:
     """Score a model, or several side by side. RUN is a run, a checkpoint or an exported file."""
-    from unite.inference.evaluate.results import side_by_side
+    from unite.cli.score_tables import side_by_side
 
     if run[1:]:
         click.echo((to_json if as_json else side_by_side)(unite.evaluate(run, **given)))
@@ -130,7 +130,6 @@ def score(as_json: bool, **given: Any) -> None:
 )
 @click.option("--frames", is_flag=True, help="For a video, also write each frame's files.")
 @options.settings
-@options.code
 def predict(**given: Any) -> None:
     """Predict every task for images and videos. RUN is a run, a checkpoint or an exported file."""
     _show(
@@ -164,7 +163,6 @@ def predict(**given: Any) -> None:
 )
 @options.count("--opset", "ONNX's opset.")
 @options.settings
-@options.code
 def export(**given: Any) -> None:
     """Write a model that runs without unite, or as .pth one file that unite opens."""
     found = unite.export(**given)
@@ -184,7 +182,6 @@ def export(**given: Any) -> None:
 @options.best
 @options.split
 @options.settings
-@options.code
 def report(**given: Any) -> None:
     """Write one self-contained page on a run, or on several side by side."""
     for name, gain in unite.report(**given).items():
@@ -203,9 +200,9 @@ def report(**given: Any) -> None:
 @options.as_json
 def compare(as_json: bool, **given: Any) -> None:
     """Train each task alone, and all tasks with each fusion, and tabulate what sharing gains."""
-    from unite.reports.summary import as_markdown
+    from unite.cli.search_tables import comparison_table
 
-    click.echo((to_json if as_json else as_markdown)(unite.compare(**given)))
+    click.echo((to_json if as_json else comparison_table)(unite.compare(**given)))
 
 
 @click.command()
@@ -219,9 +216,9 @@ def compare(as_json: bool, **given: Any) -> None:
 @options.as_json
 def search(as_json: bool, **given: Any) -> None:
     """Run EXPERIMENT's grid, random or ASHA search on this machine. No master is needed."""
-    from unite.searching.outcome import as_table
+    from unite.cli.search_tables import search_table
 
-    click.echo((to_json if as_json else as_table)(unite.search(**given)))
+    click.echo((to_json if as_json else search_table)(unite.search(**given)))
     out = given["out"]
     click.echo(f"\nRecipe: {out / 'best.yaml'}\nPage:   {out / 'search.html'}", err=as_json)
 
@@ -238,13 +235,13 @@ def pull(as_json: bool, **arguments: Any) -> None:
 
 
 def _pulled_text(out: Path, result: dict[str, Any]) -> str:
-    from unite.searching.outcome import as_table
+    from unite.cli.search_tables import search_table
 
     state, lines = result["state"], []
     if state != "completed":
         state += f", at {result['progress']:.0%}"
     if result["search"]:
-        lines += [as_table(result["search"]), "", f"Page:   {out / 'search.html'}"]
+        lines += [search_table(result["search"]), "", f"Page:   {out / 'search.html'}"]
         if (out / "best.yaml").exists():
             lines.append(f"Recipe: {out / 'best.yaml'}")
     elif result["trials"]:

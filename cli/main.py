@@ -6,7 +6,6 @@ import click
 
 import unite
 from unite.cli.commands import COMMANDS
-from unite.cli.trial_folder import ARGUMENTS
 from unite.utils.logs import console_log
 from unite.utils.memory import own_the_process
 from unite.utils.version import VERSION
@@ -17,10 +16,6 @@ class _Mistake(click.ClickException):
 
 
 class _Group(click.Group):
-    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        ctx.meta[ARGUMENTS] = list(args)
-        return super().parse_args(ctx, args)
-
     def invoke(self, ctx: click.Context) -> Any:
         own_the_process()
         try:

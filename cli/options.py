@@ -7,9 +7,7 @@ from typing import Any
 
 import click
 
-from unite.cli.trial_folder import use_code
 from unite.utils.errors import UserError
-from unite.utils.trial_folders import trial_folder_of
 
 
 class Assignments(dict[str, str]):
@@ -26,11 +24,6 @@ class Assignments(dict[str, str]):
 def _path(text: str) -> Path:
     """`~` works even where the shell left it alone, as in --out=~/run."""
     return Path(os.path.expanduser(text))
-
-
-def _with_its_code(_: click.Context, __: click.Parameter, experiment: Path) -> Path:
-    use_code(trial_folder_of(experiment) if experiment.is_file() else None)
-    return experiment
 
 
 def path(name: str, metavar: str, help: str, **more: Any) -> Any:
@@ -56,7 +49,7 @@ def _settings(examples: str) -> Any:
     )
 
 
-experiment = click.argument("experiment", type=_path, callback=_with_its_code)
+experiment = paths("experiment")
 run = paths("run")
 best = click.option("--best", is_flag=True, help="Use the run's best checkpoint, not its latest.")
 epochs = count("--epochs", "Train for this many epochs.")
@@ -67,11 +60,4 @@ split = click.option(
     "--split",
     type=click.Choice(["train", "val", "test", "all"]),
     help="Score these images, in place of those that the run was validated on.",
-)
-code = path(
-    "--code",
-    "DIR",
-    "Use this trial folder's code, for a model with parts that you added there.",
-    expose_value=False,
-    callback=lambda _, __, folder: use_code(folder),
 )

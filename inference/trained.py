@@ -12,17 +12,20 @@ from yacs.config import CfgNode
 from unite.building import build
 from unite.building.datasets import normal_axes
 from unite.building.named_tasks import value_in_use
+from unite.building.resolve import resolve
 from unite.building.unused import warn_of_unused
 from unite.inference.export.deployable import Form
-from unite.inference.export.exported import ExportedNet, Runner, is_exported, open_exported
-from unite.modules import Predictor
+from unite.inference.export.exported import ExportedNet, Runner, open_exported
+from unite.modules import Predictor, UNITENet
 from unite.modules.folding import fold_batch_norms
 from unite.modules.speed import described
 from unite.modules.trunks.low_rank import merge_low_rank
-from unite.settings.layers import Layer, flatten, resolve
+from unite.settings.layers import Layer, flatten
 from unite.settings.schema import FIXED, has
-from unite.storage.checkpoint import Checkpoint, read_checkpoint, read_without_weights
+from unite.storage.checkpoint import Checkpoint, is_exported, read_checkpoint, read_without_weights
+from unite.storage.plugin_record import check_probe, stored_layer
 from unite.tasks import Task
+from unite.utils import parts
 from unite.utils.errors import UserError
 
 log = logging.getLogger("unite")
@@ -41,7 +44,7 @@ class Trained:
 
     @property
     def normal_axes(self) -> str:
-        return self.record.get("normal_axes") or normal_axes(flatten(self.cfg))
+        return self.record["normal_axes"] or normal_axes(flatten(self.cfg))
 
     @property
     def task_class_names(self) -> dict[str, list[str]]:
@@ -56,14 +59,15 @@ class Trained:
         return by_task.get("seg") or next(iter(by_task.values()), [])
 
 
-def stored_settings(checkpoint: Checkpoint) -> CfgNode:
-    return _resolved(Layer(checkpoint.settings, str(checkpoint.path), stored=True))
+def stored_settings(checkpoint: Checkpoint, with_network: bool = True) -> CfgNode:
+    """Return the settings that a checkpoint was trained with. `stored_layer` has the details."""
+    return _resolved(stored_layer(checkpoint.record, checkpoint.path, with_network))
 
 
 def settings_at(place: Path) -> CfgNode:
-    """Of a checkpoint or an exported file."""
+    """Return the settings of a checkpoint or an exported file."""
     if is_exported(place):
-        return _resolved(Layer(open_exported(place)[1]["settings"], str(place), stored=True))
+        return _resolved(stored_layer(open_exported(place)[1], place, with_network=False))
     return stored_settings(read_without_weights(place))
 
 
@@ -71,10 +75,7 @@ def _resolved(stored: Layer) -> CfgNode:
     try:
         return resolve([stored])
     except UserError as error:
-        raise UserError(
-            f"{error}\nIf other code trained this model, give its trial folder with --code, "
-            "or upgrade unite."
-        ) from None
+        raise UserError(f"{error}\nIf a later unite trained this model, upgrade unite.") from None
 
 
 def load_trained(
@@ -87,9 +88,17 @@ def load_trained(
     if fast and is_exported(place):
         return _load_exported(place, list(layers))
     checkpoint = read_checkpoint(place)
-    whole, cfg = _changed(Layer(checkpoint.settings, str(place), stored=True), list(layers))
+    whole, cfg = _changed(stored_layer(checkpoint.record, place), list(layers))
     net = build.network(whole)
     net.load_state_dict(checkpoint.weights)
+    check_probe(checkpoint.record, net, place)
+    prepare_for_inference(net, cfg, device, fast)
+    predictor = build.predictor(cfg, net).to(device).eval()
+    return Trained(cfg, build.tasks(cfg), predictor, checkpoint.record, device)
+
+
+def prepare_for_inference(net: UNITENet, cfg: CfgNode, device: torch.device, fast: bool) -> None:
+    """Merge what only training keeps apart. If `fast`, also fold norms and set the precision."""
     merge_low_rank(net)
     net.tasks_in_use = list(cfg.MTL.TASKS)
     if fast:
@@ -97,13 +106,18 @@ def load_trained(
         replace(build.speed(cfg), compile=False).prepare(net, device, training=False)
         if net.autocast or net.frozen_products:
             log.info("The arithmetic is %s.", described(net))
-    predictor = build.predictor(cfg, net).to(device).eval()
-    return Trained(cfg, build.tasks(cfg), predictor, checkpoint.record, device)
 
 
 def _load_exported(path: Path, layers: Sequence[Layer]) -> Trained:
     run, about = open_exported(path)
-    _, cfg = _changed(Layer(about["settings"], str(path), stored=True), layers, _BUILT_IN)
+    _, cfg = _changed(stored_layer(about, path, with_network=False), layers, _BUILT_IN)
+    for name, plugin in about["plugins"].items():
+        if plugin["role"] == parts.KIND and name not in parts.PARTS:
+            log.warning(
+                "Tasks of the kind %s are left out, since only %s can read and score them. For "
+                "those too, name that file in --set PLUGINS.",
+                *(name, plugin["source"]),
+            )
     as_ids = any(own.get("values") == "class ids" for own in about["outputs"].values())
     predictor = exported_predictor(cfg, run, Form.described_by(about["input"], as_ids))
     log.info("Using the exported step %d, on the CPU.", about["step"])

@@ -11,13 +11,15 @@ from torch import Tensor
 from yacs.config import CfgNode
 
 from unite.building import build
+from unite.building.resolve import resolve
 from unite.data.augment import Augmentation
 from unite.data.frames import Frame
 from unite.data.samples import channels_first
 from unite.inference.trained import load_trained
-from unite.modules import BACKBONES, UNITENet
+from unite.modules import UNITENet
+from unite.modules.backbones import backbone_named
 from unite.modules.trunks.adapters import standardised
-from unite.settings.layers import Layer, plain, resolve
+from unite.settings.layers import Layer, plain
 from unite.training import from_settings
 from unite.training.feature_cache import FeatureCache
 from unite.utils.cache_folder import cache_root
@@ -32,6 +34,7 @@ _STAND_IN = {
     "CACHE.ENABLED": True,
     "SPEED.CPU": "auto",
     "MTL.BACKBONE_TYPE": "DINOv2S",
+    "MODEL.HEAD": "",
     "MTL.WEIGHT_PER_TASK": [],
     "MODEL.N_PATCHES": [4] * 4,
     "MODEL.SHARED_STAGES": 0,
@@ -44,7 +47,7 @@ class Features:
     """From the experiment's frozen trunk, so that its training finds them in the cache."""
 
     def __init__(self, cfg: CfgNode) -> None:
-        frozen = cfg.MODEL.FROZEN_STAGES in (-1, BACKBONES[cfg.MTL.BACKBONE_TYPE].n_stages)
+        frozen = cfg.MODEL.FROZEN_STAGES in (-1, backbone_named(cfg.MTL.BACKBONE_TYPE).n_stages)
         if not (frozen and cfg.INPUT_SHORT_SIDE):
             cfg = resolve([Layer(plain(cfg), "settings"), Layer(_STAND_IN, "suggest")])
         torch.manual_seed(0)  # as a run's, in case its trunk starts at random

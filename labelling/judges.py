@@ -36,7 +36,7 @@ class Judge:
             some = torch.randint(len(features), (min(_BATCH, len(features)),))
             output = self.outputs(features[some, None].float())
             optimiser.zero_grad()
-            task.pixel_losses(output, labels[None, ..., some, :]).mean().backward()
+            task.validation_losses(output, labels[None, ..., some, :]).mean().backward()
             optimiser.step()
             schedule.step()
         self._net.eval().requires_grad_(False)

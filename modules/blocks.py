@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from unite.modules.atrous import AtrousConv
+from unite.utils.errors import UserError
 
 NORM_EPS = 1e-3
 NORM_MOMENTUM = 0.05
@@ -33,6 +34,22 @@ def kaiming_conv(
     if conv.bias is not None:
         nn.init.zeros_(conv.bias)
     return conv
+
+
+def sync_batch_norms(net: nn.Module) -> None:
+    """Make every batch norm take its statistics over all slots, in place."""
+    subclasses = {type(m) for m in net.modules() if isinstance(m, nn.BatchNorm2d)} - {
+        nn.BatchNorm2d
+    }
+    if not subclasses:
+        nn.SyncBatchNorm.convert_sync_batchnorm(net)
+    elif all(subclass.__module__.startswith("timm.") for subclass in subclasses):
+        from timm.layers import convert_sync_batchnorm  # torch's would drop their activations
+
+        convert_sync_batchnorm(net)
+    else:
+        names = ", ".join(subclass.__name__ for subclass in subclasses)
+        raise UserError(f"TRAIN.SYNC_BN would replace {names} by a plain norm. Set it to false.")
 
 
 def pad_with(module: nn.Module, mode: Any) -> None:

@@ -1,7 +1,7 @@
 """One branch a task, joined after every stage."""
 
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, cast
 
 import torch
@@ -43,6 +43,7 @@ class UNITENet(nn.Module):
         super().__init__()
         self._never_training = never_training
         self._memory_format, self._recompute = torch.contiguous_format, False
+        self._precision = Precision()
         self.autocast: torch.dtype | None = None
         self.frozen_products: torch.dtype | None = None  # where they are not the rest's
         self.branches = nn.ModuleDict(branches)
@@ -88,14 +89,34 @@ class UNITENet(nn.Module):
         return self
 
     def move_to(
-        self, device: torch.device, how: Precision, layout: torch.memory_format, recompute: bool
+        self,
+        device: torch.device,
+        precision: Precision,
+        layout: torch.memory_format,
+        recompute: bool,
     ) -> "UNITENet":
-        """Compute there and so from now on. The weights and outputs stay in float32."""
-        self.autocast, trunk = None if how.dtype == torch.float32 else how.dtype, self.first_trunk()
-        self.frozen_products = how.frozen if self.frozen_stages and trunk.is_transformer else None
-        trunk.run_frozen_in(how, self.frozen_stages)
+        """Move the network to `device`, and set its precision and memory format.
+
+        The weights and the outputs stay in float32.
+        """
+        self._set_precision(precision)
         self._memory_format, self._recompute = layout, recompute
         return self.to(device, memory_format=layout)  # type: ignore[call-overload]
+
+    @contextmanager
+    def in_float32(self) -> Iterator[None]:
+        """Compute everything in float32 meanwhile."""
+        before = self._precision
+        self._set_precision(Precision())
+        try:
+            yield
+        finally:
+            self._set_precision(before)
+
+    def _set_precision(self, precision: Precision) -> None:
+        self._precision = precision
+        self.autocast = None if precision.dtype == torch.float32 else precision.dtype
+        self.frozen_products = self.first_trunk().run_frozen_in(precision, self.frozen_stages)
 
     def first_trunk(self) -> Trunk:
         """The one whose input scaling the shared stages get."""
@@ -158,7 +179,7 @@ class UNITENet(nn.Module):
                 shortcut = self.shortcuts[task]
                 x = self._run(shortcut, _join_and_mix, shortcut, [stage[i] for stage in fused])
             stages = {k: unfused[k][i] for k in head.reads}
-            outputs[task] = self._run(head, head, x, stages, image)
+            outputs[task] = self._run(head, self.branch(task).run_head, x, stages, image)
         return outputs
 
     def _shared_maps(

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from unite.modules.blocks import NORM_EPS
 from unite.modules.branch import Branch
-from unite.modules.trunks.base import IMAGENET_MEAN, IMAGENET_STD, Trunk
+from unite.modules.trunks.base import Trunk, TrunkWithEps
 from unite.modules.trunks.low_rank import fitted_to, is_low_rank
 from unite.modules.trunks.vgg import VGG16, rename_block
 from unite.utils.errors import UserError
@@ -27,12 +27,13 @@ def load_trunk(
     trunk: Trunk,
     state: State,
     source: str,
-    mean: Sequence[float] = IMAGENET_MEAN,
-    std: Sequence[float] = IMAGENET_STD,
+    mean: Sequence[float] = (),
+    std: Sequence[float] = (),
 ) -> int:
     """Load a state dict with the publisher's keys, or a Trunk's own, which has its scaling."""
-    if "_extra_state" in state:
+    if {"mean", "std"} <= state.keys():
         return _load_whole(trunk, state, source)
+    mean, std = mean or trunk.mean.tolist(), std or trunk.std.tolist()
     return _load_foreign(trunk, trunk.rename_pretrained(state), source, mean, std, _TORCHVISION_EPS)
 
 
@@ -76,11 +77,9 @@ def fingerprint(module: nn.Module) -> str:
 def _load_foreign(
     trunk: Trunk, state: State, source: str, mean: Sequence[float], std: Sequence[float], eps: float
 ) -> int:
-    implied = {
-        "mean": torch.tensor(mean),
-        "std": torch.tensor(std),
-        "_extra_state": torch.tensor(eps, dtype=torch.float64),
-    }
+    implied = {"mean": torch.tensor(mean), "std": torch.tensor(std)}
+    if isinstance(trunk, TrunkWithEps):
+        implied["_extra_state"] = torch.tensor(eps, dtype=torch.float64)
     return _load_whole(trunk, {**state, **implied}, source) - len(implied)
 
 

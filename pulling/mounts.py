@@ -15,7 +15,7 @@ def on_the_host(settings: Mapping[str, Any], mounts: Sequence[Mapping[str, Any]]
     """Return nested `settings` with each path mapped back through an experiment's bind_mounts."""
     values = flatten(settings)
     for key, value in values.items():
-        if has(key, FOLDER) or key == "MTL.WEIGHT_PER_TASK":
+        if has(key, FOLDER) or key in ("MTL.WEIGHT_PER_TASK", "PLUGINS"):
             is_list = isinstance(value, list)
             values[key] = [_mapped(v, mounts) for v in value] if is_list else _mapped(value, mounts)
     return nest(values)
@@ -30,4 +30,4 @@ def _mapped(path: Any, mounts: Sequence[Mapping[str, Any]]) -> Any:
             outside = str(hosts[inside] / PurePosixPath(path).relative_to(inside))
             # This may itself be a container with the same mounts, such as a Determined shell.
             return path if os.path.exists(path) and not os.path.exists(outside) else outside
-    return path
+    return path.removeprefix(f"{_WORKING_DIRECTORY}/")  # an uploaded file, as the experiment had it

@@ -11,6 +11,7 @@ from yacs.config import CfgNode
 
 from unite.building import build
 from unite.building.datasets import DATASETS
+from unite.building.resolve import resolve
 from unite.inference.trained import stored_settings
 from unite.pulling.mounts import on_the_host
 from unite.pulling.trial import PulledTrial, full_length
@@ -19,7 +20,7 @@ from unite.searching.driver import quiet_optuna
 from unite.searching.search_file import HOLDOUT
 from unite.searching.spaces import find_spaces
 from unite.settings.hyperparameters import read_hyperparameters
-from unite.settings.layers import flatten, nest, resolve
+from unite.settings.layers import flatten, nest
 from unite.settings.plan import Plan, read_plan
 from unite.settings.schema import SCHEMA
 from unite.settings.yaml_files import to_yaml
@@ -62,9 +63,11 @@ def _example_settings(config: Mapping[str, Any], trials: Sequence[PulledTrial]) 
     """Return one trial's settings: a checkpoint's, or else as far as this machine can tell them."""
     for trial in trials:
         if trial.checkpoint:
-            return stored_settings(trial.checkpoint)
+            return stored_settings(trial.checkpoint, with_network=False)
     with suppress(UserError):
-        return resolve(read_hyperparameters(_mapped(config, trials[0]), Path.cwd()).layers)
+        layers = read_hyperparameters(_mapped(config, trials[0]), Path.cwd()).layers
+        if not any(layer.parsed().get("PLUGINS") for layer in layers):  # which no one here named
+            return resolve(layers)
     return None
 
 

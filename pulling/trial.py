@@ -75,7 +75,7 @@ def pull_trial(
         run.write_config(
             checkpoint.settings | {RUN_SECTION: _run_section(checkpoint, plan, origin)}
         )
-        write_listing(run, history, build.tasks(stored_settings(checkpoint)))
+        write_listing(run, history, build.tasks(stored_settings(checkpoint, with_network=False)))
     log_lines = []
     with suppress(errors.NotFoundException):  # a master may drop old logs
         log_lines = [line.rstrip("\n") for line in trial.iter_logs()]
@@ -106,7 +106,7 @@ def _run_section(checkpoint: Checkpoint, plan: Plan, origin: Mapping[str, Any]) 
         "seed": run["seed"],
         "global_batch_size": run["global_batch_size"],
         "length": f"{run['steps']} batches",
-        "accumulation": run.get("accumulation", plan.accumulation),
+        "accumulation": run["accumulation"] or plan.accumulation,
         "metric": plan.metric,
         "smaller_is_better": plan.smaller_is_better,
         "pulled_from": dict(origin),

@@ -11,7 +11,7 @@ from scipy.special import stdtrit
 from unite.reports.gains import Run, first_difference, multi_task_gains
 from unite.utils.errors import UserError
 
-_GAIN = "delta_m"
+GAIN = "delta_m"
 
 
 def summarise(models: Mapping[str, Sequence[Run]]) -> dict[str, Any]:
@@ -32,7 +32,7 @@ def summarise(models: Mapping[str, Sequence[Run]]) -> dict[str, Any]:
         if len(runs[0].tasks) > 1:
             paired[name] = _paired(runs, alone)
             gains = multi_task_gains(runs, baselines)
-            scores[name][_GAIN] = _spread([gain["Δm"] for gain in gains.values()])
+            scores[name][GAIN] = _spread([gain["Δm"] for gain in gains.values()])
     return {
         "seeds": [run.record["run"]["seed"] for run in next(iter(models.values()))],
         "models": {
@@ -54,7 +54,7 @@ def _paired(runs: Sequence[Run], alone: Sequence[Sequence[Run]]) -> dict[str, An
             (key,) = (task.headline for task in baseline.tasks.values())
             differences.setdefault(key, []).append(run.metrics[key] - baseline.metrics[key])
         gain = multi_task_gains([run], baselines)[run.name]["Δm"]
-        differences.setdefault(_GAIN, []).append(gain)
+        differences.setdefault(GAIN, []).append(gain)
     return {key: _interval(values) for key, values in differences.items()}
 
 
@@ -76,30 +76,6 @@ def _refuse_other_training(runs: Sequence[Run]) -> None:
             )
 
 
-def as_markdown(summary: Mapping[str, Any]) -> str:
-    keys = list(dict.fromkeys(key for row in summary["models"].values() for key in row["metrics"]))
-    table = [["Model", "Trained parameters", *("Δm" if key == _GAIN else key for key in keys)]]
-    for name, row in summary["models"].items():
-        cells = (_cell(row["metrics"][key], key) if key in row["metrics"] else "" for key in keys)
-        table.append([name, f"{row['trained_parameters']:,}", *cells])
-    paired = {name: row["paired"] for name, row in summary["models"].items() if row["paired"]}
-    against = [["Against the single tasks of the same seed", *table[0][2:]]]
-    against += [[name, *(_range(row[key], key) for key in keys)] for name, row in paired.items()]
-    return f"{_aligned(table)}\n\n{_aligned(against)}\n\nIn brackets is the 95% interval."
-
-
-def _aligned(table: Sequence[Sequence[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    lines = [table[0], ["-" * width for width in widths], *table[1:]]
-    return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)
-
-
-def _range(interval: Mapping[str, float], metric: str) -> str:
-    digits = 3 if metric != _GAIN and abs(interval["mean"]) < 0.1 else 2
-    mean, low, high = (f"{interval[key]:+.{digits}f}" for key in ("mean", "low", "high"))
-    return mean + "%" * (metric == _GAIN) + f" [{low}, {high}]" * math.isfinite(interval["sd"])
-
-
 def _spread(values: Sequence[float]) -> dict[str, Any]:
     known = len(values) > 1 and all(map(math.isfinite, values))
     return {
@@ -107,9 +83,3 @@ def _spread(values: Sequence[float]) -> dict[str, Any]:
         "sd": stdev(values) if known else math.nan,
         "values": list(values),
     }
-
-
-def _cell(spread: Mapping[str, float], metric: str) -> str:
-    digits = 3 if abs(spread["mean"]) < 10 and metric != _GAIN else 2
-    mean = f"{spread['mean']:+.2f}%" if metric == _GAIN else f"{spread['mean']:.{digits}f}"
-    return mean if math.isnan(spread["sd"]) else f"{mean} ± {spread['sd']:.{digits}f}"

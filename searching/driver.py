@@ -5,6 +5,7 @@ import shutil
 import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any
@@ -14,11 +15,12 @@ import optuna
 from unite.searching import outcome, worker
 from unite.searching.search_file import SearchFile
 from unite.searching.study import DIVERGED, FAILED, Study
-from unite.searching.worker import Worker
+from unite.settings.layers import flatten
 from unite.utils.atomic import PARTIAL, write_text
 from unite.utils.devices import usable_gpus
 from unite.utils.errors import RunError, UserError
 from unite.utils.locks import locked
+from unite.utils.processes import Ended, Worker, refuse_parts_of_this_process, share_of_the_machine
 from unite.utils.stop_signal import catching_signals
 
 log = logging.getLogger("unite")
@@ -36,6 +38,7 @@ def run_search(
             search.check_as_a_master_would()
         if tpe and search.is_grid:
             raise UserError(f"{path} is a grid, whose trials are fixed. Leave out --tpe.")
+        refuse_parts_of_this_process(flatten(search.example.cfg))
         jobs = jobs or usable_gpus() or 1
         if (folder / "model_def.py").is_file() and not out.resolve().is_relative_to(folder):
             log.info("To train best.yaml with the code in %s, copy it into that folder.", folder)
@@ -68,10 +71,10 @@ class _Driver:
                     if stop.received:
                         raise RunError("Stopped by a signal. Give the same command to go on.")
                     for own in [own for own in self._running if own.pipe in ready]:
-                        self._hear(own, *own.receive())
+                        self._hear(own, own.receive())
             finally:
                 for own in self._workers.values():
-                    own.end()
+                    own.stop()
                 for own in self._workers.values():
                     own.join()
 
@@ -86,15 +89,22 @@ class _Driver:
                 self._end(trial, FAILED, reason=str(error))
                 continue
             write_text(run.with_suffix(".yaml"), recipe)
-            seat = min(set(range(n_seats)) - {own.seat for own in self._running})
+            seat = next(s for s in range(n_seats) if self._workers.get(s) not in self._running)
             if seat not in self._workers:
-                self._workers[seat] = Worker(seat, n_seats, self._search.folder)
+                self._workers[seat] = Worker(
+                    partial(worker.serve, self._search.folder),
+                    share_of_the_machine(seat, n_seats),
+                    quiet=True,  # each trial has its log
+                )
             self._workers[seat].send((run.with_suffix(".yaml"), run))
             self._running[self._workers[seat]] = trial
             log.info("Trial %d of %d: %s", trial["trial"], self._total, outcome.in_words(trial))
         return bool(self._running)
 
-    def _hear(self, own: Worker, kind: int, content: Any) -> None:
+    def _hear(self, own: Worker, message: Any) -> None:
+        if isinstance(message, Ended):
+            message = worker.DIED, str(message.error)
+        kind, content = message
         if kind == worker.SCORED:
             return own.send(self._study.judge(self._running[own]["trial"], content))
         trial = self._running.pop(own)
@@ -102,8 +112,9 @@ class _Driver:
             reason = content.rpartition(". ")[0] if "--resume" in content else content
             raise RunError(f"Trial {trial['trial']}: {reason}. Give the same command to go on.")
         if kind in (worker.FAILED, worker.DIED):  # after which a GPU may be of no more use to it
-            own.end()
-            self._workers.pop(own.seat).join()
+            own.stop()
+            own.join()
+            self._workers = {seat: w for seat, w in self._workers.items() if w is not own}
         if kind == worker.ENDED:
             self._end(trial, length=content)
         elif kind == worker.DIED and trial["trial"] not in self._restarted:

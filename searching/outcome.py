@@ -18,7 +18,7 @@ from unite.searching.study import CANCELLED, FINISHED, RUNNING, STOPPED
 from unite.settings.plan import Plan
 from unite.utils.atomic import write_text
 from unite.utils.errors import RunError
-from unite.utils.text import in_columns, short, to_json
+from unite.utils.text import short, to_json
 
 _LEAST_TRIALS, _GOOD_SHARE = 8, 0.25  # to tell what mattered
 Trial = Mapping[str, Any]
@@ -87,7 +87,7 @@ def write_summary(
     }
     write_text(out / "search.json", to_json(summary, indent=2))
     scales = {key: getattr(space.distribution, "log", None) for key, space in search.spaces.items()}
-    write_text(out / "search.html", render_search(summary, _table(summary), scales))
+    write_text(out / "search.html", render_search(summary, table_rows(summary), scales))
     return json.loads(to_json(summary))
 
 
@@ -152,7 +152,7 @@ def _importance(spaces: Mapping[str, Space], rows: Sequence[Trial]) -> dict[str,
     return {k: float(v) for k, v in get_param_importances(ranked, evaluator=evaluator).items()}
 
 
-def _table(found: Mapping[str, Any]) -> list[list[str]]:
+def table_rows(found: Mapping[str, Any]) -> list[list[str]]:
     first = found["trials"][0]
     table = [["Trial", "State", "Epochs", *first["metrics"], *first["settings"]]]
     for row in found["trials"]:
@@ -160,15 +160,3 @@ def _table(found: Mapping[str, Any]) -> list[list[str]]:
         start = [str(row["trial"]), row["state"], f"{row['epochs']:.3g}"]
         table.append([*start, *scores, *map(_shown, row["settings"].values())])
     return table
-
-
-def as_table(found: Mapping[str, Any]) -> str:
-    lines = in_columns(_table(found))
-    lines += ["", *(f"Trial {r['trial']}: {r['reason']}" for r in found["trials"] if r["reason"])]
-    lines.append(
-        f"Scored on {found['scored_on']}. It took {found['steps']:,} steps, where every trial in "
-        f"full would take {found['steps_in_full']:,}."
-    )
-    if shares := [f"{key} {share:.0%}" for key, share in found["importance"].items()]:
-        lines.append(f"What mattered: {', '.join(shares)}.")
-    return "\n".join(lines)

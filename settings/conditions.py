@@ -1,13 +1,13 @@
-"""The conditions without which a setting has no effect. Each tests settings under dotted keys."""
+"""The conditions without which a setting has no effect.
 
-from collections.abc import Callable
+Each tests the settings under dotted keys, among which `building/unused.py` has put these facts
+about the model: `n_stages`, `head`, `is_transformer`, `has_fixed_stride` and `has_fusion_layers`.
+"""
+
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from unite.building.datasets import Values
-from unite.modules.backbones import BACKBONES
-from unite.modules.fusion.table import FUSIONS
-from unite.modules.heads.deeplab import LargeFOV
-from unite.modules.heads.pyramid import PyramidHead
+Values = Mapping[str, Any]
 
 
 class Condition(NamedTuple):
@@ -26,11 +26,7 @@ def other_than(key: str, unwanted: object) -> Condition:
 def _left(v: Values, key: str) -> int:
     """How many stages come after the frozen or the shared ones."""
     count = v[f"MODEL.{key}_STAGES"]
-    return 0 if count < 0 else BACKBONES[v["MTL.BACKBONE_TYPE"]].n_stages - count
-
-
-def _head(v: Values) -> object:
-    return BACKBONES[v["MTL.BACKBONE_TYPE"]].head
+    return 0 if count < 0 else v["n_stages"] - count
 
 
 FILES = other_than("DATASET_NAME", "rooms")
@@ -49,9 +45,7 @@ WEIGHT_FILES = Condition(
     ),
 )
 TASKS = Condition("with one task", lambda v: len(v["MTL.TASKS"]) > 1)
-FUSION = Condition(
-    "with no fusion layers", lambda v: TASKS.holds(v) and FUSIONS[v["MODEL.FUSION"]].layer
-)
+FUSION = Condition("with no fusion layers", lambda v: TASKS.holds(v) and v["has_fusion_layers"])
 ATTENTION = value("MODEL.FUSION", "unite")
 ADAPTERS = Condition(
     "with no adapters, which need every stage shared or frozen",
@@ -65,8 +59,11 @@ SHARING = Condition(
     ),
 )
 TRAINED_TRUNK = Condition("with every stage frozen", lambda v: _left(v, "FROZEN"))
-LARGE_FOV = Condition("without a V1 head", lambda v: _head(v) is LargeFOV)
-OTHER_HEAD = Condition("with a V1 head", lambda v: _head(v) is not LargeFOV)
-DEEPLAB = Condition("with DINOv2", lambda v: _head(v) is not PyramidHead)
-DINOV2 = Condition("without DINOv2", lambda v: not DEEPLAB.holds(v))
-OWN_CONVS = Condition("without adapters or DINOv2", lambda v: ADAPTERS.holds(v) or DINOV2.holds(v))
+LARGE_FOV = Condition("without a V1 head", lambda v: v["head"] == "large-fov")
+OTHER_HEAD = Condition("with a V1 head", lambda v: v["head"] != "large-fov")
+DROPOUT = Condition("with the pyramid head", lambda v: v["head"] != "pyramid")
+TRANSFORMER = Condition("with a convolutional trunk", lambda v: v["is_transformer"])
+DILATED = Condition("with a trunk that cuts patches", lambda v: not v["has_fixed_stride"])
+OWN_CONVS = Condition(
+    "without adapters or the pyramid head", lambda v: ADAPTERS.holds(v) or v["head"] == "pyramid"
+)

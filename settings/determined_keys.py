@@ -53,7 +53,7 @@ def check_keys(config: Mapping[str, Any], source: str) -> None:
     for section, known in KEYS.items():
         entries = config.get(section) if section else config
         for key in entries if isinstance(entries, Mapping) else ():
-            if key in {setting.partition(".")[0] for setting in (*SCHEMA, "TASKS")}:
+            if key in {setting.partition(".")[0] for setting in (*SCHEMA, "TASKS", "OPTIONS")}:
                 raise UserError(f"{source}: {key} is a setting. Put it under hyperparameters.")
             if key not in known.split():
                 what = f"the key of {section}" if section else "the key"

@@ -5,10 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from unite.settings.values import integer, parse, switch, text
-from unite.tasks import Task
-from unite.tasks.evaluator import metric_names
-from unite.tasks.overall import is_larger_better
-from unite.utils.errors import UserError, unknown
+from unite.utils.errors import UserError
 
 HALVING_SEARCHERS = ("adaptive_asha", "async_halving")
 _UNITS = ("epochs", "batches", "records")
@@ -84,18 +81,6 @@ def read_plan(config: Mapping[str, Any], source: str = "the experiment") -> Plan
         is_test=str(config.get("description")).startswith("[test-mode]")
         and length == Length("batches", 1),
     )
-
-
-def check_metric(plan: Plan, tasks: Mapping[str, Task], source: str = "the experiment") -> None:
-    """The wrong direction would keep the worst checkpoints and trials, and delete the best."""
-    if plan.metric not in metric_names(tasks):
-        raise UserError(f"{source}: {unknown('searcher.metric', plan.metric, metric_names(tasks))}")
-    smaller = not is_larger_better(plan.metric, tasks.values())
-    if plan.smaller_is_better != smaller and not plan.is_test:  # which drops the direction
-        raise UserError(
-            f"{source}: a {'smaller' if smaller else 'larger'} {plan.metric} is better. "
-            f"Set searcher.smaller_is_better to {str(smaller).lower()}."
-        )
 
 
 def check_one_length(config: Mapping[str, Any], source: str = "the experiment") -> None:

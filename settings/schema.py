@@ -1,28 +1,23 @@
-"""Every setting, declared once. docs/settings.md's tables are written from this."""
+"""Every setting, declared once. docs/settings.md's tables are written from this.
 
-from collections.abc import Callable, Mapping, Sequence
+A setting that names an entry of a table, such as a backbone, is plain text here. Resolving
+checks those names, since the tables need torch and plug-ins add to them.
+"""
+
+from collections.abc import Sequence
 from enum import Flag, auto
 from typing import Any, NamedTuple
 
-from unite.building.datasets import DATASETS
-from unite.data.formats import FORMATS
-from unite.data.labels import NORMAL_PROTOCOLS
-from unite.modules.backbones import BACKBONES
-from unite.modules.fusion.mixing import INIT_METHODS
-from unite.modules.fusion.similarity import SIMILARITIES
-from unite.modules.fusion.table import FUSIONS
-from unite.modules.fusion.unite_layer import CONTEXT_SOURCES, RECONSTRUCTIONS
-from unite.modules.precision import CPU_PRECISIONS
-from unite.modules.predictor import MIN_SIDE
-from unite.modules.speed import MEMORY_FORMATS, PRECISIONS
 from unite.settings import conditions as need
 from unite.settings.values import (
+    MIN_SIDE,
     Parser,
     camera,
     colour,
     integer,
     list_of,
     number,
+    of_option,
     one_of,
     pairs_of,
     patches,
@@ -32,9 +27,7 @@ from unite.settings.values import (
     text,
     unit,
 )
-from unite.tasks import KINDS
-from unite.tasks.balancing import WEIGHTINGS
-from unite.tasks.normal import NORMAL_LOSSES
+from unite.utils import parts
 
 RUN_SECTION = "RUN"  # what a run's config.yaml holds besides settings
 OPTIMISERS, SCHEDULES = ("SGD", "AdamW"), ("OneCycle", "Poly", "Cosine", "Step")
@@ -62,20 +55,12 @@ class Setting(NamedTuple):
     meaning: str
     traits: Trait = Trait(0)
     needs: Sequence[need.Condition] = ()  # without which it has no effect
-    before: Callable[[Any], Any] | None = None  # its value for a run from before it, by the others
-
-
-def _was_trained_unshifted(values: Mapping[str, Any]) -> bool:
-    """Only then does fitting the input correct a stored model. Any other has learned its shift."""
-    sides, stride = values["TRAIN.OUTPUT_SIZE"], values["MODEL.OUTPUT_STRIDE"]
-    name, fitting = values["MTL.BACKBONE_TYPE"], all(s > 0 and s % stride == 1 for s in sides)
-    return name.startswith("DINOv2") or (fitting and name != "VGG16V1")
 
 
 # fmt: off
 SECTIONS = {
     "Data": {
-        "DATASET_NAME": Setting("nyud", one_of(DATASETS),
+        "DATASET_NAME": Setting("nyud", text,
             "Or `cityscapes`, `pascal_context`, `taskonomy`, `folder`, `rooms`: see "
             "[data](data.md)", SCORING),
         "DATASET_DIR": Setting("", text,
@@ -92,7 +77,7 @@ SECTIONS = {
         "IGNORE_LABEL": Setting(255, integer(),
             "The value of unlabelled pixels in masks. With over 255 classes, 255 stands for "
             "65535", ENCODING),
-        "LABELS.FORMAT": Setting("auto", one_of(("auto", *FORMATS)),
+        "LABELS.FORMAT": Setting("auto", text,
             "Which [export](exports.md) a `folder` is, where two fit: `masks`, `coco`, `labelme`, "
             "`yolo`, `voc`, `roboflow` or `cityscapes`", PLACE, needs=[need.OWN_DATA]),
         "LABELS.UNCOVERED": Setting("background", one_of(("background", "void")),
@@ -125,7 +110,7 @@ SECTIONS = {
             PLACE | FREE, needs=[need.value("DATASET_NAME", "taskonomy")]),
         "TASKONOMY.EVALUATE_ON": Setting("val", one_of(("val", "test")),
             "Or `test`", needs=[need.value("DATASET_NAME", "taskonomy")]),
-        "NORMAL_PROTOCOL": Setting("geometric", one_of(NORMAL_PROTOCOLS),
+        "NORMAL_PROTOCOL": Setting("geometric", text,
             "Or `nddr`: see [metrics](metrics.md#two-protocols-for-normals)", FIXED),
         "INPUT_SHORT_SIDE": Setting(0, side(own=0),
             "The network sees every image resized to this shorter side, in training and "
@@ -191,7 +176,7 @@ SECTIONS = {
         "MTL.LOSS_FACTORS": Setting([], list_of(number(0)),
             "If left out, 20 for normals and 1 for the rest. The published 20 suits the `nddr` "
             "protocol; the recipes choose their own", PER_TASK),
-        "MTL.WEIGHTING": Setting("fixed", one_of(WEIGHTINGS),
+        "MTL.WEIGHTING": Setting("fixed", text,
             "Or `uncertainty`, `dwa`, `geometric`: see [balancing](metrics.md#balancing)",
             TRAINING),
         "LOSS.CLASS_BALANCE": Setting(0.0, number(0, below=2),
@@ -200,13 +185,19 @@ SECTIONS = {
         "LOSS.DICE": Setting(0.0, number(0),
             "In training, add so many times a segmentation's [Dice loss](metrics.md#losses)",
             TRAINING),
-        "LOSS.NORMAL": Setting("cosine", one_of(NORMAL_LOSSES),
+        "LOSS.NORMAL": Setting("cosine", text,
             "Or `chord`, which is nearly the angle itself", TRAINING),
         "LOSS.STRIDE": Setting(1, integer(1),
             "Train on about every n-th row and column of the labels, which is faster", TRAINING),
-        "MTL.BACKBONE_TYPE": Setting("VGG16V1", one_of(BACKBONES),
+        "MTL.BACKBONE_TYPE": Setting("VGG16V1", text,
             "Or `R18`, `R50` or `R101`, followed by `V1`, `V3` or `V3P`; `DINOv2S`, `DINOv2B` "
-            "or `DINOv2L`, followed by `Reg` for those with registers; or `Mini`", FIXED),
+            "or `DINOv2L`, followed by `Reg` for those with registers; `Mini`; `timm:NAME` for "
+            "[a timm model](model.md#any-timm-model); or a plug-in's trunk", FIXED),
+        "MODEL.HEAD": Setting("", text,
+            "The head of every task, in place of the backbone's: `large-fov`, `deeplab-v3`, "
+            "`deeplab-v3-plus`, `pyramid`, or a plug-in's", FIXED),
+        "PLUGINS": Setting([], list_of(text),
+            "Python files, or modules, that add [parts of your own](extending.md)", FREE),
         "MTL.WEIGHT_PER_TASK": Setting([], list_of(text),
             "[Starting weights](model.md#starting-weights): one entry a task, or one for all. "
             "If left out, `imagenet`, or DINOv2's own", PER_TASK | TRAINING | FREE | RESULT),
@@ -215,7 +206,7 @@ SECTIONS = {
             FOLDER | TRAINING | FREE | RESULT),
         "MTL.WEIGHT_DIR": Setting("", text,
             "Where else to look for those", FOLDER | TRAINING | FREE, needs=[need.WEIGHT_FILES]),
-        "MODEL.FUSION": Setting("unite", one_of(FUSIONS),
+        "MODEL.FUSION": Setting("unite", text,
             "Or `nddr`, `cross-stitch`, `shared`, `none`: see [the "
             "alternatives](model.md#the-alternatives)", FIXED, needs=[need.TASKS]),
         "MODEL.SHARED_STAGES": Setting(0, integer(-1),
@@ -224,33 +215,35 @@ SECTIONS = {
         "MODEL.FROZEN_STAGES": Setting(0, integer(-1),
             "So many are shared and do not train. -1 is all", FIXED),
         "MODEL.LORA_RANK": Setting(0, integer(0, below=257),
-            "DINOv2's other stages train only [updates of this rank](frozen.md#low-rank-updates). "
-            "0 trains their own weights", FIXED, needs=[need.DINOV2, need.TRAINED_TRUNK]),
+            "A transformer's other stages train only [updates of this "
+            "rank](frozen.md#low-rank-updates). 0 trains their own weights",
+            FIXED, needs=[need.TRANSFORMER, need.TRAINED_TRUNK]),
         "MODEL.N_ADAPTERS": Setting(0, integer(0),
             "With all stages shared or frozen, each task has adapters on so many last stages, "
             "from 2. 0 is all", FIXED, needs=[need.ADAPTERS]),
         "MODEL.ADAPTER_WIDTH": Setting(128, integer(1),
             "Their channels", FIXED, needs=[need.ADAPTERS]),
         "MODEL.PADDING": Setting("replicate", one_of(("replicate", "zeros")),
-            "Of the adapters and DINOv2's head. With `zeros`, predictions fray at an edge where "
-            "the labels had a border", FIXED, needs=[need.OWN_CONVS], before=lambda _: "zeros"),
+            "The padding of the adapters and the pyramid head. With `zeros`, predictions fray at "
+            "an edge where the labels had a border", FIXED, needs=[need.OWN_CONVS]),
         "MODEL.OUTPUT_STRIDE": Setting(8, stride,
-            "Or 16. DINOv2 ignores it, and has 14", FIXED, needs=[need.DEEPLAB]),
+            "The stride of the trunk's last stage, 8 or 16. A transformer or a ConvNeXt keeps its "
+            "own", FIXED, needs=[need.DILATED]),
         "MODEL.FIT_INPUT": Setting(True, switch,
             "Resize the input by a few pixels, so that [outputs are not shifted](model.md). False "
-            "is as published", FIXED, needs=[need.DEEPLAB], before=_was_trained_unshifted),
+            "is as published", FIXED, needs=[need.DILATED]),
         "MODEL.N_PATCHES": Setting([4, 4, 4, 4, 4], list_of(patches),
             "For each stage of the trunk, `n` or `[rows, columns]`. Only the fused stages' "
             "entries count", FIXED, needs=[need.FUSION, need.ATTENTION]),
-        "MODEL.SIMILARITY": Setting("additive", one_of(SIMILARITIES),
+        "MODEL.SIMILARITY": Setting("additive", text,
             "Or `scaled-dot`, `bilinear`", FIXED, needs=[need.FUSION, need.ATTENTION]),
-        "MODEL.RECONSTRUCT_SRC": Setting("unpool", one_of(RECONSTRUCTIONS),
+        "MODEL.RECONSTRUCT_SRC": Setting("unpool", text,
             "Or `raw`",
             FIXED, needs=[need.FUSION, need.ATTENTION, need.other_than("MODEL.SIMILARITY",
             "scaled-dot")]),
-        "MODEL.CONTEXT_FROM": Setting("own", one_of(CONTEXT_SOURCES),
+        "MODEL.CONTEXT_FROM": Setting("own", text,
             "Or `other`, for ordinary cross-attention", FIXED, needs=[need.FUSION, need.ATTENTION]),
-        "MODEL.INIT_METHOD": Setting("constant", one_of(INIT_METHODS),
+        "MODEL.INIT_METHOD": Setting("constant", text,
             "Or `xavier`, `kaiming`", FIXED, needs=[need.FUSION]),
         "MODEL.INIT_WEIGHTS": Setting([0.9, 0.1], list_of(number()),
             "For `constant`",
@@ -315,29 +308,28 @@ SECTIONS = {
         "TRAIN.REFRESH_BN": Setting(True, switch,
             "In the first 200 steps, when batch norms' statistics lag, measure them afresh on the "
             "last 8 batches before each validation",
-            TRAINING | FREE | RESULT, needs=[need.value("TRAIN.FREEZE_BN", False)],
-            before=lambda _: False),
+            TRAINING | FREE | RESULT, needs=[need.value("TRAIN.FREEZE_BN", False)]),
         "TRAIN.DROPOUT": Setting(True, switch,
-            "False turns the heads' dropout off", TRAINING, needs=[need.DEEPLAB]),
+            "False turns the heads' dropout off", TRAINING, needs=[need.DROPOUT]),
     },
     "Speed": {
         "CACHE.ENABLED": Setting(False, switch,
             "While training, keep the frozen stages' features [on "
             "disk](frozen.md#the-feature-cache)", TRAINING | FREE),
         "CACHE.DIR": Setting("", text,
-            "Where. Without it, `unite/features` under `XDG_CACHE_HOME` or `~/.cache`",
+            "The cache's folder. Without it, `unite/features` in the user's cache folder",
             FOLDER | TRAINING | FREE, needs=[need.value("CACHE.ENABLED", True)]),
         "CACHE.LIMIT_GB": Setting(50.0, number(0),
             "The most that it holds, for all runs together",
             TRAINING | FREE, needs=[need.value("CACHE.ENABLED", True)]),
-        "SPEED.PRECISION": Setting("auto", one_of(PRECISIONS),
+        "SPEED.PRECISION": Setting("auto", text,
             "`bfloat16` on a GPU from Ampere on, `float16` with loss scaling on an older one, and "
             "`SPEED.CPU` on a CPU. Or `float32`. Weights, losses and metrics always are that",
             FREE | RESULT),
-        "SPEED.CPU": Setting("float32", one_of(CPU_PRECISIONS),
+        "SPEED.CPU": Setting("float32", text,
             "`auto` takes [what this CPU is fastest at](speed.md#a-cpus-arithmetic). `bfloat16` "
             "and `int8` force a choice; `int8` is faster on any CPU with AVX2", FREE | RESULT),
-        "SPEED.MEMORY_FORMAT": Setting("auto", one_of(MEMORY_FORMATS),
+        "SPEED.MEMORY_FORMAT": Setting("auto", text,
             "`channels_last`, except `channels_first` to train in float32 on a CPU", FREE),
         "SPEED.COMPILE": Setting(False, switch,
             "Train through `torch.compile`, as one graph. Validation is not compiled",
@@ -350,35 +342,34 @@ SECTIONS = {
 # fmt: on
 SCHEMA = {key: setting for section in SECTIONS.values() for key, setting in section.items()}
 
-# What follows TASKS.NAME. in a key. An option that overrides a setting is read as that one is.
-TASK_OPTIONS = {
-    "KIND": Setting("", one_of(KINDS), "The kind of task; else its name", FIXED),
-    "LOSS_FACTOR": Setting(None, number(0), "Overrides its entry of `MTL.LOSS_FACTORS`"),
+# The options that every task has, under TASKS.NAME. Its kind adds more.
+TASK_SETTINGS = {
+    "KIND": Setting(
+        "", text, "The kind of task, if the task's name is not that of its kind", FIXED
+    ),
+    "LOSS": Setting("", text, "The training loss, in place of the one of its kind", TRAINING),
+    "LOSS_FACTOR": Setting(None, number(0), "Overrides the task's entry of `MTL.LOSS_FACTORS`"),
     "BASELINE": Setting(
         None, number(1e-6), "Its headline score in a baseline, for [`overall`](metrics.md#overall)"
     ),
-    **{
-        own.name: SCHEMA[own.overrides]
-        if own.overrides
-        else Setting(own.default, text if isinstance(own.default, str) else number(0), own.meaning)
-        for kind in KINDS.values()
-        for own in kind.options
-    },
 }
-
-
-def as_stored(values: Mapping[str, Any]) -> dict[str, Any]:
-    """A run's flat settings, with those that came after it as that run went."""
-    own = {key: setting.default for key, setting in SCHEMA.items()} | dict(values)
-    for key, setting in SCHEMA.items():
-        if key not in values and setting.before is not None:
-            own[key] = setting.before(own)
-    return own
+_TRAITS_OF_OPTIONS = {parts.LOSS: TRAINING, parts.CALLBACK: TRAINING | FREE}  # all others are FIXED
 
 
 def setting_of(key: str) -> Setting | None:
-    section, *rest = key.split(".")
-    return TASK_OPTIONS.get(rest[1]) if section == "TASKS" and len(rest) == 2 else SCHEMA.get(key)
+    """Return the declaration of a dotted key, which may be an option of a task or of a part."""
+    match key.split("."):
+        case ["TASKS", _, name] if name in TASK_SETTINGS:
+            return TASK_SETTINGS[name]
+        case ["TASKS", _, name] if option := parts.TASK_OPTIONS.get(name):
+            declared = Setting(option.default, of_option(option), option.meaning)
+            return SCHEMA.get(option.overrides, declared)
+        case ["OPTIONS", part_name, name] if part := parts.PARTS.get(part_name):
+            traits = _TRAITS_OF_OPTIONS.get(part.role, FIXED)
+            for option in part.options:
+                if option.name == name:
+                    return Setting(option.default, of_option(option), option.meaning, traits)
+    return SCHEMA.get(key)
 
 
 def has(key: str, trait: Trait) -> bool:

@@ -12,11 +12,12 @@ from typing import Any
 from PIL import ImageColor
 from ruamel.yaml import YAMLError
 
-from unite.modules.predictor import MIN_SIDE
 from unite.settings.yaml_files import load_yaml
 from unite.utils.errors import UserError, unknown
+from unite.utils.parts import Option
 
 Parser = Callable[[Any], Any]
+MIN_SIDE = 32  # the least side of an image that the networks take, in pixels
 
 _SWITCHES = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
@@ -103,6 +104,25 @@ def pairs_of(item: Parser) -> Parser:
             raise ValueError(expected) from None
 
     return parser
+
+
+def of_option(option: Option) -> Parser:
+    """Return the parser for a part's option, which follows from the type of its default."""
+    is_list = isinstance(option.default, list | tuple)
+    example = next(iter(option.default), "") if is_list else option.default
+
+    def within_limits(value: Any) -> float:
+        result = number(option.minimum, whole=isinstance(example, int))(value)
+        if result > option.maximum:
+            raise ValueError(f"at most {option.maximum}")
+        return result
+
+    item: Parser = within_limits
+    if isinstance(example, bool):
+        item = switch
+    elif isinstance(example, str):
+        item = one_of(option.choices) if option.choices else text
+    return list_of(item) if is_list else item
 
 
 def _load(text: str, expected: str) -> Any:

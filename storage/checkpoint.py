@@ -4,7 +4,7 @@ A checkpoint is Determined's folder. Its `state_dict.pth` has one more entry, RE
 docs/files.md describes. That file is a model by itself, under any name.
 """
 
-import pickletools
+import pickle
 import zipfile
 from contextlib import suppress
 from dataclasses import dataclass
@@ -14,11 +14,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from unite.settings.migrations import FORMAT_VERSION, upgrade_checkpoint
 from unite.utils.atomic import replacing, save_whole
 from unite.utils.errors import UserError
 from unite.utils.isolation import cached_for_the_call
 
-FORMAT_VERSION = 2
 RECORD_KEY = "unite"
 STATE, TRIAL_STATE = "state_dict.pth", "trial_state.pkl"
 
@@ -51,6 +51,10 @@ class Checkpoint:
             save_whole(lambda file: torch.save(state, file), partial)
 
 
+def is_exported(path: Path) -> bool:
+    return path.suffix.lower() in (".onnx", ".pt2") and path.is_file()
+
+
 def read_checkpoint(place: Path) -> Checkpoint:
     """From its folder, or that one file. The optimiser's state is checked, but not loaded."""
     state = read_tensors(place if place.is_file() else place / STATE, mmap=True)
@@ -71,18 +75,23 @@ def _without_weights(_real: Path, place: Path, *_version: int) -> Checkpoint:
     return Checkpoint(place, {}, read_checkpoint(place).record)
 
 
+class _PlainUnpickler(pickle.Unpickler):
+    """Reads only plain values, and so runs no code."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        raise pickle.UnpicklingError(f"{module}.{name}")
+
+
 def check_resumable(folder: Path) -> int:
     """Returns its step, if the files that a resume reads are whole."""
     step, path = read_without_weights(folder).record["step"], folder / TRIAL_STATE
     try:
-        values = [
-            value for _, value, _ in pickletools.genops(path.read_bytes()) if value is not None
-        ]
-        counters = dict(zip(values, values[1:], strict=False))  # noqa: RUF007
+        with path.open("rb") as file:
+            counters = dict(_PlainUnpickler(file).load())
     except FileNotFoundError:
         raise Damaged(path, "is missing") from None
-    except ValueError:
-        raise Damaged(path, "is damaged") from None
+    except Exception:  # pickle raises a dozen kinds for a damaged file
+        raise Damaged(path, "is damaged, or holds more than numbers") from None
     if not counters.keys() >= _COUNTERS or counters["batches_trained"] != step:
         raise Damaged(path, "is damaged")
     return step
@@ -97,6 +106,7 @@ def read_record(state: Any, source: str) -> dict[str, Any]:
             f"{source} has format version {version}, and this unite reads up to {FORMAT_VERSION}. "
             "Upgrade unite."
         )
+    upgrade_checkpoint(state[RECORD_KEY], state["models_state_dict"][0])
     return state[RECORD_KEY]
 
 

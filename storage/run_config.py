@@ -9,9 +9,9 @@ from typing import Any
 from yacs.config import CfgNode
 
 from unite.building.experiment import Experiment, Overrides
+from unite.settings import migrations
 from unite.settings.layers import flatten, plain
-from unite.settings.schema import FREE, RESULT, RUN_SECTION, as_stored, has, setting_of
-from unite.storage.checkpoint import FORMAT_VERSION
+from unite.settings.schema import FREE, RUN_SECTION, has, setting_of
 from unite.storage.run_folder import RunFolder
 from unite.utils.errors import UserError
 from unite.utils.version import VERSION
@@ -27,7 +27,7 @@ def describe(experiment: Experiment, overrides: Overrides) -> dict[str, Any]:
     }
     return plain(experiment.cfg) | {
         RUN_SECTION: {
-            "format": FORMAT_VERSION,
+            "format": migrations.FORMAT_VERSION,
             "seed": plan.seed,
             "global_batch_size": experiment.config["hyperparameters"]["global_batch_size"],
             "length": f"{plan.length.count} {plan.length.unit}",
@@ -41,19 +41,14 @@ def describe(experiment: Experiment, overrides: Overrides) -> dict[str, Any]:
 
 
 def earlier_overrides(run: RunFolder) -> Overrides:
-    return Overrides(**run.read_config()[RUN_SECTION]["overrides"])
+    overrides = Overrides(**run.read_config()[RUN_SECTION]["overrides"])
+    overrides.settings.pop("PLUGINS", None)  # what a run has stored must never make us import code
+    return overrides
 
 
 def settings_to_keep(run: RunFolder, cfg: CfgNode) -> dict[str, Any]:
     """For a run of an earlier version, its own values where defaults or recipes have moved."""
-    config, now = run.read_config(), flatten(cfg)
-    stored, earlier = flatten(config), config[RUN_SECTION].get("format", 1) < FORMAT_VERSION
-    return {
-        key: value
-        for key, value in as_stored(stored).items()
-        if (earlier or key not in stored) and setting_of(key) and now.get(key) != value
-        if has(key, RESULT) or not has(key, FREE)
-    }
+    return migrations.settings_to_keep(flatten(run.read_config()), flatten(cfg))
 
 
 def check_resume(
@@ -72,7 +67,7 @@ def forbidden_changes(
     before: Mapping[str, Any], now: Mapping[str, Any], also_fixed: Collection[str] = ()
 ) -> list[str]:
     """In words, each difference between two sets of settings that a resume does not allow."""
-    before, now = as_stored(flatten(before)), flatten(now)
+    before, now = migrations.upgrade_settings(flatten(before)), flatten(now)
     keys = [key for key in now | before if setting_of(key) and not has(key, FREE)]
     return [
         f"{key.removeprefix(f'{RUN_SECTION}.')} was {before.get(key)} and is now {now.get(key)}"

@@ -81,7 +81,7 @@ class RunFolder:
 
     def _holds_only_an_aborted_start(self) -> bool:
         names = {entry.name for entry in self.path.iterdir() if not entry.name.startswith(PARTIAL)}
-        early = {_LOCK, _LOG, self.checkpoints.name, ".config.yaml.partial"}
+        early = {_LOCK, _LOG, self.checkpoints.name}
         return not names or (_LOCK in names and names <= early and not self.complete_checkpoints())
 
     def read_config(self) -> dict[str, Any]:

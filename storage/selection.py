@@ -7,9 +7,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from unite.inference.export.exported import is_exported
 from unite.settings.schema import RUN_SECTION
-from unite.storage.checkpoint import STATE, Damaged, check_resumable, read_without_weights
+from unite.storage.checkpoint import (
+    STATE,
+    Damaged,
+    check_resumable,
+    is_exported,
+    read_without_weights,
+)
 from unite.storage.run_folder import RunFolder
 from unite.tasks import Task
 from unite.tasks.overall import OVERALL

@@ -12,8 +12,9 @@ from torch import Tensor
 
 from unite.data.files import is_array, one_channel, read_array
 from unite.data.labels import DepthMap
-from unite.tasks.task import Colour, MetricState, Option, Task
+from unite.tasks.task import Colour, MetricState, Task
 from unite.utils.errors import UserError
+from unite.utils.parts import Option
 
 _LEAST = 1e-3  # a prediction is never 0, which means invalid
 _MARKS = (0.5, 1, 1.5, 2, 3, 4, 6, 10, 25, 80)  # one scale of colours, so that pictures compare
@@ -45,7 +46,7 @@ class Depth(Task):
         return label > 0
 
     def pixel_losses(self, output: Tensor, label: Tensor) -> Tensor:
-        return (output[:, 0].float() - label).abs() * self.valid(label)
+        return (output[:, 0].float() - label).abs()
 
     def predict(self, output: Tensor) -> Tensor:
         return self.postprocess(output)[:, 0]
@@ -80,8 +81,8 @@ class Depth(Task):
         sums = [valid.sum(), errors.square().sum(), (errors / truth).sum(), within.sum()]
         return {"sums": torch.stack([value.double() for value in sums])}
 
-    def metrics(self, tally: Mapping[str, Tensor]) -> dict[str, float]:
-        squares, relative, within = (tally["sums"][1:] / tally["sums"][0]).tolist()
+    def metrics(self, state: Mapping[str, Tensor]) -> dict[str, float]:
+        squares, relative, within = (state["sums"][1:] / state["sums"][0]).tolist()
         return dict(
             zip(self.metric_names, (math.sqrt(squares), relative, 100 * within), strict=True)
         )

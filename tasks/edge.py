@@ -14,8 +14,9 @@ from torch import Tensor
 
 from unite.data.files import is_array, one_channel, read_array, read_picture
 from unite.data.labels import VOID, LabelKind
-from unite.tasks.task import MetricState, Option, Task
+from unite.tasks.task import MetricState, Task
 from unite.utils.errors import UserError
+from unite.utils.parts import Option
 
 _LEVELS = 256  # of a prediction's file, and so of the thresholds
 _SEAM = 8  # the widest that is closed, in pixels
@@ -73,7 +74,9 @@ class Edge(Task):
         Option(
             "SOURCE", "", "The segmentation whose boundaries are the labels; else its own files"
         ),
-        Option("TOLERANCE", 0.0075, "How near an edge counts, as a share of the image's diagonal"),
+        Option(
+            "TOLERANCE", 0.0075, "How near an edge counts, as a share of the image's diagonal", 0
+        ),
     )
 
     def __init__(self, name: str, source: Task | None = None, tolerance: float = 0.0075) -> None:
@@ -125,12 +128,12 @@ class Edge(Task):
         chosen = (levels[valid], levels[valid & near], _highest_within(levels, radius)[edges])
         return {"levels": torch.stack([own.bincount(minlength=_LEVELS) for own in chosen])}
 
-    def metrics(self, tally: Mapping[str, Tensor]) -> dict[str, float]:
-        scores = _by_threshold(tally)
+    def metrics(self, state: Mapping[str, Tensor]) -> dict[str, float]:
+        scores = _by_threshold(state)
         return dict(zip(self.metric_names, scores[:, scores[0].argmax()].tolist(), strict=True))
 
-    def details(self, tally: Mapping[str, Tensor]) -> dict[str, Any]:
-        return {"threshold": (1 + int(_by_threshold(tally)[0].argmax())) / (_LEVELS - 1)}
+    def details(self, state: Mapping[str, Tensor]) -> dict[str, Any]:
+        return {"threshold": (1 + int(_by_threshold(state)[0].argmax())) / (_LEVELS - 1)}
 
     def picture(self, values: Tensor) -> np.ndarray:
         """Orange on white."""
@@ -166,9 +169,9 @@ def _levels(prediction: Tensor) -> Tensor:
     return (prediction * (_LEVELS - 1)).round().byte()
 
 
-def _by_threshold(tally: Mapping[str, Tensor]) -> Tensor:
+def _by_threshold(state: Mapping[str, Tensor]) -> Tensor:
     """The F-score, precision and recall in percent, at each level from 1. NaN with no true edge."""
-    predicted, right, found = tally["levels"].double().flip(1).cumsum(1).flip(1)
+    predicted, right, found = state["levels"].double().flip(1).cumsum(1).flip(1)
     precision, recall = right / predicted.clamp(min=1), found / found[0]
     f_score = 2 * precision * recall / (precision + recall).clamp(min=1e-12)
     return 100 * torch.stack([f_score, precision, recall])[:, 1:]

@@ -62,7 +62,7 @@ class Evaluator:
         per_image, predictions = [], {n: task.predict(outputs[n]) for n, task in self.tasks.items()}
         for name, task in self.tasks.items():
             label = labels[name]
-            losses = task.pixel_losses(outputs[name], label).sum(2).sum(1, dtype=torch.float64)
+            losses = task.validation_losses(outputs[name], label).sum(2).sum(1, dtype=torch.float64)
             pixels = task.valid(label).sum((1, 2))
             checksum = label.abs().sum(-1).sum(dtype=torch.float64)
             self._add(name, {"loss": losses.sum(), "pixels": pixels.sum(), "checksum": checksum})

@@ -31,12 +31,13 @@ def mean_losses(
     for name, task in tasks.items():  # each output is at full size only while its loss is taken
         label = _thinned(labels[name], stride)
         output, valid = resize(outputs[name], label.shape[-2:]), task.valid(label)
-        own = task.training_losses(output, label)
+        plain = task.training_losses(output, label)
+        own = task.balanced(plain, label)
         if weight_key(name) in labels:
             weights = _thinned(labels[weight_key(name)], stride)
             # Points weigh alike already, and a balance by area would undo that.
             sparse = valid.float().mean((1, 2), keepdim=True) < DENSE
-            own = torch.where(sparse, task.pixel_losses(output, label), own)
+            own = torch.where(sparse, plain, own)
             own, valid = own * weights, valid * weights
         total, count = _over_slots(torch.stack([own.sum().double(), valid.sum().double()]), slots)
         losses.append((total / count.clamp(min=1)).float())

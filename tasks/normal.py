@@ -11,14 +11,32 @@ from torch import Tensor
 
 from unite.data.files import is_array, read_array, read_channels
 from unite.data.labels import NormalMap
-from unite.tasks.task import MetricState, Option, Task
+from unite.tasks.loss import Loss
+from unite.tasks.task import MetricState, Task
 from unite.utils.errors import UserError
-
-NORMAL_LOSSES = ("cosine", "chord")
+from unite.utils.parts import Option
 
 _THRESHOLDS = {"11.25": 11.25, "22.5": 22.5, "30": 30.0, "45": 45.0}
 _BINS_PER_DEGREE = 200
 _N_BINS = 180 * _BINS_PER_DEGREE
+
+
+class Cosine(Loss):
+    """One minus the cosine of the angle between two vectors."""
+
+    kinds = ("normal",)
+
+    def __call__(self, output: Tensor, label: Tensor) -> Tensor:
+        return 1 - (_unit(output) * _unit(label)).sum(1)
+
+
+class Chord(Loss):
+    """The distance between two unit vectors, which is nearly their angle and not its square."""
+
+    kinds = ("normal",)
+
+    def __call__(self, output: Tensor, label: Tensor) -> Tensor:
+        return ((_unit(output) - _unit(label)).square().sum(1) + 1e-4).sqrt()
 
 
 class Normal(Task):
@@ -45,11 +63,10 @@ class Normal(Task):
         name: str,
         normal_protocol: str = "geometric",
         x_channel: int = 0,
-        loss: str = "cosine",
     ) -> None:
         super().__init__(name)
         self.protocol = {"NORMAL_PROTOCOL": normal_protocol}
-        self._nddr, self._loss = normal_protocol == "nddr", loss
+        self._nddr = normal_protocol == "nddr"
         kind = NormalMap(normal_protocol, x_channel)
         self.label_kind, self.mirror_signs = kind, kind.mirror_signs
 
@@ -57,14 +74,7 @@ class Normal(Task):
         return label[:, 0].bool() | label[:, 1].bool() | label[:, 2].bool()
 
     def pixel_losses(self, output: Tensor, label: Tensor) -> Tensor:
-        return (1 - (_unit(output.float()) * _unit(label)).sum(1)) * self.valid(label)
-
-    def training_losses(self, output: Tensor, label: Tensor) -> Tensor:
-        """A chord is nearly the angle itself, where 1 − cosine is half its square."""
-        if self._loss == "cosine":
-            return self.pixel_losses(output, label)
-        squares = (_unit(output.float()) - _unit(label)).square().sum(1)
-        return (squares + 1e-4).sqrt() * self.valid(label)
+        return Cosine()(output.float(), label)
 
     def predict(self, output: Tensor) -> Tensor:
         return _unit(output.float())
@@ -90,19 +100,19 @@ class Normal(Task):
             label = _unit(label)
         valid = _dot(label, label).round_()
         angles = _dot(prediction, label).nan_to_num_(-1).clamp_(-1, 1).acos_()
-        tally = _count(angles.mul_(math.degrees(_BINS_PER_DEGREE)), valid)
+        state = _count(angles.mul_(math.degrees(_BINS_PER_DEGREE)), valid)
         # In float32 an arc cosine is fast, but up to 0.03° off near zero.
-        if 100 * tally["histogram"][: _BINS_PER_DEGREE // 4].sum() > tally["histogram"].sum():
+        if 100 * state["histogram"][: _BINS_PER_DEGREE // 4].sum() > state["histogram"].sum():
             return _count(self.errors(prediction, label).mul_(_BINS_PER_DEGREE), valid)
-        return tally
+        return state
 
-    def metrics(self, tally: Mapping[str, Tensor]) -> dict[str, float]:
-        cumulative = tally["histogram"].cumsum(0)
+    def metrics(self, state: Mapping[str, Tensor]) -> dict[str, float]:
+        cumulative = state["histogram"].cumsum(0)
         n = int(cumulative[-1])
         if n == 0:
             return dict.fromkeys(self.metric_names, math.nan)
         middle = [int((cumulative <= rank).sum()) for rank in ((n - 1) // 2, n // 2)]
-        total, squares = tally["sums"].tolist()
+        total, squares = state["sums"].tolist()
         within = {k: int(cumulative[round(v * _BINS_PER_DEGREE)]) for k, v in _THRESHOLDS.items()}
         return {
             "mean": total / n,
@@ -111,9 +121,9 @@ class Normal(Task):
             **{name: 100 * count / n for name, count in within.items()},
         }
 
-    def details(self, tally: Mapping[str, Tensor]) -> dict[str, Any]:
-        counts = tally["histogram"][1:].view(180, -1).sum(1)
-        counts[0] += tally["histogram"][0]
+    def details(self, state: Mapping[str, Tensor]) -> dict[str, Any]:
+        counts = state["histogram"][1:].view(180, -1).sum(1)
+        counts[0] += state["histogram"][0]
         return {"pixels_per_degree": counts.tolist()}
 
     def picture(self, values: Tensor) -> np.ndarray:

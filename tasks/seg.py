@@ -13,8 +13,9 @@ from torch import Tensor
 
 from unite.data.labels import VOID, ClassMap
 from unite.modules.tracing import is_compiling
-from unite.tasks.task import Colour, MetricState, Option, Task
+from unite.tasks.task import Colour, MetricState, Task
 from unite.utils.errors import UserError
+from unite.utils.parts import Option
 
 
 def _colour(index: int) -> list[int]:
@@ -88,9 +89,8 @@ class Seg(Task):
             output.float(), label.long(), ignore_index=self._void, reduction="none"
         )
 
-    def training_losses(self, output: Tensor, label: Tensor) -> Tensor:
-        """Weighted within each image, so that this needs no survey and no other slot's images."""
-        losses = self.pixel_losses(output, label)
+    def balanced(self, losses: Tensor, label: Tensor) -> Tensor:
+        """Weigh the classes within each image, which needs no survey and no other slot's images."""
         if not (power := self._balance):
             return losses
         classes, valid = label.flatten(1).long(), self.valid(label).flatten(1).float()
@@ -139,19 +139,19 @@ class Seg(Task):
         cells = label.clamp(max=n).int().mul_(n).add_(prediction).flatten()  # void's row is dropped
         return {"confusion": torch.bincount(cells, minlength=n * n)[: n * n].view(n, n)}
 
-    def metrics(self, tally: Mapping[str, Tensor]) -> dict[str, float]:
-        confusion = tally["confusion"].double()
+    def metrics(self, state: Mapping[str, Tensor]) -> dict[str, float]:
+        confusion = state["confusion"].double()
         return {
             "mIoU": _iou(confusion, self.unscored).nanmean().item(),
             "pixel_acc": (100 * confusion.trace() / confusion.sum()).item(),
             "mean_acc": (100 * confusion.diag() / confusion.sum(1)).nanmean().item(),
         }
 
-    def details(self, tally: Mapping[str, Tensor]) -> dict[str, Any]:
-        iou = _iou(tally["confusion"].double(), self.unscored).tolist()
+    def details(self, state: Mapping[str, Tensor]) -> dict[str, Any]:
+        iou = _iou(state["confusion"].double(), self.unscored).tolist()
         return {
             "class_iou": dict(zip(self.class_names, iou, strict=True)),
-            "confusion": tally["confusion"].tolist(),
+            "confusion": state["confusion"].tolist(),
         }
 
     def picture(self, values: Tensor) -> np.ndarray:

@@ -1,159 +1,207 @@
-"""What the trainer needs to know about a kind of task."""
+"""The base class of the kinds of task."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
+import torch
 from PIL import Image
 from torch import Tensor
 
+from unite.data.files import is_array, read_array, read_picture
 from unite.data.labels import LabelKind
+from unite.tasks.loss import Loss
+from unite.utils.errors import UserError
+from unite.utils.parts import Option
 
-MetricState = dict[
-    str, Tensor
-]  # counts and sums of a fixed size, which add up over batches and slots
+# Counts and sums of a fixed size, which add up over batches and slots, and give the metrics.
+MetricState = dict[str, Tensor]
 Colour = tuple[int, int, int]
 
 
-@dataclass(frozen=True)
-class Option:
-    """`TASKS.NAME.OPTION` in the settings, and in lower case an argument of the constructor."""
-
-    name: str
-    default: str | float = ""
-    meaning: str = ""
-    overrides: str = ""  # the setting that applies where this is not given
-    for_all: bool = True  # else that applies only to the task that has its kind's name
-
-
 class Task(ABC):
-    """A name, a kind (the subclass) and that kind's options.
+    """One task: a name, a kind (the subclass), and that kind's options.
 
-    An *output* is the network's, B×n_outputs×H×W. A *prediction* has the form of a label.
+    An *output* is what the network gives, B×n_outputs×H×W. A *prediction* has the form of a label,
+    B×H×W or B×C×H×W. A new kind sets `n_outputs`, and defines `pixel_losses` and `predict`. All
+    else has a default, which suits float labels: files of 0..1, scored by their mean error.
+
+    Args:
+        name: The task's name in `MTL.TASKS`.
+        **options: The values of `options`, which become attributes in lower case.
     """
 
-    kind: ClassVar[str]
+    kind: ClassVar[str]  # `register` sets it
     options: ClassVar[tuple[Option, ...]] = ()
-    run_settings: ClassVar[tuple[str, ...]] = ()  # further arguments, which no task can override
-    default_loss_factor: ClassVar[float]
-    metric_names: tuple[str, ...]  # a task reports these behind its `prefix`
-    larger_is_better: tuple[str, ...]  # which of those
-    headline: str  # the one that Δm compares
+    n_outputs: int
+    void: Any = -1.0  # the label of an unlabelled pixel: a number, or one for each channel
+    default_loss_factor: ClassVar[float] = 1.0
+
+    metric_names: tuple[str, ...] = ()  # if empty, KIND_error. A task puts its `prefix` first
+    larger_is_better: tuple[str, ...] = ()  # which of those
+    headline: str = ""  # the one that `overall` and Δm compare. If empty, the first
     baseline: float = 1.0  # what `overall` sets the headline against, unless a setting gives one
-    also_shown: tuple[str, ...] = ()  # beside it, where there is room for few
+    also_shown: tuple[str, ...] = ()  # the metrics beside the headline, where there is room for few
     units: ClassVar[Mapping[str, str]] = {}  # by metric, in words
-    # Of an exported file from its model, in the unit that follows the number.
-    disagreement_limit: ClassVar[float] = 0.1
-    disagreement_unit: ClassVar[str] = "% off"
-    suffix: ClassVar[str]  # of a prediction's file
-    error_scale: ClassVar[tuple[float, str]]  # the top of an error map's colours, and its unit
+    error_scale: ClassVar[tuple[float, str]] = (1.0, "")  # an error map's top, and its unit
+    scores_whole_images: ClassVar[bool] = False  # else `metric_state` may get a few rows at a time
+
+    suffix: ClassVar[str] = ".npy"  # of a prediction's file
     zoom_power: ClassVar[float] = 0  # an image scaled by s has outputs divided by s to this power
-    scores_whole_images: ClassVar[bool] = False  # else `tally` may get a few rows at a time
-    makes_points: ClassVar[bool] = False  # whether `cloud_columns` has x, y and z
     mirror_signs: Sequence[float] = (1.0,)  # what mirroring does to each output channel
+    makes_points: ClassVar[bool] = False  # whether `cloud_columns` has x, y and z
+    disagreement_limit: ClassVar[float] = 0.1  # how far an exported file may be from its model
+    disagreement_unit: ClassVar[str] = "% off"
+
+    run_settings: ClassVar[tuple[str, ...]] = ()  # settings that the constructor gets as well
     class_names: Sequence[str] = ()
     unscored: Sequence[int] = ()  # classes that have no IoU, since their labels were made void
-    n_outputs: int
-    label_kind: LabelKind
+    loss: Loss | None = None  # for training, in place of `pixel_losses`
 
     def __init__(self, name: str, **options: Any) -> None:
+        vars(self).update(options)
         self.name = self.reads = name  # the latter is the task whose label files it reads
+        self.label_kind: LabelKind = _FloatLabels(self.read_label, np.array(self.void, np.float32))
         self.protocol: dict[str, Any] = {}  # scores compare only where these settings agree
         self.prefix = "" if name == self.kind else f"{name}_"
-        self.headline = self.prefix + self.headline
-        self.larger_is_better = tuple(self.prefix + own for own in self.larger_is_better)
-        self.summary = (self.headline, *(self.prefix + own for own in self.also_shown))
-        self.reported = tuple(self.prefix + own for own in self.metric_names)
-
-    @abstractmethod
-    def valid(self, label: Tensor) -> Tensor:
-        """B×H×W: which pixels have a label."""
+        self.metric_names = self.metric_names or (f"{self.kind}_error",)
+        self.headline = self.prefix + (self.headline or self.metric_names[0])
+        self.larger_is_better = tuple(self.prefix + metric for metric in self.larger_is_better)
+        self.summary = (self.headline, *(self.prefix + metric for metric in self.also_shown))
+        self.reported = tuple(self.prefix + metric for metric in self.metric_names)
 
     @abstractmethod
     def pixel_losses(self, output: Tensor, label: Tensor) -> Tensor:
-        """B×H×W, and zero where the label is invalid."""
+        """Return the B×H×W losses. Those of unlabelled pixels are ignored, but must be finite."""
+
+    @abstractmethod
+    def predict(self, output: Tensor) -> Tensor:
+        """Turn the network's output into a prediction, which has the form of the labels."""
+
+    # Labels
+
+    def read_label(self, path: Path) -> np.ndarray:
+        """Read one label file as H×W or H×W×C values, with `void` where it has no label.
+
+        By default an array is taken as it is, and an 8-bit or 16-bit picture as values in 0..1.
+        """
+        if is_array(path):
+            return read_array(path)
+        picture = read_picture(path, exact=True)
+        if picture.mode.startswith("I"):
+            return np.asarray(picture) / 65535
+        return np.asarray(picture.convert("RGB" if np.ndim(self.void) else "L")) / 255
+
+    def valid(self, label: Tensor) -> Tensor:
+        """Return B×H×W booleans that say which pixels have a label."""
+        differs = label != label.new_tensor(self.void)[..., None, None]
+        return differs.any(1) if label.ndim == 4 else differs
+
+    # Training
+
+    def validation_losses(self, output: Tensor, label: Tensor) -> Tensor:
+        """Return `pixel_losses`, with zero at the unlabelled pixels."""
+        return self.pixel_losses(output, label).where(self.valid(label), 0)
 
     def training_losses(self, output: Tensor, label: Tensor) -> Tensor:
-        """Likewise, for what is minimised. Validation keeps to `pixel_losses`, so runs compare."""
-        return self.pixel_losses(output, label)
+        """Return the B×H×W losses that training minimises, with zero at the unlabelled pixels."""
+        if self.loss is None:
+            return self.validation_losses(output, label)
+        valid = self.valid(label)
+        label = label.where(valid[:, None] if label.ndim == 4 else valid, 0)
+        label = label if label.is_floating_point() else label.long()
+        return self.loss(output.float(), label).where(valid, 0)
+
+    def balanced(self, losses: Tensor, label: Tensor) -> Tensor:
+        """Return the B×H×W training losses, weighted by whatever balances this kind's labels."""
+        return losses
 
     def batch_sums(self, output: Tensor, label: Tensor) -> Tensor | None:
-        """For a training loss that is no mean over pixels: sums, which add up over the slots."""
+        """Return the sums of a training loss that is no mean over pixels. Slots add theirs up."""
         return None
 
     def batch_loss(self, sums: Tensor) -> Tensor:
-        """That loss, from the global batch's sums."""
+        """Return the loss that follows from the `batch_sums` of the global batch."""
         raise NotImplementedError
 
-    @abstractmethod
-    def predict(self, output: Tensor) -> Tensor: ...
+    def starting_output(self, labels: Iterable[Tensor]) -> float | None:
+        """Return the value that a new head should give everywhere, from a few training labels."""
+        return None
 
-    def postprocess(self, output: Tensor) -> Tensor:
-        """What an exported model gives, in the output's shape."""
-        return output
+    # Scoring
 
-    def undo_postprocess(self, finished: Tensor) -> Tensor:
-        """An output that `finish` turns into that."""
-        return finished
+    def errors(self, prediction: Tensor, label: Tensor) -> Tensor:
+        """Return each pixel's error, B×H×W, in the unit of `error_scale`."""
+        errors = (prediction - label).abs()
+        return errors.mean(1) if errors.ndim == 4 else errors
 
-    def predict_from_postprocessed(self, finished: Tensor) -> Tensor:
-        """The prediction, from that."""
-        return self.predict(finished)
+    def metric_state(self, prediction: Tensor, label: Tensor) -> MetricState:
+        """Return the counts and sums of one batch, from whose totals `metrics` follow."""
+        valid = self.valid(label)
+        total = self.errors(prediction, label).where(valid, 0).sum(dtype=torch.float64)
+        return {"error_sum": total, "error_count": valid.sum()}
 
-    def describe(self) -> dict[str, Any]:
-        """That, for the exported file's readers."""
+    def metrics(self, state: Mapping[str, Tensor]) -> dict[str, float]:
+        """Return the values of `metric_names`, which are NaN if no pixel had a label."""
+        return {self.metric_names[0]: float(state["error_sum"] / state["error_count"])}
+
+    def details(self, state: Mapping[str, Tensor]) -> dict[str, Any]:
+        """Return the results that are not single numbers, as plain Python values."""
         return {}
 
     def confidence(self, output: Tensor) -> Tensor:
-        """B×H×W in 0..1, for a task with classes."""
+        """Return the predicted class's B×H×W probability, for a task with classes."""
+        # ONNX Runtime's softmax along the channels would take ten times as long.
         gaps = output.float() - output.amax(1, keepdim=True)
-        return 1 / gaps.exp().sum(
-            1
-        )  # ONNX Runtime's softmax along channels takes ten times as long
+        return 1 / gaps.exp().sum(1)
 
-    def starting_output(self, labels: Iterable[Tensor]) -> float | None:
-        """What a new head should give everywhere, from a few training labels."""
-        return None
+    # Exporting
 
-    def disagreement(self, prediction: Tensor, other: Tensor) -> Tensor:
-        """The mean, between two predictions."""
-        return self.errors(prediction, other).mean()
+    def postprocess(self, output: Tensor) -> Tensor:
+        """Turn the network's output into an exported model's, of the same shape."""
+        return output
 
-    @abstractmethod
-    def errors(self, prediction: Tensor, label: Tensor) -> Tensor:
-        """B×H×W, in the unit of `error_scale`. Only the valid pixels' mean anything."""
+    def undo_postprocess(self, exported: Tensor) -> Tensor:
+        """Return an output that `postprocess` turns into `exported`."""
+        return exported
 
-    @abstractmethod
-    def metric_state(self, prediction: Tensor, label: Tensor) -> MetricState: ...
+    def predict_from_postprocessed(self, exported: Tensor) -> Tensor:
+        """Turn an exported model's output into a prediction."""
+        return self.predict(exported)
 
-    @abstractmethod
-    def metrics(self, tally: Mapping[str, Tensor]) -> dict[str, float]:
-        """The values of `metric_names`; NaN if no pixel was valid."""
-
-    def details(self, tally: Mapping[str, Tensor]) -> dict[str, Any]:
-        """Results that are not single numbers, as plain Python values."""
+    def describe(self) -> dict[str, Any]:
+        """Describe this task's output, for an exported file's metadata."""
         return {}
 
-    @abstractmethod
+    def disagreement(self, prediction: Tensor, reference: Tensor) -> Tensor:
+        """Return the mean difference of two predictions, in `disagreement_unit`."""
+        return self.errors(prediction, reference).mean()
+
+    # Pictures and files
+
     def picture(self, values: Tensor) -> np.ndarray:
-        """One image's label or prediction as H×W×3 bytes, black where invalid."""
+        """Draw one image's label or prediction as H×W×3 bytes, black where there is no label."""
+        planes = values if values.ndim == 3 else values[None]
+        planes = planes[:3] if len(planes) >= 3 else planes[:1]
+        levels = (255 * planes.float().clamp(0, 1)).round().byte()
+        return levels.expand(3, -1, -1).permute(1, 2, 0).contiguous().cpu().numpy()
 
     def legend(self, values: Tensor) -> dict[str, Colour]:
-        """The named colours in `picture(values)`."""
+        """Return the colours of `picture(values)` that have names."""
         return {}
 
     def as_array(self, prediction: Tensor) -> np.ndarray:
-        """One image's prediction, H×W or H×W×C."""
+        """Return one image's prediction as an H×W or H×W×C array."""
         values = prediction.movedim(0, -1) if prediction.ndim == 3 else prediction
         return np.ascontiguousarray(values.cpu().numpy())
 
     def cloud_columns(
         self, prediction: Tensor, rays: Sequence[np.ndarray]
     ) -> dict[str, np.ndarray]:
-        """What it gives each pixel's point in a cloud, by name, as H×W arrays."""
+        """Return the H×W properties that this task adds to a point cloud's points, by name."""
         return {}
 
     def write(self, prediction: Tensor, path: Path) -> None:
@@ -161,11 +209,31 @@ class Task(ABC):
         np.save(path, self.as_array(prediction))
 
     def write_png(self, prediction: Tensor, path: Path) -> None:
-        """As `write`, in a smaller and coarser form."""
+        """Save one image's prediction as a PNG, which may be coarser than `write`'s file."""
         if self.suffix == ".png":
             return self.write(prediction, path)
         Image.fromarray(self.picture(prediction)).save(path)
 
-    @abstractmethod
     def read(self, path: Path) -> Tensor:
-        """The inverse of `write`."""
+        """Read a prediction that `write` has saved."""
+        values = torch.from_numpy(self.label_kind.read(path))
+        return values.movedim(-1, 0) if values.ndim == 3 else values
+
+
+@dataclass(frozen=True)
+class _FloatLabels(LabelKind):
+    """Hands `Task.read_label` to the data pipeline, and checks what it returns."""
+
+    read_label: Callable[[Path], np.ndarray]
+    invalid: np.ndarray
+
+    def read(self, path: Path) -> np.ndarray:
+        values = np.array(self.read_label(path), np.float32)
+        if values.ndim < 2 or values.shape[2:] != self.invalid.shape:
+            expected = "×".join(["H", "W", *map(str, self.invalid.shape)])
+            raise UserError(
+                f"{path} has the shape {values.shape}. Save it as {expected}, or give its kind of "
+                "task a `void` with one entry for each channel."
+            )
+        known: Any = np.isfinite(values)
+        return self.masked(values, known.all(2) if values.ndim == 3 else known)

@@ -6,6 +6,11 @@ import torch
 from hypothesis import settings
 
 from tests.support.commands import CONST, ROOT, TINY, unite
+from tests.support.stub_master import StubMaster
+from unite.modules.backbones import BACKBONES, HEADS
+from unite.modules.fusion.table import FUSIONS
+from unite.tasks import KINDS, LOSSES
+from unite.utils.parts import PARTS, TASK_OPTIONS
 
 # The cores go to pytest's workers. Bit-exact results need one thread count in every process.
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -26,6 +31,21 @@ def _seeded():
     torch.manual_seed(0)
 
 
+@pytest.fixture
+def no_plugins():
+    """Forgets the parts that the test registers, and gives a function that does so at once."""
+    tables = (PARTS, TASK_OPTIONS, BACKBONES, HEADS, FUSIONS, LOSSES, KINDS)
+    before = [dict(table) for table in tables]
+
+    def forget():
+        for table, entries in zip(tables, before, strict=True):
+            table.clear()
+            table.update(entries)
+
+    yield forget
+    forget()
+
+
 @pytest.fixture(scope="session")
 def shared():
     """Reference data that may not be redistributed, in a folder beside the clone."""
@@ -43,6 +63,12 @@ def tiny_run(tmp_path_factory):
     run = tmp_path_factory.mktemp("tiny") / "run"
     unite("train", CONST, "--out", run, "--epochs", 2, *TINY)
     return run
+
+
+@pytest.fixture
+def master(tmp_path):
+    with StubMaster(tmp_path) as stub:
+        yield stub
 
 
 @pytest.fixture

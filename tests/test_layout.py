@@ -1,30 +1,35 @@
 """Which folder may import what, and what is uploaded."""
 
 import ast
+import subprocess
+import sys
 
 import pytest
 from determined.common.context import read_v1_context
 
 from tests.support.commands import ROOT, unite
+from unite.modules import predictor
+from unite.settings.values import MIN_SIDE
 from unite.utils.trial_folders import code_files
 
 LAYERS = [
     {"__main__", "unite"},
     {"cli"},
     {"__init__"},
-    {"api"},
+    {"api", "plugins"},
     {"pulling"},
     {"model_def", "labelling", "searching"},
     {"training"},
     {"reports"},
     {"inference"},
-    {"settings"},
-    {"tasks"},
+    {"storage"},
+    {"building"},
+    {"tasks", "settings"},
     {"data", "modules"},
     {"utils"},
 ]
 DEPTH = {room: depth for depth, rooms in enumerate(LAYERS) for room in rooms}
-DEEPEST_USER = {"determined": "training", "yacs": "settings", "click": "cli", "optuna": "searching"}
+DEEPEST_USER = {"determined": "training", "yacs": "building", "click": "cli", "optuna": "searching"}
 SOURCE = [path for path in code_files(ROOT) if path.suffix == ".py"]
 
 
@@ -91,3 +96,10 @@ def test_only_code_and_recipes_are_uploaded_whatever_the_folders_are_called(tmp_
     assert uploaded == {path for path in wanted if path.stat().st_size} | {
         tmp_path / n for n in mine
     }
+
+
+def test_reading_settings_needs_no_torch():
+    modules = [f"unite.settings.{path.stem}" for path in ROOT.glob("settings/[a-z]*.py")]
+    script = f"import sys, {', '.join(modules)}; sys.exit('torch' in sys.modules)"
+    subprocess.run([sys.executable, "-c", script], cwd=ROOT, check=True)
+    assert MIN_SIDE == predictor.MIN_SIDE

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from tests.support.commands import BIN, ROOT, metrics, offline_environment, refusal, unite
-from tests.support.datasets import add_line, film, frame, frames, save, write_folder
+from tests.support.datasets import add_line, film, frame, save, write_folder
 
 
 def shell(script, folder, bin_folder=BIN):
@@ -113,15 +113,3 @@ def test_the_guide_to_own_data(trial):
     assert np.load(trial / "predictions/depth/100.npy").shape == (40, 48)
     assert (trial / "samples.png").is_file()
     assert 'alt="error"' in (trial / "report.html").read_text(encoding="utf-8")
-
-
-def test_the_guide_to_extending(trial):
-    for block in blocks("extending.md", "python"):
-        with (trial / block.split()[1]).open("a") as file:
-            file.write(block)
-    for split, index, maps in frames([(40, 48)] * 3):
-        save(trial / f"mydata/{split}/saliency/{index}.png", maps["seg"] > 2)
-    shell("".join(blocks("extending.md", "sh")), trial)
-    assert 0 < metrics(trial / "runs/mine")["saliency_mae"] < 100
-    assert "saliency_mae" in (trial / "mine.html").read_text(encoding="utf-8")
-    assert "--code" in refusal("evaluate", trial / "runs/mine")

@@ -1,7 +1,8 @@
 """One experiment, trained for each task alone and with each fusion, at several seeds."""
 
-import json
 import logging
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +14,9 @@ from unite.modules.fusion.table import FUSIONS
 from unite.modules.fusion.unite_layer import CONTEXT_SOURCES
 from unite.reports.assemble import describe_run
 from unite.reports.summary import summarise
+from unite.settings import migrations
 from unite.settings.layers import flatten
-from unite.settings.schema import PER_TASK, RESULT, SCHEMA, as_stored, has
+from unite.settings.schema import PER_TASK, RESULT, SCHEMA, has
 from unite.storage.checkpoint import read_without_weights
 from unite.storage.run_config import check_resume, describe, settings_to_keep
 from unite.storage.run_folder import RunFolder
@@ -22,8 +24,10 @@ from unite.storage.selection import find_checkpoint, resume_point
 from unite.training.jobs import run_jobs
 from unite.utils.atomic import write_text
 from unite.utils.errors import UserError
+from unite.utils.isolation import isolated
+from unite.utils.logs import file_log
+from unite.utils.processes import refuse_parts_of_this_process
 from unite.utils.text import to_json
-from unite.utils.trial_folders import INSTALLED, own_command
 
 log = logging.getLogger("unite")
 
@@ -44,6 +48,8 @@ def run_comparison(
     cfg = load_experiment(experiment, folder, Overrides(settings)).cfg
     if len(cfg.MTL.TASKS) < 2:
         raise UserError(f"MTL.TASKS is {cfg.MTL.TASKS}. A comparison needs two tasks or more.")
+    for fusion in FUSIONS:
+        refuse_parts_of_this_process(flatten(cfg) | {"MODEL.FUSION": fusion})
     splits.validation_samples(cfg)  # a mistake in the data's place is then told once, and at once
     settings, models = _as_begun(out / f"{cfg.MTL.TASKS[0]}-0", cfg) | settings, _models(cfg)
     if settings.get("MODEL.SHORTCUT"):
@@ -55,7 +61,7 @@ def run_comparison(
             "With --pretrain, each task brings its own stages. Set MODEL.SHARED_STAGES to 0."
         )
 
-    first, then = dict[str, list[str]](), dict[str, list[str]]()
+    first, then = dict[str, Callable[[], None]](), dict[str, Callable[[], None]]()
     for name, changes in models.items():
         for seed in range(n_seeds):  # side by side, their orders of images fill a cache together
             own = settings | changes
@@ -81,8 +87,8 @@ def run_comparison(
 
 def _job(
     experiment: Path, folder: Path, path: Path, own: dict[str, Any], epochs: int | None, seed: int
-) -> dict[str, list[str]]:
-    """The command that finishes a run, under its name. Empty if it is finished."""
+) -> dict[str, Callable[[], None]]:
+    """Return the function that finishes a run, under its name, unless the run is finished."""
     run, wanted = RunFolder(path), Overrides(own, {"epochs": epochs} if epochs else None, seed=seed)
     loaded = load_experiment(experiment, folder, wanted)
     if checkpoint := resume_point(run)[1]:
@@ -95,23 +101,24 @@ def _job(
     elif run.config.exists():  # it would remember its earlier options
         with run.claim(resume=True):
             run.reset()
-    command = [
-        *(*own_command(), "train", f"--out={path}", f"--seed={seed}"),
-        *(f"--set={key}={_as_text(value)}" for key, value in own.items()),
-        *([f"--epochs={epochs}"] if epochs else []),
-        *(["--resume"] if path.exists() else []),
-        *("--", _as_named(experiment, folder)),
-    ]
-    return {path.name: command}
+    return {path.name: partial(_train, experiment, folder, RunFolder(path.resolve()), wanted)}
+
+
+@isolated()
+def _train(experiment: Path, folder: Path, run: RunFolder, overrides: Overrides) -> None:
+    from unite.training import local_run  # which imports Determined
+
+    with run.claim(resume=run.path.exists()), file_log(run.log):
+        local_run.train(experiment, folder, run, overrides)
 
 
 def _as_begun(first: Path, cfg: CfgNode) -> dict[str, Any]:
-    """What an earlier version chose otherwise stays as its first run has it, for all runs alike."""
+    """Return the settings that keep all runs like the first, if that one has begun."""
     if not resume_point(run := RunFolder(first))[1]:
         return {"MODEL.SHORTCUT": False}
-    stored, now = as_stored(flatten(run.read_config())), flatten(cfg)
-    moved = [key for key, own in SCHEMA.items() if own.before and stored[key] != now[key]]
-    return {key: stored[key] for key in (*moved, "MODEL.SHORTCUT")}
+    config = flatten(run.read_config())
+    shortcut = {"MODEL.SHORTCUT": config["MODEL.SHORTCUT"]}
+    return migrations.settings_to_compare_with(config, flatten(cfg)) | shortcut
 
 
 def _models(cfg: CfgNode) -> dict[str, dict[str, Any]]:
@@ -131,16 +138,6 @@ def _models(cfg: CfgNode) -> dict[str, dict[str, Any]]:
         elif name != "none":
             models[name] = {"MODEL.FUSION": name}
     return models
-
-
-def _as_text(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-
-
-def _as_named(experiment: Path, folder: Path) -> str:
-    """An installed recipe that was named without its folder keeps its paths' start that way."""
-    by_name = folder == Path.cwd() and experiment.is_relative_to(INSTALLED)
-    return str(experiment.relative_to(INSTALLED) if by_name else experiment)
 
 
 def _is_finished(checkpoint: Path) -> bool:

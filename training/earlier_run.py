@@ -32,14 +32,16 @@ _SHAPING.remove("MODEL.INIT_WEIGHTS")  # which may have an entry a task
 def model_settings(cfg: CfgNode, given: Collection[str]) -> dict[str, Any]:
     """Those that make `cfg`'s model the earlier run's, unless they were `given`."""
     ours = flatten(cfg)
-    return {k: theirs for k, theirs in _shape(cfg).items() if k not in given and theirs != ours[k]}
+    return {
+        k: theirs for k, theirs in _shape(cfg).items() if k not in given and theirs != ours.get(k)
+    }
 
 
 def refuse_other_models(cfg: CfgNode, ranged: Collection[str], given: Collection[str]) -> None:
     """In a search, whose trials would all take the earlier run's shape whatever its table says."""
     ours = flatten(cfg)
     for key, theirs in _shape(cfg).items():
-        if key in ranged or (key in given and ours[key] != theirs):
+        if key in ranged or (key in given and ours.get(key) != theirs):
             raise UserError(
                 f"With {KEY}, every trial has that run's model, so {key} cannot differ. "
                 f"Add --set '{key}={theirs}'."
@@ -48,7 +50,8 @@ def refuse_other_models(cfg: CfgNode, ranged: Collection[str], given: Collection
 
 def _shape(cfg: CfgNode) -> dict[str, Any]:
     theirs = flatten(stored_settings(read_without_weights(_checkpoint(cfg))))
-    return {key: theirs[key] for key in _SHAPING}
+    options = [key for key in theirs if key.startswith("OPTIONS.") and has(key, FIXED)]
+    return {key: theirs[key] for key in (*_SHAPING, *options)}
 
 
 def _checkpoint(cfg: CfgNode) -> Path:
@@ -83,7 +86,10 @@ def start_from(cfg: CfgNode, net: UNITENet) -> None:
         if names := ours[name].class_names:
             places = places_of_classes(names, theirs[name].class_names)
             for key in (f"head.{branch.head.output_layer}.{part}" for part in ("weight", "bias")):
-                state[key] = _rows(state[key], places)
+                if key in state:
+                    state[key] = _rows(state[key], places)
+                elif key.endswith("weight") and list(names) != list(theirs[name].class_names):
+                    state = {k: v for k, v in state.items() if not k.startswith("head.")}
             words = _classes_in_words(names, theirs[name].class_names, places)
         taken, total = (
             weights.load_branch(branch, state, str(earlier.path)),

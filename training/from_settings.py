@@ -37,6 +37,7 @@ def starting_weights(cfg: CfgNode) -> StartingWeights:
         folder=cfg.MTL.WEIGHT_DIR,
         dataset=cfg.DATASET_NAME,
         normal_protocol=cfg.NORMAL_PROTOCOL,
+        optimiser=cfg.OPTIMIZER,
     )
 
 

@@ -10,12 +10,11 @@ import os
 import re
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NoReturn
-from unittest.mock import patch
 
 import determined as det
 import torch
@@ -24,7 +23,7 @@ from determined import core
 from unite.storage.checkpoint import read_checkpoint
 from unite.training import failures
 from unite.utils.devices import default_device, usable_gpus
-from unite.utils.errors import RunError
+from unite.utils.errors import Diverged
 from unite.utils.slots import Slot
 from unite.utils.stop_signal import StopSignal, ignore_signals
 
@@ -41,14 +40,19 @@ class UnusableGPUs(pytorch.PyTorchCallback):
     """Hides GPUs that torch counts but cannot use, whose generators Determined would save."""
 
     def __init__(self) -> None:
-        self.hiding = patch.multiple(torch.cuda, is_available=lambda: False, device_count=lambda: 0)
+        self._hiding = ExitStack()
+
+    def hide(self) -> None:
+        for name, answer in (("is_available", lambda: False), ("device_count", lambda: 0)):
+            self._hiding.callback(setattr, torch.cuda, name, getattr(torch.cuda, name))
+            setattr(torch.cuda, name, answer)
 
     def on_trial_startup(self, first_batch_idx: int, checkpoint_uuid: str | None) -> None:
         if not usable_gpus():
-            self.hiding.start()
+            self.hide()
 
     def on_trial_shutdown(self) -> None:
-        self.hiding.stop()
+        self._hiding.close()
 
 
 if (_task := det.get_cluster_info()) and _task.task_type == "TRIAL":
@@ -56,7 +60,7 @@ if (_task := det.get_cluster_info()) and _task.task_type == "TRIAL":
     # A container chooses its device and its process group's backend before it makes the trial.
     if not usable_gpus():
         _task.gpu_uuids.clear()
-        UnusableGPUs().hiding.start()
+        UnusableGPUs().hide()
 
 
 def _has_master(context: pytorch.PyTorchTrialContext) -> bool:
@@ -89,6 +93,23 @@ def _check_what_is_restored(checkpoints: Any) -> None:
 def is_local_run(context: pytorch.PyTorchTrialContext) -> bool:
     """Return whether unite's own runner made this context, and not Determined's launcher."""
     return isinstance(context.distributed, _SlotContext)
+
+
+def rename_curves(context: pytorch.PyTorchTrialContext, names: Mapping[str, str]) -> None:
+    """Make Determined write its TensorBoard curves under `names`, and the rates in one group."""
+    get_writer = context.get_tensorboard_writer
+
+    def renaming_writer() -> Any:
+        writer = get_writer()
+
+        def add_scalar(tag: str, *values: Any, **options: Any) -> None:
+            name = names.get(tag, tag.replace("Determined/lr_", "learning rate/"))
+            type(writer).add_scalar(writer, name, *values, **options)
+
+        writer.add_scalar = add_scalar
+        return writer
+
+    context.get_tensorboard_writer = renaming_writer  # type: ignore[method-assign]
 
 
 def seed_of(context: pytorch.PyTorchTrialContext, otherwise: int) -> int:
@@ -134,7 +155,7 @@ def give_up(context: pytorch.PyTorchTrialContext, step: int, reason: str) -> NoR
     Raising `det.InvalidHP` would do that too, but would first save the model.
     """
     if not _has_master(context):
-        raise RunError(reason)
+        raise Diverged(reason)
     fails = failures.is_final(context.get_experiment_config(), reason)
     if context.distributed.rank == 0:
         context._core.train.report_metrics("divergence", step, {"diverged_at_step": step})
@@ -142,7 +163,7 @@ def give_up(context: pytorch.PyTorchTrialContext, step: int, reason: str) -> NoR
             log.error(reason)
             context._core.train.report_early_exit(core.EarlyExitReason.INVALID_HP)
     context.distributed.allgather(None)  # every slot is killed once one has failed
-    raise RunError(reason) if fails else pytorch._ShouldExit(skip_exit_checkpoint=True)
+    raise Diverged(reason) if fails else pytorch._ShouldExit(skip_exit_checkpoint=True)
 
 
 class _SlotContext(core.DistributedContext):

@@ -1,71 +1,56 @@
-"""Running several of unite's own commands, a few at a time."""
+"""Running several jobs, a few at a time, each in a process of its own."""
 
 import logging
-import os
-import subprocess
-import tempfile
 import time
-from collections.abc import Mapping, Sequence
-
-import torch
+from collections.abc import Callable, Mapping
+from functools import partial
+from multiprocessing.connection import Connection, wait
+from typing import Any, NamedTuple
 
 from unite.utils.errors import RunError, UserError
+from unite.utils.processes import Worker, share_of_the_machine
 from unite.utils.stop_signal import catching_signals
 
 log = logging.getLogger("unite")
 
 
-class _Job:
-    def __init__(self, name: str, command: Sequence[str], threads: int) -> None:
-        self.name, self.started = name, time.monotonic()
-        self._output = tempfile.TemporaryFile("w+", errors="replace")  # noqa: SIM115
-        self.process = subprocess.Popen(
-            command,
-            stdout=self._output,
-            stderr=self._output,
-            env=os.environ | {"OMP_NUM_THREADS": str(threads)},
-        )
-
-    def failure(self) -> Exception:
-        self._output.seek(0)
-        output = "\n" + self._output.read()
-        _, found, reason = output.rstrip().rpartition("\nError: ")
-        if not found:
-            reason = f"It ended with status {self.process.returncode}.{output[-3000:]}"
-        return (UserError if self.process.returncode == 2 else RunError)(f"{self.name}: {reason}")
-
-    def end(self) -> None:
-        self.process.terminate()  # on which a run saves
-        self.process.wait()
-        self._output.close()
+class _Job(NamedTuple):
+    name: str
+    worker: Worker
+    started: float
 
 
-def run_jobs(commands: Mapping[str, Sequence[str]], at_once: int) -> None:
-    """They share the cores evenly. A failure or a signal stops them all."""
-    threads = max(torch.get_num_threads() // at_once, 1)
-    waiting, running = list(commands), list[_Job]()
+def run_jobs(jobs: Mapping[str, Callable[[], Any]], at_once: int) -> None:
+    """Call each of the named functions. A failure or a signal stops them all."""
+    waiting, running = list(jobs), dict[int, _Job]()  # by seat
     with catching_signals() as stop:
         try:
             while waiting or running:
-                while waiting and len(running) < at_once:
+                for seat in sorted(set(range(at_once)) - set(running))[: len(waiting)]:
                     name = waiting.pop(0)
-                    log.info(
-                        "Starting %s, which logs to its folder; %d more to come.",
-                        name,
-                        len(waiting),
-                    )
-                    running.append(_Job(name, commands[name], threads))
-                time.sleep(0.2)
+                    log.info("Starting %s, which logs to its folder. %d wait.", name, len(waiting))
+                    variables = share_of_the_machine(seat, at_once)
+                    worker = Worker(partial(_call, jobs[name]), variables, quiet=True)
+                    running[seat] = _Job(name, worker, time.monotonic())
+                ended = wait([job.worker.pipe for job in running.values()], timeout=0.2)
                 if stop.received:
                     raise RunError("Stopped by a signal. Give the same command to go on.")
-                for job in [job for job in running if job.process.poll() is not None]:
-                    if job.process.returncode:
-                        raise job.failure()
-                    log.info(
-                        "%s took %.1f minutes.", job.name, (time.monotonic() - job.started) / 60
-                    )
-                    running.remove(job)
-                    job.end()
+                for seat in [seat for seat, job in running.items() if job.worker.pipe in ended]:
+                    _finish(running.pop(seat))
         finally:
-            for job in running:
-                job.end()
+            for job in running.values():
+                job.worker.stop()
+            for job in running.values():
+                job.worker.join()
+
+
+def _call(function: Callable[[], Any], _: Connection) -> None:
+    function()
+
+
+def _finish(job: _Job) -> None:
+    error = job.worker.receive().error
+    job.worker.join()
+    if error:
+        raise (UserError if isinstance(error, UserError) else RunError)(f"{job.name}: {error}")
+    log.info("%s took %.1f minutes.", job.name, (time.monotonic() - job.started) / 60)

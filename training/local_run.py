@@ -15,6 +15,7 @@ from typing import Any
 
 from unite.building.experiment import Experiment, Overrides, load_experiment
 from unite.building.unused import warn_of_unused
+from unite.settings.layers import flatten
 from unite.settings.plan import Length, check_one_length
 from unite.settings.schema import RUN_SECTION
 from unite.storage.run_config import check_resume, describe, earlier_overrides, settings_to_keep
@@ -27,6 +28,7 @@ from unite.training.harness import LocalLoop, import_in, local_context, pytorch
 from unite.utils.devices import default_device
 from unite.utils.errors import DISK_FULL, RunError, UserError
 from unite.utils.memory import reuse_freed_memory
+from unite.utils.processes import refuse_parts_of_this_process
 from unite.utils.slots import Slot, run_on_slots
 from unite.utils.stop_signal import catching_signals
 from unite.utils.text import as_line
@@ -85,6 +87,8 @@ def train(
             f"A global batch of {batch_size} does not split evenly among {slots} slots. "
             "Change --slots or --batch-size."
         )
+    if slots > 1:
+        refuse_parts_of_this_process(flatten(experiment.cfg))
     try:
         stopped_at = run_on_slots(
             slots, partial(_train, experiment, folder, run, config, step, checkpoint, judge)
@@ -144,10 +148,8 @@ def _train(
         ) as context,
     ):
         trial = trial_class(context)
-        more: dict[str, Any] = (
-            {"run": RunWriter(trial._state, run, config)} if not slot.rank else {}
-        )
-        more |= {"search": Stopping(trial._state, context, judge)} if judge else {}
+        more: dict[str, Any] = {"run": RunWriter(trial.state, run, config)} if not slot.rank else {}
+        more |= {"search": Stopping(trial.state, context, judge)} if judge else {}
         batch_size = context.get_global_batch_size()
         loop = LocalLoop(
             trial,

@@ -8,9 +8,10 @@ import determined as det
 from yacs.config import CfgNode
 
 from unite.building.datasets import DATASETS
-from unite.modules import BACKBONES
+from unite.building.resolve import resolve
+from unite.modules.backbones import backbone_named
 from unite.settings.hyperparameters import read_hyperparameters
-from unite.settings.layers import flatten, resolve
+from unite.settings.layers import flatten
 from unite.utils import packages
 from unite.utils.errors import UserError
 
@@ -18,7 +19,7 @@ from unite.utils.errors import UserError
 def needed_packages(cfg: CfgNode) -> list[str]:
     entries = cfg.MTL.WEIGHT_PER_TASK
     from_hub = any(entry == "imagenet" or entry.startswith("hf:") for entry in entries)
-    names = set(BACKBONES[cfg.MTL.BACKBONE_TYPE].packages)
+    names = set(backbone_named(cfg.MTL.BACKBONE_TYPE).packages)
     names.update(DATASETS[cfg.DATASET_NAME].packages(flatten(cfg)))
     if from_hub:
         names.add("huggingface_hub")

@@ -8,7 +8,8 @@ from pathlib import Path
 
 from torch import Tensor, nn
 
-from unite.modules import BACKBONES, Branch, UNITENet, weights
+from unite.modules import Branch, UNITENet, weights
+from unite.modules.backbones import backbone_named
 from unite.settings.layers import PUBLISHED_WEIGHTS, is_path
 from unite.storage.checkpoint import RECORD_KEY, read_checkpoint, read_tensors
 from unite.storage.selection import find_checkpoint
@@ -31,6 +32,7 @@ class StartingWeights:
     folder: str = ""
     dataset: str = "nyud"
     normal_protocol: str = "geometric"
+    optimiser: str = "SGD"
 
     def load_into(self, net: UNITENet) -> None:
         seen = set()
@@ -50,9 +52,11 @@ class StartingWeights:
 
     def _load(self, branch: Branch, task: str, entry: str) -> int:
         if entry == "imagenet":
-            if not (repository := BACKBONES[self.backbone].imagenet):
-                own = BACKBONES[self.backbone].default_weights.replace("imagenet", "random")
-                raise UserError(f"{_KEY}: {self.backbone} has no ImageNet weights. Use {own}.")
+            backbone = backbone_named(self.backbone)
+            for_adamw = backbone.imagenet_for_adamw if self.optimiser == "AdamW" else ""
+            if not (repository := for_adamw or backbone.imagenet):
+                usual = backbone.default_weights.replace("imagenet", "random")
+                raise UserError(f"{_KEY}: {self.backbone} has no ImageNet weights. Use {usual}.")
             return weights.load_trunk(branch.trunk, _hub_weights(repository), repository)
         if entry.startswith("hf:"):
             repository = entry.removeprefix("hf:")

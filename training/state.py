@@ -13,6 +13,7 @@ from unite.building import splits
 from unite.data.batches import Keys, TrainingBatches, validation_batches
 from unite.data.samples import Samples
 from unite.settings.plan import Length, Plan
+from unite.tasks import Task
 from unite.training import from_settings
 
 
@@ -21,6 +22,7 @@ class TrialState:
     """What follows from the data is found on first use, since opening a checkpoint has no data."""
 
     cfg: CfgNode
+    tasks: dict[str, Task]
     plan: Plan
     seed: int
     stated_batch_size: int  # the global one, as the experiment states it

@@ -6,6 +6,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from appdirs import user_cache_dir
+
 SUFFIX = ".safetensors"
 
 _PROBES = f"*-{'[0-9a-f]' * 16}-*/probe{SUFFIX}"  # which tell our folders from a user's
@@ -13,8 +15,7 @@ _VIEWS = f"??/{'?' * 30}{SUFFIX}"
 
 
 def cache_root(given: str | os.PathLike[str] = "") -> Path:
-    home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-    return Path(given or Path(home, "unite", "features"))
+    return Path(given or Path(user_cache_dir("unite"), "features"))
 
 
 def views_in(folder: Path) -> list[tuple[float, int, Path]]:

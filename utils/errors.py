@@ -27,6 +27,10 @@ class RunError(RuntimeError):
     """A run that cannot go on, for a known reason that is no mistake in its input."""
 
 
+class Diverged(RunError):
+    """A loss or a weight is no longer a finite number."""
+
+
 def unknown(what: str, name: object, valid: Iterable[str]) -> UserError:
     """Refuse `name`, offering the nearest valid names, or all of them if they are few."""
     by_lower = {choice.lower(): choice for choice in valid}

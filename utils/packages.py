@@ -18,6 +18,7 @@ from pathlib import Path
 from packaging.requirements import Requirement
 
 ALWAYS = (
+    "appdirs",
     "yacs>=0.1.8",
     "pillow>=10.1",
     "ruamel.yaml>=0.17",
@@ -35,6 +36,7 @@ SOMETIMES = (
     "pycocotools>=2.0.8",
     "safetensors>=0.4",
     "scipy>=1.9",
+    "tabulate",
 )
 # The optional ones, by the name of their module.
 EXTRAS = {
@@ -53,7 +55,7 @@ EVERY = (*ALWAYS, *SOMETIMES, *EXTRAS.values())
 BUNDLED = (
     *("determined==0.38.1", "appdirs", "pathspec", "psutil", "ruamel.yaml", "tqdm"),
     *("requests", "certifi", "charset-normalizer", "idna", "urllib3"),
-    *("yacs", "pyyaml", "pillow>=10.1", "click", "timm", "safetensors", "pycocotools"),
+    *("yacs", "pyyaml", "pillow>=10.1", "click", "tabulate", "timm", "safetensors", "pycocotools"),
     *("huggingface_hub<1", "hf-xet"),  # later ones bring an HTTP client of their own
 )
 _MOST_BYTES = 60_000_000

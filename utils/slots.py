@@ -3,26 +3,23 @@
 import logging
 import multiprocessing
 import os
-import signal
 import socket
-import sys
 import tempfile
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from multiprocessing.connection import Connection, wait
-from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any, TypeVar
-from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
 
 from unite.utils.devices import usable_gpus
 from unite.utils.errors import RunError, UserError
-from unite.utils.memory import own_the_process
+from unite.utils.processes import Crashed, Died, Worker
 
 log = logging.getLogger("unite")
 
@@ -79,44 +76,37 @@ class _Others:
     """The processes of ranks 1 and up."""
 
     def __init__(self, size: int, meeting: str, work: Callable[[Slot], Any]) -> None:
-        context = multiprocessing.get_context("spawn")
-        self._errors, errors = context.Pipe(duplex=False)
-        self._processes: list[BaseProcess] = [
-            context.Process(target=_serve, args=(rank, size, meeting, work, errors))
+        self._workers = [
+            Worker(partial(_serve, rank, size, meeting, work), {"LOCAL_RANK": str(rank)})
             for rank in range(1, size)
         ]
-        for process in self._processes:
-            start_alone(process)
-        self._sender, self._ended = errors, threading.Event()
+        self._ended = threading.Event()
         threading.Thread(target=self._watch, daemon=True).start()
 
     def wait(self) -> None:
-        for process in self._processes:
-            process.join(_GRACE_SECONDS)
+        for worker in self._workers:
+            worker.join(_GRACE_SECONDS)
 
     def failure(self) -> Exception | None:
-        """Why another slot ended, if one did."""
-        if self._errors.poll(2):
-            return self._errors.recv()
-        for rank, process in enumerate(self._processes, start=1):
-            if process.exitcode:
-                return RunError(f"Slot {rank} died (status {process.exitcode}), so all stopped.")
-        return None
+        """Return why another slot ended, if one did. A known cause goes before a crash."""
+        ended = wait([worker.pipe for worker in self._workers], timeout=2)
+        errors = []
+        for rank, worker in enumerate(self._workers, start=1):
+            if worker.pipe in ended and (error := worker.receive().error):
+                died = RunError(f"Slot {rank} died (status {worker.status}), so all stopped.")
+                errors.append(died if isinstance(error, Died) else error)
+        return min(errors, key=lambda error: isinstance(error, Crashed), default=None)
 
     def end(self) -> None:
-        if self._ended.is_set():
-            return
-        self._ended.set()
-        for process in self._processes:
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(process.pid or 0, signal.SIGKILL)  # with its loader workers
-            process.kill()
-            process.join()
+        if not self._ended.is_set():
+            self._ended.set()
+            for worker in self._workers:
+                worker.kill()
 
     def _watch(self) -> None:
         """NCCL, unlike gloo, leaves the chief waiting for a dead slot."""
         while not self._ended.wait(1):
-            if any(p.exitcode for p in self._processes) and not self._ended.wait(_GRACE_SECONDS):
+            if any(w.status for w in self._workers) and not self._ended.wait(_GRACE_SECONDS):
                 failure = self.failure()
                 log.error("Error: %s", failure)
                 self.end()
@@ -125,35 +115,11 @@ class _Others:
                 os._exit(2 if isinstance(failure, UserError) else 1)
 
 
-def _serve(
-    rank: int, size: int, meeting: str, work: Callable[[Slot], Any], errors: Connection
-) -> None:
-    os.setpgrp()
-    own_the_process()
-    os.environ["LOCAL_RANK"] = str(rank)
-    multiprocessing.set_start_method(None, force=True)  # else each loader worker imports torch anew
-    threading.Thread(target=end_with_the_parent, daemon=True).start()
+def _serve(rank: int, size: int, meeting: str, work: Callable[[Slot], Any], _: Connection) -> None:
     log.setLevel(logging.ERROR)
     log.addHandler(logging.NullHandler())
     with _joined(rank, size, meeting) as slot:
-        try:
-            work(slot)
-        except (UserError, RunError) as error:
-            errors.send(error)
-            raise SystemExit(1) from None
-
-
-def start_alone(process: BaseProcess) -> None:
-    """Without running the caller's script again in it."""
-    with patch.multiple(sys.modules["__main__"], create=True, __spec__=None, __file__=None):
-        process.start()
-
-
-def end_with_the_parent() -> None:
-    """For a thread of a process that leads its own group."""
-    if parent := multiprocessing.parent_process():
-        wait([parent.sentinel])
-        os.killpg(0, signal.SIGKILL)
+        work(slot)
 
 
 @contextmanager

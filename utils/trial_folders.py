@@ -3,7 +3,6 @@
 import filecmp
 import os
 import shutil
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -13,13 +12,6 @@ INSTALLED = Path(__file__).resolve().parents[1]
 
 _NOT_CODE = ("const.yaml", "distributed.yaml", "startup-hook.sh", ".detignore", "Dockerfile")
 _NOT_SHIPPED = ("tests", "benchmarks")
-# `cli.main` is where the command starts in a trial folder of any version.
-_START = "import sys; sys.path[:1] = sys.argv[1:3]; del sys.argv[1:3]; import cli.main as m; m.main(prog_name='unite')"  # noqa: E501
-
-
-def own_command(folder: Path = INSTALLED) -> list[str]:
-    """What starts `unite` with that folder's code, and the installed code for what it lacks."""
-    return [sys.executable, "-c", _START, str(folder), str(INSTALLED)]
 
 
 def or_installed(path: str | os.PathLike[str], folder: Path = Path()) -> Path:

@@ -1,7 +1,7 @@
 """Whether one model scores better than another, beyond the luck of the frames."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -40,13 +40,3 @@ def differences(
             "verdict": verdict if abs(gap) > reach else "no clear difference",
         }
     return found
-
-
-def as_lines(found: Mapping[str, Mapping[str, Any]]) -> list[str]:
-    width = max(map(len, found))
-    return [
-        f"  {key:<{width}}  {own['difference']:+8.3g}  "
-        + f"[{own['low']:+.3g}, {own['high']:+.3g}]".ljust(22) * math.isfinite(own["low"])
-        + own["verdict"]
-        for key, own in found.items()
-    ]

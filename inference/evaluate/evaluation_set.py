@@ -13,11 +13,12 @@ from yacs.config import CfgNode
 from unite.building import build, splits
 from unite.building.datasets import DATASETS, own_folder
 from unite.building.named_tasks import class_name_keys, infers_classes, labels_of, stated_classes
+from unite.building.resolve import resolve
 from unite.data.formats.base import places_of_classes
 from unite.data.frames import WithoutClasses
 from unite.data.samples import Samples
 from unite.inference.trained import Trained, load_trained, settings_at
-from unite.settings.layers import Layer, flatten, resolve
+from unite.settings.layers import Layer, flatten
 from unite.settings.schema import FIXED, TRAINING, has
 from unite.tasks import Task
 from unite.utils.errors import UserError

@@ -17,7 +17,7 @@ INPUTS = ("float", "rgb8", "bgr8")
 
 @dataclass(frozen=True)
 class Form:
-    """The defaults are the first release's file."""
+    """The options of an exported file: its input, its outputs and its precision."""
 
     input: str = "float"
     class_ids: bool = False

@@ -22,10 +22,6 @@ _KEYS = ("settings", "input", "outputs", "step", "normal_axes")
 _MOST_PIXELS = 2**21  # for which a file gives all its outputs at once
 
 
-def is_exported(path: Path) -> bool:
-    return path.suffix.lower() in (".onnx", ".pt2") and path.is_file()
-
-
 def onnx_runner(path: Path) -> Runner:
     import onnxruntime
 
@@ -71,7 +67,9 @@ def open_exported(path: Path) -> tuple[Runner, dict[str, Any]]:
         ) from None
     if not all(map(texts.get, _KEYS)):
         raise UserError(f"{path} does not hold a model's settings. Export it with this unite.")
-    return run, {key: json.loads(texts[key]) for key in _KEYS}
+    return run, {key: json.loads(texts[key]) for key in _KEYS} | {
+        "plugins": json.loads(texts.get("plugins") or "{}")
+    }
 
 
 def _open_onnx(path: Path) -> tuple[Runner, dict[str, str]]:
@@ -89,7 +87,9 @@ def _open_pt2(path: Path) -> tuple[Runner, dict[str, str]]:
         if zipfile.ZipFile(file).testzip():
             raise ValueError
         file.seek(0)
-        program = torch.export.load(file, extra_files=(texts := dict.fromkeys(_KEYS, "")))
+        program = torch.export.load(
+            file, extra_files=(texts := dict.fromkeys((*_KEYS, "plugins"), ""))
+        )
     return program.module(), texts
 
 

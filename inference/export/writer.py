@@ -21,6 +21,7 @@ from unite.inference.export.deployable import Deployable, Form, InHalf, need_onn
 from unite.inference.export.exported import Runner, onnx_runner, save_onnx
 from unite.inference.trained import Trained
 from unite.modules import Predictor
+from unite.modules.trunks.timm_models import TimmTrunk
 from unite.settings.layers import flatten, nest
 from unite.settings.schema import FOLDER, has
 from unite.tasks import Task
@@ -47,7 +48,8 @@ def export_trained(trained: Trained, form: Form, path: Path) -> dict[str, Any]:
         "normal_axes": trained.normal_axes,
         "input_stretch": trained.cfg.INPUT_STRETCH,
         "input_short_side": trained.cfg.INPUT_SHORT_SIDE,
-        "focal_length": record.get("focal_length"),
+        "focal_length": record["focal_length"],
+        "plugins": record["plugins"],
         "step": record["step"],
         "scores": {k: v for k, v in scored[-1].items() if k != "kind"} if scored else None,
         "settings": _without_paths(flatten(trained.cfg)),
@@ -73,7 +75,9 @@ def export_trained(trained: Trained, form: Form, path: Path) -> dict[str, Any]:
 def _without_paths(settings: Mapping[str, Any]) -> dict[str, Any]:
     """A file is handed on, and should not tell of its maker's folders."""
     paths = [key for key, value in settings.items() if has(key, FOLDER) and isinstance(value, str)]
-    return nest({**settings, **dict.fromkeys(paths, ""), "MTL.WEIGHT_PER_TASK": ["random"]})
+    return nest(
+        {**settings, **dict.fromkeys(paths, ""), "MTL.WEIGHT_PER_TASK": ["random"], "PLUGINS": []}
+    )
 
 
 def _describe_quantised(path: Path, full: Path, found: Mapping[str, Any]) -> None:
@@ -108,7 +112,7 @@ def export_model(
     free = dict.fromkeys(form.free_axes, torch.export.Dim.DYNAMIC)
     with replacing(path) as file:
         with _quietly():
-            program = torch.export.export(model, (example,), dynamic_shapes=(free or None,))
+            program = _traced(model, example, free)
             program.example_inputs = None
             run = write(program, list(described["outputs"]), texts, file, form)
         batches = export_check.as_batches(frames or export_check.rendered_frames(), form.size)
@@ -121,6 +125,18 @@ def export_model(
         )
 
 
+def _traced(model: Deployable, example: Tensor, free_axes: Mapping[int, Any]) -> Any:
+    try:
+        return torch.export.export(model, (example,), dynamic_shapes=(free_axes or None,))
+    except Exception as error:  # a plug-in's or timm's code may fail in any way
+        if isinstance(error, MemoryError) or not free_axes:
+            raise
+        raise UserError(
+            f"This model cannot be traced for images of every size ({type(error).__name__}). "
+            "Export it for one, with --size HEIGHT WIDTH."
+        ) from None
+
+
 def _refuse_the_impossible(predictor: Predictor, as_onnx: bool, form: Form) -> None:
     if torch.__version__ < "2.9":
         raise UserError(f"Exporting needs torch 2.9 or later, not {torch.__version__}. Upgrade it.")
@@ -130,6 +146,9 @@ def _refuse_the_impossible(predictor: Predictor, as_onnx: bool, form: Form) -> N
         raise UserError(f"--opset must be {_FIRST_OPSET} or later, since torch writes no earlier.")
     if form.int8 and (form.float16 or not as_onnx):
         raise UserError("--int8 needs an .onnx file, and no --float16. Leave one of them out.")
+    trunk = predictor.net.first_trunk()
+    if isinstance(trunk, TimmTrunk) and trunk.is_transformer and not form.size:
+        raise UserError("timm's transformers export for one size. Add --size HEIGHT WIDTH.")
     if as_onnx:
         need_onnx()
     size = sum(p.nbytes for p in predictor.parameters()) / (1 + form.float16)

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterable
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 from unite.utils.atomic import write_text
@@ -10,7 +11,6 @@ from unite.utils.atomic import write_text
 PREVIEWS = "preview"
 
 _LIST = ".unite-predictions.json"  # in the folder of predictions: each file's size, by its path
-_FIRST_TASKS = {"seg": ".png", "normal": ".npy", "depth": ".npy"}  # before there was that list
 
 
 def note_written(out: Path, files: Iterable[Path]) -> None:
@@ -26,27 +26,13 @@ def _listed(folder: Path) -> dict[str, int]:
 
 
 class WrittenFiles:
+    """Tells whether `predict` wrote a file, and no one has changed it since."""
+
     def __init__(self) -> None:
-        self._folders: dict[Path, tuple[dict[str, int], bool]] = {}
+        self._listed = cache(_listed)
 
     def __contains__(self, path: Path) -> bool:
         for folder in path.parents:
-            if folder not in self._folders:
-                self._folders[folder] = _listed(folder), (folder / PREVIEWS).is_dir()
-            listed, has_previews = self._folders[folder]
-            if listed or has_previews:
-                name = path.relative_to(folder)
-                if (size := listed.get(name.as_posix())) is not None:
-                    return path.exists() and size == path.stat().st_size
-                if has_previews and _is_of_the_first_release(folder, name):
-                    return True
+            if (size := self._listed(folder).get(path.relative_to(folder).as_posix())) is not None:
+                return path.exists() and size == path.stat().st_size
         return False
-
-
-def _is_of_the_first_release(out: Path, name: Path) -> bool:
-    """A preview and a task's file, which only come together."""
-    part, *rest = name.with_suffix("").parts
-    files = {key: out.joinpath(key, "/".join(rest) + end) for key, end in _FIRST_TASKS.items()}
-    preview = out.joinpath(PREVIEWS, "/".join(rest) + ".png")
-    fitting = out / name == files.get(part, preview)
-    return fitting and preview.is_file() and any(map(Path.is_file, files.values()))

@@ -1,13 +1,14 @@
 """What the fusion layers share, and the two that have no attention."""
 
 from collections.abc import Mapping, Sequence
-from typing import TypeVar, cast
+from typing import ClassVar, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
 
 from unite.modules.blocks import Mix
 from unite.utils.errors import unknown
+from unite.utils.parts import Option
 
 INIT_METHODS = ("constant", "xavier", "kaiming")
 T = TypeVar("T")
@@ -15,7 +16,14 @@ State = Mapping[str, Tensor]
 
 
 class FusionLayer(nn.Module):
-    """Maps one B×C×H×W tensor a task to as many of the same shape."""
+    """Mixes the tasks' feature maps after one stage of their trunks.
+
+    A subclass's constructor takes `channels`, `n_tasks` and its options. Its `forward(maps)` gets
+    a list with one B×C×H×W tensor for each task, and returns such a list with the same shapes. The
+    methods below are optional.
+    """
+
+    options: ClassVar[tuple[Option, ...]] = ()
 
     def mixing_weights(self) -> Tensor | None:
         """For a report, T×T: how strongly each task (row) weighs what comes from each."""

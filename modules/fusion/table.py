@@ -25,7 +25,7 @@ class Stage:
 
 @dataclass(frozen=True)
 class Fusion:
-    layer: Callable[[Stage], FusionLayer] | None = None
+    layer: Callable[..., FusionLayer] | None = None  # from a `Stage` and the layer's options
     one_trunk: bool = False
 
 

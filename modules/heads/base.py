@@ -1,27 +1,37 @@
 """What every head offers to the network around it."""
 
-from typing import Any
+from typing import ClassVar
 
 import torch
 from torch import nn
 
+from unite.utils.parts import Option
+
 
 class Head(nn.Module):
-    """Turns the trunk's result into a task's output, at the head's own resolution.
+    """Turns a trunk's features into one task's output, at a resolution of the head's choice.
 
-    `forward(x, stages, image)` also gets the maps, before fusion, of the stages in `reads`.
+    A subclass's constructor takes `trunk`, which has `channels` and `stride`, then `n_outputs`, and
+    its options. Its `forward(x, stages, image)` gets the last B×C×H×W map, by index the unfused
+    maps of the stages in `reads`, and the B×3×H×W image in 0..255. It returns B×n_outputs×h×w on
+    the grid of one of those maps.
     """
 
+    options: ClassVar[tuple[Option, ...]] = ()
     reads: tuple[int, ...] = ()
-    output_layer = "output"  # the name of its last conv
+    # The attribute that holds its last conv, if it has one. That lets depth start at the labels'
+    # scale, and `--from` keep the classes that two runs share.
+    output_layer = "output"
+    # Whether it takes cells that tile the image, and returns points that run from corner to corner.
+    upsamples_tiles = False
 
     @torch.no_grad()
     def start_at(self, value: float) -> None:
-        """Give nearly that value everywhere, until it has learned."""
-        last: Any = getattr(self, self.output_layer)
-        last.weight.mul_(0.01)
-        last.bias.fill_(value)
+        """Make the head give nearly `value` everywhere, until it has learned."""
+        if (last := getattr(self, self.output_layer, None)) is not None and last.bias is not None:
+            last.weight.mul_(0.01)
+            last.bias.fill_(value)
 
     def parameter_groups(self) -> dict[str, list[nn.Parameter]]:
-        """Every parameter, by learning-rate group."""
+        """Return every parameter, by learning-rate group."""
         return {"classifier": list(self.parameters())}

@@ -1,4 +1,4 @@
-"""A light multi-scale head, for maps of a transformer's patches."""
+"""A light multi-scale head, for a trunk whose last map is enough."""
 
 from collections.abc import Mapping
 
@@ -17,6 +17,8 @@ _MAX_WIDTH = 256
 
 class PyramidHead(Head):
     """Adds context from a half, a quarter and all of the map, and upsamples along its edges."""
+
+    upsamples_tiles = True
 
     def __init__(self, trunk: Stages, n_outputs: int) -> None:
         super().__init__()

@@ -1,6 +1,7 @@
 """What every trunk offers to the network around it."""
 
 from collections.abc import Mapping, Sequence
+from typing import ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 
 from unite.modules.blocks import NORM_EPS
 from unite.modules.precision import Precision
+from unite.utils.parts import Option
 
 IMAGENET_MEAN = (123.675, 116.28, 103.53)
 IMAGENET_STD = (58.395, 57.12, 57.375)
@@ -24,47 +26,71 @@ class Stages(nn.Module):
 
 
 class Trunk(Stages):
-    """A sequence of stages, with the input scaling and norm eps that its weights expect.
+    """A feature extractor, as a sequence of stages after each of which the tasks can be fused.
 
-    Both belong to the weights, so both are part of the state dict.
+    A subclass's constructor takes `output_stride`, which is 8 or 16, and its options. It calls this
+    one, and keeps all its parameters inside the stages, since tasks share a trunk stage by stage.
+
+    Args:
+        stages: Modules that each map a B×C×H×W tensor to the next. The first gets the image, less
+            the buffer `mean` and divided by `std`, which start as ImageNet's.
+        channels: Each stage's number of output channels.
+        stride: How many pixels of the image lie between two cells of the last stage's map.
     """
 
+    options: ClassVar[tuple[Option, ...]] = ()
+    default_weights: ClassVar[str] = "random"  # an entry of MTL.WEIGHT_PER_TASK
+    # Whether its kernels cut the image into patches, as a ViT's and a ConvNeXt's do. Else they are
+    # centred on their cells, as a 3×3 kernel with a padding of 1 is.
+    tiles_image = False
+    is_transformer = False  # if so, its linear layers can get low-rank updates, and be quantised
     mean: Tensor
     std: Tensor
-    is_transformer = False
 
     def __init__(self, stages: Sequence[nn.Module], channels: Sequence[int], stride: int) -> None:
         super().__init__(stages, channels, stride)
-        self.norm_eps, self.fits_input = NORM_EPS, True
+        self.fits_input = True
         self.register_buffer("mean", torch.tensor(IMAGENET_MEAN))
         self.register_buffer("std", torch.tensor(IMAGENET_STD))
 
     def scale_input(self, image: Tensor) -> Tensor:
-        """B×3×H×W RGB in 0..255, of any dtype, to what the first stage takes."""
+        """Turn B×3×H×W RGB in 0..255, of any dtype, into what the first stage takes."""
         x = (image - self.mean[:, None, None]) / self.std[:, None, None]
-        return self.fit(x) if self.fits_input else x
+        return self.fit(x) if self.fits_input or self.tiles_image else x
 
     def fit(self, x: Tensor) -> Tensor:
-        """Resize by a few pixels, so that every map's corner cells lie on the image's corners.
+        """Resize the image by a few pixels, so that the last map covers exactly all of it.
 
-        That is where outputs are taken to lie. With centred kernels, it holds at k·stride + 1.
+        Patches need a multiple of the stride. Centred kernels need one pixel more, and the map's
+        corner cells then lie on the image's corners.
         """
-        steps = [(side + self.stride // 2 - 1) // self.stride for side in x.shape[2:]]
-        size = [self.stride * count + 1 for count in steps]
+        if self.tiles_image:
+            size = [(side + self.stride - 1) // self.stride * self.stride for side in x.shape[2:]]
+        else:
+            steps = [(side + self.stride // 2 - 1) // self.stride for side in x.shape[2:]]
+            size = [self.stride * count + 1 for count in steps]
         if isinstance(size[0], int) and list(x.shape[2:]) == size:
             return x
-        return F.interpolate(x, size, mode="bilinear", align_corners=True)
+        return F.interpolate(x, size, mode="bilinear", align_corners=not self.tiles_image)
 
     def run_stage(self, index: int, *inputs: Tensor) -> tuple[Tensor, ...]:
-        """From and to a B×C×H×W map, followed by whatever else the stages hand on."""
-        return (self.stages[index](*inputs),)
+        """Run one stage, and return its B×C×H×W map and any other tensors that it hands on."""
+        outputs = self.stages[index](*inputs)
+        return outputs if isinstance(outputs, tuple) else (outputs,)
 
-    def run_frozen_in(self, how: Precision, n_stages: int) -> None:
-        """A trunk may have a faster way for its first stages, which do not train."""
+    def run_frozen_in(self, precision: Precision, n_stages: int) -> torch.dtype | None:
+        """Switch the first stages to a faster way, if there is one, and return its number type."""
+        return None
 
     def rename_pretrained(self, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """The tensors of the published model that belong to the trunk, under our keys."""
-        return {}
+        """Return the tensors of a pretrained state dict that belong here, under this one's keys."""
+        return dict(state)
+
+
+class TrunkWithEps(Trunk):
+    """A trunk whose published weights differ in their batch norms' eps, so its state holds that."""
+
+    norm_eps = NORM_EPS
 
     def get_extra_state(self) -> Tensor:
         return torch.tensor(self.norm_eps, dtype=torch.float64)

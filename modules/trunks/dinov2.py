@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from unite.modules.precision import Precision
 from unite.modules.tracing import is_compiling
-from unite.modules.trunks.base import Trunk
+from unite.modules.trunks.base import TrunkWithEps
 from unite.modules.trunks.frozen_blocks import FrozenBlocks
 from unite.utils.errors import UserError
 from unite.utils.extras import require
@@ -20,26 +20,39 @@ N_STAGES = 4
 _PATCH, _GRID, _HEAD_WIDTH = 14, 37, 64
 _norm: Any = partial(nn.LayerNorm, eps=1e-6)
 
-# From the keys on the Hugging Face hub. A block's query, key and value become one matrix.
-_OUTER_KEYS = {
-    "embeddings.cls_token": "stages.0.embedding.token",
-    "embeddings.register_tokens": "stages.0.embedding.registers",
-    "embeddings.position_embeddings": "stages.0.embedding.positions",
-    "embeddings.patch_embeddings.projection.": "stages.0.embedding.patches.",
-    "layernorm.": f"stages.{N_STAGES - 1}.norm.",
-}
-_BLOCK_KEYS = {
-    "attention.attention.query.": "attn.qkv.",
+# From the keys of the Hugging Face hub and of transformers to those of timm and of the authors.
+_TO_TIMM = {
+    "embeddings.cls_token": "cls_token",
+    "embeddings.mask_token": "mask_token",
+    "embeddings.position_embeddings": "pos_embed",
+    "embeddings.patch_embeddings.projection.": "patch_embed.proj.",
+    "embeddings.register_tokens": "reg_token",
+    "register_tokens": "reg_token",
+    "layernorm.": "norm.",
+    "encoder.layer.": "blocks.",
+    "attention.attention.query.": "attn.q.",
+    "attention.attention.key.": "attn.k.",
+    "attention.attention.value.": "attn.v.",
     "attention.output.dense.": "attn.proj.",
+    **{f"attention.{part}_proj.": f"attn.{part}." for part in "qkv"},
+    "attention.o_proj.": "attn.proj.",
     "layer_scale1.lambda1": "ls1.gamma",
     "layer_scale2.lambda1": "ls2.gamma",
 }
+# From timm's keys outside the blocks to ours.
+_FROM_TIMM = {
+    "cls_token": "stages.0.embedding.token",
+    "reg_token": "stages.0.embedding.registers",
+    "pos_embed": "stages.0.embedding.positions",
+    **{f"patch_embed.proj.{p}": f"stages.0.embedding.patches.{p}" for p in ("weight", "bias")},
+    **{f"norm.{p}": f"stages.{N_STAGES - 1}.norm.{p}" for p in ("weight", "bias")},
+}
 
 
-class DINOv2(Trunk):
+class DINOv2(TrunkWithEps):
     """A stage is a quarter of the blocks. It hands the class token and any registers on."""
 
-    is_transformer = True
+    is_transformer = tiles_image = True
 
     def __init__(self, width: int, depth: int, output_stride: int, registers: int = 0) -> None:
         require("timm", needed_by="A DINOv2 trunk")
@@ -53,37 +66,45 @@ class DINOv2(Trunk):
     def fit(self, x: Tensor) -> Tensor:
         return x  # its patches tile the image, which the embedding sees to
 
-    def run_stage(self, index: int, *inputs: Tensor) -> tuple[Tensor, ...]:
-        return self.stages[index](*inputs)
-
-    def run_frozen_in(self, how: Precision, n_stages: int) -> None:
+    def run_frozen_in(self, precision: Precision, n_stages: int) -> torch.dtype | None:
         stages: Any = self.stages
+        products = precision.frozen
         for stage in stages[:n_stages]:
-            stage.faster = how.frozen and FrozenBlocks(stage.blocks, how.frozen, how.dtype)
+            stage.faster = products and FrozenBlocks(stage.blocks, products, precision.dtype)
+        return products if n_stages else None
 
     def rename_pretrained(self, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """Unknown tensors keep their keys and so are refused."""
-        registers = "stages.0.embedding.registers" in self.state_dict()
-        if "embeddings.register_tokens" in state and not registers:
+        """Take the hub's, transformers', timm's or the authors' keys. Unknown ones stay."""
+        state = _with_timm_keys(state)
+        if "reg_token" in state and _FROM_TIMM["reg_token"] not in self.state_dict():
             raise UserError(
                 "MTL.WEIGHT_PER_TASK has registers. Choose the MTL.BACKBONE_TYPE that ends in Reg."
             )
         renamed = {}
         for key, tensor in state.items():
-            if key == "embeddings.mask_token" or ".key." in key or ".value." in key:
-                continue
-            if ".query." in key:
-                parts = (key.replace("query", part) for part in ("query", "key", "value"))
-                tensor = torch.cat([state[part] for part in parts if part in state])
-            names = _OUTER_KEYS
-            if key.startswith("encoder.layer."):
-                _, _, number, rest = key.split(".", 3)
+            if key == "pos_embed" and tensor.shape[1] == _GRID**2:
+                tensor = F.pad(tensor, (0, 0, 1, 0))  # timm has added this row to the class token
+            if key.startswith("blocks."):
+                _, number, rest = key.split(".", 2)
                 stage, block = divmod(int(number), self._blocks_a_stage)
-                key, names = f"stages.{stage}.blocks.{block}.{rest}", _BLOCK_KEYS
-            for theirs, ours in names.items():
-                key = key.replace(theirs, ours)
-            renamed[key] = tensor
+                key = f"stages.{stage}.blocks.{block}.{rest}"
+            renamed[_FROM_TIMM.get(key, key)] = tensor
         return renamed
+
+
+def _with_timm_keys(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Rename the tensors as timm does, and join each block's query, key and value matrices."""
+    renamed = {}
+    for key, tensor in state.items():
+        for old, new in _TO_TIMM.items():
+            key = key.replace(old, new)
+        renamed[key] = tensor
+    renamed.pop("mask_token", None)
+    for query in [key for key in renamed if ".attn.q." in key]:
+        keys = [query.replace(".q.", f".{part}.") for part in "qkv"]
+        parts = [renamed.pop(key) for key in keys if key in renamed]
+        renamed[query.replace(".q.", ".qkv.")] = torch.cat(parts)
+    return renamed
 
 
 class _Embedding(nn.Module):

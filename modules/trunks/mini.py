@@ -3,12 +3,12 @@
 from torch import nn
 
 from unite.modules.blocks import ConvNormReLU
-from unite.modules.trunks.base import Trunk
+from unite.modules.trunks.base import TrunkWithEps
 
 _WIDTHS = (8, 16, 24, 32, 48)
 
 
-class Mini(Trunk):
+class Mini(TrunkWithEps):
     def __init__(self, output_stride: int) -> None:
         stages = []
         for index, (inputs, width) in enumerate(zip((3, *_WIDTHS), _WIDTHS, strict=False)):

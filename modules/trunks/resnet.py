@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from torchvision import models
 
 from unite.modules.blocks import batch_norm
-from unite.modules.trunks.base import Trunk
+from unite.modules.trunks.base import TrunkWithEps
 
 _STAGE_OF = {
     "conv1": "stages.0.0",
@@ -15,7 +15,7 @@ _STAGE_OF = {
 }
 
 
-class ResNet(Trunk):
+class ResNet(TrunkWithEps):
     def __init__(self, depth: int, output_stride: int) -> None:
         net = models.get_model(f"resnet{depth}", norm_layer=batch_norm)
         if output_stride == 8:

@@ -7,14 +7,14 @@ from torch import Tensor, nn
 
 from unite.modules.blocks import ConvNormReLU
 from unite.modules.pooling import AveragePool
-from unite.modules.trunks.base import Trunk
+from unite.modules.trunks.base import TrunkWithEps
 
 _DEPTHS = (2, 2, 3, 3, 3)
 _WIDTHS = (64, 128, 256, 512, 512)
 _TORCHVISION_CONVS = (0, 3, 7, 10, 14, 17, 20, 24, 27, 30, 34, 37, 40)
 
 
-class VGG16(Trunk):
+class VGG16(TrunkWithEps):
     def __init__(self, output_stride: int) -> None:
         n_halving = 3 if output_stride == 8 else 4
         stages, inputs = [], 3

@@ -1,6 +1,6 @@
 import json
-import sys
 import time
+from functools import partial
 
 import numpy as np
 import pytest
@@ -21,8 +21,8 @@ OPTIONS = ["--epochs", 1, *sets(TINY_SETTINGS | OWN)]
 def test_it_trains_every_model_tabulates_them_and_goes_on_where_it_stopped(tmp_path, monkeypatch):
     def in_this_process(jobs, _):
         started.extend(jobs)
-        for command in jobs.values():
-            unite(*command[command.index("train") :])
+        for job in jobs.values():
+            job()
 
     started, command = [], ["compare", CONST, "--out", tmp_path, "--seeds", 2, *OPTIONS]
     with monkeypatch.context() as patch:
@@ -67,8 +67,8 @@ def test_it_trains_every_model_tabulates_them_and_goes_on_where_it_stopped(tmp_p
 
 def test_with_pretraining_every_model_goes_on_from_its_seeds_first_runs(tmp_path, monkeypatch):
     def in_this_process(jobs, _):
-        for command in jobs.values():
-            unite(*command[command.index("train") :])
+        for job in jobs.values():
+            job()
         started.append(list(jobs))
 
     monkeypatch.setattr(compare_fusions, "run_jobs", in_this_process)
@@ -91,18 +91,15 @@ def test_one_task_is_no_comparison(tmp_path):
     assert "two tasks or more" in refusal("compare", CONST, "--out", tmp_path, *alone)
 
 
-@pytest.mark.parametrize(("status", "kind"), [(2, UserError), (1, RunError)])
-def test_a_failed_job_ends_the_others_and_passes_on_its_message(status, kind):
-    def python(code):
-        return [sys.executable, "-c", code]
-
-    fails = python(f"print('a log\\nError: Mend it.'); exit({status})")
+@pytest.mark.parametrize("kind", [UserError, pytest.param(RunError, marks=pytest.mark.slow)])
+def test_a_failed_job_ends_the_others_and_passes_on_its_message(kind):
+    script = f"import unite; raise unite.{kind.__name__}('Mend it.')"
     started = time.monotonic()
     with pytest.raises(kind, match=r"^second: Mend it\.$"):
-        run_jobs({"first": python("import time; time.sleep(60)"), "second": fails}, 2)
+        run_jobs({"first": partial(time.sleep, 60), "second": partial(exec, script, {})}, 2)
     assert time.monotonic() - started < 30
 
 
 def test_a_crashed_job_shows_its_traceback():
-    with pytest.raises(RunError, match=r"(?s)status 1.*Traceback.*KeyError: 'x'"):
-        run_jobs({"only": [sys.executable, "-c", "{}['x']"]}, 1)
+    with pytest.raises(RunError, match=r"(?s)only: .*Traceback.*KeyError: 'x'"):
+        run_jobs({"only": partial(exec, "{}['x']", {})}, 1)

@@ -15,11 +15,12 @@ from tests.support.datasets import frame
 from tests.support.models import as_if_trained
 from unite import load
 from unite.building import build
+from unite.building.resolve import resolve
 from unite.inference.export import writer as export
 from unite.modules import BACKBONES
 from unite.modules.heads.deeplab import DeepLabV3, LargeFOV
 from unite.modules.trunks.dinov2 import DINOv2
-from unite.settings.layers import Layer, resolve
+from unite.settings.layers import Layer
 
 pytestmark = pytest.mark.skipif(torch.__version__ < "2.9", reason="exporting needs torch 2.9")
 onnx, onnxruntime = map(pytest.importorskip, ("onnx", "onnxruntime"))

@@ -9,8 +9,9 @@ import pytest
 from tests.support.commands import ROOT, TINY_SETTINGS, sets
 from tests.support.container import image, launch, run_command
 from tests.support.submitting import submit
+from unite.building.resolve import resolve
 from unite.data.layouts.folder import READERS
-from unite.settings.layers import Layer, resolve
+from unite.settings.layers import Layer
 from unite.training.needs import needed_packages
 from unite.utils import packages
 

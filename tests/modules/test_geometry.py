@@ -46,6 +46,7 @@ class Centre(nn.Module):
 class Through(Head):
     def __init__(self, guided):
         super().__init__()
+        self.upsamples_tiles = guided
         self.upsample = GuidedUpsampling(3) if guided else None
         for parameter in self.upsample.guide.parameters() if guided else ():
             nn.init.zeros_(parameter)
@@ -55,7 +56,7 @@ class Through(Head):
 
 
 @cache
-def skeleton(name, stride):
+def skeleton(name, stride, other_head=False):
     with torch.device("meta"):
         trunk = BACKBONES[name].trunk(stride)
     trunk.mean, trunk.std = torch.zeros(3), torch.ones(3)
@@ -72,7 +73,7 @@ def skeleton(name, stride):
                 m if isinstance(m, kinds[2]) else Centre(m) for m in layers if isinstance(m, kinds)
             ]
             trunk.stages[index] = nn.Sequential(*kept)
-    return UNITENet({"at": Branch(trunk, Through(name == "DINOv2S"))}).eval()
+    return UNITENet({"at": Branch(trunk, Through((name == "DINOv2S") != other_head))}).eval()
 
 
 def places(height, width):
@@ -101,6 +102,14 @@ def test_in_validation_and_prediction(name, stride, size, short_side, window, mi
     predictor = Predictor(net, short_side, window=window, mirror=mirror, scales=scales)
     scale = short_side / min(size) if short_side else 1
     assert greatest_shift(predictor(image)["at"], image, scale, 21) < 1
+
+
+@every_trunk
+@torch.no_grad()
+def test_with_the_head_of_the_other_family(name, stride):
+    image = places(200, 283)
+    outputs = Predictor(skeleton(name, stride, other_head=True))(image)["at"]
+    assert greatest_shift(outputs, image, 1, 32) < 1
 
 
 @every_trunk

@@ -9,9 +9,10 @@ from torch import nn
 
 from tests.support.models import as_if_trained, network
 from unite.building import build
+from unite.building.resolve import resolve
 from unite.modules import Predictor, predictor
 from unite.modules.windows import cover
-from unite.settings.layers import Layer, resolve
+from unite.settings.layers import Layer
 
 
 class Pixelwise(nn.Module):

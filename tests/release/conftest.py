@@ -8,22 +8,20 @@ import pytest
 
 from tests.support.commands import ROOT, offline_environment
 
-FORMAT_1 = "86e7d35"
+COMMITS = {1: "86e7d35", 2: "3a996fc"}  # by format
 
 
-@pytest.fixture(scope="session")
-def release(tmp_path_factory):
-    """A folder with the release's `code`, and all that `make_artefacts.py` has it write."""
-    folder = tmp_path_factory.mktemp("release")
+def made_by(version, folder):
+    """Fill `folder` with a release's `code`, and all that `make_format_N.py` has it write."""
     (folder / "code").mkdir()
-    archive = subprocess.run(["git", "archive", FORMAT_1], cwd=ROOT, capture_output=True)
+    archive = subprocess.run(["git", "archive", COMMITS[version]], cwd=ROOT, capture_output=True)
     if archive.returncode:
         (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(
-            f"needs the commit {FORMAT_1}, which a shallow clone lacks"
+            f"needs the commit {COMMITS[version]}, which a shallow clone lacks"
         )
     subprocess.run(["tar", "x"], input=archive.stdout, cwd=folder / "code", check=True)
     result = subprocess.run(
-        [sys.executable, ROOT / "tests/release/make_artefacts.py"],
+        [sys.executable, ROOT / f"tests/release/make_format_{version}.py"],
         cwd=folder,
         env=offline_environment(folder)
         | {"PYTHONPATH": f"{folder}/code:{os.environ['PYTHONPATH']}"},
@@ -32,3 +30,13 @@ def release(tmp_path_factory):
     )
     assert result.returncode == 0, result.stderr
     return folder
+
+
+@pytest.fixture(scope="session")
+def release(tmp_path_factory):
+    return made_by(1, tmp_path_factory.mktemp("format-1"))
+
+
+@pytest.fixture(scope="session")
+def latest_release(tmp_path_factory):
+    return made_by(2, tmp_path_factory.mktemp("format-2"))

@@ -1,18 +1,19 @@
-"""A program that was written against a release keeps working."""
+"""A program that was written against release 0.2 keeps working."""
 
+import inspect
 import json
 import re
-import shutil
 import subprocess
 import sys
 
 import pytest
 
 import unite
-from tests.support.commands import BIN, ROOT, TINY, metrics, offline_environment
+from tests.support.commands import BIN, ROOT, TINY, offline_environment
 from unite.building.experiment import Overrides, load_experiment
+from unite.building.resolve import resolve
 from unite.cli.main import main
-from unite.settings.layers import Layer, flatten, resolve
+from unite.settings.layers import Layer, flatten
 
 # It prints each public class's public parameters, and what the released example computes.
 PROGRAM = """
@@ -43,44 +44,45 @@ class Mine(UNITETrial):
 """
 
 
+NAMES = ["model_def.UNITETrial", "modules.BACKBONES"]
+NAMES += [f"modules.{name}" for name in ("UNITELayer", "NDDRLayer", "CrossStitch", "build_branch")]
+NAMES += [f"modules.{name}" for name in ("Branch", "UNITENet", "Predictor")]
+
+
 @pytest.fixture
-def facts(release):
-    return json.loads((release / "facts.json").read_text())
+def facts(latest_release):
+    return json.loads((latest_release / "facts.json").read_text())
 
 
-def test_the_public_names_take_the_same_arguments_and_compute_the_same(release):
-    page = (release / "code/docs/python.md").read_text()
-    example = re.search(r"```python\n(.*?)```", page, re.S)[1]
-    names = re.findall(r"`((?:model_def|modules)\.[A-Za-z_]+)`(?<!\.py`)", page)
-    assert len(names) == 9
-    theirs, ours = (
+def test_the_public_names_take_the_same_arguments_and_compute_the_same(latest_release):
+    page = (latest_release / "code/docs/python.md").read_text()
+    example = re.findall(r"```python\n(.*?)```", page, re.S)[1]
+    before, now = (
         json.loads(
-            subprocess.check_output([sys.executable, "-c", PROGRAM, example, *names], cwd=at)
+            subprocess.check_output([sys.executable, "-c", PROGRAM, example, *NAMES], cwd=at)
         )
-        for at in (release / "code", ROOT)
+        for at in (latest_release / "code", ROOT)
     )
-    assert ours.pop("outputs") == pytest.approx(theirs.pop("outputs"), abs=1e-4)
-    assert {key: ours[key][: len(value)] for key, value in theirs.items()} == theirs
+    assert now.pop("outputs") == pytest.approx(before.pop("outputs"), abs=1e-4)
+    assert {key: now[key][: len(value)] for key, value in before.items()} == before
 
 
-def test_every_flag_setting_and_metric_name_remains(release, facts):
+def test_every_function_flag_and_setting_remains(facts):
+    for name, parameters in facts["functions"].items():
+        now = inspect.signature(getattr(unite, name)).parameters.values()
+        assert [[p.name, p.kind.name, repr(p.default)] for p in now][
+            : len(parameters)
+        ] == parameters
     for name, flags in facts["flags"].items():
-        assert set(flags) <= {word for own in main.commands[name].params for word in own.opts}
+        now = {word for parameter in main.commands[name].params for word in parameter.opts}
+        assert set(flags) - now <= {"--code"}  # for which CHANGELOG.md has the upgrade step
     defaults = facts["defaults"]
     assert flatten(resolve([])).items() >= defaults.items()
     assert flatten(resolve([Layer(defaults, "the release")])).items() >= defaults.items()
-    assert set(facts["metrics"]) <= set(metrics(release / "three/whole"))  # which resumes alike
 
 
-def test_lists_and_predictions_for_its_two_tasks_still_serve_the_own_data_recipe(release):
-    recipe, own = ROOT / "experiments/folder/cpu.yaml", {"DATASET_DIR": str(release / "set")}
-    cfg = load_experiment(recipe, ROOT, Overrides(own | {"MTL.LOSS_FACTORS": [2, 7]})).cfg
-    assert (cfg.MTL.TASKS, cfg.MTL.LOSS_FACTORS) == (["seg", "normal", "depth"], [2, 7, 1])
-    assert {"mIoU", "mean"} < set(unite.score(recipe, release / "half/predictions", settings=own))
-
-
-def test_every_recipe_is_at_its_path_and_its_released_file_means_the_same(release, facts):
-    code, data = release / "code", Overrides({"CLASS_NAMES": ["a", "b"]})
+def test_every_recipe_is_at_its_path_and_its_released_file_means_the_same(latest_release, facts):
+    code, data = latest_release / "code", Overrides({"CLASS_NAMES": ["a", "b"]})
     assert all((ROOT / path).is_file() for path in facts["configs"])
     for path, settings in facts["recipes"].items():
         load_experiment(ROOT / path, ROOT, data)
@@ -97,16 +99,6 @@ def command(folder, *arguments):
     )
     assert result.returncode == 0, result.stderr
     return result.stdout
-
-
-def test_its_trial_folder_still_runs_its_own_code(release, tmp_path):
-    trial = shutil.copytree(release / "trial", tmp_path / "trial")
-    with (trial / "modules/backbones.py").open("a") as file:
-        file.write('BACKBONES["Mine"] = BACKBONES["Mini"]\n')
-    mine = ["--batches", 1, *TINY, "--set", "MTL.BACKBONE_TYPE=Mine"]
-    command(tmp_path, "train", trial / "const.yaml", "--out", "run", *mine)
-    scores = json.loads(command(tmp_path, "evaluate", "run", "--code", trial, "--json"))
-    assert scores == pytest.approx(metrics(tmp_path / "run"), abs=0.02)
 
 
 def test_a_subclass_of_the_trial_in_a_folder_of_its_own_trains(tmp_path):

@@ -10,9 +10,10 @@ from tests.support.commands import EXPERIMENTS, ROOT, TINY_SETTINGS
 from tests.support.datasets import write_folder
 from unite.building import build
 from unite.building.experiment import Overrides, load_experiment
+from unite.building.resolve import resolve
 from unite.model_def import UNITETrial
 from unite.settings.determined_keys import KEYS
-from unite.settings.layers import Layer, flatten, resolve
+from unite.settings.layers import Layer, flatten
 from unite.settings.yaml_files import read_yaml
 from unite.storage.checkpoint import read_checkpoint
 

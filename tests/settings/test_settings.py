@@ -4,9 +4,10 @@ from pathlib import Path
 import pytest
 
 from tests.support.commands import ROOT
+from unite.building.resolve import resolve
 from unite.cli.options import Assignments
 from unite.settings.hyperparameters import read_hyperparameters
-from unite.settings.layers import Layer, flatten, plain, resolve
+from unite.settings.layers import Layer, flatten, plain
 from unite.utils.errors import UserError
 
 

@@ -4,8 +4,9 @@ import pytest
 
 from tests.support.commands import CONST, EXPERIMENTS, ROOT, TINY, refusal, sets, unite
 from unite.building.experiment import Overrides, load_experiment
+from unite.building.resolve import resolve
 from unite.building.unused import warn_of_unused
-from unite.settings.layers import Layer, resolve
+from unite.settings.layers import Layer
 from unite.settings.schema import OPTIMISERS
 from unite.training import optimiser
 

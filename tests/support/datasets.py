@@ -8,8 +8,9 @@ from PIL import Image
 from scipy.io import savemat
 
 from unite.building import splits
+from unite.building.resolve import resolve
 from unite.data.rooms import CLASS_NAMES, Rooms, render
-from unite.settings.layers import Layer, resolve
+from unite.settings.layers import Layer
 from unite.utils.isolation import isolated
 
 SIZES = ((40, 48),) * 3

@@ -3,7 +3,8 @@
 import torch
 
 from unite.building import build
-from unite.settings.layers import Layer, resolve
+from unite.building.resolve import resolve
+from unite.settings.layers import Layer
 
 
 def network(backbone, **settings):

@@ -5,8 +5,9 @@ import pytest
 import torch
 
 from unite.building import build
+from unite.building.resolve import resolve
 from unite.inference.evaluate.differences import differences
-from unite.settings.layers import Layer, resolve
+from unite.settings.layers import Layer
 from unite.tasks.overall import overall
 
 SCORES = {"mIoU": 60.0, "mean": 10.0, "depth_rmse": 1.0}

@@ -5,7 +5,8 @@ import torch
 from torch import nn
 
 from unite.building import build
-from unite.settings.layers import Layer, resolve
+from unite.building.resolve import resolve
+from unite.settings.layers import Layer
 from unite.settings.schema import SCHEDULES
 from unite.training import from_settings
 from unite.training.optimiser import current_rates

@@ -9,7 +9,11 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 from tests.support.commands import weights
+from unite.building import build
+from unite.building.resolve import resolve
 from unite.modules import UNITENet, build_branch
+from unite.settings.layers import Layer
+from unite.training import from_settings
 from unite.training.starting_weights import StartingWeights
 from unite.utils.errors import UserError
 
@@ -213,3 +217,14 @@ def test_a_network_error_is_a_clear_one(monkeypatch):
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", refuse)
     with pytest.raises(UserError, match=r"cannot fetch .* \(ConnectionError\)"):
         started("R18V3", "imagenet")
+
+
+@pytest.mark.parametrize(("optimiser", "tag"), [("SGD", "tv_in1k"), ("AdamW", "a1_in1k")])
+def test_imagenet_gives_a_resnet_the_weights_that_suit_its_optimiser(optimiser, tag, monkeypatch):
+    def refuse(repository):
+        raise LookupError(repository)
+
+    monkeypatch.setattr("unite.training.starting_weights._hub_weights", refuse)
+    cfg = resolve([Layer({"MTL.BACKBONE_TYPE": "R18V3", "OPTIMIZER": optimiser}, "test")])
+    with torch.device("meta"), pytest.raises(LookupError, match=f"timm/resnet18.{tag}"):
+        from_settings.starting_weights(cfg).load_into(build.network(cfg))

@@ -60,8 +60,8 @@ class DataWatch(PyTorchCallback):
                 entry["outdated"] = True
 
     def _edited(self, record: dict[str, Any], split: str) -> str:
-        """In words. Version 0.1 kept no checksums."""
-        if "checksums" not in record:
+        """Say in words which files of `split` have been edited, as far as the record tells."""
+        if not record["checksums"]:
             return ""
         before, now = record["checksums"][split].split(), self._now[split]
         if len(before) != len(now):

@@ -5,7 +5,6 @@ from typing import Any
 import numpy as np
 from determined.pytorch import PyTorchCallback, PyTorchTrialContext
 
-from unite.building import build
 from unite.data.frames import spread
 from unite.inference.predict.images import predict_image
 from unite.modules import Predictor
@@ -25,7 +24,7 @@ class Previews(PyTorchCallback):
         if (state := self._state).rank != 0:
             return
         labels = [state.validation.load(i) for i in spread(state.validation.frames, _N_IMAGES)]
-        images, tasks = [sample["image"] for sample in labels], build.tasks(state.cfg)
+        images, tasks = [sample["image"] for sample in labels], state.tasks
         found = [predict_image(self._predictor, tasks, image, state.device) for image in images]
         state.preview = draw_sheet(tasks, images, found, labels)
         if self._context.get_enable_tensorboard_logging():

@@ -7,12 +7,14 @@ from typing import Any
 
 from determined.pytorch import PyTorchCallback
 
-from unite.building import build, splits
+from unite.building import splits
 from unite.building.datasets import normal_axes
+from unite.modules import UNITENet
 from unite.settings.layers import flatten, plain
-from unite.storage.checkpoint import FORMAT_VERSION, RECORD_KEY, read_record
+from unite.settings.migrations import FORMAT_VERSION
+from unite.storage.checkpoint import RECORD_KEY, read_record
+from unite.storage.plugin_record import describe_plugins
 from unite.storage.run_config import forbidden_changes
-from unite.tasks.overall import OVERALL, overall
 from unite.training.state import TrialState
 from unite.utils.errors import UserError
 from unite.utils.text import as_line, with_protocol
@@ -26,8 +28,8 @@ _FIXED = {
 
 
 class Record(PyTorchCallback):
-    def __init__(self, state: TrialState) -> None:
-        self._state, self._settings = state, plain(state.cfg)
+    def __init__(self, state: TrialState, net: UNITENet) -> None:
+        self._state, self._net, self._settings = state, net, plain(state.cfg)
         self._scored_set = ""  # the validation set's fingerprint, when the metrics were taken
 
     @cached_property
@@ -71,6 +73,7 @@ class Record(PyTorchCallback):
             "training_set": self._training_set,
             "validation_set": self._scored_set,
             "run": self._run,
+            **describe_plugins(self._state.cfg, self._net),
             **self._of_the_camera,
             **{key: getattr(self._state, key) for key in ("step", "history", "metrics", "details")},
         }
@@ -81,10 +84,6 @@ class Record(PyTorchCallback):
             self._check_resume(record)
             state.history, state.metrics = record["history"], record["metrics"]
             state.details, self._scored_set = record["details"], record["validation_set"]
-            tasks = build.tasks(state.cfg).values()
-            for scores in (state.metrics, *state.history):  # version 0.1 had no overall score
-                if all(task.headline in scores for task in tasks):
-                    scores.setdefault(OVERALL, overall(tasks, scores))
 
     def _check_resume(self, record: Mapping[str, Any]) -> None:
         """A cluster lets `det experiment continue` change anything."""
@@ -92,7 +91,7 @@ class Record(PyTorchCallback):
         changes = forbidden_changes(record["settings"], self._settings) + [
             f"{name} was {before[key]} and is now {self._run[key]}"
             for key, name in _FIXED.items()
-            if before.get(key, self._run[key]) != self._run[key]
+            if before[key] not in (None, self._run[key])
         ]
         if changes:
             raise UserError(

@@ -7,7 +7,6 @@ from typing import Any
 from determined.pytorch import PyTorchCallback
 from torch.utils.tensorboard import SummaryWriter
 
-from unite.building import build
 from unite.storage.run_folder import RunFolder
 from unite.storage.selection import write_listing
 from unite.training.state import TrialState
@@ -51,4 +50,4 @@ class RunWriter(PyTorchCallback):
 
     def _prune(self) -> None:
         self._run.prune(self._state.plan.keep_best, self._state.history)
-        write_listing(self._run, self._state.history, build.tasks(self._state.cfg))
+        write_listing(self._run, self._state.history, self._state.tasks)

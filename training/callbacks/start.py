@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 from determined.pytorch import PyTorchCallback
 
-from unite.building import build
 from unite.modules import UNITENet
 from unite.training import from_settings
 from unite.training.earlier_run import start_from
@@ -37,7 +36,7 @@ class Start(PyTorchCallback):
     def _start_at_the_labels_scale(self) -> None:
         samples = self._state.training
         order = np.random.default_rng(0).permutation(len(samples)).tolist()
-        for name, task in build.tasks(self._state.cfg).items():
+        for name, task in self._state.tasks.items():
             indices = (i for i in order if name in samples.frames.labelled(i))
             labels = (samples.load(i)[name] for i in islice(indices, _N_LABELS))
             if (value := task.starting_output(labels)) is not None:

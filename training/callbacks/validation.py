@@ -7,6 +7,7 @@ from determined.pytorch import MetricReducer, PyTorchCallback
 from torch import nn
 
 from unite.building import build
+from unite.tasks.evaluator import Evaluator
 from unite.training.state import TrialState
 
 
@@ -14,7 +15,7 @@ class ValidationScores(MetricReducer):
     """Each slot counts its own batches, and the counts are added up at the end."""
 
     def __init__(self, state: TrialState) -> None:
-        self._state, self.evaluator = state, build.evaluator(state.cfg)
+        self._state, self.evaluator = state, Evaluator(state.tasks, build.loss_factors(state.cfg))
 
     def reset(self) -> None:
         self.evaluator.reset()

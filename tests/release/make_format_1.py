@@ -6,9 +6,7 @@ from pathlib import Path
 
 from click.testing import CliRunner
 from experiments.experiment import Overrides, load_experiment
-from experiments.settings import flatten, resolve
-from utils.evaluator import metric_names
-from utils.tasks import TASKS
+from experiments.settings import flatten
 
 from cli.main import main
 from tests.support.commands import TINY, rewound, sets
@@ -41,7 +39,6 @@ for name, own in RUNS.items():
     (folder / "scores.json").write_text(unite("evaluate", folder / "stored", "--json"))
     unite("predict", folder / "stored", "set/val/images", "--out", folder / "predictions")
     unite("report", folder / "stored", "--out", folder / "report.html")
-unite("init", "trial")
 
 # Its recipe for the user's own data, which has changed since, on LabelMe's list of names.
 labelme = shutil.copytree(DATA, Path("labelme").resolve())
@@ -49,21 +46,10 @@ labelme = shutil.copytree(DATA, Path("labelme").resolve())
 own = {"DATASET_DIR": labelme, "MTL.BACKBONE_TYPE": "Mini", "MTL.WEIGHT_PER_TASK": "random"}
 rewound("code/experiments/folder/cpu.yaml", Path("own").resolve(), 1, "--epochs", 2, *sets(own))
 
-code = Path("code").resolve()
-recipes = [*code.glob("*.yaml"), *code.glob("experiments/*/*.yaml")]
-data = Overrides({"CLASS_NAMES": ["a", "b"]})
-facts = {
-    "flags": {
-        name: [word for parameter in command.params for word in parameter.opts]
-        for name, command in main.commands.items()
-    },
-    "defaults": flatten(resolve([])),
-    "metrics": metric_names(TASKS),
-    "configs": [str(path.relative_to(code)) for path in recipes if path.parent.name == "configs"],
-    "recipes": {
-        str(path.relative_to(code)): flatten(load_experiment(path, code, data).cfg)
-        for path in recipes
-        if path.parent.name != "configs"
-    },
+code, data = Path("code").resolve(), Overrides({"CLASS_NAMES": ["a", "b"]})
+recipes = {
+    str(path.relative_to(code)): flatten(load_experiment(path, code, data).cfg)
+    for path in [*code.glob("*.yaml"), *code.glob("experiments/*/*.yaml")]
+    if path.parent.name != "configs"
 }
-Path("facts.json").write_text(json.dumps(facts))
+Path("recipes.json").write_text(json.dumps(recipes))

@@ -1,4 +1,4 @@
-"""What users stored with a release opens, whole, and gives the same results."""
+"""What users stored with release 0.1 opens, whole, and gives the same results."""
 
 import json
 import re
@@ -12,6 +12,8 @@ import torch
 from PIL import Image
 
 from tests.support.commands import CONST, ROOT, assert_same_update, figures, history, unite, variant
+from unite.building.experiment import Overrides, load_experiment
+from unite.settings.layers import flatten
 
 each_run = pytest.mark.parametrize("name", ["three", "half", "adapters"])
 AS_GIVEN = ["--set", "INPUT_SHORT_SIDE=0"]  # which is quicker to trace, and the same for 102.png
@@ -106,3 +108,9 @@ def test_determined_still_opens_its_checkpoint(release):
     checkpoint = next(release.glob("three/whole/checkpoints/*"))
     output = subprocess.check_output([sys.executable, "-c", script, checkpoint], cwd=release)
     assert output.strip() == b"['seg', 'normal', 'depth']"
+
+
+def test_its_recipes_mean_the_same(release):
+    code, data = release / "code", Overrides({"CLASS_NAMES": ["a", "b"]})
+    for path, settings in json.loads((release / "recipes.json").read_text()).items():
+        assert flatten(load_experiment(code / path, code, data).cfg).items() >= settings.items()

@@ -1,0 +1,94 @@
+"""Bringing what an earlier release stored up to date, as it is read.
+
+No other file knows that there were earlier formats. Each function leaves what is already up to
+date as it is.
+
+| Format | Release | What the next one added                                                     |
+|--------|---------|-----------------------------------------------------------------------------|
+| 1      | 0.1     | The settings in `_AS_IT_WAS`, the metric `overall`, and more of the record  |
+| 2      | 0.2     | Plug-ins. A trunk of the user's own no longer stores a norm eps             |
+"""
+
+import math
+from collections.abc import Callable, Mapping
+from statistics import geometric_mean
+from typing import Any
+
+from unite.settings.schema import FREE, RESULT, RUN_SECTION, SCHEMA, has, setting_of
+
+FORMAT_VERSION = 3
+
+Values = Mapping[str, Any]
+
+# The main metric of each task of format 1, with its baseline and its power in `overall`.
+_FIRST_HEADLINES = {"mIoU": (50.0, 1), "mean": (20.0, -1), "depth_rmse": (0.5, -1)}
+_FIRST_BACKBONES = ("VGG16V1", "R18V", "R50V", "R101V", "DINOv2", "Mini")
+
+
+def _was_trained_unshifted(values: Values) -> bool:
+    """Return whether fitting the input corrects this model. Any other has learned its shift."""
+    sides, stride = values["TRAIN.OUTPUT_SIZE"], values["MODEL.OUTPUT_STRIDE"]
+    name, fitting = values["MTL.BACKBONE_TYPE"], all(s > 0 and s % stride == 1 for s in sides)
+    return name.startswith("DINOv2") or (fitting and name != "VGG16V1")
+
+
+# For a run from before each of these settings, the value that describes how it trained.
+_AS_IT_WAS: dict[str, Callable[[Values], Any]] = {
+    "MODEL.PADDING": lambda _: "zeros",
+    "MODEL.FIT_INPUT": _was_trained_unshifted,
+    "TRAIN.REFRESH_BN": lambda _: False,
+}
+
+
+def upgrade_settings(stored: Values) -> dict[str, Any]:
+    """Return a run's flat settings, with those that came after it set as that run went."""
+    values = {key: setting.default for key, setting in SCHEMA.items()} | dict(stored)
+    return values | {key: was(values) for key, was in _AS_IT_WAS.items() if key not in stored}
+
+
+def settings_to_keep(config: Values, now: Values) -> dict[str, Any]:
+    """Return the settings that a resumed run keeps, though defaults or recipes have moved since.
+
+    Args:
+        config: The run's config.yaml, with dotted keys.
+        now: The settings that its experiment resolves to today, with dotted keys.
+    """
+    is_earlier = config.get(f"{RUN_SECTION}.format", 1) < FORMAT_VERSION
+    return {
+        key: value
+        for key, value in upgrade_settings(config).items()
+        if (is_earlier or key not in config) and setting_of(key) and now.get(key) != value
+        if has(key, RESULT) or not has(key, FREE)
+    }
+
+
+def settings_to_compare_with(config: Values, now: Values) -> dict[str, Any]:
+    """Return the settings by which a comparison's new runs stay like its first, `config`."""
+    stored = upgrade_settings(config)
+    return {key: stored[key] for key in _AS_IT_WAS if stored[key] != now[key]}
+
+
+def upgrade_checkpoint(record: dict[str, Any], weights: dict[str, Any]) -> None:
+    """Bring a checkpoint's record and its network's state dict up to date, in place."""
+    if record["format_version"] < 2:
+        for scores in (record["metrics"], *record["history"]):
+            if ratios := _ratios_to_the_baselines(scores):
+                scores.setdefault("overall", 100 * geometric_mean(ratios))
+    if record["format_version"] < 3:
+        if not record["settings"]["MTL"]["BACKBONE_TYPE"].startswith(_FIRST_BACKBONES):
+            for key in [key for key in weights if key.endswith(".trunk._extra_state")]:
+                del weights[key]
+        record["run"].setdefault("accumulation", None)
+        record.update(
+            {key: record.get(key) for key in ("checksums", "focal_length", "normal_axes")}
+        )
+        record["plugins"] = {}
+    record["format_version"] = FORMAT_VERSION
+
+
+def _ratios_to_the_baselines(scores: Values) -> list[float]:
+    return [
+        max(scores[name] / baseline, 1e-6) ** power
+        for name, (baseline, power) in _FIRST_HEADLINES.items()
+        if math.isfinite(scores.get(name, math.nan))
+    ]

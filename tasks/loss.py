@@ -1,0 +1,32 @@
+"""The base class of training losses."""
+
+from abc import ABC, abstractmethod
+from typing import Any, ClassVar
+
+from torch import Tensor
+
+from unite.utils.parts import Option
+
+
+class Loss(ABC):
+    """A training loss for each pixel, which `TASKS.task.LOSS` chooses in place of the usual one.
+
+    Validation keeps the usual loss of the task's kind, so that runs compare. Without a constructor
+    of its own, a subclass gets each of its options as an attribute in lower case.
+    """
+
+    options: ClassVar[tuple[Option, ...]] = ()
+    kinds: ClassVar[tuple[str, ...]] = ()  # the kinds of task that it suits. Empty means any
+
+    def __init__(self, **options: Any) -> None:
+        vars(self).update(options)
+
+    @abstractmethod
+    def __call__(self, output: Tensor, label: Tensor) -> Tensor:
+        """Return the B×H×W losses.
+
+        Args:
+            output: The network's B×n_outputs×H×W float32 output, such as logits.
+            label: B×H×W or B×C×H×W labels. Classes are int64. Unlabelled pixels hold zero, and
+                their losses are ignored.
+        """

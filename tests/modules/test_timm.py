@@ -1,0 +1,140 @@
+"""timm's models as trunks, against timm's own features."""
+
+import json
+
+import huggingface_hub
+import pytest
+import timm
+import torch
+import transformers
+
+from tests.support.commands import CONST, TINY, figures, metrics, refusal, sets, unite
+from unite import UserError
+from unite.modules import UNITENet, build_branch, weights
+from unite.modules.backbones import HEADS
+from unite.modules.blocks import sync_batch_norms
+from unite.modules.trunks.timm_models import TimmTrunk
+from unite.plugins import check_part
+from unite.training.starting_weights import StartingWeights
+
+FAMILIES = {
+    "resnet18": {"output_stride": 16},
+    "convnext_atto": {},
+    "test_efficientnet": {"output_stride": 16},
+    "mobilenetv3_small_050": {},
+    "swin_tiny_patch4_window7_224": {"strict_img_size": False},
+    "test_vit": {"dynamic_img_size": True},
+    "vit_small_patch16_dinov3": {"dynamic_img_size": True},
+}
+QUICK = ("convnext_atto",)
+
+
+def last_map(trunk, x):
+    flow = (x,)
+    for index in range(len(trunk.stages)):
+        flow = trunk.run_stage(index, *flow)
+    return flow[0]
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+@torch.no_grad()
+def test_the_stages_give_timms_features_from_its_state_dict(name):
+    reference = timm.create_model(name, **FAMILIES[name]).eval()
+    for parameter in reference.parameters():  # so that no residual branch is zero
+        parameter.add_(0.02 * torch.randn_like(parameter))
+    trunk, x = TimmTrunk(name, 16).eval(), torch.randn(2, 3, 96, 160)
+    weights.load_trunk(trunk, reference.state_dict(), name)
+    is_vit = "vit" in name
+    (expected,) = reference.forward_intermediates(
+        x, indices=1, norm=is_vit, intermediates_only=True
+    )
+    torch.testing.assert_close(last_map(trunk, x), expected, atol=1e-4, rtol=1e-4)
+    assert (trunk.std / 255).tolist() == pytest.approx(reference.pretrained_cfg["std"])
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[] if n in QUICK else pytest.mark.slow) for n in FAMILIES]
+)
+def test_every_family_keeps_the_contract(name):
+    assert check_part(f"timm:{name}")[-1] == "export"
+
+
+@pytest.mark.parametrize("head", HEADS)
+@pytest.mark.parametrize("name", ["test_efficientnet", "test_convnext", "test_vit"])
+def test_any_head_fits_any_trunk(name, head):
+    branch = build_branch(f"timm:{name}", 5, 16)
+    branch.head = HEADS[head](branch.trunk, 5)
+    assert branch(255 * torch.rand(2, 3, 47, 70)).shape == (2, 5, 47, 70)
+
+
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        ("mobilenetv3_small_050", {"MODEL.SHARED_STAGES": 2}),
+        ("test_vit", {"MODEL.FROZEN_STAGES": 2, "MODEL.LORA_RANK": 2, "CACHE.ENABLED": True}),
+        ("test_convnext", {"MODEL.FROZEN_STAGES": -1, "CACHE.ENABLED": True}),
+    ],
+)
+def test_a_reloaded_model_repeats_its_score(tmp_path, name, changes):
+    changes |= {"MTL.BACKBONE_TYPE": f"timm:{name}", "TRAIN.VIEWS": 1, "CACHE.DIR": tmp_path / "c"}
+    unite("train", CONST, "--out", run := tmp_path / "run", "--batches", 4, *TINY, *sets(changes))
+    scores = figures(json.loads(unite("evaluate", run, "--json").stdout))
+    assert scores == pytest.approx(metrics(run), abs=0.05)
+    if name == "test_vit":
+        assert "--size" in refusal("export", run, "--out", tmp_path / "model.onnx")
+
+
+@torch.no_grad()
+def test_the_pretrained_weights_and_their_scaling_come_from_the_hub():
+    name = "convnext_atto.d2_in1k"
+    try:
+        huggingface_hub.hf_hub_download(f"timm/{name}", "model.safetensors")
+    except OSError:
+        pytest.skip("needs the Hugging Face hub")
+    branch, image = build_branch(f"timm:{name}", 2, 16).eval(), 255 * torch.rand(1, 3, 64, 96)
+    StartingWeights({"seg": "imagenet"}, f"timm:{name}").load_into(UNITENet({"seg": branch}))
+    reference = timm.create_model(name, pretrained=True).eval()
+    mean, std = (torch.tensor(reference.pretrained_cfg[k])[:, None, None] for k in ("mean", "std"))
+    expected = reference.forward_features((image / 255 - mean) / std)
+    features = last_map(branch.trunk, branch.trunk.scale_input(image))
+    torch.testing.assert_close(features, expected, atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("convnext_tin", "Did you mean convnext_tiny"),
+        ("resnet18.no_such_tag", "has no model"),
+        ("mixer_s32_224", "mixer_s32_224 cannot be run in stages"),
+        ("hrnet_w18_small", "hrnet_w18_small cannot be run in stages"),
+    ],
+)
+def test_what_cannot_work_is_refused_by_name(name, message):
+    with pytest.raises(UserError, match=message):
+        build_branch(f"timm:{name}", 2)
+
+
+def test_synchronised_norms_keep_timms_activations():
+    trunk, x = TimmTrunk("test_efficientnet", 16).eval(), torch.randn(1, 3, 65, 65)
+    before = last_map(trunk, x)
+    sync_batch_norms(trunk)
+    assert any(isinstance(module, torch.nn.SyncBatchNorm) for module in trunk.modules())
+    torch.testing.assert_close(last_map(trunk.eval(), x), before)
+
+
+@pytest.mark.parametrize("source", ["timm", "timm with registers", "transformers"])
+@torch.no_grad()
+def test_dinov2_takes_timms_and_transformers_own_state_dicts(source):
+    x, has_registers = torch.randn(1, 3, 518, 518), "registers" in source
+    if source == "transformers":
+        config = transformers.Dinov2Config(hidden_size=384, num_attention_heads=6, image_size=518)
+        reference = transformers.Dinov2Model(config).eval()
+        tokens = reference(x).last_hidden_state
+    else:
+        infix = "reg4_" if has_registers else ""
+        reference = timm.create_model(f"vit_small_patch14_{infix}dinov2", init_values=1).eval()
+        tokens = reference.forward_features(x)
+    trunk = build_branch("DINOv2SReg" if has_registers else "DINOv2S", 2).trunk.eval()
+    weights.load_trunk(trunk, reference.state_dict(), source)
+    features = last_map(trunk, x).flatten(2).mT
+    torch.testing.assert_close(features, tokens[:, -(37**2) :], atol=1e-3, rtol=1e-3)

@@ -1,0 +1,212 @@
+"""The checks behind `unite.plugins.check_part`, on a small model that has the part."""
+
+import copy
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from yacs.config import CfgNode
+
+from unite.building import build
+from unite.building.resolve import resolve
+from unite.inference.export.deployable import Form
+from unite.inference.export.writer import export_model
+from unite.inference.trained import prepare_for_inference
+from unite.modules import BACKBONES, UNITENet
+from unite.modules.backbones import HEADS, TIMM_PREFIX
+from unite.modules.fusion.table import FUSIONS
+from unite.settings.layers import Layer
+from unite.tasks import KINDS, LOSSES, Task
+from unite.tasks.losses import mean_losses
+from unite.utils import parts
+from unite.utils.errors import UserError, unknown
+
+_SMALL_MODEL = {
+    "DATASET_NAME": "folder",
+    "CLASS_NAMES": ["a", "b", "c"],
+    "MTL.BACKBONE_TYPE": "Mini",
+    "MTL.WEIGHT_PER_TASK": "random",
+    "MODEL.OUTPUT_STRIDE": 16,
+}
+_SIZES = ((2, 64, 64), (1, 33, 97), (2, 75, 50))  # images in a batch, height and width
+_STEPS = 3
+_CPU = torch.device("cpu")
+
+
+def check_contract(name: str, settings: Mapping[str, Any]) -> list[str]:
+    """Run every check on the part `name`, and return the checks' names."""
+    layer = Layer(settings, "settings", Path.cwd())
+    parts.load_plugins(layer.parsed().get("PLUGINS", []))
+    torch.manual_seed(0)
+    cfg = resolve([Layer(_SMALL_MODEL | _choosing(name), "check_part"), layer])
+    net, tasks, passed = build.network(cfg), build.tasks(cfg), list[str]()
+
+    @contextmanager
+    def checking(check: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            raise UserError(f"{name} fails the check of {check}: {error}") from error
+        passed.append(check)
+
+    with checking("shapes"):
+        _check_shapes(net, tasks, _SIZES[:1])
+    with checking("odd sizes"):
+        _check_shapes(net, tasks, _SIZES[1:])
+    with checking("gradients"):
+        _check_gradients(net, tasks)
+    with checking("no shift"):
+        _check_no_shift(net)
+    with checking("save and load"):
+        reloaded = _check_reloading(cfg, net)
+    with tempfile.TemporaryDirectory() as folder:
+        with checking("scores and files"):
+            _check_tasks(net, tasks, Path(folder))
+        with checking("export"):
+            predictor = build.predictor(cfg, reloaded, windows=False)
+            export_model(predictor, tasks, {}, Path(folder, "model.pt2"), Form(size=(65, 97)))
+    return passed
+
+
+def _choosing(name: str) -> dict[str, Any]:
+    """Return the settings that put the part into the model."""
+    if name in BACKBONES or name.startswith(TIMM_PREFIX):
+        return {"MTL.BACKBONE_TYPE": name}
+    if name in HEADS:
+        return {"MODEL.HEAD": name}
+    if name in FUSIONS:
+        return {"MODEL.FUSION": name}
+    if name in KINDS:
+        return {"MTL.TASKS": [name]}
+    if name in LOSSES:
+        kind = (*LOSSES[name].kinds, "seg")[0]
+        return {"MTL.TASKS": [kind], f"TASKS.{kind}.LOSS": name}
+    raise unknown("The part", name, [*BACKBONES, *HEADS, *FUSIONS, *KINDS, *LOSSES])
+
+
+def _require(condition: Any, otherwise: str) -> None:
+    if not condition:
+        raise ValueError(otherwise)
+
+
+def _images(count: int, height: int, width: int) -> Tensor:
+    return 255 * torch.rand(count, 3, height, width)
+
+
+def _labels(task: Task, count: int, height: int, width: int) -> Tensor:
+    """Make up labels from a random prediction, and leave their first row unlabelled."""
+    label = task.predict(torch.randn(count, task.n_outputs, height, width)).clone()
+    label[..., 0, :] = torch.as_tensor(task.label_kind.invalid)[..., None]
+    return label
+
+
+@torch.no_grad()
+def _check_shapes(net: UNITENet, tasks: Mapping[str, Task], sizes: Any) -> None:
+    trunk = net.eval().first_trunk()
+    for count, height, width in sizes:
+        flow = (trunk.scale_input(image := _images(count, height, width)),)
+        for index, channels in enumerate(trunk.channels):
+            flow = trunk.run_stage(index, *flow)  # type: ignore[assignment]
+            _require(
+                flow[0].ndim == 4 and flow[0].shape[1] == channels,
+                f"stage {index} gives {list(flow[0].shape)}, but declares {channels} channels.",
+            )
+        for name, output in net(image).items():
+            expected = [count, tasks[name].n_outputs, height, width]
+            _require(list(output.shape) == expected, f"{name} is {output.shape}, not {expected}.")
+            _require(output.isfinite().all(), f"the output of {name} is not finite.")
+            label = _labels(tasks[name], count, height, width)
+            losses = tasks[name].training_losses(output, label)
+            _require(losses.shape == (count, height, width), f"the losses are {losses.shape}.")
+
+
+def _check_gradients(net: UNITENet, tasks: Mapping[str, Task]) -> None:
+    """Train for a few steps, which also moves the weights and statistics from where they start."""
+    trained = {name: p for name, p in net.train().named_parameters() if p.requires_grad}
+    optimiser = torch.optim.AdamW(trained.values(), lr=1e-3)
+    for _ in range(_STEPS):
+        labels = {name: _labels(task, *_SIZES[0]) for name, task in tasks.items()}
+        optimiser.zero_grad()
+        mean_losses(tasks, net(_images(*_SIZES[0]), coarse=True), labels).sum().backward()
+        for name, parameter in trained.items():
+            _require(
+                parameter.grad is not None and parameter.grad.isfinite().all(),
+                f"{name} gets no finite gradient, on which several slots would stop. Use it in "
+                "every step, or freeze it.",
+            )
+        optimiser.step()
+
+
+def _check_no_shift(net: UNITENet) -> None:
+    """Check that the trunk's last map covers the image, and that its middle looks at the middle.
+
+    With mirrored kernels and a mirrored image, only a shift can move the gradient off the middle.
+    """
+    trunk = copy.deepcopy(net.first_trunk()).eval()
+    for conv in (module for module in trunk.modules() if isinstance(module, nn.Conv2d)):
+        conv.weight.data = _mirrored(conv.weight.data)
+    cells = 4 if trunk.tiles_image else 5
+    side = 4 * trunk.stride + (not trunk.tiles_image)
+    image = _mirrored(_images(4, side, side)).requires_grad_()
+    flow = (trunk.scale_input(image),)
+    for index in range(len(trunk.stages)):
+        flow = trunk.run_stage(index, *flow)  # type: ignore[assignment]
+    _require(
+        flow[0].shape[2:] == (cells, cells),
+        f"the last map of a {side}×{side} image is {list(flow[0].shape[2:])}, not {cells}×{cells}. "
+        "Correct the trunk's `stride`, or its `tiles_image`, or pad each kernel by half its size.",
+    )
+    middle = flow[0][..., (cells - 1) // 2 : cells // 2 + 1, (cells - 1) // 2 : cells // 2 + 1]
+    (gradient,) = torch.autograd.grad((middle * torch.randn(4, middle.shape[1], 1, 1)).sum(), image)
+    places = torch.arange(side) - (side - 1) / 2
+    for weights in (gradient.abs().sum((0, 1, 2)), gradient.abs().sum((0, 1, 3))):
+        shift = float((weights * places).sum() / weights.sum())
+        _require(
+            abs(shift) <= trunk.stride / 4,
+            f"the trunk's map is shifted by {shift:.1f} pixels. Pad each kernel alike on both "
+            "sides, or override `fit`.",
+        )
+
+
+def _mirrored(x: Tensor) -> Tensor:
+    return (x + x.flip(2) + x.flip(3) + x.flip(2, 3)) / 4
+
+
+@torch.no_grad()
+def _check_reloading(cfg: CfgNode, net: UNITENet) -> UNITENet:
+    """Load the state into a new network, as every command does, and return that one."""
+    reloaded, image = build.network(cfg), _images(*_SIZES[2])
+    reloaded.load_state_dict(net.state_dict())
+    prepare_for_inference(reloaded, cfg, _CPU, fast=True)
+    outputs = reloaded.eval()(image)
+    for name, expected in net.eval()(image).items():
+        gap = float((outputs[name] - expected).norm() / expected.norm())
+        _require(
+            gap < 1e-3,
+            f"the reloaded {name} differs by {gap:.1%}. Keep all that is random or learned in "
+            "parameters or persistent buffers.",
+        )
+    return reloaded
+
+
+@torch.no_grad()
+def _check_tasks(net: UNITENet, tasks: Mapping[str, Task], folder: Path) -> None:
+    count, height, width = _SIZES[2]
+    for name, output in net.eval()(_images(count, height, width)).items():
+        task = tasks[name]
+        prediction, label = task.predict(output), _labels(task, count, height, width)
+        valid = task.valid(label)
+        _require(not valid[:, 0].any(), "`valid` takes a pixel that is `void` as labelled.")
+        _require(task.errors(prediction, label).shape == valid.shape, "`errors` is not B×H×W.")
+        metrics = task.metrics(task.metric_state(prediction, label))
+        _require(set(metrics) == set(task.metric_names), "`metrics` does not give `metric_names`.")
+        _require(task.picture(label[0]).shape == (height, width, 3), "`picture` is not H×W×3.")
+        task.write(prediction[0], path := folder / f"{name}{task.suffix}")
+        _require(
+            torch.allclose(task.read(path).float(), prediction[0].float(), atol=0.01),
+            "`read` does not give back what `write` has saved.",
+        )
