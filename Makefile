@@ -13,8 +13,12 @@ $(VENV)/.installed: pyproject.toml constraints.txt | $(BIN)/pip
 	$(BIN)/pip install --constraint constraints.txt --editable '.[dev,all,bench]'
 	touch $@
 
-demo: install
-	$(BIN)/unite train const.yaml --out runs/demo-$$(date +%Y%m%d-%H%M%S)
+# The demo needs none of the optional packages, and none of those for development.
+$(BIN)/unite: | $(BIN)/pip
+	$(BIN)/pip install --constraint constraints.txt --editable .
+
+demo: | $(BIN)/unite
+	$(BIN)/unite train const.yaml --out runs/demo $(if $(wildcard runs/demo),--resume)
 
 # The report's test opens it in Chromium, and is skipped without one. Only root can install it.
 browser:
@@ -28,7 +32,7 @@ test: install browser
 		MYPYPATH=$$links $(BIN)/mypy
 	$(BIN)/pytest --numprocesses 2 --dist worksteal $(ALL)
 
-# Also the slow ones, which tests/slow.txt lists.
+# Also the tests that are marked slow.
 test-all:
 	$(MAKE) test ALL=--all
 

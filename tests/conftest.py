@@ -82,13 +82,18 @@ def page():
 
 
 def pytest_addoption(parser):
-    parser.addoption("--all", action="store_true", help="also run those of tests/slow.txt")
+    parser.addoption("--all", action="store_true", help="also run the tests that are marked slow")
     parser.addoption("--master", help="a real master for tests/cluster/test_any_master.py")
     parser.addoption("--mount", help="a writable folder that its agents have at the same path")
 
 
+def _is_slow(item):
+    """`slow` marks a whole test, or with arguments the cases whose ids start with one of them."""
+    case = item.name.partition("[")[2]
+    return any(not mark.args or case.startswith(mark.args) for mark in item.iter_markers("slow"))
+
+
 def pytest_collection_modifyitems(config, items):
-    slow = tuple((ROOT / "tests/slow.txt").read_text().splitlines()[1:])
     if not config.getoption("--all"):
-        config.hook.pytest_deselected(items=[item for item in items if item.name.startswith(slow)])
-        items[:] = [item for item in items if not item.name.startswith(slow)]
+        config.hook.pytest_deselected(items=list(filter(_is_slow, items)))
+        items[:] = [item for item in items if not _is_slow(item)]

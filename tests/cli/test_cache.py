@@ -84,6 +84,7 @@ def test_two_slots_fill_one_cache_that_a_single_slot_then_finds_whole(tmp_path, 
     assert (entries(tmp_path), len(calls)) == (filled, 2)  # the test pattern, and the size
 
 
+@pytest.mark.slow
 def test_a_killed_run_leaves_a_sound_cache_to_two_runs_at_once(tmp_path):
     options = ["--epochs", "1", "--set", "ROOMS.N_TRAIN=60"]
 

@@ -89,6 +89,7 @@ def model(**settings):
     ids=["raw", "nddr", "cross-stitch-v1", "averaged", "pt2-v3", "dinov2", "registers"],
 )
 @torch.no_grad()
+@pytest.mark.slow('dinov2', 'averaged', 'nddr', 'cross-stitch-v1', 'raw', 'registers')
 def test_every_head_and_fusion_runs_alone_at_any_size(tmp_path, monkeypatch, suffix, settings):
     """Tracing takes a time for each layer, whatever its size. So these have few."""
     for name, backbone in SHALLOW.items():

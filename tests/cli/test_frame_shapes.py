@@ -75,6 +75,7 @@ def test_tiles_cover_each_image_at_its_own_resolution(tmp_path):
         ("tiles.yaml", {"INPUT_SHORT_SIDE": 0, "TRAIN.OUTPUT_SIZE": [33, 41]}),
     ],
 )
+@pytest.mark.slow('tiles')
 def test_mixed_shapes_and_partial_labels_train_and_resume_exactly(tmp_path, recipe, more):
     root = write_folder(tmp_path / "set", [(40, 60), (60, 40)] * 8)
     for path in sorted(root.glob("train/depth/*"))[1:]:

@@ -87,6 +87,7 @@ def test_one_unreadable_image_does_not_stop_the_rest(tiny_run, tmp_path):
     assert sorted(path.stem for path in tmp_path.glob("seg/*")) == ["a", "c", "line"]
 
 
+@pytest.mark.slow
 def test_a_large_photo_needs_little_memory_and_no_data_or_network(tmp_path):
     """Its 40 classes' logits alone would take 3.8 GB."""
     root, run = write_list_layout(tmp_path / "nyu"), tmp_path / "run"

@@ -53,6 +53,7 @@ def test_the_precision_follows_the_card(monkeypatch, capability, dtype):
     torch.__version__ < "2.9", reason="half precision on a CPU is meant for a recent torch"
 )
 @pytest.mark.parametrize("precision", ["bfloat16", "float16"])
+@pytest.mark.slow('float16')
 def test_half_precision_tracks_float32_and_resumes_exactly(tmp_path, precision):
     experiment = variant(tmp_path, "min_checkpoint_period: {epochs: 1}", PAUSED)
     options = ["--epochs", 2, *TINY, "--set", "MAX_GRAD_NORM=5"]
@@ -109,6 +110,7 @@ def test_a_step_reads_no_value_back(tmp_path, monkeypatch, weighting):
 
 
 @pytest.mark.skipif(torch.__version__ < "2.9", reason="compiling is meant for a recent torch")
+@pytest.mark.slow
 def test_inductor_trains_as_eager_torch_does_alone_and_on_two_slots(tmp_path, monkeypatch):
     monkeypatch.setenv("TORCHINDUCTOR_VEC_ISA_OK", "0")  # plain C++ compiles far sooner
     monkeypatch.setattr(config.cpp, "vec_isa_ok", False)

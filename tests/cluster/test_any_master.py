@@ -165,6 +165,7 @@ def test_a_command_runs_on_the_cluster(cluster, tiny_run):
     assert (cluster.host / "work/predictions/seg/a.png").is_file()
 
 
+@pytest.mark.slow
 def test_python_runs_the_command_from_the_uploaded_folder(cluster):
     said = det(cluster, "cmd", "run", "-c", ".", "--", "python3", "-m", "unite", "--version")
     assert subprocess.check_output([BIN / "unite", "--version"], text=True) in said

@@ -37,6 +37,7 @@ def last_checkpoint(master, trial):
 
 
 @pytest.mark.parametrize("experiment", ["const.yaml", "distributed.yaml"])
+@pytest.mark.slow('const.yaml')
 def test_a_trial_is_preempted_resumes_and_is_continued(master, experiment):
     trial = submit(master, experiment)
     if experiment == "distributed.yaml":  # where the slots must agree on it
@@ -65,6 +66,7 @@ def test_a_trial_is_preempted_resumes_and_is_continued(master, experiment):
 
 
 @pytest.mark.parametrize("slots", [1, 2])
+@pytest.mark.slow('1')
 def test_a_trial_that_the_searcher_stops_ends_at_that_validation(master, slots):
     resources = {"slots_per_trial": slots}
     trial = submit(
@@ -91,6 +93,7 @@ def test_a_trial_whose_patience_is_spent_completes_with_a_checkpoint(master):
     assert (list(trial.reported("validation")), trial.checkpoints[-1][0]) == ([3, 6], 6)
 
 
+@pytest.mark.slow
 def test_the_search_for_two_cores_runs_on_a_master_too(master):
     rooms = {"DATASET_NAME": "rooms", "CACHE.DIR": str(master.home / "cache")}
     search = read_yaml(ROOT / "experiments/search/dinov2.yaml")["searcher"]
@@ -101,6 +104,7 @@ def test_the_search_for_two_cores_runs_on_a_master_too(master):
 
 
 @pytest.mark.parametrize("slots", [1, 2])
+@pytest.mark.slow('2')
 def test_a_diverged_trial_is_a_labelled_error_and_the_search_goes_on(master, slots):
     changes = {"hyperparameters": {"BASE_LR": 1e38}, "resources": {"slots_per_trial": slots}}
     trial = master.run(submit(master, ASHA, searcher=SHORT_SEARCH, **changes))
@@ -114,6 +118,7 @@ def test_a_diverged_trial_is_a_labelled_error_and_the_search_goes_on(master, slo
     assert "diverged_at_step" in described
 
 
+@pytest.mark.slow
 def test_with_no_log_policy_a_diverged_trial_is_still_marked_and_not_restarted(master):
     trial = submit(master, "const.yaml", ["log_policies"], hyperparameters={"BASE_LR": 1e38})
     assert (master.run(trial).state, trial.restarts) == ("COMPLETED", 0), trial.log
@@ -211,6 +216,7 @@ def test_a_checkpoint_of_the_users_data_opens_without_that_data(master):
 
 
 @pytest.mark.skipif(not torch.version.cuda, reason="needs a torch that is built for CUDA")
+@pytest.mark.slow
 def test_two_slots_whose_driver_is_too_old_train_on_the_cpu(master):
     variables = old_driver.variables(master.home, master.environment["PATH"])
     variables["STUB_PRELUDE"] = old_driver.PRELUDE

@@ -27,6 +27,7 @@ def repack(name, folder):
                 wheel.write(file.locate(), file)
 
 
+@pytest.mark.slow
 def test_it_installs_only_what_is_missing_and_needed_or_else_names_it(master, tmp_path):
     trial, python = submit(master, "const.yaml"), image(tmp_path / "image", LACKING)
     (installed,) = tmp_path.glob("image/lib/*/site-packages")
@@ -48,6 +49,7 @@ def test_it_installs_only_what_is_missing_and_needed_or_else_names_it(master, tm
     assert (status, "This container lacks timm>=1.0, and" in log) == (1, True), log
 
 
+@pytest.mark.slow
 def test_a_command_installs_an_optional_package_when_it_needs_it(master, tmp_path):
     upload = submit(master, "const.yaml").experiment.upload
     offline = {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": "", "UNITE_WHEELS": str(tmp_path / "wheels")}
