@@ -1,4 +1,4 @@
-"""The Determined trial. It only wires together what the other folders make."""
+"""This is the Determined trial. It only wires together what the other folders make."""
 
 # First, so that a GPU which torch cannot use is dealt with before Determined looks at it.
 from unite.training import harness  # isort: skip
@@ -48,22 +48,24 @@ log = logging.getLogger("unite")
 
 
 class UNITETrial(pytorch.PyTorchTrial):
-    """Its public attributes are `cfg`, `net` and `predictor`.
+    """This trial trains a UNITE network. Its public attributes are `cfg`, `net` and `predictor`.
 
     The constructor reads no images and no weights, since opening a checkpoint runs it too.
     """
 
-    # A checkpoint names this module to open it by. So it and its imports are of one version.
+    # A checkpoint is opened through this name, so the trial and its imports are of one version.
     __module__ = "unite.model_def"
 
     def __init__(self, context: pytorch.PyTorchTrialContext) -> None:
-        self.context, slots = harness.adapted(context), context.distributed.size
+        self.context = harness.adapted(context)
+        slots = context.distributed.size
         self._hparams = read_hyperparameters(context.get_hparams(), Path(__file__).resolve().parent)
         self.cfg = cfg = resolve(self._hparams.layers)
-        plan, self._tasks = read_plan(context.get_experiment_config()), build.tasks(cfg)
+        plan = read_plan(context.get_experiment_config())
+        self._tasks = build.tasks(cfg)
         check_metric(plan, self._tasks)
         harness.rename_curves(context, tensorboard_names(self._tasks))
-        if not harness.is_local_run(context):  # which has made these checks already
+        if not harness.is_local_run(context):  # a local run has made these checks already
             check_one_length(context.get_experiment_config())
         if not harness.is_local_run(context) and context.distributed.rank == 0:
             warn_of_unused(cfg, self._hparams.layers)
@@ -72,7 +74,8 @@ class UNITETrial(pytorch.PyTorchTrial):
         log.debug("Settings:\n%s", cfg)
 
         torch.manual_seed(seed := harness.seed_of(context, plan.seed))
-        self.net, device = build.network(cfg), context.device
+        self.net = build.network(cfg)
+        device = context.device
         if cfg.TRAIN.SYNC_BN and slots > 1:
             if device.type != "cuda":
                 raise UserError("TRAIN.SYNC_BN needs GPUs. Set it to false on CPU slots.")
@@ -99,7 +102,7 @@ class UNITETrial(pytorch.PyTorchTrial):
         self._scores = context.wrap_reducer(ValidationScores(self.state), for_training=False)
 
     def build_callbacks(self) -> dict[str, pytorch.PyTorchCallback]:
-        """A checkpoint holds their states under these names."""
+        """Return the callbacks, by the names under which a checkpoint holds their states."""
         state, context = self.state, self.context
         give_up = partial(harness.give_up, context)
         return {
@@ -108,7 +111,7 @@ class UNITETrial(pytorch.PyTorchTrial):
             "norms": PreciseBN(state, self.net, self._caching.features),
             "statistics": SharedStatistics(self.net, state.slots),
             "guard": Guard(state, self.net, self._losses, context.distributed.allgather, give_up),
-            "record": Record(state, self.net),  # which refuses a checkpoint before `start` takes it
+            "record": Record(state, self.net),  # before "start", so it can refuse a checkpoint
             "data": DataWatch(state),
             "start": Start(state, self.net),
             "pending": PendingState(self.net, self._weighting, self._updates.scaler),
@@ -121,8 +124,13 @@ class UNITETrial(pytorch.PyTorchTrial):
         }
 
     def build_training_data_loader(self) -> pytorch.DataLoader:
-        """Also wraps the schedule: its length needs the data, and no checkpoint is loaded yet."""
-        state, mode = self.state, pytorch.LRScheduler.StepMode.STEP_EVERY_OPTIMIZER_STEP
+        """Return the training loader, and wrap the learning-rate schedule.
+
+        The schedule is wrapped here since its length needs the data, and no checkpoint is loaded
+        yet.
+        """
+        state = self.state
+        mode = pytorch.LRScheduler.StepMode.STEP_EVERY_OPTIMIZER_STEP
         self.context.wrap_lr_scheduler(state.schedule, mode)  # type: ignore[arg-type]
         what = f"{len(state.training)} {'tiles' if self.cfg.TRAIN.TILES else 'images'}"
         log.info("Training on %s for %d steps, on %s.", what, state.steps, state.device)

@@ -1,1 +1,1 @@
-"""Choosing the points to label next, and the page that asks about them."""
+"""This package chooses the points to label next, asks about them, and audits labels."""

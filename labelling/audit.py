@@ -1,4 +1,4 @@
-"""Finding the training labels that the other frames' labels contradict."""
+"""Find the training labels that the other frames' labels contradict."""
 
 import logging
 from collections.abc import Iterator, Mapping, Sequence
@@ -30,7 +30,7 @@ log = logging.getLogger("unite")
 
 _N_TEACHING, _MOST_TEACHERS = 100_000, 2000  # pixels of all frames together, and frames
 _N_JUDGED = 1024  # pixels of each frame
-_LONGEST = 640  # of a picture
+_LONGEST = 640  # the longest side of a picture on the page
 
 
 class _Pixels(NamedTuple):
@@ -40,6 +40,7 @@ class _Pixels(NamedTuple):
 
 
 def run_audit(cfg: CfgNode, count: int, page: Path) -> dict[str, list[dict[str, Any]]]:
+    """Write the audit's `page`, and return up to `count` most suspect frames for each task."""
     reuse_freed_memory()
     tasks = {name: task for name, task in build.tasks(cfg).items() if not task.scores_whole_images}
     if not tasks:
@@ -47,32 +48,36 @@ def run_audit(cfg: CfgNode, count: int, page: Path) -> dict[str, list[dict[str, 
             "Edges cannot be audited. Set MTL.TASKS to the segmentation they come from."
         )
     look = _Look(splits.training_as_labelled(cfg), Features(cfg))
-    judges, frames = _train_judges(look, tasks), look.samples.frames
+    judges = _train_judges(look, tasks)
+    frames = look.samples.frames
     if not judges:
         raise UserError(f"An audit needs {N_FOLDS} labelled images or more. Label some more.")
 
     verdicts: dict[str, list[tuple[float, str, int]]] = {name: [] for name in judges}
     for index in track(range(len(frames)), "judging", "image"):
-        for name, own in look.pixels(index, {n: tasks[n] for n in judges}, _N_JUDGED):
+        for name, pixels in look.pixels(index, {n: tasks[n] for n in judges}, _N_JUDGED):
             judge = judges[name][fold_of(index, len(frames))]
-            verdicts[name].append((*judge.verdict(own.features, own.labels), index))
+            verdicts[name].append((*judge.verdict(pixels.features, pixels.labels), index))
 
-    found, shown = dict[str, list[dict[str, Any]]](), dict[str, list[dict[str, Any]]]()
-    for name, own_verdicts in verdicts.items():
-        usual, found[name], shown[name] = fmean(own[0] for own in own_verdicts), [], []
-        for score, finding, index in sorted(own_verdicts, key=lambda own: -own[0])[:count]:
+    suspects, shown = dict[str, list[dict[str, Any]]](), dict[str, list[dict[str, Any]]]()
+    for name, task_verdicts in verdicts.items():
+        mean_score = fmean(verdict[0] for verdict in task_verdicts)
+        suspects[name], shown[name] = [], []
+        for score, finding, index in sorted(task_verdicts, key=lambda v: -v[0])[:count]:
             if score > 0:
                 files = {"image": frames.name(index), "label": frames.labelled(index)[name]}
-                found[name].append(files | {"score": score / usual, "finding": finding})
+                suspects[name].append(files | {"score": score / mean_score, "finding": finding})
                 judge = judges[name][fold_of(index, len(frames))]
-                shown[name].append(found[name][-1] | look.pictures(index, tasks[name], judge))
-    counts = {name: len(own) for name, own in verdicts.items()}
+                shown[name].append(suspects[name][-1] | look.pictures(index, tasks[name], judge))
+    counts = {name: len(task_verdicts) for name, task_verdicts in verdicts.items()}
     title = Path(cfg.DATASET_DIR).name or cfg.DATASET_NAME
     write_text(page, render("audit.html", name=title, shown=shown, counts=counts, tasks=tasks))
-    return found
+    return suspects
 
 
 class _Look:
+    """This reads the labelled frames together with their frozen features."""
+
     def __init__(self, samples: Samples, features: Features) -> None:
         self.samples, self._features = samples, features
 
@@ -83,7 +88,7 @@ class _Look:
     def pixels(
         self, index: int, tasks: Mapping[str, Task], count: int
     ) -> Iterator[tuple[str, _Pixels]]:
-        """For each task, so many of the frame's labelled ones."""
+        """Yield each task's name and a random sample of `count` labelled pixels of the frame."""
         if not tasks.keys() & self.samples.frames.labelled(index):
             return
         sample, features = self._seen(index)
@@ -95,40 +100,42 @@ class _Look:
                 yield name, _Pixels(index, features_at(features, shares), labels)
 
     def pictures(self, index: int, task: Task, judge: Judge) -> dict[str, Any]:
+        """Return the page's pictures of a frame, its label and the judge's prediction."""
         sample, features = self._seen(index)
         step = max(max(sample["image"].shape) // _LONGEST, 1)
         image, label = (sample[key][..., ::step, ::step] for key in ("image", task.name))
-        opinion = task.predict(resize(judge.outputs(features), image.shape[1:]))[0]
-        return example_row(task, image, label, opinion, _LONGEST)
+        prediction = task.predict(resize(judge.outputs(features), image.shape[1:]))[0]
+        return example_row(task, image, label, prediction, _LONGEST)
 
 
 def _train_judges(look: _Look, tasks: Mapping[str, Task]) -> dict[str, Sequence[Judge]]:
-    """By task, one for each fold, which learns from the other folds."""
-    frames, seen = look.samples.frames, {name: list[_Pixels]() for name in tasks}
+    """Return, by task, one judge for each fold, trained on the other folds."""
+    frames = look.samples.frames
+    seen = {name: list[_Pixels]() for name in tasks}
     teachers: dict[int, dict[str, int]] = {}
-    for name in tasks:  # each may have labels on few frames
+    for name in tasks:  # a task may have labels on few frames
         labelled = [index for index in range(len(frames)) if name in frames.labelled(index)]
         for place in spread(labelled, min(len(labelled), _MOST_TEACHERS)):
             share = _N_TEACHING // min(len(labelled), _MOST_TEACHERS)
             teachers.setdefault(labelled[place], {})[name] = share
     for index in track(sorted(teachers), "looking", "image"):
-        for name, own in look.pixels(index, {n: tasks[n] for n in teachers[index]}, _N_JUDGED):
+        for name, sample in look.pixels(index, {n: tasks[n] for n in teachers[index]}, _N_JUDGED):
             kept = teachers[index][name]
-            seen[name].append(_Pixels(index, own.features[:kept].half(), own.labels[..., :kept, :]))
+            seen[name].append(
+                _Pixels(index, sample.features[:kept].half(), sample.labels[..., :kept, :])
+            )
 
     judges: dict[str, Sequence[Judge]] = {}
     for name, pixels in seen.items():
-        folds = [fold_of(own.frame, len(frames)) for own in pixels]
+        folds = [fold_of(sample.frame, len(frames)) for sample in pixels]
         if len(pixels) < N_FOLDS or len(set(folds)) < 2:
             log.warning("Too few images have %s labels to judge them.", name)
             continue
-        judges[name] = [
-            Judge(
-                tasks[name],
-                torch.cat([own.features for own in others]),
-                torch.cat([own.labels for own in others], dim=-2),
-            )
-            for fold in track(range(N_FOLDS), f"learning {name}", "fold")
-            for others in [[own for own, at in zip(pixels, folds, strict=True) if at != fold]]
-        ]
+        task_judges = []
+        for fold in track(range(N_FOLDS), f"learning {name}", "fold"):
+            training = [sample for sample, at in zip(pixels, folds, strict=True) if at != fold]
+            features = torch.cat([sample.features for sample in training])
+            labels = torch.cat([sample.labels for sample in training], dim=-2)
+            task_judges.append(Judge(tasks[name], features, labels))
+        judges[name] = task_judges
     return judges

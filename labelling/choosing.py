@@ -1,4 +1,4 @@
-"""Which candidates to ask about: the typical ones among those that are in doubt."""
+"""Choose the candidate points to ask about: typical ones among those of uncertain class."""
 
 import torch
 import torch.nn.functional as F
@@ -10,7 +10,7 @@ _CHUNK = 4096
 
 
 def probe(known: Tensor, classes: Tensor, n_classes: int, asked: Tensor) -> Tensor:
-    """The probabilities that a linear classifier of the N×C `known` features gives to `asked`."""
+    """Fit a linear classifier to the N×C `known` features. Return its probabilities for `asked`."""
     weight = torch.zeros(n_classes, known.shape[1], requires_grad=True)
     bias = torch.zeros(n_classes, requires_grad=True)
     balance = (classes.bincount(minlength=n_classes) + 1.0) ** -0.5
@@ -27,19 +27,21 @@ def probe(known: Tensor, classes: Tensor, n_classes: int, asked: Tensor) -> Tens
 
 
 def directions(features: Tensor) -> Tensor:
-    """Unit vectors, less what all have in common."""
+    """Return the features as unit vectors, after subtracting their mean."""
     return F.normalize(features - features.mean(0), dim=1)
 
 
 def choose(unit: Tensor, likelihoods: Tensor | None, count: int, rng: torch.Generator) -> Tensor:
-    """Up to `count` indices: the candidate nearest to each centre of a weighted k-means.
+    """Return up to `count` indices: the candidate nearest to each centre of a weighted k-means.
 
     A candidate weighs more the less sure its class is, and the rarer. The least sure ones alone
-    would be outliers, and much alike.
+    would be outliers, and similar to each other.
     """
     weights = torch.ones(len(unit))
     if likelihoods is not None and likelihoods.shape[1] > 1:
-        (first, second), classes = (top := likelihoods.topk(2)).values.T, top.indices[:, 0]
+        top = likelihoods.topk(2)
+        first, second = top.values.T
+        classes = top.indices[:, 0]
         weights = (1 - first + second).square() * (classes.bincount() + 20.0)[classes] ** -0.5
     weights = weights.clamp(min=1e-9)
     centres = unit[torch.multinomial(weights, min(count, len(unit)), generator=rng)]

@@ -1,4 +1,4 @@
-"""Looking at frames: their patches' features, and a run's opinion of some pixels."""
+"""Compute a frame's patch features, and a trained model's predictions at chosen pixels."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -26,7 +26,7 @@ from unite.utils.cache_folder import cache_root
 from unite.utils.devices import default_device
 from unite.utils.errors import UserError
 
-# For an experiment that has no such trunk of its own.
+# The settings to use unless the experiment has a fully frozen trunk and an INPUT_SHORT_SIDE.
 _STAND_IN = {
     "INPUT_SHORT_SIDE": 336,
     "TRAIN.TILES": False,
@@ -44,52 +44,56 @@ _STAND_IN = {
 
 
 class Features:
-    """From the experiment's frozen trunk, so that its training finds them in the cache."""
+    """This computes features with the experiment's frozen trunk, and caches them for training."""
 
     def __init__(self, cfg: CfgNode) -> None:
         frozen = cfg.MODEL.FROZEN_STAGES in (-1, backbone_named(cfg.MTL.BACKBONE_TYPE).n_stages)
         if not (frozen and cfg.INPUT_SHORT_SIDE):
             cfg = resolve([Layer(plain(cfg), "settings"), Layer(_STAND_IN, "suggest")])
-        torch.manual_seed(0)  # as a run's, in case its trunk starts at random
-        net, self._device = build.network(cfg), default_device()
+        torch.manual_seed(0)  # as in a run, in case the trunk starts with random weights
+        net = build.network(cfg)
+        self._device = default_device()
         from_settings.starting_weights(cfg).load_into(net)
         build.speed(cfg).prepare(net, self._device, training=False).eval()
         self._source = _cache(cfg, net) or (lambda x: net.frozen_features(x.to(self._device)))
-        self._last, self._short_side = len(net.kept_stages) - 1, cfg.INPUT_SHORT_SIDE
+        self._last = len(net.kept_stages) - 1
+        self._short_side = cfg.INPUT_SHORT_SIDE
 
     @torch.no_grad()
     def __call__(self, image: Image.Image) -> Tensor:
-        """h×w×C, over the whole image."""
+        """Return the h×w×C features of the whole image."""
         features = self._source(_view(image, self._short_side))[self._last]
         return standardised(features.float())[0].permute(1, 2, 0).cpu()
 
 
 class Prediction:
-    """A trained model's probabilities, for the classes of `names` that it knows."""
+    """This gives a trained model's probabilities for `names`, then for its other classes."""
 
     def __init__(self, checkpoint: Path, names: Sequence[str]) -> None:
         once = Layer({"INFERENCE.MIRROR": False, "INFERENCE.SCALES": [1.0]}, "suggest")
         trained = load_trained(checkpoint, default_device(), [once])
-        if not (own := trained.task_class_names.get("seg")):
+        if not (model_classes := trained.task_class_names.get("seg")):
             raise UserError(f"--run {checkpoint} has no task seg. Give a run that has, or none.")
         (net := trained.predictor.net).tasks_in_use = ["seg"]
         cache = _cache(trained.cfg, net)
         self._predictor = build.predictor(trained.cfg, net, frozen_source=cache).eval()
         self._device, self._short_side = trained.device, trained.cfg.INPUT_SHORT_SIDE
         folded = [name.casefold() for name in names]
-        self.names = [*names, *(name for name in own if name.casefold() not in folded)]
+        self.names = [*names, *(name for name in model_classes if name.casefold() not in folded)]
         folded = [name.casefold() for name in self.names]
-        self._numbers = torch.tensor([folded.index(name.casefold()) for name in own])
+        self._numbers = torch.tensor([folded.index(name.casefold()) for name in model_classes])
 
     @torch.no_grad()
     def __call__(self, image: Image.Image, places: Tensor) -> Tensor:
-        """N×classes, for N×2 places down and across, as shares of the image."""
+        """Return N×classes probabilities at N×2 (y, x) `places`, given as shares of the image."""
         view = _view(image, self._short_side).to(self._device)
         rows, columns = (places * torch.tensor(view.shape[2:])).long().T
         logits = torch.zeros(len(places), len(self._numbers))
         for band, outputs in self._predictor.bands(view):
-            own = (band.start <= rows) & (rows < band.stop)
-            logits[own] = outputs["seg"][0][:, rows[own] - band.start, columns[own]].T.cpu()
+            in_band = (band.start <= rows) & (rows < band.stop)
+            logits[in_band] = outputs["seg"][0][
+                :, rows[in_band] - band.start, columns[in_band]
+            ].T.cpu()
         return torch.zeros(len(places), len(self.names)).index_add(
             1, self._numbers, logits.softmax(1)
         )
@@ -103,6 +107,6 @@ def _cache(cfg: CfgNode, net: UNITENet) -> Callable[[Tensor], Sequence[Tensor]] 
 
 
 def _view(image: Image.Image, short_side: int) -> Tensor:
-    """The very pixels of a training view that is neither cropped nor mirrored."""
+    """Return exactly the pixels of a training view that is neither cropped nor mirrored."""
     view = Augmentation(short_side=short_side)(Frame(image, {}), {}, np.random.default_rng(0))
     return channels_first(view["image"])[None]

@@ -1,4 +1,4 @@
-"""Small models on frozen features, each of which judges frames that it has not seen."""
+"""A judge is a small model on frozen features, which checks the labels of unseen frames."""
 
 from collections.abc import Sequence
 
@@ -15,15 +15,20 @@ _BOTH_WAYS = 4  # a judge's own errors go one way, so two classes in each other'
 
 
 def fold_of(index: int, n_frames: int) -> int:
-    """Neighbours often share a scene and its mistakes, so they share a fold too."""
+    """Return a frame's fold. Neighbours share one, as they often share a scene and its mistakes."""
     return index // max(n_frames // (4 * N_FOLDS), 1) % N_FOLDS
 
 
 class Judge:
-    """`features` are N×C, and `labels` the same pixels' as one image: N×1, or channels first."""
+    """A judge is a small MLP that is trained, when constructed, to predict labels from features.
+
+    `features` are N×C. `labels` are the same pixels' labels as one N×1 image, with any channels
+    first.
+    """
 
     def __init__(self, task: Task, features: Tensor, labels: Tensor) -> None:
-        self._task, last = task, nn.Linear(_WIDTH, task.n_outputs)
+        self._task = task
+        last = nn.Linear(_WIDTH, task.n_outputs)
         self._net = nn.Sequential(
             nn.Dropout(0.1), nn.Linear(features.shape[1], _WIDTH), nn.ReLU(), last
         )
@@ -33,20 +38,20 @@ class Judge:
         optimiser = torch.optim.AdamW(self._net.parameters(), weight_decay=0.05)
         schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, 3e-3, total_steps=_STEPS)
         for _ in range(_STEPS):
-            some = torch.randint(len(features), (min(_BATCH, len(features)),))
-            output = self.outputs(features[some, None].float())
+            batch = torch.randint(len(features), (min(_BATCH, len(features)),))
+            output = self.outputs(features[batch, None].float())
             optimiser.zero_grad()
-            task.validation_losses(output, labels[None, ..., some, :]).mean().backward()
+            task.validation_losses(output, labels[None, ..., batch, :]).mean().backward()
             optimiser.step()
             schedule.step()
         self._net.eval().requires_grad_(False)
 
     def outputs(self, features: Tensor) -> Tensor:
-        """From h×w×C to 1×n_outputs×h×w."""
+        """Map h×w×C features to 1×n_outputs×h×w outputs."""
         return self._net(features).permute(2, 0, 1)[None]
 
     def verdict(self, features: Tensor, labels: Tensor) -> tuple[float, str]:
-        """How suspect a frame is, from some of its pixels, and why in words."""
+        """Return how suspect a frame is, from a sample of its pixels, and the reason in words."""
         task, output = self._task, self.outputs(features[:, None])
         if self._taught is None:
             error = task.errors(task.predict(output), labels[None]).mean().item()
@@ -60,18 +65,18 @@ class Judge:
 def _disputed(
     logits: Tensor, labels: Tensor, taught: Tensor, names: Sequence[str]
 ) -> tuple[float, str]:
-    """A class that only this fold has cannot be judged."""
-    best, said = logits.max(1)
+    """Score and describe the disputed labels. A class that is not in `taught` is not judged."""
+    best, predicted = logits.max(1)
     odds = (best - logits.gather(1, labels[:, None])[:, 0] - _SURE).clamp(min=0)
     odds *= torch.isin(labels, taught)
-    pairs, members = (labels * len(names) + said).unique(return_inverse=True)
+    pairs, members = (labels * len(names) + predicted).unique(return_inverse=True)
     weights = torch.zeros(len(pairs)).index_add(0, members, odds)
     reverse = pairs % len(names) * len(names) + pairs // len(names)
     weights += _BOTH_WAYS * (weights * ((reverse[:, None] == pairs).float() @ weights)).sqrt()
-    found = [
+    findings = [
         f"{(members == i).float().mean():.0%} is labelled {names[pairs[i] // len(names)]} and "
         f"looks like {names[pairs[i] % len(names)]}"
         for i in weights.argsort(descending=True)[:2]
         if weights[i] > weights.max() / 4
     ]
-    return weights.sum().item() / len(labels), "; ".join(found)
+    return weights.sum().item() / len(labels), "; ".join(findings)

@@ -1,4 +1,4 @@
-"""The frames that one round looks at, and the candidates and labels that each offers."""
+"""Select the frames of one labelling round, and the candidate points and labels in each."""
 
 import os
 from collections.abc import Iterable, Sequence
@@ -20,13 +20,15 @@ _ON_BORDERS = 0.3  # the share of patches, least like their neighbours, that are
 
 
 class Member(NamedTuple):
+    """A member is one frame in a round's pool."""
+
     frames: Frames
     number: int
-    teaches: bool  # not if it is a validation frame
+    teaches: bool  # whether the probe learns from it; False for a validation frame
 
 
 def members(training: Frames, validation: Frames | None, n_answers: int) -> list[Member]:
-    """They depend on the names alone, so that a later round finds their features in the cache."""
+    """Return the pool's frames, chosen by name alone so that later rounds hit the feature cache."""
     open_, masked = list[Member](), list[Member]()
     for frames in filter(None, (training, validation)):
         for number in range(len(frames)):
@@ -34,19 +36,21 @@ def members(training: Frames, validation: Frames | None, n_answers: int) -> list
             has_file = os.path.basename(label) != points.FILE
             if frames is training or not has_file:
                 (masked if has_file else open_).append(Member(frames, number, frames is training))
-    open_.sort(key=lambda own: ("seg" not in own.frames.labelled(own.number), _rank(own)))
+    open_.sort(
+        key=lambda member: ("seg" not in member.frames.labelled(member.number), _rank(member))
+    )
     return open_[: max(_LEAST_FRAMES, n_answers // 2)] + sorted(masked, key=_rank)[:_MOST_MASKS]
 
 
 def _rank(member: Member) -> bytes:
-    """Unlike the hold-out's, which would else hold every answer."""
+    """Return a sort key. It differs from the hold-out's, or every answer would be held out."""
     return sha256(b"pool " + os.fsencode(member.frames.name(member.number))).digest()
 
 
 def candidates(
     features: Tensor, taken: Iterable[Sequence[float]], count: int, rng: torch.Generator
 ) -> Tensor:
-    """Up to `count`×2 centres of patches, as shares of the image, down and across.
+    """Return up to `count` patch centres, as N×2 (y, x) shares of the image.
 
     None is at the image's edge, on a border between things, or in a patch with a `taken` place.
     """
@@ -62,7 +66,7 @@ def candidates(
 
 
 def labelled_places(mask: np.ndarray, void: np.ndarray, rng: torch.Generator) -> Tensor:
-    """N×2 rows and columns: one in each piece of a sparse mask, or a few of a whole one."""
+    """Return N×2 rows and columns: one in each piece of a sparse mask, or a few of a dense one."""
     if not is_sparse(mask, void):
         known = torch.from_numpy(np.argwhere(mask != void))
         return known[torch.randint(len(known), (WORTH_A_FRAME,), generator=rng)]
@@ -73,10 +77,12 @@ def labelled_places(mask: np.ndarray, void: np.ndarray, rng: torch.Generator) ->
 
 
 def places_of(asked: Iterable[Point], height: int, width: int) -> list[tuple[float, float]]:
+    """Convert points from pixels to (y, x) shares of the image."""
     return [((point.y + 0.5) / height, (point.x + 0.5) / width) for point in asked]
 
 
 def features_at(features: Tensor, places: Tensor) -> Tensor:
+    """Return the N×C features of the patches at `places`, which are (y, x) shares of the image."""
     return features[_cells(places, torch.tensor(features.shape[:2]))]
 
 

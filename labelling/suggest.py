@@ -1,4 +1,4 @@
-"""One round of questions, from an experiment's images and the labels so far."""
+"""Make one round of labelling questions, from an experiment's images and the labels so far."""
 
 import logging
 import math
@@ -36,6 +36,8 @@ _N_LIKELY, _N_ALIKE = 10, 12
 
 
 class Question(NamedTuple):
+    """A question asks for the class of one pixel."""
+
     member: pool.Member
     x: int
     y: int
@@ -61,7 +63,7 @@ class _Seen:
 def next_round(
     experiment: Path, start: Path, settings: dict[str, Any], count: int, checkpoint: Path | None
 ) -> Round:
-    """The same labels give the same questions."""
+    """Choose up to `count` points to label next. The same labels give the same questions."""
     reuse_freed_memory()
     cfg, folder = _opened(experiment, start, settings)
     roles = ("train", "val") if folder.export.splits_for("val") else ("train",)
@@ -72,18 +74,19 @@ def next_round(
     members = pool.members(splits[0], splits[1] if splits[1:] else None, len(rows) + count)
     images = (frames.name(i) for frames in splits for i in range(len(frames)))
     asked, _ = points.by_image(rows, images, folder.points_file)
-    opinion = Prediction(checkpoint, folder.classes) if checkpoint else None
-    names = opinion.names if opinion else list(folder.classes)
+    prediction = Prediction(checkpoint, folder.classes) if checkpoint else None
+    names = prediction.names if prediction else list(folder.classes)
 
     seed = crc32(os.fsencode(f"{len(rows)} {splits[0].name(0)}"))
     rng = torch.Generator().manual_seed(seed)
-    seen = _look(cfg, members, asked, opinion, max(_N_CANDIDATES, 8 * count), rng)
+    seen = _look(cfg, members, asked, prediction, max(_N_CANDIDATES, 8 * count), rng)
     if not seen.owners:
         raise UserError(
             f"The images of {folder.path} are labelled already. Put others in "
             f"{folder.export.root / UNLABELLED}."
         )
-    features, guesses = torch.cat(seen.features), [torch.cat(seen.opinions)] if opinion else []
+    features = torch.cat(seen.features)
+    guesses = [torch.cat(seen.opinions)] if prediction else []
     if seen.classes and len((classes := torch.cat(seen.classes)).unique()) > 1:
         guesses.append(choosing.probe(torch.cat(seen.known), classes, len(names), features))
     likelihoods = torch.stack(guesses).mean(0) if guesses else None
@@ -97,14 +100,16 @@ def next_round(
         likely = {} if likelihoods is None else _largest(likelihoods[index], _N_LIKELY)
         alike = _largest(among @ among[place], _N_ALIKE + 1)
         by_name = {names[number]: share for number, share in likely.items()}
-        others = [(other, cosine) for other, cosine in alike.items() if other != place]
+        neighbours = [
+            (neighbour, cosine) for neighbour, cosine in alike.items() if neighbour != place
+        ]
         member, x, y = seen.owners[index]
-        questions.append(Question(member, x, y, by_name, others))
+        questions.append(Question(member, x, y, by_name, neighbours))
     return Round(questions, names, folder)
 
 
 def _opened(experiment: Path, start: Path, settings: dict[str, Any]) -> tuple[CfgNode, Folder]:
-    """A run needs two classes, and the first round has none yet."""
+    """Load the settings and the data folder, even if they lack the two classes that a run needs."""
     seg = {k: v[:1] if has(k, PER_TASK) else v for k, v in settings.items()}
     seg |= {"MTL.TASKS": ["seg"], "MTL.N_OUTPUT_PER_TASK": [], "MODEL.INIT_WEIGHTS": [1, 0]}
     any_two = {"TASKS.seg.CLASS_NAMES": ["first", "second"]}
@@ -114,13 +119,13 @@ def _opened(experiment: Path, start: Path, settings: dict[str, Any]) -> tuple[Cf
             f"Points label your own images, and DATASET_NAME is {loaded.cfg.DATASET_NAME}. Use "
             "an experiment such as experiments/folder/dinov2.yaml, with --set DATASET_DIR=FOLDER."
         )
-    given = {k: v for layer in loaded.layers[:-1] for k, v in layer.parsed().items()} | settings
-    names = tuple(given.get("TASKS.seg.CLASS_NAMES") or given.get("CLASS_NAMES", ()))
+    stated = {k: v for layer in loaded.layers[:-1] for k, v in layer.parsed().items()} | settings
+    names = tuple(stated.get("TASKS.seg.CLASS_NAMES") or stated.get("CLASS_NAMES", ()))
     folder = replace(own_folder(flatten(loaded.cfg)), classes=names)
     if not set(points.COLUMNS) <= set(points.read_points(folder.points_file).header):
         raise UserError(f"{folder.points_file} is where the answers go. Rename that file.")
     names = names or folder.class_names("seg")
-    counted = {"MTL.N_OUTPUT_PER_TASK": given.get("MTL.N_OUTPUT_PER_TASK", [])[:1]}
+    counted = {"MTL.N_OUTPUT_PER_TASK": stated.get("MTL.N_OUTPUT_PER_TASK", [])[:1]}
     if len(names) > 1 or folder.has_mask_files():
         loaded = load_experiment(experiment, start, Overrides(seg if names else seg | counted))
         names = tuple(build.tasks(loaded.cfg)["seg"].class_names)
@@ -131,12 +136,16 @@ def _look(
     cfg: CfgNode,
     members: list[pool.Member],
     asked: dict[str, list[Point]],
-    opinion: Prediction | None,
+    prediction: Prediction | None,
     n_candidates: int,
     rng: torch.Generator,
 ) -> _Seen:
-    seen, features_of, kind = _Seen(), Features(cfg), build.tasks(cfg)["seg"].label_kind
-    a_frame, errors = math.ceil(n_candidates / len(members)), list[UserError]()
+    """Collect the candidate points and the labelled points of all `members`, with features."""
+    seen = _Seen()
+    features_of = Features(cfg)
+    kind = build.tasks(cfg)["seg"].label_kind
+    per_frame = math.ceil(n_candidates / len(members))
+    errors: list[UserError] = []
     for member in track(members, "looking", "image"):
         try:
             frame = member.frames.read(member.number, {"seg": kind})
@@ -155,10 +164,11 @@ def _look(
                 seen.classes.append(torch.from_numpy(mask)[known.unbind(1)].long())
             if not is_sparse(mask, kind.invalid):
                 continue
-        places = pool.candidates(features, taken, a_frame, rng)
+        places = pool.candidates(features, taken, per_frame, rng)
         seen.owners += [(member, x, y) for y, x in (places * size).long().tolist()]
         seen.features.append(pool.features_at(features, places))
-        seen.opinions += [opinion(frame.image, places)] if opinion else []
+        if prediction:
+            seen.opinions.append(prediction(frame.image, places))
     if errors:
         log.warning("Skipped %d frames as bad. The first: %s", len(errors), errors[0])
     return seen

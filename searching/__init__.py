@@ -1,1 +1,1 @@
-"""Running a Determined search on one machine, with Optuna."""
+"""This package runs a Determined search on one machine, with Optuna."""

@@ -1,4 +1,4 @@
-"""Handing a search's trials to its workers, until all have ended."""
+"""Hand a search's trials to worker processes, until all trials have ended."""
 
 import logging
 import shutil
@@ -31,7 +31,7 @@ _JOURNAL, _LOCK = "optuna.log", ".search-lock"
 def run_search(
     path: Path, folder: Path, out: Path, settings: dict[str, Any], jobs: int, tpe: bool
 ) -> dict[str, Any]:
-    """What `out` already holds is resumed, or left as it is."""
+    """Run the search in `out`, resuming what is already there, and return its summary."""
     with quiet_optuna():
         search = SearchFile(path, folder, settings)
         if not (out / _JOURNAL).exists():  # a search that has begun goes on as it is
@@ -67,19 +67,19 @@ class _Driver:
         with catching_signals() as stop:
             try:
                 while self._fill(n_seats):
-                    ready = wait([own.pipe for own in self._running], timeout=0.2)
+                    ready = wait([process.pipe for process in self._running], timeout=0.2)
                     if stop.received:
                         raise RunError("Stopped by a signal. Give the same command to go on.")
-                    for own in [own for own in self._running if own.pipe in ready]:
-                        self._hear(own, own.receive())
+                    for process in [process for process in self._running if process.pipe in ready]:
+                        self._hear(process, process.receive())
             finally:
-                for own in self._workers.values():
-                    own.stop()
-                for own in self._workers.values():
-                    own.join()
+                for process in self._workers.values():
+                    process.stop()
+                for process in self._workers.values():
+                    process.join()
 
     def _fill(self, n_seats: int) -> bool:
-        """Returns whether any trial is running."""
+        """Start trials on the free seats (worker places), and return whether any is running."""
         while len(self._running) < n_seats and (self._waiting or any(self._study.n_to_come())):
             trial = self._waiting.pop(0) if self._waiting else self._study.draw()
             run = self._out / outcome.folder_name(trial["trial"])
@@ -101,20 +101,21 @@ class _Driver:
             log.info("Trial %d of %d: %s", trial["trial"], self._total, outcome.in_words(trial))
         return bool(self._running)
 
-    def _hear(self, own: Worker, message: Any) -> None:
+    def _hear(self, process: Worker, message: Any) -> None:
+        """Handle one message from a worker."""
         if isinstance(message, Ended):
             message = worker.DIED, str(message.error)
         kind, content = message
         if kind == worker.SCORED:
-            return own.send(self._study.judge(self._running[own]["trial"], content))
-        trial = self._running.pop(own)
+            return process.send(self._study.judge(self._running[process]["trial"], content))
+        trial = self._running.pop(process)
         if kind == worker.HALTED:
             reason = content.rpartition(". ")[0] if "--resume" in content else content
             raise RunError(f"Trial {trial['trial']}: {reason}. Give the same command to go on.")
-        if kind in (worker.FAILED, worker.DIED):  # after which a GPU may be of no more use to it
-            own.stop()
-            own.join()
-            self._workers = {seat: w for seat, w in self._workers.items() if w is not own}
+        if kind in (worker.FAILED, worker.DIED):  # the process may have lost the use of its GPU
+            process.stop()
+            process.join()
+            self._workers = {seat: w for seat, w in self._workers.items() if w is not process}
         if kind == worker.ENDED:
             self._end(trial, length=content)
         elif kind == worker.DIED and trial["trial"] not in self._restarted:
@@ -131,7 +132,7 @@ class _Driver:
 
 
 def _forget(out: Path, n_trials: int) -> None:
-    """The cause lies outside the trials, so the same command should try them all again."""
+    """Delete the trials after all failed for an outside cause, so that a rerun tries them again."""
     for run in (out / outcome.folder_name(number + 1) for number in range(n_trials)):
         run.with_suffix(".yaml").unlink(missing_ok=True)
         shutil.rmtree(run, ignore_errors=True)
@@ -139,6 +140,7 @@ def _forget(out: Path, n_trials: int) -> None:
 
 
 def _claimed(out: Path) -> AbstractContextManager[None]:
+    """Lock `out` for this search. Refuse a folder that holds something else."""
     names = {path.name for path in out.glob("*") if not path.name.startswith(PARTIAL)}
     if _JOURNAL not in names and names - {_LOCK}:
         raise UserError(f"{out} is not empty, and has no {_JOURNAL}. Give --out a new folder.")

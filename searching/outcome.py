@@ -1,4 +1,4 @@
-"""What a search ends with: its table, its best recipe, and which settings mattered."""
+"""Write a search's results: its table, its best recipe, and which settings mattered."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -20,7 +20,7 @@ from unite.utils.atomic import write_text
 from unite.utils.errors import RunError
 from unite.utils.text import short, to_json
 
-_LEAST_TRIALS, _GOOD_SHARE = 8, 0.25  # to tell what mattered
+_LEAST_TRIALS, _GOOD_SHARE = 8, 0.25  # for estimating the settings' importance
 Trial = Mapping[str, Any]
 
 
@@ -29,6 +29,7 @@ def folder_name(number: int) -> str:
 
 
 def in_words(trial: Trial) -> str:
+    """Return the trial's settings as one line of `key=value` pairs."""
     return "  ".join(f"{key}={_shown(value)}" for key, value in trial["settings"].items())
 
 
@@ -38,7 +39,7 @@ def _shown(value: Any) -> str:
 
 @dataclass(frozen=True)
 class Description:
-    """What a search's table and page need to know besides its trials."""
+    """This holds what a search's table and page need to know besides its trials."""
 
     name: str
     plan: Plan
@@ -125,7 +126,7 @@ def _row(trial: Trial, shown: Sequence[str]) -> dict[str, Any]:
 
 
 def _rank(row: Trial, metric: str, smaller: bool) -> tuple[float, ...]:
-    """A trial that was stopped comes after those that outlasted it."""
+    """Return a row's sort key. A stopped trial comes after those that trained for longer."""
     if row["state"] not in (FINISHED, STOPPED):
         return 2 if row["state"] == RUNNING else 3, row["trial"]
     score = row["metrics"][metric] * (1 if smaller else -1)
@@ -133,29 +134,32 @@ def _rank(row: Trial, metric: str, smaller: bool) -> tuple[float, ...]:
 
 
 def _full_length(search: SearchFile, trial: Trial) -> float:
-    """In steps, had nothing stopped it before `max_time`."""
+    """Return the steps that the trial would have trained, if not stopped before `max_time`."""
     rungs, last = search.searcher.brackets[0].rungs, trial["curve"][-1]
     unit = last["step"] / last["epoch"] if search.searcher.time_metric == "epochs" else 1
     return min(trial["length"], rungs[-1] * unit) if rungs else trial["length"]
 
 
 def _importance(spaces: Mapping[str, Space], rows: Sequence[Trial]) -> dict[str, float]:
-    """By the table's order alone, since a stopped trial had less time for its score."""
+    """Estimate each setting's importance from ranks alone, as stopped trials had less time."""
     if len(rows) < _LEAST_TRIALS or len(spaces) < 2:
         return {}
     ranked = optuna.create_study()
     for place, row in enumerate(rows):
         params = {key: spaces[key].param(value) for key, value in row["settings"].items()}
-        own = {key: space.distribution for key, space in spaces.items()}
-        ranked.add_trial(optuna.create_trial(params=params, distributions=own, value=place))
+        distributions = {key: space.distribution for key, space in spaces.items()}
+        ranked.add_trial(
+            optuna.create_trial(params=params, distributions=distributions, value=place)
+        )
     evaluator = PedAnovaImportanceEvaluator(target_quantile=_GOOD_SHARE)
     return {k: float(v) for k, v in get_param_importances(ranked, evaluator=evaluator).items()}
 
 
-def table_rows(found: Mapping[str, Any]) -> list[list[str]]:
-    first = found["trials"][0]
+def table_rows(summary: Mapping[str, Any]) -> list[list[str]]:
+    """Return the search's table as rows of text, with the header first."""
+    first = summary["trials"][0]
     table = [["Trial", "State", "Epochs", *first["metrics"], *first["settings"]]]
-    for row in found["trials"]:
+    for row in summary["trials"]:
         scores = ("" if value is None else short(value) for value in row["metrics"].values())
         start = [str(row["trial"]), row["state"], f"{row['epochs']:.3g}"]
         table.append([*start, *scores, *map(_shown, row["settings"].values())])

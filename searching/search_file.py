@@ -1,4 +1,4 @@
-"""A search's experiment file, and the plain recipe that one choice of its values makes."""
+"""Read a search's experiment file, and make the plain recipe for one choice of its values."""
 
 import json
 import logging
@@ -31,7 +31,7 @@ _N_TRIED = 16
 
 
 class SearchFile:
-    """A mistake that every trial would meet is raised here, at once."""
+    """This is a search's experiment file. It raises at once any error common to all trials."""
 
     def __init__(self, path: Path, folder: Path, settings: Mapping[str, Any]) -> None:
         self.folder, self._source, self._settings = folder, str(path), dict(settings)
@@ -46,7 +46,8 @@ class SearchFile:
                 f"{path} ranges over nothing. Give a hyperparameter as, for example, "
                 "{type: categorical, vals: [1, 2]}."
             )
-        self.name, self.example = str(self._config.get("name") or path.stem), self._first_sound()
+        self.name = str(self._config.get("name") or path.stem)
+        self.example = self._first_sound()
         self.plan, cfg = self.example.plan, self.example.cfg
         if cfg.TRAIN.START_FROM:
             refuse_other_models(cfg, self.spaces, settings)
@@ -71,6 +72,7 @@ class SearchFile:
         check_ranges(self._config["hyperparameters"], self._source)
 
     def _first_sound(self) -> Experiment:
+        """Return the first randomly drawn experiment that loads without an error."""
         errors = []
         for values in self._examples():
             try:
@@ -82,7 +84,9 @@ class SearchFile:
     def _examples(self) -> Iterator[dict[str, Any]]:
         study = create_study(sampler=RandomSampler(0))
         for _ in range(_N_TRIED):
-            params = study.ask({key: own.distribution for key, own in self.spaces.items()}).params
+            params = study.ask(
+                {key: space.distribution for key, space in self.spaces.items()}
+            ).params
             yield {key: self.spaces[key].value(param) for key, param in params.items()}
 
     def _loaded(self, values: Mapping[str, Any]) -> Experiment:
@@ -95,34 +99,36 @@ class SearchFile:
         return experiment_from(config, self._source, self.folder, Overrides(settings))
 
     def identity(self) -> dict[str, Any]:
-        """All that must stay as it is for the trials to compare."""
-        own: dict[str, Any] = {
+        """Return everything that must stay the same for the trials to be comparable."""
+        facts: dict[str, Any] = {
             f"the range of {key}": str(space.distribution) for key, space in self.spaces.items()
         }
         for key, value in flatten(self.example.cfg).items():
             if key not in self.spaces and (has(key, RESULT) or not has(key, FREE)):
-                own[key] = value
-        own |= {key: str(value) for key, value in vars(self.plan).items()}
-        own["global_batch_size"] = self.example.config["hyperparameters"]["global_batch_size"]
-        own["the rungs"] = [bracket.rungs for bracket in self.searcher.brackets]
-        own |= {"time_metric": self.searcher.time_metric, "divisor": self.searcher.divisor}
-        return json.loads(json.dumps(own | {"the data": self._data}))
+                facts[key] = value
+        facts |= {key: str(value) for key, value in vars(self.plan).items()}
+        facts["global_batch_size"] = self.example.config["hyperparameters"]["global_batch_size"]
+        facts["the rungs"] = [bracket.rungs for bracket in self.searcher.brackets]
+        facts |= {"time_metric": self.searcher.time_metric, "divisor": self.searcher.divisor}
+        return json.loads(json.dumps(facts | {"the data": self._data}))
 
     def recipe(self, values: Mapping[str, Any], as_trial: bool) -> str:
-        """It holds its config file's settings too, and so trains from any folder.
+        """Return the YAML recipe for `values`.
 
+        It holds its config file's settings too, and so trains from any folder.
         Unless `as_trial`, it has no hold-out.
         """
         resolved = flatten((loaded := self._loaded(values)).cfg)
-        given = {key: resolved[key] for layer in loaded.layers for key in layer.parsed()}
+        stated = {key: resolved[key] for layer in loaded.layers for key in layer.parsed()}
         config, plan = dict(loaded.config), loaded.plan
         if as_trial:
-            given |= {"TRAIN.PATIENCE": 0} if plan.is_halving else {}
+            if plan.is_halving:
+                stated["TRAIN.PATIENCE"] = 0
             config.setdefault("checkpoint_storage", {"save_trial_best": 1})
         else:
-            given.pop(HOLDOUT, None)
-        trials_own = {k: v for k, v in config["hyperparameters"].items() if k.islower()}
-        config["hyperparameters"] = trials_own | nest(given)
+            stated.pop(HOLDOUT, None)
+        trial_hparams = {k: v for k, v in config["hyperparameters"].items() if k.islower()}
+        config["hyperparameters"] = trial_hparams | nest(stated)
         kept = ("metric", "smaller_is_better", "max_length")
         config["searcher"] = {"name": "single"} | {
             key: value for key, value in config["searcher"].items() if key in kept

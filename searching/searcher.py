@@ -1,4 +1,4 @@
-"""What an experiment's `searcher` asks for, as a master of Determined 0.38.1 reads it."""
+"""Read an experiment's `searcher` section as a master of Determined 0.38.1 does."""
 
 import math
 from collections.abc import Mapping
@@ -15,7 +15,7 @@ _MODES = ("aggressive", "standard", "conservative")
 
 @dataclass(frozen=True)
 class Bracket:
-    """Its trials compete only with each other. The last rung ends a trial."""
+    """A bracket is a group of trials that compete only with each other. Its last rung ends them."""
 
     n_trials: int
     rungs: tuple[int, ...] = ()  # the times at which they are ranked
@@ -30,6 +30,8 @@ class Searcher:
 
 
 def read_searcher(section: Mapping[str, Any], grid_size: int, source: str) -> Searcher:
+    """Parse the `searcher` section, and divide its trials among brackets."""
+
     def get(key: str, parser: Parser, default: Any = None) -> Any:
         if (value := default if section.get(key) is None else section[key]) is None:
             raise UserError(f"{source}: searcher.{key} is missing. Add it.")
@@ -40,9 +42,13 @@ def read_searcher(section: Mapping[str, Any], grid_size: int, source: str) -> Se
             f"{source} is no search, since searcher.name is single. Give it to unite train, or "
             "start from a file in experiments/search."
         )
-    for key in filter(section.get, ("source_trial_id", "source_checkpoint_uuid")):
-        raise UserError(f"{source}: searcher.{key} needs a master. Set TRAIN.START_FROM instead.")
-    name, at_once = get("name", one_of(_NAMES)), get("max_concurrent_trials", integer(0), 16)
+    for key in ("source_trial_id", "source_checkpoint_uuid"):
+        if section.get(key):
+            raise UserError(
+                f"{source}: searcher.{key} needs a master. Set TRAIN.START_FROM instead."
+            )
+    name = get("name", one_of(_NAMES))
+    at_once = get("max_concurrent_trials", integer(0), 16)
     n_trials = grid_size if name == "grid" else get("max_trials", integer(1))
     if name not in HALVING_SEARCHERS:
         return Searcher((Bracket(n_trials),), at_once)

@@ -1,4 +1,4 @@
-"""Determined's hyperparameter types: their grids, and the same ranges in Optuna's terms."""
+"""Translate Determined's hyperparameter ranges and grids into Optuna's distributions."""
 
 import json
 import math
@@ -27,7 +27,7 @@ _FIELDS = {
 
 @dataclass(frozen=True)
 class Space:
-    """Optuna holds a choice as its JSON text, since it may be a list."""
+    """A space is one hyperparameter's range. Optuna holds a choice as JSON, as it may be a list."""
 
     distribution: BaseDistribution
 
@@ -36,21 +36,23 @@ class Space:
         return list(getattr(self.distribution, "choices", ()))
 
     def value(self, param: Any) -> Any:
+        """Convert Optuna's parameter to the setting's value."""
         return json.loads(param) if self.choices else param
 
     def param(self, value: Any) -> Any:
+        """Convert the setting's value to Optuna's parameter."""
         return json.dumps(value) if self.choices else value
 
 
 def find_spaces(raw: Mapping[str, Any], grid: bool, source: str, at: str = "") -> dict[str, Space]:
-    """By dotted key, in the order of the names. With `grid`, each is a choice among its points."""
-    found: dict[str, Space] = {}
-    for name, own in sorted(raw.items()):
-        if isinstance(own, Mapping) and "type" not in own:
-            found |= find_spaces(own, grid, source, f"{at}{name}.")
-        elif isinstance(own, Mapping) and _checked(own, at + name, grid, source) != "const":
-            found[at + name] = Space(_distribution(own, grid))
-    return found
+    """Return the spaces by dotted key, sorted. With `grid`, each is a choice among its points."""
+    spaces: dict[str, Space] = {}
+    for name, entry in sorted(raw.items()):
+        if isinstance(entry, Mapping) and "type" not in entry:
+            spaces |= find_spaces(entry, grid, source, f"{at}{name}.")
+        elif isinstance(entry, Mapping) and _checked(entry, at + name, grid, source) != "const":
+            spaces[at + name] = Space(_distribution(entry, grid))
+    return spaces
 
 
 def check_ranges(raw: Mapping[str, Any], source: str, at: str = "") -> None:
@@ -70,16 +72,19 @@ def check_ranges(raw: Mapping[str, Any], source: str, at: str = "") -> None:
 
 
 def filled(raw: Mapping[str, Any], values: Mapping[str, Any], at: str = "") -> dict[str, Any]:
-    """The hyperparameters, with `values` in place of their spaces."""
-    own = {k: filled(v, values, f"{at}{k}.") for k, v in raw.items() if isinstance(v, Mapping)}
-    return {key: values.get(at + key, own.get(key, value)) for key, value in raw.items()}
+    """Return the hyperparameters, with `values` in place of their spaces."""
+    sections = {k: filled(v, values, f"{at}{k}.") for k, v in raw.items() if isinstance(v, Mapping)}
+    return {key: values.get(at + key, sections.get(key, value)) for key, value in raw.items()}
 
 
 def _checked(space: Mapping[str, Any], key: str, grid: bool, source: str) -> str:
+    """Check a space's fields, and return its type."""
     if not isinstance(kind := space["type"], str) or kind not in _FIELDS:
         raise UserError(f"{source}: {unknown(f'for {key}, the type', kind, _FIELDS)}")
     ranged = "minval" in _FIELDS[kind]
-    needed = {"type", *_FIELDS[kind], *["count"] * (ranged and grid)}
+    needed = {"type", *_FIELDS[kind]}
+    if ranged and grid:
+        needed.add("count")
     if not needed <= space.keys() <= needed | ({"count"} if ranged else set()):
         fields = ", ".join(sorted(needed - {"type"}))
         raise UserError(f"{source}: {key} is {dict(space)}. Here, give a {kind} just {fields}.")
@@ -109,7 +114,7 @@ def _distribution(space: Mapping[str, Any], grid: bool) -> BaseDistribution:
 
 
 def _points(space: Mapping[str, Any]) -> list[float]:
-    """Evenly spaced from end to end, or the middle alone. A master rounds halves away from 0."""
+    """Return evenly spaced grid points, or the middle alone. Halves round away from 0."""
     low, high, count = float(space["minval"]), float(space["maxval"]), int(space["count"])
     if space["type"] == "int":
         count = min(count, int(high - low) + 1)
@@ -117,5 +122,5 @@ def _points(space: Mapping[str, Any]) -> list[float]:
     if count > 1:
         points = [low + i * (high - low) / (count - 1) for i in range(count)]
     if space["type"] == "int":
-        return [int(x + math.copysign(0.5, x)) for x in points]
+        return [int(x + math.copysign(0.5, x)) for x in points]  # as a master rounds
     return [float(space["base"]) ** x for x in points] if space["type"] == "log" else points

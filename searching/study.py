@@ -1,4 +1,4 @@
-"""A search's trials in Optuna, which draws and stores them. Each bracket is a study."""
+"""Draw and store a search's trials with Optuna, in one Optuna study for each bracket."""
 
 import json
 import math
@@ -19,11 +19,11 @@ from unite.utils.errors import UserError
 
 FINISHED, STOPPED, DIVERGED, FAILED = "finished", "stopped", "diverged", "failed"
 RUNNING, CANCELLED = "running", "cancelled"  # of trials that were pulled from a master
-_STATES = {FINISHED: TrialState.COMPLETE, FAILED: TrialState.FAIL}  # TPE shuns the pruned
+_STATES = {FINISHED: TrialState.COMPLETE, FAILED: TrialState.FAIL}  # TPE avoids pruned trials
 
 
 class _Journal(BaseJournalBackend):
-    """Optuna's own file format, but written whole, so that a kill never leaves half a decision."""
+    """This writes Optuna's journal format atomically, so a kill never leaves half a decision."""
 
     def __init__(self, path: Path) -> None:
         self._path, self._logs = path, list[dict[str, Any]]()
@@ -43,7 +43,7 @@ class _Journal(BaseJournalBackend):
 
 
 class Study:
-    """Trials are numbered from 1. Each call that changes one is stored whole or not at all."""
+    """This holds a search's trials, numbered from 1. Each change to one is stored atomically."""
 
     def __init__(self, path: Path, search: SearchFile, tpe: bool) -> None:
         self._search, self._tpe, self._journal = search, tpe, _Journal(path)
@@ -68,22 +68,19 @@ class Study:
         self._journal.save()
 
     def trials(self) -> list[dict[str, Any]]:
-        """With `trial`, `settings` and `curve`, and once it has ended, all that `end` was given."""
-        own = (trial.user_attrs for study in self._studies for trial in study.get_trials())
-        return sorted(own, key=lambda trial: trial["trial"])
+        """Return each trial's `trial`, `settings` and `curve`, plus what `end` stored for it."""
+        records = (trial.user_attrs for study in self._studies for trial in study.get_trials())
+        return sorted(records, key=lambda trial: trial["trial"])
 
     def n_to_come(self) -> list[int]:
-        """For each bracket."""
+        """Return the number of trials still to be drawn in each bracket."""
         pairs = zip(self._search.searcher.brackets, self._studies, strict=True)
-        return [max(own.n_trials - len(study.get_trials(False)), 0) for own, study in pairs]
+        return [max(bracket.n_trials - len(study.get_trials(False)), 0) for bracket, study in pairs]
 
     def draw(self) -> dict[str, Any]:
-        """The next trial, which follows from its number and the results so far alone."""
-        brackets, spaces, left = (
-            self._search.searcher.brackets,
-            self._search.spaces,
-            self.n_to_come(),
-        )
+        """Draw the next trial, which depends only on its number and the results so far."""
+        brackets, spaces = self._search.searcher.brackets, self._search.spaces
+        left = self.n_to_come()
         study = self._studies[max(range(len(left)), key=lambda i: left[i] / brackets[i].n_trials)]
         study.sampler = self._sampler(number := len(self.trials()) + 1)
         trial = study.ask({key: space.distribution for key, space in spaces.items()})
@@ -100,7 +97,7 @@ class Study:
         return TPESampler(seed=seed) if self._tpe else RandomSampler(seed)
 
     def judge(self, number: int, curve: Sequence[Mapping[str, Any]]) -> str:
-        """Why the trial should stop at the last of these validations. It may ask again."""
+        """Return why the trial should stop at its last validation, or "". It is safe to repeat."""
         trial, rungs = self._open(number)
         last, verdict = curve[-1], trial.user_attrs.get("verdict", "")
         time = last["epoch" if self._search.searcher.time_metric == "epochs" else "step"]
@@ -141,7 +138,7 @@ class Study:
         return False
 
     def end(self, number: int, state: str = "", **more: Any) -> dict[str, Any]:
-        """With no `state`, it ended well. Else it ranks last on its next rung."""
+        """End a trial and return it. A `state` marks a bad end, ranked last on its next rung."""
         trial, rungs = self._open(number)
         known, plan = trial.user_attrs, self._search.plan
         if state and known.get("verdict") != STOPPED:
@@ -162,14 +159,14 @@ class Study:
 
     def _open(self, number: int) -> tuple[optuna.Trial, Sequence[int]]:
         for study, bracket in zip(self._studies, self._search.searcher.brackets, strict=True):
-            for own in study.get_trials(deepcopy=False):
-                if own.user_attrs["trial"] == number:
-                    place = self._storage.get_study_id_from_name(study.study_name), own.number
+            for frozen in study.get_trials(deepcopy=False):
+                if frozen.user_attrs["trial"] == number:
+                    place = self._storage.get_study_id_from_name(study.study_name), frozen.number
                     key = self._storage.get_trial_id_from_study_id_trial_number(*place)
                     return optuna.Trial(study, key), bracket.rungs
         raise LookupError(number)
 
-    def _note(self, own: optuna.Trial, **facts: Any) -> None:
+    def _note(self, trial: optuna.Trial, **facts: Any) -> None:
         for key, value in facts.items():
-            own.set_user_attr(key, value)
+            trial.set_user_attr(key, value)
         self._journal.save()

@@ -1,4 +1,4 @@
-"""A process that trains one trial after another, and asks at each validation whether to go on."""
+"""A worker trains one trial after another, and asks at each validation whether to go on."""
 
 import gc
 import traceback
@@ -16,7 +16,7 @@ from unite.utils.errors import Diverged, RunError, UserError
 from unite.utils.isolation import isolated
 from unite.utils.logs import file_log
 
-# What it says. The first is answered with a reason to stop, or an empty one.
+# The kinds of message from a worker. SCORED is answered with a reason to stop, or "" to go on.
 SCORED, ENDED, DIVERGED, FAILED, HALTED, DIED = range(6)
 
 
@@ -32,7 +32,7 @@ def _outcome(pipe: Connection, folder: Path, recipe: Path, run: Path) -> tuple[i
     try:
         _train(pipe, folder, recipe, RunFolder(run))
         return ENDED, read_without_weights(find_checkpoint(run)).record["run"]["steps"]
-    except RunError as error:  # any other is no fault of the trial's, such as a full disk
+    except RunError as error:  # only Diverged is the trial's fault; a full disk is not
         return DIVERGED if isinstance(error, Diverged) else HALTED, str(error)
     except UserError as error:
         return FAILED, str(error)

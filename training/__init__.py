@@ -1,1 +1,1 @@
-"""Training: the optimiser, the callbacks, the feature cache, and runs without a master."""
+"""This package has the optimiser, the callbacks, the feature cache, and runs without a master."""

@@ -1,4 +1,4 @@
-"""One experiment, trained for each task alone and with each fusion, at several seeds."""
+"""Train one experiment for each task alone and with each fusion, at several seeds."""
 
 import logging
 from collections.abc import Callable
@@ -44,14 +44,15 @@ def run_comparison(
     n_jobs: int,
     pretraining: int | None = None,
 ) -> dict[str, Any]:
-    """Runs that `out` already holds are resumed, or left as they are."""
+    """Train all models in `out`, resuming the runs already there, and return their summary."""
     cfg = load_experiment(experiment, folder, Overrides(settings)).cfg
     if len(cfg.MTL.TASKS) < 2:
         raise UserError(f"MTL.TASKS is {cfg.MTL.TASKS}. A comparison needs two tasks or more.")
     for fusion in FUSIONS:
         refuse_parts_of_this_process(flatten(cfg) | {"MODEL.FUSION": fusion})
-    splits.validation_samples(cfg)  # a mistake in the data's place is then told once, and at once
-    settings, models = _as_begun(out / f"{cfg.MTL.TASKS[0]}-0", cfg) | settings, _models(cfg)
+    splits.validation_samples(cfg)  # so that a wrong data path is reported once, and early
+    settings = _as_begun(out / f"{cfg.MTL.TASKS[0]}-0", cfg) | settings
+    models = _models(cfg)
     if settings.get("MODEL.SHORTCUT"):
         log.warning("Only the fusions have the shortcut, so its gain counts as theirs.")
     elif cfg.MODEL.SHORTCUT:
@@ -61,24 +62,30 @@ def run_comparison(
             "With --pretrain, each task brings its own stages. Set MODEL.SHARED_STAGES to 0."
         )
 
-    first, then = dict[str, Callable[[], None]](), dict[str, Callable[[], None]]()
+    pretraining_jobs: dict[str, Callable[[], None]] = {}
+    main_jobs: dict[str, Callable[[], None]] = {}
     for name, changes in models.items():
-        for seed in range(n_seeds):  # side by side, their orders of images fill a cache together
-            own = settings | changes
+        # Seeds that run side by side read the images in different orders, and fill a cache faster.
+        for seed in range(n_seeds):
+            run_settings = settings | changes
             if pretraining:
                 starts = [name] if name in (*cfg.MTL.TASKS, "shared") else cfg.MTL.TASKS
                 runs = [out.resolve() / f"{start}-{seed}-first" for start in starts]
                 if starts == [name]:
-                    first |= _job(experiment, folder, runs[0], own, pretraining, seed)
-                own = own | {"MTL.WEIGHT_PER_TASK": list(map(str, runs))}
-            then |= _job(experiment, folder, out / f"{name}-{seed}", own, epochs, seed)
-    run_jobs(first, n_jobs)
-    run_jobs(then, n_jobs)
+                    pretraining_jobs |= _job(
+                        experiment, folder, runs[0], run_settings, pretraining, seed
+                    )
+                run_settings = run_settings | {"MTL.WEIGHT_PER_TASK": list(map(str, runs))}
+            main_jobs |= _job(
+                experiment, folder, out / f"{name}-{seed}", run_settings, epochs, seed
+            )
+    run_jobs(pretraining_jobs, n_jobs)
+    run_jobs(main_jobs, n_jobs)
     paths = {name: [out / f"{name}-{seed}" for seed in range(n_seeds)] for name in models}
     summary = summarise(
         {
-            name: [describe_run(p.name, find_checkpoint(p)) for p in own]
-            for name, own in paths.items()
+            name: [describe_run(p.name, find_checkpoint(p)) for p in run_paths]
+            for name, run_paths in paths.items()
         }
     )
     write_text(out / "comparison.json", to_json(summary, indent=2))
@@ -86,10 +93,16 @@ def run_comparison(
 
 
 def _job(
-    experiment: Path, folder: Path, path: Path, own: dict[str, Any], epochs: int | None, seed: int
+    experiment: Path,
+    folder: Path,
+    path: Path,
+    settings: dict[str, Any],
+    epochs: int | None,
+    seed: int,
 ) -> dict[str, Callable[[], None]]:
     """Return the function that finishes a run, under its name, unless the run is finished."""
-    run, wanted = RunFolder(path), Overrides(own, {"epochs": epochs} if epochs else None, seed=seed)
+    run = RunFolder(path)
+    wanted = Overrides(settings, {"epochs": epochs} if epochs else None, seed=seed)
     loaded = load_experiment(experiment, folder, wanted)
     if checkpoint := resume_point(run)[1]:
         if kept := settings_to_keep(run, loaded.cfg):
@@ -122,7 +135,7 @@ def _as_begun(first: Path, cfg: CfgNode) -> dict[str, Any]:
 
 
 def _models(cfg: CfgNode) -> dict[str, dict[str, Any]]:
-    """By name, what each changes. `none` is left out, since it is the single tasks over again."""
+    """Return each model's changed settings, by name. `none` would only repeat the single tasks."""
     models, values = dict[str, dict[str, Any]](), flatten(cfg)
     for index, task in enumerate(cfg.MTL.TASKS):
         listed = ("MTL.TASKS", *(key for key in SCHEMA if has(key, PER_TASK)))

@@ -1,4 +1,4 @@
-"""The checks behind `unite.plugins.check_part`, on a small model that has the part."""
+"""Run the checks of `unite.plugins.check_part`, on a small model that has the part."""
 
 import copy
 import tempfile

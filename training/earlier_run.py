@@ -1,4 +1,4 @@
-"""Starting from an earlier run, whose tasks and classes may be others."""
+"""Start from an earlier run, which may have different tasks and classes."""
 
 import logging
 from collections.abc import Collection, Mapping, Sequence
@@ -26,32 +26,35 @@ log = logging.getLogger("unite")
 
 KEY = "TRAIN.START_FROM"
 _SHAPING = [k for k in SCHEMA if has(k, FIXED) and not has(k, PER_TASK) and k != "MTL.TASKS"]
-_SHAPING.remove("MODEL.INIT_WEIGHTS")  # which may have an entry a task
+_SHAPING.remove("MODEL.INIT_WEIGHTS")  # it may have one entry for each task
 
 
-def model_settings(cfg: CfgNode, given: Collection[str]) -> dict[str, Any]:
-    """Those that make `cfg`'s model the earlier run's, unless they were `given`."""
-    ours = flatten(cfg)
+def model_settings(cfg: CfgNode, stated: Collection[str]) -> dict[str, Any]:
+    """Return the settings that make `cfg`'s model the earlier run's, except the `stated` keys."""
+    current = flatten(cfg)
     return {
-        k: theirs for k, theirs in _shape(cfg).items() if k not in given and theirs != ours.get(k)
+        k: earlier
+        for k, earlier in _shape(cfg).items()
+        if k not in stated and earlier != current.get(k)
     }
 
 
-def refuse_other_models(cfg: CfgNode, ranged: Collection[str], given: Collection[str]) -> None:
-    """In a search, whose trials would all take the earlier run's shape whatever its table says."""
-    ours = flatten(cfg)
-    for key, theirs in _shape(cfg).items():
-        if key in ranged or (key in given and ours.get(key) != theirs):
+def refuse_other_models(cfg: CfgNode, ranged: Collection[str], stated: Collection[str]) -> None:
+    """Refuse a search that varies the model's shape, since all trials take the earlier run's."""
+    current = flatten(cfg)
+    for key, earlier in _shape(cfg).items():
+        if key in ranged or (key in stated and current.get(key) != earlier):
             raise UserError(
                 f"With {KEY}, every trial has that run's model, so {key} cannot differ. "
-                f"Add --set '{key}={theirs}'."
+                f"Add --set '{key}={earlier}'."
             )
 
 
 def _shape(cfg: CfgNode) -> dict[str, Any]:
-    theirs = flatten(stored_settings(read_without_weights(_checkpoint(cfg))))
-    options = [key for key in theirs if key.startswith("OPTIONS.") and has(key, FIXED)]
-    return {key: theirs[key] for key in (*_SHAPING, *options)}
+    """Return the earlier run's settings that shape its model."""
+    earlier = flatten(stored_settings(read_without_weights(_checkpoint(cfg))))
+    options = [key for key in earlier if key.startswith("OPTIONS.") and has(key, FIXED)]
+    return {key: earlier[key] for key in (*_SHAPING, *options)}
 
 
 def _checkpoint(cfg: CfgNode) -> Path:
@@ -62,17 +65,22 @@ def _checkpoint(cfg: CfgNode) -> Path:
 
 
 def start_from(cfg: CfgNode, net: UNITENet) -> None:
-    """Tasks and classes go by their names. A new task starts as in a run of its own."""
+    """Load the earlier run into `net`, matching tasks and classes by name.
+
+    A new task starts as in a run of its own.
+    """
     earlier = read_checkpoint(_checkpoint(cfg))
     _check_model(cfg, before := stored_settings(earlier))
-    theirs, ours = build.tasks(before), build.tasks(cfg)
+    old_tasks, tasks = build.tasks(before), build.tasks(cfg)
     kept = [
-        name for name, task in ours.items() if name in theirs and theirs[name].kind == task.kind
+        name
+        for name, task in tasks.items()
+        if name in old_tasks and old_tasks[name].kind == task.kind
     ]
     if not kept:
         raise UserError(
-            f"{cfg.TRAIN.START_FROM} has the tasks {list(theirs)}, and this run has none of them. "
-            "Give --from another run, or leave it out."
+            f"{cfg.TRAIN.START_FROM} has the tasks {list(old_tasks)}, and this run has none of "
+            "them. Give --from another run, or leave it out."
         )
     log.info("Starting from step %d of %s.", earlier.record["step"], cfg.TRAIN.START_FROM)
     published = from_settings.starting_weights(cfg)
@@ -83,50 +91,51 @@ def start_from(cfg: CfgNode, net: UNITENet) -> None:
     for name in kept:
         branch, state = net.branch(name), weights.under(earlier.weights, f"branches.{name}.")
         words = ""
-        if names := ours[name].class_names:
-            places = places_of_classes(names, theirs[name].class_names)
+        if names := tasks[name].class_names:
+            places = places_of_classes(names, old_tasks[name].class_names)
             for key in (f"head.{branch.head.output_layer}.{part}" for part in ("weight", "bias")):
                 if key in state:
                     state[key] = _rows(state[key], places)
-                elif key.endswith("weight") and list(names) != list(theirs[name].class_names):
+                elif key.endswith("weight") and list(names) != list(old_tasks[name].class_names):
                     state = {k: v for k, v in state.items() if not k.startswith("head.")}
-            words = _classes_in_words(names, theirs[name].class_names, places)
-        taken, total = (
-            weights.load_branch(branch, state, str(earlier.path)),
-            len(branch.state_dict()),
-        )
+            words = _classes_in_words(names, old_tasks[name].class_names, places)
+        taken = weights.load_branch(branch, state, str(earlier.path))
+        total = len(branch.state_dict())
         share = "all" if taken >= total else f"{taken} of the {total}"
         log.info("%s keeps %s of its tensors%s.", name, share, words)
-    for what, others in (("New", ours), ("Dropped", theirs)):
-        if listed := [name for name in others if name not in kept]:
+    for what, group in (("New", tasks), ("Dropped", old_tasks)):
+        if listed := [name for name in group if name not in kept]:
             log.info("%s tasks: %s.", what, ", ".join(listed))
     same = before.MODEL.FUSION == cfg.MODEL.FUSION
-    places = [list(theirs).index(name) if name in kept else None for name in ours]
-    _take_fusions(net, earlier.weights if same else {}, places, len(theirs), kept)
+    places = [list(old_tasks).index(name) if name in kept else None for name in tasks]
+    _take_fusions(net, earlier.weights if same else {}, places, len(old_tasks), kept)
 
 
 def _check_model(cfg: CfgNode, before: CfgNode) -> None:
-    ours, theirs = flatten(cfg), flatten(before)
-    if ours[key := "MTL.BACKBONE_TYPE"] != theirs[key]:
+    current, earlier = flatten(cfg), flatten(before)
+    if current[key := "MTL.BACKBONE_TYPE"] != earlier[key]:
         raise UserError(
-            f"{cfg.TRAIN.START_FROM} is a {theirs[key]}, and {key} is {ours[key]}. "
+            f"{cfg.TRAIN.START_FROM} is a {earlier[key]}, and {key} is {current[key]}. "
             "Set it to that, or give --from another run."
         )
-    for key in (key for key in _SHAPING if ours[key] != theirs[key]):
-        log.warning("%s was %s, so some of the earlier weights may not fit.", key, theirs[key])
+    for key in (key for key in _SHAPING if current[key] != earlier[key]):
+        log.warning("%s was %s, so some of the earlier weights may not fit.", key, earlier[key])
 
 
 def _rows(tensor: Tensor, places: Sequence[int | None]) -> Tensor:
-    """A new class gets the mean of the others' logits, and so changes no prediction."""
+    """Pick the rows at `places`. A new class gets the mean row, and so changes no prediction."""
     return torch.stack([tensor.mean(0) if place is None else tensor[place] for place in places])
 
 
-def _classes_in_words(ours: Sequence[str], theirs: Sequence[str], places: Sequence[Any]) -> str:
-    new = [name for name, place in zip(ours, places, strict=True) if place is None]
-    dropped = [name for place, name in enumerate(theirs) if place not in places]
-    words = f", with {len(ours) - len(new)} classes"
+def _classes_in_words(
+    classes: Sequence[str], old_classes: Sequence[str], places: Sequence[Any]
+) -> str:
+    new = [name for name, place in zip(classes, places, strict=True) if place is None]
+    dropped = [name for place, name in enumerate(old_classes) if place not in places]
+    words = f", with {len(classes) - len(new)} classes"
     for what, names in (("new", new), ("dropped", dropped)):
-        words += f"; {what}: {', '.join(names)}" * bool(names)
+        if names:
+            words += f"; {what}: {', '.join(names)}"
     return words
 
 
@@ -137,12 +146,15 @@ def _take_fusions(
     n_before: int,
     kept: Sequence[str],
 ) -> None:
-    unchanged, fresh = list(places) == list(range(n_before)), 0
+    unchanged = list(places) == list(range(n_before))
+    fresh = 0
     for stage, layer in enumerate(net.fusions):
-        own: Mapping[str, Tensor] = weights.under(state, f"fusions.{stage}.")
-        if own and not unchanged:
-            own = layer.regrouped(own, places) if isinstance(layer, FusionLayer) else {}
-        fresh += not _load_if_all_fits(layer, own)
+        layer_state: Mapping[str, Tensor] = weights.under(state, f"fusions.{stage}.")
+        if layer_state and not unchanged:
+            layer_state = (
+                layer.regrouped(layer_state, places) if isinstance(layer, FusionLayer) else {}
+            )
+        fresh += not _load_if_all_fits(layer, layer_state)
     for name in net.shortcuts.keys() & kept:
         _load_if_all_fits(net.shortcuts[name], weights.under(state, f"shortcuts.{name}."))
     if fresh:
@@ -152,7 +164,9 @@ def _take_fusions(
 
 
 def _load_if_all_fits(module: nn.Module, state: Mapping[str, Tensor]) -> bool:
-    own = module.state_dict()
-    if fits := bool(state) and all(k in own and v.shape == own[k].shape for k, v in state.items()):
+    current = module.state_dict()
+    if fits := bool(state) and all(
+        k in current and v.shape == current[k].shape for k, v in state.items()
+    ):
         module.load_state_dict(state, strict=False)
     return fits

@@ -1,4 +1,4 @@
-"""How a trial fails in its container: with one line, which tells the master whether to restart it.
+"""End a failed trial's container with one line, which tells the master whether to restart it.
 
 A master restarts every failed trial, unless a line of its log matches a log policy whose action is
 `cancel_retries`. The recipes have such a policy for `MISTAKE`, and one for a diverged trial.

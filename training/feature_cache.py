@@ -1,4 +1,4 @@
-"""The frozen stages' outputs, kept on disk. docs/frozen.md describes the folder."""
+"""Keep the frozen stages' outputs on disk. docs/frozen.md describes the folder."""
 
 import math
 import os
@@ -27,9 +27,9 @@ _PROBE = (torch.arange(3 * 75 * 101) ** 2 // 97 % 256).to(torch.uint8).view(3, 7
 
 
 class FeatureCache:
-    """Stands in for `net.frozen_features`, for the weights that `net` has now.
+    """This is a cached `net.frozen_features`, for the weights that `net` has now.
 
-    A view's file is named by the very pixels that the network gets, so that no change to an image
+    A view's file is named by the exact pixels that the network gets, so that no change to an image
     or to its preprocessing can go unnoticed. Files appear whole or not at all, and two writers of
     one file write the same, so that nothing needs a lock.
     """
@@ -37,8 +37,10 @@ class FeatureCache:
     def __init__(
         self, net: UNITENet, root: Path, device: torch.device, limit: float = math.inf
     ) -> None:
-        self._net, self._device, self._room = net, device, SizeLimit(root, limit)
-        self.seconds = self.computed = self.asked = 0.0  # spent on misses; their pixels; all pixels
+        self._net, self._device = net, device
+        self._room = SizeLimit(root, limit)
+        # These count the seconds spent on misses, the pixels of misses, and all pixels asked for.
+        self.seconds = self.computed = self.asked = 0.0
         key, probe = _model_key(net), self._compute(_PROBE)
         exact = net.autocast is None and net.frozen_products in (None, torch.float32)
         tolerance = 2e-3 if exact else 5e-2  # for another machine's rounding
@@ -57,7 +59,7 @@ class FeatureCache:
         ]
 
     def bytes_for(self, image: Tensor) -> int:
-        """The size of one 3×H×W view's file. This writes nothing."""
+        """Return the size of one 3×H×W view's file. This writes nothing."""
         return sum(part.nbytes for part in self._compute(image))
 
     def bytes_held(self) -> int:
@@ -80,13 +82,13 @@ class FeatureCache:
 
     @torch.no_grad()
     def _compute(self, image: Tensor) -> list[Tensor]:
-        """One view at a time, so that its features do not depend on its batch."""
+        """Compute the features of one view alone, so that they do not depend on its batch."""
         features = self._net.frozen_features(image[None].to(self._device))
         return [_compact(_channels_last(part)).contiguous().cpu() for part in features]
 
 
 def _read(path: Path) -> list[Tensor]:
-    """Empty if it is absent or damaged, so that it is made again."""
+    """Return a file's tensors, or [] if it is absent or damaged, so that it is made again."""
     with suppress(OSError, SafetensorError), safe_open(path, "pt") as file:
         parts = [
             file.get_tensor(name)
@@ -94,7 +96,7 @@ def _read(path: Path) -> list[Tensor]:
         ]
         if file.metadata() == _checksum(parts):
             with suppress(OSError):
-                os.utime(path)  # as its last use
+                os.utime(path)  # to record its last use
             return parts
     return []
 
@@ -113,7 +115,7 @@ def _write(path: Path, parts: Sequence[Tensor]) -> None:
 
 
 def _model_key(net: UNITENet) -> str:
-    """Covers the frozen weights, their layers, the input scaling and the arithmetic."""
+    """Return a key for the frozen weights, their layers, the input scaling and the precision."""
     trunk = net.first_trunk()
     stages = nn.Sequential(*trunk.stages[: net.frozen_stages])
     scaling = (trunk.mean.tolist(), trunk.std.tolist())
@@ -122,10 +124,10 @@ def _model_key(net: UNITENet) -> str:
     return f"{type(trunk).__name__.lower()}-{digest.hexdigest()[:16]}"
 
 
-def _near(ours: Sequence[Tensor], theirs: Sequence[Tensor], tolerance: float) -> bool:
-    return [a.shape for a in ours] == [b.shape for b in theirs] and not any(
+def _near(stored: Sequence[Tensor], computed: Sequence[Tensor], tolerance: float) -> bool:
+    return [a.shape for a in stored] == [b.shape for b in computed] and not any(
         (a.float() - b.float()).norm() > tolerance * b.float().norm()
-        for a, b in zip(ours, theirs, strict=True)
+        for a, b in zip(stored, computed, strict=True)
     )
 
 

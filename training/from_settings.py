@@ -1,4 +1,4 @@
-"""From settings to what only training needs."""
+"""Build, from the settings, the objects that only training needs."""
 
 import torch
 from torch.optim.lr_scheduler import LRScheduler

@@ -1,4 +1,4 @@
-"""Every use of Determined's private API, which is why its version is pinned.
+"""This module holds every use of Determined's private API, which is why its version is pinned.
 
 `Trainer.fit` cannot resume without a master, since it restarts the step count, and it gives no
 choice of folders. So local runs drive the same controller directly.
@@ -37,7 +37,7 @@ _FAILED_WRITE = re.compile("PytorchStreamWriter|unexpected pos|iostream error|ca
 
 
 class UnusableGPUs(pytorch.PyTorchCallback):
-    """Hides GPUs that torch counts but cannot use, whose generators Determined would save."""
+    """This hides GPUs that torch counts but cannot use, whose generators Determined would save."""
 
     def __init__(self) -> None:
         self._hiding = ExitStack()
@@ -68,6 +68,7 @@ def _has_master(context: pytorch.PyTorchTrialContext) -> bool:
 
 
 def adapted(context: pytorch.PyTorchTrialContext) -> pytorch.PyTorchTrialContext:
+    """Adapt Determined's context in place: its device and, with a master, its loop and restores."""
     if context.device.type == "cuda":  # Determined asked nvidia-smi, not torch
         context.device = default_device()
     context.experimental.disable_auto_to_device()
@@ -113,6 +114,7 @@ def rename_curves(context: pytorch.PyTorchTrialContext, names: Mapping[str, str]
 
 
 def seed_of(context: pytorch.PyTorchTrialContext, otherwise: int) -> int:
+    """Return the trial's seed, or `otherwise` if Determined has none."""
     try:
         return context.get_trial_seed()
     except det.errors.InternalException:  # the local test mode has none
@@ -120,7 +122,7 @@ def seed_of(context: pytorch.PyTorchTrialContext, otherwise: int) -> int:
 
 
 def import_in(folder: Path, module: str) -> ModuleType:
-    """As Determined imports an entrypoint."""
+    """Import `module` from `folder`, as Determined imports an entrypoint."""
     with det._local_execution_manager(folder):
         return import_module(module)
 
@@ -136,7 +138,7 @@ def _obey_the_searcher(context: pytorch.PyTorchTrialContext) -> None:
     shipper = train._metrics._shipper
     shipper.publish_metrics = shipper._post_metrics
 
-    def report_and_ask(steps_completed: int, metrics: dict[str, Any]) -> None:  # the chief's
+    def report_and_ask(steps_completed: int, metrics: dict[str, Any]) -> None:  # chief only
         report(steps_completed, metrics)
         state = train._session.get(f"/api/v1/trials/{train._trial_id}").json()["trial"]["state"]
         if state == "STATE_STOPPING_COMPLETED":
@@ -167,7 +169,10 @@ def give_up(context: pytorch.PyTorchTrialContext, step: int, reason: str) -> NoR
 
 
 class _SlotContext(core.DistributedContext):
-    """Determined's own would listen on fixed ports of every interface, and hang on a dead slot."""
+    """This replaces Determined's context, which opens fixed ports and hangs on a dead slot.
+
+    Determined's would listen on every network interface.
+    """
 
     def __init__(self, slot: Slot) -> None:
         rank, size, self._slot = slot.rank, slot.size, slot
@@ -208,6 +213,7 @@ def local_context(
     accumulation: int,
     step: int,
 ) -> Iterator[pytorch.PyTorchTrialContext]:
+    """Yield a Determined trial context for one slot of a run with no master."""
     storage = {"type": "directory", "container_path": str(checkpoints)}
     os.environ["USE_TORCH_DISTRIBUTED"] = "1" if slot.size > 1 else ""
     with core._dummy_init(
@@ -233,7 +239,7 @@ def local_context(
 
 
 class _Reports:
-    """The steps that end in a report: the regular ones, and the one at which to stop."""
+    """This contains the steps that end in a report: the regular ones, and the one to stop at."""
 
     def __init__(self, every: int, stopping: Callable[[], bool]) -> None:
         self._every, self._stopping = every, stopping
@@ -243,7 +249,7 @@ class _Reports:
 
 
 class _ValidationExit(pytorch.PyTorchCallback):
-    """Lets a slot leave a validation between batches, once all have agreed to."""
+    """This lets a slot leave a validation between batches, once all slots have agreed to."""
 
     def __init__(self, stopping: Callable[[], bool]) -> None:
         self._stopping = stopping
@@ -265,7 +271,7 @@ class _UntilStopped(torch.utils.data.DataLoader[Any]):
 
 
 class _Loop(pytorch._PyTorchTrialController):
-    """Determined's training loop, changed so that the last checkpoint holds the last validation."""
+    """This is Determined's loop, changed so that the last checkpoint holds the last validation."""
 
     def _finished(self) -> bool:
         return self._steps_until_complete(self.max_length) <= 0
@@ -279,7 +285,7 @@ class _Loop(pytorch._PyTorchTrialController):
         return self._finished() or (not within and self.validation_period.should_stop(count))
 
     def _train(self, length: pytorch.TrainUnit, train_boundaries: list[Any]) -> None:
-        """First make up for a validation that a stop cut short, and save again with it."""
+        """Train, after repeating and saving any validation that a stop interrupted."""
         if self.state and self._validation_is_due():
             self.state.last_ckpt = 0
             self._validate()
@@ -288,7 +294,7 @@ class _Loop(pytorch._PyTorchTrialController):
         super()._train(length, train_boundaries)
 
     def _checkpoint(self, already_exiting: bool) -> None:
-        """At the end Determined would save first, and the last validation would be left out."""
+        """Validate if due, then save. Determined would save first, and omit the last validation."""
         if not already_exiting and self._validation_is_due():
             self._validate()
             if self._checkpoint_is_current():  # the checkpoint policy had the validation save it
@@ -297,7 +303,7 @@ class _Loop(pytorch._PyTorchTrialController):
 
 
 class LocalLoop(_Loop):
-    """The training loop with no master. Every validation is saved, and a signal saves and stops."""
+    """This loop trains with no master. Every validation is saved, and a signal saves and stops."""
 
     def __init__(
         self,
@@ -336,7 +342,7 @@ class LocalLoop(_Loop):
 
     @property
     def unfinished_at(self) -> int | None:
-        """After `run`, the step at which a signal stopped it."""
+        """Return, after `run`, the step at which a signal stopped the unfinished run, or None."""
         if self.state is None or not self._stop.received:
             return None
         if self._finished() and not self._validation_is_due():
@@ -344,7 +350,7 @@ class LocalLoop(_Loop):
         return self.state.batches_trained
 
     def _stopping(self) -> bool:
-        """Every slot must call this at the same points, and all get the same answer."""
+        """Return whether any slot wants to stop. Every slot must call this at the same points."""
         if any(self.context.distributed.allgather(self._stop.received)):
             self._stop.received = self.context._stop_requested = True
         return self.context.get_stop_requested()
@@ -365,6 +371,6 @@ class LocalLoop(_Loop):
             raise OSError(errno.EIO, "the write failed", str(path)) from error
 
     def _upload_tb_files(self) -> None:
-        """There is nowhere to upload to, so one event file can stay open."""
+        """Only flush: there is nowhere to upload to, so one event file can stay open."""
         if self.context._tbd_writer is not None:
             self.context._tbd_writer.flush()

@@ -1,4 +1,4 @@
-"""Running several jobs, a few at a time, each in a process of its own."""
+"""Run several jobs, a few at a time, each in a process of its own."""
 
 import logging
 import time

@@ -1,4 +1,4 @@
-"""Training an experiment here, through Determined's own loop, with no master."""
+"""Train an experiment on this machine, through Determined's own loop, with no master."""
 
 import errno
 import logging
@@ -76,8 +76,8 @@ def train(
     config = describe(experiment, overrides)
     if checkpoint is not None:
         check_resume(run, config)
-        for own in damaged:
-            run.set_aside(own)
+        for damaged_checkpoint in damaged:
+            run.set_aside(damaged_checkpoint)
         log.info("Resuming from step %d.", step)
     elif run.config.exists():
         log.info("The run had reached no checkpoint, so it starts again.")
@@ -101,9 +101,10 @@ def train(
         advice = (
             "Make room, and add --resume" if run.config.exists() else "Make room, and try again"
         )
+        reassurance = "Earlier checkpoints are unharmed. " if run.saves() else ""
         raise RunError(
             f"Cannot write to {_place(error, run)}: {error.strerror or 'the write failed'}. "
-            f"{'Earlier checkpoints are unharmed. ' * bool(run.saves())}{advice}."
+            f"{reassurance}{advice}."
         ) from None
     if stopped_at is not None:
         raise RunError(
@@ -112,13 +113,13 @@ def train(
 
 
 def _is_failed_write(error: OSError) -> bool:
-    """`shutil.copytree` gives its errors only as text."""
+    """Return whether a write failed. The text counts too, as `shutil.copytree` gives only text."""
     codes = (*DISK_FULL, errno.EIO)
     return error.errno in codes or any(f"[Errno {code}]" in str(error) for code in codes)
 
 
 def _place(error: OSError, run: RunFolder) -> str:
-    """The run's folder, or the one elsewhere that `error` names, and the room on its disk."""
+    """Describe the folder where the write failed, and the free space on its disk."""
     path = Path(error.filename2 or error.filename or run.path)
     folder = run.path if path.is_relative_to(run.path) else next(filter(Path.exists, path.parents))
     return f"{folder}, whose disk has {shutil.disk_usage(folder).free // 2**20} MB free"
@@ -134,7 +135,7 @@ def _train(
     judge: Judge | None,
     slot: Slot,
 ) -> int | None:
-    """One slot's share. Returns the step at which a signal stopped it."""
+    """Train on one slot. Return the step at which a signal stopped it, or None."""
     if not experiment.cfg.SPEED.RECOMPUTE:  # which asks for less memory, at a cost in time
         reuse_freed_memory(default_device().type)
     plan = experiment.plan
@@ -148,8 +149,11 @@ def _train(
         ) as context,
     ):
         trial = trial_class(context)
-        more: dict[str, Any] = {"run": RunWriter(trial.state, run, config)} if not slot.rank else {}
-        more |= {"search": Stopping(trial.state, context, judge)} if judge else {}
+        more: dict[str, Any] = {}
+        if not slot.rank:
+            more["run"] = RunWriter(trial.state, run, config)
+        if judge:
+            more["search"] = Stopping(trial.state, context, judge)
         batch_size = context.get_global_batch_size()
         loop = LocalLoop(
             trial,
@@ -174,14 +178,14 @@ def _unit(length: Length, batch_size: int) -> pytorch.TrainUnit:
 
 
 def _entrypoint(entrypoint: object, folder: Path) -> tuple[Any, Path]:
-    """The trial's class, and the folder that holds its code."""
+    """Return the trial's class, and the folder that holds its code."""
     name, _, class_name = str(entrypoint).partition(":")
-    ours = name == "model_def" and (
+    is_builtin = name == "model_def" and (
         (folder / "modules").is_dir() or not (folder / "model_def.py").is_file()
     )
     try:
-        module = import_module("unite.model_def") if ours else import_in(folder, name)
-        return getattr(module, class_name), INSTALLED if ours else folder
+        module = import_module("unite.model_def") if is_builtin else import_in(folder, name)
+        return getattr(module, class_name), INSTALLED if is_builtin else folder
     except (ModuleNotFoundError, AttributeError, ValueError) as error:
         raise UserError(
             f"entrypoint {entrypoint!r} names no class ({error}). Use model_def:UNITETrial."

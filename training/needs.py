@@ -1,4 +1,4 @@
-"""The packages that only some experiments need. As a program, it installs this task's."""
+"""List the packages that only some experiments need. Run as a program, this installs them."""
 
 import sys
 from importlib import import_module

@@ -1,4 +1,4 @@
-"""The optimisers, in learning-rate groups."""
+"""Build the optimisers, with their learning-rate groups."""
 
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -12,16 +12,18 @@ _NORMS = (nn.BatchNorm2d, nn.SyncBatchNorm, nn.GroupNorm, nn.LayerNorm)
 
 
 def _fused() -> dict[str, Any]:
-    """Before torch 2.5 the fused kernels are missing, or refuse a channels-last 1×1 conv."""
+    """Return the option that selects fused kernels, if this torch can use them."""
+    # Before torch 2.5 they are missing, or refuse a channels-last 1×1 conv.
     return {"fused": True} if torch.__version__ >= "2.5" else {}
 
 
 def _sgd(groups: list[dict[str, Any]], momentum: float) -> torch.optim.Optimizer:
     optimiser = torch.optim.SGD(groups, momentum=momentum, **_fused())
-    # The fused kernel would leave these uninitialised if float16's scaler skips the first step.
-    for group in groups if momentum else ():
-        for parameter in group["params"]:
-            optimiser.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+    # The fused kernel would leave the buffers uninitialised if float16's scaler skips step one.
+    if momentum:
+        for group in groups:
+            for parameter in group["params"]:
+                optimiser.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
     return optimiser
 
 
@@ -42,7 +44,7 @@ def grouped_optimiser(
     decay_norms_and_biases: bool = True,
     more_groups: Iterable[dict[str, Any]] = (),
 ) -> torch.optim.Optimizer:
-    """Each of the network's groups becomes one of torch's, or two if some of it does not decay."""
+    """Build an optimiser with a group for each of the network's, or two if part does not decay."""
     exempt = set() if decay_norms_and_biases else _norms_and_biases(net)
     groups = []
     for name, parameters in net.parameter_groups().items():
@@ -56,7 +58,7 @@ def grouped_optimiser(
 
 
 def current_rates(optimiser: torch.optim.Optimizer) -> dict[str, float]:
-    """Each group's rate, under the name that it is reported by."""
+    """Return each group's learning rate, under the name that it is reported by."""
     return {f"lr_{group['name']}": float(group["lr"]) for group in optimiser.param_groups}
 
 
@@ -65,9 +67,11 @@ def fit_state(saved: dict[str, Any], optimiser: torch.optim.Optimizer) -> None:
 
     The fused kernels assume their parameters' strides.
     """
-    for theirs, ours in zip(saved["param_groups"], optimiser.param_groups, strict=True):
-        theirs |= {"fused": None} | {key: value for key, value in ours.items() if key != "params"}
-        for number, parameter in zip(theirs["params"], ours["params"], strict=True):
+    for saved_group, group in zip(saved["param_groups"], optimiser.param_groups, strict=True):
+        saved_group |= {"fused": None} | {
+            key: value for key, value in group.items() if key != "params"
+        }
+        for number, parameter in zip(saved_group["params"], group["params"], strict=True):
             state = saved["state"].get(number, {})
             for key, value in state.items():
                 if value is not None and value.ndim == 4:

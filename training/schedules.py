@@ -1,4 +1,4 @@
-"""Learning-rate schedules, stepped with the optimiser over exactly the run's steps."""
+"""Build learning-rate schedules, which step with the optimiser over exactly the run's steps."""
 
 import math
 import warnings
@@ -9,7 +9,7 @@ from torch.optim.lr_scheduler import LambdaLR, LRScheduler, OneCycleLR
 
 from unite.settings.schema import MOMENTUM_SWING
 
-# The share of the peak rate, from the share of the steps after the warm-up that are done.
+# Each maps the progress after the warm-up, from 0 to 1, to a share of the peak rate.
 _DECAYS: dict[str, Callable[[float, float], float]] = {
     "Poly": lambda done, power: (1 - done) ** power,
     "Cosine": lambda done, _: (1 + math.cos(math.pi * done)) / 2,
@@ -26,7 +26,7 @@ def make_schedule(
     power: float = 0.9,
     momentum: float | None = None,
 ) -> LRScheduler:
-    """Each group's present rate becomes its peak.
+    """Build the schedule `name`, with each group's present rate as its peak.
 
     OneCycle has its own warm-up, and moves the momentum around `momentum` if that is given.
     """
@@ -49,7 +49,7 @@ def make_schedule(
 
 
 def move_to(schedule: LRScheduler, update: int) -> None:
-    """Set the rates and momenta as they are after so many updates. They depend on nothing else."""
+    """Set the rates and momenta as they are after `update` updates. Nothing else affects them."""
     schedule.last_epoch = update - 1
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # that the optimiser has not stepped yet

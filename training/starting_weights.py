@@ -1,4 +1,4 @@
-"""Finding the weights that each entry of MTL.WEIGHT_PER_TASK stands for."""
+"""Find and load the weights that each entry of MTL.WEIGHT_PER_TASK stands for."""
 
 import json
 import logging
@@ -114,17 +114,19 @@ class StartingWeights:
 
 
 def _shared_by_all(net: UNITENet) -> nn.Module:
+    """Return the stages, and any adapters, that all tasks share."""
     shared = net.first_trunk().stages[: net.shared_stages]
-    first, *others = {net.branch(task).adapters for task in net.branches}
-    return shared if first is None or others else shared.append(first)
+    first, *more_adapters = {net.branch(task).adapters for task in net.branches}
+    return shared if first is None or more_adapters else shared.append(first)
 
 
 def _is_ours(path: Path) -> bool:
+    """Return whether the file is a checkpoint that unite wrote."""
     return isinstance(state := read_tensors(path), dict) and RECORD_KEY in state
 
 
 def _state_dict(path: Path) -> dict[str, Tensor]:
-    """A state dict, also as training scripts wrap it."""
+    """Read a state dict, also one that a training script has wrapped in another dict."""
     state = read_tensors(path)
     for wrapper in ("state_dict", "model_state_dict", "model"):
         if isinstance(state, dict) and wrapper in state:
@@ -137,7 +139,7 @@ def _state_dict(path: Path) -> dict[str, Tensor]:
 
 
 def _download(repository: str, name: str) -> Path | None:
-    """None if the repository has no such file."""
+    """Download a file from the Hugging Face hub. Return None if the repository lacks it."""
     from huggingface_hub import hf_hub_download
     from huggingface_hub.errors import (
         EntryNotFoundError,
@@ -170,7 +172,7 @@ def _hub_weights(repository: str) -> dict[str, Tensor]:
 
 
 def _hub_scaling(repository: str) -> dict[str, list[float]]:
-    """The mean and deviation that a timm repository states. Without them, ImageNet's apply."""
+    """Return the mean and std that a timm repository states. Without them, ImageNet's apply."""
     path = _download(repository, "config.json")
     stated = json.loads(path.read_bytes()).get("pretrained_cfg", {}) if path else {}
     return {key: [255 * v for v in stated[key]] for key in ("mean", "std") if key in stated}

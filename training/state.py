@@ -1,4 +1,4 @@
-"""The one value that a trial and its callbacks share."""
+"""This module defines the state that a trial and its callbacks share."""
 
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -19,7 +19,7 @@ from unite.training import from_settings
 
 @dataclass
 class TrialState:
-    """What follows from the data is found on first use, since opening a checkpoint has no data."""
+    """This is a trial's shared state. It loads data lazily, as opening a checkpoint has no data."""
 
     cfg: CfgNode
     tasks: dict[str, Task]
@@ -33,13 +33,13 @@ class TrialState:
 
     step: int = 0  # batches trained
     history: list[dict[str, Any]] = field(default_factory=list)
-    metrics: dict[str, Any] = field(default_factory=dict)  # of the last validation, as are these
-    details: dict[str, Any] = field(default_factory=dict)
-    preview: Image.Image | None = None
+    metrics: dict[str, Any] = field(default_factory=dict)  # of the last validation
+    details: dict[str, Any] = field(default_factory=dict)  # of the last validation
+    preview: Image.Image | None = None  # of the last validation
 
     @property
     def batch_size(self) -> int:
-        """The global batch size in use, which a cluster rounds down to a multiple of the slots."""
+        """Return the global batch size in use: a cluster rounds it down to a multiple of slots."""
         return self.stated_batch_size // self.slots * self.slots
 
     @cached_property
@@ -52,9 +52,9 @@ class TrialState:
 
     @cached_property
     def training_batches(self) -> TrainingBatches:
-        own = self.training
+        samples = self.training
         return TrainingBatches(
-            len(own), self.batch_size, self.seed, self.slots, own.sizes, own.labelled()
+            len(samples), self.batch_size, self.seed, self.slots, samples.sizes, samples.labelled()
         )
 
     @cached_property

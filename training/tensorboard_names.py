@@ -1,4 +1,4 @@
-"""The names of TensorBoard's curves, which say the task and the unit."""
+"""Name TensorBoard's curves so that they say the task and the unit."""
 
 from collections.abc import Mapping
 
@@ -7,7 +7,7 @@ from unite.tasks.overall import OVERALL
 
 
 def tensorboard_names(tasks: Mapping[str, Task]) -> dict[str, str]:
-    """Return our name for each tag that Determined would write. It groups by what is before `/`."""
+    """Return our name for each tag that Determined writes. TensorBoard groups by the `/` prefix."""
     names = {
         "loss": "all tasks/training loss",
         "validation_loss": "all tasks/validation loss",

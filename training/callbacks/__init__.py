@@ -1,1 +1,1 @@
-"""What the trial does around its steps, as Determined callbacks and reducers."""
+"""These Determined callbacks and reducers do the trial's work between its steps."""

@@ -1,4 +1,4 @@
-"""The progress of training and of each validation."""
+"""Show progress bars for training and for each validation."""
 
 from typing import Any
 

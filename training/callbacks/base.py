@@ -1,4 +1,4 @@
-"""The base class of a user's callbacks."""
+"""This module defines the base class of a user's callbacks."""
 
 from collections.abc import Mapping
 from typing import Any, ClassVar
@@ -7,7 +7,7 @@ from unite.utils.parts import Option
 
 
 class Callback:
-    """Hears of a run's progress, for example to pass it on to an experiment tracker.
+    """A callback is told of a run's progress, for example to pass it to an experiment tracker.
 
     Every registered callback is made once for each run, on its first slot only, and again when the
     run resumes. Without a constructor of its own, it gets each of its options as an attribute in

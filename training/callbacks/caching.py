@@ -1,4 +1,4 @@
-"""Putting the feature cache between the images and the network, while a trial trains."""
+"""Put the feature cache between the images and the network, while a trial trains."""
 
 import logging
 import math
@@ -26,23 +26,26 @@ _N_MEASURED = 8
 
 
 class Caching(PyTorchCallback):
-    """It opens the cache once the weights are loaded, if the settings ask for one."""
+    """This opens the feature cache once the weights are loaded, if the settings ask for one."""
 
     def __init__(self, state: TrialState, net: UNITENet) -> None:
         self._state, self._net = state, net
         self._cache: FeatureCache | None = None
-        self._pixels, self._first_step, self._kept = (0.0, 0.0), 0, 1.0
+        self._pixels = (0.0, 0.0)  # of training, and of validation
+        self._first_step = 0
+        self._kept = 1.0  # the share of the features that fits in the cache
 
     def features(self, images: Tensor) -> list[Tensor] | None:
+        """Return the frozen stages' features of `images`, or None if there is no cache."""
         return self._cache(images) if self._cache else None
 
     def on_training_start(self) -> None:
-        if not (own := self._state.cfg.CACHE).ENABLED:
+        if not (settings := self._state.cfg.CACHE).ENABLED:
             return
         from unite.training.feature_cache import FeatureCache  # which needs safetensors
 
-        state, limit = self._state, own.LIMIT_GB * 1e9
-        cache = FeatureCache(self._net, cache_root(own.DIR), state.device, limit)
+        state, limit = self._state, settings.LIMIT_GB * 1e9
+        cache = FeatureCache(self._net, cache_root(settings.DIR), state.device, limit)
         view = state.training.load(0)["image"]
         self._pixels = self._training_pixels(), self._validation_pixels()
         needed = sum(self._pixels) * cache.bytes_for(view) / view[0].numel()
@@ -61,14 +64,14 @@ class Caching(PyTorchCallback):
         if needed > limit:
             log.warning(
                 "CACHE.LIMIT_GB is %g, so %.0f%% of the views are computed again in every epoch.",
-                *(own.LIMIT_GB, 100 * (1 - limit / needed)),
+                *(settings.LIMIT_GB, 100 * (1 - limit / needed)),
             )
         log.info("%s Steps are slow until each view has been seen once.", size)
         self._cache, self._first_step = cache, state.step
         self._kept = min(limit / needed, 1)
 
     def filling(self) -> tuple[float, float]:
-        """The seconds that filling the cache has taken, and that it will yet take."""
+        """Return the seconds spent on filling the cache, and an estimate of those remaining."""
         if not (cache := self._cache) or not cache.computed:
             return 0, 0
         state, (training, validation) = self._state, self._pixels
@@ -90,7 +93,7 @@ class Caching(PyTorchCallback):
         )
 
     def _validation_pixels(self) -> float:
-        """From a few images."""
+        """Estimate the pixels of one validation from a few images."""
         samples, predictor = self._state.validation, build.predictor(self._state.cfg, self._net)
         shown = (samples.load(i)["image"][None] for i in spread(samples.frames, _N_MEASURED))
         return len(samples) * fmean(map(predictor.pixels_seen, shown))

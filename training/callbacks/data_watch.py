@@ -1,4 +1,4 @@
-"""Noticing on resume that files were edited since the checkpoint."""
+"""Notice on resume that data files were edited since the checkpoint."""
 
 import logging
 from functools import cached_property
@@ -14,7 +14,7 @@ log = logging.getLogger("unite")
 
 
 class DataWatch(PyTorchCallback):
-    """It lets the run go on, since mending a file that stopped a run is such an edit too."""
+    """This only warns of edited files, since repairing a file that stopped a run is an edit too."""
 
     def __init__(self, state: TrialState) -> None:
         self._state = state
@@ -29,8 +29,8 @@ class DataWatch(PyTorchCallback):
 
     def on_checkpoint_save_start(self, checkpoint: dict[str, Any]) -> None:
         checkpoint[RECORD_KEY]["checksums"] = {
-            split: " ".join(f"{value:x}" for value in own.values())
-            for split, own in self._now.items()
+            split: " ".join(f"{value:x}" for value in by_file.values())
+            for split, by_file in self._now.items()
         }
 
     def on_checkpoint_load_start(self, checkpoint: dict[str, Any]) -> None:

@@ -1,4 +1,4 @@
-"""The training losses' report, and the guard that keeps a diverged model out of checkpoints."""
+"""Report the training losses, and keep a diverged model out of checkpoints."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -12,7 +12,7 @@ from unite.training.state import TrialState
 
 
 class TrainingLosses(MetricReducer):
-    """Leaves each step's losses on the device until the report, so that no step waits for them."""
+    """This keeps each step's losses on the device until the report, so no step waits for them."""
 
     def __init__(self, loss_factors: Mapping[str, float], with_weights: bool) -> None:
         self._factors, self._with_weights = loss_factors, with_weights
@@ -28,10 +28,10 @@ class TrainingLosses(MetricReducer):
         self._rates = rates
 
     def per_slot_reduce(self) -> None:
-        """Every slot already has the global batch's values."""
+        """Do nothing, since every slot already has the global batch's values."""
 
     def cross_slot_reduce(self, per_slot_metrics: list[Any]) -> dict[str, float]:
-        """Each loss's and weight's mean over the report's steps, and the last step's rates."""
+        """Return the mean losses and weights since the last report, and the last step's rates."""
         losses, weights = torch.stack(list(self._losses.values()), dim=1).cpu().double()
         if bad := (~losses.isfinite()).nonzero().tolist():
             self.non_finite = (list(self._factors)[bad[0][1]], list(self._losses)[bad[0][0]])
@@ -45,7 +45,10 @@ class TrainingLosses(MetricReducer):
 
 
 class Guard(PyTorchCallback):
-    """Determined reports before it validates or saves, so a check at each report is in time."""
+    """This ends a trial whose losses or weights are not finite.
+
+    Determined reports before it validates or saves, so a check at each report is in time.
+    """
 
     def __init__(
         self,
@@ -62,7 +65,7 @@ class Guard(PyTorchCallback):
         if self._losses.non_finite:
             task, step = self._losses.non_finite
             self._diverged(f"The {task} loss is not finite at step {step}")
-        # The last step's update has met no loss yet.
+        # No loss reflects the last step's update yet, so check the weights too.
         state: dict[str, Tensor] = dict(self._net.named_buffers())
         state = {k: p for k, p in self._net.named_parameters() if p.requires_grad} | state
         broken = next((key for key, tensor in state.items() if not tensor.isfinite().all()), None)

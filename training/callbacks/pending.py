@@ -1,4 +1,4 @@
-"""The state of training that Determined does not save by itself."""
+"""Save the training state that Determined does not save by itself."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from torch import nn
 
 
 class PendingState(PyTorchCallback):
-    """The loss weighting and scaling, and gradients that were accumulated but not yet applied.
+    """This saves the loss weighting and scaling, and accumulated gradients not yet applied.
 
     So a checkpoint can fall between two updates. All are the same on every slot.
     """

@@ -1,4 +1,4 @@
-"""Passing a trial's progress on to the callbacks of plug-ins."""
+"""Pass a trial's progress on to the callbacks of plug-ins."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ from unite.utils.parts import CALLBACK, PARTS
 
 
 class PluggedIn(PyTorchCallback):
-    """Makes them only when training starts, since opening a checkpoint builds the trial too."""
+    """This makes plug-in callbacks when training starts, not when a checkpoint is merely opened."""
 
     def __init__(self, state: TrialState) -> None:
         self._state, self._callbacks = state, list[Callback]()

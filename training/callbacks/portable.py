@@ -1,4 +1,4 @@
-"""Making Determined's state open anywhere: with `weights_only`, on one slot, with no data."""
+"""Make Determined's state open anywhere: with `weights_only`, on one slot, with no data."""
 
 from typing import Any
 
@@ -25,13 +25,13 @@ class Portable(PyTorchCallback):
         name, keys, *rest = checkpoint["rng_state"]["np_rng_state"]
         checkpoint["rng_state"]["np_rng_state"] = (name, keys.tolist(), *rest)
         for schedule in checkpoint["lr_schedulers_state_dict"]:
-            schedule.pop("anneal_func", None)  # torch 2.3 saves this method, and with it the whole
+            schedule.pop("anneal_func", None)  # in torch 2.3, this pickles the whole scheduler
         consume_prefix_in_state_dict_if_present(checkpoint["models_state_dict"][0], "module.")
         checkpoint.update(_on_cpu(checkpoint, {}))
 
 
 def _on_cpu(value: Any, moved: dict[Any, Tensor]) -> Any:
-    """A copy, since an optimiser's state dict shares its inner dicts with the optimiser.
+    """Return a copy on the CPU, since an optimiser shares its state dict's inner dicts.
 
     A tensor that several branches share stays one tensor, and so is saved once.
     """

@@ -1,4 +1,4 @@
-"""Bringing batch norms' statistics up to date before an early validation."""
+"""Bring batch norms' statistics up to date before an early validation."""
 
 from collections.abc import Callable, Sequence
 from itertools import chain
@@ -16,7 +16,10 @@ _N_BATCHES = 8
 
 
 class PreciseBN(PyTorchCallback):
-    """Measures them with the present weights, on the last batches. Training never reads them."""
+    """This recomputes batch-norm statistics with the present weights, on the last batches.
+
+    Training never reads these statistics.
+    """
 
     def __init__(
         self,
@@ -38,9 +41,9 @@ class PreciseBN(PyTorchCallback):
         net.eval()
         batches, per_epoch = state.training_batches, state.training_batches.steps_per_epoch
         epochs = map(batches.of_epoch, range((state.step - 1) // per_epoch + 1))
-        own = list(chain(*epochs))[state.rank :: state.slots][: state.step]
-        own = own[-min(_N_BATCHES, per_epoch) :] if norms else []
-        for count, keys in enumerate(own, start=1):
+        recent = list(chain(*epochs))[state.rank :: state.slots][: state.step]
+        recent = recent[-min(_N_BATCHES, per_epoch) :] if norms else []
+        for count, keys in enumerate(recent, start=1):
             batch = collate([state.training[key] for key in keys])
             (stack,) = unpack(batch, state.device)
             for norm in norms:
@@ -48,5 +51,5 @@ class PreciseBN(PyTorchCallback):
             net.head_outputs(stack["image"], self._features(stack["image"]))
         for norm, momentum in norms.items():
             norm.training, norm.momentum = False, momentum
-            if norm.num_batches_tracked is not None:  # which is to count the training's alone
-                norm.num_batches_tracked -= len(own)
+            if norm.num_batches_tracked is not None:  # it should count training batches only
+                norm.num_batches_tracked -= len(recent)

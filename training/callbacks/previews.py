@@ -1,4 +1,4 @@
-"""A picture of a few validation images' labels and predictions, after every validation."""
+"""Draw a few validation images with their labels and predictions, after every validation."""
 
 from typing import Any
 
@@ -25,8 +25,10 @@ class Previews(PyTorchCallback):
             return
         labels = [state.validation.load(i) for i in spread(state.validation.frames, _N_IMAGES)]
         images, tasks = [sample["image"] for sample in labels], state.tasks
-        found = [predict_image(self._predictor, tasks, image, state.device) for image in images]
-        state.preview = draw_sheet(tasks, images, found, labels)
+        predictions = [
+            predict_image(self._predictor, tasks, image, state.device) for image in images
+        ]
+        state.preview = draw_sheet(tasks, images, predictions, labels)
         if self._context.get_enable_tensorboard_logging():
             writer = self._context.get_tensorboard_writer()
             writer.add_image("samples", np.array(state.preview), state.step, dataformats="HWC")

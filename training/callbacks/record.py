@@ -1,4 +1,4 @@
-"""A run's history, and what a checkpoint carries besides Determined's own state."""
+"""Record a run's history, and what a checkpoint carries besides Determined's own state."""
 
 import logging
 from collections.abc import Mapping
@@ -86,7 +86,7 @@ class Record(PyTorchCallback):
             state.details, self._scored_set = record["details"], record["validation_set"]
 
     def _check_resume(self, record: Mapping[str, Any]) -> None:
-        """A cluster lets `det experiment continue` change anything."""
+        """Refuse changes that break a resume, since `det experiment continue` allows any."""
         before, steps = record["run"], self._run["steps"]
         changes = forbidden_changes(record["settings"], self._settings) + [
             f"{name} was {before[key]} and is now {self._run[key]}"

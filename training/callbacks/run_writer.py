@@ -1,4 +1,4 @@
-"""Keeps a local run's folder up to date."""
+"""Keep a local run's folder up to date."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -14,7 +14,7 @@ from unite.utils.atomic import replacing, sync
 
 
 class RunWriter(PyTorchCallback):
-    """The files mirror the record, so a resume also takes back what followed its checkpoint."""
+    """This mirrors the record in files, so a resume also undoes what followed its checkpoint."""
 
     def __init__(self, state: TrialState, run: RunFolder, config: Mapping[str, Any]) -> None:
         self._state, self._run, self._config = state, run, config

@@ -1,4 +1,4 @@
-"""Telling how many frames were skipped as bad."""
+"""Log how many frames were skipped as bad."""
 
 from collections.abc import Callable
 from typing import Any

@@ -1,4 +1,4 @@
-"""Where a trial's weights and optimiser start from."""
+"""Set the weights and the optimiser state that a trial starts from."""
 
 from itertools import islice
 from typing import Any
@@ -17,7 +17,7 @@ _N_LABELS = 8
 
 
 class Start(PyTorchCallback):
-    """Loads the starting weights only when training begins without a checkpoint.
+    """This loads the starting weights, but only when training begins without a checkpoint.
 
     Determined also builds the trial to open a checkpoint, and that must need no file or network.
     """
@@ -43,7 +43,7 @@ class Start(PyTorchCallback):
                 self._net.branch(name).head.start_at(value)
 
     def on_checkpoint_load_start(self, checkpoint: dict[str, Any]) -> None:
-        """The schedule is always this trial's own, since the length may have changed."""
+        """Fit the checkpoint to this trial. Keep this trial's schedule, as lengths may differ."""
         optimiser, schedule = self._state.optimiser, self._state.schedule
         if self._state.step > 0:
             move_to(schedule, checkpoint["lr_schedulers_state_dict"][0]["last_epoch"])

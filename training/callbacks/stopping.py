@@ -1,4 +1,4 @@
-"""Ending a trial before its length: when it no longer improves, or when a local search says so."""
+"""End a trial early: when it no longer improves, or when a local search says so."""
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
@@ -10,12 +10,12 @@ from unite.training.state import TrialState
 
 log = logging.getLogger("unite")
 
-# From the validations so far, the reason to stop. Empty to go on.
+# A judge takes the validations so far, and returns the reason to stop, or "" to go on.
 Judge = Callable[[Sequence[Mapping[str, Any]]], str]
 
 
 class Stopping(PyTorchCallback):
-    """It goes by the history alone, so every slot, and a resumed run, decides alike."""
+    """This stops when `judge` says so. It reads only the history, so slots and resumes agree."""
 
     def __init__(self, state: TrialState, context: PyTorchTrialContext, judge: Judge) -> None:
         self._state, self._context, self._judge = state, context, judge
@@ -35,6 +35,8 @@ class Stopping(PyTorchCallback):
 
 
 class Patience(Stopping):
+    """This stops the trial after TRAIN.PATIENCE validations without a better score."""
+
     def __init__(self, state: TrialState, context: PyTorchTrialContext) -> None:
         super().__init__(state, context, self._is_spent)
         self._patience = 0 if state.plan.is_halving else state.cfg.TRAIN.PATIENCE

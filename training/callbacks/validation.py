@@ -1,4 +1,4 @@
-"""Validation, shared among the slots."""
+"""Share validation among the slots."""
 
 from typing import Any
 
@@ -12,10 +12,11 @@ from unite.training.state import TrialState
 
 
 class ValidationScores(MetricReducer):
-    """Each slot counts its own batches, and the counts are added up at the end."""
+    """This reducer counts each slot's validation batches, and adds up the counts at the end."""
 
     def __init__(self, state: TrialState) -> None:
-        self._state, self.evaluator = state, Evaluator(state.tasks, build.loss_factors(state.cfg))
+        self._state = state
+        self.evaluator = Evaluator(state.tasks, build.loss_factors(state.cfg))
 
     def reset(self) -> None:
         self.evaluator.reset()
@@ -31,7 +32,7 @@ class ValidationScores(MetricReducer):
 
 
 class SharedStatistics(PyTorchCallback):
-    """Gives every slot the chief's batch-norm statistics, which are the ones that get saved.
+    """This gives every slot the chief's batch-norm statistics, which are the ones that get saved.
 
     The wrapped model would do so in its first pass, but a slot with no image makes no pass.
     """
