@@ -1,1 +1,1 @@
-"""From files to augmented samples. Private: see docs/python.md."""
+"""This package turns files into augmented samples. It is private: see docs/python.md."""

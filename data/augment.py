@@ -19,13 +19,13 @@ _PADDING_COLOUR = np.array([124, 116, 104], np.uint8)  # ImageNet's mean
 
 
 def nearest_pixels(source: int, scaled: int) -> np.ndarray:
-    """Along an axis of `source` pixels resized to `scaled`: the source pixel under each centre."""
+    """Return the source pixel under each pixel's centre, when an axis is resized to `scaled`."""
     return (2 * np.arange(scaled) + 1) * source // (2 * scaled)
 
 
 @dataclass(frozen=True)
 class _Axis:
-    """One axis of a view: `source` pixels become `scaled`, and `length` are kept from `start`.
+    """Along one axis, a view resizes `source` pixels to `scaled` and keeps `length` from `start`.
 
     The view reaches past the scaled image where it is padded, so `start` can be negative.
     """
@@ -37,17 +37,17 @@ class _Axis:
 
     @property
     def kept(self) -> range:
-        """The scaled image's pixels that are in the view."""
+        """Return the pixels of the scaled image that are in the view."""
         return range(max(self.start, 0), min(self.start + self.length, self.scaled))
 
     @property
     def target(self) -> slice:
-        """Where they are in the view."""
+        """Return where the kept pixels are in the view."""
         return slice(self.kept.start - self.start, self.kept.stop - self.start)
 
     @property
     def edges(self) -> tuple[float, float]:
-        """Their extent in the source."""
+        """Return where the kept pixels start and end in the source image."""
         return (
             self.kept.start * self.source / self.scaled,
             self.kept.stop * self.source / self.scaled,
@@ -60,7 +60,7 @@ class _Axis:
 
 @dataclass(frozen=True)
 class View:
-    """Resampled, with its labels still as their files hold them, which takes least room."""
+    """A view is a resized crop of a frame. Its labels are not yet decoded, to save memory."""
 
     image: np.ndarray
     labels: Mapping[str, np.ndarray]
@@ -74,7 +74,7 @@ class View:
         return sum(values.nbytes for values in (self.image, *self.labels.values()))
 
     def decoded(self, kinds: Mapping[str, LabelKind]) -> dict[str, np.ndarray]:
-        """`image` as H×W×3 bytes, and each task's label."""
+        """Return the padded, mirrored sample: `image` as H×W×3 bytes, and each task's label."""
         pixels = _pad(self.image, self.rows, self.columns, _PADDING_COLOUR)
         sample = {"image": pixels[:, ::-1] if self.mirror else pixels}
         for task, kind in kinds.items():
@@ -89,7 +89,10 @@ class View:
 
 @dataclass(frozen=True)
 class Augmentation:
-    """The defaults change nothing. A `size` of -1 is the image's own, after `short_side`."""
+    """Turn a frame into a randomly augmented sample. The defaults change nothing.
+
+    A side of -1 in `size` means the image's side, after resizing to `short_side`.
+    """
 
     size: tuple[int, int] = (-1, -1)
     short_side: int = 0
@@ -111,13 +114,17 @@ class Augmentation:
     def view(
         self, frame: Frame, rng: np.random.Generator, flip: bool | None, size: Sequence[int]
     ) -> View:
-        """`flip` replaces that draw. A `size` replaces the image's own, which is scaled to fit."""
+        """Draw a random view of the frame.
+
+        `flip` replaces the random choice to mirror. `size` replaces the size from `own_size`, and
+        the image is scaled to fit it.
+        """
         zoom, coin, top, left, hue, saturation = rng.random(6).tolist()
         base = self.short_side / min(frame.image.size) if self.short_side else 1.0
         scale = self.scale_range[0] + zoom * (self.scale_range[1] - self.scale_range[0])
-        own = self.own_size(frame.image.height, frame.image.width)
-        size = size or own
-        scale *= min((size[a] / own[a] for a in (0, 1) if self.size[a] < 0), default=1)
+        default_size = self.own_size(frame.image.height, frame.image.width)
+        size = size or default_size
+        scale *= min((size[a] / default_size[a] for a in (0, 1) if self.size[a] < 0), default=1)
         rows = self._axis(frame.image.height, size[0], base, scale, top)
         columns = self._axis(frame.image.width, size[1], base, scale, left)
 
@@ -131,11 +138,11 @@ class Augmentation:
 
         mirror = self.mirror and (coin < 0.5 if flip is None else flip)
         planes = np.stack([np.asarray(band) for band in image.split()])
-        labels = {task: _nearest(own, rows, columns) for task, own in frame.labels.items()}
+        labels = {task: _nearest(label, rows, columns) for task, label in frame.labels.items()}
         return View(planes.transpose(1, 2, 0), labels, rows, columns, scale, mirror)
 
     def own_size(self, height: int, width: int) -> tuple[int, int]:
-        """Of the views of such an image."""
+        """Return the default size of the views of an image with this height and width."""
         base = self.short_side / min(height, width) if self.short_side else 1.0
         rows, columns = self.size
         return (
@@ -160,7 +167,7 @@ def _nearest(values: np.ndarray, rows: _Axis, columns: _Axis) -> np.ndarray:
         ].copy()
     nearest = columns.nearest
     region = values[rows.nearest, nearest[0] : nearest[-1] + 1]
-    return region.take(nearest - nearest[0], axis=1, mode="wrap")  # "wrap" skips a check
+    return region.take(nearest - nearest[0], axis=1, mode="wrap")  # skips the bounds check
 
 
 def _filled(rows: _Axis, columns: _Axis, pixel: np.ndarray) -> np.ndarray:

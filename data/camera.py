@@ -1,4 +1,4 @@
-"""A pinhole camera's intrinsics, from the files that cameras' own tools write."""
+"""Read a pinhole camera's intrinsics from the files that camera tools write."""
 
 import json
 import math
@@ -19,27 +19,30 @@ CAMERA_SUFFIXES = (".json", ".yaml", ".yml")
 
 @dataclass(frozen=True)
 class Camera:
-    """In pixels, with the first pixel's centre at 0, as in OpenCV."""
+    """The intrinsics are in pixels, with the first pixel's centre at 0, as in OpenCV."""
 
     fx: float
     fy: float
     cx: float
     cy: float
-    size: Size | None = None  # that these are for, if it is stated
-    source: str = "CAMERA"  # for errors
+    size: Size | None = None  # of the image that the intrinsics are for, if stated
+    source: str = "CAMERA"  # names the camera in error messages
 
     def focal_length(self, size: Size, short_side: int = 0) -> float:
-        """In pixels of an image of that size, turned or not, once it has that shorter side."""
+        """Return the focal length in pixels for an image of `size`, rotated or not.
+
+        With `short_side`, it is for that image after its shorter side is resized to this length.
+        """
         return math.sqrt(self.fx * self.fy) * (short_side or min(size)) / min(self.size or size)
 
     def rays(self, size: Size, image: object) -> tuple[np.ndarray, np.ndarray]:
-        """At a depth of 1: how far right each column is, and as H×1 how far up each row."""
+        """Return how far right each column is (W) and how far up each row is (H×1), at depth 1."""
         down, across = np.divide(size, self.size or size)
         central = 0.2 < self.cx * across / size[1] < 0.8 and 0.2 < self.cy * down / size[0] < 0.8
         if abs(down / across - 1) > 0.01 or not (self.size or central):
-            own = f"is for {self.size[0]}×{self.size[1]} pixels" if self.size else ""
+            stated = f"is for {self.size[0]}×{self.size[1]} pixels" if self.size else ""
             raise UserError(
-                f"{self.source} {own or f'has its centre at x={self.cx:g}, y={self.cy:g}'}, but "
+                f"{self.source} {stated or f'has its centre at x={self.cx:g}, y={self.cy:g}'}, but "
                 f"{image} is {size[0]}×{size[1]}. Give that frame's own camera, with its width "
                 "and height; in a data set, as camera/STEM.json beside its depth folder."
             )
@@ -49,7 +52,7 @@ class Camera:
 
 
 def given_camera(setting: str | Sequence[float]) -> Camera | None:
-    """From the setting CAMERA, which is a file, four numbers, or empty."""
+    """Return the camera in the setting CAMERA, which is a file, four numbers, or empty."""
     if not setting:
         return None
     if isinstance(setting, str):
@@ -62,21 +65,27 @@ def read_camera(path: Path) -> Camera:
     with reading(path, "a camera", 'Write it as {"fx": 525, "fy": 525, "cx": 319.5, "cy": 239.5}'):
         text, yaml = read_text(path), YAML(typ="safe", pure=True)
         content = json.loads(text) if path.suffix.lower() == ".json" else next(yaml.load_all(text))
-        found = {str(key).lower(): value for key, value in content.items()}
-        fx, fy, cx, cy = numbers = [float(number) for number in _intrinsics(found)]
+        fields = {str(key).lower(): value for key, value in content.items()}
+        fx, fy, cx, cy = numbers = [float(number) for number in _intrinsics(fields)]
         if not (fx > 1 and fy > 1 and all(map(math.isfinite, numbers))):
             raise ValueError("its focal lengths are not in pixels")
-        height, width = (int(found.get(k, found.get(f"image_{k}", 0))) for k in ("height", "width"))
+        height, width = (
+            int(fields.get(k, fields.get(f"image_{k}", 0))) for k in ("height", "width")
+        )
     return Camera(fx, fy, cx, cy, (height, width) if height and width else None, str(path))
 
 
-def _intrinsics(found: Mapping[str, Any]) -> list[Any]:
-    if "intrinsic_matrix" in found:  # Open3D's, by column
-        return np.ravel(found["intrinsic_matrix"])[[0, 4, 6, 7]].tolist()
-    if matrix := found.get("camera_matrix", found.get("k")):  # ROS's file, or its message
+def _intrinsics(fields: Mapping[str, Any]) -> list[Any]:
+    if "intrinsic_matrix" in fields:  # Open3D stores it column by column
+        return np.ravel(fields["intrinsic_matrix"])[[0, 4, 6, 7]].tolist()
+    if matrix := fields.get("camera_matrix", fields.get("k")):  # ROS's file, or its message
         by_row = matrix["data"] if isinstance(matrix, Mapping) else matrix
         return np.ravel(by_row)[[0, 4, 2, 5]].tolist()
-    keys = ("fx", "fy", *(("ppx", "ppy") if "ppx" in found else ("cx", "cy")))  # RealSense's
-    if lacking := [key for key in keys if key not in found]:
+    keys = (
+        "fx",
+        "fy",
+        *(("ppx", "ppy") if "ppx" in fields else ("cx", "cy")),
+    )  # RealSense: ppx, ppy
+    if lacking := [key for key in keys if key not in fields]:
         raise ValueError(f"it has no {lacking[0]}")
-    return [found[key] for key in keys]
+    return [fields[key] for key in keys]

@@ -1,4 +1,4 @@
-"""Surface normals from depth. docs/sensors.md gives the method and its errors.
+"""Derive surface normals from depth. docs/sensors.md gives the method and its errors.
 
 On a plane, inverse depth is linear in the ray's coordinates. So a least-squares plane over a
 window needs only a few sums, and integral images give those for any window at one cost.
@@ -8,14 +8,15 @@ import math
 
 import numpy as np
 
-_REACHES = (0.0025, 0.006, 0.015)  # of the windows, in diagonals: 2, 5 and 12 pixels at 480×640
+_REACHES = (0.0025, 0.006, 0.015)  # window radii, in image diagonals: 2, 5, 12 pixels at 480×640
 _JUMP = 0.03  # the least step between neighbours that is a depth edge, as a share of the depth
 
 
 def normals_from_depth(depth: np.ndarray, right: np.ndarray, up: np.ndarray) -> np.ndarray:
-    """H×W×3 unit vectors, with x right, y away and z up. Zero near edges, holes and the border.
+    """Return H×W×3 unit normals, with x right, y away and z up.
 
-    `depth` is in metres, with 0 for holes. `right` and `up` are `Camera.rays`.
+    They are zero near edges, holes and the border. `depth` is in metres, with 0 for holes. `right`
+    and `up` come from `Camera.rays`.
     """
     if min(depth.shape) < 5:
         return np.zeros((*depth.shape, 3), np.float32)
@@ -29,7 +30,9 @@ def normals_from_depth(depth: np.ndarray, right: np.ndarray, up: np.ndarray) -> 
 
     fits = []
     for reach in reaches:
-        mean, by_right, by_up, squares = (_window_means(own, reach, margin) for own in sums)
+        mean, by_right, by_up, squares = (
+            _window_means(integral, reach, margin) for integral in sums
+        )
         spread = reach * (reach + 1) / 3  # the variance of a window's rows, and of its columns
         along, above = by_right - mean * right, by_up - mean * up
         x = along / (spread * (right[1] - right[0]) ** 2)
@@ -38,7 +41,7 @@ def normals_from_depth(depth: np.ndarray, right: np.ndarray, up: np.ndarray) -> 
         sound = _window_means(faults, reach, margin) == 0
         fits.append((np.array([x, mean - x * right - z * up, z], np.float32), misfit, sound))
 
-    # The widest window that is as flat as most are: that averages noise, and keeps creases sharp.
+    # Use the widest window that is still as flat as most: it averages noise but keeps creases.
     (planes, _, valid), (_, usual, sound) = fits[:2]
     noise = np.median(usual[::3, ::3][sound[::3, ::3]]) if sound[::3, ::3].any() else 0
     for (_, narrower, _), (wider, misfit, sound) in zip(fits, fits[1:], strict=False):  # noqa: RUF007
@@ -48,7 +51,7 @@ def normals_from_depth(depth: np.ndarray, right: np.ndarray, up: np.ndarray) -> 
 
 
 def depth_edges(inverse: np.ndarray) -> np.ndarray:
-    """By second differences, which are zero on a plane however steep it is."""
+    """Mark the edges in inverse depth by second differences, which are zero on any plane."""
     bends = np.zeros_like(inverse)
     bends[1:-1] = np.abs(np.diff(inverse, 2, axis=0))
     bends[:, 1:-1] = np.maximum(bends[:, 1:-1], np.abs(np.diff(inverse, 2, axis=1)))

@@ -1,4 +1,4 @@
-"""Reading images, arrays and text, with errors that name the file."""
+"""Read images, arrays and text, with errors that name the file."""
 
 import os
 import warnings
@@ -19,17 +19,18 @@ MAX_PIXELS = 120_000_000
 IMAGE_SUFFIXES = frozenset(
     ".avif .bmp .gif .jfif .jpeg .jpg .pfm .pgm .png .ppm .tif .tiff .webp .exr .heic .heif".split()  # noqa: SIM905
 )
-LABEL_SUFFIXES = IMAGE_SUFFIXES | {".npy", ".npz"}  # the last so that it is refused, not overlooked
+LABEL_SUFFIXES = IMAGE_SUFFIXES | {".npy", ".npz"}  # .npz is here to be refused, not overlooked
 READERS = {".exr": "OpenEXR", ".heic": "pillow-heif", ".heif": "pillow-heif"}  # optional packages
 
-_EXR_CHANNELS = ("z", "depth", "y", "v", "rgb", "rgba", "r")  # where there are several, in turn
+_EXR_CHANNELS = ("z", "depth", "y", "v", "rgb", "rgba", "r")  # in order of preference
 
 
 @contextmanager
 def reading(path: Path, kind: str, remedy: str = "Replace the file") -> Iterator[None]:
+    """Turn a failure to read `path` as `kind` into a UserError that suggests `remedy`."""
     try:
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # MAX_PIXELS rules
+            warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # we use MAX_PIXELS
             yield
     except (UserError, MemoryError, ImportError):
         raise
@@ -45,7 +46,7 @@ def reading(path: Path, kind: str, remedy: str = "Replace the file") -> Iterator
 
 
 def files_under(folder: Path, suffixes: Collection[str], depth: float = inf) -> Iterator[str]:
-    """Relative paths, in order. Links are followed; hidden names are left out."""
+    """Yield the relative paths with these suffixes, in order. Follow links; skip hidden names."""
     seen = set()
     for parent, folders, names in os.walk(folder, onerror=refuse_unlistable, followlinks=True):
         seen.add(real := os.path.realpath(parent))
@@ -63,13 +64,13 @@ def files_under(folder: Path, suffixes: Collection[str], depth: float = inf) -> 
 
 
 def read_text(path: Path, limit: int = -1) -> str:
-    """At most `limit` characters, with every line ending as a newline."""
+    """Return at most `limit` characters of the file, with every line ending as a newline."""
     with reading(path, "UTF-8 text", "Save it as UTF-8"), path.open(encoding="utf-8-sig") as file:
         return file.read(limit)
 
 
 def read_lines(path: Path) -> dict[int, str]:
-    """The lines that are not blank, stripped, by their numbers."""
+    """Return the stripped lines that are not blank, by line number."""
     lines = enumerate(read_text(path).split("\n"), start=1)
     return {number: line.strip() for number, line in lines if line.strip()}
 
@@ -93,12 +94,12 @@ def read_array(path: Path) -> np.ndarray:
 def _read_exr(path: Path) -> np.ndarray:
     library = optional("OpenEXR", path)
     with reading(path, "an EXR file", "Save it again, with the values in a channel called Z"):
-        path.open("rb").close()  # for the plain errors
+        path.open("rb").close()  # gives the usual error for a missing or unreadable file
         first, last = library.File(str(path), header_only=True).header()["dataWindow"]
         if np.prod(last - first + 1.0) > MAX_PIXELS:
             raise _too_large(path)
         channels = library.File(str(path)).channels()
-        by_end = {name.rpartition(".")[2].lower(): own for name, own in channels.items()}
+        by_end = {name.rpartition(".")[2].lower(): channel for name, channel in channels.items()}
         if {"x", "y", "z"} <= by_end.keys():  # as a renderer writes normals
             return np.stack([by_end[axis].pixels for axis in "xyz"], -1).astype(np.float32)
         known = [by_end[name] for name in _EXR_CHANNELS if name in by_end]
@@ -115,7 +116,7 @@ def optional(module: str, path: object) -> Any:
 
 @contextmanager
 def open_picture(path: Path) -> Iterator[Image.Image]:
-    """Not yet decoded."""
+    """Open an image file and check its size, without decoding it."""
     heic = path.suffix.lower() in (".heic", ".heif")
     opener = optional("pillow_heif", path).HeifImageFile if heic else Image.open
     with reading(path, "an image", "Save it again as PNG"), opener(path) as image:
@@ -125,7 +126,7 @@ def open_picture(path: Path) -> Iterator[Image.Image]:
 
 
 def read_picture(path: Path, exact: bool = False) -> Image.Image:
-    """The file's pixels in their own mode, upright as a viewer shows them.
+    """Return the image in the file's colour mode, rotated upright as a viewer shows it.
 
     `exact` refuses a file whose values would not come back as they were saved.
     """
@@ -142,7 +143,7 @@ def read_picture(path: Path, exact: bool = False) -> Image.Image:
 
 
 def read_channels(path: Path) -> np.ndarray:
-    """H×W×3 values from a picture, or from an array with its channels first or last."""
+    """Return H×W×3 values from a picture, or from an array with its channels first or last."""
     if is_array(path):
         values = read_array(path)
         if values.ndim == 3 and values.shape[0] == 3 and values.shape[2] > 4:
@@ -154,6 +155,7 @@ def read_channels(path: Path) -> np.ndarray:
 
 
 def three_channels(values: np.ndarray, path: Path, keep_fourth: bool = False) -> np.ndarray:
+    """Check that `values` are 3 or 4 channels of bytes or floats. Drop a fourth by default."""
     if (
         values.shape[2:] not in ((3,), (4,))
         or not values.size
@@ -167,7 +169,7 @@ def three_channels(values: np.ndarray, path: Path, keep_fourth: bool = False) ->
 
 
 def one_channel(values: np.ndarray) -> np.ndarray | None:
-    """H×W values from one channel, or from equal ones with any alpha dropped; else None."""
+    """Return H×W values from one channel, or from equal channels (ignoring alpha); else None."""
     if values.ndim == 3 and values.shape[0] == 1 and values.shape[2] > 4:
         values = values[0]
     if values.ndim == 3 and 1 <= values.shape[2] <= 4:
@@ -186,7 +188,7 @@ def _is_lossy(image: Image.Image, path: Path) -> bool:
 
 
 def refuse_unlistable(error: Exception) -> None:
-    """A folder that is absent is only empty."""
+    """Raise a UserError for a folder that cannot be listed. A missing folder counts as empty."""
     if isinstance(error, OSError) and not isinstance(error, FileNotFoundError | NotADirectoryError):
         raise UserError(f"{error.filename} cannot be listed: {error.strerror}. Make it readable.")
 

@@ -1,4 +1,4 @@
-"""A split of a data set: images with their labels as stored."""
+"""Define a split of a data set: its images, with their labels as stored."""
 
 import os
 from abc import ABC, abstractmethod
@@ -21,29 +21,33 @@ from unite.utils.errors import UserError
 
 @dataclass(frozen=True)
 class Frame:
+    """A frame is one image with its labels, which are not yet decoded."""
+
     image: Image.Image
     labels: dict[str, np.ndarray]  # without the tasks that the image is unlabelled for
 
 
 class Frames(ABC):
+    """This is the base class of a split: a sequence of frames that are read on demand."""
+
     problems: Sequence[str] = ()  # found without reading a frame
-    missing: Sequence[str] = ()  # likewise, but each only cost its frame
-    n_incomplete = 0  # those frames, which are not among these
+    missing: Sequence[str] = ()  # messages about missing files, whose frames are left out
+    n_incomplete = 0  # how many frames were left out for a missing file
     warnings: Sequence[str] = ()
-    format = ""  # in words, where it was recognised
+    format = ""  # the format's name for the user, if it was recognised
     may_hold_points = False
-    encoded_as_set = False  # whether the files' encoding is the kinds' own, or the layout's
+    encoded_as_set = False  # True if the label kinds set the files' encoding, not the layout
 
     @abstractmethod
     def __len__(self) -> int: ...
 
     @abstractmethod
     def name(self, index: int) -> str:
-        """The image's path under the data set's root, with forward slashes."""
+        """Return the image's path under the data set's root, with forward slashes."""
 
     @abstractmethod
     def labelled(self, index: int) -> Mapping[str, str]:
-        """The name of the image's label, for each task that it has one for."""
+        """Return the name of the image's label, for each task that it has one for."""
 
     @abstractmethod
     def header(self, index: int) -> Header: ...
@@ -52,22 +56,22 @@ class Frames(ABC):
     def image(self, index: int) -> Image.Image: ...
 
     def raw(self, index: int) -> Raw:
-        """The image as its file holds it."""
+        """Return the image as its file holds it, before conversion to 8-bit RGB."""
         return self.image(index)
 
     def camera(self, index: int) -> Camera | None:
         return None
 
     def doubts(self, index: int) -> list[str]:
-        """Likely mistakes in a frame, and their remedies, in words that fit any such frame."""
+        """Return a frame's likely mistakes and their remedies, worded to fit any frame."""
         return []
 
     @abstractmethod
     def label(self, index: int, task: str, kind: LabelKind, size: Size | None) -> np.ndarray:
-        """`size` is the image's, if that is known."""
+        """Return a task's label as stored. `size` is the image's size, if it is known."""
 
     def examine(self, index: int) -> tuple[Image.Image, list[str]]:
-        """The image, and the doubts about it."""
+        """Return the image, and the likely mistakes in its frame."""
         return self.image(index), self.doubts(index)
 
     def read(self, index: int, kinds: Mapping[str, LabelKind]) -> Frame:
@@ -82,15 +86,15 @@ class Frames(ABC):
         return self.labelled(index).values()
 
     def files(self, index: int) -> list[Path]:
-        """The image's, and then all that its labels are read from."""
+        """Return the image's file, and then every file that its labels are read from."""
         return []
 
     def parts(self, index: int) -> dict[Path, bytes]:
-        """For those of its `files` that hold other frames' labels too, what they say of it."""
+        """Return this frame's part of each of its `files` that it shares with other frames."""
         return {}
 
     def fingerprint(self, with_labels: bool = True) -> str:
-        """Changes with the files' names and their order, but not with where they are mounted."""
+        """Return a hash of the files' names and order. It ignores where they are mounted."""
         digest = sha256()
         for index in range(len(self)):
             labels = sorted(self.label_files(index)) if with_labels else []
@@ -99,7 +103,7 @@ class Frames(ABC):
 
 
 class FileFrames(Frames):
-    """A layout with an encoding of its own overrides `read_label`."""
+    """Read frames from a `FileIndex`. A layout with a special encoding overrides `read_label`."""
 
     encoded_as_set = True
 
@@ -137,10 +141,10 @@ class FileFrames(Frames):
         label = self.read_files(index, task, kind, paths, size)
         if size and label.shape[:2] != size:
             turned = " once upright as its EXIF data says" if label.shape[1::-1] == size else ""
+            hint = ", or set LABELS.ORIENTATION to stored" if turned and self.format else ""
             raise UserError(
                 f"{paths[0]} is {label.shape[0]}×{label.shape[1]}, but its image "
-                f"{self.name(index)} is {size[0]}×{size[1]}{turned}. Save both at one size"
-                f"{', or set LABELS.ORIENTATION to stored' * bool(turned and self.format)}."
+                f"{self.name(index)} is {size[0]}×{size[1]}{turned}. Save both at one size{hint}."
             )
         return label
 
@@ -157,7 +161,8 @@ class FileFrames(Frames):
 
 class Subset(Frames):
     def __init__(self, frames: Frames, indices: Sequence[int] | np.ndarray) -> None:
-        self.frames, self.indices, self.may_hold_points = frames, indices, frames.may_hold_points
+        self.frames, self.indices = frames, indices
+        self.may_hold_points = frames.may_hold_points
 
     def __len__(self) -> int:
         return len(self.indices)
@@ -194,14 +199,15 @@ class Subset(Frames):
 
 
 class ForTasks(Subset):
-    """The frames as a run takes them, with their labels under the tasks' names.
+    """Present frames as a run needs them, with their labels under the tasks' names.
 
     Several tasks may read the same files. With `stretch`, each image fills the range of a byte.
     """
 
     def __init__(self, frames: Frames, labels_of: Mapping[str, str], stretch: bool = False) -> None:
         super().__init__(frames, range(len(frames)))
-        self._labels_of, self._stretch, self.format = labels_of, stretch, frames.format
+        self._labels_of, self._stretch = labels_of, stretch
+        self.format = frames.format
         self.problems, self.warnings = frames.problems, frames.warnings
         self.missing, self.n_incomplete = frames.missing, frames.n_incomplete
 
@@ -215,14 +221,14 @@ class ForTasks(Subset):
 
     def labelled(self, index: int) -> Mapping[str, str]:
         names = self.frames.labelled(index)
-        return {task: names[own] for task, own in self._labels_of.items() if own in names}
+        return {task: names[source] for task, source in self._labels_of.items() if source in names}
 
     def label(self, index: int, task: str, kind: LabelKind, size: Size | None) -> np.ndarray:
         return self.frames.label(index, self._labels_of[task], kind.stored_as, size)
 
 
 class WithoutClasses(Subset):
-    """The same frames, with some of each task's classes void."""
+    """Present the same frames, with the listed classes of each task made void."""
 
     def __init__(self, frames: Frames, classes: Mapping[str, Sequence[int]]) -> None:
         super().__init__(frames, range(len(frames)))
@@ -234,7 +240,7 @@ class WithoutClasses(Subset):
 
 
 class Joined(Frames):
-    """One split after another."""
+    """Concatenate several splits into one."""
 
     def __init__(self, parts: Sequence[Frames]) -> None:
         self._parts, self._starts = parts, list(accumulate(map(len, parts), initial=0))
@@ -247,28 +253,28 @@ class Joined(Frames):
         return self._starts[-1]
 
     def name(self, index: int) -> str:
-        part, own = self._place(index)
-        return part.name(own)
+        part, offset = self._place(index)
+        return part.name(offset)
 
     def labelled(self, index: int) -> Mapping[str, str]:
-        part, own = self._place(index)
-        return part.labelled(own)
+        part, offset = self._place(index)
+        return part.labelled(offset)
 
     def header(self, index: int) -> Header:
-        part, own = self._place(index)
-        return part.header(own)
+        part, offset = self._place(index)
+        return part.header(offset)
 
     def image(self, index: int) -> Image.Image:
-        part, own = self._place(index)
-        return part.image(own)
+        part, offset = self._place(index)
+        return part.image(offset)
 
     def label(self, index: int, task: str, kind: LabelKind, size: Size | None) -> np.ndarray:
-        part, own = self._place(index)
-        return part.label(own, task, kind, size)
+        part, offset = self._place(index)
+        return part.label(offset, task, kind, size)
 
 
 def hold_out(frames: Frames, share: float) -> tuple[Frames, Frames]:
-    """Split into the rest and a held-out share.
+    """Split the frames in two, and return the remaining ones and the held-out share.
 
     The choice depends on the images' names alone, so every seed and trial holds out the same.
     """
@@ -284,5 +290,5 @@ def hold_out(frames: Frames, share: float) -> tuple[Frames, Frames]:
 
 
 def spread(frames: Sized, count: int) -> list[int]:
-    """Up to `count` indices, far apart, since neighbours often show one scene."""
+    """Return up to `count` evenly spaced indices, since neighbours often show the same scene."""
     return sorted({k * len(frames) // count for k in range(count)})

@@ -1,4 +1,4 @@
-"""The files of one split, kept compactly, with everything that was wrong in finding them."""
+"""Index the files of one split compactly, and record the problems met in finding them."""
 
 import os
 from array import array
@@ -13,7 +13,7 @@ _Pattern = tuple[str, tuple[tuple[str, tuple[str, ...]], ...]]  # the image; eac
 
 
 class FileIndex:
-    """A frame is a key, such as its stem, and a pattern of paths that it shares with others.
+    """Store each frame as a key, such as its stem, and a pattern of paths that frames share.
 
     So millions of frames take about 30 bytes each, and no Python objects that loader workers would
     copy. Paths are relative to `root`, with forward slashes.
@@ -22,8 +22,10 @@ class FileIndex:
     def __init__(self, root: Path) -> None:
         self.root = root
         self.problems: list[str] = []  # any one of them stops a run
-        self.missing: list[str] = []  # likewise, unless bad frames are skipped
-        self.n_incomplete = 0  # the frames that those took with them
+        self.missing: list[
+            str
+        ] = []  # missing files, which stop a run unless bad frames are skipped
+        self.n_incomplete = 0  # the frames left out because of a missing file
         self.warnings: list[str] = []
         self._keys, self._ends, self._pattern_of = bytearray(), array("Q", [0]), array("I")
         self._patterns: list[_Pattern] = []
@@ -34,9 +36,9 @@ class FileIndex:
         return len(self._pattern_of)
 
     def add(self, key: str, image: str, labels: Mapping[str, Sequence[str]]) -> None:
-        """A task's files are its label and whatever else decoding needs; none means unlabelled.
+        """Add a frame, or count it as incomplete if one of its files is missing.
 
-        A missing file takes its frame with it.
+        A task's files are its label and whatever else decoding needs; none means unlabelled.
         """
         tasks = tuple(
             (task, tuple(name.replace(key, _KEY) for name in names))
@@ -63,7 +65,7 @@ class FileIndex:
         return {task: [name.replace(_KEY, key) for name in names] for task, names in tasks}
 
     def listing(self, folder: str) -> frozenset[str]:
-        """The names of the files in `folder`. One listing is far cheaper than a look-up a file."""
+        """Return the file names in `folder`. One listing is far cheaper than a look-up per file."""
         if folder not in self._listings:
             try:
                 with os.scandir(self.root / folder) as entries:
@@ -81,14 +83,15 @@ class FileIndex:
         return file in self.listing(folder) or os.path.isfile(self.root / name)
 
     def require(self, name: str, where: str = "") -> bool:
-        if not (found := self.exists(name)):
+        """Return whether the file exists. If it does not, record it in `missing`."""
+        if not (exists := self.exists(name)):
             self.missing.append(
                 f"{where}{self.root / name} does not exist. Restore it, or leave its image out."
             )
-        return found
+        return exists
 
     def first_of(self, *names: str) -> str:
-        """The first of `names` that exists, also with its suffix in capitals; else the first."""
+        """Return the first name that exists, also trying upper-case suffixes; else `names[0]`."""
         capitals = (stem + suffix.upper() for stem, suffix in map(os.path.splitext, names))
         return next(filter(self.exists, chain(names, capitals)), names[0])
 

@@ -1,4 +1,4 @@
-"""From a camera's file to the 8-bit RGB that the network sees."""
+"""Convert a camera's file to the 8-bit RGB that the network sees."""
 
 from pathlib import Path
 from typing import NamedTuple
@@ -19,13 +19,15 @@ _GLIMPSE = 256  # pixels a side, which are enough to judge an image by
 
 
 class Header(NamedTuple):
+    """A header holds what is known about an image without decoding it."""
+
     size: Size  # once upright
     orientation: int = 1  # EXIF's number. 1 is upright, and from 5 on the sides are swapped
     deep: bool = False  # whether it may have over 8 bits
 
 
 def read_header(path: Path) -> Header:
-    """This decodes no picture."""
+    """Return an image's size, orientation and bit depth. Only array files are read whole."""
     if is_array(path):
         height, width = read_raw(path).shape[:2]  # type: ignore[union-attr]
         return Header((height, width), deep=True)
@@ -39,9 +41,9 @@ def read_header(path: Path) -> Header:
 
 
 def upright(stored: np.ndarray, orientation: int) -> np.ndarray:
-    """Turn an array as a viewer turns a photo."""
+    """Rotate and flip an array by an EXIF orientation, as a viewer does with a photo."""
     values = stored.swapaxes(0, 1) if orientation > 4 else stored
-    down, across = (-1 if orientation in own else 1 for own in ((3, 4, 7, 8), (2, 3, 6, 7)))
+    down, across = (-1 if orientation in flipped else 1 for flipped in ((3, 4, 7, 8), (2, 3, 6, 7)))
     return np.ascontiguousarray(values[::down, ::across])
 
 
@@ -61,7 +63,10 @@ def read_rgb(path: Path, stretch: bool = False) -> Image.Image:
 
 
 def as_rgb(raw: Raw, path: Path, stretch: bool = False) -> Image.Image:
-    """Floats may span 0..1 or 0..255, or with `stretch` anything. `path` is for errors."""
+    """Convert an image to 8-bit RGB.
+
+    Floats may span 0..1 or 0..255, or any range with `stretch`. `path` is for error messages.
+    """
     if isinstance(raw, np.ndarray):
         grey = raw.ndim == 2 and raw.size and (raw.dtype.kind == "f" or raw.dtype in ("B", "H"))
         values = raw if grey else three_channels(raw, path)
@@ -88,7 +93,7 @@ def as_rgb(raw: Raw, path: Path, stretch: bool = False) -> Image.Image:
 
 
 def stretched(images: Tensor) -> Tensor:
-    """Each of a batch from its own range to 0..255, but for a few outliers. It can be exported."""
+    """Rescale each image of a batch to 0..255, clipping outliers. This can be exported."""
     values = images.flatten(1)
     values = values - values.mean(1, keepdim=True)  # so that float32 keeps small differences
     for _ in range(3):  # a hot pixel widens the first spread
@@ -100,7 +105,7 @@ def stretched(images: Tensor) -> Tensor:
 
 
 def is_narrow(raw: Raw) -> bool:
-    """Whether it has over 8 bits, and uses under a quarter of their range."""
+    """Return whether an image has over 8 bits, and uses under a quarter of their range."""
     if isinstance(raw, Image.Image) and not raw.mode.startswith(("I", "F")):
         return False
     values = np.asarray(raw)
@@ -111,7 +116,7 @@ def is_narrow(raw: Raw) -> bool:
 
 
 def photo_doubts(raw: Raw, stretch: bool, dark_too: bool = True) -> list[str]:
-    """Likely mistakes in one file, and their remedies, in words that fit any such file."""
+    """Return an image's likely mistakes and their remedies, worded to fit any file."""
     doubts = []
     if _has_a_fourth_band(raw):
         doubts.append("the image has a fourth band that is not alpha. Only three are used")
@@ -131,7 +136,7 @@ def _is_almost_black(raw: Raw) -> bool:
 
 
 def _has_a_fourth_band(raw: Raw) -> bool:
-    """Alpha is mostly clear or opaque. A band of infrared is neither."""
+    """Detect a fourth band such as infrared. Alpha differs: it is mostly clear or opaque."""
     if isinstance(raw, np.ndarray):
         if raw.shape[2:] != (4,):
             return False

@@ -1,4 +1,4 @@
-"""From single points to a mask: squares, the surfaces around them, and what each pixel counts."""
+"""Turn single points into a mask: paint squares, spread over surfaces, and weight the pixels."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -11,8 +11,8 @@ from unite.data.formats.base import Point
 from unite.data.labels import NormalMap
 from unite.utils.errors import UserError
 
-WORTH_A_FRAME = 40  # points, roughly
-DENSE = 0.5  # the labelled share from which a mask is taken for a whole one
+WORTH_A_FRAME = 40  # roughly how many points count as much as a fully labelled frame
+DENSE = 0.5  # a mask with at least this share of labelled pixels counts as dense
 
 _REACH = 0.18  # of the shorter side: how far a point spreads
 _LEAST_COSINE = 0.9  # between the normals of one surface
@@ -20,15 +20,17 @@ _USUAL_FOCAL_LENGTH = 0.8  # of the longer side
 
 
 class Cell(NamedTuple):
+    """A cell is one labelled pixel."""
+
     row: int
     column: int
     number: int  # of its class
 
 
 class Footprint(NamedTuple):
-    """How large a point is painted, so that no resize and no `stride` of the loss misses it."""
+    """A footprint sets how large a point is painted, so that no resize or loss stride misses it."""
 
-    short_side: int = 0  # of the images, as the network sees them. 0 is their own
+    short_side: int = 0  # of the images, as the network sees them. 0 means not resized
     stride: int = 1
     least_scale: float = 1.0
 
@@ -40,9 +42,10 @@ class Footprint(NamedTuple):
 def cells_of(
     points: Sequence[Point], names: Sequence[str], size: Sequence[int], source: str
 ) -> list[Cell]:
-    """Without the skipped ones. Of two at one pixel, the later stands."""
+    """Convert points to cells, without the skipped ones. Of two at one pixel, the later wins."""
     numbers = {key: i for fold in (str.casefold, str) for i, key in enumerate(map(fold, names))}
-    (height, width), cells = size, {}
+    height, width = size
+    cells = {}
     for x, y, name in (point for point in points if point.name):
         if not (0 <= x <= width and 0 <= y <= height):
             raise UserError(
@@ -59,7 +62,7 @@ def cells_of(
 
 
 def paint(mask: np.ndarray, cells: Sequence[Cell], side: int) -> np.ndarray:
-    """With a square around each. Where two overlap, the nearer wins."""
+    """Return the mask with a square around each cell. Where two overlap, the nearer cell wins."""
     mask = mask.copy()
     for reach in range(side // 2, -1, -1):
         for cell in cells:
@@ -74,9 +77,9 @@ def spread(
     normals: np.ndarray | None,
     depth: np.ndarray | None,
 ) -> np.ndarray:
-    """Unlabelled pixels take the class of the nearest point on their own smooth surface.
+    """Give unlabelled pixels the class of the nearest point on the same smooth surface.
 
-    `normals` are as a file holds them.
+    `normals` are as stored in a file, not yet decoded.
     """
     from scipy import ndimage
 
@@ -87,7 +90,8 @@ def spread(
             (np.arange(n) - n / 2) / (_USUAL_FOCAL_LENGTH * max(mask.shape)) for n in mask.shape
         )
         normals = normals_from_depth(depth, across, -down[:, None])
-    reach, mask = round(_REACH * min(mask.shape)), mask.copy()
+    reach = round(_REACH * min(mask.shape))
+    mask = mask.copy()
     nearest = np.where(mask == void, np.float32(reach), np.float32(-1))
     for cell in cells:
         window = _around(cell, reach)
@@ -98,12 +102,14 @@ def spread(
         facing = vectors[distance <= reach / 12].sum(0)  # one pixel's is noisy, or missing
         alike = (vectors @ facing > _LEAST_COSINE * np.linalg.norm(facing)) & (distance < reach)
         if depth is not None:
-            own = depth[window]
-            alike &= ~depth_edges(np.divide(1, own, out=np.zeros(own.shape), where=own > 0))
+            metres = depth[window]
+            alike &= ~depth_edges(
+                np.divide(1, metres, out=np.zeros(metres.shape), where=metres > 0)
+            )
         surfaces = ndimage.label(alike)[0]
         if (near := surfaces[alike & (distance <= reach / 12)]).size:
-            own = (surfaces == np.bincount(near).argmax()) & (distance < nearest[window])
-            mask[window][own], nearest[window][own] = cell.number, distance[own]
+            claimed = (surfaces == np.bincount(near).argmax()) & (distance < nearest[window])
+            mask[window][claimed], nearest[window][claimed] = cell.number, distance[claimed]
     return mask
 
 
@@ -112,7 +118,7 @@ def is_sparse(mask: np.ndarray, void: np.ndarray) -> bool:
 
 
 def pieces(mask: np.ndarray, void: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """The rows and columns of each connected area of one class."""
+    """Yield the rows and columns of each connected area of one class."""
     from scipy import ndimage
 
     for number in np.unique(mask[mask != void]):
@@ -123,17 +129,23 @@ def pieces(mask: np.ndarray, void: np.ndarray) -> Iterator[tuple[np.ndarray, np.
 
 
 def pixel_weights(mask: np.ndarray, void: np.ndarray) -> np.ndarray:
-    """In a sparse mask, each piece counts as a point's share of a frame, whatever its size."""
+    """Return each pixel's loss weight.
+
+    In a sparse mask, each connected area counts as one point's share of a frame, whatever its size.
+    """
     weights = np.ones(mask.shape, np.float32)
-    found = list(pieces(mask, void)) if is_sparse(mask, void) else []
-    for number in {mask[rows[0], columns[0]] for rows, columns in found}:
-        own = [piece for piece in found if mask[piece[0][0], piece[1][0]] == number]
-        largest = max(len(rows) for rows, _ in own)
-        for rows, columns in own:  # a crumb that a resize broke off is no point of its own
+    areas = list(pieces(mask, void)) if is_sparse(mask, void) else []
+    for number in {mask[rows[0], columns[0]] for rows, columns in areas}:
+        of_class = [piece for piece in areas if mask[piece[0][0], piece[1][0]] == number]
+        largest = max(len(rows) for rows, _ in of_class)
+        for (
+            rows,
+            columns,
+        ) in of_class:  # a fragment left by a resize must not count as a whole point
             weights[rows, columns] = mask.size / WORTH_A_FRAME / max(len(rows), largest / 20, 9)
     return weights.clip(min=1)
 
 
 def _around(cell: Cell, reach: int) -> tuple[slice, slice]:
-    rows, columns = (slice(max(own - reach, 0), own + reach + 1) for own in cell[:2])
+    rows, columns = (slice(max(centre - reach, 0), centre + reach + 1) for centre in cell[:2])
     return rows, columns

@@ -1,4 +1,4 @@
-"""The CSV file of single labelled points. docs/points.md describes it."""
+"""Read the CSV file of single labelled points. docs/points.md describes it."""
 
 import csv
 import io
@@ -28,22 +28,24 @@ class Row(NamedTuple):
 
 class Table(NamedTuple):
     rows: tuple[Row, ...] = ()
-    text: str = ",".join(COLUMNS)  # as it is, so that rows can be added and nothing lost
+    text: str = ",".join(COLUMNS)  # the whole file, so that rows can be added and nothing lost
     delimiter: str = ","
     header: tuple[str, ...] = COLUMNS
 
 
 @cached_for_the_call
 def read_points(path: Path) -> Table:
-    """Empty if there is no such file. A row with no class was asked about, and skipped."""
+    """Read the points file; a missing one is empty. A row with no class is a skipped point."""
     if not (path.is_file() and (text := read_text(path)).strip()):
         return Table()
     delimiter = max(",;\t", key=text.lstrip().partition("\n")[0].count)
     lines = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
     with reading(path, "CSV", "Save it again as CSV"):
         table = [(lines.line_num, cells) for cells in lines if any(map(str.strip, cells))]
-    given = [cell.strip().lower() for _, cells in table[:1] for cell in cells]
-    header = tuple(own if _SYNONYMS.get(own) in given else _SYNONYMS.get(own, own) for own in given)
+    titles = [cell.strip().lower() for _, cells in table[:1] for cell in cells]
+    header = tuple(
+        title if _SYNONYMS.get(title) in titles else _SYNONYMS.get(title, title) for title in titles
+    )
     if not set(COLUMNS) <= set(header):  # it may be another program's, such as a point cloud
         logging.getLogger("unite").warning(
             "%s is not used. To hold labels, its first line must be %s.", path, ",".join(COLUMNS)
@@ -70,7 +72,7 @@ def _pixels(text: str, path: Path, line: int) -> float:
 
 
 def with_classes_of(rows: Iterable[Row], known: Sequence[str]) -> tuple[str, ...]:
-    """New ones follow in the order of their first rows, so that more rows renumber nothing."""
+    """Return `known`, then the new classes as they first occur, so more rows renumber nothing."""
     taken, new = {name.casefold() for name in known}, dict[str, str]()
     for name in (row.point.name for row in rows):
         if name and name.casefold() not in taken:
@@ -81,30 +83,35 @@ def with_classes_of(rows: Iterable[Row], known: Sequence[str]) -> tuple[str, ...
 def by_image(
     rows: Sequence[Row], images: Iterable[str], path: Path
 ) -> tuple[dict[str, list[Point]], list[Row]]:
-    """The points of each of `images`, and the rows of none.
+    """Return the points of each image, and the rows that match no image.
 
     A row may give the end of an image's path, or a longer path that ends in it.
     """
-    wanted, by_name = {_parts(row.image)[-1] for row in rows}, dict[str, dict[_Parts, str]]()
-    for image in images if rows else ():
-        if (own := _parts(image))[-1] in wanted:
-            by_name.setdefault(own[-1], {})[own] = image
-    found, lost = dict[str, list[Point]](), []
+    if not rows:
+        return {}, []
+    wanted = {_parts(row.image)[-1] for row in rows}
+    by_name: dict[str, dict[_Parts, str]] = {}
+    for image in images:
+        if (parts := _parts(image))[-1] in wanted:
+            by_name.setdefault(parts[-1], {})[parts] = image
+    points, lost = dict[str, list[Point]](), []
     for row in rows:
-        given = _parts(row.image)
-        alike = by_name.get(given[-1], {})
-        fitting = [alike[given[i:]] for i in range(len(given)) if given[i:] in alike][:1]
-        fitting = fitting or [image for own, image in alike.items() if own[-len(given) :] == given]
+        stated = _parts(row.image)
+        alike = by_name.get(stated[-1], {})
+        fitting = [alike[stated[i:]] for i in range(len(stated)) if stated[i:] in alike][:1]
+        fitting = fitting or [
+            image for parts, image in alike.items() if parts[-len(stated) :] == stated
+        ]
         if len(fitting) > 1:
             raise UserError(
                 f"{path}, line {row.line}: {row.image} may be {fitting[0]} or {fitting[1]}. Give "
                 "its whole path in the data set."
             )
         if fitting:
-            found.setdefault(fitting[0], []).append(row.point)
+            points.setdefault(fitting[0], []).append(row.point)
         else:
             lost.append(row)
-    return found, lost
+    return points, lost
 
 
 _Parts = tuple[str, ...]

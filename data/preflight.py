@@ -1,7 +1,7 @@
-"""The cheap checks that come before a run's first step."""
+"""Run the cheap checks that come before a run's first step."""
 
 from collections.abc import Collection, Mapping
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 
 from unite.data.frames import Frames, spread
 from unite.data.labels import VOID, ClassMap, LabelKind
@@ -11,34 +11,35 @@ _N_FRAMES = 8
 
 
 def refuse_problems(frames: Frames, skip_bad: bool = False) -> None:
+    """Raise the first problem of a split. With `skip_bad`, missing files are allowed."""
     if problems := [*frames.problems, *(() if skip_bad and len(frames) else frames.missing)]:
         more = f" `unite check` lists this and {len(problems) - 1} more." if problems[1:] else ""
         raise UserError(problems[0] + more)
 
 
 def skipped_as_incomplete(frames: Frames, split: str) -> list[str]:
-    """A warning, if any were."""
+    """Return a warning if any frames were skipped because they lack a file."""
     count = f"Skipped {frames.n_incomplete} {split} frames that lack a file."
     return [f"{count} The first: {first}" for first in frames.missing[:1]]
 
 
 def try_some(frames: Frames, kinds: Mapping[str, LabelKind], skip_bad: bool = False) -> list[str]:
-    """Read a few frames, which shows a wrong encoding. Returns warnings."""
+    """Read a few frames to reveal a wrong encoding, and return warnings."""
     doubts: dict[str, str] = {}
     for index in spread(frames, _N_FRAMES):
-        with suppress(*[UserError] * skip_bad):
-            image, own = frames.examine(index)
-            for doubt in own:
+        with suppress(UserError) if skip_bad else nullcontext():
+            image, image_doubts = frames.examine(index)
+            for doubt in image_doubts:
                 doubts.setdefault(doubt, f"In {frames.name(index)}, {doubt}.")
             for task, name in frames.labelled(index).items():
                 label = frames.label(index, task, kinds[task], (image.height, image.width))
-                if found := kinds[task].doubt(label):
-                    doubts.setdefault(found, f"In {name}, {found}.")
+                if label_doubt := kinds[task].doubt(label):
+                    doubts.setdefault(label_doubt, f"In {name}, {label_doubt}.")
     return list(doubts.values())
 
 
 def check_hold_out(parts: Mapping[str, Frames], tasks: Collection[str]) -> None:
-    """Where only some images are labelled, a hold-out may take all of a task's labels, or none."""
+    """Refuse a hold-out that leaves either part with no label for some task."""
     for part, frames in parts.items():
         for task in tasks:
             if not any(task in frames.labelled(index) for index in range(len(frames))):
@@ -49,9 +50,9 @@ def check_hold_out(parts: Mapping[str, Frames], tasks: Collection[str]) -> None:
 
 
 def refuse_ignored_foreground(frames: Frames, kinds: Mapping[str, LabelKind]) -> None:
-    """Two classes saved as black and white would train with the white one void.
+    """Refuse two-class masks saved as black and white, since white would count as void.
 
-    In a sound set this reads only as far as the first mask with the second class.
+    In a correct data set, this reads only as far as the first mask with the second class.
     """
     for task, kind in kinds.items():
         if not isinstance(kind, ClassMap) or (kind.n_classes, kind.ignore_label) != (2, VOID):
@@ -59,10 +60,10 @@ def refuse_ignored_foreground(frames: Frames, kinds: Mapping[str, LabelKind]) ->
         white = None
         for index in range(len(frames)):
             name = frames.labelled(index).get(task)
-            if name and not name.endswith((".csv", ".json")):  # which name their classes
+            if name and not name.endswith((".csv", ".json")):  # these name their classes
                 try:
                     label = frames.label(index, task, kind, None)
-                except UserError:  # which is told, or skipped, when the frame is read
+                except UserError:  # reported or skipped later, when the frame is read
                     continue
                 if (label == 1).any():
                     break

@@ -1,4 +1,4 @@
-"""A small ray caster for boxes, spheres and upright cylinders. The world's z axis points up.
+"""Cast rays at boxes, spheres and upright cylinders. The world's z axis points up.
 
 Rays are 3×N: a camera position plus t times each direction. `hit` gives each ray's least t > 0,
 or infinity, and `normal` gives the unit normals at 3×N points on the surface.
@@ -17,14 +17,14 @@ class Shape(Protocol):
 
 
 def turn(yaw: float) -> np.ndarray:
-    """The rotation about z."""
+    """Return the matrix of a rotation about the z axis."""
     c, s = np.cos(yaw), np.sin(yaw)
     return np.array([[c, -s, 0], [s, c, 0], [0, 0, 1]])
 
 
 @dataclass(frozen=True)
 class Plane:
-    """The points p with facing · p = offset, seen from the side that it faces."""
+    """A plane is the points p with facing · p = offset, seen from the side that it faces."""
 
     facing: np.ndarray
     offset: float
@@ -69,7 +69,7 @@ class Sphere:
 
 @dataclass(frozen=True)
 class Cylinder:
-    """Stands on z = 0."""
+    """A cylinder stands upright on z = 0."""
 
     foot: np.ndarray
     radius: float
@@ -86,7 +86,7 @@ class Cylinder:
 
 
 def _crossings(start: np.ndarray, rays: np.ndarray, radius: float) -> tuple[np.ndarray, np.ndarray]:
-    """Where |start + t·ray| = radius; NaN for a miss."""
+    """Return both t for which |start + t·ray| = radius, or NaN for a miss."""
     a, b = (rays * rays).sum(0), start @ rays
     root = np.sqrt(b * b - a * (start @ start - radius**2))
     return (-b - root) / a, (-b + root) / a
@@ -99,7 +99,7 @@ def _entry(near: np.ndarray, far: np.ndarray) -> np.ndarray:
 def cast(
     shapes: list[Shape], origin: np.ndarray, rays: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """For each ray, the index of the nearest shape and its t."""
+    """Return the index of the nearest shape along each ray, and its t."""
     with np.errstate(divide="ignore", invalid="ignore"):
         distances = np.stack([shape.hit(origin, rays) for shape in shapes])
     return distances.argmin(0), distances.min(0)

@@ -1,4 +1,4 @@
-"""The built-in data set: rendered rooms with exact labels, normals and depth.
+"""Render the built-in data set: rooms with exact labels, normals and depth.
 
 Colours and patterns are drawn without regard to class, so a model has to learn shape and place.
 Normals are in the axes of NYUv2's: x to the right, y away from the camera, z up.
@@ -36,7 +36,7 @@ class Scene:
 
 
 def random_scene(rng: np.random.Generator) -> Scene:
-    """A camera near the origin looks along y, into a room with three to six objects."""
+    """Return a room with three to six objects, and a camera near the origin that looks along y."""
     left, right = rng.uniform(1.8, 3.2, 2)
     far, top = rng.uniform(4.0, 6.0), rng.uniform(2.3, 2.9)
     x, y, z = np.eye(3)
@@ -64,7 +64,7 @@ def random_scene(rng: np.random.Generator) -> Scene:
 
 
 def render(scene: Scene, size: tuple[int, int]) -> dict[str, np.ndarray]:
-    """`image` (H×W×3 bytes), `seg`, `normal` (H×W×3) and `depth` (metres along the view)."""
+    """Return `image` (H×W×3 bytes), `seg`, `normal` (H×W×3) and `depth` (metres along the view)."""
     height, width = size
     rows, columns = np.mgrid[:height, :width].reshape(2, -1) + 0.5
     focal = FOCAL_LENGTH * width
@@ -95,14 +95,14 @@ def render(scene: Scene, size: tuple[int, int]) -> dict[str, np.ndarray]:
 
 
 def _texture(points: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """A random colour under a solid checker pattern, as 3×N albedo."""
+    """Return 3×N albedo: a random colour under a solid checker pattern."""
     colour, contrast = rng.uniform(0.35, 1.0, (3, 1)), rng.uniform(0.03, 0.2)
     cells = np.floor(points * rng.uniform(1, 4, (3, 1)) + rng.uniform(0.1, 0.9, (3, 1)))
     return colour * (1 - contrast * (cells.sum(0) % 2))
 
 
 class Rooms(Frames):
-    """A scene depends on its split and index alone."""
+    """Render the frames of a split on demand. A scene depends only on its split and index."""
 
     def __init__(self, split: str, n_images: int, size: tuple[int, int]) -> None:
         self.split, self.n_images, self.size = split, n_images, size

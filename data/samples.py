@@ -1,4 +1,4 @@
-"""Frames as a torch data set, and its batches."""
+"""Present frames as a torch data set, and collate its batches."""
 
 import logging
 import os
@@ -22,23 +22,25 @@ from unite.utils.progress import track
 
 log = logging.getLogger("unite")
 
-_N_TRIED = 15  # near frames, and as many far ones. If all are bad, the fault is not theirs
-_KEPT_BYTES = 10**9  # of fixed views, which then need no decoding again
+# This many near frames, and as many far ones, are tried in place of a bad frame. If all are bad,
+# the fault is not in single frames.
+_N_TRIED = 15
+_KEPT_BYTES = 10**9  # the most memory for caching fixed views, which saves decoding them again
 
 Sample = dict[str, Tensor]  # `image` and each task's label, channels first
-# The stacked samples of each size. A bad file travels as a value, since torch would bury the
+# A batch has one stack per size. A bad file's error is returned, since torch would bury the
 # message of an error in a worker under that worker's traceback.
 Batch = list[Sample] | UserError
 
 
 class Samples(Dataset[Sample | UserError]):
-    """Indexed by (epoch, index). With the seed, these alone decide a sample's augmentation.
+    """Load augmented samples by (epoch, index), which with the seed decide the augmentation.
 
     With `views`, each image takes that many fixed views in turn, every second one mirrored. They
     depend on its name and not on the seed, so that other runs see the same ones.
 
-    With `skip_bad`, the next sound frame stands in for one that cannot be read. In a set that is
-    `scored` it does so with no labels, and so counts for nothing.
+    With `skip_bad`, the next readable frame replaces one that cannot be read. In a `scored` set,
+    the replacement has no labels, so it does not affect the metrics.
     """
 
     def __init__(
@@ -60,20 +62,20 @@ class Samples(Dataset[Sample | UserError]):
 
     @cached_property
     def sizes(self) -> np.ndarray | None:
-        """N×2: the size at which each frame is trained on, unless the settings give just one."""
+        """Return each frame's training size as N×2, or None if the settings fix one size."""
         if min(self.augmentation.size) > 0:
             return None
-        own = [self.augmentation.own_size(*s) for s in image_sizes(self.frames, self._skip_bad)]
-        return common_sizes(np.array(own))
+        sizes = [self.augmentation.own_size(*s) for s in image_sizes(self.frames, self._skip_bad)]
+        return common_sizes(np.array(sizes))
 
     def labelled(self) -> np.ndarray:
-        """N×tasks: whether each frame has a label for each."""
+        """Return an N×tasks array that says whether each frame has a label for each task."""
         names = map(self.frames.labelled, range(len(self)))
-        flags = (task in own for own in names for task in self.kinds)
+        flags = (task in labels for labels in names for task in self.kinds)
         return np.fromiter(flags, bool).reshape(len(self), -1)
 
     def load(self, index: int, epoch: int = 0, size: Sequence[int] = ()) -> Sample:
-        """With `skip_bad`, the entry `skipped` says whether another stands in for the frame."""
+        """Return one sample. With `skip_bad`, its `skipped` says if the frame was replaced."""
         turn = epoch
         if self.views:
             first = int(np.random.default_rng([self.seed, 0, index]).integers(self.views))
@@ -81,16 +83,18 @@ class Samples(Dataset[Sample | UserError]):
         view, read = self._kept.get(key := (index, turn, *size)) or self._view(index, turn, size)
         lasting = self.views and not get_worker_info()  # a worker's memory ends with its epoch
         if lasting and key not in self._kept and view.nbytes <= self._room:
-            self._kept[key], self._room = (view, read), self._room - view.nbytes
+            self._kept[key] = (view, read)
+            self._room -= view.nbytes
         arrays = view.decoded(self.kinds)
-        for task, kind in self.kinds.items() if self.frames.may_hold_points else ():
-            if isinstance(kind, ClassMap) and not self._scored:
-                arrays[weight_key(task)] = pixel_weights(arrays[task], kind.invalid)
+        if self.frames.may_hold_points and not self._scored:
+            for task, kind in self.kinds.items():
+                if isinstance(kind, ClassMap):
+                    arrays[weight_key(task)] = pixel_weights(arrays[task], kind.invalid)
         skipped = {"skipped": torch.tensor(read != index)} if self._skip_bad else {}
         return {key: channels_first(array) for key, array in arrays.items()} | skipped
 
     def _view(self, index: int, turn: int, size: Sequence[int]) -> tuple[View, int]:
-        """`turn` is the epoch, or the number of a fixed view."""
+        """Return a view and the index that was read. `turn` is the epoch or fixed view's number."""
         frame, read = self._sound_frame(index)
         if read != index and self._scored:
             frame = Frame(frame.image, {})
@@ -103,7 +107,8 @@ class Samples(Dataset[Sample | UserError]):
     def _sound_frame(self, index: int) -> tuple[Frame, int]:
         errors = []
         far = spread(self.frames, _N_TRIED)  # since bad frames often come in runs
-        for step in (*range(_N_TRIED), *far) if self._skip_bad else (0,):
+        steps = (*range(_N_TRIED), *far) if self._skip_bad else (0,)
+        for step in steps:
             read = (index + step) % len(self)
             try:
                 return self.frames.read(read, self.kinds), read
@@ -126,7 +131,9 @@ class Skipped:
         self._split, self._indices, self._logged = split, set[int](), 0
 
     def note(self, batch: Batch) -> None:
-        for stack in [] if isinstance(batch, UserError) else batch:
+        if isinstance(batch, UserError):
+            return
+        for stack in batch:
             if "skipped" in stack:
                 self._indices.update(stack["index"][stack["skipped"]].tolist())
 
@@ -141,7 +148,7 @@ class Skipped:
 
 
 def image_sizes(frames: Frames, skip_bad: bool) -> list[Size]:
-    """From their headers. A bad one that is to be skipped gets the size before it."""
+    """Read each image's size from its header. With `skip_bad`, a bad one gets the previous size."""
     sizes = [(480, 640)]
     for index in track(range(len(frames)), "measuring", "image"):
         try:
@@ -154,12 +161,12 @@ def image_sizes(frames: Frames, skip_bad: bool) -> list[Size]:
 
 
 def weight_key(task: str) -> str:
-    """Under which a sample holds how much each of its pixels counts for that task."""
+    """Return the key under which a sample holds a task's per-pixel loss weights."""
     return f"{task} weight"
 
 
 def channels_first(array: np.ndarray) -> Tensor:
-    """H×W×C to a C×H×W tensor; H×W stays as it is."""
+    """Convert an H×W×C array to a C×H×W tensor. An H×W array keeps its shape."""
     return torch.from_numpy((array.transpose(2, 0, 1) if array.ndim == 3 else array).copy())
 
 
@@ -176,7 +183,7 @@ def collate(samples: Sequence[Sample | UserError]) -> Batch:
 
 
 def unpack(batch: Batch, device: torch.device) -> list[Sample]:
-    """The batch's stacks on `device`. Raises the error of a bad file in it."""
+    """Move the batch's stacks to `device`, or raise the error of a bad file in it."""
     if isinstance(batch, UserError):
         raise batch
     return [{k: v.to(device, non_blocking=True) for k, v in stack.items()} for stack in batch]

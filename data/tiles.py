@@ -1,4 +1,4 @@
-"""Large frames, cut into tiles at their own resolution."""
+"""Cut large frames into tiles, without resizing them."""
 
 import math
 import tempfile
@@ -21,7 +21,7 @@ from unite.utils.errors import UserError
 
 
 class Tiles(Subset):
-    """The fewest evenly spaced tiles that cover each frame.
+    """Present each frame as the fewest evenly spaced tiles that cover it.
 
     A frame is decoded once, into a temporary file from which any process reads only its tile.
     """
@@ -38,7 +38,8 @@ class Tiles(Subset):
                 for left in _starts(size[1], tile[1])
                 if wanted is None or wanted[top : top + tile[0], left : left + tile[1]].any()
             ]
-        self._places, self._scratch = np.array(places), tempfile.TemporaryDirectory(prefix="unite-")
+        self._places = np.array(places)
+        self._scratch = tempfile.TemporaryDirectory(prefix="unite-")
         super().__init__(frames, self._places[:, 0])
 
     def name(self, index: int) -> str:
@@ -48,7 +49,7 @@ class Tiles(Subset):
         return Header((int(self._places[index, 3]), int(self._places[index, 4])))
 
     def camera(self, index: int) -> Camera | None:
-        return (own := super().camera(index)) and replace(own, size=None)
+        return (camera := super().camera(index)) and replace(camera, size=None)
 
     def image(self, index: int) -> Image.Image:
         return Image.fromarray(self._cut(index, "image", self.frames.image))
@@ -66,17 +67,17 @@ class Tiles(Subset):
         return np.array(np.load(path, mmap_mode="r")[top : top + height, left : left + width])
 
     def __getstate__(self) -> Mapping[str, object]:
-        """A worker that was spawned shares the folder, and must not remove it."""
+        """Pickle only the temporary folder's name, so that a spawned worker cannot remove it."""
         return vars(self) | {"_scratch": SimpleNamespace(name=self._scratch.name)}
 
 
 def _near_points(
     frames: Frames, index: int, size: Size, kinds: Mapping[str, LabelKind]
 ) -> np.ndarray | None:
-    """The labelled pixels of a frame that has only points, since most of its tiles have none."""
+    """Return the labelled pixels of a frame that has only points, to skip its empty tiles."""
     labels = frames.labelled(index)
     if labels and all(name.endswith(points.FILE) for name in labels.values()):
-        with suppress(UserError):  # which is told when the frame is read
+        with suppress(UserError):  # reported later, when the frame is read
             kind = kinds[task := next(iter(labels))]
             return frames.label(index, task, kind, size) != kind.stored_as.invalid
     return None

@@ -1,4 +1,4 @@
-"""The forms that the user's own folder can have, a file each, and telling which one it has."""
+"""Recognise the format of the user's folder. Each format has a module in this package."""
 
 import logging
 from pathlib import Path
@@ -29,19 +29,24 @@ FORMATS: dict[str, type[Export]] = {
 
 @cached_for_the_call
 def recognise(root: Path, chosen: str = "auto") -> Export:
-    """A folder of no known form counts as plain, whose errors then say what is missing."""
+    """Return the export in `root`.
+
+    A folder of no known format counts as plain, whose errors then say what is missing.
+    """
     forms = FORMATS if chosen == "auto" else {chosen: FORMATS[chosen]}
     for folder in _nested(root):
-        found = {n: form(folder, s) for n, form in forms.items() if (s := form.find_splits(folder))}
-        plain = found.pop("masks", None)
-        if isinstance(plain, Plain) and (not found or plain.has_own_masks()):
-            if found:
-                log.warning(f"{_both({'masks': plain} | found)} The first is read. {_CHOOSE}")
+        exports = {
+            n: form(folder, s) for n, form in forms.items() if (s := form.find_splits(folder))
+        }
+        plain = exports.pop("masks", None)
+        if isinstance(plain, Plain) and (not exports or plain.has_own_masks()):
+            if exports:
+                log.warning(f"{_both({'masks': plain} | exports)} The first is read. {_CHOOSE}")
             return plain
-        if len(found) > 1:
-            raise UserError(f"{_both(found)} {_CHOOSE}")
-        if found:
-            return next(iter(found.values()))
+        if len(exports) > 1:
+            raise UserError(f"{_both(exports)} {_CHOOSE}")
+        if exports:
+            return next(iter(exports.values()))
     if chosen not in ("auto", "masks"):
         raise UserError(
             f"{root} holds no {FORMATS[chosen].title}. Correct DATASET_DIR or LABELS.FORMAT."
@@ -52,13 +57,13 @@ def recognise(root: Path, chosen: str = "auto") -> Export:
 _CHOOSE = "Choose one with LABELS.FORMAT."
 
 
-def _both(found: dict[str, Export]) -> str:
-    forms = " and as ".join(f"{own.title} ({name})" for name, own in found.items())
-    return f"{next(iter(found.values())).root} can be read as {forms}."
+def _both(exports: dict[str, Export]) -> str:
+    forms = " and as ".join(f"{export.title} ({name})" for name, export in exports.items())
+    return f"{next(iter(exports.values())).root} can be read as {forms}."
 
 
 def _nested(root: Path, depth: int = 3) -> list[Path]:
-    """An archive often unpacks into a folder or two of its own. The likeliest comes first."""
+    """Return the folders that may hold the export, likeliest first: archives often add levels."""
     inner = names_in(root, folders=True)
     if not depth or len(inner) != 1 or role_of(inner[0]) or inner[0] in ("default", "images"):
         return [root]

@@ -1,4 +1,4 @@
-"""What every form of the user's own folder offers: its splits, its classes and its masks."""
+"""Define what every format of the user's folder offers: its splits, classes and masks."""
 
 import os
 import re
@@ -28,25 +28,30 @@ _ROLES = {
 
 
 class Entry(NamedTuple):
-    image: str  # under the root, as the label is
-    key: str  # the image's path in its folder, less the suffix. Other labels are named so
+    """An entry names one image of an export, and its label file."""
+
+    image: str  # relative to the root, as `label` is
+    key: str  # the image's path in its folder, without the suffix. Label files are named after it
     label: str = ""  # the file that holds its segmentation, if the export has one for it
 
 
 class Point(NamedTuple):
     x: float  # in pixels, from the image's left edge
     y: float
-    name: str  # of its class. Empty if it was asked about, and skipped
+    name: str  # of its class. Empty if the user skipped the point
 
 
 class Export(ABC):
-    """`splits` maps the export's own name for each to the file or folder that it is read from."""
+    """An export is a data set in one format, as an annotation tool writes it.
+
+    `splits` maps the export's name for each split to the file or folder that it is read from.
+    """
 
     title: ClassVar[str]
-    has_masks: ClassVar[bool] = True  # else they are files in a folder, as other tasks' labels are
+    has_masks: ClassVar[bool] = True  # if False, masks lie in a folder, like other tasks' labels
     surely_upright: ClassVar[bool] = False  # whether its tool is known to obey EXIF
     may_hold_points: ClassVar[bool] = False
-    packages: ClassVar[tuple[str, ...]] = ()  # that only it needs
+    packages: ClassVar[tuple[str, ...]] = ()  # the optional packages that this format needs
 
     def __init__(self, root: Path, splits: Mapping[str, str]) -> None:
         self.root, self.splits = root, splits
@@ -54,18 +59,18 @@ class Export(ABC):
     @classmethod
     @abstractmethod
     def find_splits(cls, root: Path) -> Mapping[str, str]:
-        """Empty if the folder is not of this form."""
+        """Return each split's file or folder, or nothing if `root` is not in this format."""
 
     @abstractmethod
     def entries(self, split: str, index: FileIndex) -> Iterable[Entry]:
-        """Warnings and problems go to `index`."""
+        """Return the entries of a split. Warnings and problems are added to `index`."""
 
     @abstractmethod
     def own_classes(self) -> Iterable[str]:
-        """In the order of their indices. Empty if the export states none."""
+        """Return the class names that the export states, if any, in index order."""
 
     def read(self, image: str, path: Path, kind: ClassMap, size: Size, void: bool) -> np.ndarray:
-        """An entry's mask. With `void`, what no shape covers is unlabelled."""
+        """Return an entry's mask. With `void`, pixels that no shape covers are unlabelled."""
         mask = self.read_mask(path, kind)
         if void and self.background is None:
             raise UserError(
@@ -75,15 +80,15 @@ class Export(ABC):
         return kind.masked(mask, mask != self.background) if void else mask
 
     def points(self, path: Path) -> list[Point]:
-        """Those of an entry's file that holds nothing but points. Its mask is then all void."""
+        """Return the points of a label file that holds only points. Its mask is then all void."""
         return []
 
     def part(self, image: str, path: Path) -> bytes | None:
-        """All that an entry's file says of it, if that file holds other images' labels too."""
+        """Return this image's part of a label file that several images share; else None."""
         return None
 
     def lists_classes(self) -> bool:
-        """If not, its classes are those that happen to be labelled."""
+        """Return whether the classes come from a list, not from the labels that happen to occur."""
         return bool(self.class_names)
 
     def read_mask(self, path: Path, kind: ClassMap) -> np.ndarray:
@@ -98,36 +103,39 @@ class Export(ABC):
         return next((i for i, n in enumerate(self.class_names) if n.lower() == BACKGROUND), None)
 
     def splits_for(self, role: str) -> list[str]:
-        """By `role_of`. With no split that is named for training, the unnamed ones are."""
+        """Return the splits with this role. Training falls back to the splits with no role."""
         named = [name for name in self.splits if role_of(name) == role]
         named = [role] if role in named else named
-        others = [name for name in self.splits if not role_of(name)]
-        return named or (others if role == "train" else [])
+        without_role = [name for name in self.splits if not role_of(name)]
+        return named or (without_role if role == "train" else [])
 
     @property
     def splits_in_use(self) -> list[str]:
-        """Those that say what its classes and tasks are. A test split does only on its own."""
+        """Return the splits that define the classes and tasks: train and val, or else test."""
         return [*self.splits_for("train"), *self.splits_for("val")] or self.splits_for("test")
 
 
 def role_of(name: str) -> str:
-    """`train`, `val`, `test`, `both` or nothing, for a name such as `valid` or `train2017`."""
-    fitting = (role for role, own in _ROLES.items() if re.fullmatch(rf"(?i)({own})_?\d*", name))
+    """Return `train`, `val`, `test`, `both` or "" for a name such as `valid` or `train2017`."""
+    fitting = (
+        role for role, pattern in _ROLES.items() if re.fullmatch(rf"(?i)({pattern})_?\d*", name)
+    )
     return next(fitting, "")
 
 
 def tidy_names(names: Iterable[str]) -> tuple[str, ...]:
-    """With LabelMe's two special names taken as they are meant."""
+    """Normalise class names. LabelMe's `_background_` is renamed, and `__ignore__` is dropped."""
     return tuple(tidy_name(name) for name in names if name != IGNORED)
 
 
 def tidy_name(name: object) -> str:
+    """Normalise a class name's accents and outer spaces, and LabelMe's `_background_`."""
     text = unicodedata.normalize("NFC", str(name)).strip()
     return BACKGROUND if text.strip("_") == BACKGROUND else text
 
 
 def places_of_classes(names: Iterable[str], among: Sequence[str]) -> list[int | None]:
-    """Where each is `among` those: as it is written, or else whatever its case."""
+    """Return each name's index in `among`, or None. Match exactly first, then ignoring case."""
     exact = {tidy_name(name): place for place, name in enumerate(among)}
     tidy = list(map(tidy_name, names))
     loose = {name.casefold(): place for name, place in exact.items() if name not in tidy}
@@ -135,7 +143,7 @@ def places_of_classes(names: Iterable[str], among: Sequence[str]) -> list[int | 
 
 
 def listed_names(path: Path) -> tuple[str, ...]:
-    """One a line. Empty if there is no such file."""
+    """Return the class names in a file, one per line, or nothing if there is no such file."""
     if not path.exists():
         return ()
     if not (names := tidy_names(read_lines(path).values())):
@@ -144,18 +152,18 @@ def listed_names(path: Path) -> tuple[str, ...]:
 
 
 def names_in(folder: Path, folders: bool = False) -> list[str]:
-    """Its files or its folders, in order, less the hidden ones and a Mac's zip litter."""
+    """Return the sorted names of a folder's files or folders, except hidden ones and __MACOSX."""
     try:
         with os.scandir(folder) as entries:
-            found = [entry.name for entry in entries if entry.is_dir() == folders]
+            names = [entry.name for entry in entries if entry.is_dir() == folders]
     except OSError as error:
         refuse_unlistable(error)
         return []
-    return sorted(name for name in found if not name.startswith((".", "__MACOSX")))
+    return sorted(name for name in names if not name.startswith((".", "__MACOSX")))
 
 
 def split_folders(root: Path) -> list[str]:
-    """Those that are named as splits; else the root itself, as the empty name."""
+    """Return the folders that are named like splits, or else [""] for the root itself."""
     return [n for n in names_in(root, folders=True) if role_of(n) or n == "default"] or [""]
 
 
@@ -164,13 +172,13 @@ def images_in(folder: Path) -> Iterator[str]:
 
 
 def split_suffix(name: str) -> tuple[str, str]:
-    """The rest, with accents as macOS does not write them, and the suffix in lower case."""
+    """Return the stem in Unicode NFC (macOS writes accents apart), and the lower-case suffix."""
     stem, suffix = os.path.splitext(name)
     return unicodedata.normalize("NFC", stem), suffix.lower()
 
 
 def by_stem(index: FileIndex, folder: str, names: Iterable[str]) -> dict[str, str]:
-    """Those files of `folder`, as paths under the root."""
+    """Map the stem of each file name in `folder` to its path under the root."""
     files: dict[str, str] = {}
     for name in names:
         path = joined(folder, name)
@@ -182,4 +190,5 @@ def by_stem(index: FileIndex, folder: str, names: Iterable[str]) -> dict[str, st
 
 
 def joined(*parts: str) -> str:
+    """Join the parts of a path with slashes, leaving out empty parts."""
     return "/".join(filter(None, parts))

@@ -1,4 +1,4 @@
-"""COCO JSON, as COCO itself, CVAT, Roboflow and LabelMe's converter lay it out."""
+"""Read COCO JSON, as COCO itself, CVAT, Roboflow and LabelMe's converter lay it out."""
 
 import json
 import marshal
@@ -22,10 +22,11 @@ _AGAIN = "Correct the entry, or export again"
 
 
 class _File:
-    """Annotations are packed as they are parsed. As objects they would take ten times the room."""
+    """Hold one COCO file. Annotations are packed into bytes: objects take ten times the memory."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self._packed, self._ends = path, bytearray(), array("Q", [0])
+        self.path = path
+        self._packed, self._ends = bytearray(), array("Q", [0])
         self._owners: list[Any] = []
         self.used: dict[Any, Any] = {}  # for each category, the id of an annotation that has it
         self.boxes = 0
@@ -40,26 +41,31 @@ class _File:
             ("categories", ("id", "name")),
         ):
             self._check_entries(key, content[key], needs)
-        self.categories = {str(own["id"]): own for own in content["categories"]}
+        self.categories = {str(category["id"]): category for category in content["categories"]}
         self.images = [
-            (str(own["file_name"]), own.get("height"), own.get("width"))
-            for own in content["images"]
+            (str(image["file_name"]), image.get("height"), image.get("width"))
+            for image in content["images"]
         ]
-        rows = {str(own["id"]): row for row, own in enumerate(content["images"])}
-        owners = np.fromiter((rows.get(own, -1) for own in self._owners), int, len(self._owners))
-        for category in self.used.keys() - self.categories.keys():
+        rows = {str(image["id"]): row for row, image in enumerate(content["images"])}
+        owners = np.fromiter(
+            (rows.get(owner, -1) for owner in self._owners), int, len(self._owners)
+        )
+        if unknown := self.used.keys() - self.categories.keys():
+            category = next(iter(unknown))
             raise self._lacking(self.used[category], f"category_id {category}", "categories")
-        for position in np.flatnonzero(owners < 0)[:1]:
+        if (orphans := np.flatnonzero(owners < 0)).size:
+            position = orphans[0]
             number = self._annotation(position)[0]
             raise self._lacking(number, f"image_id {self._owners[position]}", "images")
-        self._order, self._owners = owners.argsort(kind="stable"), []
+        self._order = owners.argsort(kind="stable")
+        self._owners = []
         self._firsts = owners[self._order].searchsorted(np.arange(len(self.images) + 1))
 
     def __len__(self) -> int:
         return len(self._ends) - 1
 
     def annotations(self, row: int) -> Iterator[tuple[Any, str, Any, Any]]:
-        """An image's: each one's id, category, segmentation and box."""
+        """Return the id, category, segmentation and box of each annotation of one image."""
         return map(self._annotation, self._order[self._firsts[row] : self._firsts[row + 1]])
 
     def _annotation(self, position: int) -> Any:
@@ -98,7 +104,8 @@ class _File:
 
 
 class Coco(shapes.Shapes):
-    title, packages = "COCO JSON", ("pycocotools",)
+    title = "COCO JSON"
+    packages = ("pycocotools",)
 
     def __init__(self, root: Path, splits: Mapping[str, str]) -> None:
         super().__init__(root, splits)
@@ -107,15 +114,15 @@ class Coco(shapes.Shapes):
 
     @classmethod
     def find_splits(cls, root: Path) -> Mapping[str, str]:
-        found: dict[str, str] = {}
+        splits: dict[str, str] = {}
         for folder in ("", *names_in(root, folders=True)):
             if role_of(folder) or folder in ("", "annotations", "default"):
                 for name in _coco_files(root / folder):
                     words = [folder, *re.split(r"[\W_]+", name)]
                     last = name.removesuffix(".json").removeprefix("instances_")
                     split = next(filter(role_of, words), last)
-                    found.setdefault(split, joined(folder, name))
-        return found
+                    splits.setdefault(split, joined(folder, name))
+        return splits
 
     def _file(self, split: str) -> _File:
         if (path := self.root / self.splits[split]) not in self._files:
@@ -123,13 +130,13 @@ class Coco(shapes.Shapes):
         return self._files[path]
 
     def own_classes(self) -> Iterable[str]:
-        """Less the parent that Roboflow adds, which may be named as one of its children."""
+        """Yield the categories, except Roboflow's added parent, which may have a child's name."""
         for file in map(self._file, self.splits_in_use):
-            parents = [own.get("supercategory") for own in file.categories.values()]
-            for number, own in file.categories.items():
-                is_parent = own.get("supercategory") == "none" and own["name"] in parents
+            parents = [category.get("supercategory") for category in file.categories.values()]
+            for number, category in file.categories.items():
+                is_parent = category.get("supercategory") == "none" and category["name"] in parents
                 if number in file.used or not is_parent:
-                    yield own["name"]
+                    yield category["name"]
 
     def entries(self, split: str, index: FileIndex) -> Iterable[Entry]:
         file = self._file(split)
@@ -138,21 +145,24 @@ class Coco(shapes.Shapes):
         folder, names = self._locate(split, names, index)
         paths = [joined(folder, name) for name in names]
         rows = self._rows[file.path] = {path: row for row, path in enumerate(paths)}
-        for twice in (path for row, path in enumerate(paths) if rows[path] != row):
-            raise UserError(f"{file.path} lists the image {twice} twice. {_AGAIN}.")
+        for row, path in enumerate(paths):
+            if rows[path] != row:
+                raise UserError(f"{file.path} lists the image {path} twice. {_AGAIN}.")
         entries = zip(paths, names, strict=True)
         return [Entry(path, split_suffix(name)[0], self.splits[split]) for path, name in entries]
 
     def _locate(self, split: str, names: list[str], index: FileIndex) -> tuple[str, list[str]]:
-        """The images' folder, and their names in it. Some tools write the paths of a server."""
+        """Return the images' folder and their names in it. Some tools write a server's paths."""
         beside = self.splits[split].rpartition("/")[0]
         folders = [beside, f"images/{split}", split, f"{split}/images", "images", "data", ""]
         inside = not any(name.startswith("/") or ".." in name.split("/") for name in names)
-        for own in ([names] if inside else []) + [[name.rpartition("/")[2] for name in names]]:
+        base_names = [name.rpartition("/")[2] for name in names]
+        spellings = [names, base_names] if inside else [base_names]
+        for candidates in spellings:
             for folder in folders:
-                some = own[:: len(own) // 20 + 1]
-                if not own or any(index.exists(joined(folder, name)) for name in some):
-                    return folder, own
+                sample = candidates[:: len(candidates) // 20 + 1]
+                if not candidates or any(index.exists(joined(folder, name)) for name in sample):
+                    return folder, candidates
         raise UserError(
             f"{self.root / self.splits[split]} lists images such as {names[0]}, which are not in "
             f"{self.root}. Put them in {self.root / 'images'}, or export with the images."
@@ -161,11 +171,14 @@ class Coco(shapes.Shapes):
     def part(self, image: str, path: Path) -> bytes | None:
         if not (file := self._files.get(path)):
             return None
-        own = file.annotations(self._rows[path][image])
-        return json.dumps([(file.categories[c]["name"], *shape) for _, c, *shape in own]).encode()
+        annotations = file.annotations(self._rows[path][image])
+        return json.dumps(
+            [(file.categories[c]["name"], *shape) for _, c, *shape in annotations]
+        ).encode()
 
     def patches(self, image: str, path: Path, size: Size) -> Iterable[shapes.Patch]:
-        file, row, found = self._files[path], self._rows[path][image], []
+        file, row = self._files[path], self._rows[path][image]
+        patches = []
         if all(stated := file.images[row][1:]) and list(map(float, stated)) != list(size):
             raise UserError(
                 f"{path} says that {image} is {stated[0]}×{stated[1]}, but it is {size[0]}×"
@@ -176,12 +189,12 @@ class Coco(shapes.Shapes):
             name = file.categories[category]["name"]
             with reading(path, f"COCO JSON at annotation {number}", _AGAIN):
                 if isinstance(outline, dict):
-                    found.append(shapes.from_run_lengths(name, outline, size))
+                    patches.append(shapes.from_run_lengths(name, outline, size))
                 else:
                     outline = outline or shapes.box_outline(*box)
                     polygons: Any = outline if isinstance(outline[0], list) else [outline]
-                    found.append(shapes.from_polygons(name, polygons, size))
-        return shapes.smallest_on_top(found)
+                    patches.append(shapes.from_polygons(name, polygons, size))
+        return shapes.smallest_on_top(patches)
 
 
 def _coco_files(folder: Path) -> list[str]:

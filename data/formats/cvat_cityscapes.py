@@ -1,4 +1,4 @@
-"""Cityscapes as CVAT writes it, with classes of the user's own."""
+"""Read Cityscapes as CVAT writes it, with the user's classes."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -25,7 +25,7 @@ class CvatCityscapes(Export):
 
     @cached_property
     def _names(self) -> list[str]:
-        """A line is `r g b name`, or the name alone."""
+        """Return the names in label_colors.txt, where a line is `r g b name` or only the name."""
         lines = (
             read_lines(path).values() if (path := self.root / "label_colors.txt").exists() else ()
         )

@@ -1,4 +1,4 @@
-"""LabelMe's JSON files, one an image, drawn as LabelMe draws them."""
+"""Read LabelMe's JSON files, one per image, and draw their shapes as LabelMe does."""
 
 import base64
 import io
@@ -38,12 +38,14 @@ _AGAIN = "Correct it in LabelMe"
 
 
 class LabelMe(Shapes):
-    title, surely_upright, may_hold_points = "LabelMe JSON", True, True
+    title = "LabelMe JSON"
+    surely_upright = True
+    may_hold_points = True
 
     @classmethod
     def find_splits(cls, root: Path) -> Mapping[str, str]:
         files = {split: islice(_json_files(root, split), 20) for split in split_folders(root)}
-        return {s: s for s, own in files.items() if any(_is_labelme(root / n) for n in own)}
+        return {s: s for s, names in files.items() if any(_is_labelme(root / n) for n in names)}
 
     def _listed(self) -> tuple[str, ...]:
         lists = (listed_names(self.root / at / "labels.txt") for at in ("", *self.splits_in_use))
@@ -60,21 +62,21 @@ class LabelMe(Shapes):
         return sorted(names, key=lambda name: (name != BACKGROUND, name))
 
     def entries(self, split: str, index: FileIndex) -> Iterable[Entry]:
-        """By folder: its images, with the files of the same stems, and then the other files."""
+        """Pair each folder's images with JSON files by stem, and the rest by their imagePath."""
         by_folder: dict[str, dict[str, str]] = {}
         for label in self._labels(split):
             folder, _, name = label.rpartition("/")
             by_folder.setdefault(folder, {})[split_suffix(name)[0]] = label
-        found: dict[str, str] = {}
+        label_of: dict[str, str] = {}
         for folder, labels in by_folder.items():
             apart = folder.replace(joined(split, "seg"), joined(split, "images"), 1)
             folder = apart if (self.root / apart).is_dir() else folder
             for stem, image in by_stem(index, folder, images_in(self.root / folder)).items():
-                found[image] = labels.pop(stem, found.get(image, ""))
+                label_of[image] = labels.pop(stem, label_of.get(image, ""))
             for label in labels.values():
                 if image := self._image_of(label, index):
-                    found[image] = label
-        for image, label in found.items():
+                    label_of[image] = label
+        for image, label in label_of.items():
             inner = image.removeprefix(f"{split}/").removeprefix("images/")
             yield Entry(image, split_suffix(inner)[0], label)
 
@@ -82,7 +84,7 @@ class LabelMe(Shapes):
         return [name for name in _json_files(self.root, split) if _is_label(self.root / name)]
 
     def _image_of(self, label: str, index: FileIndex) -> str:
-        """From its imagePath, where no image has its stem."""
+        """Return the image that a label file's imagePath names, or "" if it is missing."""
         stated = str(_read(self.root / label).get("imagePath")).replace("\\", "/")
         path = ((self.root / label).parent / stated).resolve()
         if path.is_file() and path.is_relative_to(self.root.resolve()):
@@ -104,10 +106,12 @@ class LabelMe(Shapes):
         with reading(path, "LabelMe JSON", _AGAIN):
             return [
                 Point(
-                    float(x), float(y), "" if own["label"] == IGNORED else tidy_name(own["label"])
+                    float(x),
+                    float(y),
+                    "" if shape["label"] == IGNORED else tidy_name(shape["label"]),
                 )
-                for own in shapes
-                for x, y in own["points"]
+                for shape in shapes
+                for x, y in shape["points"]
             ]
 
     def patches(self, image: str, path: Path, size: Size) -> Iterable[Patch]:
@@ -172,5 +176,5 @@ def _is_labelme(path: Path) -> bool:
 
 
 def _is_label(path: Path) -> bool:
-    """An empty file may have been one, and is not to be overlooked."""
+    """Return whether a file is LabelMe's, or empty: an empty one may be a damaged label."""
     return _is_labelme(path) or not path.stat().st_size

@@ -1,4 +1,4 @@
-"""Plain folders: SPLIT/images/STEM.jpg, with masks in SPLIT/seg/."""
+"""Read plain folders: SPLIT/images/STEM.jpg, with masks in SPLIT/seg/."""
 
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -9,7 +9,8 @@ from unite.data.index import FileIndex
 
 
 class Plain(Export):
-    title, has_masks = "plain folders of masks", False
+    title = "plain folders of masks"
+    has_masks = False
 
     @classmethod
     def find_splits(cls, root: Path) -> Mapping[str, str]:
@@ -28,10 +29,12 @@ class Plain(Export):
 
 
 def image_folders(root: Path) -> dict[str, str]:
-    """By split: SPLIT/images, or images/SPLIT, or images alone. Only those that hold any."""
+    """Return each split's folder that holds images: SPLIT/images, images/SPLIT, or images."""
     inside = {split: joined(split, "images") for split in split_folders(root) if split}
     outside = {split: joined("images", split) for split in split_folders(root / "images")}
     for folders in (inside, outside):
-        if own := {s: f for s, f in folders.items() if any(files_under(root / f, LABEL_SUFFIXES))}:
-            return own
+        if in_use := {
+            s: f for s, f in folders.items() if any(files_under(root / f, LABEL_SUFFIXES))
+        }:
+            return in_use
     return {}

@@ -1,4 +1,4 @@
-"""Roboflow's masks: STEM.jpg beside STEM_mask.png, with the classes in _classes.csv."""
+"""Read Roboflow's masks: STEM.jpg beside STEM_mask.png, with the classes in _classes.csv."""
 
 import csv
 from collections.abc import Iterable, Mapping
@@ -26,12 +26,12 @@ class RoboflowMasks(Export):
 
     @cached_property
     def _names(self) -> dict[Path, dict[int, str]]:
-        """By folder and pixel value."""
+        """Return the class names, by folder and pixel value."""
         return {self.root / s: _read(self.root / s / _CLASSES) for s in self.splits_in_use}
 
     @cached_property
     def _order(self) -> list[str]:
-        return list(dict.fromkeys(n for own in self._names.values() for n in own.values()))
+        return list(dict.fromkeys(n for names in self._names.values() for n in names.values()))
 
     def own_classes(self) -> Iterable[str]:
         return self._order
@@ -46,8 +46,10 @@ class RoboflowMasks(Export):
                 yield Entry(path, key, files.get(key + _END, ""))
 
     def read_mask(self, path: Path, kind: ClassMap) -> np.ndarray:
-        own = {value: self._order.index(name) for value, name in self._names[path.parent].items()}
-        values = (*own.items(), *kind.value_map)
+        class_of = {
+            value: self._order.index(name) for value, name in self._names[path.parent].items()
+        }
+        values = (*class_of.items(), *kind.value_map)
         return replace(kind, value_map=values, remedy=f"Add it to each {_CLASSES}").read(path)
 
 

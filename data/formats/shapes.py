@@ -1,4 +1,4 @@
-"""What the exports of drawn shapes share: their classes, and painting polygons and run lengths."""
+"""Paint polygons and run lengths into masks, for the formats that store drawn shapes."""
 
 import math
 import warnings
@@ -19,7 +19,7 @@ from unite.utils.errors import UserError
 
 
 class Patch(NamedTuple):
-    """A shape's pixels, in a box of the image."""
+    """A patch holds one shape's pixels, inside a box of the image."""
 
     name: str  # of its class
     top: int
@@ -28,11 +28,11 @@ class Patch(NamedTuple):
 
 
 class Shapes(Export):
-    """A class_names.txt is the whole list of classes, and replaces the export's."""
+    """This is the base of formats that store shapes. A class_names.txt replaces their classes."""
 
     @abstractmethod
     def patches(self, image: str, path: Path, size: Size) -> Iterable[Patch]:
-        """From the lowest to the topmost."""
+        """Return an image's shapes in painting order, from the lowest to the topmost."""
 
     @cached_property
     def class_names(self) -> tuple[str, ...]:
@@ -62,14 +62,15 @@ class Shapes(Export):
             mask[top : top + pixels.shape[0], left : left + pixels.shape[1]][pixels] = number
         return mask
 
-    def note_boxes(self, index: FileIndex, source: Path, boxes: int, others: int) -> None:
-        if boxes and not others:
+    def note_boxes(self, index: FileIndex, source: Path, boxes: int, outlines: int) -> None:
+        """Refuse an export that has only boxes, and warn about one that has some."""
+        if boxes and not outlines:
             raise UserError(
                 f"{source} holds boxes alone, which are for detection. Export polygons or masks."
             )
         if boxes:
             index.warnings.append(
-                f"{boxes} of {boxes + others} shapes in {source} are only boxes, and are filled."
+                f"{boxes} of {boxes + outlines} shapes in {source} are only boxes, and are filled."
             )
 
 
@@ -82,12 +83,12 @@ def box_outline(left: float, top: float, width: float, height: float) -> list[fl
 
 
 def from_polygons(name: str, polygons: Sequence[Sequence[float]], size: Size) -> Patch:
-    """Each is x, y, x, y and so on. Only their box is drawn, since an image may be large."""
+    """Draw polygons, each x, y, x, y and so on. Only their box is drawn: images may be large."""
     from pycocotools import mask
 
     if any(len(polygon) % 2 for polygon in polygons):
         raise ValueError("a polygon has an odd count of numbers")
-    corners = [np.array(own, float).reshape(-1, 2) for own in polygons if len(own) >= 6]
+    corners = [np.array(flat, float).reshape(-1, 2) for flat in polygons if len(flat) >= 6]
     if not corners:  # a slip of the mouse, which covers nothing
         return Patch(name, 0, 0, np.zeros((0, 0), bool))
     points = np.concatenate(corners)
@@ -97,13 +98,13 @@ def from_polygons(name: str, polygons: Sequence[Sequence[float]], size: Size) ->
     right, bottom = np.minimum(np.ceil(points.max(0)).astype(int) + 1, size[::-1]).tolist()
     if right <= left or bottom <= top:
         return from_polygons(name, [], size)
-    moved = [(own - (left, top)).ravel().tolist() for own in corners]
+    moved = [(polygon - (left, top)).ravel().tolist() for polygon in corners]
     runs = mask.merge(mask.frPyObjects(moved, bottom - top, right - left))
     return Patch(name, top, left, _decoded(runs) > 0)
 
 
 def from_run_lengths(name: str, runs: Mapping[str, Any], size: Size) -> Patch:
-    """pycocotools leaves garbage where the runs stop short, so they are checked."""
+    """Decode COCO run lengths, and check them: pycocotools leaves garbage if they stop short."""
     from pycocotools import mask
 
     if tuple(runs["size"]) != size:
@@ -122,5 +123,5 @@ def _decoded(runs: Any) -> np.ndarray:
     from pycocotools import mask
 
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore", DeprecationWarning)  # of its own use of NumPy
+        warnings.simplefilter("ignore", DeprecationWarning)  # about how pycocotools uses NumPy
         return mask.decode(runs)

@@ -1,4 +1,4 @@
-"""Pascal VOC's layout, which CVAT's masks and LabelMe's converter have too."""
+"""Read Pascal VOC's layout, which CVAT's masks and LabelMe's converter have too."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
@@ -47,13 +47,16 @@ class Voc(Export):
 
     @cached_property
     def _colours(self) -> dict[str, Colour]:
-        path, colours = self.root / "labelmap.txt", dict[str, Colour]()
-        for number, line in read_lines(path).items() if path.exists() else ():
+        path = self.root / "labelmap.txt"
+        if not path.exists():
+            return {}
+        colours: dict[str, Colour] = {}
+        for number, line in read_lines(path).items():
             if not line.startswith("#"):
                 with reading(path, f"a label map at line {number}", "Write it as name:r,g,b::"):
                     name, colour, *_ = line.rsplit(":", 3)
-                    own = colour.split(",") if colour.strip() else _usual_colour(len(colours))
-                    red, green, blue = map(int, own)
+                    channels = colour.split(",") if colour.strip() else _usual_colour(len(colours))
+                    red, green, blue = map(int, channels)
                 colours[name.strip()] = (red, green, blue)
         return colours
 
@@ -86,16 +89,16 @@ class Voc(Export):
             as_indices = image.mode == "P" and not self._colours
             if kind.colours or as_indices or image.mode not in ("P", "RGB", "RGBA"):
                 return kind.read(path)
-        own = [colour for name, colour in self._colours.items() if not _is_void(name, colour)]
-        own = own or [_usual_colour(number) for number in range(kind.n_classes)]
-        if len(set(own)) < len(own):
-            twins = [name for name, colour in self._colours.items() if own.count(colour) > 1]
+        palette = [colour for name, colour in self._colours.items() if not _is_void(name, colour)]
+        palette = palette or [_usual_colour(number) for number in range(kind.n_classes)]
+        if len(set(palette)) < len(palette):
+            twins = [name for name, colour in self._colours.items() if palette.count(colour) > 1]
             raise UserError(
-                f"{self.root / 'labelmap.txt'} gives {twins[0]} and {twins[1]} a colour that is "
-                "not their own alone. Give each label its own, and export again."
+                f"{self.root / 'labelmap.txt'} gives {twins[0]} and {twins[1]} a colour that "
+                "another label has too. Give each label its own, and export again."
             )
-        colours = tuple(dict.fromkeys([*own, _VOID_COLOUR]))
-        void = ((len(own), -1),) * (len(colours) > len(own))
+        colours = tuple(dict.fromkeys([*palette, _VOID_COLOUR]))
+        void = ((len(palette), -1),) if len(colours) > len(palette) else ()
         listing = "labelmap.txt" if self._colours else "Pascal VOC's palette"
         return replace(
             kind, colours=colours, value_map=(*void, *kind.value_map), colours_from=listing
@@ -107,7 +110,7 @@ def _is_void(name: str, colour: Colour) -> bool:
 
 
 def _usual_colour(number: int) -> Colour:
-    """VOC's palette deals the number's bits to red, green and blue, from their top bits down."""
+    """Return a class's VOC colour: its bits go to red, green and blue in turn, top bits first."""
     return tuple(
         sum((number >> (3 * turn + channel) & 1) << (7 - turn) for turn in range(8))
         for channel in range(3)

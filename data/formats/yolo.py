@@ -1,4 +1,4 @@
-"""YOLO segmentation: a data.yaml, and a text file of polygons for each image."""
+"""Read YOLO segmentation: a data.yaml, and a text file of polygons for each image."""
 
 from collections.abc import Iterable, Mapping
 from functools import cached_property
@@ -15,19 +15,20 @@ from unite.data.index import FileIndex
 from unite.data.photos import Size
 from unite.utils.errors import UserError
 
-_N_TRIED = 200  # files, to tell an export of boxes
+_N_TRIED = 200  # label files that are read to detect an export of boxes
 
 
 class Yolo(shapes.Shapes):
-    """The folders say where the splits are. The file's own paths are often another machine's."""
+    """Splits are found from the folders, since data.yaml often has another machine's paths."""
 
-    title, packages = "YOLO segmentation", ("pycocotools",)
+    title = "YOLO segmentation"
+    packages = ("pycocotools",)
 
     @classmethod
     def find_splits(cls, root: Path) -> Mapping[str, str]:
         folders = image_folders(root) if _description(root) else {}
         labelled = any(
-            (root / own.replace("images", "labels")).is_dir() for own in folders.values()
+            (root / folder.replace("images", "labels")).is_dir() for folder in folders.values()
         )
         return folders if labelled else {}
 
@@ -43,7 +44,7 @@ class Yolo(shapes.Shapes):
         return self._names.values()
 
     def entries(self, split: str, index: FileIndex) -> Iterable[Entry]:
-        """An image with no file has no shapes, and takes the YAML file as its label."""
+        """Return the entries. An image with no text file has no shapes; its label is the YAML."""
         folder, description = self.splits[split], _description(self.root)
         images = by_stem(index, folder, files_under(self.root / folder, IMAGE_SUFFIXES))
         folder = folder.replace("images", "labels")
@@ -59,8 +60,10 @@ class Yolo(shapes.Shapes):
         return [Entry(path, key, labels.get(key, description)) for key, path in images.items()]
 
     def patches(self, image: str, path: Path, size: Size) -> Iterable[shapes.Patch]:
-        found = []
-        for number, line in read_lines(path).items() if path.suffix.lower() == ".txt" else ():
+        if path.suffix.lower() != ".txt":
+            return []
+        patches = []
+        for number, line in read_lines(path).items():
             remedy = "A line is CLASS x y x y ..., in fractions of the image's size"
             with reading(path, f"YOLO at line {number}", remedy):
                 first, *numbers = map(float, line.split())
@@ -74,8 +77,8 @@ class Yolo(shapes.Shapes):
                     x, y, width, height = numbers
                     numbers = shapes.box_outline(x - width / 2, y - height / 2, width, height)
                 polygon = (np.reshape(numbers, (-1, 2)) * size[::-1]).ravel().tolist()
-                found.append(shapes.from_polygons(self._names[int(first)], [polygon], size))
-        return shapes.smallest_on_top(found)
+                patches.append(shapes.from_polygons(self._names[int(first)], [polygon], size))
+        return shapes.smallest_on_top(patches)
 
 
 def _description(root: Path) -> str:

@@ -1,4 +1,4 @@
-"""How each kind of label is stored, decoded and transformed."""
+"""Define how each kind of label is stored, decoded and transformed."""
 
 from unite.data.labels.class_map import MAX_CLASSES, VOID, ClassMap
 from unite.data.labels.depth_map import DepthMap

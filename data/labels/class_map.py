@@ -1,4 +1,4 @@
-"""Masks of class indices."""
+"""Read masks of class indices."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -14,13 +14,13 @@ from unite.utils.errors import UserError
 VOID = 255  # a decoded class map's invalid pixels, whatever the files use
 MAX_CLASSES = 4096
 
-_WIDE_VOID = 2**15 - 1  # in its place with over 255 classes. torch computes on no unsigned shorts
+_WIDE_VOID = 2**15 - 1  # replaces VOID for over 255 classes; torch cannot compute on uint16
 _WRONG = 2**15
 
 
 @dataclass(frozen=True)
 class ClassMap(LabelKind):
-    """Reads H×W class indices, and `invalid`: bytes, or shorts for over 255 classes.
+    """Read H×W class indices, with `invalid` for void: uint8, or int16 for over 255 classes.
 
     A pixel's value is its number in the file, or its colour's position in `colours`. The first of
     these that applies gives its class: `value_map`, `ignore_label`, the value less `offset`.
@@ -63,7 +63,10 @@ class ClassMap(LabelKind):
         return classes.astype(self.invalid.dtype)
 
     def without_meant_voids(self) -> "ClassMap | None":
-        """One that leaves only `ignore_label` void, if a value map may have overlooked that."""
+        """Return a copy in which only `ignore_label` is void, to count those pixels.
+
+        Return None unless there is a value map that omits `ignore_label`, perhaps by mistake.
+        """
         if not self.value_map or self.ignore_label in dict(self.value_map):
             return None
         meant = [*range(self.offset), *dict(self.value_map)]
@@ -74,12 +77,12 @@ class ClassMap(LabelKind):
 
     @cached_property
     def _byte_table(self) -> tuple[bytes, bytes]:
-        """Each byte's class, and the bytes that have one or are void."""
+        """Return each byte value's class, and the byte values that are a class or void."""
         classes = self._classes(np.arange(256))
         return classes.astype(np.uint8).tobytes(), bytes(np.flatnonzero(classes != _WRONG).tolist())
 
     def _classes(self, values: np.ndarray) -> np.ndarray:
-        """Each value's class, or `invalid`, or _WRONG."""
+        """Return each value's class, or `invalid` for void, or _WRONG if it is neither."""
         shifted = values.astype(np.float64) - self.offset
         classes = np.where(np.isin(shifted, range(self.n_classes)), shifted, _WRONG)
         classes[np.isin(values, range(self.offset)) | (values == self.ignore_label)] = self.invalid
@@ -128,7 +131,7 @@ class ClassMap(LabelKind):
         return positions.astype(np.uint8) if len(table) <= 256 else positions
 
     def _refuse_reindexed_greys(self, image: Image.Image, path: Path) -> None:
-        """PNG optimisers turn a grey mask into a palette whose indices are not the classes."""
+        """Refuse a grey palette whose indices are not the classes, as PNG optimisers write it."""
         palette = np.array(image.getpalette()).reshape(-1, 3)
         greys, used = palette[:, 0], np.flatnonzero(image.histogram()[: len(palette)])
         if (

@@ -1,4 +1,4 @@
-"""Maps of depth."""
+"""Read depth maps."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,10 +14,10 @@ _NEAR, _FAR = 0.3, 100  # metres; a scene's median depth is seldom outside
 
 @dataclass(frozen=True)
 class DepthMap(LabelKind):
-    """Reads H×W float metres, with 0 where invalid."""
+    """Read H×W depth as float metres, with 0 where invalid."""
 
     unit: float = 0.0  # in metres. 0 stands for metres in floats and millimetres in integers
-    limits: tuple[float, float] = (0.0, 0.0)  # of the valid depths. 0 is none
+    limits: tuple[float, float] = (0.0, 0.0)  # the least and greatest valid depth; 0 is no limit
 
     invalid = np.array(0, np.float32)
 
@@ -63,7 +63,10 @@ class DepthMap(LabelKind):
 
 
 def _has_a_far_background(known: np.ndarray, farthest: float) -> bool:
-    """A kilometre away, or one value of many pixels. But not where a unit makes all of them far."""
+    """Return whether the farthest depth looks like sky: 1 km away, or one value of many pixels.
+
+    It does not if all depths are far, as they are with a wrong unit.
+    """
     rest = known[known < farthest]
     if not rest.size or farthest < 10 * np.median(rest):
         return False
@@ -73,7 +76,7 @@ def _has_a_far_background(known: np.ndarray, farthest: float) -> bool:
 
 
 def read_depth_values(path: Path) -> np.ndarray:
-    """The file's one channel, in its own unit and type."""
+    """Return the file's one channel, in the unit and dtype that it is stored in."""
     if is_array(path):
         values = read_array(path)
     else:

@@ -1,4 +1,4 @@
-"""What the data pipeline needs to know about a kind of label."""
+"""Define what the data pipeline needs to know about a kind of label."""
 
 from abc import ABC, abstractmethod
 from pathlib import Path
@@ -7,40 +7,40 @@ import numpy as np
 
 
 class LabelKind(ABC):
-    """Labels are H×W or H×W×C arrays. Decoding follows the resize and the crop."""
+    """A kind reads and transforms H×W or H×W×C labels. Decoding follows the resize and crop."""
 
     invalid: np.ndarray  # one decoded pixel that has no label
 
     @property
     def stored_as(self) -> "LabelKind":
-        """The kind whose files it reads. Another, if `decode` derives this label from that one."""
+        """Return the kind whose files are read: this one, unless `decode` derives from another."""
         return self
 
     @abstractmethod
     def read(self, path: Path) -> np.ndarray:
-        """A file's values, checked."""
+        """Read a label file and check its values."""
 
     def decode(self, stored: np.ndarray) -> np.ndarray:
-        """Whatever `read` left undone because it is cheaper on a crop."""
+        """Finish the decoding that `read` left undone because it is cheaper on a crop."""
         return stored
 
     def masked(self, stored: np.ndarray, valid: np.ndarray) -> np.ndarray:
-        """`stored`, with no label outside the H×W mask."""
+        """Return `stored`, with every pixel outside the H×W mask `valid` made invalid."""
         return np.where(valid if stored.ndim == 2 else valid[..., None], stored, self.invalid)
 
     def mirrored(self, decoded: np.ndarray) -> np.ndarray:
-        """The label of the image mirrored from left to right."""
+        """Return the label for the image mirrored from left to right."""
         return decoded[:, ::-1]
 
     def zoomed(self, decoded: np.ndarray, scale: float) -> np.ndarray:
-        """The values once the image is `scale` times as large, before a camera that is the same."""
+        """Return the label's values for an image `scale` times as large, from the same camera."""
         return decoded
 
     def count(self, stored: np.ndarray) -> np.ndarray:
-        """The valid pixels: of each class if there are classes, and else as one entry."""
+        """Count the valid pixels: per class if there are classes, or else as one entry."""
         valid = self.decode(stored) != self.invalid
         return np.array([np.count_nonzero(valid if valid.ndim == 2 else valid.any(-1))])
 
     def doubt(self, stored: np.ndarray) -> str | None:
-        """A likely mistake in one file, and its remedy, in words that fit any such file."""
+        """Return a likely mistake in a file and its remedy, worded to fit any file; or None."""
         return None

@@ -1,4 +1,4 @@
-"""Maps of surface normals."""
+"""Read maps of surface normals."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -67,7 +67,7 @@ class NormalMap(LabelKind):
 
 
 def _vectors(stored: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Finite vectors, and their lengths, which are 0 where the pixel is invalid."""
+    """Return finite vectors and their lengths. The length is 0 where the pixel is invalid."""
     planes = stored.transpose(2, 0, 1).astype(np.float32, order="C")
     if stored.dtype == np.uint8:
         planes -= 127.5

@@ -1,4 +1,4 @@
-"""Cityscapes, as its four archives unpack."""
+"""Read Cityscapes, as its four archives unpack."""
 
 import json
 from collections.abc import Sequence

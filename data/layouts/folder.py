@@ -1,4 +1,4 @@
-"""The user's own data: an annotation tool's export or plain folders, with other labels beside."""
+"""Read the user's data: an annotation tool's export or plain folders, with other labels beside."""
 
 import json
 import os
@@ -32,7 +32,7 @@ _GEOMETRY = ("normal", "depth")
 
 @dataclass(frozen=True)
 class Folder:
-    """Where it is, and how the settings say to read it."""
+    """A folder holds the path of the user's data set, and the settings for reading it."""
 
     path: Path
     format: str = "auto"
@@ -51,7 +51,7 @@ class Folder:
 
     @property
     def points_file(self) -> Path:
-        """In the folder that was named, even where the export lies deeper."""
+        """Return the path of points.csv: in the export's root if it is there, or else in `path`."""
         inner = self.export.root / points.FILE
         return inner if inner.is_file() else self.path / points.FILE
 
@@ -60,12 +60,12 @@ class Folder:
         return points.read_points(self.points_file).rows
 
     def class_names(self, task: str) -> tuple[str, ...]:
-        """Empty where only the settings can name them."""
+        """Return a task's class names, or nothing if only the settings can name them."""
         if task == "seg":
-            own = self.export.class_names
-            if not own and self.point_rows and (self.classes or self.has_mask_files()):
+            names = self.export.class_names
+            if not names and self.point_rows and (self.classes or self.has_mask_files()):
                 return ()
-            return points.with_classes_of(self.point_rows, own)
+            return points.with_classes_of(self.point_rows, names)
         return listed_names(self.export.root / class_file(task))
 
     def has_labels(self, task: str) -> bool:
@@ -77,13 +77,14 @@ class Folder:
         return not self.export.has_masks and self._has_files("seg")
 
     def packages(self) -> list[str]:
+        """Return the optional packages that are needed to read this folder."""
         suffixes = {Path(name).suffix.lower() for name in files_under(self.path, READERS)}
         for_points = ["scipy"] if self.point_rows else []
         return [*self.export.packages, *for_points, *(READERS[suffix] for suffix in suffixes)]
 
     def has_narrow_images(self) -> bool:
-        """Whether most of a few training images have over 8 bits, and use little of their range."""
-        with suppress(UserError):  # which opening it for a run will raise
+        """Return whether most sampled training images have over 8 bits but a narrow range."""
+        with suppress(UserError):  # raised later, when a run opens the folder
             frames = self.open("train", [])
             tried = spread(frames, _N_TRIED)
             narrow = [frames.header(i).deep and is_narrow(frames.raw(i)) for i in tried]
@@ -107,7 +108,7 @@ class Folder:
         return _Frames(index, self, derived, clicked)
 
     def _entries(self, split: str, index: FileIndex) -> list[Entry]:
-        """Most exports cannot hold an image that has no label, so those have a folder."""
+        """Return a split's entries. Unlabelled images have a folder, as most exports omit them."""
         entries = list(self.export.entries(split, index))
         if split in self.export.splits_for("train")[:1] and (self.to_label or self.point_rows):
             names = files_under(self.export.root / UNLABELLED, IMAGE_SUFFIXES)
@@ -130,22 +131,28 @@ class Folder:
         tasks: Sequence[str],
         clicked: Collection[str],
     ) -> dict[str, dict[str, list[str]]]:
-        """The normals and depth of the images with points, where they are no tasks."""
+        """Return the normal and depth files of the images with points, if those are not tasks."""
         if not (clicked or self.export.may_hold_points):
             return {}
-        others = [task for task in _GEOMETRY if task not in tasks and self.has_labels(task)]
+        extra_tasks = [task for task in _GEOMETRY if task not in tasks and self.has_labels(task)]
+        if not extra_tasks:
+            return {}
         wanted = set(clicked)
-        for image, _, label in entries if others else ():
-            with suppress(UserError):  # which is told when the frame is read
-                wanted.update([image] if label and self.export.points(index.root / label) else ())
-        found = {task: self._labels(index, split, entries, task) for task in others if wanted}
-        return {task: {i: own[i] for i in wanted & own.keys()} for task, own in found.items()}
+        for image, _, label in entries:
+            with suppress(UserError):  # reported later, when the frame is read
+                if label and self.export.points(index.root / label):
+                    wanted.add(image)
+        labels = {task: self._labels(index, split, entries, task) for task in extra_tasks if wanted}
+        return {
+            task: {i: files[i] for i in wanted & files.keys()} for task, files in labels.items()
+        }
 
     def _clicked(self, index: FileIndex, role: str) -> dict[str, list[Point]]:
-        """By image, the points that have a class."""
-        export, path, unchecked = self.export, self.points_file, FileIndex(self.export.root)
+        """Return the points that have a class, by image."""
+        export, path = self.export, self.points_file
+        unchecked = FileIndex(export.root)
         images = (e.image for s in export.splits_in_use for e in self._entries(s, unchecked))
-        found, lost = points.by_image([r for r in self.point_rows if r.point.name], images, path)
+        clicked, lost = points.by_image([r for r in self.point_rows if r.point.name], images, path)
         if lost and role == "train":
             index.n_incomplete += len({row.image for row in lost})
             index.missing.append(
@@ -162,7 +169,7 @@ class Folder:
         listed = self.export.class_names
         if listed and role == "train" and (new := self.class_names("seg")[len(listed) :]):
             index.warnings.append(f"{path} adds these classes: {', '.join(new)}.")
-        return found
+        return clicked
 
     def _nothing(self, role: str) -> str:
         if self.export.has_masks:
@@ -172,10 +179,10 @@ class Folder:
                 f"{self.path / xml} is XML, which holds boxes or a tool's own format, and is not "
                 "read. Export polygons as COCO JSON, or masks."
             )
-        others = ", ".join(form.title for form in FORMATS.values() if form.has_masks)
+        titles = ", ".join(form.title for form in FORMATS.values() if form.has_masks)
         return (
             f"{self.path / role / 'images'} is missing or holds no image. Put the images there, "
-            f"or give DATASET_DIR an unzipped export: {others}."
+            f"or give DATASET_DIR an unzipped export: {titles}."
         )
 
     def _has_files(self, task: str) -> bool:
@@ -192,12 +199,12 @@ class Folder:
     def _files(
         self, index: FileIndex, split: str, entries: Sequence[Entry], task: str
     ) -> dict[str, list[str]]:
-        """By image."""
+        """Return a task's label files, by image."""
         if task == "seg" and self.export.has_masks:
             return {entry.image: [entry.label] for entry in entries if entry.label}
         keys = [entry.key for entry in entries]
-        found, orphans = labels_beside(index, split, task, keys, LABEL_SUFFIXES)
-        if orphans and not found and role_of(split) != "val":
+        labels, orphans = labels_beside(index, split, task, keys, LABEL_SUFFIXES)
+        if orphans and not labels and role_of(split) != "val":
             index.problems.append(
                 f"{index.root / split / task} holds no {task} label with an image's stem "
                 f"({orphans[0]} matches none). Name each label as its image."
@@ -207,19 +214,19 @@ class Folder:
                 f"{len(orphans)} files of {joined(split, task)} have no image of the same stem, "
                 f"and are not used. The first is {index.root / orphans[0]}."
             )
-        return {entry.image: [found[entry.key]] for entry in entries if entry.key in found}
+        return {entry.image: [labels[entry.key]] for entry in entries if entry.key in labels}
 
     def _derived(
         self, index: FileIndex, split: str, entries: Sequence[Entry]
     ) -> dict[str, list[str]]:
-        """By image: its depth, and unless the settings give one, its camera."""
+        """Return each image's depth file, and its camera file unless the settings give a camera."""
         depths = self._files(index, split, entries, "depth")
         if self.camera:
             return depths
-        own, _ = labels_beside(index, split, "camera", [e.key for e in entries], CAMERA_SUFFIXES)
+        by_key, _ = labels_beside(index, split, "camera", [e.key for e in entries], CAMERA_SUFFIXES)
         names = [joined(at, f"camera{suffix}") for at in (split, "") for suffix in CAMERA_SUFFIXES]
         shared = next(filter(index.exists, names), "")
-        cameras = {entry.image: own.get(entry.key, shared) for entry in entries}
+        cameras = {entry.image: by_key.get(entry.key, shared) for entry in entries}
         return {
             image: [*files, cameras[image]] for image, files in depths.items() if cameras[image]
         }
@@ -233,23 +240,26 @@ class Folder:
         labels: Mapping[str, Mapping[str, list[str]]],
         tasks: Sequence[str],
     ) -> None:
-        """Images with no label are yet to be labelled, and left out, unless they are plain masks'.
+        """Add the entries to `index`. Leave out images with no label, except in plain folders.
 
-        Beside points, those with normals or depth stay, so that all tasks hold out the same.
+        With points, images that have normals or depth stay, so that all tasks hold out the same
+        images.
         """
         partly = tasks and self.export.has_masks
         if self.point_rows or self.to_label:
             partly = tasks and not (self.to_label or any(map(self.has_labels, _GEOMETRY)))
         for image, key, _ in entries:
-            own = {task: files[image] for task, files in labels.items() if image in files}
-            if own.keys() & tasks or not partly:
-                index.add(key, image, own)
-        for task in () if self.to_label else tasks:
+            image_labels = {task: files[image] for task, files in labels.items() if image in files}
+            if image_labels.keys() & tasks or not partly:
+                index.add(key, image, image_labels)
+        if self.to_label:
+            return
+        for task in tasks:
             if entries and not labels[task] and (role == "train" or not any(labels.values())):
-                other = ", give depth and a camera.json" * (task == "normal")
+                hint = ", give depth and a camera.json" if task == "normal" else ""
                 index.problems.append(
                     f"{index.root / split / task} holds no {task} label with an image's stem. "
-                    f"Put them there, named as their images{other}, or drop {task} from MTL.TASKS."
+                    f"Put them there, named as their images{hint}, or drop {task} from MTL.TASKS."
                 )
             elif unlabelled := len(entries) - len(labels[task]):
                 index.warnings.append(
@@ -258,6 +268,7 @@ class Folder:
 
 
 def class_file(task: str) -> str:
+    """Return the name of the file that lists a task's classes."""
     return "class_names.txt" if task == "seg" else f"{task}_class_names.txt"
 
 
@@ -277,22 +288,26 @@ class _Frames(FileFrames):
         places = (*self._export.splits_for("train"), "")
         names = (joined(at, f"camera{suffix}") for at in places for suffix in CAMERA_SUFFIXES)
         self._cameras = [name for name in names if (index.root / name).is_file()]
-        self.format = self._export.title + f", and {points.FILE}" * bool(clicked)
-        self.format += ", with normals derived from depth" * derived
+        self.format = self._export.title
+        if clicked:
+            self.format += f", and {points.FILE}"
+        if derived:
+            self.format += ", with normals derived from depth"
 
     def files(self, index: int) -> list[Path]:
-        return super().files(index) + [self._points_file] * (self.name(index) in self._clicked)
+        files = super().files(index)
+        return [*files, self._points_file] if self.name(index) in self._clicked else files
 
     def parts(self, index: int) -> dict[Path, bytes]:
         image, paths = self.name(index), super().files(index)[1:]
-        found = {path: own for path in paths if (own := self._export.part(image, path))}
+        parts = {path: part for path in paths if (part := self._export.part(image, path))}
         if image in self._clicked:
-            found[self._points_file] = json.dumps(self._clicked[image]).encode()
-        return found
+            parts[self._points_file] = json.dumps(self._clicked[image]).encode()
+        return parts
 
     def camera(self, index: int) -> Camera | None:
-        own = self.index.labels(index).get("normal", [])[1:] or self._cameras
-        return self._camera or (read_camera(self.index.root / own[0]) if own else None)
+        names = self.index.labels(index).get("normal", [])[1:] or self._cameras
+        return self._camera or (read_camera(self.index.root / names[0]) if names else None)
 
     def doubts(self, index: int) -> list[str]:
         unsure = self._folder.orientation == "auto" and not self._export.surely_upright
@@ -321,7 +336,8 @@ class _Frames(FileFrames):
         return label if turn == 1 else upright(label, turn)
 
     def _mask(self, index: int, path: Path, kind: ClassMap, size: Size, turn: int) -> np.ndarray:
-        image, folder, mask = self.name(index), self._folder, np.full(size, kind.invalid)
+        image, folder = self.name(index), self._folder
+        mask = np.full(size, kind.invalid)
         source = f"{self._points_file}, for {image},"
         cells = cells_of(self._clicked.get(image, ()), self._classes, size, source)
         if path.name != points.FILE:
@@ -333,13 +349,13 @@ class _Frames(FileFrames):
                 turned = upright(paint(np.full(stored, kind.invalid), drawn, 1), turn)
                 drawn = [Cell(r, c, turned[r, c]) for r, c in np.argwhere(turned != kind.invalid)]
             cells[:0] = drawn
-        if not cells or mask.shape != size:  # which its caller refuses
+        if not cells or mask.shape != size:  # the caller refuses a mask of the wrong size
             return mask
         if folder.spreads_points:
             try:
                 normals, depth = (
-                    self.label(index, task, own, size) if task in self.labelled(index) else None
-                    for task, own in zip(_GEOMETRY, (NormalMap(), folder.depth), strict=True)
+                    self.label(index, task, reader, size) if task in self.labelled(index) else None
+                    for task, reader in zip(_GEOMETRY, (NormalMap(), folder.depth), strict=True)
                 )
             except UserError as error:
                 off = "Points spread by it, unless LABELS.SPREAD_POINTS is false."
@@ -352,7 +368,7 @@ class _Frames(FileFrames):
         depth = self._folder.depth.decode(self._folder.depth.read(paths[0]))
         right, up = camera.rays((depth.shape[0], depth.shape[1]), paths[0])
         if turn != 1:  # the rays turn with the pixels, and then the axes do
-            x, z = (upright(np.broadcast_to(own, depth.shape), turn) for own in (right, up))
+            x, z = (upright(np.broadcast_to(rays, depth.shape), turn) for rays in (right, up))
             right, up = (z[0], x[:, :1]) if turn > 4 else (x[0], z[:, :1])
             right, up = right * np.sign(right[-1] - right[0]), up * np.sign(up[0] - up[-1])
         normals = normals_from_depth(upright(depth, turn), right, up)

@@ -1,4 +1,4 @@
-"""NYU Depth v2, in the three layouts that multi-task code bases ship it in."""
+"""Read NYU Depth v2, in the three layouts that multi-task code bases ship it in."""
 
 from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
@@ -68,9 +68,9 @@ def _open_lists(root: Path, split: str, tasks: Sequence[str]) -> Frames:
                     f"{paths[task]} lacks {image}, which another task's list has. "
                     "List the same images for every task."
                 )
-        own = {task: lists[task][image] for task in tasks if image in lists[task]}
-        if all(own.values()):
-            index.add(PurePosixPath(image).stem, image, own)
+        files = {task: lists[task][image] for task in tasks if image in lists[task]}
+        if all(files.values()):
+            index.add(PurePosixPath(image).stem, image, files)
         else:
             index.n_incomplete += 1
     return FileFrames(index)

@@ -1,4 +1,4 @@
-"""PASCAL-Context with the labels of its five-task benchmark, in the PASCAL_MT layout."""
+"""Read PASCAL-Context with the labels of its five-task benchmark, in the PASCAL_MT layout."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -61,7 +61,7 @@ def open_pascal_context(root: Path, split: str, tasks: Sequence[str]) -> Frames:
     index = FileIndex(root)
     for stem in read_stems(root, f"ImageSets/Context/{split}.txt"):
         context = [f"pascal-context/trainval/{stem}.mat"]
-        files = {  # for each that a label needs, where it may be
+        files = {  # by task: the possible paths of each file that its label needs
             "seg": [[f"semseg/VOC12/{stem}.png", f"semseg/pascal-context/{stem}.png"]],
             "normal": [[f"normals_distill/{stem}.png"], context],
             "parts": [[f"human_parts/{stem}.mat"]],
@@ -96,7 +96,7 @@ def _context(path: Path) -> np.ndarray:
 
 
 def _parts(path: Path) -> np.ndarray:
-    """As in the benchmark, an image with no person's parts is unlabelled."""
+    """Read the human parts. As in the benchmark, an image that has none is unlabelled."""
     from scipy.io import loadmat
 
     with reading(path, "a MATLAB file of PASCAL-Part"), path.open("rb") as file:
@@ -117,7 +117,7 @@ _READERS: dict[str, Callable[[Path], np.ndarray]] = {
 
 
 def _resized(label: np.ndarray, size: Sequence[int] | None) -> np.ndarray:
-    """The benchmark's loader resizes a label to its image. This takes the nearest pixel."""
+    """Resize a label to its image, as the benchmark's loader does, taking the nearest pixel."""
     for axis, length in enumerate(size or ()):
         if label.shape[axis] != length:
             label = label.take(nearest_pixels(label.shape[axis], length), axis)

@@ -1,4 +1,4 @@
-"""Files that list a split's frames by stem."""
+"""Read the files that list a split's frames by stem."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""Taskonomy, by building or by domain, split by a CSV file of buildings."""
+"""Read Taskonomy, stored by building or by domain, and split by a CSV file of buildings."""
 
 import csv
 from collections.abc import Sequence
@@ -28,7 +28,7 @@ _DEPTH_UNIT, _NO_DEPTH = 1 / 512, 2**16 - 1
 
 
 def open_taskonomy(root: Path, split: str, tasks: Sequence[str], split_file: str = "") -> Frames:
-    """`split` is a column of the CSV file."""
+    """Open the buildings that are marked in the column `split` of the CSV file."""
     index, path = FileIndex(root), _find_split_file(root, split_file)
     absent = [name for name in _buildings(path, split) if not _add_building(index, name, tasks)]
     if not (len(index) or index.problems or index.missing):
@@ -47,13 +47,13 @@ def open_taskonomy(root: Path, split: str, tasks: Sequence[str], split_file: str
 def _find_split_file(root: Path, name: str) -> Path:
     if name:
         return root / Path(name).expanduser()
-    found = [path for path in root.glob("[!.]*") if path.suffix.lower() == ".csv"]
-    if len(found) != 1:
+    paths = [path for path in root.glob("[!.]*") if path.suffix.lower() == ".csv"]
+    if len(paths) != 1:
         raise UserError(
-            f"{root} holds {len(found)} CSV files, not one. "
+            f"{root} holds {len(paths)} CSV files, not one. "
             "Name the one with the columns id,train,val,test in TASKONOMY.SPLIT_FILE."
         )
-    return found[0]
+    return paths[0]
 
 
 def _buildings(path: Path, split: str) -> list[str]:
@@ -73,7 +73,7 @@ def _buildings(path: Path, split: str) -> list[str]:
 
 
 def _add_building(index: FileIndex, building: str, tasks: Sequence[str]) -> bool:
-    """False if it has no images."""
+    """Add a building's frames to `index`, and return whether it has any images."""
     by_building = (index.root / building / "rgb").is_dir()
 
     def folder(domain: str) -> str:
@@ -94,9 +94,10 @@ def _add_building(index: FileIndex, building: str, tasks: Sequence[str]) -> bool
         key = name[: -len(_IMAGE_END)]
         labels = {
             task: [
-                index.first_of(f"{folder(d)}/{key}_domain_{_FILE_ENDS.get(d, d)}.png") for d in own
+                index.first_of(f"{folder(d)}/{key}_domain_{_FILE_ENDS.get(d, d)}.png")
+                for d in task_domains
             ]
-            for task, own in domains.items()
+            for task, task_domains in domains.items()
         }
         index.add(key, f"{folder('rgb')}/{name}", labels)
     index.forget_listings()
