@@ -8,12 +8,13 @@ from torch import Tensor, nn
 
 from unite.modules.tracing import is_compiling
 
-_MOST_REAL_TAPS = 0.8  # above this share, the library's conv is faster
+_MOST_REAL_TAPS = 0.8  # if a larger share of the taps is not padding, PyTorch's conv is faster
 
 
 class AtrousConv(nn.Conv2d):
-    """On a CPU, each tap is a matrix product over the window where it meets real pixels.
+    """A dilated 3×3 conv that skips the zero padding on a CPU.
 
+    Each tap (kernel position) is a matrix product over the window where it meets real pixels.
     On a 41×41 map that saves 35%, 63% and 83% of the work at the dilations 12, 24 and 36.
     """
 
@@ -29,7 +30,7 @@ class AtrousConv(nn.Conv2d):
 
 
 def _windows(length: int, rate: int) -> Iterator[tuple[int, slice, slice]]:
-    """Along one axis: each tap that meets real pixels, with its input and output pixels."""
+    """Yield each tap that meets real pixels on one axis, with its input and output slices."""
     yield 1, slice(None), slice(None)
     if rate < length:
         yield 0, slice(length - rate), slice(rate, None)
@@ -37,7 +38,7 @@ def _windows(length: int, rate: int) -> Iterator[tuple[int, slice, slice]]:
 
 
 def _strip(x: Tensor, columns: slice) -> Tensor:
-    """B×C×H×W to H×w×B×C, in which any run of rows is one matrix."""
+    """Copy `columns` of B×C×H×W into H×w×B×C, in which any run of rows is one matrix."""
     return x[..., columns].permute(2, 3, 0, 1).contiguous()
 
 
@@ -46,14 +47,14 @@ def _matrix(strip: Tensor, rows: slice) -> Tensor:
 
 
 def _new_map(like: Tensor, channels: int) -> Tensor:
-    """Zeros with `like`'s size and memory format."""
+    """Return zeros with the size and memory format of `like`."""
     layout = torch.contiguous_format if like.is_contiguous() else torch.channels_last
     shape = (len(like), channels, *like.shape[2:])
     return torch.empty(shape, dtype=like.dtype, device=like.device, memory_format=layout).zero_()
 
 
 def _apply_taps(x: Tensor, taps: Tensor, rate: int) -> Tensor:
-    """`taps` is 3×3×inputs×outputs."""
+    """Convolve `x` with `taps`, which is 3×3×inputs×outputs, at the dilation `rate`."""
     y = _new_map(x, taps.shape[3])
     for column, read, written in _windows(x.shape[3], rate):
         source = _strip(x, read)
@@ -66,7 +67,7 @@ def _apply_taps(x: Tensor, taps: Tensor, rate: int) -> Tensor:
 
 
 class _Taps(torch.autograd.Function):
-    """Autograd would make a full-size gradient for every window, and then add them up."""
+    """The conv with a custom backward pass, as autograd makes a full-size gradient per window."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, rate: int) -> Tensor:
@@ -77,7 +78,8 @@ class _Taps(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
-        (x, weight), dx, dweight = ctx.saved_tensors, None, None
+        x, weight = ctx.saved_tensors
+        dx = dweight = None
         if ctx.needs_input_grad[0]:
             dx = _apply_taps(dy, weight.permute(2, 3, 0, 1).contiguous().flip(0, 1), ctx.rate)
         if ctx.needs_input_grad[1]:

@@ -30,12 +30,12 @@ HEADS: dict[str, Callable[..., Head]] = {
 class Backbone:
     """A trunk, with the head and the starting weights that it gets unless the settings differ."""
 
-    trunk: Callable[..., Trunk]  # from the output stride and its options
+    trunk: Callable[..., Trunk]  # takes the output stride and the trunk's options
     head: str
     imagenet: str = ""  # the Hugging Face repository of the trunk's ImageNet weights, if any
     n_stages: int = 5
     default_weights: str = "imagenet"  # an entry of MTL.WEIGHT_PER_TASK
-    packages: tuple[str, ...] = ()  # that only it needs
+    packages: tuple[str, ...] = ()  # the optional packages that this backbone needs
     is_transformer: bool = False
     has_fixed_stride: bool = False
     # The default of MODEL.RESIDUAL. The published fusion ends in a ReLU and a norm, and so would
@@ -45,6 +45,7 @@ class Backbone:
     head_options: Mapping[str, Any] = field(default_factory=dict)
 
     def usual_head(self, stages: Stages, n_outputs: int) -> Head:
+        """Build this backbone's default head on top of `stages`."""
         return HEADS[self.head](stages, n_outputs, **self.head_options)
 
 
@@ -118,7 +119,7 @@ def build_branch(backbone: str, n_outputs: int, output_stride: int = 8) -> Branc
         The trunk with its usual head.
 
     Raises:
-        ValueError: If the backbone is unknown, or the stride is another.
+        ValueError: If the backbone is unknown, or `output_stride` is not 8 or 16.
     """
     chosen = backbone_named(backbone)
     if output_stride not in (8, 16):

@@ -24,7 +24,7 @@ def kaiming_conv(
     groups: int = 1,
     bias: bool = False,
 ) -> nn.Conv2d:
-    """A conv that keeps the map's size, with Kaiming-normal weights and a zero bias."""
+    """Return a conv that keeps the map's size, with Kaiming-normal weights and a zero bias."""
     padding = dilation * (kernel // 2)
     kind = AtrousConv if kernel == 3 and dilation > 1 and groups == 1 else nn.Conv2d
     conv = kind(
@@ -53,7 +53,10 @@ def sync_batch_norms(net: nn.Module) -> None:
 
 
 def pad_with(module: nn.Module, mode: Any) -> None:
-    """Zeros mark the image's edge, where a network then learns only from labels that reach it."""
+    """Set the padding mode of every conv in `module` that is larger than 1×1.
+
+    Zero padding marks the image's edge, where a network then learns only from labels that reach it.
+    """
     for conv in module.modules():
         if isinstance(conv, nn.Conv2d) and conv.kernel_size != (1, 1):
             conv.padding_mode = mode
@@ -83,6 +86,7 @@ class Mix(nn.Sequential):
             self.norm = batch_norm(outputs)
 
     def after_conv(self, z: Tensor) -> Tensor:
+        """Apply the ReLU and the norm to `z`, which is the conv's output."""
         for layer in list(self)[1:]:
             z = layer(z)
         return z

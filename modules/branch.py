@@ -1,4 +1,4 @@
-"""One task's own network."""
+"""The network of one task."""
 
 from collections.abc import Mapping
 
@@ -11,7 +11,15 @@ from unite.modules.trunks.base import Trunk
 
 
 class Branch(nn.Module):
-    """A trunk, perhaps adapters, and a head. UNITENet runs several side by side, stage by stage."""
+    """One task's network: a trunk, optional adapters, and a head.
+
+    `UNITENet` runs several branches side by side, stage by stage.
+
+    Args:
+        trunk: The feature extractor.
+        head: The module that turns the features into the task's output.
+        adapters: Small stages for this task, between a shared trunk and the head.
+    """
 
     def __init__(self, trunk: Trunk, head: Head, adapters: Adapters | None = None) -> None:
         super().__init__()
@@ -20,8 +28,16 @@ class Branch(nn.Module):
         self.head = head
 
     def forward(self, image: Tensor) -> Tensor:
-        """B×3×H×W RGB in 0..255 to B×n_outputs×H×W, with no fusion."""
-        flow, maps = [self.trunk.scale_input(image)], list[Tensor]()
+        """Run this branch alone, with no fusion.
+
+        Args:
+            image: B×3×H×W RGB in 0..255.
+
+        Returns:
+            The B×n_outputs×H×W output.
+        """
+        flow = [self.trunk.scale_input(image)]
+        maps: list[Tensor] = []
         for index in range(len(self.trunk.stages)):
             flow[:] = self.trunk.run_stage(index, *flow)
             maps.append(flow[0])
@@ -33,7 +49,7 @@ class Branch(nn.Module):
         return F.interpolate(output, image.shape[2:], mode="bilinear", align_corners=True)
 
     def run_head(self, x: Tensor, stages: Mapping[int, Tensor], image: Tensor) -> Tensor:
-        """Run the head, and return points that run from one corner of the image to the other.
+        """Run the head, and return its output on a grid whose corners are the image's corners.
 
         A trunk's cells either lie on such points or tile the image between them. The mean of each
         2×2 cells converts one grid to the other, so that any head fits any trunk without a shift.

@@ -17,7 +17,7 @@ def fold_batch_norms(net: nn.Module) -> None:
     """Fold the norms in place, after which the network can no longer train.
 
     A subclass may compute anything, as timm's norms with an activation do, so only the plain
-    classes are folded. So is only a conv that no other module holds.
+    classes are folded. A conv that several modules share is not folded.
     """
     uses = Counter(child for parent in net.modules() for child in parent.children())
     for parent in [module for module in net.modules() if type(module).forward in _IN_ORDER]:

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 
 class AveragePool(nn.Module):
-    """`nn.AvgPool2d(3, stride, padding=1)`, with the padding as a step of its own.
+    """This is `nn.AvgPool2d(3, stride, padding=1)`, with the padding as a separate step.
 
     Until mid 2026, CUDA's kernel for a padded pool of a channels-last map gave wrong gradients,
     and no error (pytorch/pytorch#188344).

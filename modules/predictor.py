@@ -14,20 +14,27 @@ from unite.modules.windows import Window, cover
 
 MIN_SIDE = 32
 
-_LONGEST = 32  # shorter sides, beyond which no side is enlarged
+_LONGEST = 32  # no side is enlarged beyond this many times the shorter side
 _BAND_PIXELS = 2**19
-_CACHED_PIXELS = 2**15  # of a band whose logits stay in a CPU's cache
+_CACHED_PIXELS = 2**15  # the logits of a band of this size stay in a CPU's cache
 _FEW_ROWS = 80
 Outputs = dict[str, Tensor]
 
 
 class Predictor(nn.Module):
-    """Shows `net` each image with its shorter side at `short_side` pixels (0 leaves it as it is).
+    """Runs a network for inference, with resizing, sliding windows and test-time augmentation.
 
-    Takes B×3×H×W RGB in 0..255, and gives a B×n_outputs×H×W tensor a task. That is the mean of the
-    outputs at each of `scales`, also mirrored if `mirror`. A mirrored image's output is multiplied
-    by the task's `mirror_signs`, and a scaled one's by the scale to its `zoom_powers`. The network
-    sees at most `window` pixels at a time; -1 is no limit.
+    Args:
+        net: The network.
+        short_side: The length in pixels to which each image's shorter side is resized. 0 keeps it.
+        window: The largest height and width that the network sees at a time. -1 is no limit.
+        overlap: The smallest share by which windows overlap.
+        scales: The scales of the image whose outputs are averaged.
+        mirror: Whether the outputs for the mirrored image are averaged in too.
+        mirror_signs: By task, the factor for each output channel of a mirrored image.
+        zoom_powers: By task, a power p. The output at the scale s is multiplied by s ** p.
+        n_outputs: The output channels of all tasks together. With hundreds, `bands` are thinner.
+        frozen_source: A cache that returns `net.frozen_features` of an image, or None.
     """
 
     def __init__(
@@ -41,21 +48,33 @@ class Predictor(nn.Module):
         mirror: bool = False,
         mirror_signs: Mapping[str, Sequence[float]] | None = None,
         zoom_powers: Mapping[str, float] | None = None,
-        n_outputs: int = 1,  # of all tasks. With hundreds, the bands are thinner
-        frozen_source: Callable[[Tensor], Sequence[Tensor] | None] | None = None,  # a cache
+        n_outputs: int = 1,
+        frozen_source: Callable[[Tensor], Sequence[Tensor] | None] | None = None,
     ) -> None:
         super().__init__()
         self.net, self.short_side = net, short_side
         self._window, self._overlap, self._scales, self._mirror = window, overlap, scales, mirror
         self._mirror_signs, self._zoom_powers = mirror_signs or {}, zoom_powers or {}
-        self._thinning, self._frozen_source = 1 + n_outputs // 128, frozen_source
+        self._thinning = 1 + n_outputs // 128
+        self._frozen_source = frozen_source
         self._places: dict[str, list[int]] = {}
 
     def renumber(self, task: str, places: Sequence[int | None]) -> None:
-        """From now on, give these of a task's logits. None is a class that never wins."""
+        """Reorder a task's classes: from now on, output channel i is the logit `places[i]`.
+
+        None stands for a class that is never predicted.
+        """
         self._places[task] = [-1 if place is None else place for place in places]
 
     def forward(self, image: Tensor) -> Outputs:
+        """Return the network's outputs, averaged over the scales and the mirrored image.
+
+        Args:
+            image: B×3×H×W RGB in 0..255.
+
+        Returns:
+            A B×n_outputs×H×W tensor for each task, by name.
+        """
         if max(self._window) > 0:
             bands = [outputs for _, outputs in self.bands(image)]
             return {task: torch.cat([band[task] for band in bands], dim=2) for task in bands[0]}
@@ -67,20 +86,20 @@ class Predictor(nn.Module):
         return total
 
     def bands(self, image: Tensor) -> Iterator[tuple[slice, Outputs]]:
-        """The result, a few rows at a time, so that no output is ever held at full size."""
+        """Yield the outputs a few rows at a time, so that none is ever held at full size."""
         height, width = image.shape[2:]
         cached = image.is_cpu and not is_compiling()
         pixels = min(_BAND_PIXELS, _CACHED_PIXELS) if cached else _BAND_PIXELS
         step = max(pixels // self._thinning // width, 1)
         bands = [range(top, min(top + step, height)) for top in range(0, height, step)]
         streams = [self._bands_at(scale, image, bands) for scale in self._scales]
-        for band, (total, *others) in zip(bands, zip(*streams, strict=True), strict=True):
-            for other in others:
-                total = {task: output + other[task] for task, output in total.items()}
+        for band, (total, *other_scales) in zip(bands, zip(*streams, strict=True), strict=True):
+            for outputs in other_scales:
+                total = {task: output + outputs[task] for task, output in total.items()}
             yield slice(band.start, band.stop), total
 
     def view(self, image: Tensor, scale: float = 1.0) -> Tensor:
-        """The image at the size that the network sees."""
+        """Resize the image to the size that the network sees at `scale`."""
         shorter = torch.sym_min(*image.shape[2:])
         if not (isinstance(shorter, int) or self.short_side or scale != 1):
             return image  # an export, whose symbolic sizes are then far simpler
@@ -91,17 +110,19 @@ class Predictor(nn.Module):
         size: Any = [(2 * side * wanted + shorter) // (2 * shorter) for side in image.shape[2:]]
         if isinstance(shorter, int):  # a line of pixels would grow without end
             sides = zip(size, image.shape[2:], strict=True)
-            size = [min(new, max(own, _LONGEST * wanted)) for new, own in sides]
+            size = [min(new, max(old, _LONGEST * wanted)) for new, old in sides]
         image = image if image.is_floating_point() else image.float()
         return F.interpolate(image, size, mode="bilinear", antialias=True)
 
     def pixels_seen(self, image: Tensor) -> int:
-        """In all the views and windows of one image."""
+        """Count the pixels that the network sees in all the views and windows of one image."""
         total = 0
         for scale in self._scales:
             sides = zip(self.view(image, scale).shape[2:], self._window, strict=True)
             windows = [cover(side, side, length, self._overlap) for side, length in sides]
-            total += math.prod(sum(len(window.target) for window in own) for own in windows)
+            total += math.prod(
+                sum(len(window.target) for window in along_axis) for along_axis in windows
+            )
         return (1 + self._mirror) * total
 
     def _head_outputs(self, view: Tensor) -> Outputs:
@@ -112,7 +133,7 @@ class Predictor(nn.Module):
         return outputs
 
     def _coarse(self, view: Tensor, scale: float) -> Outputs:
-        """This scale's share of the mean, at the heads' resolution."""
+        """Return this scale's share of the mean output, at the heads' resolution."""
         outputs = self._head_outputs(view)
         if self._mirror:
             for task, output in self._head_outputs(view.flip(3)).items():
@@ -136,14 +157,16 @@ class Predictor(nn.Module):
                     (row, c, self._coarse(view[..., row.source, c.source], scale)) for c in columns
                 ]
             yield {
-                task: _blend([(r, c, own[task]) for r, c, own in held], band, image.shape[3])
+                task: _blend(
+                    [(r, c, outputs[task]) for r, c, outputs in held], band, image.shape[3]
+                )
                 for task in held[0][2]
             }
 
 
 def _enlarged(x: Tensor, size: Sequence[int]) -> Tensor:
-    """As `resize`. From few rows, an exported file of one size is faster by two matrix products."""
-    fixed = is_compiling() and all(isinstance(own, int) for own in (*x.shape[2:], *size))
+    """Resize `x`. In an export of fixed size, two matrix products do that faster for few rows."""
+    fixed = is_compiling() and all(isinstance(side, int) for side in (*x.shape[2:], *size))
     if not fixed or x.shape[2] > _FEW_ROWS:
         return resize(x, size)
     rows, columns = (
@@ -154,7 +177,7 @@ def _enlarged(x: Tensor, size: Sequence[int]) -> Tensor:
 
 
 def _blend(windows: Sequence[tuple[Window, Window, Tensor]], band: range, width: int) -> Tensor:
-    """The band's rows of the windows' outputs, each resized to its target."""
+    """Resize each window's output to its target, and blend them over the rows of `band`."""
     if len(windows) == 1:
         return _resize_rows(*windows[0], band)
     total = windows[0][2].new_zeros(*windows[0][2].shape[:2], len(band), width)
@@ -168,7 +191,7 @@ def _blend(windows: Sequence[tuple[Window, Window, Tensor]], band: range, width:
 
 
 def _resize_rows(row: Window, column: Window, output: Tensor, rows: range) -> Tensor:
-    """Only `rows` of what `resize` would give for the window's whole target."""
+    """Return only `rows` of what `resize` would give for the window's whole target."""
     if rows != row.target:
         last = output.shape[2] - 1
         places = torch.arange(rows.start, rows.stop, dtype=torch.float64, device=output.device)

@@ -11,7 +11,7 @@ from unite.modules.tracing import is_compiling
 
 
 def recomputed(owner: nn.Module, function: Callable[..., Any], *inputs: Any) -> Any:
-    """Call `function`, whose modules are `owner`'s, now and again in the backward pass."""
+    """Call `function` now, and again in the backward pass. `owner` holds the modules it uses."""
     if is_compiling():  # a compiled graph updates buffers once anyway
         return checkpoint(function, *inputs, use_reentrant=False)
     return checkpoint(
@@ -21,7 +21,7 @@ def recomputed(owner: nn.Module, function: Callable[..., Any], *inputs: Any) -> 
 
 @contextmanager
 def _aside(owner: nn.Module) -> Iterator[None]:
-    """The second pass updates copies of the buffers."""
+    """Replace the buffers by copies meanwhile, so that the second pass does not update them."""
     buffers = [(m, *named) for m in owner.modules() for named in m.named_buffers(recurse=False)]
     for module, name, buffer in buffers:
         setattr(module, name, buffer.clone())

@@ -14,7 +14,7 @@ MEMORY_FORMATS = ("auto", "channels_first", "channels_last")
 
 @dataclass(frozen=True)
 class Speed:
-    """The defaults are the settings'. docs/speed.md says what `auto` chooses, and why."""
+    """The settings that affect speed, with their defaults. docs/speed.md explains `auto`."""
 
     precision: str = "auto"
     memory_format: str = "auto"
@@ -26,23 +26,26 @@ class Speed:
         return self.arithmetic(device).dtype
 
     def arithmetic(self, device: torch.device) -> Precision:
+        """Return the number types in which a network computes on `device`."""
         if self.precision != "auto":
             return Precision(getattr(torch, self.precision))
         if device.type == "cuda":
             recent = torch.cuda.get_device_capability(device) >= (8, 0)
             return Precision(torch.bfloat16 if recent else torch.float16)
-        own = cpu_precision(self.cpu) if device.type == "cpu" else Precision()
-        return own._replace(frozen=None) if self.compile else own
+        precision = cpu_precision(self.cpu) if device.type == "cpu" else Precision()
+        return precision._replace(frozen=None) if self.compile else precision
 
     def prepare(self, net: UNITENet, device: torch.device, training: bool) -> UNITENet:
         """Move `net` to `device`. Its outputs stay in float32."""
-        last, arithmetic = self.memory_format == "channels_last", self.arithmetic(device)
-        if self.memory_format == "auto":  # a CPU's float32 backward pass is slower with it
-            in_half = self.precision == "auto" and arithmetic.dtype != torch.float32
-            last = device.type == "cuda" or in_half or not training
-        layout = torch.channels_last if last else torch.contiguous_format
-        net.move_to(device, arithmetic, layout, self.recompute)
-        if last and training:  # slots warn of this, though a 1×1 kernel lies alike in both formats
+        channels_last = self.memory_format == "channels_last"
+        precision = self.arithmetic(device)
+        if self.memory_format == "auto":  # a CPU's float32 backward pass is slower in channels-last
+            in_half = self.precision == "auto" and precision.dtype != torch.float32
+            channels_last = device.type == "cuda" or in_half or not training
+        layout = torch.channels_last if channels_last else torch.contiguous_format
+        net.move_to(device, precision, layout, self.recompute)
+        if channels_last and training:
+            # DDP warns of these strides, though a 1×1 kernel is the same in both memory formats.
             warnings.filterwarnings("ignore", r"(?s)Grad strides.*sizes\(\) = \[\d+, \d+, 1, 1\]")
         if self.compile and training:
             net.compile()  # in place, so that the checkpoint's keys stay as they are
@@ -50,7 +53,7 @@ class Speed:
 
 
 def described(net: UNITENet) -> str:
-    """Its arithmetic, for the log."""
+    """Describe the network's precision, for the log."""
     rest = in_words(net.autocast or torch.float32)
     if net.frozen_products is None or net.frozen_products == net.autocast:
         return rest

@@ -1,4 +1,4 @@
-"""One branch a task, joined after every stage."""
+"""The multi-task network: one branch for each task, with fusion after every stage."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -16,18 +16,27 @@ from unite.modules.trunks.adapters import Adapters, standardised
 from unite.modules.trunks.base import Trunk
 
 Flow = tuple[Tensor, ...]  # a trunk's map, and whatever else its stages hand on
-Maps = list[Tensor]  # one a task
+Maps = list[Tensor]  # one for each task
 
 
 class UNITENet(nn.Module):
-    """Runs `branches`, keyed by task, with one of `fusions` after each of their own stages.
+    """Runs one branch for each task, and fuses their maps after each task-specific stage.
 
-    First stages that are one and the same module in all branches are shared, and run once. The
-    first `frozen_stages` of those do not train. A branch's own stages are the rest of its trunk,
-    or its adapters.
+    First stages that are the same module in all branches are shared, and run once. A branch's
+    task-specific stages (`own_stages`) are the rest of its trunk, or its adapters.
 
-    With `shortcut`, a head reads all its task's fused maps, reduced to the last stage's width.
-    With no fusions, as for a single task, each branch runs alone and there is no shortcut.
+    Args:
+        branches: The branches, by task name.
+        fusions: One fusion layer for each task-specific stage. With none, as for a single task,
+            each branch runs alone and there is no shortcut.
+        shortcut: Whether a head reads all its task's fused maps, reduced to the last stage's width.
+        norm_first: Whether the shortcut's norm comes before its ReLU.
+        frozen_stages: How many of the first shared stages do not train.
+        never_training: The module types that `train()` leaves in eval mode.
+
+    Raises:
+        ValueError: If branches with adapters do not share their whole trunk, `frozen_stages` is not
+            between 0 and the number of shared stages, or the number of `fusions` is wrong.
     """
 
     def __init__(
@@ -42,18 +51,21 @@ class UNITENet(nn.Module):
     ) -> None:
         super().__init__()
         self._never_training = never_training
-        self._memory_format, self._recompute = torch.contiguous_format, False
+        self._memory_format = torch.contiguous_format
+        self._recompute = False
         self._precision = Precision()
         self.autocast: torch.dtype | None = None
-        self.frozen_products: torch.dtype | None = None  # where they are not the rest's
+        self.frozen_products: torch.dtype | None = None  # the frozen blocks' type, if they have one
         self.branches = nn.ModuleDict(branches)
-        self.tasks_in_use = list(branches)  # whose heads run. The others' stages still inform them
+        # Only these tasks' heads run. The other tasks' stages still run, for the fusion.
+        self.tasks_in_use = list(branches)
         self.fusions = nn.ModuleList(fusions)
         self.shortcuts = nn.ModuleDict()
-        first, *others = branches.values()
-        stages, self.shared_stages = first.trunk.stages, 0
+        first, *rest = branches.values()
+        stages = first.trunk.stages
+        self.shared_stages = 0
         while self.shared_stages < len(stages) and all(
-            other.trunk.stages[self.shared_stages] is stages[self.shared_stages] for other in others
+            branch.trunk.stages[self.shared_stages] is stages[self.shared_stages] for branch in rest
         ):
             self.shared_stages += 1
         if first.adapters and self.shared_stages < len(stages):
@@ -69,16 +81,15 @@ class UNITENet(nn.Module):
         n_own = len(first.adapters.stages) if first.adapters else len(stages) - self.shared_stages
         self.own_stages = range(len(stages) - n_own, len(stages))
         read = (
-            self.own_stages
-            if first.adapters
-            else [i for b in (first, *others) for i in b.head.reads]
+            self.own_stages if first.adapters else [i for b in (first, *rest) for i in b.head.reads]
         )
         self.kept_stages = [i for i in range(frozen_stages) if i in read or i == frozen_stages - 1]
         if fusions and len(fusions) != n_own:
             raise ValueError(f"expected {n_own} fusion layers, got {len(fusions)}")
-        for task, branch in branches.items() if fusions and shortcut else ():
-            channels = (branch.adapters or branch.trunk).channels[-n_own:]
-            self.shortcuts[task] = Mix(sum(channels), channels[-1], norm_first)
+        if fusions and shortcut:
+            for task, branch in branches.items():
+                channels = (branch.adapters or branch.trunk).channels[-n_own:]
+                self.shortcuts[task] = Mix(sum(channels), channels[-1], norm_first)
 
     def train(self, mode: bool = True) -> "UNITENet":
         super().train(mode)
@@ -105,7 +116,7 @@ class UNITENet(nn.Module):
 
     @contextmanager
     def in_float32(self) -> Iterator[None]:
-        """Compute everything in float32 meanwhile."""
+        """Compute everything in float32 inside the `with` block."""
         before = self._precision
         self._set_precision(Precision())
         try:
@@ -119,7 +130,7 @@ class UNITENet(nn.Module):
         self.frozen_products = self.first_trunk().run_frozen_in(precision, self.frozen_stages)
 
     def first_trunk(self) -> Trunk:
-        """The one whose input scaling the shared stages get."""
+        """Return the first branch's trunk, whose input scaling the shared stages use."""
         return self.branch(next(iter(self.branches))).trunk
 
     def branch(self, task: str) -> Branch:
@@ -133,7 +144,17 @@ class UNITENet(nn.Module):
         coarse: bool = False,
         frozen: Sequence[Tensor] | None = None,
     ) -> dict[str, Tensor]:
-        """B×3×H×W RGB in 0..255 to a B×n_outputs×H×W tensor a task, or one of `size`."""
+        """Compute the output of each task in `tasks_in_use`.
+
+        Args:
+            image: B×3×H×W RGB in 0..255.
+            size: The outputs' height and width. The default is the image's.
+            coarse: Whether to leave each output at its head's resolution, and ignore `size`.
+            frozen: The result of `frozen_features(image)`, if it is already known.
+
+        Returns:
+            A B×n_outputs×H×W tensor for each task, by name.
+        """
         outputs = self.head_outputs(image, frozen)
         if coarse:  # training has to come through `forward`, for the slots and the compiler
             return outputs
@@ -142,7 +163,7 @@ class UNITENet(nn.Module):
     def head_outputs(
         self, image: Tensor, frozen: Sequence[Tensor] | None = None
     ) -> dict[str, Tensor]:
-        """As `forward`, at each head's own resolution. `frozen` spares `frozen_features`."""
+        """Return the outputs at each head's resolution. The arguments are those of `forward`."""
         if self.frozen_stages and frozen is None:
             frozen = self.frozen_features(image)
         with self._in_precision(image):
@@ -150,14 +171,15 @@ class UNITENet(nn.Module):
         return {t: (y.float() if self.autocast else y).contiguous() for t, y in outputs.items()}
 
     def frozen_features(self, image: Tensor) -> list[Tensor]:
-        """All that the rest needs: the maps of `kept_stages`, and what the last one hands on."""
+        """Run the frozen stages. Return the maps of `kept_stages`, then any extra tokens."""
         trunk = self.first_trunk()
         maps: list[Tensor] = []
         with self._in_precision(image):
             flow: Flow = (trunk.scale_input(self._in_format(image)),)
             for index in range(self.frozen_stages):
                 flow = trunk.run_stage(index, *flow)
-                maps += flow[:1] if index in self.kept_stages else ()
+                if index in self.kept_stages:
+                    maps.append(flow[0])
         return [*maps, *flow[1:]]
 
     def _head_outputs(self, image: Tensor, frozen: Sequence[Tensor]) -> dict[str, Tensor]:
@@ -185,7 +207,7 @@ class UNITENet(nn.Module):
     def _shared_maps(
         self, image: Tensor, frozen: Sequence[Tensor]
     ) -> tuple[dict[int, Tensor], Flow]:
-        """By stage; and the whole output of the last shared stage."""
+        """Return the shared stages' maps by index, and the whole output of the last one."""
         trunk = self.first_trunk()
         maps = dict(zip(self.kept_stages, map(self._in_format, frozen), strict=False))
         if maps:
@@ -200,25 +222,25 @@ class UNITENet(nn.Module):
     def _finish_trunks(
         self, branches: Sequence[Branch], image: Tensor, shared: Mapping[int, Tensor], flow: Flow
     ) -> tuple[dict[int, Maps], list[Maps]]:
-        """Each stage's maps before fusion, and each own stage's after it."""
+        """Return each stage's maps before fusion, and each task-specific stage's after it."""
         trunks = [branch.trunk for branch in branches]
         flows = [flow or (trunk.scale_input(image),) for trunk in trunks]
         unfused = {index: [x] * len(trunks) for index, x in shared.items()}
         fused: list[Maps] = []
         for index in self.own_stages:
             flows = [
-                self._run(trunk.stages[index], trunk.run_stage, index, *own)
-                for trunk, own in zip(trunks, flows, strict=True)
+                self._run(trunk.stages[index], trunk.run_stage, index, *task_flow)
+                for trunk, task_flow in zip(trunks, flows, strict=True)
             ]
-            unfused[index] = [own[0] for own in flows]
+            unfused[index] = [task_flow[0] for task_flow in flows]
             fused.append(self._fuse(len(fused), unfused[index]))
-            flows = [(x, *own[1:]) for x, own in zip(fused[-1], flows, strict=True)]
+            flows = [(x, *task_flow[1:]) for x, task_flow in zip(fused[-1], flows, strict=True)]
         return unfused, fused
 
     def _adapt(
         self, branches: Sequence[Branch], shared: Maps
     ) -> tuple[dict[int, Maps], list[Maps]]:
-        """Each adapter's maps before fusion, and after it."""
+        """Run the adapters, and return their maps before fusion and after it."""
         unfused: dict[int, Maps] = {}
         fused: list[Maps] = []
         for index, features in enumerate(self._in_format(standardised(x)) for x in shared):
@@ -247,7 +269,7 @@ class UNITENet(nn.Module):
         return function(*inputs)
 
     def parameter_groups(self) -> dict[str, list[nn.Parameter]]:
-        """Every parameter, in the learning-rate group of the module that owns it."""
+        """Return every parameter, in the learning-rate group of the module that owns it."""
         groups = {"trunk": [], "fusion": [*self.fusions.parameters(), *self.shortcuts.parameters()]}
         for task in self.branches:
             groups["trunk"] += self.branch(task).trunk.parameters()
@@ -266,6 +288,7 @@ def _join_and_mix(mix: nn.Module, maps: Sequence[Tensor]) -> Tensor:
 
 
 def resize(x: Tensor, size: Sequence[int]) -> Tensor:
+    """Resize B×C×H×W bilinearly with aligned corners, unless it already has that size."""
     if isinstance(x.shape[2], int) and tuple(x.shape[2:]) == tuple(size):
         return x
     return F.interpolate(x, tuple(size), mode="bilinear", align_corners=True)

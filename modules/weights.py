@@ -1,6 +1,6 @@
-"""Putting other people's state dicts, and our own, into a branch.
+"""Loading state dicts, from other projects or from this one, into a branch.
 
-Each function returns the number of tensors that it took. `source` names the state in errors.
+Each loader returns the number of tensors that it loaded. `source` names the state in errors.
 """
 
 from collections.abc import Mapping, Sequence
@@ -46,6 +46,7 @@ def load_branch(branch: Branch, state: State, source: str) -> int:
 
 
 def is_mtl_nas(state: State) -> bool:
+    """Return whether `state` has the keys of the MTL-NAS project's VGG-16."""
     return f"features.{_MTL_NAS_CONVS[-1]}.weight" in state
 
 
@@ -62,12 +63,12 @@ def load_mtl_nas(branch: Branch, state: State, source: str, fc8: bool) -> int:
 
 
 def under(state: State, prefix: str) -> dict[str, Tensor]:
-    """The entries whose keys start with `prefix`, without it."""
+    """Return the entries whose keys start with `prefix`, with that prefix removed."""
     return {key.removeprefix(prefix): v for key, v in state.items() if key.startswith(prefix)}
 
 
 def fingerprint(module: nn.Module) -> str:
-    """Changes with any value of the module's state, on whichever device and in whichever layout."""
+    """Return a hash of the module's state, which does not depend on device or memory format."""
     digest = sha256()
     for tensor in module.state_dict().values():
         digest.update(tensor.cpu().contiguous().numpy().data)
@@ -87,17 +88,17 @@ def _load_whole(module: nn.Module, state: State, source: str) -> int:
     state = fitted_to(state, module.state_dict())
     # Files from before torch 0.4.1 have no batch counters, and a fixed momentum never reads them.
     # A low-rank update starts at zero.
-    own = {
+    expected = {
         key: tensor
         for key, tensor in module.state_dict().items()
         if key in state or not (_is_counter(key) or is_low_rank(key))
     }
-    faults = [f"{key} is missing" for key in own if key not in state]
+    faults = [f"{key} is missing" for key in expected if key not in state]
     for key, tensor in state.items():
-        if key not in own:
+        if key not in expected:
             faults.append(f"{key} has no place in the model")
-        elif tensor.shape != own[key].shape:
-            faults.append(f"{key} is {list(tensor.shape)}, not {list(own[key].shape)}")
+        elif tensor.shape != expected[key].shape:
+            faults.append(f"{key} is {list(tensor.shape)}, not {list(expected[key].shape)}")
         elif not tensor.isfinite().all():
             faults.append(f"{key} is not finite")
     if faults:
@@ -111,8 +112,8 @@ def _load_whole(module: nn.Module, state: State, source: str) -> int:
 
 
 def _load_what_fits(module: nn.Module, state: State) -> int:
-    own = module.state_dict()
-    fitting = {k: v for k, v in state.items() if k in own and v.shape == own[k].shape}
+    expected = module.state_dict()
+    fitting = {k: v for k, v in state.items() if k in expected and v.shape == expected[k].shape}
     module.load_state_dict(fitting, strict=False)
     return len(fitting)
 

@@ -9,13 +9,15 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Window:
-    source: slice  # of the image as the network sees it
-    target: range  # of the result
+    """One window's extent along one axis, and its blending weights."""
+
+    source: slice  # its pixels in the image as the network sees it
+    target: range  # its pixels in the result
     weights: Tensor  # along `target`. At each pixel, all windows' weights add up to one
 
 
 def cover(source: int, target: int, length: int, overlap: float) -> list[Window]:
-    """Evenly spaced windows of `length` source pixels, which overlap by at least that share."""
+    """Return evenly spaced windows of `length` source pixels that share at least `overlap`."""
     length = min(length, source) if length > 0 else source
     gaps = math.ceil((source - length) / max(length * (1 - overlap), 1))
     spans, total = [], torch.zeros(target)

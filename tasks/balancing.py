@@ -7,10 +7,11 @@ from torch import Tensor, nn
 
 
 class Weighting(nn.Module):
-    """From the global batch's losses, each times its factor, to the total and each one's weight.
+    """Combines the tasks' losses into a total, and returns it with each loss's weight.
 
-    Every slot gives it the same values, so its state and its own gradients agree on all of them.
-    A loss of exactly zero is a task with no valid pixel, and is left out.
+    The losses are the global batch's, each times its factor. Every slot gives it the same values,
+    so its state and its own gradients agree on all of them. A loss of exactly zero is a task with
+    no valid pixel, and is left out. This base class gives every loss the weight 1.
     """
 
     def __init__(self, n_tasks: int) -> None:
@@ -21,7 +22,7 @@ class Weighting(nn.Module):
 
 
 class Uncertainty(Weighting):
-    """Kendall, Gal and Cipolla, CVPR 2018, with s = log σ² learned for each task."""
+    """Weights each loss by a learned s = log σ² (Kendall, Gal and Cipolla, CVPR 2018)."""
 
     def __init__(self, n_tasks: int) -> None:
         super().__init__(n_tasks)
@@ -33,11 +34,11 @@ class Uncertainty(Weighting):
 
 
 class DynamicWeightAverage(Weighting):
-    """Liu, Johns and Davison, CVPR 2019: more weight to a loss that fell less in the last epoch."""
+    """Favours a loss that fell less in the last epoch (Liu, Johns and Davison, CVPR 2019)."""
 
     TEMPERATURE = 2.0
-    sums: Tensor  # of this epoch: the losses, and the batches that had each
-    means: Tensor  # of the two epochs before; zero while unknown
+    sums: Tensor  # for each task, this epoch's sum of losses and its number of labelled batches
+    means: Tensor  # the mean losses of the two previous epochs; zero while unknown
 
     def __init__(self, n_tasks: int) -> None:
         super().__init__(n_tasks)
@@ -62,6 +63,8 @@ class DynamicWeightAverage(Weighting):
 
 
 class Geometric(Weighting):
+    """Takes the geometric mean of the losses."""
+
     def forward(self, losses: Tensor, epoch: int) -> tuple[Tensor, Tensor]:
         present = losses > 0
         safe, count = torch.where(present, losses, 1), present.sum().clamp(min=1)

@@ -22,7 +22,10 @@ _TURBO = "3c358b 467df4 25c0e6 29eea0 8bfe4b d4e735 fcb035 f36315 c72803 7a0402"
 
 
 class Depth(Task):
-    kind, default_loss_factor = "depth", 1.0
+    """The task of predicting each pixel's depth, in metres."""
+
+    kind = "depth"
+    default_loss_factor = 1.0
     metric_names = ("depth_rmse", "depth_abs_rel", "depth_delta1")
     larger_is_better = ("depth_delta1",)
     also_shown = larger_is_better
@@ -32,7 +35,8 @@ class Depth(Task):
         "depth_delta1": "% of pixels within a factor of 1.25",
     }
     suffix = ".npy"
-    headline, baseline, error_scale = "depth_rmse", 0.5, (50, "% off")
+    headline, baseline = "depth_rmse", 0.5
+    error_scale = (50, "% off")
     zoom_power = 1
     n_outputs = 1
     makes_points = True
@@ -64,11 +68,17 @@ class Depth(Task):
         known = torch.cat([label[label > 0] for label in labels])
         return float(known.median()) if len(known) else None
 
-    def disagreement(self, prediction: Tensor, other: Tensor) -> Tensor:
-        """Against the mean depth where a pixel's own is less, since a poor model's may be 1 mm."""
+    def disagreement(self, prediction: Tensor, reference: Tensor) -> Tensor:
+        """Return the mean relative difference, in percent.
+
+        The divisor is at least the mean depth, since a poor model may predict only 1 mm.
+        """
         return (
             100
-            * ((prediction - other).abs() / other.clamp(min=max(float(other.mean()), 0.1))).mean()
+            * (
+                (prediction - reference).abs()
+                / reference.clamp(min=max(float(reference.mean()), 0.1))
+            ).mean()
         )
 
     def errors(self, prediction: Tensor, label: Tensor) -> Tensor:
@@ -99,11 +109,12 @@ class Depth(Task):
     def cloud_columns(
         self, prediction: Tensor, rays: Sequence[np.ndarray]
     ) -> dict[str, np.ndarray]:
-        depth, (right, up) = prediction.numpy(), (own.astype(np.float32) for own in rays)
+        depth = prediction.numpy()
+        right, up = (slopes.astype(np.float32) for slopes in rays)
         return {"x": depth * right, "y": depth, "z": depth * up}
 
     def write_png(self, prediction: Tensor, path: Path) -> None:
-        """16-bit millimetres. Beyond their reach it is 0, which is invalid."""
+        """Save the depth as 16-bit millimetres. A depth too large for that becomes 0 (invalid)."""
         steps = (1000 * prediction).round().numpy()
         Image.fromarray(np.where(steps < 2**16, steps, 0).astype(np.uint16)).save(path)
 
@@ -122,4 +133,6 @@ class Depth(Task):
 
 def _colours(metres: np.ndarray) -> np.ndarray:
     channels = np.frombuffer(bytes.fromhex(_TURBO), np.uint8).reshape(-1, 3).T
-    return np.stack([np.interp(metres, _MARKS, own) for own in channels], -1).astype(np.uint8)
+    return np.stack([np.interp(metres, _MARKS, channel) for channel in channels], -1).astype(
+        np.uint8
+    )

@@ -18,8 +18,8 @@ from unite.tasks.task import MetricState, Task
 from unite.utils.errors import UserError
 from unite.utils.parts import Option
 
-_LEVELS = 256  # of a prediction's file, and so of the thresholds
-_SEAM = 8  # the widest that is closed, in pixels
+_LEVELS = 256  # the grey levels of a prediction's file, which are also the thresholds
+_SEAM = 8  # the widest unlabelled gap between classes that is closed, in pixels
 
 
 class EdgeMap(LabelKind):
@@ -38,7 +38,7 @@ class EdgeMap(LabelKind):
 
 @dataclass(frozen=True)
 class Boundaries(LabelKind):
-    """Marks both sides of each change of class. After the resize, so that no line breaks up.
+    """Marks both sides of each change of class, after the resize so that no line breaks up.
 
     Many data sets leave an unlabelled seam between objects, so the classes first grow into those.
     Otherwise it is unknown whether the class changes at or beside an unlabelled pixel.
@@ -65,11 +65,18 @@ class Boundaries(LabelKind):
 
 
 class Edge(Task):
-    kind, suffix, n_outputs, default_loss_factor = "edge", ".png", 1, 1.0
+    """The task of predicting how likely each pixel is to lie on an edge."""
+
+    kind = "edge"
+    suffix = ".png"
+    n_outputs = 1
+    default_loss_factor = 1.0
     metric_names = larger_is_better = ("edge_f", "edge_precision", "edge_recall")
-    headline, baseline, error_scale = "edge_f", 50.0, (100, "% off")
+    headline, baseline = "edge_f", 50.0
+    error_scale = (100, "% off")
     units: ClassVar = dict.fromkeys(metric_names, "%, at the best threshold")
-    scores_whole_images, disagreement_unit = True, " points"
+    scores_whole_images = True
+    disagreement_unit = " points"
     options = (
         Option(
             "SOURCE", "", "The segmentation whose boundaries are the labels; else its own files"
@@ -84,14 +91,15 @@ class Edge(Task):
         if source and not source.class_names:
             raise UserError(f"TASKS.{name}.SOURCE is {source.name}. Name a segmentation.")
         self.label_kind = Boundaries(source.label_kind) if source else EdgeMap()
-        self.reads, self._tolerance = source.name if source else name, tolerance
+        self.reads = source.name if source else name
+        self._tolerance = tolerance
         self.protocol = {f"TASKS.{name}.TOLERANCE": tolerance}
 
     def valid(self, label: Tensor) -> Tensor:
         return label != VOID
 
     def pixel_losses(self, output: Tensor, label: Tensor) -> Tensor:
-        """Cross-entropy, weighted so that an image's few edges count as much as all the rest."""
+        """Return the cross-entropy, weighted so that an image's edges count as much as the rest."""
         sides = torch.stack([label == 0, label == 1]).float()
         counts = sides.sum((2, 3), keepdim=True)
         weights = sides * counts.sum(0) / (counts * (counts > 0).sum(0)).clamp(min=1)
@@ -104,29 +112,33 @@ class Edge(Task):
     def postprocess(self, output: Tensor) -> Tensor:
         return output.float().sigmoid()
 
-    def undo_postprocess(self, finished: Tensor) -> Tensor:
-        return finished.logit(1e-7)
+    def undo_postprocess(self, exported: Tensor) -> Tensor:
+        return exported.logit(1e-7)
 
-    def predict_from_postprocessed(self, finished: Tensor) -> Tensor:
-        return finished[:, 0]
+    def predict_from_postprocessed(self, exported: Tensor) -> Tensor:
+        return exported[:, 0]
 
     def describe(self) -> dict[str, Any]:
         return {"values": "how sure an edge is, 0..1"}
 
-    def disagreement(self, prediction: Tensor, other: Tensor) -> Tensor:
-        return 100 * (prediction - other).abs().mean()
+    def disagreement(self, prediction: Tensor, reference: Tensor) -> Tensor:
+        return 100 * (prediction - reference).abs().mean()
 
     def errors(self, prediction: Tensor, label: Tensor) -> Tensor:
         return 100 * (prediction - (label == 1).float()).abs()
 
     def metric_state(self, prediction: Tensor, label: Tensor) -> MetricState:
-        """By level: the pixels, those near a true edge, and true edges by the highest nearby."""
+        """Return three histograms over the predicted level.
+
+        They count all valid pixels, the pixels near a true edge, and the true edge pixels by the
+        highest level near each.
+        """
         radius = max(self._tolerance * math.hypot(*label.shape[1:]), 1)
         valid, edges = self.valid(label), label == 1
         levels = _levels(prediction) * valid
         near = _highest_within(edges.byte(), radius).bool()
         chosen = (levels[valid], levels[valid & near], _highest_within(levels, radius)[edges])
-        return {"levels": torch.stack([own.bincount(minlength=_LEVELS) for own in chosen])}
+        return {"levels": torch.stack([values.bincount(minlength=_LEVELS) for values in chosen])}
 
     def metrics(self, state: Mapping[str, Tensor]) -> dict[str, float]:
         scores = _by_threshold(state)
@@ -136,7 +148,7 @@ class Edge(Task):
         return {"threshold": (1 + int(_by_threshold(state)[0].argmax())) / (_LEVELS - 1)}
 
     def picture(self, values: Tensor) -> np.ndarray:
-        """Orange on white."""
+        """Draw the edges in orange on white."""
         shares = values.cpu().numpy().astype(np.float32)[..., None]
         return np.where(shares == VOID, 0, 255 - shares * [20, 165, 255]).astype(np.uint8)
 
@@ -145,7 +157,9 @@ class Edge(Task):
 
     def read(self, path: Path) -> Tensor:
         if (plane := _plane(path)).dtype != np.uint8:
-            raise UserError(f"{path} holds {plane.dtype}. Save edges as 8-bit grey, 255 for sure.")
+            raise UserError(
+                f"{path} holds {plane.dtype}. Save edges as 8-bit grey, where 255 is an edge."
+            )
         return torch.tensor(plane) / (_LEVELS - 1)
 
 
@@ -170,19 +184,22 @@ def _levels(prediction: Tensor) -> Tensor:
 
 
 def _by_threshold(state: Mapping[str, Tensor]) -> Tensor:
-    """The F-score, precision and recall in percent, at each level from 1. NaN with no true edge."""
-    predicted, right, found = state["levels"].double().flip(1).cumsum(1).flip(1)
-    precision, recall = right / predicted.clamp(min=1), found / found[0]
+    """Return the F-score, precision and recall in percent, at each threshold level from 1.
+
+    With no true edge, the F-score and the recall are NaN.
+    """
+    predicted, correct, recalled = state["levels"].double().flip(1).cumsum(1).flip(1)
+    precision, recall = correct / predicted.clamp(min=1), recalled / recalled[0]
     f_score = 2 * precision * recall / (precision + recall).clamp(min=1e-12)
     return 100 * torch.stack([f_score, precision, recall])[:, 1:]
 
 
 def _highest_within(values: Tensor, radius: float) -> Tensor:
-    """B×H×W: the maximum over a disc, whose rows widen from its top to its middle."""
+    """Return the maximum of B×H×W `values` over a disc around each pixel."""
     reach, (height, width) = int(radius), values.shape[1:]
     padded = F.pad(values, (reach,) * 4)
     rows, half, highest = padded.narrow(2, reach, width), 0, values
-    for above in range(reach, -1, -1):
+    for above in range(reach, -1, -1):  # the disc's rows widen from its top to its middle
         while (half + 1) ** 2 + above**2 <= radius**2:
             half += 1
             for start in (reach - half, reach + half):

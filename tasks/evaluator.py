@@ -15,17 +15,19 @@ MetricStates = dict[str, MetricState]
 
 _RANKS = "ranks"  # rows of an image's mean error and its index, sorted
 _N_EXTREMES = 3
-_RANKED_STEP = 3  # between the rows and columns that rank the images, which is enough for that
+_RANKED_STEP = 3  # every third row and column is enough to rank the images
 
 
 @dataclass(frozen=True)
 class Scores:
+    """The results of an evaluation: the metrics, and the results that are not single numbers."""
+
     metrics: dict[str, float]
     details: dict[str, dict[str, Any]]  # by task
 
 
 class Evaluator:
-    """Reset, update, compute. Slots can each take a share, and merge their states."""
+    """Accumulates metrics over batches. Slots can each take a share, and merge their states."""
 
     def __init__(self, tasks: Mapping[str, Task], loss_factors: Mapping[str, float]) -> None:
         self.tasks, self.loss_factors = tasks, loss_factors
@@ -35,7 +37,7 @@ class Evaluator:
         self._tallies: MetricStates = {}
 
     def update_from(self, predictor: Predictor, stack: Mapping[str, Tensor]) -> None:
-        """Count a batch of samples, and remember those with the least and the greatest errors."""
+        """Predict and count a batch, and remember the samples with the least and most error."""
         sums: Any = 0
         held: dict[str, list[Tensor]] = {
             n: [] for n, t in self.tasks.items() if t.scores_whole_images
@@ -55,19 +57,20 @@ class Evaluator:
         labels: Mapping[str, Tensor],
         held: Mapping[str, list[Tensor]] | None = None,
     ) -> Tensor:
-        """Count the network's outputs. Returns T×2×B: each image's errors and valid pixels.
+        """Count the network's outputs, and return each image's errors and valid pixels, T×2×B.
 
         The predictions of the tasks in `held` are put there, to be counted later.
         """
-        per_image, predictions = [], {n: task.predict(outputs[n]) for n, task in self.tasks.items()}
+        predictions = {name: task.predict(outputs[name]) for name, task in self.tasks.items()}
+        per_image = []
         for name, task in self.tasks.items():
             label = labels[name]
             losses = task.validation_losses(outputs[name], label).sum(2).sum(1, dtype=torch.float64)
             pixels = task.valid(label).sum((1, 2))
             checksum = label.abs().sum(-1).sum(dtype=torch.float64)
             self._add(name, {"loss": losses.sum(), "pixels": pixels.sum(), "checksum": checksum})
-            some = [own[..., ::_RANKED_STEP, ::_RANKED_STEP] for own in (predictions[name], label)]
-            errors = task.errors(*some).where(valid := task.valid(some[1]), 0)
+            sampled = [x[..., ::_RANKED_STEP, ::_RANKED_STEP] for x in (predictions[name], label)]
+            errors = task.errors(*sampled).where(valid := task.valid(sampled[1]), 0)
             per_image.append(torch.stack([errors.sum((1, 2)), valid.sum((1, 2))]).double())
         for name, bands in (held or {}).items():
             bands.append(predictions.pop(name))
@@ -82,45 +85,46 @@ class Evaluator:
             self._add(name, self.tasks[name].metric_state(prediction, labels[name]))
 
     def state(self) -> MetricStates:
+        """Return each task's counts and sums so far, on the CPU."""
         return {name: {k: v.cpu() for k, v in t.items()} for name, t in self._tallies.items()}
 
     def merge(self, states: Iterable[MetricStates]) -> None:
         """Replace the state with the sum of every slot's."""
         self.reset()
         for state in states:
-            for name, tally in state.items():
-                self._add(name, tally)
+            for name, task_state in state.items():
+                self._add(name, task_state)
 
     def compute(self) -> Scores:
-        tallies = self.state()
+        states = self.state()
         losses = {
-            name: tally["loss"].item() / max(tally["pixels"].item(), 1)
-            for name, tally in tallies.items()
-            if "loss" in tally
+            name: state["loss"].item() / max(state["pixels"].item(), 1)
+            for name, state in states.items()
+            if "loss" in state
         }
         metrics = {f"{name}_loss": loss for name, loss in losses.items()}
         if losses:
             total = sum(self.loss_factors[name] * loss for name, loss in losses.items())
             metrics = {"validation_loss": total, **metrics}
         for name, task in self.tasks.items():
-            metrics |= {task.prefix + k: v for k, v in task.metrics(tallies[name]).items()}
+            metrics |= {task.prefix + k: v for k, v in task.metrics(states[name]).items()}
         metrics[OVERALL] = overall(self.tasks.values(), metrics)
-        details = {name: task.details(tallies[name]) for name, task in self.tasks.items()}
-        for name, tally in tallies.items():
-            if _RANKS in tally:
-                ranked = [int(index) for _, index in tally[_RANKS].tolist()]
+        details = {name: task.details(states[name]) for name, task in self.tasks.items()}
+        for name, state in states.items():
+            if _RANKS in state:
+                ranked = [int(index) for _, index in state[_RANKS].tolist()]
                 details[name] |= {
                     "best": ranked[:_N_EXTREMES],
                     "worst": ranked[::-1][:_N_EXTREMES],
-                    "valid_pixels": int(tally["pixels"]),
-                    "image_sum": int(tally["image_sum"]),
-                    "label_sum": float(tally["checksum"]),
+                    "valid_pixels": int(state["pixels"]),
+                    "image_sum": int(state["image_sum"]),
+                    "label_sum": float(state["checksum"]),
                 }
         return Scores(metrics, details)
 
-    def _add(self, name: str, tally: MetricState) -> None:
+    def _add(self, name: str, state: MetricState) -> None:
         sums = self._tallies.setdefault(name, {})
-        for key, value in tally.items():
+        for key, value in state.items():
             if key == _RANKS:
                 ranks = torch.cat([sums.get(key, value[:0]), value])
                 ranks = ranks[ranks[:, 0].argsort()]
@@ -130,6 +134,6 @@ class Evaluator:
 
 
 def metric_names(tasks: Mapping[str, Task]) -> list[str]:
-    """Every metric that a validation of these tasks reports."""
-    own = [metric for task in tasks.values() for metric in task.reported]
-    return ["validation_loss", *(f"{name}_loss" for name in tasks), *own, OVERALL]
+    """Return the name of every metric that a validation of these tasks reports."""
+    task_metrics = [metric for task in tasks.values() for metric in task.reported]
+    return ["validation_loss", *(f"{name}_loss" for name in tasks), *task_metrics, OVERALL]

@@ -20,7 +20,7 @@ def mean_losses(
     slots: int = 1,
     stride: int = 1,
 ) -> Tensor:
-    """Each task's mean over the valid pixels of the global batch, the same on every slot.
+    """Return each task's mean loss over the global batch's valid pixels, equal on every slot.
 
     The gradient is this slot's share times `slots`, so the slots' average is the true gradient of
     any function of these losses. With no valid pixel a loss is zero, and still has a gradient.
@@ -31,15 +31,17 @@ def mean_losses(
     for name, task in tasks.items():  # each output is at full size only while its loss is taken
         label = _thinned(labels[name], stride)
         output, valid = resize(outputs[name], label.shape[-2:]), task.valid(label)
-        plain = task.training_losses(output, label)
-        own = task.balanced(plain, label)
+        unweighted = task.training_losses(output, label)
+        weighted = task.balanced(unweighted, label)
         if weight_key(name) in labels:
             weights = _thinned(labels[weight_key(name)], stride)
-            # Points weigh alike already, and a balance by area would undo that.
+            # Point labels already have equal weights, and a balance by area would undo that.
             sparse = valid.float().mean((1, 2), keepdim=True) < DENSE
-            own = torch.where(sparse, plain, own)
-            own, valid = own * weights, valid * weights
-        total, count = _over_slots(torch.stack([own.sum().double(), valid.sum().double()]), slots)
+            weighted = torch.where(sparse, unweighted, weighted)
+            weighted, valid = weighted * weights, valid * weights
+        total, count = _over_slots(
+            torch.stack([weighted.sum().double(), valid.sum().double()]), slots
+        )
         losses.append((total / count.clamp(min=1)).float())
         if (sums := task.batch_sums(output, label)) is not None:
             losses[-1] = losses[-1] + task.batch_loss(_over_slots(sums, slots))
@@ -54,8 +56,10 @@ def _over_slots(sums: Tensor, slots: int) -> Tensor:
 
 
 def _thinned(label: Tensor, stride: int) -> Tensor:
-    """Evenly spaced from corner to corner, which is where `resize` takes the outputs."""
-    for axis in (-2, -1) if stride > 1 else ():
+    """Keep about every `stride`-th row and column, from corner to corner as `resize` samples."""
+    if stride <= 1:
+        return label
+    for axis in (-2, -1):
         last = label.shape[axis] - 1
         places = torch.linspace(0, last, math.ceil(last / stride) + 1, device=label.device)
         label = label.index_select(axis, places.round().long())

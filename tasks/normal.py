@@ -22,7 +22,7 @@ _N_BINS = 180 * _BINS_PER_DEGREE
 
 
 class Cosine(Loss):
-    """One minus the cosine of the angle between two vectors."""
+    """The loss is one minus the cosine of the angle between two vectors."""
 
     kinds = ("normal",)
 
@@ -31,7 +31,7 @@ class Cosine(Loss):
 
 
 class Chord(Loss):
-    """The distance between two unit vectors, which is nearly their angle and not its square."""
+    """The loss is the distance between two unit vectors: nearly their angle, not its square."""
 
     kinds = ("normal",)
 
@@ -40,7 +40,10 @@ class Chord(Loss):
 
 
 class Normal(Task):
-    kind, default_loss_factor = "normal", 20.0
+    """The task of predicting each pixel's surface normal, as a unit vector."""
+
+    kind = "normal"
+    default_loss_factor = 20.0
     metric_names = ("mean", "median", "rmse", *_THRESHOLDS)
     larger_is_better = tuple(_THRESHOLDS)
     units: ClassVar = {
@@ -49,8 +52,10 @@ class Normal(Task):
         "rmse": "degrees, the root mean square angle off",
         **{name: f"% of pixels within {name}°" for name in _THRESHOLDS},
     }
-    suffix, disagreement_unit = ".npy", "°"
-    headline, baseline, error_scale = "mean", 20.0, (60, "°")
+    suffix = ".npy"
+    disagreement_unit = "°"
+    headline, baseline = "mean", 20.0
+    error_scale = (60, "°")
     n_outputs = 3
     run_settings = ("NORMAL_PROTOCOL",)
     options = (
@@ -85,7 +90,7 @@ class Normal(Task):
         return {"values": "unit vectors, in the axes that normal_axes gives"}
 
     def errors(self, prediction: Tensor, label: Tensor) -> Tensor:
-        """From the cross and dot products, which unlike an arc cosine is exact in float32."""
+        """Return the angles in degrees by atan2, which unlike acos is exact in float32."""
         a, b = prediction.unbind(1), label.unbind(1)
         dot = _dot(prediction, label)
         squares = torch.full_like(dot, 1e-36)  # so that a zero vector is 90° from everything
@@ -95,7 +100,7 @@ class Normal(Task):
         return squares.sqrt_().atan2_(dot).rad2deg_().nan_to_num_(180)
 
     def metric_state(self, prediction: Tensor, label: Tensor) -> MetricState:
-        """Predictions are of length one or zero, as `predict` and `read` give them."""
+        """Count the angular errors. `predict` and `read` give vectors of length one or zero."""
         if self._nddr:
             label = _unit(label)
         valid = _dot(label, label).round_()
@@ -156,7 +161,7 @@ def _dot(a: Tensor, b: Tensor) -> Tensor:
 
 
 def _count(steps: Tensor, valid: Tensor) -> MetricState:
-    """Of angles in bins' widths. Bin k counts those above k − 1 and up to k."""
+    """Return the histogram and sums of angles in bin widths. Bin k counts those in (k − 1, k]."""
     steps.mul_(valid)
     sums = torch.stack([steps.sum(-1), torch.linalg.vecdot(steps, steps), valid.sum(-1)])
     total, squares, n_valid = sums.double().sum((1, 2))
@@ -169,5 +174,5 @@ def _count(steps: Tensor, valid: Tensor) -> MetricState:
 
 
 def _unit(vectors: Tensor) -> Tensor:
-    """B×3×H×W at length one. A zero vector stays zero, which is 90° from everything."""
+    """Scale B×3×H×W vectors to length one. A zero vector stays zero: 90° from everything."""
     return vectors * vectors.square().sum(1, keepdim=True).clamp(min=1e-20).rsqrt()

@@ -9,11 +9,12 @@ from unite.tasks.task import Task
 
 OVERALL = "overall"
 
-_LEAST = 1e-6  # of a baseline. A master ends a search on a score that is not finite
+# The smallest ratio to a baseline. Determined's master ends a search on a score that is not finite.
+_LEAST = 1e-6
 
 
 def overall(tasks: Iterable[Task], metrics: Mapping[str, Any]) -> float:
-    """The geometric mean of how many times better than its baseline each task is, in percent.
+    """Return the geometric mean of how many times each task beats its baseline, in percent.
 
     So models rank alike whatever the baselines and units are. A task with no score is left out.
     """

@@ -19,7 +19,7 @@ from unite.utils.parts import Option
 
 
 def _colour(index: int) -> list[int]:
-    """Hues a golden angle apart, in five tones, keep the classes distinct."""
+    """Return a class's RGB colour. Hues a golden angle apart, in five tones, stay distinct."""
     saturation, value = ((0.4, 0.9), (0.85, 0.75), (0.75, 1.0), (0.6, 0.5), (0.2, 0.7))[index % 5]
     return [
         round(255 * c) for c in colorsys.hsv_to_rgb((0.58 + 0.382 * index) % 1, saturation, value)
@@ -30,15 +30,20 @@ _LEAST_SHARE = 0.004  # of an image, so that a few stray pixels get no huge weig
 
 
 class Seg(Task):
-    kind, default_loss_factor = "seg", 1.0
+    """The task of predicting each pixel's class."""
+
+    kind = "seg"
+    default_loss_factor = 1.0
     metric_names = larger_is_better = ("mIoU", "pixel_acc", "mean_acc")
     units: ClassVar = {
         "mIoU": "%, the mean of the classes' IoU",
         "pixel_acc": "% of pixels right",
         "mean_acc": "% right, the mean over classes",
     }
-    suffix, disagreement_unit = ".png", "% of pixels"
-    headline, baseline, error_scale = "mIoU", 50.0, (100, "% wrong")
+    suffix = ".png"
+    disagreement_unit = "% of pixels"
+    headline, baseline = "mIoU", 50.0
+    error_scale = (100, "% wrong")
     options = (
         Option("CLASS_NAMES", overrides="CLASS_NAMES", for_all=False),
         Option("IGNORE_LABEL", overrides="IGNORE_LABEL"),
@@ -59,9 +64,11 @@ class Seg(Task):
     ) -> None:
         super().__init__(name)
         n = self.n_outputs = len(class_names)
-        self.class_names, self._balance, self._dice = list(class_names), class_balance, dice
-        own = f"TASKS.{name}." if self.prefix else ""
-        self.protocol, labels = {f"{own}CLASS_NAMES": self.class_names}, own or "LABELS."
+        self.class_names = list(class_names)
+        self._balance, self._dice = class_balance, dice
+        section = f"TASKS.{name}." if self.prefix else ""
+        labels = section or "LABELS."
+        self.protocol = {f"{section}CLASS_NAMES": self.class_names}
         ignore_label = 2**16 - 1 if n > VOID == ignore_label else ignore_label
         for value, target in value_map:
             if not -1 <= target < n and target != ignore_label:
@@ -72,13 +79,15 @@ class Seg(Task):
         if len(set(map(tuple, colors))) < len(colors):
             raise UserError(f"{labels}COLORS has a colour twice. Give each class its own.")
         if offset <= ignore_label < offset + n and ignore_label == VOID:
-            raise UserError(f"With {labels}OFFSET, {VOID} is a class. Set {own}IGNORE_LABEL to 0.")
-        remedy = f"Renumber the file, or set {labels}OFFSET, {labels}VALUE_MAP or {own}IGNORE_LABEL"
-        self.label_kind = ClassMap(n, ignore_label, offset, tuple(value_map), tuple(colors), remedy)
-        self._void, self._dtype = (
-            int(self.label_kind.invalid),
-            torch.int16 if n > VOID else torch.uint8,
+            raise UserError(
+                f"With {labels}OFFSET, {VOID} is a class. Set {section}IGNORE_LABEL to 0."
+            )
+        remedy = (
+            f"Renumber the file, or set {labels}OFFSET, {labels}VALUE_MAP or {section}IGNORE_LABEL"
         )
+        self.label_kind = ClassMap(n, ignore_label, offset, tuple(value_map), tuple(colors), remedy)
+        self._void = int(self.label_kind.invalid)
+        self._dtype = torch.int16 if n > VOID else torch.uint8
         self._palette = np.array([*map(_colour, range(max(n, VOID))), [0, 0, 0]], dtype=np.uint8)
 
     def valid(self, label: Tensor) -> Tensor:
@@ -101,27 +110,27 @@ class Seg(Task):
         return losses * weights.view_as(losses)
 
     def batch_sums(self, output: Tensor, label: Tensor) -> Tensor | None:
-        """For each class: its probability on its own pixels, that on all, and its area."""
+        """Return the Dice sums by class: probability on its pixels, on all pixels, and its area."""
         if not self._dice:
             return None
         valid = self.valid(label)
         shares, classes = output.float().softmax(1), label.long() * valid
         hits = shares.gather(1, classes[:, None])[:, 0] * valid
-        found, area = (
-            hits.new_zeros(self.n_outputs).index_add(0, classes.flatten(), own.flatten())
-            for own in (hits, valid.float())
+        intersection, area = (
+            hits.new_zeros(self.n_outputs).index_add(0, classes.flatten(), values.flatten())
+            for values in (hits, valid.float())
         )
-        return torch.stack([found, (shares * valid[:, None]).sum((0, 2, 3)), area])
+        return torch.stack([intersection, (shares * valid[:, None]).sum((0, 2, 3)), area])
 
     def batch_loss(self, sums: Tensor) -> Tensor:
-        found, predicted, area = sums
-        losses = (1 - 2 * found / (predicted + area + 1)) * (area > 0)
+        intersection, predicted, area = sums
+        losses = (1 - 2 * intersection / (predicted + area + 1)) * (area > 0)
         return self._dice * losses.sum() / (area > 0).sum().clamp(min=1)
 
     def predict(self, output: Tensor) -> Tensor:
         if not output.is_cpu or is_compiling():
             return output.max(dim=1).indices.to(self._dtype)
-        # A CPU vectorises the greatest value, but not the search for its place.
+        # On a CPU, amax is vectorised, but argmax is not.
         n = output.shape[1]
         ranks = torch.arange(n, 0, -1, dtype=self._dtype).view(n, *[1] * (output.ndim - 2))
         below = (output < output.amax(1, keepdim=True)).view(torch.uint8)
@@ -180,7 +189,10 @@ class Seg(Task):
 
 
 def _iou(confusion: Tensor, unscored: Sequence[int]) -> Tensor:
-    """Percent for each class; NaN for one in neither labels (rows) nor predictions (columns)."""
+    """Return each class's IoU in percent.
+
+    It is NaN for a class that is `unscored`, or in neither labels (rows) nor predictions (columns).
+    """
     hits = confusion.diag()
     hits[list(unscored)] = torch.nan
     return 100 * hits / (confusion.sum(0) + confusion.sum(1) - hits)

@@ -21,7 +21,7 @@ def draw_sheet(
     overlays: bool = False,
     names: Sequence[str] = (),
 ) -> Image.Image:
-    """A row for each image: the input, then each task's label and prediction, where given.
+    """Draw a row for each image: the input, then each task's label and prediction, if any.
 
     With `overlays`, those are drawn over the input. `names` go under the rows.
     """
@@ -41,8 +41,8 @@ def draw_sheet(
 
     legend: dict[str, Colour] = {}
     for name, task in tasks.items():
-        own = task.legend(torch.cat(drawn[name], dim=-1))
-        legend |= {f"{name}: {key}" if task.prefix else key: rgb for key, rgb in own.items()}
+        colours = task.legend(torch.cat(drawn[name], dim=-1))
+        legend |= {f"{name}: {key}" if task.prefix else key: rgb for key, rgb in colours.items()}
     font = ImageFont.load_default(14)
     step = _GAP + max(
         max(t.width, round(font.getlength(k))) for row in rows for k, t in row.items()
@@ -65,12 +65,12 @@ def draw_sheet(
 
 
 def overlay(task: Task, image: Tensor, values: Tensor) -> Image.Image:
-    """A label or prediction over its image, at their size."""
+    """Draw a label or prediction over its image, at their size."""
     return _over(photo_tile(image), task, values)
 
 
 def with_legend(picture: Image.Image, legend: Mapping[str, Colour]) -> Image.Image:
-    """Along its lower edge, unless that would hide much of it."""
+    """Draw a legend along the picture's lower edge, unless that would hide much of it."""
     keys = _flow(legend, picture.width, font := ImageFont.load_default(14))
     if keys and (top := picture.height - keys[-1][1] - _LINE) > 0.75 * picture.height:
         draw = ImageDraw.Draw(picture, "RGBA")
@@ -80,7 +80,7 @@ def with_legend(picture: Image.Image, legend: Mapping[str, Colour]) -> Image.Ima
 
 
 def _over(photo: Image.Image, task: Task, values: Tensor) -> Image.Image:
-    """Unlabelled pixels are darkened."""
+    """Blend `values` over the photo in grey. Unlabelled pixels are darkened."""
     return Image.blend(
         photo.convert("L").convert("RGB"), Image.fromarray(task.picture(values)), 0.6
     )
@@ -99,7 +99,7 @@ def _draw_keys(
 
 
 def photo_tile(image: Tensor, height: int = 0) -> Image.Image:
-    """At its own size, if no `height` is given."""
+    """Turn a 3×H×W image into a tile of `height`, or keep its size if that is 0."""
     step = max(image.shape[1] // (4 * height), 1) if height else 1  # a large image is not copied
     photo = Image.fromarray(image[:, ::step, ::step].permute(1, 2, 0).cpu().numpy())
     size = _tile_size(image, height)[::-1] if height else photo.size
@@ -107,13 +107,13 @@ def photo_tile(image: Tensor, height: int = 0) -> Image.Image:
 
 
 def shrunk(values: Tensor, height: int) -> Tensor:
-    """A label or prediction at a tile's size, by nearest neighbour."""
+    """Resize a label or prediction to a tile's size, by nearest neighbour."""
     rows, columns = map(nearest_pixels, values.shape[-2:], _tile_size(values, height))
     return values[..., torch.from_numpy(rows)[:, None], torch.from_numpy(columns)]
 
 
 def _tile_size(values: Tensor, height: int) -> tuple[int, int]:
-    """A panorama gets less than the height."""
+    """Return a tile's height and width. A very wide image gets less than `height`."""
     rows, columns = values.shape[-2:]
     scale = min(height / rows, 4 * height / columns)
     return max(round(rows * scale), 1), max(round(columns * scale), 1)
@@ -122,7 +122,7 @@ def _tile_size(values: Tensor, height: int) -> tuple[int, int]:
 def _flow(
     legend: Mapping[str, Colour], width: int, font: ImageFont.ImageFont | ImageFont.FreeTypeFont
 ) -> list[tuple[int, int, str]]:
-    """Where each of the legend's entries goes, wrapped as words are."""
+    """Return the position of each of the legend's entries, in lines that wrap at `width`."""
     keys, x, y = [], _GAP, 0
     for name in legend:
         length = round(font.getlength(name)) + 2 * _SWATCH + _GAP

@@ -19,21 +19,22 @@ from unite.utils.errors import UserError
 from unite.utils.progress import Progress
 
 _MAX_WORKERS = 16
-_FEW_IMAGES, _FEW_PIXELS = 5, 0.05  # the latter in percent
+_FEW_IMAGES = 5
+_FEW_PIXELS = 0.05  # in percent
 _FREQUENT = 0.01
 _LEAK = "the image is also in the validation set, which flatters the scores. Remove one copy"
 
 
 @dataclass
 class _Reading:
-    """Of one frame."""
+    """The problems and pixel counts that reading one frame gave."""
 
     problems: list[str] = field(default_factory=list)
     digest: bytes = b""
     pixels: int = 0
     counts: dict[str, np.ndarray] = field(default_factory=dict)
     overlooked: Counter[str] = field(default_factory=Counter)  # pixels that no value map names
-    doubts: list[tuple[str, str]] = field(default_factory=list)  # with the file
+    doubts: list[tuple[str, str]] = field(default_factory=list)  # a warning, and its file's name
 
 
 class _Readings(Dataset[_Reading]):
@@ -44,7 +45,9 @@ class _Readings(Dataset[_Reading]):
         return len(self._frames)
 
     def __getitem__(self, index: int) -> _Reading:
-        reading, size, names = _Reading(), None, self._frames.labelled(index)
+        reading = _Reading()
+        size = None
+        names = self._frames.labelled(index)
         try:
             image, doubts = self._frames.examine(index)
             size, reading.pixels = (image.height, image.width), image.height * image.width
@@ -62,19 +65,23 @@ class _Readings(Dataset[_Reading]):
                 continue
             reading.pixels = label.shape[0] * label.shape[1]
             reading.counts[task] = kind.count(label)
-            if isinstance(kind, ClassMap) and (other := kind.without_meant_voids()):
-                label_too = self._frames.label(index, task, other, size)
-                reading.overlooked[task] = int(np.count_nonzero(label_too == kind.invalid))
+            if isinstance(kind, ClassMap) and (variant := kind.without_meant_voids()):
+                variant_label = self._frames.label(index, task, variant, size)
+                reading.overlooked[task] = int(np.count_nonzero(variant_label == kind.invalid))
             if doubt := kind.doubt(label):
                 reading.doubts.append((doubt, names[task]))
         return reading
 
 
 class Survey:
-    """Add the validation split first: only its images are remembered, to find them in training."""
+    """Reads a data set's splits, and collects their problems, warnings and statistics.
+
+    Add the validation split first: only its images are remembered, to find them in training.
+    """
 
     def __init__(self, tasks: Mapping[str, Task], skip_bad: bool = False) -> None:
-        self._tasks, self._skip_bad, self.format = tasks, skip_bad, ""
+        self._tasks, self._skip_bad = tasks, skip_bad
+        self.format = ""
         self._kinds = {name: task.label_kind for name, task in tasks.items()}
         self._validation_images: dict[bytes, str] = {}
         self.problems: list[str] = []
@@ -83,29 +90,36 @@ class Survey:
 
     @contextmanager
     def noting_errors(self) -> Iterator[None]:
+        """Record a `UserError` from the `with` block in `problems`, instead of raising it."""
         try:
             yield
         except UserError as error:
             self.problems = list(dict.fromkeys([*self.problems, str(error)]))
 
     def add_listing(self, split: str, frames: Frames) -> None:
-        """What was found without reading a frame."""
-        self.format, skipping = frames.format, self._skip_bad and len(frames)
-        self.problems += [*frames.problems, *(() if skipping else frames.missing)]
-        self.warnings += [
-            *frames.warnings,
-            *(skipped_as_incomplete(frames, split) if skipping else ()),
-        ]
+        """Record the problems and warnings that listing the files gave, without reading a frame."""
+        self.format = frames.format
+        self.problems += frames.problems
+        self.warnings += frames.warnings
+        if self._skip_bad and len(frames):
+            self.warnings += skipped_as_incomplete(frames, split)
+        else:
+            self.problems += frames.missing
 
     def add(self, split: str, frames: Frames) -> None:
-        pixels, labelled = 0, dict.fromkeys(self._tasks, 0)
+        """Read every frame of a split, and record its problems, warnings and statistics."""
+        pixels = 0
+        labelled = dict.fromkeys(self._tasks, 0)
         counts: dict[str, Any] = dict.fromkeys(self._tasks, 0)
         seen: dict[str, Any] = dict.fromkeys(self._tasks, 0)  # in how many images each class is
         doubts: dict[str, list[str]] = {}
-        overlooked, bad = Counter[str](), list[list[str]]()
+        overlooked = Counter[str]()
+        bad_frames: list[list[str]] = []  # the problems of each
         for index, reading in enumerate(self._read(split, frames)):
-            bad += [reading.problems] * bool(reading.problems)
-            pixels, overlooked = pixels + reading.pixels, overlooked + reading.overlooked
+            if reading.problems:
+                bad_frames.append(reading.problems)
+            pixels += reading.pixels
+            overlooked = overlooked + reading.overlooked
             for task, count in reading.counts.items():
                 labelled[task] += 1
                 counts[task], seen[task] = counts[task] + count, seen[task] + (count > 0)
@@ -115,13 +129,14 @@ class Survey:
                 self._validation_images[reading.digest] = frames.name(index)
             elif twin := self._validation_images.get(reading.digest):
                 doubts.setdefault(_LEAK, []).append(f"{frames.name(index)} ({twin})")
-        if self._skip_bad and 0 < len(bad) < len(frames):
-            causes = " ".join(problems[0] for problems in bad[:3])
+        if self._skip_bad and 0 < len(bad_frames) < len(frames):
+            causes = " ".join(problems[0] for problems in bad_frames[:3])
             self.warnings.append(
-                f"{len(bad)} of {len(frames)} {split} frames are bad, and are skipped. {causes}"
+                f"{len(bad_frames)} of {len(frames)} {split} frames are bad, and are skipped. "
+                f"{causes}"
             )
         else:
-            self.problems += [problem for problems in bad for problem in problems]
+            self.problems += [problem for problems in bad_frames for problem in problems]
         for task, ignored in overlooked.items():
             if ignored > _FREQUENT * pixels and isinstance(kind := self._kinds[task], ClassMap):
                 self.warnings.append(
@@ -165,15 +180,15 @@ class Survey:
                 f"Only the first class, {names[0]}, is absent from training. If the masks count "
                 f"from 1, set LABELS.OFFSET to 1; if it is a heading, remove it."
             )
-        elif lacking := [name for name in absent if name.lower() != "background"]:
+        elif missing := [name for name in absent if name.lower() != "background"]:
             effect = "cannot be learned" if split == "train" else "are not scored"
             self.warnings.append(
                 f"These classes of {task.name} are absent from {split}, so they {effect}: "
-                f"{', '.join(lacking)}. Label some there, or drop them."
+                f"{', '.join(missing)}. Label some there, or drop them."
             )
         shares = (100 * counts / counts.sum()).tolist()
         rare = [
-            f"{name} ({images} image{'s' * (images > 1)}, {share:.2g}% of pixels)"
+            f"{name} ({images} image{'s' if images > 1 else ''}, {share:.2g}% of pixels)"
             for name, images, share in zip(names, seen.tolist(), shares, strict=True)
             if images and (images < min(_FEW_IMAGES, n_images / 4) or share < _FEW_PIXELS)
         ]

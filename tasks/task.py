@@ -41,8 +41,8 @@ class Task(ABC):
     default_loss_factor: ClassVar[float] = 1.0
 
     metric_names: tuple[str, ...] = ()  # if empty, KIND_error. A task puts its `prefix` first
-    larger_is_better: tuple[str, ...] = ()  # which of those
-    headline: str = ""  # the one that `overall` and Δm compare. If empty, the first
+    larger_is_better: tuple[str, ...] = ()  # the metrics for which a larger value is better
+    headline: str = ""  # the metric that `overall` and Δm compare. If empty, the first
     baseline: float = 1.0  # what `overall` sets the headline against, unless a setting gives one
     also_shown: tuple[str, ...] = ()  # the metrics beside the headline, where there is room for few
     units: ClassVar[Mapping[str, str]] = {}  # by metric, in words
@@ -63,7 +63,8 @@ class Task(ABC):
 
     def __init__(self, name: str, **options: Any) -> None:
         vars(self).update(options)
-        self.name = self.reads = name  # the latter is the task whose label files it reads
+        self.name = name
+        self.reads = name  # the task whose label files this one reads
         self.label_kind: LabelKind = _FloatLabels(self.read_label, np.array(self.void, np.float32))
         self.protocol: dict[str, Any] = {}  # scores compare only where these settings agree
         self.prefix = "" if name == self.kind else f"{name}_"
@@ -120,7 +121,7 @@ class Task(ABC):
         return losses
 
     def batch_sums(self, output: Tensor, label: Tensor) -> Tensor | None:
-        """Return the sums of a training loss that is no mean over pixels. Slots add theirs up."""
+        """Return the sums for a loss that is not a mean over pixels. They are added over slots."""
         return None
 
     def batch_loss(self, sums: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""What the fusion layers share, and the two that have no attention."""
+"""The base class of fusion layers, and the two layers that have no attention."""
 
 from collections.abc import Mapping, Sequence
 from typing import ClassVar, TypeVar, cast
@@ -26,27 +26,40 @@ class FusionLayer(nn.Module):
     options: ClassVar[tuple[Option, ...]] = ()
 
     def mixing_weights(self) -> Tensor | None:
-        """For a report, T×T: how strongly each task (row) weighs what comes from each."""
+        """Return, for a report, T×T weights: how much each task (row) takes from each task."""
         return None
 
     def attended(self, maps: Sequence[Tensor]) -> dict[tuple[int, int], Tensor]:
-        """For a report: the B×H×W attention that pixels get in task i's context from task j.
+        """Return, for a report, each pixel's B×H×W attention in task i's context from task j.
 
-        Even attention is 1.
+        The keys are (i, j). Uniform attention has the value 1.
         """
         return {}
 
     def regrouped(self, state: State, places: Sequence[int | None]) -> State:
-        """What applies here of another such layer's `state`, whose tasks were others.
+        """Convert the `state` of such a layer with another list of tasks into this layer's.
 
-        `places` has each task's position among those, or None. An old task takes nothing from a
-        new one at first, so that its map stays as it was.
+        `places` has each task's position in that list, or None for a new task. An old task takes
+        nothing from a new one at first, so that its map stays as it was.
         """
         return {}
 
 
 class NDDRLayer(FusionLayer):
-    """A 1×1 mix of a task's own map and the others', as in NDDR-CNN (Gao et al., CVPR 2019)."""
+    """Mixes all tasks' maps by one 1×1 conv per task, as NDDR-CNN does (Gao et al., CVPR 2019).
+
+    Args:
+        channels: The number of channels of each task's map.
+        n_tasks: The number of tasks.
+        norm_first: Whether the norm comes before the ReLU. `residual` always puts it last.
+        residual: Whether the mix is added to the input. The layer then starts as the identity.
+        init_method: "constant", "xavier" or "kaiming".
+        init_weights: The starting weights for "constant": one for the task itself and one that the
+            other tasks divide, or, with more than two tasks, one for each task.
+
+    Raises:
+        ValueError: If `n_tasks` is below 2, or `init_method` or `init_weights` is invalid.
+    """
 
     def __init__(
         self,
@@ -76,6 +89,14 @@ class NDDRLayer(FusionLayer):
         self.mixes = nn.ModuleList(mixes)
 
     def forward(self, maps: Sequence[Tensor]) -> list[Tensor]:
+        """Fuse the tasks' maps.
+
+        Args:
+            maps: One B×C×H×W tensor for each task.
+
+        Returns:
+            The fused maps, in the same order and shapes.
+        """
         joined = (torch.cat(_own_first(list(maps), i), dim=1) for i in range(len(maps)))
         return self._add_inputs(maps, [mix(x) for mix, x in zip(self.mixes, joined, strict=True)])
 
@@ -83,18 +104,18 @@ class NDDRLayer(FusionLayer):
         return [x + y for x, y in zip(maps, mixed, strict=True)] if self._residual else mixed
 
     def regrouped(self, state: State, places: Sequence[int | None]) -> State:
-        own: dict[str, Tensor] = {}
+        new_state: dict[str, Tensor] = {}
         for task, place in ((t, p) for t, p in enumerate(places) if p is not None):
             old, new = f"mixes.{place}.", f"mixes.{task}."
-            own |= {k.replace(old, new): v for k, v in state.items() if k.startswith(old)}
-            weight = own[f"{new}conv.weight"]
+            new_state |= {k.replace(old, new): v for k, v in state.items() if k.startswith(old)}
+            weight = new_state[f"{new}conv.weight"]
             blocks = weight.split(len(weight), dim=1)
             by_place = dict(zip(_own_first(list(range(len(blocks))), place), blocks, strict=True))
             wanted = _own_first(list(places), task)
-            own[f"{new}conv.weight"] = torch.cat(
-                [0 * blocks[0] if other is None else by_place[other] for other in wanted], dim=1
+            new_state[f"{new}conv.weight"] = torch.cat(
+                [0 * blocks[0] if source is None else by_place[source] for source in wanted], dim=1
             )
-        return own
+        return new_state
 
     def mixing_weights(self) -> Tensor:
         n = len(self.mixes)
@@ -106,7 +127,20 @@ class NDDRLayer(FusionLayer):
 
 
 class CrossStitch(FusionLayer):
-    """y_i[c] = Σ_j weight[i, j, c] · x_j[c] (Misra et al., CVPR 2016)."""
+    """Mixes the tasks' maps channel by channel (Misra et al., CVPR 2016).
+
+    The output for task i is y_i[c] = Σ_j weight[i, j, c] · x_j[c].
+
+    Args:
+        channels: The number of channels of each task's map.
+        n_tasks: The number of tasks.
+        init_method: "constant", "xavier" or "kaiming".
+        init_weights: The starting weights for "constant": one for the task itself and one that the
+            other tasks divide, or, with more than two tasks, one for each task.
+
+    Raises:
+        ValueError: If `n_tasks` is below 2, or `init_method` or `init_weights` is invalid.
+    """
 
     def __init__(
         self,
@@ -122,11 +156,20 @@ class CrossStitch(FusionLayer):
             torch.tensor(_gains(n_tasks, init_weights), dtype=torch.float32)
             for _ in range(channels)
         ]
-        for unit in units if init_method != "constant" else ():
-            _randomise(unit, init_method)
+        if init_method != "constant":
+            for unit in units:
+                _randomise(unit, init_method)
         self.weight = nn.Parameter(torch.stack(units, dim=-1))
 
     def forward(self, maps: Sequence[Tensor]) -> list[Tensor]:
+        """Fuse the tasks' maps.
+
+        Args:
+            maps: One B×C×H×W tensor for each task.
+
+        Returns:
+            The fused maps, in the same order and shapes.
+        """
         outputs = []
         for row in self.weight.to(maps[0].dtype)[..., None, None]:
             y = row[0] * maps[0]
@@ -137,9 +180,12 @@ class CrossStitch(FusionLayer):
 
     def regrouped(self, state: State, places: Sequence[int | None]) -> State:
         weight, old = self.weight.detach().cpu().clone(), state["weight"]
-        for task, place in enumerate(places if old.shape[2] == weight.shape[2] else ()):
-            for other, source in enumerate(places) if place is not None else ():
-                weight[task, other] = 0 if source is None else old[place, source]
+        if old.shape[2] != weight.shape[2]:
+            return {"weight": weight}
+        for task, place in enumerate(places):
+            if place is not None:
+                for source_task, source in enumerate(places):
+                    weight[task, source_task] = 0 if source is None else old[place, source]
         return {"weight": weight}
 
     def mixing_weights(self) -> Tensor:
@@ -158,13 +204,13 @@ def _own_first(items: list[T], task: int) -> list[T]:
 
 
 def _gains(n: int, weights: Sequence[float]) -> list[list[float]]:
-    """T×T: at first, how much each task (row) takes from each."""
+    """Return the T×T starting weights: how much each task (row) takes from each task."""
     if len(weights) == 2:
         return [
             [weights[0] if i == j else weights[1] / (n - 1) for j in range(n)] for i in range(n)
         ]
     if len(weights) != n:
-        raise ValueError(f"expected 2 initial weights or one a task, got {list(weights)}")
+        raise ValueError(f"expected 2 initial weights or one for each task, got {list(weights)}")
     return [list(weights)] * n
 
 

@@ -17,7 +17,7 @@ class _Axis:
 
 
 class PatchGrid:
-    """At most `counts` patches over a B×C×H×W map; the last row and column may be partial.
+    """A grid of at most `counts` patches over a map. The last row and column may be partial.
 
     The published layer rounds the patch size down, which leaves border pixels without context
     and fails on small maps. Rounding up is the same wherever the count divides the size.
@@ -34,7 +34,7 @@ class PatchGrid:
         self.areas = (self._rows.sizes[:, None] * self._columns.sizes).flatten()  # real pixels
 
     def tokens(self, x: Tensor) -> Tensor:
-        """B×C×H×W to B×P×C: the mean over each patch's real pixels."""
+        """Pool B×C×H×W into B×P×C tokens: the mean over each patch's real pixels."""
         rows, columns = (
             axis.members / axis.sizes.clamp(min=1)[:, None] for axis in (self._rows, self._columns)
         )
@@ -44,7 +44,7 @@ class PatchGrid:
         return (rows @ (x @ columns.mT)).flatten(2).transpose(1, 2)
 
     def from_tokens(self, tokens: Tensor) -> Tensor:
-        """B×P×C to B×C×H×W: each token fills its patch."""
+        """Turn B×P×C tokens into a B×C×H×W map, in which each token fills its patch."""
         if self._channels_last:
             strips = (self._columns.members.mT @ tokens.unflatten(1, self.shape)).flatten(2)
             x = torch.bmm(self._rows.members.mT.expand(len(tokens), -1, -1), strips)
@@ -53,14 +53,14 @@ class PatchGrid:
         return self._rows.members.mT @ grid @ self._columns.members
 
     def raw(self, x: Tensor) -> Tensor:
-        """B×C×H×W to B×P×(C·h·w): each patch flattened, with zeros where it is partial."""
+        """Flatten each patch of B×C×H×W, giving B×P×(C·h·w). Partial patches get zeros."""
         (rows, columns), h, w = self.shape, self._rows.patch, self._columns.patch
         x = F.pad(x, (0, columns * w - self._columns.length, 0, rows * h - self._rows.length))
         x = x.unflatten(3, (columns, w)).unflatten(2, (rows, h))
         return x.permute(0, 2, 4, 1, 3, 5).flatten(3).flatten(1, 2)
 
     def from_raw(self, raw: Tensor) -> Tensor:
-        """The inverse of `raw`."""
+        """Put the flattened patches from `raw` back into a B×C×H×W map."""
         x = raw.unflatten(2, (-1, self._rows.patch, self._columns.patch)).unflatten(1, self.shape)
         x = x.permute(0, 3, 1, 4, 2, 5).flatten(4).flatten(2, 3)
         return x.index_select(2, self._rows.pixels).index_select(3, self._columns.pixels)

@@ -7,18 +7,20 @@ from torch import Tensor, nn
 
 
 class Similarity(nn.Module):
+    """The base class of the modules that score each pair of two tasks' patches."""
+
     compares_raw_patches = False  # rather than tokens
 
     def __init__(self, channels: int) -> None:
         super().__init__()
 
     def swapped(self, state: dict[str, Tensor]) -> dict[str, Tensor]:
-        """The state that gives the same scores for the two tasks in the other order."""
+        """Return the state that gives the same scores with the two tasks in the other order."""
         return state
 
 
 class Additive(Similarity):
-    """S[p, q] = v · tanh(A t_i[p] + B t_j[q])."""
+    """Computes S[p, q] = v · tanh(A t_i[p] + B t_j[q]) from the tokens t."""
 
     def __init__(self, channels: int) -> None:
         super().__init__(channels)
@@ -34,7 +36,7 @@ class Additive(Similarity):
 
 
 class ScaledDot(Similarity):
-    """S[p, q] = r_i[p] · r_j[q] / √D."""
+    """Computes S[p, q] = r_i[p] · r_j[q] / √D from the raw patches r."""
 
     compares_raw_patches = True
 
@@ -43,7 +45,7 @@ class ScaledDot(Similarity):
 
 
 class Bilinear(Similarity):
-    """S[p, q] = t_i[p]ᵀ M t_j[q] / √C."""
+    """Computes S[p, q] = t_i[p]ᵀ M t_j[q] / √C from the tokens t."""
 
     def __init__(self, channels: int) -> None:
         super().__init__(channels)

@@ -9,7 +9,7 @@ from unite.modules.fusion.unite_layer import UNITELayer
 
 @dataclass(frozen=True)
 class Stage:
-    """What a fusion layer is built from."""
+    """The arguments from which the fusion layer after one stage is built."""
 
     channels: int
     n_tasks: int
@@ -25,7 +25,9 @@ class Stage:
 
 @dataclass(frozen=True)
 class Fusion:
-    layer: Callable[..., FusionLayer] | None = None  # from a `Stage` and the layer's options
+    """One way to join the branches: by fusion layers, by one shared trunk, or not at all."""
+
+    layer: Callable[..., FusionLayer] | None = None  # takes a `Stage` and the layer's options
     one_trunk: bool = False
 
 
@@ -41,7 +43,7 @@ def _nddr(stage: Stage) -> FusionLayer:
 
 
 def _cross_stitch(stage: Stage) -> FusionLayer:
-    if stage.residual:  # which asks for a start as the identity
+    if stage.residual:  # a residual layer has to start as the identity
         stage = replace(stage, init_method="constant", init_weights=(1, 0))
     return CrossStitch(
         stage.channels,

@@ -19,11 +19,27 @@ CONTEXT_SOURCES = ("own", "other")
 
 
 class UNITELayer(NDDRLayer):
-    """Maps one B×C×H×W tensor a task to as many of the same shape. docs/model.md has the formulas.
+    """Fuses the tasks' maps by attention between their patches. docs/model.md has the formulas.
 
-    It mixes as NDDR-CNN does, with contexts in place of the other tasks' maps. With
-    `context_from="own"`, as published, a task's context is made of its own patches and the other
-    task decides only their weights. `"other"` is ordinary cross-attention.
+    It mixes as NDDR-CNN does, with attention contexts in place of the other tasks' maps.
+
+    Args:
+        channels: The number of channels of each task's map.
+        n_tasks: The number of tasks.
+        n_patches: The number of patches along each side, or (rows, columns).
+        similarity: How patches are compared: "additive", "scaled-dot" or "bilinear".
+        reconstruct: What a context is made of: the patches' means ("unpool") or their pixels
+            ("raw"). "scaled-dot" always uses the pixels.
+        context_from: With "own", as published, a task's context is made of its own patches, and the
+            other task decides only their weights. "other" is ordinary cross-attention.
+        norm_first: Whether the norm comes before the ReLU. `residual` always puts it last.
+        residual: Whether the mix is added to the input. The layer then starts as the identity.
+        init_method: "constant", "xavier" or "kaiming".
+        init_weights: The starting weights for "constant": one for the task's map and one that its
+            contexts divide, or, with more than two tasks, one for each task.
+
+    Raises:
+        ValueError: If `n_tasks` is below 2, a choice is unknown, or `init_weights` is invalid.
     """
 
     def __init__(
@@ -65,8 +81,19 @@ class UNITELayer(NDDRLayer):
         self._own_values = context_from == "own"
 
     def forward(self, maps: Sequence[Tensor]) -> list[Tensor]:
+        """Fuse the tasks' maps.
+
+        Args:
+            maps: One B×C×H×W tensor for each task.
+
+        Returns:
+            The fused maps, in the same order and shapes.
+
+        Raises:
+            ValueError: If the number of maps is not `n_tasks`.
+        """
         if len(maps) != len(self.mixes):
-            raise ValueError(f"expected {len(self.mixes)} maps, one a task, got {len(maps)}")
+            raise ValueError(f"expected {len(self.mixes)} maps, one per task, got {len(maps)}")
         grid = PatchGrid(maps[0], self._counts)
         keys = self._keys(maps, grid)
         values = keys if self._raw_values == self._raw_keys else [grid.raw(x) for x in maps]
@@ -83,9 +110,11 @@ class UNITELayer(NDDRLayer):
             if self._raw_values:
                 z = mix.conv(torch.cat([x, *map(grid.from_raw, contexts)], dim=1))
             else:  # a context is constant on each patch, so its half of the mix acts on tokens
-                own, others = mix.conv.weight.split([channels, len(contexts) * channels], dim=1)
-                tokens = F.linear(torch.cat(contexts, dim=2), others.flatten(1))
-                z = F.conv2d(x, own, mix.conv.bias).add_(grid.from_tokens(tokens))
+                map_weight, context_weight = mix.conv.weight.split(
+                    [channels, len(contexts) * channels], dim=1
+                )
+                tokens = F.linear(torch.cat(contexts, dim=2), context_weight.flatten(1))
+                z = F.conv2d(x, map_weight, mix.conv.bias).add_(grid.from_tokens(tokens))
             mixed.append(mix.after_conv(z))
         return self._add_inputs(maps, mixed)
 
@@ -97,25 +126,25 @@ class UNITELayer(NDDRLayer):
         }
 
     def regrouped(self, state: State, places: Sequence[int | None]) -> State:
-        own = dict(super().regrouped(state, places))
+        new_state = dict(super().regrouped(state, places))
         for i, j in self._pairs:
             if (first := places[i]) is not None and (second := places[j]) is not None:
                 start = f"similarities.{min(first, second)}_{max(first, second)}."
                 pair = {k.removeprefix(start): v for k, v in state.items() if k.startswith(start)}
                 if first > second:
                     pair = cast(Similarity, self.similarities[f"{i}_{j}"]).swapped(pair)
-                own |= {f"similarities.{i}_{j}.{key}": value for key, value in pair.items()}
-        return own
+                new_state |= {f"similarities.{i}_{j}.{key}": value for key, value in pair.items()}
+        return new_state
 
     def _keys(self, maps: Sequence[Tensor], grid: PatchGrid) -> list[Tensor]:
         return [grid.raw(x) if self._raw_keys else grid.tokens(x) for x in maps]
 
     def _attention(self, keys: Sequence[Tensor], grid: PatchGrid) -> dict[tuple[int, int], Tensor]:
-        """For task i's context from task j, B×P×P: each patch's weights over the values."""
+        """Return by (i, j) the B×P×P attention weights of task i's context from task j."""
         attention = {}
         for i, j in self._pairs:
             scores = self.similarities[f"{i}_{j}"](keys[i], keys[j])
             scores = scores.mT if self._own_values else scores
-            for pair, own in (((i, j), scores), ((j, i), scores.mT)):
-                attention[pair] = own.masked_fill(grid.areas == 0, -torch.inf).softmax(-1)
+            for pair, logits in (((i, j), scores), ((j, i), scores.mT)):
+                attention[pair] = logits.masked_fill(grid.areas == 0, -torch.inf).softmax(-1)
         return attention

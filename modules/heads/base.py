@@ -1,4 +1,4 @@
-"""What every head offers to the network around it."""
+"""The base class of heads."""
 
 from typing import ClassVar
 

@@ -12,6 +12,8 @@ from unite.modules.trunks.base import Stages
 
 
 class LargeFOV(Head):
+    """The head of DeepLab V1: a dilated 3×3 conv with a large field of view, and two 1×1 convs."""
+
     output_layer = "fc8"
 
     def __init__(self, trunk: Stages, n_outputs: int) -> None:
@@ -31,7 +33,7 @@ class LargeFOV(Head):
 
 
 class ASPP(nn.Module):
-    """Atrous spatial pyramid pooling, B×C×H×W to B×width×H×W.
+    """Atrous spatial pyramid pooling maps B×C×H×W to B×width×H×W.
 
     DeepLab's image-pooling branch has a batch norm, which cannot train on one 1×1 map. This one
     normalises over the channels instead, with as many parameters.
@@ -53,7 +55,8 @@ class ASPP(nn.Module):
         conv, norm, relu = self.pooling
         # As a 1×1 map in channels-last, the norm's backward pass fails on a CPU in torch 2.2.
         pooled = relu(norm(conv(x.mean((2, 3), keepdim=True)).flatten(2)))
-        # After the mean, so that its channels-first gradient does not set the format of their sum.
+        # These run after the mean, so that its channels-first gradient does not set the memory
+        # format of the summed gradients.
         maps = [branch(x) for branch in self.branches]
         maps.append(pooled[..., None].expand_as(maps[0]))
         return self.dropout(self.projection(torch.cat(maps, dim=1)))

@@ -11,7 +11,7 @@ _GUIDE_WIDTH, _KEY_WIDTH = 16, 8
 
 
 class GuidedUpsampling(nn.Module):
-    """Gives 4×4 points a cell, each a weighted mean of the 3×3 cells around it.
+    """Upsamples each cell to 4×4 points, each a weighted mean of the 3×3 cells around it.
 
     The weights start out favouring near cells. They learn from the cell's features, and from how
     alike the image is at the two places. The points run from the image's one corner to the other,
@@ -34,7 +34,10 @@ class GuidedUpsampling(nn.Module):
         self.nearness = nn.Parameter(-2 * squares.reshape(_FACTOR**2, 9))
 
     def forward(self, values: Tensor, features: Tensor, image: Tensor) -> Tensor:
-        """B×C×h×w `values` to B×C×(4h+1)×(4w+1). `features` is B×width×h×w; `image` is 0..255."""
+        """Upsample B×C×h×w `values` to B×C×(4h+1)×(4w+1).
+
+        `features` is B×width×h×w, and `image` is RGB in 0..255.
+        """
         size = [_FACTOR * side for side in values.shape[2:]]
         small = F.interpolate(image.to(self.nearness), [2 * side for side in size], mode="bilinear")
         guide = self.guide(F.avg_pool2d(F.pad(small, (1, 0, 1, 0), mode="replicate"), 2) / 64 - 2)
@@ -42,16 +45,18 @@ class GuidedUpsampling(nn.Module):
         queries = guide.unflatten(3, (-1, _FACTOR)).unflatten(2, (-1, _FACTOR))
         queries = queries.permute(0, 2, 4, 1, 3, 5).flatten(4)
         # This is −‖query − key‖² / 2, but for a term that the softmax ignores.
-        alike = keys @ queries - keys.square().sum(4, keepdim=True) / 2
-        own = self.scores(features).permute(0, 2, 3, 1).unflatten(3, (-1, 9)) + self.nearness
-        weights = (alike + own.mT).softmax(3)  # along the last axis, nine are too few to vectorise
+        similarity = keys @ queries - keys.square().sum(4, keepdim=True) / 2
+        prior = self.scores(features).permute(0, 2, 3, 1).unflatten(3, (-1, 9)) + self.nearness
+        weights = (similarity + prior.mT).softmax(
+            3
+        )  # along the last axis, nine are too few to vectorise
         fine = (_neighbours(values).mT @ weights).unflatten(4, (_FACTOR, _FACTOR))
         fine = fine.permute(0, 3, 1, 4, 2, 5).flatten(4).flatten(2, 3)
         return F.pad(fine, (0, 1, 0, 1), mode="replicate")
 
 
 def _neighbours(x: Tensor) -> Tensor:
-    """B×C×h×w to B×h×w×9×C. At the border, a cell stands in for its missing neighbours."""
+    """Stack each cell's 3×3 neighbours: B×C×h×w to B×h×w×9×C. The border is replicated."""
     height, width = x.shape[2:]
     x = F.pad(x, (1, 1, 1, 1), mode="replicate").permute(0, 2, 3, 1)
     return torch.stack([x[:, i : i + height, j : j + width] for i in range(3) for j in range(3)], 3)

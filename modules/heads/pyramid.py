@@ -16,7 +16,7 @@ _MAX_WIDTH = 256
 
 
 class PyramidHead(Head):
-    """Adds context from a half, a quarter and all of the map, and upsamples along its edges."""
+    """Adds context at 1/2 and 1/4 resolution and from the mean, then upsamples along edges."""
 
     upsamples_tiles = True
 
@@ -45,7 +45,7 @@ class PyramidHead(Head):
             level = shrink(level)
             x = x + F.interpolate(level, x.shape[2:], mode="bilinear")
         x = self.refine(x)
-        if x.is_cpu and x.dtype == torch.bfloat16:  # which would give depth in steps of 0.4%
+        if x.is_cpu and x.dtype == torch.bfloat16:  # bfloat16 would round depth to steps of 0.4%
             with torch.autocast("cpu", enabled=False):
                 return self.upsample(self.output(x := x.float()), x, image)
         return self.upsample(self.output(x), x, image)

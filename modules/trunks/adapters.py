@@ -8,7 +8,7 @@ from unite.modules.trunks.base import Stages, Trunk
 
 
 class Adapters(Stages):
-    """One for each of the trunk's last `count` stages, at that stage's resolution.
+    """Holds one adapter for each of the trunk's last `count` stages, at that stage's resolution.
 
     `stages` runs from the last one back, so that a key means one stage whatever the count.
     """
@@ -21,7 +21,7 @@ class Adapters(Stages):
 
 
 def standardised(x: Tensor) -> Tensor:
-    """Over each pixel's channels. A transformer has a few tokens that are far larger than most."""
+    """Normalise each pixel over its channels, since a transformer has a few very large tokens."""
     return F.layer_norm(x.permute(0, 2, 3, 1), x.shape[1:2], eps=1e-6).permute(0, 3, 1, 2)
 
 
@@ -35,7 +35,7 @@ class _Adapter(nn.Module):
         self.mix = nn.Sequential(kaiming_conv(width, width), norm)
 
     def forward(self, features: Tensor, previous: Tensor | None) -> Tensor:
-        """From the trunk's standardised map, and the task's map after the adapter before."""
+        """Combine the trunk's standardised map with the task's map from the previous adapter."""
         x = self.reduce(features)
         if previous is not None:
             x = x + F.interpolate(previous, x.shape[2:], mode="bilinear").to(x.dtype)

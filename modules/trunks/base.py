@@ -1,4 +1,4 @@
-"""What every trunk offers to the network around it."""
+"""The base classes of trunks."""
 
 from collections.abc import Mapping, Sequence
 from typing import ClassVar
@@ -16,7 +16,7 @@ IMAGENET_STD = (58.395, 57.12, 57.375)
 
 
 class Stages(nn.Module):
-    """What a head is built for: stages, their channel counts, and the last one's stride."""
+    """A list of stages, with the channel counts and the last stride that a head is built for."""
 
     def __init__(self, stages: Sequence[nn.Module], channels: Sequence[int], stride: int) -> None:
         super().__init__()
@@ -79,7 +79,7 @@ class Trunk(Stages):
         return outputs if isinstance(outputs, tuple) else (outputs,)
 
     def run_frozen_in(self, precision: Precision, n_stages: int) -> torch.dtype | None:
-        """Switch the first stages to a faster way, if there is one, and return its number type."""
+        """Give the first `n_stages` a faster implementation, if any, and return its dtype."""
         return None
 
     def rename_pretrained(self, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -88,7 +88,7 @@ class Trunk(Stages):
 
 
 class TrunkWithEps(Trunk):
-    """A trunk whose published weights differ in their batch norms' eps, so its state holds that."""
+    """A trunk that saves its batch norms' eps in its state, as published weights differ in it."""
 
     norm_eps = NORM_EPS
 

@@ -50,7 +50,7 @@ _FROM_TIMM = {
 
 
 class DINOv2(TrunkWithEps):
-    """A stage is a quarter of the blocks. It hands the class token and any registers on."""
+    """A DINOv2 trunk. Each stage has a quarter of the blocks, and passes on the extra tokens."""
 
     is_transformer = tiles_image = True
 
@@ -64,7 +64,7 @@ class DINOv2(TrunkWithEps):
         self._blocks_a_stage = depth // N_STAGES
 
     def fit(self, x: Tensor) -> Tensor:
-        return x  # its patches tile the image, which the embedding sees to
+        return x  # the embedding resizes the image to whole patches
 
     def run_frozen_in(self, precision: Precision, n_stages: int) -> torch.dtype | None:
         stages: Any = self.stages
@@ -74,7 +74,7 @@ class DINOv2(TrunkWithEps):
         return products if n_stages else None
 
     def rename_pretrained(self, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """Take the hub's, transformers', timm's or the authors' keys. Unknown ones stay."""
+        """Rename the hub's, transformers', timm's or the authors' keys. Unknown keys stay."""
         state = _with_timm_keys(state)
         if "reg_token" in state and _FROM_TIMM["reg_token"] not in self.state_dict():
             raise UserError(
@@ -116,21 +116,22 @@ class _Embedding(nn.Module):
         self.positions = nn.Parameter(0.02 * torch.randn(1, 1 + _GRID**2, width))
 
     def forward(self, image: Tensor) -> tuple[Tensor, Tensor]:
-        """The image is stretched to whole patches, so that the map covers exactly all of it."""
+        """Embed the image, stretched to whole patches so that the map covers exactly all of it."""
         grid = [(side + _PATCH - 1) // _PATCH for side in image.shape[2:]]
         image = F.interpolate(image, [_PATCH * count for count in grid], mode="bilinear")
         positions = self.positions[:, 1:].mT.unflatten(2, (_GRID, _GRID))
         token = self.token + self.positions[:, :1]
         if smooth := self.registers is not None:  # as each of the two kinds was trained
             token = torch.cat([token, self.registers], dim=1)
-        wide = positions.float() if smooth and positions.itemsize < 4 else positions  # for a CPU
+        # A CPU cannot antialias in half precision.
+        wide = positions.float() if smooth and positions.itemsize < 4 else positions
         resized = F.interpolate(wide, grid, mode="bicubic", antialias=smooth)
         x = self.patches(image) + resized.to(positions.dtype)
         return x, token.expand(x.shape[0], -1, -1)
 
 
 class _Stage(nn.Module):
-    """From and to a B×C×H×W map and the B×N×C other tokens. The first takes the image."""
+    """Transforms a B×C×H×W map and B×N×C class and register tokens. The first takes the image."""
 
     def __init__(self, width: int, n_blocks: int, registers: int, first: bool, last: bool) -> None:
         from timm.models.vision_transformer import Block
@@ -149,5 +150,5 @@ class _Stage(nn.Module):
         tokens = torch.cat([token, x.flatten(2).mT], dim=1)
         fits = tokens.is_cpu and not is_compiling() and not tokens.requires_grad
         tokens = self.norm(self.faster(tokens) if self.faster and fits else self.blocks(tokens))
-        n_others = token.shape[1]
-        return tokens[:, n_others:].mT.unflatten(2, x.shape[2:]), tokens[:, :n_others]
+        n_prefix = token.shape[1]
+        return tokens[:, n_prefix:].mT.unflatten(2, x.shape[2:]), tokens[:, :n_prefix]

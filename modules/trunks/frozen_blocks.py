@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 
 class FrozenBlocks:
-    """Stands in for timm's `blocks`, with copies of their weights in `products`' type.
+    """Replaces timm's `blocks` in the forward pass, with weights copied to the dtype `products`.
 
     What passes from block to block, and the norms, stay in float32.
     """
@@ -21,7 +21,7 @@ class FrozenBlocks:
         self._layers: list[Sequence[_Packed | _Int8 | _UInt8]] = []
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """oneDNN's packed weights cannot be copied."""
+        """Copy or pickle this without oneDNN's packed weights, which cannot be copied."""
         return FrozenBlocks, (self._blocks, self._products, self._attention)
 
     def __call__(self, tokens: Tensor) -> Tensor:
@@ -44,7 +44,7 @@ class FrozenBlocks:
         ]
 
     def _run(self, x: Tensor) -> Tensor:
-        """One image's N×C tokens, which fit the CPU's caches better than a batch's."""
+        """Run the blocks on one image's N×C tokens, which fit CPU caches better than a batch."""
         for block, (qkv, proj, fc1, fc2) in zip(self._blocks, self._layers, strict=True):
             parts = qkv(block.norm1(x)).to(self._attention)
             heads = parts.unflatten(1, (3, block.attn.num_heads, -1)).permute(1, 2, 0, 3)
@@ -61,7 +61,7 @@ def _attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
 
 
 class _Packed:
-    """By oneDNN, which unlike MKL uses an AMD CPU's widest instructions too."""
+    """A linear layer run by oneDNN, which unlike MKL uses an AMD CPU's widest instructions too."""
 
     def __init__(self, weight: Tensor, bias: Tensor, dtype: torch.dtype) -> None:
         self._weight = torch.ops.mkldnn._reorder_linear_weight(weight.to(dtype), 512)
@@ -74,7 +74,7 @@ class _Packed:
 
 
 class _Int8:
-    """Weights are scaled by channel and inputs by token, so that nothing needs calibrating."""
+    """An int8 linear layer. It scales weights by channel and inputs by token: no calibration."""
 
     def __init__(self, weight: Tensor, bias: Tensor, dtype: torch.dtype) -> None:
         steps, scales = _in_steps(weight)
@@ -88,7 +88,10 @@ class _Int8:
 
 
 class _UInt8:
-    """As `_Int8`, without VNNI. AVX2 adds pairs of products in 16 bits, so weights get 7."""
+    """A quantised linear layer like `_Int8`, for a CPU without VNNI.
+
+    AVX2 adds pairs of products in 16 bits, so the weights get only 7 bits.
+    """
 
     def __init__(self, weight: Tensor, bias: Tensor, dtype: torch.dtype) -> None:
         steps, scales = _in_steps(weight, 63)
@@ -106,6 +109,6 @@ class _UInt8:
 
 
 def _in_steps(x: Tensor, limit: int = 127) -> tuple[Tensor, Tensor]:
-    """Each row as whole numbers within ±`limit`, and their scale."""
+    """Quantise each row to whole numbers within ±`limit`, and return them with their scales."""
     scales = torch.maximum(x.amax(1, True), -x.amin(1, True)).clamp_(min=1e-12) / limit
     return (x / scales).round_().to(torch.int8), scales

@@ -10,7 +10,7 @@ _PARTS = ("lora_down", "lora_up")
 
 
 class LowRankLinear(nn.Linear):
-    """x (W + up · down)ᵀ + b. It keeps `layer`'s keys, and starts as `layer`."""
+    """Computes x (W + up · down)ᵀ + b. It keeps the keys of `layer`, and starts equal to it."""
 
     def __init__(self, layer: nn.Linear, rank: int) -> None:
         super().__init__(layer.in_features, layer.out_features, device="meta")
@@ -33,7 +33,7 @@ def train_low_rank_only(stage: nn.Module, rank: int) -> None:
 
 @torch.no_grad()
 def merge_low_rank(net: nn.Module) -> None:
-    """In place, for inference, which then costs what it does without them."""
+    """Merge the low-rank updates into their weights in place, so they cost nothing at inference."""
     for parent in list(net.modules()):
         for name, layer in parent.named_children():
             if isinstance(layer, LowRankLinear):
@@ -43,15 +43,16 @@ def merge_low_rank(net: nn.Module) -> None:
                 setattr(parent, name, merged)
 
 
-def fitted_to(state: Mapping[str, Tensor], own: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """`state`, with the updates for which `own` has no place added into their weights."""
+def fitted_to(state: Mapping[str, Tensor], target: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Return `state`, with each low-rank update that does not fit `target` added to its weight."""
     state = dict(state)
     for layer in [key.removesuffix(_PARTS[0]) for key in state if key.endswith(_PARTS[0])]:
         down, up = (layer + part for part in _PARTS)
-        if down not in own or own[down].shape != state[down].shape:
+        if down not in target or target[down].shape != state[down].shape:
             state[f"{layer}weight"] = state[f"{layer}weight"] + state.pop(up) @ state.pop(down)
     return state
 
 
 def is_low_rank(key: str) -> bool:
+    """Return whether a state-dict key belongs to a low-rank update."""
     return key.endswith(_PARTS)

@@ -27,7 +27,7 @@ _ANY_SIZE = ({"dynamic_img_size": True}, {"strict_img_size": False})
 
 
 class Description(NamedTuple):
-    """What the settings need to know of a timm model before it is built."""
+    """The facts about a timm model that the settings need before it is built."""
 
     n_stages: int
     is_transformer: bool
@@ -88,13 +88,14 @@ class TimmTrunk(Trunk):
         return tuple(channels)
 
     def rename_pretrained(self, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """Take timm's keys, and leave out the classifier's."""
+        """Rename timm's keys to this trunk's, and leave out the classifier's."""
         names = self._published_names
         return {names[key]: tensor for key, tensor in state.items() if key in names}
 
 
 @contextmanager
 def _refusing(name: str) -> Iterator[None]:
+    """Check that timm has the model `name`, and turn failures in the block into a `UserError`."""
     require("timm", needed_by=f"The trunk {PREFIX}{name}")
     import timm
 
@@ -181,15 +182,17 @@ def _cut_pyramid(model: Any) -> tuple[list[list[nn.Module]], str]:
 def _pyramid_stages(model: Any, image: Tensor) -> tuple[list[nn.Module], Tensor]:
     """Return the stages of a model with several scales, and its last map for `image`."""
     groups, last = _cut_pyramid(model)
-    is_last, seen = str(getattr(model, "output_fmt", "")).endswith("NHWC"), list[Tensor]()
+    channels_last = str(getattr(model, "output_fmt", "")).endswith("NHWC")
+    seen: list[Tensor] = []
     with model.get_submodule(last).register_forward_hook(
         lambda *call: seen.append(call[2].clone())
     ):
         model.forward_features(image)
     stages: list[nn.Module] = [
-        _Layers(layers, is_last and index > 0, is_last) for index, layers in enumerate(groups)
+        _Layers(layers, channels_last and index > 0, channels_last)
+        for index, layers in enumerate(groups)
     ]
-    return stages, seen[0].permute(0, 3, 1, 2) if is_last else seen[0]
+    return stages, seen[0].permute(0, 3, 1, 2) if channels_last else seen[0]
 
 
 class _VitStart(nn.Module):
@@ -205,7 +208,7 @@ class _VitStart(nn.Module):
 
 
 class _VitBlocks(nn.Module):
-    """Later blocks of a ViT. They map a map and the other tokens to the same."""
+    """A later stage of a ViT, which takes and returns a map and the other tokens."""
 
     def __init__(self, blocks: Sequence[nn.Module], rope: Any, norm: nn.Module) -> None:
         super().__init__()

@@ -34,7 +34,10 @@ class VGG16(TrunkWithEps):
         super().__init__(stages, _WIDTHS, output_stride)
 
     def fit(self, x: Tensor) -> Tensor:
-        """Its pools pad only their far sides, so its first cell lies a stride less one inside."""
+        """Resize the image, and pad its top and left by `stride - 1` pixels.
+
+        The pools pad only the bottom and right, so the first cell lies that far inside the input.
+        """
         return F.pad(super().fit(x), (self.stride - 1, 0) * 2, mode="replicate")
 
     def rename_pretrained(self, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -57,10 +60,10 @@ def rename_block(
     Our convs have no bias, so one is folded into the norm's running mean.
     """
     renamed = {}
-    for theirs, ours in ((f"{sequence}.{index}.", "conv"), (f"{sequence}.{index + 1}.", "norm")):
+    for prefix, layer in ((f"{sequence}.{index}.", "conv"), (f"{sequence}.{index + 1}.", "norm")):
         for key, tensor in state.items():
-            if key.startswith(theirs):
-                renamed[f"{block}.{ours}.{key.removeprefix(theirs)}"] = tensor
+            if key.startswith(prefix):
+                renamed[f"{block}.{layer}.{key.removeprefix(prefix)}"] = tensor
     bias, mean = f"{block}.conv.bias", f"{block}.norm.running_mean"
     if bias in renamed and mean in renamed:
         renamed[mean] = renamed[mean] - renamed.pop(bias)
