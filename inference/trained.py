@@ -35,12 +35,14 @@ _BUILT_IN = ("INPUT_SHORT_SIDE", "INPUT_STRETCH", "INFERENCE.MIRROR", "INFERENCE
 
 @dataclass(frozen=True)
 class Trained:
+    """A model that is ready for inference, with its settings and tasks."""
+
     cfg: CfgNode
     tasks: dict[str, Task]
     predictor: Predictor
-    record: dict[str, Any]  # the checkpoint's
+    record: dict[str, Any]  # the checkpoint's record, or an exported file's metadata
     device: torch.device
-    has_losses: bool = True  # which a file that gives class ids cannot tell
+    has_losses: bool = True  # false for an exported file that gives class ids, and no logits
 
     @property
     def normal_axes(self) -> str:
@@ -54,7 +56,7 @@ class Trained:
 
     @property
     def class_names(self) -> list[str]:
-        """Those of the task `seg`, or else of the first segmentation."""
+        """Return the class names of the task `seg`, or else of the first segmentation task."""
         by_task = self.task_class_names
         return by_task.get("seg") or next(iter(by_task.values()), [])
 
@@ -81,9 +83,10 @@ def _resolved(stored: Layer) -> CfgNode:
 def load_trained(
     place: Path, device: torch.device, layers: Iterable[Layer] = (), fast: bool = True
 ) -> Trained:
-    """`place` is a checkpoint's. This reads no data set, starting weights or code.
+    """Load the checkpoint at `place`. This reads no data set, starting weights or code.
 
-    If `fast`, it may be an exported file. Else the network keeps its batch norms, and float32.
+    If `fast`, `place` may also be an exported file. Otherwise the network keeps its batch norms and
+    stays in float32.
     """
     if fast and is_exported(place):
         return _load_exported(place, list(layers))
@@ -98,7 +101,7 @@ def load_trained(
 
 
 def prepare_for_inference(net: UNITENet, cfg: CfgNode, device: torch.device, fast: bool) -> None:
-    """Merge what only training keeps apart. If `fast`, also fold norms and set the precision."""
+    """Merge the low-rank adapters. If `fast`, also fold the batch norms and set the precision."""
     merge_low_rank(net)
     net.tasks_in_use = list(cfg.MTL.TASKS)
     if fast:
@@ -109,23 +112,26 @@ def prepare_for_inference(net: UNITENet, cfg: CfgNode, device: torch.device, fas
 
 
 def _load_exported(path: Path, layers: Sequence[Layer]) -> Trained:
-    run, about = open_exported(path)
-    _, cfg = _changed(stored_layer(about, path, with_network=False), layers, _BUILT_IN)
-    for name, plugin in about["plugins"].items():
+    run, metadata = open_exported(path)
+    _, cfg = _changed(stored_layer(metadata, path, with_network=False), layers, _BUILT_IN)
+    for name, plugin in metadata["plugins"].items():
         if plugin["role"] == parts.KIND and name not in parts.PARTS:
             log.warning(
                 "Tasks of the kind %s are left out, since only %s can read and score them. For "
                 "those too, name that file in --set PLUGINS.",
                 *(name, plugin["source"]),
             )
-    as_ids = any(own.get("values") == "class ids" for own in about["outputs"].values())
-    predictor = exported_predictor(cfg, run, Form.described_by(about["input"], as_ids))
-    log.info("Using the exported step %d, on the CPU.", about["step"])
-    return Trained(cfg, build.tasks(cfg), predictor, about, torch.device("cpu"), not as_ids)
+    as_ids = any(output.get("values") == "class ids" for output in metadata["outputs"].values())
+    predictor = exported_predictor(cfg, run, Form.described_by(metadata["input"], as_ids))
+    log.info("Using the exported step %d, on the CPU.", metadata["step"])
+    return Trained(cfg, build.tasks(cfg), predictor, metadata, torch.device("cpu"), not as_ids)
 
 
 def exported_predictor(cfg: CfgNode, run: Runner, form: Form) -> Predictor:
-    """The file does its own resizing and averaging, but has no windows."""
+    """Wrap an exported file in a Predictor.
+
+    The file does its own resizing and averaging, so the Predictor adds only sliding windows.
+    """
     net: Any = ExportedNet(run, form, build.tasks(cfg), cfg.INPUT_SHORT_SIDE)
     window = (-1, -1) if cfg.INPUT_SHORT_SIDE else form.size or cfg.INFERENCE.WINDOW
     n_outputs = sum(cfg.MTL.N_OUTPUT_PER_TASK)
@@ -135,13 +141,15 @@ def exported_predictor(cfg: CfgNode, run: Runner, form: Form) -> Predictor:
 def _changed(
     stored: Layer, layers: Sequence[Layer], built_in: Collection[str] = ()
 ) -> tuple[CfgNode, CfgNode]:
-    """The stored settings, and those with the user's changes."""
-    before, given = flatten(whole := _resolved(stored)), dict[str, Any]()
+    """Return the stored settings, first as they are and then with the user's changes."""
+    whole = _resolved(stored)
+    before = flatten(whole)
+    overrides: dict[str, Any] = {}
     for layer in layers:
-        given |= (own := layer.parsed())
-        for key, value in own.items():
-            some_tasks = key == "MTL.TASKS" and set(value) <= set(before[key])
-            if some_tasks or not (has(key, FIXED) or key in built_in):
+        overrides |= (layer_values := layer.parsed())
+        for key, value in layer_values.items():
+            is_task_subset = key == "MTL.TASKS" and set(value) <= set(before[key])
+            if is_task_subset or not (has(key, FIXED) or key in built_in):
                 continue
             if value != (was := before[key] if key in before else value_in_use(before, key)):
                 made, remedy = ("trained", "train another run")
@@ -151,7 +159,7 @@ def _changed(
                     f"{layer.source}: {key} cannot change, since the model was {made} with "
                     f"{was}. Leave it out, or {remedy}."
                 )
-    fewer = {"MODEL.INIT_WEIGHTS": whole.MODEL.INIT_WEIGHTS[:2]} if "MTL.TASKS" in given else {}
+    fewer = {"MODEL.INIT_WEIGHTS": whole.MODEL.INIT_WEIGHTS[:2]} if "MTL.TASKS" in overrides else {}
     cfg = resolve([stored, *layers, Layer(fewer, "")])
     warn_of_unused(cfg, layers, trained=True)
     return whole, cfg

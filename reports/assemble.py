@@ -1,4 +1,4 @@
-"""From run folders and checkpoints to a report."""
+"""Building a report from run folders and checkpoints."""
 
 import logging
 import os
@@ -34,64 +34,76 @@ def write_report(
     split: str | None,
     out: Path,
 ) -> dict[str, float]:
-    """Returns each run's Δm, if there are baselines."""
+    """Write the HTML report to `out`. Return each run's Δm, if there are baselines."""
     names = short_names([*runs, *baselines])
     shown, alone = (
-        list(dict.fromkeys(names[Path(os.path.abspath(path))] for path in own))
-        for own in (runs, baselines)
+        list(dict.fromkeys(names[Path(os.path.abspath(path))] for path in paths))
+        for paths in (runs, baselines)
     )
     places = {name: find_checkpoint(path, best) for path, name in names.items()}
     described = {name: describe_run(name, place) for name, place in places.items()}
     for path, name in names.items():
         tell_choice(path, places[name], best, described[name].tasks)
 
-    ground, unlike = None, first_difference(list(described.values()))
-    if split or layer.parsed() or unlike:
-        log.info("%s", f"{unlike} So each is scored anew." if unlike else "Scoring anew.")
-        ground = find_evaluation_set({n: places[n] for n in (*alone, *shown)}, layer, split, False)
-        described = {name: _scored(run, places[name], ground) for name, run in described.items()}
+    evaluation_set = None
+    mismatch = first_difference(list(described.values()))
+    if split or layer.parsed() or mismatch:
+        log.info("%s", f"{mismatch} So each is scored anew." if mismatch else "Scoring anew.")
+        evaluation_set = find_evaluation_set(
+            {n: places[n] for n in (*alone, *shown)}, layer, split, False
+        )
+        described = {
+            name: _scored(run, places[name], evaluation_set) for name, run in described.items()
+        }
     gains = multi_task_gains([described[n] for n in shown], [described[n] for n in alone])
-    examples = {name: _examples(described[name], places[name], ground) for name in shown}
+    examples = {name: _examples(described[name], places[name], evaluation_set) for name in shown}
     write_text(out, render_page(list(described.values()), gains, examples))
     return {name: gain["Δm"] for name, gain in gains.items()}
 
 
-def _scored(run: Run, place: Path, ground: EvaluationSet) -> Run:
-    samples = ground.samples(trained := ground.load(place, default_device()))
-    scores, cfg = score_model(trained, samples).evaluator.compute(), trained.cfg
+def _scored(run: Run, place: Path, evaluation_set: EvaluationSet) -> Run:
+    trained = evaluation_set.load(place, default_device())
+    samples = evaluation_set.samples(trained)
+    scores = score_model(trained, samples).evaluator.compute()
+    cfg = trained.cfg
     record = {
         "metrics": with_protocol(scores.metrics, cfg.NORMAL_PROTOCOL),
         "details": scores.details,
         "validation_set": samples.frames.fingerprint(with_labels=False),
     }
-    part = ground.split or ("the hold-out" if cfg.TRAIN.HOLDOUT else "the validation set")
+    part = evaluation_set.split or ("the hold-out" if cfg.TRAIN.HOLDOUT else "the validation set")
     scored_on = f"{cfg.DATASET_DIR or cfg.DATASET_NAME}, {part}"
-    changed = {k: v for k, v in ground.layer.parsed().items() if k.startswith("INFERENCE.")}
+    changed = {k: v for k, v in evaluation_set.layer.parsed().items() if k.startswith("INFERENCE.")}
     run = replace(run, settings={**run.settings, **changed}, record={**run.record, **record})
     return replace(run, tasks=trained.tasks, scored_on=scored_on)
 
 
 def describe_run(name: str, folder: Path) -> Run:
+    """Read a validated checkpoint's settings, scores and parameter counts."""
     checkpoint = read_checkpoint(folder)
     if not checkpoint.record["metrics"]:
         raise UserError(f"{name} has not been validated yet. Let it train as far as a validation.")
     cfg = stored_settings(checkpoint)
     with torch.device("meta"):
         parameters = list(build.network(cfg).parameters())
-    size, trained = (
-        sum(p.numel() for p in parameters if p.requires_grad or frozen_too)
-        for frozen_too in (True, False)
-    )
+    size = sum(p.numel() for p in parameters)
+    trained = sum(p.numel() for p in parameters if p.requires_grad)
     return Run(name, flatten(cfg), build.tasks(cfg), checkpoint.record, size, trained)
 
 
-def _examples(run: Run, place: Path, ground: EvaluationSet | None) -> Examples:
-    trained = (ground.load if ground else load_trained)(place, default_device(), fast=False)
-    name, record, shares = run.name, run.record, mixing_shares(trained.predictor.net)
+def _examples(run: Run, place: Path, evaluation_set: EvaluationSet | None) -> Examples:
+    load = evaluation_set.load if evaluation_set else load_trained
+    trained = load(place, default_device(), fast=False)
+    name, record = run.name, run.record
+    shares = mixing_shares(trained.predictor.net)
     constant = shares and trained.cfg.MODEL.INIT_METHOD == "constant"
     first = mixing_shares(build.network(settings_at(place))) if constant else {}
     try:
-        samples = ground.samples(trained) if ground else splits.validation_samples(trained.cfg)
+        samples = (
+            evaluation_set.samples(trained)
+            if evaluation_set
+            else splits.validation_samples(trained.cfg)
+        )
         if samples.frames.fingerprint(with_labels=False) != record["validation_set"]:
             raise UserError(
                 "The validation images are no longer those that were scored. To score those that "

@@ -1,4 +1,4 @@
-"""The report's curves, as SVG. They hold no text of the user's: the page has their legend."""
+"""The report's charts, as SVG. They hold no text from the user: the page has their legend."""
 
 import base64
 import io
@@ -16,11 +16,12 @@ Lines = Mapping[int, tuple[Sequence[float], Sequence[float]]]  # x and y, by the
 
 
 def colour(position: int) -> str:
+    """Return the colour of the run or task at this position."""
     return to_hex(colormaps["tab10"](position % 10))
 
 
 def curves(runs: Sequence[Run]) -> dict[str, str]:
-    """By title, each chart's address."""
+    """Return the training and validation curves as data URLs, by title."""
     tasks = all_tasks(runs)
     wanted = [("training", f"{name}_loss") for name in tasks]
     wanted += [("validation", task.headline) for task in tasks.values()]
@@ -39,41 +40,46 @@ def curves(runs: Sequence[Run]) -> dict[str, str]:
 
 
 def distributions(runs: Sequence[Run]) -> dict[str, str]:
-    charts, degrees = {}, list(range(1, 181))
+    """Return the charts of each normal task's angular errors as data URLs, by title."""
+    charts = {}
+    degrees = list(range(1, 181))
     for name, task in all_tasks(runs).items():
         shares = {
-            position: 100 * np.array(own["pixels_per_degree"]) / own["valid_pixels"]
+            position: 100 * np.array(details["pixels_per_degree"]) / details["valid_pixels"]
             for position, run in enumerate(runs)
-            if "pixels_per_degree" in (own := run.details.get(name, {})) and own["valid_pixels"]
+            if "pixels_per_degree" in (details := run.details.get(name, {}))
+            and details["valid_pixels"]
         }
-        for title, count in (("a degree", np.array), ("within", np.cumsum)) if shares else ():
-            lines = {position: (degrees, count(own).tolist()) for position, own in shares.items()}
+        if not shares:
+            continue
+        for title, count in (("a degree", np.array), ("within", np.cumsum)):
+            lines = {position: (degrees, count(row).tolist()) for position, row in shares.items()}
             charts[f"% of {name + ' ' if task.prefix else ''}pixels {title}"] = _chart(
                 lines, "degrees"
             )
     return charts
 
 
-def mixing(own: Examples) -> dict[str, str]:
-    """A line for each task, over the stages."""
+def mixing(examples: Examples) -> dict[str, str]:
+    """Return the fusion charts as data URLs, by title. Each task is a line over the stages."""
 
     def lines(by_task: Mapping[str, Mapping[int, float]]) -> Lines:
         return {i: (list(row), list(row.values())) for i, row in enumerate(by_task.values())}
 
-    title = "% of the mix's weight on other tasks" + "; dashed, at the start" * bool(
-        own.first_shares
-    )
-    charts = (
-        {title: _chart(lines(own.shares), "stage", lines(own.first_shares))} if own.shares else {}
-    )
-    if own.influence:
+    charts = {}
+    if examples.shares:
+        title = "% of the mix's weight on other tasks"
+        if examples.first_shares:
+            title += "; dashed, at the start"
+        charts[title] = _chart(lines(examples.shares), "stage", lines(examples.first_shares))
+    if examples.influence:
         title = "% by which a fused map moves when the other tasks' are turned upside down"
-        charts[title] = _chart(lines(own.influence), "stage", {})
+        charts[title] = _chart(lines(examples.influence), "stage", {})
     return charts
 
 
 def _chart(lines: Lines, x_label: str, dashed: Lines | None = None) -> str:
-    """With `dashed`, over whole numbers."""
+    """Draw a line chart. If `dashed` is not None, the x axis has a tick at each whole stage."""
     figure = Figure(figsize=(3.8, 2.4), layout="constrained")
     axes = figure.subplots()
     for position, (x, y) in lines.items():
@@ -89,6 +95,7 @@ def _chart(lines: Lines, x_label: str, dashed: Lines | None = None) -> str:
 
 
 def as_address(figure: Figure) -> str:
+    """Style a figure that has one set of axes, and return it as an SVG data URL."""
     (axes,) = figure.axes
     axes.grid(alpha=0.3)
     axes.spines[["top", "right"]].set_visible(False)

@@ -1,4 +1,4 @@
-"""A model at work: its best and worst images, and what its fusion layers attend to."""
+"""Pictures of a model's best and worst images, and of what its fusion layers attend to."""
 
 import base64
 import io
@@ -20,13 +20,15 @@ from unite.tasks import Task
 from unite.tasks.sheet import photo_tile, shrunk
 from unite.utils.errors import UserError
 
-_HEIGHT = 360  # of the attention's pictures
-_LONGEST = 1600  # the others are at their own size, up to this
+_HEIGHT = 360  # of the attention pictures, in pixels
+_LONGEST = 1600  # every other picture keeps its size, up to this longest side
 _ATTENTION_SIDE = 1024  # larger views are cropped to this
 
 
 @dataclass(frozen=True)
 class Examples:
+    """The pictures and fusion statistics that the report shows for one run."""
+
     shares: dict[str, dict[int, float]]  # see `mixing_shares`
     extremes: dict[str, list[dict[str, Any]]] = field(default_factory=dict)  # by task
     attention: dict[str, dict[int, dict[str, Any]]] = field(default_factory=dict)  # by pair, stage
@@ -35,7 +37,7 @@ class Examples:
 
 
 def mixing_shares(net: UNITENet) -> dict[str, dict[int, float]]:
-    """By task and stage: the percent of the mix's weight that is not on the task's own map."""
+    """Return, by task and stage, the percent of the mixing weight on the other tasks' maps."""
     shares: dict[str, dict[int, float]] = {}
     for stage, layer in enumerate(net.fusions, start=net.own_stages.start + 1):
         if isinstance(layer, FusionLayer) and (weights := layer.mixing_weights()) is not None:
@@ -47,23 +49,25 @@ def mixing_shares(net: UNITENet) -> dict[str, dict[int, float]]:
 
 @torch.no_grad()
 def influence(predictor: Predictor, image: Tensor) -> dict[str, dict[int, float]]:
-    """By task and stage: the percent by which its fused map moves if the others' are upside down.
+    """Return, by task and stage, how much the fused map depends on the other tasks.
 
-    Weights alone do not tell, since the maps differ in scale and a norm may shut the mix off.
+    It is the percent by which the map changes when the other tasks' maps are turned upside down.
+    Weights alone do not show this, since the maps differ in scale and a norm may shut the mix off.
     """
-    net, given = predictor.net, list[Any]()
+    net = predictor.net
+    inputs: list[Any] = []
     hooks = [
-        layer.register_forward_pre_hook(lambda _, x: given.append(*x)) for layer in net.fusions
+        layer.register_forward_pre_hook(lambda _, x: inputs.append(*x)) for layer in net.fusions
     ]
     net.head_outputs(predictor.view(image[None])[..., :_ATTENTION_SIDE, :_ATTENTION_SIDE])
     for hook in hooks:
         hook.remove()
-    found: dict[str, dict[int, float]] = {}
-    for stage, layer, maps in zip(net.own_stages, net.fusions, given, strict=False):
+    percents: dict[str, dict[int, float]] = {}
+    for stage, layer, maps in zip(net.own_stages, net.fusions, inputs, strict=False):
         for i, (task, fused) in enumerate(zip(net.branches, layer(maps), strict=True)):
             moved = layer([x if j == i else x.flip(2) for j, x in enumerate(maps)])[i] - fused
-            found.setdefault(task, {})[stage + 1] = (100 * moved.norm() / fused.norm()).item()
-    return found
+            percents.setdefault(task, {})[stage + 1] = (100 * moved.norm() / fused.norm()).item()
+    return percents
 
 
 def draw_examples(
@@ -73,7 +77,7 @@ def draw_examples(
     details: Mapping[str, Any],
     device: torch.device,
 ) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The extremes and the attention of `Examples`."""
+    """Return the `extremes` (best and worst images) and the `attention` for `Examples`."""
     extremes: dict[str, list[dict[str, Any]]] = {}
     for name, task in tasks.items():
         rows, best = [], details[name]["best"]
@@ -94,6 +98,7 @@ def draw_examples(
 def example_row(
     task: Task, image: Tensor, label: Tensor, prediction: Tensor, longest: int = _LONGEST
 ) -> dict[str, Any]:
+    """Return one image's mean error, its legend, and its four pictures as data URLs."""
     height = max(image.shape[1] * min(longest, max(image.shape)) // max(image.shape), 1)
     errors, valid = task.errors(prediction[None], label[None])[0], task.valid(label[None])[0]
     label, prediction = shrunk(label, height), shrunk(prediction, height)
@@ -113,7 +118,8 @@ def example_row(
 
 @torch.no_grad()
 def _attention(predictor: Predictor, image: Tensor, device: torch.device) -> dict[str, Any]:
-    net, seen = predictor.net, []
+    net = predictor.net
+    seen = []
     view = predictor.view(image[None].to(device))[..., :_ATTENTION_SIDE, :_ATTENTION_SIDE]
     hooks = [
         layer.register_forward_pre_hook(lambda layer, maps: seen.append(layer.attended(*maps)))
@@ -123,16 +129,17 @@ def _attention(predictor: Predictor, image: Tensor, device: torch.device) -> dic
     for hook in hooks:
         hook.remove()
     photo = photo_tile(view[0].round().byte(), _HEIGHT).convert("L").convert("RGB")
-    tasks, found = list(net.branches), dict[str, Any]()
+    tasks = list(net.branches)
+    by_pair: dict[str, Any] = {}
     for stage, pairs in enumerate(seen, start=net.own_stages.start + 1):
         for (i, j), attention in sorted(pairs.items()):
             heat = Image.fromarray(_heat(0.5 + attention[0].log2().cpu() / 4, "RdBu_r"))
             picture = Image.blend(photo, heat.resize(photo.size, Image.Resampling.NEAREST), 0.6)
-            found.setdefault(f"{tasks[i]}, with {tasks[j]}", {})[stage] = {
+            by_pair.setdefault(f"{tasks[i]}, with {tasks[j]}", {})[stage] = {
                 "picture": _address(picture),
                 "peak": attention.max().item(),
             }
-    return found
+    return by_pair
 
 
 def _heat(shares: Tensor, colours: str) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""Which runs may stand side by side, and how much they gain over single-task baselines."""
+"""Checking that runs are comparable, and computing their gain over single-task baselines."""
 
 import logging
 import math
@@ -15,13 +15,15 @@ from unite.utils.errors import UserError
 
 @dataclass(frozen=True)
 class Run:
+    """A run's settings, scores and parameter counts, as reports use them."""
+
     name: str
-    settings: Mapping[str, Any]  # flat
+    settings: Mapping[str, Any]  # with dotted keys
     tasks: Mapping[str, Task]
-    record: Mapping[str, Any]  # the checkpoint's
+    record: Mapping[str, Any]  # the checkpoint's record
     n_parameters: int
-    n_trained: int  # those that are not frozen
-    scored_on: str = ""  # in words, if the scores are not those of its training
+    n_trained: int  # the parameters that are not frozen
+    scored_on: str = ""  # names the data, if the run was scored again after training
 
     @property
     def metrics(self) -> Mapping[str, Any]:
@@ -32,6 +34,7 @@ class Run:
         return self.record["details"]
 
     def reports(self, kind: str) -> list[dict[str, Any]]:
+        """Return the history's entries of one kind: "training" or "validation"."""
         return [entry for entry in self.record["history"] if entry["kind"] == kind]
 
 
@@ -40,7 +43,7 @@ def all_tasks(runs: Sequence[Run]) -> dict[str, Task]:
 
 
 def first_difference(runs: Sequence[Run]) -> str:
-    """In how they were scored. Empty if their scores compare."""
+    """Describe the first difference in how the runs were scored, or return "" if there is none."""
     for a, b in combinations(runs, 2):
         if difference := _difference(a, b):
             return f"{a.name} and {b.name} were not scored alike: {difference}."
@@ -51,9 +54,9 @@ def _difference(a: Run, b: Run) -> str | None:
     common = [name for name in a.tasks if name in b.tasks]
     pairs = {key: (a.settings[key], b.settings[key]) for key in SCHEMA if has(key, SCORING)}
     for name in common:
-        ours, theirs = a.tasks[name], b.tasks[name]
-        pairs[f"TASKS.{name}.KIND"] = (ours.kind, theirs.kind)
-        pairs |= {key: (value, theirs.protocol.get(key)) for key, value in ours.protocol.items()}
+        task_a, task_b = a.tasks[name], b.tasks[name]
+        pairs[f"TASKS.{name}.KIND"] = (task_a.kind, task_b.kind)
+        pairs |= {key: (value, task_b.protocol.get(key)) for key, value in task_a.protocol.items()}
     for key, (first, second) in pairs.items():
         if first != second:
             return f"{key} is {first} and {second}"
@@ -71,18 +74,20 @@ def _difference(a: Run, b: Run) -> str | None:
 
 
 def multi_task_gains(runs: Sequence[Run], baselines: Sequence[Run]) -> dict[str, dict[str, float]]:
-    """By run: the percent gained in each task's headline metric, and their mean as `Δm`."""
+    """Return, by run, the percent gained in each task's headline metric, and their mean `Δm`."""
     alone: dict[str, Run] = {}
     for baseline in baselines:
-        name, *others = baseline.tasks
-        if others or alone.setdefault(name, baseline) is not baseline:
+        name, *extra_tasks = baseline.tasks
+        if extra_tasks or alone.setdefault(name, baseline) is not baseline:
             raise UserError(
                 f"--baseline {baseline.name} has the tasks {list(baseline.tasks)}. "
                 "Give one single-task run for each task."
             )
+    if not baselines:
+        return {}
     gains = {}
-    for run in runs if baselines else ():
-        own = {}
+    for run in runs:
+        by_metric = {}
         for name, task in run.tasks.items():
             if name not in alone:
                 lack = (
@@ -95,6 +100,6 @@ def multi_task_gains(runs: Sequence[Run], baselines: Sequence[Run]) -> dict[str,
                 continue
             value, base = run.metrics[task.headline], alone[name].metrics[task.headline]
             sign = 1 if task.headline in task.larger_is_better else -1
-            own[task.headline] = 100 * sign * (value - base) / base if base else math.nan
-        gains[run.name] = own | {"Δm": fmean(own.values())}
+            by_metric[task.headline] = 100 * sign * (value - base) / base if base else math.nan
+        gains[run.name] = by_metric | {"Δm": fmean(by_metric.values())}
     return gains

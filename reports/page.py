@@ -18,11 +18,11 @@ _MOST_CLASSES = 150
 def render_page(
     runs: Sequence[Run], gains: Mapping[str, Mapping[str, float]], examples: Mapping[str, Examples]
 ) -> str:
-    """The runs without `examples` are baselines."""
+    """Return the report's HTML. A run that has no entry in `examples` is shown as a baseline."""
     tasks = all_tasks(runs)
     settings = _by_key(run.record["run"] | run.settings for run in runs)
     differing = {key: row for key, row in settings.items() if row.count(row[0]) < len(row)}
-    # These have a table of their own.
+    # Class names have a table of their own.
     differing = {key: row for key, row in differing.items() if not key.endswith("CLASS_NAMES")}
     return render(
         "page.html",
@@ -47,13 +47,13 @@ def render_page(
 
 
 def _by_key(columns: Iterable[Mapping[str, Any]]) -> dict[str, list[Any]]:
-    """A table's rows, with None where a column lacks the key."""
+    """Turn columns into a table's rows, with None where a column lacks the key."""
     columns = list(columns)
     return {key: [c.get(key) for c in columns] for column in columns for key in column}
 
 
 def _confusion(details: Mapping[str, Any]) -> dict[str, list[float]]:
-    """Each label's shares, for the commonest classes only where there are too many to read."""
+    """Return the row-normalised confusion matrix, for at most the commonest _MOST_CLASSES."""
     counts, names = np.array(details["confusion"]), list(details["class_iou"])
     shown = np.sort(np.argsort(-counts.sum(1), kind="stable")[:_MOST_CLASSES])
     shares = counts / counts.sum(1, keepdims=True).clip(min=1)
@@ -61,7 +61,8 @@ def _confusion(details: Mapping[str, Any]) -> dict[str, list[float]]:
 
 
 def _metric_rows(runs: Sequence[Run]) -> Iterable[dict[str, Any]]:
-    tasks, joint = all_tasks(runs), [run for run in runs if len(run.tasks) > 1]
+    tasks = all_tasks(runs)
+    joint = [run for run in runs if len(run.tasks) > 1]
     for name, task in tasks.items():
         for metric in (*task.reported, f"{name}_loss"):
             values = [run.metrics.get(metric) for run in runs]

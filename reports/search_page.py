@@ -17,25 +17,28 @@ Trial = Mapping[str, Any]
 
 
 def render_search(
-    found: Mapping[str, Any], table: Sequence[Sequence[str]], scales: Mapping[str, bool | None]
+    summary: Mapping[str, Any], table: Sequence[Sequence[str]], scales: Mapping[str, bool | None]
 ) -> str:
-    """`scales` says of each setting whether its axis is logarithmic, or None for a choice."""
-    first, *others = found["trials"]
-    trials = [*others[::-1], first | {"state": first["state"].replace("finished", "best")}]
+    """Return the HTML page for a search's summary.
+
+    `scales` says for each setting whether its axis is logarithmic. It is None for a choice.
+    """
+    first, *lower_ranked = summary["trials"]
+    trials = [*lower_ranked[::-1], first | {"state": first["state"].replace("finished", "best")}]
     colours = dict(_COLOURS)
     if any(trial["state"] == "running" for trial in trials):
         colours["running"] = _RUNNING
     for place, trial in enumerate(trials):  # the best is drawn last
         state = trial["state"].replace("cancelled", "stopped")
         trials[place] = trial | {"colour": colours.get(state, colours["failed"])}
-    keys = list(found["importance"] or scales)
+    keys = list(summary["importance"] or scales)
     return render(
         "search.html",
-        found=found,
+        summary=summary,
         table=table,
         colours=colours,
         curves=_curves(trials),
-        scatters={key: _scatter(trials, key, found["metric"], scales[key]) for key in keys},
+        scatters={key: _scatter(trials, key, summary["metric"], scales[key]) for key in keys},
     )
 
 
@@ -50,7 +53,7 @@ def _curves(trials: Sequence[Trial]) -> str:
 
 
 def _scatter(trials: Sequence[Trial], key: str, metric: str, log: bool | None) -> str:
-    """A trial with no score is a cross on the axis."""
+    """Plot one setting against the metric. A trial with no score is a cross on the x axis."""
     axes = (figure := Figure(figsize=(3.8, 2.6), layout="constrained")).subplots()
     places = [trial["settings"][key] for trial in trials]
     if log is None:

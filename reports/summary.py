@@ -1,4 +1,4 @@
-"""Several seeds of several models, as means and spreads."""
+"""Summarising several models over several seeds, as means and standard deviations."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -15,9 +15,9 @@ GAIN = "delta_m"
 
 
 def summarise(models: Mapping[str, Sequence[Run]]) -> dict[str, Any]:
-    """What comparison.json holds. Each seed's Δm is against the single-task models' means."""
-    if unlike := first_difference([run for runs in models.values() for run in runs]):
-        raise UserError(f"{unlike} Give --out a new folder.")
+    """Return the content of comparison.json. Each seed's Δm is against the single-task means."""
+    if mismatch := first_difference([run for runs in models.values() for run in runs]):
+        raise UserError(f"{mismatch} Give --out a new folder.")
     _refuse_other_training([run for runs in models.values() for run in runs])
     scores, baselines = {}, []
     for name, runs in models.items():
@@ -47,7 +47,10 @@ def summarise(models: Mapping[str, Sequence[Run]]) -> dict[str, Any]:
 
 
 def _paired(runs: Sequence[Run], alone: Sequence[Sequence[Run]]) -> dict[str, Any]:
-    """Against the single tasks of the same seed, which saw the same images in the same order."""
+    """Return the intervals of each run's differences from the single-task runs of its seed.
+
+    Runs with the same seed saw the same images in the same order.
+    """
     differences: dict[str, list[float]] = {}
     for run, *baselines in zip(runs, *alone, strict=True):
         for baseline in baselines:
@@ -59,19 +62,19 @@ def _paired(runs: Sequence[Run], alone: Sequence[Sequence[Run]]) -> dict[str, An
 
 
 def _interval(values: Sequence[float]) -> dict[str, Any]:
-    """Student's, at 95%."""
-    own, n = _spread(values), len(values)
-    reach = float(stdtrit(n - 1, 0.975)) * own["sd"] / math.sqrt(n)
-    return own | {"low": own["mean"] - reach, "high": own["mean"] + reach}
+    """Return the values' mean and spread, with the mean's 95% Student's t interval."""
+    spread, n = _spread(values), len(values)
+    margin = float(stdtrit(n - 1, 0.975)) * spread["sd"] / math.sqrt(n)
+    return spread | {"low": spread["mean"] - margin, "high": spread["mean"] + margin}
 
 
 def _refuse_other_training(runs: Sequence[Run]) -> None:
     first: dict[tuple[str, ...], Run] = {}
     for run in runs:
-        other = first.setdefault(tuple(run.tasks), run)
-        if other.record["training_set"] != run.record["training_set"]:
+        reference = first.setdefault(tuple(run.tasks), run)
+        if reference.record["training_set"] != run.record["training_set"]:
             raise UserError(
-                f"{other.name} and {run.name} were trained on different files. "
+                f"{reference.name} and {run.name} were trained on different files. "
                 "Give --out a new folder."
             )
 

@@ -8,6 +8,7 @@ import jinja2
 
 
 def render(template: str, **values: Any) -> str:
+    """Return the HTML of a template in this folder, with every value escaped."""
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
         autoescape=True,

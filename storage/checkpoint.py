@@ -26,6 +26,8 @@ _COUNTERS = {"trial_id", "last_ckpt", "step_id", "last_val", "batches_trained", 
 
 
 class Damaged(UserError):
+    """A checkpoint's file is missing or corrupt. `how` says in what way."""
+
     def __init__(self, path: Path, how: str) -> None:
         super().__init__(f"{path} {how}. Copy it again.")
         self.path, self.how = path, how
@@ -36,6 +38,8 @@ class Damaged(UserError):
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A checkpoint's weights and its record: settings, step, scores and history."""
+
     path: Path
     weights: dict[str, Tensor]
     record: dict[str, Any]
@@ -45,7 +49,7 @@ class Checkpoint:
         return self.record["settings"]
 
     def save_model(self, path: Path) -> None:
-        """As one file, without what only training needs."""
+        """Save the weights and the record as one file, without what only training needs."""
         state = {"models_state_dict": [self.weights], RECORD_KEY: self.record}
         with replacing(path) as partial:
             save_whole(lambda file: torch.save(state, file), partial)
@@ -56,18 +60,18 @@ def is_exported(path: Path) -> bool:
 
 
 def read_checkpoint(place: Path) -> Checkpoint:
-    """From its folder, or that one file. The optimiser's state is checked, but not loaded."""
+    """Read a checkpoint's folder or file. The optimiser's state is checked, but not loaded."""
     state = read_tensors(place if place.is_file() else place / STATE, mmap=True)
     record = read_record(state, str(place))
     return Checkpoint(place, state["models_state_dict"][0], record)
 
 
 def read_without_weights(place: Path) -> Checkpoint:
-    """They are checked all the same."""
+    """Read only a checkpoint's record. Its weights are still checked for damage."""
     with suppress(OSError):
         status = (place if place.is_file() else place / STATE).stat()
         return _without_weights(place.resolve(), place, status.st_size, status.st_ctime_ns)
-    return read_checkpoint(place)  # for its error
+    return read_checkpoint(place)  # raises the right error for the file
 
 
 @cached_for_the_call
@@ -83,14 +87,15 @@ class _PlainUnpickler(pickle.Unpickler):
 
 
 def check_resumable(folder: Path) -> int:
-    """Returns its step, if the files that a resume reads are whole."""
-    step, path = read_without_weights(folder).record["step"], folder / TRIAL_STATE
+    """Return the checkpoint's step, or raise Damaged if a file that a resume reads is damaged."""
+    step = read_without_weights(folder).record["step"]
+    path = folder / TRIAL_STATE
     try:
         with path.open("rb") as file:
             counters = dict(_PlainUnpickler(file).load())
     except FileNotFoundError:
         raise Damaged(path, "is missing") from None
-    except Exception:  # pickle raises a dozen kinds for a damaged file
+    except Exception:  # pickle raises many exception types for a damaged file
         raise Damaged(path, "is damaged, or holds more than numbers") from None
     if not counters.keys() >= _COUNTERS or counters["batches_trained"] != step:
         raise Damaged(path, "is damaged")
@@ -98,6 +103,7 @@ def check_resumable(folder: Path) -> int:
 
 
 def read_record(state: Any, source: str) -> dict[str, Any]:
+    """Return the record of a loaded state, after upgrading both to the current format in place."""
     if not isinstance(state, dict) or RECORD_KEY not in state:
         raise UserError(f"{source} was not written by unite. Give one of its runs or checkpoints.")
     version = state[RECORD_KEY]["format_version"]
@@ -111,7 +117,7 @@ def read_record(state: Any, source: str) -> dict[str, Any]:
 
 
 def read_tensors(path: Path, mmap: bool = False) -> Any:
-    """A safetensors file, or a torch file that holds only tensors and plain values."""
+    """Load a safetensors file, or a torch file that holds only tensors and plain values."""
     try:
         if path.suffix == ".safetensors":
             from safetensors.torch import load_file
@@ -126,7 +132,7 @@ def read_tensors(path: Path, mmap: bool = False) -> Any:
         raise Damaged(path, "does not exist") from None
     except PermissionError:
         raise UserError(f"{path} may not be read. Make it readable.") from None
-    except Exception as error:  # torch raises a dozen kinds for a damaged file
+    except Exception as error:  # torch raises many exception types for a damaged file
         if isinstance(error, MemoryError | ImportError) or "allocate memory" in str(error):
             raise
         how = f"cannot be read as weights ({type(error).__name__}): it is damaged, or holds"
@@ -135,7 +141,10 @@ def read_tensors(path: Path, mmap: bool = False) -> Any:
 
 @cached_for_the_call
 def _fails_its_checksums(path: Path, *_version: int) -> bool:
-    """torch writes them and never reads them. Its old format has none, and they are optional."""
+    """Return whether a torch file fails its zip checksums, which torch writes but never checks.
+
+    A file without checksums passes: they are optional, and torch's legacy format has none.
+    """
     if not zipfile.is_zipfile(path):
         return False
     with zipfile.ZipFile(path) as archive:

@@ -19,13 +19,14 @@ from unite.utils.errors import UserError
 
 _OF_THE_NETWORK = (parts.TRUNK, parts.HEAD, parts.FUSION)
 _NETWORK_SETTINGS = ("MTL.BACKBONE_TYPE", "MODEL.", "CACHE.", "OPTIONS.")
-_PROBE_TOLERANCE = 0.02  # relative. Another device's rounding stays far below it
+_PROBE_TOLERANCE = 0.02  # relative error; rounding on another device stays far below it
 
 
 def describe_plugins(cfg: CfgNode, net: UNITENet) -> dict[str, Any]:
-    """Return a checkpoint's `plugins`, the parts that opening it needs, and perhaps its `probe`.
+    """Return a checkpoint's `plugins` (the parts needed to open it) and perhaps its `probe`.
 
-    The probe is the network's answer to a fixed image, if the network has code that is not ours.
+    The probe is the network's output for a fixed image. It is stored if the network uses code from
+    outside unite.
     """
     plugins = {
         name: {"role": part.role, "source": Path(part.source).name}

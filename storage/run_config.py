@@ -21,6 +21,7 @@ _FIXED_IN_RUN = ("seed", "global_batch_size", "accumulation")
 
 
 def describe(experiment: Experiment, overrides: Overrides) -> dict[str, Any]:
+    """Return the content of a run's config.yaml: its settings, plan and package versions."""
     plan = experiment.plan
     installed = {
         name: d.version for name in _PACKAGES for d in islice(metadata.distributions(name=name), 1)
@@ -41,13 +42,14 @@ def describe(experiment: Experiment, overrides: Overrides) -> dict[str, Any]:
 
 
 def earlier_overrides(run: RunFolder) -> Overrides:
+    """Return the overrides that a run was started with, without PLUGINS."""
     overrides = Overrides(**run.read_config()[RUN_SECTION]["overrides"])
     overrides.settings.pop("PLUGINS", None)  # what a run has stored must never make us import code
     return overrides
 
 
 def settings_to_keep(run: RunFolder, cfg: CfgNode) -> dict[str, Any]:
-    """For a run of an earlier version, its own values where defaults or recipes have moved."""
+    """Return an older run's stored values for settings whose default or recipe has changed."""
     return migrations.settings_to_keep(flatten(run.read_config()), flatten(cfg))
 
 
@@ -66,7 +68,7 @@ def check_resume(
 def forbidden_changes(
     before: Mapping[str, Any], now: Mapping[str, Any], also_fixed: Collection[str] = ()
 ) -> list[str]:
-    """In words, each difference between two sets of settings that a resume does not allow."""
+    """Describe each difference between two sets of settings that a resume does not allow."""
     before, now = migrations.upgrade_settings(flatten(before)), flatten(now)
     keys = [key for key in now | before if setting_of(key) and not has(key, FREE)]
     return [

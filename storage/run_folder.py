@@ -20,12 +20,14 @@ from unite.utils.locks import locked
 from unite.utils.text import to_json
 
 _LOCK, _LOG = ".lock", "train.log"
-_SAVED = ".saved"  # tells a run whose checkpoints were removed from one that never reached any
+_SAVED = ".saved"  # marks a run that has saved a checkpoint, even if that was removed later
 PULLED = ".pulled.json"  # marks a folder that `unite pull` fills
 _UUID = "????????-????-????-????-????????????"
 
 
 class RunFolder:
+    """The paths of a run's files, and the operations on them."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.config = path / "config.yaml"
@@ -40,7 +42,7 @@ class RunFolder:
 
     @contextmanager
     def claim(self, resume: bool) -> Iterator[None]:
-        """Hold the folder for one run. A run that fails before its first step leaves nothing."""
+        """Lock the folder for one run. A run that fails before its first step leaves nothing."""
         if self.path.exists() and not self.path.is_dir():
             raise UserError(f"{self.path} is a file. Give --out a new folder.")
         if resume and not self.path.exists():
@@ -71,12 +73,13 @@ class RunFolder:
                             self.path.rmdir()
 
     def _is_a_run(self) -> bool:
-        """Even one whose config.yaml is damaged."""
+        """Return whether the folder holds a run, even one whose config.yaml is damaged."""
         with suppress(UserError):
             return bool(self.read_config())
         return self.has_saved() or bool(self.saves())
 
     def has_saved(self) -> bool:
+        """Return whether the run has ever saved a checkpoint."""
         return (self.path / _SAVED).exists()
 
     def _holds_only_an_aborted_start(self) -> bool:
@@ -87,7 +90,8 @@ class RunFolder:
     def read_config(self) -> dict[str, Any]:
         with suppress(OSError, ValueError, YAMLError, LookupError, TypeError, AttributeError):
             config = deepcopy(_parsed(self.config.read_bytes()))
-            if {"overrides", "versions"} <= config[RUN_SECTION].keys():  # the last that it writes
+            # These keys are written last, so a truncated file lacks them.
+            if {"overrides", "versions"} <= config[RUN_SECTION].keys():
                 return config
         raise UserError(
             f"{self.config} is {'damaged' if self.config.exists() else 'missing'}. Restore it. "
@@ -103,7 +107,7 @@ class RunFolder:
         write_text(self.history, "".join(f"{to_json(entry)}\n" for entry in history))
 
     def write_results(self, metrics: Mapping[str, Any], details: Mapping[str, Any]) -> None:
-        """Write the last validation's files, or remove the one for which there is nothing."""
+        """Write the last validation's metrics and details. If either is empty, remove its file."""
         for path, results in ((self.metrics, metrics), (self.details, details)):
             if results:
                 write_text(path, f"{to_json(results, indent=2)}\n")
@@ -111,7 +115,10 @@ class RunFolder:
                 path.unlink(missing_ok=True)
 
     def complete_checkpoints(self) -> dict[int, Path]:
-        """By step, oldest first. Determined writes metadata.json last."""
+        """Return the complete checkpoints by step, oldest first.
+
+        A checkpoint is complete if it has metadata.json, which Determined writes last.
+        """
         return dict(self.saves())
 
     def incomplete_checkpoints(self) -> list[Path]:
@@ -121,23 +128,26 @@ class RunFolder:
         write_text(folder / "metadata.json", json.dumps({"steps_completed": step}))
 
     def set_aside(self, folder: Path) -> None:
-        """A damaged checkpoint, which under another name is the user's to delete."""
+        """Rename a damaged checkpoint, so that the run ignores it and the user can delete it."""
         folder.rename(folder.with_name(f"damaged-{folder.name}"))
 
     def saves(self) -> list[tuple[int, Path]]:
-        """A step is saved twice if it was validated only after a resume. The later save counts."""
+        """Return the step and folder of every complete checkpoint, oldest first.
+
+        A step is saved twice if it was validated only after a resume. The later save counts.
+        """
         steps = {folder: _step_of(folder) for folder in self._own_checkpoints()}
         saves = [(step, folder) for folder, step in steps.items() if step is not None]
         return sorted(
-            saves, key=lambda own: (own[0], (own[1] / "metadata.json").stat().st_mtime_ns)
+            saves, key=lambda save: (save[0], (save[1] / "metadata.json").stat().st_mtime_ns)
         )
 
     def _own_checkpoints(self) -> list[Path]:
-        """A link, or a folder with another name, is the user's and is left alone."""
+        """Return the folders named by a UUID. Links and other names belong to the user."""
         return [path for path in self.checkpoints.glob(_UUID) if not path.is_symlink()]
 
     def ranked_steps(self, history: Sequence[Mapping[str, Any]]) -> list[int]:
-        """Those validated on the newest data, best first by the searcher's metric."""
+        """Return the steps validated on the newest data, best first by the searcher's metric."""
         run = self.read_config()[RUN_SECTION]
         sign = 1 if run["smaller_is_better"] else -1
         scored = [entry for entry in history if entry["kind"] == "validation"]
@@ -152,7 +162,7 @@ class RunFolder:
         best = [complete[step] for step in self.ranked_steps(history) if step in complete]
         unranked = (complete.get(entry["step"]) for entry in history if entry.get("outdated"))
         for folder in set(saves[:-1]) - {*best[:keep_best], *unranked}:
-            (folder / "metadata.json").unlink()  # first, so that half a deletion is incomplete
+            (folder / "metadata.json").unlink()  # first, so a half-deleted one is incomplete
             shutil.rmtree(folder)
 
     def discard_incomplete(self) -> None:
@@ -182,7 +192,7 @@ class RunFolder:
 
 
 def _step_of(checkpoint: Path) -> int | None:
-    """None if its save did not finish."""
+    """Return a checkpoint's step, or None if its save did not finish."""
     try:
         return json.loads((checkpoint / "metadata.json").read_bytes())["steps_completed"]
     except (FileNotFoundError, ValueError, LookupError, TypeError):
@@ -191,5 +201,5 @@ def _step_of(checkpoint: Path) -> int | None:
 
 @lru_cache(4)
 def _parsed(content: bytes) -> Any:
-    """A run reads its config at every save, and parsing it takes a tenth of a second."""
+    """Parse YAML, with a cache: a run reads its config at every save, and parsing takes 0.1 s."""
     return YAML(typ="safe", pure=True).load(content)

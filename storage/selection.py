@@ -1,4 +1,4 @@
-"""Which of a run's checkpoints a command takes, and telling the user so."""
+"""Choosing which of a run's checkpoints a command uses, and telling the user."""
 
 import logging
 import os
@@ -26,7 +26,7 @@ log = logging.getLogger("unite")
 
 
 def find_checkpoint(path: Path, best: bool = False) -> Path:
-    """`path` itself if it is a checkpoint or a model's file; else that run's latest or best."""
+    """Return `path` if it is a checkpoint or a model file, or else the run's latest or best."""
     if is_exported(path):
         raise UserError(f"{path} is an exported file. Give the run that it came from.")
     if path.is_file() or (path / STATE).is_file() or (path / "load_data.json").is_file():
@@ -48,21 +48,24 @@ def find_checkpoint(path: Path, best: bool = False) -> Path:
                 raise UserError(f"{path} has no validated checkpoint. Leave out --best.")
             read_without_weights(chosen := saved[ranked[0]])
     except Damaged as error:
-        whole = [f"{folder} (step {step})" for step, folder in saved.items() if _opens(folder)]
-        others = f"give one of the whole checkpoints: {', '.join(whole)}" if whole else "train anew"
-        raise UserError(f"{error.path} {error.how}. Restore it, or {others}.") from None
+        intact = [f"{folder} (step {step})" for step, folder in saved.items() if _opens(folder)]
+        remedy = (
+            f"give one of the whole checkpoints: {', '.join(intact)}" if intact else "train anew"
+        )
+        raise UserError(f"{error.path} {error.how}. Restore it, or {remedy}.") from None
     return chosen
 
 
 def short_names(paths: Iterable[Path]) -> dict[Path, str]:
-    """By absolute path: each one's name, or its relative path where names collide."""
-    own = list(dict.fromkeys(Path(os.path.abspath(path)) for path in paths))
-    root, names = os.path.commonpath([path.parent for path in own]), [path.name for path in own]
-    return {p: p.name if names.count(p.name) == 1 else str(p.relative_to(root)) for p in own}
+    """Map each absolute path to its name, or to its relative path where names collide."""
+    absolute = list(dict.fromkeys(Path(os.path.abspath(path)) for path in paths))
+    root = os.path.commonpath([path.parent for path in absolute])
+    names = [path.name for path in absolute]
+    return {p: p.name if names.count(p.name) == 1 else str(p.relative_to(root)) for p in absolute}
 
 
 def _saved(run: RunFolder) -> dict[int, Path]:
-    """Also those whose weights are whole, though metadata.json is not."""
+    """Return the checkpoints by step, including intact weights with no valid metadata.json."""
     saved = {}
     for folder in run.incomplete_checkpoints():
         with suppress(Damaged):
@@ -77,10 +80,10 @@ def _opens(folder: Path) -> bool:
 
 
 def resume_point(run: RunFolder) -> tuple[int, Path | None, list[Path]]:
-    """The newest whole checkpoint, with its step; and the damaged ones after it."""
+    """Return the newest intact checkpoint's step and folder, and the damaged ones after it."""
     for folder in run.incomplete_checkpoints():
         with suppress(Damaged):
-            if (folder / "load_data.json").exists():  # so its save had ended
+            if (folder / "load_data.json").exists():  # this file shows that the save had finished
                 run.restore_metadata(folder, check_resumable(folder))
     faults: dict[Path, Damaged] = {}
     for step, folder in reversed(run.saves()):
@@ -92,7 +95,8 @@ def resume_point(run: RunFolder) -> tuple[int, Path | None, list[Path]]:
         for fault in faults.values():
             log.warning("%s %s, so the run goes back to step %d.", fault.path, fault.how, step)
         return step, folder, list(faults)
-    for fault in faults.values():
+    if faults:
+        fault = next(iter(faults.values()))
         raise UserError(
             f"{fault.path} {fault.how}, and no whole checkpoint is left to resume from. Restore "
             "it, or give --out a new folder."
@@ -105,20 +109,20 @@ def resume_point(run: RunFolder) -> tuple[int, Path | None, list[Path]]:
     return 0, None, []
 
 
-def tell_choice(given: Path, chosen: Path, best: bool, tasks: Mapping[str, Task]) -> None:
-    """Its step and every task's scores. For the best, also the latest's, to weigh them."""
-    record, how = read_without_weights(chosen).record, ""
-    if given != chosen:
+def tell_choice(path: Path, chosen: Path, best: bool, tasks: Mapping[str, Task]) -> None:
+    """Log the chosen checkpoint's step and scores. With `best`, log the latest's to compare."""
+    record = read_without_weights(chosen).record
+    how = ""
+    if path != chosen:
         how = ", the latest"
-    if given != chosen and best:
-        how = f", the best by {RunFolder(given).read_config()[RUN_SECTION]['metric']}"
+    if path != chosen and best:
+        how = f", the best by {RunFolder(path).read_config()[RUN_SECTION]['metric']}"
     steps = f"step {record['step']} of {record['run']['steps']}"
     log.info("Using %s%s. %s", steps, how, scores_line(record["history"], tasks))
-    if (
-        best
-        and (latest := read_without_weights(find_checkpoint(given)).record)["step"]
-        != record["step"]
-    ):
+    if not best:
+        return
+    latest = read_without_weights(find_checkpoint(path)).record
+    if latest["step"] != record["step"]:
         log.info("The latest is step %d. %s", latest["step"], scores_line(latest["history"], tasks))
 
 
@@ -126,7 +130,8 @@ def write_listing(
     run: RunFolder, history: Sequence[Mapping[str, Any]], tasks: Mapping[str, Task]
 ) -> None:
     """Write checkpoints.txt, so that no one has to open the checkpoints to tell them apart."""
-    saved, lines = run.complete_checkpoints(), []
+    saved = run.complete_checkpoints()
+    lines = []
     best = next((step for step in run.ranked_steps(history) if step in saved), None)
     for step, folder in saved.items():
         marks = [mark for mark, at in (("latest", max(saved)), ("best", best)) if at == step]
@@ -138,10 +143,11 @@ def write_listing(
 
 
 def scores_line(history: Sequence[Mapping[str, Any]], tasks: Mapping[str, Task]) -> str:
-    """Of the last validation in it."""
-    entry = next((own for own in reversed(history) if own["kind"] == "validation"), None)
+    """Return the scores of the last validation in `history`, as one line of text."""
+    entry = next((entry for entry in reversed(history) if entry["kind"] == "validation"), None)
     if entry is None:
         return "It has not been validated."
     shown = {name: entry[name] for task in tasks.values() for name in task.summary}
-    shown |= {OVERALL: entry[OVERALL]} if OVERALL in entry and len(tasks) > 1 else {}
+    if OVERALL in entry and len(tasks) > 1:
+        shown[OVERALL] = entry[OVERALL]
     return f"At step {entry['step']}: {as_line(shown)}"

@@ -1,4 +1,4 @@
-"""The data, tasks and classes on which some trained models can all be scored."""
+"""The data, tasks and classes on which several trained models can all be scored."""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -34,29 +34,36 @@ _OF_THE_DATA = (
 
 @dataclass(frozen=True)
 class EvaluationSet:
-    layer: Layer  # the user's
+    """The frames, tasks and classes that every model in a comparison is scored on."""
+
+    layer: Layer  # the settings that the user gave
     split: str | None
-    data: Mapping[str, Any]  # settings, with the data's own class names
+    data: Mapping[str, Any]  # the data set's settings, including its class names
     tasks: Sequence[str]
     unscored: Mapping[str, Sequence[int]]  # by task, the data's classes that some model lacks
 
     def load(self, place: Path, device: torch.device, fast: bool = True) -> Trained:
-        """The model as if it had been made for this data."""
-        given, stored = self.layer.parsed(), settings_at(place)
+        """Load a model, and adapt its settings, tasks and class order to this data."""
+        overrides = self.layer.parsed()
+        stored = settings_at(place)
         tasks = {"MTL.TASKS": [name for name in stored.MTL.TASKS if name in self.tasks]}
-        own = {k: v for k, v in given.items() if k != "DATASET_NAME" and not _names_classes(k)}
-        layers = [Layer(tasks | own, self.layer.source)]
+        for_model = {
+            k: v for k, v in overrides.items() if k != "DATASET_NAME" and not _names_classes(k)
+        }
+        layers = [Layer(tasks | for_model, self.layer.source)]
         trained = load_trained(place, device, layers, fast)
         changes = {**self.data, "MTL.N_OUTPUT_PER_TASK": []}
         cfg = resolve([Layer(flatten(trained.cfg), str(place)), Layer(changes, self.layer.source)])
         keys = class_name_keys(flatten(cfg))
         for name, task in (scored := build.tasks(cfg)).items():
-            task.unscored, theirs = self.unscored.get(name, ()), trained.tasks[name].class_names
-            if task.class_names != theirs and keys[name] not in given:
-                trained.predictor.renumber(name, places_of_classes(task.class_names, theirs))
+            task.unscored = self.unscored.get(name, ())
+            model_classes = trained.tasks[name].class_names
+            if task.class_names != model_classes and keys[name] not in overrides:
+                trained.predictor.renumber(name, places_of_classes(task.class_names, model_classes))
         return replace(trained, cfg=cfg, tasks=scored)
 
     def samples(self, trained: Trained) -> Samples:
+        """Return the samples to score, with the labels of unscored classes ignored."""
         samples = splits.validation_samples(trained.cfg, self.split)
         samples.frames = WithoutClasses(samples.frames, self.unscored)
         return samples
@@ -65,41 +72,48 @@ class EvaluationSet:
 def find_evaluation_set(
     places: Mapping[str, Path], layer: Layer, split: str | None, same_tasks: bool = True
 ) -> EvaluationSet:
-    """The data is the last model's, but for what `layer` changes.
+    """Choose the data, tasks and classes on which the models at `places` can all be scored.
 
-    Without `same_tasks`, each model keeps those of its tasks that the data has labels for.
+    The data is the last model's, with the changes in `layer`. If `same_tasks` is false, each model
+    keeps those of its tasks that the data has labels for.
     """
-    models, given = {name: settings_at(place) for name, place in places.items()}, layer.parsed()
+    models = {name: settings_at(place) for name, place in places.items()}
+    overrides = layer.parsed()
     stored = {key: value for cfg in models.values() for key, value in flatten(cfg).items()}
-    data = {key: value for key, value in (stored | given).items() if _is_of_the_data(key)}
-    if _HOLDOUT not in given:  # a smaller one lies within a larger, so no model trained on it
+    data = {key: value for key, value in (stored | overrides).items() if _is_of_the_data(key)}
+    if _HOLDOUT not in overrides:
+        # A smaller hold-out is a subset of a larger one, so no model trained on the smallest.
         data[_HOLDOUT] = min(cfg.TRAIN.HOLDOUT for cfg in models.values())
-    values = stored | given
+    values = stored | overrides
     tasks = {name: build.tasks(cfg) for name, cfg in models.items()}
-    kept = given.get("MTL.TASKS") or _tasks_to_score(tasks, values, same_tasks)
+    kept = overrides.get("MTL.TASKS") or _tasks_to_score(tasks, values, same_tasks)
     _refuse_other_protocols(models, tasks, kept)
 
-    unscored, known = {}, [name for name in kept if any(name in own for own in tasks.values())]
+    unscored = {}
+    known = [name for name in kept if any(name in by_name for by_name in tasks.values())]
     for task, key in class_name_keys(values | {"MTL.TASKS": known}).items():
-        theirs = [own[task].class_names for own in tasks.values() if task in own]
-        data[key] = given.get(key) or list(stated_classes(values | {key: []}, task)) or stored[key]
-        if key not in given:
-            for own in theirs if infers_classes(values, task) else ():  # absent is not dropped
-                absent = zip(own, places_of_classes(own, data[key]), strict=True)
-                data[key] = [*data[key], *(name for name, place in absent if place is None)]
-            unscored[task] = _not_in_common(task, key, data[key], theirs)
-        elif other := [len(own) for own in theirs if len(own) != len(data[key])]:
+        class_lists = [by_name[task].class_names for by_name in tasks.values() if task in by_name]
+        data[key] = (
+            overrides.get(key) or list(stated_classes(values | {key: []}, task)) or stored[key]
+        )
+        if key not in overrides:
+            if infers_classes(values, task):  # a class may exist, yet not occur in these labels
+                for names in class_lists:
+                    matches = zip(names, places_of_classes(names, data[key]), strict=True)
+                    data[key] = [*data[key], *(name for name, place in matches if place is None)]
+            unscored[task] = _not_in_common(task, key, data[key], class_lists)
+        elif wrong_counts := [len(names) for names in class_lists if len(names) != len(data[key])]:
             raise UserError(
                 f"With {key}, classes go by position, but the data has {len(data[key])} and a "
-                f"model {other[0]}. Leave it out, to match them by name."
+                f"model {wrong_counts[0]}. Leave it out, to match them by name."
             )
-    for key in (key for key in stored if key.startswith("INFERENCE.") and key not in given):
+    for key in (key for key in stored if key.startswith("INFERENCE.") and key not in overrides):
         if any(flatten(cfg)[key] != stored[key] for cfg in models.values()):
             log.warning("Each model keeps its own %s. To make them alike, give it in --set.", key)
     has_val = DATASETS[values["DATASET_NAME"]].has_split(values, "val")
     if data[_HOLDOUT] and has_val and not split:
         log.info("Scoring the hold-out of the training split. For the other, add --split val.")
-    elif "DATASET_DIR" in given and not (split or has_val):
+    elif "DATASET_DIR" in overrides and not (split or has_val):
         log.info("If no model here trained on these images, score them all with --split all.")
     return EvaluationSet(layer, split, data, kept, unscored)
 
@@ -109,24 +123,26 @@ def _names_classes(key: str) -> bool:
 
 
 def _is_of_the_data(key: str) -> bool:
-    the_models = has(key, FIXED | TRAINING) or _names_classes(key) or key.endswith("LOSS_FACTOR")
-    return key.startswith(_OF_THE_DATA) and not the_models
+    belongs_to_model = (
+        has(key, FIXED | TRAINING) or _names_classes(key) or key.endswith("LOSS_FACTOR")
+    )
+    return key.startswith(_OF_THE_DATA) and not belongs_to_model
 
 
 def _tasks_to_score(
     tasks: Mapping[str, Mapping[str, Task]], values: Mapping[str, Any], same: bool
 ) -> list[str]:
     kept, reasons = [], []
-    for name, task in {n: t for own in tasks.values() for n, t in own.items()}.items():
-        lacking = [model for model, own in tasks.items() if name not in own]
+    for name, task in {n: t for by_name in tasks.values() for n, t in by_name.items()}.items():
+        lacking = [model for model, by_name in tasks.items() if name not in by_name]
         if same and lacking:
             reasons.append(f"{name} is left out, since {lacking[0]} does not have it.")
         elif not _has_labels(values, task.reads):
             reasons.append(f"{name} is left out, since the data has no labels for it.")
         else:
             kept.append(name)
-    for model, own in tasks.items():
-        if not own.keys() & kept:
+    for model, by_name in tasks.items():
+        if not by_name.keys() & kept:
             raise UserError(
                 f"No task is left to score {model} on. {' '.join(reasons)} Check DATASET_DIR, or "
                 "score the runs apart."
@@ -148,14 +164,14 @@ def _refuse_other_protocols(
     models: Mapping[str, CfgNode], tasks: Mapping[str, Mapping[str, Task]], kept: Sequence[str]
 ) -> None:
     for name in kept:
-        own = {model: found[name] for model, found in tasks.items() if name in found}
-        fixed = {f"TASKS.{name}.KIND": [task.kind for task in own.values()]}
-        for key in {key for task in own.values() for key in task.protocol if has(key, FIXED)}:
-            fixed[key] = [flatten(models[model])[key] for model in own]
+        by_model = {model: by_name[name] for model, by_name in tasks.items() if name in by_name}
+        fixed = {f"TASKS.{name}.KIND": [task.kind for task in by_model.values()]}
+        for key in {key for task in by_model.values() for key in task.protocol if has(key, FIXED)}:
+            fixed[key] = [flatten(models[model])[key] for model in by_model]
         for key, values in fixed.items():
             if len(set(values)) > 1:
                 raise UserError(
-                    f"The {name} of {' and '.join(own)} cannot be scored alike: {key} is "
+                    f"The {name} of {' and '.join(by_model)} cannot be scored alike: {key} is "
                     f"{' and '.join(values)}. Score them apart, or leave it out of MTL.TASKS."
                 )
 
@@ -163,8 +179,9 @@ def _refuse_other_protocols(
 def _not_in_common(
     task: str, key: str, names: Sequence[str], models: Sequence[Sequence[str]]
 ) -> list[int]:
-    matched = [places_of_classes(names, own) for own in models]
-    unscored = [i for i in range(len(names)) if any(own[i] is None for own in matched)]
+    """Return the indices of the data's classes that at least one model lacks."""
+    matched = [places_of_classes(names, classes) for classes in models]
+    unscored = [i for i in range(len(names)) if any(places[i] is None for places in matched)]
     if len(names) - len(unscored) < 2:
         raise UserError(
             f"The {task} classes of the data ({', '.join(names[:4])}...) and of the model "
@@ -178,7 +195,9 @@ def _not_in_common(
             *(task, len(names) - len(unscored), len(names), ", ".join(names[i] for i in unscored)),
         )
     pairs = zip(models, matched, strict=True)
-    if unknown := {n: 0 for own, places in pairs for i, n in enumerate(own) if i not in places}:
+    if unknown := {
+        n: 0 for classes, places in pairs for i, n in enumerate(classes) if i not in places
+    }:
         log.warning(
             "The data has no %s class %s, so a model's next choice counts in its place.",
             *(task, ", ".join(unknown)),

@@ -1,4 +1,4 @@
-"""Scores as a person reads them: with their tasks and units, and class by class."""
+"""Arranging scores for display: with their tasks and units, and class by class."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -12,26 +12,27 @@ from unite.tasks import Task
 
 
 def by_class(details: Mapping[str, Any]) -> dict[str, Any]:
-    """For each segmentation, its classes' IoU, and those with labels but no predicted pixel."""
-    found: dict[str, Any] = {"class_iou": {}, "never_predicted": {}}
-    for name, own in details.items():
-        if "class_iou" in own:
-            rows, columns = own["confusion"], zip(*own["confusion"], strict=True)
-            counts = zip(own["class_iou"], rows, columns, strict=True)
-            found["class_iou"][name] = own["class_iou"]
-            found["never_predicted"][name] = [
-                c for c, row, said in counts if any(row) and not any(said)
+    """Return each segmentation's IoU by class, and its labelled classes that it never predicts."""
+    results: dict[str, Any] = {"class_iou": {}, "never_predicted": {}}
+    for name, task_details in details.items():
+        if "class_iou" in task_details:
+            rows, columns = task_details["confusion"], zip(*task_details["confusion"], strict=True)
+            counts = zip(task_details["class_iou"], rows, columns, strict=True)
+            results["class_iou"][name] = task_details["class_iou"]
+            results["never_predicted"][name] = [
+                c for c, row, column in counts if any(row) and not any(column)
             ]
-    return found
+    return results
 
 
 def task_kinds(tasks: Mapping[str, Task]) -> dict[str, Any]:
+    """Return the `tasks` entry of a result, which maps each task's name to its kind."""
     return {"tasks": {name: task.kind for name, task in tasks.items()}}
 
 
 def last_results(run: RunFolder) -> dict[str, Any]:
-    """Of a run that has just ended, as `evaluate` gives them."""
+    """Return the scores of a run that has just ended, in the format that `evaluate` returns."""
     checkpoint = read_without_weights(find_checkpoint(run.path))
     record, tasks = checkpoint.record, build.tasks(stored_settings(checkpoint))
-    found = record["metrics"] | task_kinds(tasks) | by_class(record["details"])
-    return found | {"step": record["step"]}
+    results = record["metrics"] | task_kinds(tasks) | by_class(record["details"])
+    return results | {"step": record["step"]}

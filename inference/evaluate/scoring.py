@@ -31,28 +31,38 @@ log = logging.getLogger("unite")
 
 
 class Scored(NamedTuple):
-    evaluator: Evaluator  # which has counted every frame
-    blocks: list[MetricStates]  # the same counts, for runs of neighbouring frames
-    frames: dict[str, dict[str, float]]  # each one's metrics, if they were asked for
+    """The result of scoring one model."""
+
+    evaluator: Evaluator  # has accumulated every frame
+    blocks: list[MetricStates]  # the metric states of each block of neighbouring frames
+    frames: dict[str, dict[str, float]]  # each frame's metrics, if `per_frame` was set
 
 
 def score_models(
-    places: Mapping[str, Path], ground: EvaluationSet, per_slot: int, per_frame: bool, slot: Slot
+    places: Mapping[str, Path],
+    evaluation_set: EvaluationSet,
+    per_slot: int,
+    per_frame: bool,
+    slot: Slot,
 ) -> dict[str, Any]:
-    """Each one's results under `runs`, and under `differences` how they differ from the first's."""
+    """Return each model's results (`runs`), and its difference from the first (`differences`)."""
     reuse_freed_memory((device := default_device()).type)
-    runs, gaps, first = {}, {}, list[MetricStates]()
+    runs, gaps, first_blocks = {}, {}, list[MetricStates]()
     for name, place in places.items():
-        trained, n_blocks = ground.load(place, device), N_BLOCKS if len(places) > 1 else 1
-        own = score_model(trained, ground.samples(trained), per_slot, per_frame, n_blocks, slot)
-        runs[name] = _results(own.evaluator, trained.cfg) | {"step": trained.record["step"]}
-        for scores in () if trained.has_losses else (runs[name], *own.frames.values()):
-            for key in ("validation", *trained.task_class_names):
-                del scores[f"{key}_loss"]
-        runs[name] |= {"frames": own.frames} if per_frame else {}
-        if first:
-            gaps[name] = differences(own.evaluator, first, own.blocks)
-        first = first or own.blocks
+        trained = evaluation_set.load(place, device)
+        n_blocks = N_BLOCKS if len(places) > 1 else 1
+        samples = evaluation_set.samples(trained)
+        scored = score_model(trained, samples, per_slot, per_frame, n_blocks, slot)
+        runs[name] = _results(scored.evaluator, trained.cfg) | {"step": trained.record["step"]}
+        if not trained.has_losses:
+            for scores in (runs[name], *scored.frames.values()):
+                for key in ("validation", *trained.task_class_names):
+                    del scores[f"{key}_loss"]
+        if per_frame:
+            runs[name]["frames"] = scored.frames
+        if first_blocks:
+            gaps[name] = differences(scored.evaluator, first_blocks, scored.blocks)
+        first_blocks = first_blocks or scored.blocks
     return {"runs": runs, "differences": gaps}
 
 
@@ -65,30 +75,33 @@ def score_model(
     n_blocks: int = 1,
     slot: Slot = Slot(),  # noqa: B008
 ) -> Scored:
-    at_once = 1 if per_frame else max(min(per_slot, len(samples) // n_blocks), 1)
-    batches = list(enumerate(every := validation_batches(len(samples), at_once)))
-    batches, on_gpu = batches[slot.rank :: slot.size], trained.device.type == "cuda"
+    """Score a model on `samples`. Each slot takes a share of the batches, and gets all results."""
+    batch_size = 1 if per_frame else max(min(per_slot, len(samples) // n_blocks), 1)
+    all_batches = validation_batches(len(samples), batch_size)
+    batches = list(enumerate(all_batches))[slot.rank :: slot.size]
+    on_gpu = trained.device.type == "cuda"
     loader = DataLoader(
         samples,
         batch_sampler=[keys for _, keys in batches],
         collate_fn=collate,
-        num_workers=4 * on_gpu,  # a CPU's cores are busy with the model
+        num_workers=4 if on_gpu else 0,  # a CPU's cores are busy with the model
         pin_memory=on_gpu,
     )
     fresh = partial(Evaluator, trained.tasks, build.loss_factors(trained.cfg))
-    blocks = [fresh() for _ in range(min(n_blocks, len(every)))]
-    n_own = sum(len(keys) for _, keys in batches)
-    progress = Progress("evaluating", n_own, "image", show=slot.rank == 0)
+    blocks = [fresh() for _ in range(min(n_blocks, len(all_batches)))]
+    n_images = sum(len(keys) for _, keys in batches)
+    progress = Progress("evaluating", n_images, "image", show=slot.rank == 0)
     skipped, frames = Skipped("validation"), {}
     try:
         for (number, _), batch in zip(batches, loader, strict=True):
             skipped.note(batch)
-            block = blocks[number * len(blocks) // len(every)]
+            block = blocks[number * len(blocks) // len(all_batches)]
             for stack in unpack(batch, trained.device):
-                (own := fresh() if per_frame else block).update_from(trained.predictor, stack)
+                evaluator = fresh() if per_frame else block
+                evaluator.update_from(trained.predictor, stack)
                 if per_frame:
-                    frames[int(stack["index"])] = own.compute().metrics
-                    block.merge([block.state(), own.state()])
+                    frames[int(stack["index"])] = evaluator.compute().metrics
+                    block.merge([block.state(), evaluator.state()])
             progress.advance(count_images(batch))
     finally:
         progress.close()
@@ -97,7 +110,7 @@ def score_model(
         block.merge(slot.allgather(block.state()))
     (whole := fresh()).merge(states := [block.state() for block in blocks])
     log.info("Scored step %d on %d images.", trained.record["step"], len(samples))
-    frames = {index: own for part in slot.allgather(frames) for index, own in part.items()}
+    frames = {i: metrics for part in slot.allgather(frames) for i, metrics in part.items()}
     return Scored(whole, states, {samples.frames.name(i): frames[i] for i in sorted(frames)})
 
 
@@ -108,6 +121,7 @@ def _results(evaluator: Evaluator, cfg: CfgNode) -> dict[str, Any]:
 
 
 def score_files(folder: Path, cfg: CfgNode) -> dict[str, Any]:
+    """Score the predictions saved in `folder` against the validation labels."""
     samples, evaluator = splits.validation_samples(cfg), build.evaluator(cfg)
     if samples.augmentation != Augmentation():
         raise UserError(
@@ -118,17 +132,19 @@ def score_files(folder: Path, cfg: CfgNode) -> dict[str, Any]:
         raise UserError(
             f"{folder} is not a folder. Give the one that holds a folder for each task."
         )
-    sound = list(range(len(samples)))
+    readable = list(range(len(samples)))
     if cfg.SKIP_BAD_FRAMES:
-        sound = [i for i in track(sound, "reading", "image") if not samples.load(i)["skipped"]]
-        log.info("Skipped %d frames as bad.", len(samples) - len(sound))
-    images = [samples.frames.name(index) for index in sound]
+        readable = [
+            i for i in track(readable, "reading", "image") if not samples.load(i)["skipped"]
+        ]
+        log.info("Skipped %d frames as bad.", len(samples) - len(readable))
+    images = [samples.frames.name(index) for index in readable]
     files = {
         name: locate_predictions(folder / name, task.suffix, images)
         for name, task in evaluator.tasks.items()
     }
-    for index in track(range(len(sound)), "scoring", "image"):
-        labels = {name: label[None] for name, label in samples.load(sound[index]).items()}
+    for index in track(range(len(readable)), "scoring", "image"):
+        labels = {name: label[None] for name, label in samples.load(readable[index]).items()}
         predictions = {}
         for name, task in evaluator.tasks.items():
             predictions[name] = task.read(files[name][index])[None]
@@ -139,5 +155,5 @@ def score_files(folder: Path, cfg: CfgNode) -> dict[str, Any]:
                     f"{wanted[0]}×{wanted[1]}. Save predictions at the image's size."
                 )
         evaluator.update_predictions(predictions, labels)
-    log.info("Scored %d images.", len(sound))
+    log.info("Scored %d images.", len(readable))
     return _results(evaluator, cfg)

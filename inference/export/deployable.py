@@ -1,4 +1,4 @@
-"""The model as an exported file has it: its input, its outputs, and its description of both."""
+"""The model as it is exported: its input, its outputs, and the metadata that describes both."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -28,18 +28,19 @@ class Form:
 
     @staticmethod
     def described_by(input: Mapping[str, Any], class_ids: bool) -> "Form":
-        """As far as running the file needs."""
+        """Rebuild, from a file's metadata, the options that are needed to run the file."""
         kind = "float" if input["dtype"] == "float32" else f"{input['channels'].lower()}8"
         return Form(kind, class_ids, input["size"] and tuple(input["size"]))
 
     def encoded(self, image: Tensor) -> Tensor:
-        """B×3×H×W RGB as the file takes it."""
+        """Convert a B×3×H×W RGB batch to the file's input layout and dtype."""
         if self.input == "float":
             return image.float().contiguous()
         return (image.flip(1) if self.input == "bgr8" else image).byte().movedim(1, 3).contiguous()
 
     @property
     def free_axes(self) -> dict[int, str]:
+        """Return the names of the input's dynamic axes, by index."""
         height = 2 if self.input == "float" else 1
         return {} if self.size else {0: "batch", height: "height", height + 1: "width"}
 
@@ -56,6 +57,8 @@ class Form:
 
 
 class Deployable(nn.Module):
+    """The module that is exported: input conversion, the predictor, and postprocessing."""
+
     def __init__(
         self, predictor: Predictor, tasks: Mapping[str, Task], form: Form, stretch: bool
     ) -> None:
@@ -66,10 +69,8 @@ class Deployable(nn.Module):
         if self._form.input != "float":
             image = image.float().permute(0, 3, 1, 2).contiguous()
             image = image.flip(1) if self._form.input == "bgr8" else image
-        outputs, finished = (
-            self.predictor(stretched(image) if self._stretch else image),
-            dict[str, Tensor](),
-        )
+        outputs = self.predictor(stretched(image) if self._stretch else image)
+        finished: dict[str, Tensor] = {}
         for name, task in self._tasks.items():
             if self._form.class_ids and task.class_names:
                 ids = outputs[name].argmax(1).to(_id_type(task))
@@ -79,10 +80,10 @@ class Deployable(nn.Module):
         return finished
 
     def describe_outputs(self) -> dict[str, dict[str, Any]]:
-        """In their order."""
-        found = {}
+        """Describe each output for the file's metadata, in the order that `forward` returns."""
+        outputs = {}
         for name, task in self._tasks.items():
-            found[name] = {
+            outputs[name] = {
                 "kind": task.kind,
                 "layout": "NCHW",
                 "dtype": "float32",
@@ -90,24 +91,25 @@ class Deployable(nn.Module):
             }
             if self._form.class_ids and task.class_names:
                 dtype = str(_id_type(task)).removeprefix("torch.")
-                found[name] |= {"layout": "NHW", "dtype": dtype, "values": "class ids"}
-                found[f"{name}_confidence"] = {"layout": "NHW", "dtype": "float32"}
-                found[f"{name}_confidence"]["values"] = "the class's probability, 0..1"
-        return found
+                outputs[name] |= {"layout": "NHW", "dtype": dtype, "values": "class ids"}
+                outputs[f"{name}_confidence"] = {"layout": "NHW", "dtype": "float32"}
+                outputs[f"{name}_confidence"]["values"] = "the class's probability, 0..1"
+        return outputs
 
 
 class InHalf(nn.Module):
-    """Stands in for a network, whose weights it turns to float16. The resizes stay in float32."""
+    """A wrapper that converts a network's weights to float16. The resizes stay in float32."""
 
     def __init__(self, net: nn.Module) -> None:
         super().__init__()
         self.net: Any = net.half()
 
     def head_outputs(self, view: Tensor, frozen: None = None) -> dict[str, Tensor]:
-        return {name: own.float() for name, own in self.net.head_outputs(view.half()).items()}
+        return {name: output.float() for name, output in self.net.head_outputs(view.half()).items()}
 
 
 def need_onnx() -> None:
+    """Raise an error if the optional ONNX packages are not installed."""
     require("onnx", "onnxscript", "onnxruntime", needed_by="ONNX")
 
 

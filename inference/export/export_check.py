@@ -1,4 +1,4 @@
-"""Judging an exported file against the model: on real frames, and in each task's own terms."""
+"""Checking an exported file against the model, on real frames and in each task's own unit."""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -23,24 +23,24 @@ _LOOSER_IN_HALF = 10
 
 
 def real_frames(cfg: CfgNode) -> tuple[list[Tensor], str]:
-    """A few 3×H×W images, and what they are."""
+    """Return a few 3×H×W images to check a file on, and the name of their source."""
     try:
         with quiet_log():
             samples = splits.validation_samples(cfg)
-        return [
-            samples.load(i)["image"] for i in spread(samples.frames, _N_FRAMES)
-        ], "validation frames"
+        images = [samples.load(i)["image"] for i in spread(samples.frames, _N_FRAMES)]
+        return images, "validation frames"
     except UserError as error:
         logging.getLogger("unite").info("The file is checked on rendered rooms. %s", error)
         return rendered_frames(), "rendered rooms"
 
 
 def rendered_frames() -> list[Tensor]:
+    """Return a few synthetic images, for use when there is no data set."""
     return [read_input(Rooms("val", _N_FRAMES, (121, 163)).image(i)) for i in range(_N_FRAMES)]
 
 
 def as_batches(frames: Sequence[Tensor], size: tuple[int, int] | None) -> list[Tensor]:
-    """Where sizes are free, also two upright parts of them as one batch."""
+    """Resize each frame into a batch of one. With no `size`, add a batch of two portrait crops."""
 
     def resized(image: Tensor, size: Sequence[int]) -> Tensor:
         return F.interpolate(image[None].float(), size, mode="bilinear", antialias=True).round()
@@ -50,34 +50,36 @@ def as_batches(frames: Sequence[Tensor], size: tuple[int, int] | None) -> list[T
         return [max(round(side * scale), 32) for side in image.shape[1:]]
 
     batches = [resized(image, size or small(image)) for image in frames]
-    parts = [
-        resized(own[..., : own.shape[2] // 2 + 1], (150, 112)) for own in (*frames, *frames)[:2]
+    crops = [
+        resized(frame[..., : frame.shape[2] // 2 + 1], (150, 112))
+        for frame in (*frames, *frames)[:2]
     ]
-    return batches if size else [*batches, torch.cat(parts)]
+    return batches if size else [*batches, torch.cat(crops)]
 
 
 @torch.no_grad()
 def disagreements(
     model: Runner, written: Runner, tasks: Mapping[str, Task], form: Form, batches: Sequence[Tensor]
 ) -> dict[str, float]:
-    """Each task's, on the batch where it is greatest. Raises if one is more than rounding's.
+    """Return each task's largest difference between the model and the file, over the batches.
 
-    `model` gives the network's outputs for RGB, and `written` is the file.
+    `model` gives the network's outputs for RGB images, and `written` runs the file. Raises RunError
+    if a difference is too large to come from rounding.
     """
     worst = dict.fromkeys(tasks, 0.0)
     for image in batches:
-        expected, found = model(image), written(form.encoded(image))
+        expected, actual = model(image), written(form.encoded(image))
         for name, task in tasks.items():
-            as_ids = f"{name}_confidence" in found and form.class_ids
-            ours, theirs = (
-                task.predict(expected[name]),
-                found[name] if as_ids else task.predict_from_postprocessed(found[name]),
-            )
-            gaps = {task.disagreement_unit: float(task.disagreement(theirs, ours))}
+            as_ids = f"{name}_confidence" in actual and form.class_ids
+            from_model = task.predict(expected[name])
+            from_file = actual[name] if as_ids else task.predict_from_postprocessed(actual[name])
+            gaps = {task.disagreement_unit: float(task.disagreement(from_file, from_model))}
             if task.class_names:  # scores may be wrong though no pixel changes class
-                sure = found[f"{name}_confidence"] if as_ids else task.confidence(found[name])
+                confidence = (
+                    actual[f"{name}_confidence"] if as_ids else task.confidence(actual[name])
+                )
                 gaps[" points of confidence"] = float(
-                    100 * (sure - task.confidence(expected[name])).abs().mean()
+                    100 * (confidence - task.confidence(expected[name])).abs().mean()
                 )
             for unit, gap in gaps.items():
                 if not gap <= task.disagreement_limit * (_LOOSER_IN_HALF if form.float16 else 1):

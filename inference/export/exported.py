@@ -19,15 +19,18 @@ from unite.utils.errors import UserError
 Runner = Callable[[Tensor], Mapping[str, Tensor]]
 
 _KEYS = ("settings", "input", "outputs", "step", "normal_axes")
-_MOST_PIXELS = 2**21  # for which a file gives all its outputs at once
+_MOST_PIXELS = 2**21  # limits the input's size, since a file gives all its outputs at once
 
 
 def onnx_runner(path: Path) -> Runner:
+    """Return a function that runs an ONNX file on the CPU."""
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
-    options.log_severity_level, options.intra_op_num_threads = 3, torch.get_num_threads()
-    options.add_session_config_entry("session.force_spinning_stop", "1")  # torch's turn is next
+    options.log_severity_level = 3
+    options.intra_op_num_threads = torch.get_num_threads()
+    # Idle threads must not spin, because torch needs the CPU next.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
     session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
     names = [output.name for output in session.get_outputs()]
 
@@ -39,7 +42,7 @@ def onnx_runner(path: Path) -> Runner:
 
 
 def save_onnx(model: Any, metadata: Mapping[str, str], path: Path) -> None:
-    """With a checksum, which ONNX itself lacks."""
+    """Save an ONNX model with its metadata and a checksum, which the format itself lacks."""
     import onnx
 
     onnx.helper.set_model_props(model, {**metadata, "checksum": _checksum(model)})
@@ -51,14 +54,14 @@ def _checksum(model: Any) -> str:
 
 
 def open_exported(path: Path) -> tuple[Runner, dict[str, Any]]:
-    """With what it says of itself."""
+    """Open an .onnx or .pt2 file. Return a function that runs it, and its metadata."""
     if as_onnx := path.suffix.lower() == ".onnx":
         need_onnx()
     try:
         run, texts = (_open_onnx if as_onnx else _open_pt2)(path)
     except PermissionError:
         raise UserError(f"{path} may not be read. Make it readable.") from None
-    except Exception as error:  # the readers have a dozen kinds
+    except Exception as error:  # the readers raise many exception types
         if isinstance(error, MemoryError):
             raise
         raise UserError(
@@ -94,20 +97,21 @@ def _open_pt2(path: Path) -> tuple[Runner, dict[str, str]]:
 
 
 class ExportedNet(nn.Module):
-    """Gives outputs from which the tasks predict just what the file does."""
+    """An exported file that acts as a network: its outputs lead to the file's predictions."""
 
     def __init__(self, run: Runner, form: Form, tasks: Mapping[str, Task], short_side: int) -> None:
         super().__init__()
         self._run = lambda image: run(image)  # a .pt2's module would refuse `eval`
-        self._form, self._tasks, self._short_side, self._warned = form, tasks, short_side, False
+        self._form, self._tasks, self._short_side = form, tasks, short_side
+        self._warned = False
 
     def head_outputs(self, view: Tensor, frozen: None = None) -> dict[str, Tensor]:
-        each = [self._run(self._form.encoded(self._fitted(own[None]))) for own in view]
-        found = {key: _joined([own[key] for own in each]) for key in each[0]}
+        results = [self._run(self._form.encoded(self._fitted(image[None]))) for image in view]
+        outputs = {key: _joined([result[key] for result in results]) for key in results[0]}
         return {
-            name: _as_logits(found[name], found[f"{name}_confidence"], task.n_outputs)
+            name: _as_logits(outputs[name], outputs[f"{name}_confidence"], task.n_outputs)
             if self._form.class_ids and task.class_names
-            else task.undo_postprocess(found[name])
+            else task.undo_postprocess(outputs[name])
             for name, task in self._tasks.items()
         }
 
@@ -120,7 +124,7 @@ class ExportedNet(nn.Module):
                 logging.getLogger("unite").warning(
                     "The file takes %d×%d pixels, so images of other shapes are stretched.", *size
                 )
-        elif self._short_side and height * width > _MOST_PIXELS:  # it would shrink them anyway
+        elif self._short_side and height * width > _MOST_PIXELS:  # the file would shrink it anyway
             scale = max((_MOST_PIXELS / height / width) ** 0.5, self._short_side / min(size))
             size = round(height * min(scale, 1)), round(width * min(scale, 1))
         if size == (height, width):
@@ -133,7 +137,7 @@ def _joined(parts: list[Tensor]) -> Tensor:
 
 
 def _as_logits(ids: Tensor, confidence: Tensor, n_classes: int) -> Tensor:
-    """The other classes share what is left."""
-    others = ((1 - confidence) / max(n_classes - 1, 1)).clamp(min=1e-9).log()[:, None]
-    own = torch.maximum(confidence.log()[:, None], others + 1e-5)
-    return others.repeat(1, n_classes, 1, 1).scatter_(1, ids[:, None].long(), own)
+    """Build logits from class ids and confidence. The other classes share the rest equally."""
+    rest_logit = ((1 - confidence) / max(n_classes - 1, 1)).clamp(min=1e-9).log()[:, None]
+    top_logit = torch.maximum(confidence.log()[:, None], rest_logit + 1e-5)
+    return rest_logit.repeat(1, n_classes, 1, 1).scatter_(1, ids[:, None].long(), top_logit)

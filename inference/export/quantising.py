@@ -1,4 +1,4 @@
-"""An ONNX file's int8 version, and both files' scores and latencies."""
+"""Quantising an ONNX file to int8, and comparing both files' scores and latencies."""
 
 import logging
 import statistics
@@ -25,11 +25,12 @@ log = logging.getLogger("unite")
 
 _N_CALIBRATING, _N_SCORED, _N_TIMED = 16, 100, 15
 _LARGE_LOSS = 0.05  # of a task's headline metric
-# Without VNNI, sums of two products are held in 16 bits. So weights get 7, for every CPU's sake.
+# A CPU without VNNI holds the sum of two products in 16 bits. 7-bit weights cannot overflow that.
 _FOR_EVERY_CPU = {"per_channel": True, "reduce_range": True}
 
 
 def scored_samples(trained: Trained) -> Samples:
+    """Return the validation samples that the int8 file is scored on."""
     try:
         with quiet_log():
             return splits.validation_samples(trained.cfg)
@@ -38,12 +39,17 @@ def scored_samples(trained: Trained) -> Samples:
 
 
 def quantise(source: Path, target: Path, trained: Trained, form: Form) -> None:
-    """A transformer's products, with ranges found as it runs; else convs, calibrated on frames."""
+    """Write an int8 copy of the ONNX file `source` to `target`.
+
+    A transformer's matrix products are quantised dynamically. In any other network the convolutions
+    are quantised statically, calibrated on training frames.
+    """
     import onnx
     from onnxruntime import quantization
 
-    model, trunk = onnx.load(source), trained.predictor.net.first_trunk()
-    del model.graph.value_info[:]  # the quantiser finds shapes itself, and stops at any it doubts
+    model = onnx.load(source)
+    trunk = trained.predictor.net.first_trunk()
+    del model.graph.value_info[:]  # the quantiser infers shapes, and fails if these disagree
     shapes = {weight.name: weight.dims for weight in model.graph.initializer}
     if trunk.is_transformer:
         wide = [
@@ -58,9 +64,9 @@ def quantise(source: Path, target: Path, trained: Trained, form: Form) -> None:
     with quiet_log():
         samples = splits.training_samples(trained.cfg, seed=0)
     frames = [samples.load(index)["image"] for index in spread(samples.frames, _N_CALIBRATING)]
-    feeds = ({"image": form.encoded(own).numpy()} for own in as_batches(frames, form.size))
+    feeds = ({"image": form.encoded(batch).numpy()} for batch in as_batches(frames, form.size))
     outputs = {task.n_outputs for task in trained.tasks.values()}
-    inner = [  # the first conv and those that give the outputs are few, and the most sensitive
+    inner = [  # skip the first conv and the output convs: they are few, and the most sensitive
         node.name
         for node in model.graph.node
         if node.op_type == "Conv" and (shape := shapes.get(node.input[1]))
@@ -81,8 +87,9 @@ def quantise(source: Path, target: Path, trained: Trained, form: Form) -> None:
 def compare_files(
     files: Mapping[str, Path], trained: Trained, form: Form, samples: Samples
 ) -> dict[str, Any]:
-    """On validation frames that are spread over the set."""
-    cfg, runners = trained.cfg, {name: onnx_runner(path) for name, path in files.items()}
+    """Score and time each ONNX file, on validation frames that are spread over the set."""
+    cfg = trained.cfg
+    runners = {name: onnx_runner(path) for name, path in files.items()}
     predictors = {name: exported_predictor(cfg, run, form) for name, run in runners.items()}
     evaluators = {name: build.evaluator(cfg) for name in files}
     chosen = spread(samples.frames, _N_SCORED)
@@ -91,25 +98,26 @@ def compare_files(
         for name, evaluator in evaluators.items():
             evaluator.update_from(predictors[name], stack)
     image = as_batches([stack["image"][0]], form.size)[0]
-    times, found = _milliseconds(runners, form.encoded(image)), {}
+    times = _milliseconds(runners, form.encoded(image))
+    rows = {}
     for name, evaluator in evaluators.items():
         metrics = evaluator.compute().metrics
-        found[name] = {key: metrics[key] for task in trained.tasks.values() for key in task.summary}
-        found[name] |= {"milliseconds": times[name], "megabytes": files[name].stat().st_size / 1e6}
-    _warn_of_losses(trained, *found.values())
+        rows[name] = {key: metrics[key] for task in trained.tasks.values() for key in task.summary}
+        rows[name] |= {"milliseconds": times[name], "megabytes": files[name].stat().st_size / 1e6}
+    _warn_of_losses(trained, *rows.values())
     timed = f"{image.shape[2]}×{image.shape[3]} pixels on {torch.get_num_threads()} threads"
-    return {"files": found, "scored_on": len(chosen), "timed_on": timed}
+    return {"files": rows, "scored_on": len(chosen), "timed_on": timed}
 
 
 def _milliseconds(runners: Mapping[str, Runner], image: torch.Tensor) -> dict[str, float]:
-    """In turns, since a machine's speed drifts."""
+    """Return each runner's median latency. They take turns, since a machine's speed drifts."""
     times: dict[str, list[float]] = {name: [] for name in runners}
     for _ in range(_N_TIMED):
         for name, run in runners.items():
             start = time.perf_counter()
             run(image)
             times[name].append(1000 * (time.perf_counter() - start))
-    return {name: statistics.median(own) for name, own in times.items()}
+    return {name: statistics.median(latencies) for name, latencies in times.items()}
 
 
 def _warn_of_losses(trained: Trained, full: Mapping[str, Any], int8: Mapping[str, Any]) -> None:

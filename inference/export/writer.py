@@ -31,11 +31,11 @@ from unite.utils.text import to_json
 
 _ONNX_BYTES = 2 * 10**9
 _EXAMPLE = (2, 3, 277, 341)
-_FIRST_OPSET = 18  # that torch writes, and the first with an antialiased resize
+_FIRST_OPSET = 18  # the earliest that torch writes, and the first with an antialiased resize
 
 
 def export_trained(trained: Trained, form: Form, path: Path) -> dict[str, Any]:
-    """Returns how far each task of the file is from the model's, and on what images."""
+    """Export a model. Return how far each task differs in the file, and on which images."""
     record = trained.record
     samples = quantising.scored_samples(trained) if form.int8 else None
     scored = [entry for entry in record["history"] if entry["kind"] == "validation"]
@@ -60,31 +60,31 @@ def export_trained(trained: Trained, form: Form, path: Path) -> dict[str, Any]:
     predictor = build.predictor(trained.cfg, trained.predictor.net, windows=False)
     write = partial(export_model, predictor, trained.tasks, metadata, form=form, frames=frames)
     units = {name: task.disagreement_unit for name, task in trained.tasks.items()}
-    found = {"checked_on": f"{len(frames)} {source}", "units": units}
+    report = {"checked_on": f"{len(frames)} {source}", "units": units}
     if samples is None:
-        return found | {"differences": write(path)}
+        return report | {"differences": write(path)}
     with replacing(path) as small:
-        found["differences"] = write(full := small.with_name(f"float-{path.name}"))
+        report["differences"] = write(full := small.with_name(f"float-{path.name}"))
         with _quietly():
             quantising.quantise(full, small, trained, form)
-        found |= quantising.compare_files({"float32": full, "int8": small}, trained, form, samples)
-        _describe_quantised(small, full, found)
-    return found
+        report |= quantising.compare_files({"float32": full, "int8": small}, trained, form, samples)
+        _describe_quantised(small, full, report)
+    return report
 
 
 def _without_paths(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """A file is handed on, and should not tell of its maker's folders."""
+    """Blank the paths in the settings, so that a shared file reveals no local folders."""
     paths = [key for key, value in settings.items() if has(key, FOLDER) and isinstance(value, str)]
     return nest(
         {**settings, **dict.fromkeys(paths, ""), "MTL.WEIGHT_PER_TASK": ["random"], "PLUGINS": []}
     )
 
 
-def _describe_quantised(path: Path, full: Path, found: Mapping[str, Any]) -> None:
+def _describe_quantised(path: Path, full: Path, report: Mapping[str, Any]) -> None:
     import onnx
 
     texts = {entry.key: entry.value for entry in onnx.load(full).metadata_props}
-    scores = {key: found[key] for key in ("files", "scored_on", "timed_on")}
+    scores = {key: report[key] for key in ("files", "scored_on", "timed_on")}
     save_onnx(onnx.load(path), texts | {"int8": to_json(scores)}, path)
 
 
@@ -96,14 +96,18 @@ def export_model(
     form: Form = Form(),  # noqa: B008
     frames: Sequence[Tensor] = (),
 ) -> dict[str, float]:
-    """A file that fails its check is not kept."""
+    """Write the file, and return each task's difference from the model.
+
+    A file that fails this check is not kept.
+    """
     write = _WRITERS[path.suffix.lower()]
     _refuse_the_impossible(predictor, write is _write_onnx, form)
-    own, stretch = predictor.eval().requires_grad_(False), metadata.get("input_stretch", False)
+    to_export = predictor.eval().requires_grad_(False)
+    stretch = metadata.get("input_stretch", False)
     if form.float16:
-        own = copy.deepcopy(predictor)
-        own.add_module("net", InHalf(own.net))
-    model = Deployable(own, tasks, form, stretch).eval()
+        to_export = copy.deepcopy(predictor)
+        to_export.add_module("net", InHalf(to_export.net))
+    model = Deployable(to_export, tasks, form, stretch).eval()
     described = {"input": form.describe_input(stretch), "outputs": model.describe_outputs()}
     texts = {
         key: json.dumps(json.loads(to_json(v))) for key, v in {**metadata, **described}.items()
@@ -151,7 +155,7 @@ def _refuse_the_impossible(predictor: Predictor, as_onnx: bool, form: Form) -> N
         raise UserError("timm's transformers export for one size. Add --size HEIGHT WIDTH.")
     if as_onnx:
         need_onnx()
-    size = sum(p.nbytes for p in predictor.parameters()) / (1 + form.float16)
+    size = sum(p.nbytes for p in predictor.parameters()) / (2 if form.float16 else 1)
     if as_onnx and size >= _ONNX_BYTES:
         raise UserError("An ONNX file holds at most 2 GB, and this model has more. Export a .pt2.")
 
@@ -182,10 +186,10 @@ def _write_onnx(
         if form.opset not in (None, onnx.model.opset_imports[""]):
             raise refusal
         for node in onnx.model.graph.all_nodes():
-            node.metadata_props.clear()  # stack traces, with this machine's paths
+            node.metadata_props.clear()  # these hold stack traces, with this machine's paths
         save_onnx(onnx.model_proto, metadata, path)
         return onnx_runner(path)
-    except Exception as error:  # converters and the runtime have a dozen kinds
+    except Exception as error:  # the converters and the runtime raise many exception types
         if form.opset and not isinstance(error, OSError | MemoryError):
             raise refusal from None
         raise
@@ -196,7 +200,7 @@ _WRITERS = {".onnx": _write_onnx, ".pt2": _write_pt2}
 
 @contextmanager
 def _quietly() -> Iterator[None]:
-    """The exporters' remarks are about their own workings."""
+    """Silence the exporters' logs, warnings and prints, which concern only their internals."""
     disabled = logging.root.manager.disable
     logging.disable(logging.WARNING)
     logging.root.addHandler(held := logging.NullHandler())  # or `logging.info` would add its own

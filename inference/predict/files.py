@@ -1,4 +1,4 @@
-"""Predicting for files of images and videos, into a folder."""
+"""Predicting for image and video files, and writing the results into a folder."""
 
 import logging
 from collections.abc import Collection, Iterable, Sequence
@@ -22,15 +22,20 @@ def predict_files(
     formats: Collection[str] = (),
     frames: bool = False,
 ) -> list[Path]:
-    """Returns the inputs. Those that cannot be read are logged, and raise an error at the end."""
+    """Write the predictions for images and videos into `out`, and return the input files.
+
+    An input that cannot be read is logged and skipped, and raises a UserError at the end.
+    """
     if not inputs or out.is_file():
         raise UserError(f"Give images, and a folder for --out. It is {out}.")
     sources = find_images(inputs)
     if trained.cfg.NORMAL_PROTOCOL != "geometric":
         log.warning("This model's normals follow the nddr protocol: they are not true directions.")
-    folder, unreadable = FolderWriter(trained, out, formats, frames), []
+    folder = FolderWriter(trained, out, formats, frames)
+    unreadable = []
     named = list(zip(sources, name_predictions(sources), strict=True))
-    _refuse_losses(sources, (path for own in named for path in folder.files(*own)), overwrite)
+    outputs = (path for source, name in named for path in folder.files(source, name))
+    _refuse_losses(sources, outputs, overwrite)
     if any(task.zoom_power for task in trained.tasks.values()):
         log.info("Depth holds for the training camera's field of view, and not for a crop's.")
     with closing(folder):
@@ -50,17 +55,21 @@ def predict_files(
 
 
 def _refuse_losses(sources: Sequence[Path], files: Iterable[Path], overwrite: bool) -> None:
-    """A data set's own labels are named just as predictions are."""
+    """Refuse to overwrite an input, or without `overwrite` any file that exists.
+
+    Such a file may be a data set's label, since labels are named just as predictions are.
+    """
     taken = [path for path in files if path.exists()]
     inputs = {_identity(source) for source in sources if taken and source.exists()}
-    for path in (path for path in taken if _identity(path) in inputs):
-        raise UserError(
-            f"{path} is an input, and would be written over. Give --out another folder."
-        )
+    for path in taken:
+        if _identity(path) in inputs:
+            raise UserError(
+                f"{path} is an input, and would be written over. Give --out another folder."
+            )
     if taken and not overwrite:
         raise UserError(f"{taken[0]} exists. Give --out a new folder, or add --overwrite.")
 
 
 def _identity(path: Path) -> tuple[int, int]:
-    """The same through any link, and in any case."""
+    """Return the file's device and inode, which links and letter case do not change."""
     return (status := path.stat()).st_dev, status.st_ino

@@ -33,17 +33,18 @@ _LARGE = 4_000_000  # pixels
 
 
 class Unreadable(UserError):
-    """An input's fault, after which the others are still predicted."""
+    """One input cannot be read. The remaining inputs are still predicted."""
 
 
 class FolderWriter:
+    """Predicts for one input at a time, and writes the requested formats into `out`."""
+
     def __init__(self, trained: Trained, out: Path, formats: Collection[str], frames: bool) -> None:
         self._trained, self._tasks, self._out = trained, trained.tasks, out
-        self._frames, self._advise = (
-            frames or bool({*formats} - {"overlay"}),
-            not trained.cfg.INPUT_SHORT_SIDE,
-        )
-        self._as_png, self._written = "png" in formats, list[Path]()
+        self._frames = frames or bool({*formats} - {"overlay"})
+        self._advise = not trained.cfg.INPUT_SHORT_SIDE
+        self._as_png = "png" in formats
+        self._written: list[Path] = []
         self._suffixes = {n: ".png" if self._as_png else t.suffix for n, t in trained.tasks.items()}
         self._camera, self._polygons, self._added = None, {}, False
         for form in formats:
@@ -53,7 +54,8 @@ class FolderWriter:
                 self._suffixes |= self._pictures(form)
                 continue
             if form == "ply":
-                self._camera, self._suffixes["ply"] = given_camera(trained.cfg.CAMERA), ".ply"
+                self._camera = given_camera(trained.cfg.CAMERA)
+                self._suffixes["ply"] = ".ply"
                 if not (self._camera and any(task.makes_points for task in self._tasks.values())):
                     raise UserError(
                         "--format ply needs a model with a depth task, and the camera: add "
@@ -77,29 +79,30 @@ class FolderWriter:
         return {f"confidence/{name}": ".png" for name in names}
 
     def files(self, source: Path, name: str) -> list[Path]:
-        """What it would write, or might."""
+        """Return every file that predicting for `source` might write."""
         if source.suffix.lower() in VIDEO_SUFFIXES:
-            keys = [*self._suffixes, PREVIEWS] * self._frames
+            keys = [*self._suffixes, PREVIEWS] if self._frames else []
             folders = [
                 *(self._out / key for key in keys),
-                *(own.folder / own.images for own in self._polygons.values()),
+                *(writer.folder / writer.images for writer in self._polygons.values()),
             ]
             frames = [
                 path for folder in folders for path in (folder / name).glob(f"{'[0-9]' * 6}.*")
             ]
             return [*self._videos(name).values(), *frames, *self._listings()]
         polygons = self._listings()
-        for own in self._polygons.values():
+        for writer in self._polygons.values():
             polygons += [
-                *own.files(name),
-                *(own.folder / own.images / f"{name}{end}" for end in _PLAIN),
+                *writer.files(name),
+                *(writer.folder / writer.images / f"{name}{end}" for end in _PLAIN),
             ]
         return [*prediction_files(self._out, name, self._suffixes).values(), *polygons]
 
     def _listings(self) -> list[Path]:
-        return [path for own in self._polygons.values() for path in own.listings()]
+        return [path for writer in self._polygons.values() for path in writer.listings()]
 
     def add(self, source: Path, name: str) -> None:
+        """Predict for one image or video, and write its files under `name`."""
         if source.suffix.lower() in VIDEO_SUFFIXES:
             return self._add_video(source, name)
         try:
@@ -110,8 +113,9 @@ class FolderWriter:
         self._write(name, source, image, self._predict(source, image), rays)
 
     def close(self) -> None:
-        for own in self._polygons.values() if self._added else ():
-            own.close()
+        if self._added:
+            for writer in self._polygons.values():
+                writer.close()
         note_written(self._out, self._written)
 
     @contextmanager
@@ -124,12 +128,13 @@ class FolderWriter:
         return {task: self._out / task / f"{name}.mp4" for task in self._tasks}
 
     def _add_video(self, source: Path, name: str) -> None:
-        """If it breaks off, the videos keep the frames before that."""
+        """Predict each frame. If the input breaks off, the outputs keep the earlier frames."""
         try:
             video = Video(source)
         except UserError as error:
             raise Unreadable(str(error)) from None
-        fault, frames = None, enumerate(video)
+        fault = None
+        frames = enumerate(video)
         with ExitStack() as stack:
             writers = {
                 task: stack.enter_context(
@@ -150,11 +155,12 @@ class FolderWriter:
                     if not progress.done:
                         raise fault from None
                     break
-                found = self._predict(source, image)
-                for own, task in self._tasks.items():
-                    writers[own].write(seconds, np.asarray(_overlaid(task, image, found[own])))
+                predictions = self._predict(source, image)
+                for task_name, task in self._tasks.items():
+                    picture = _overlaid(task, image, predictions[task_name])
+                    writers[task_name].write(seconds, np.asarray(picture))
                 if self._frames:
-                    self._write(f"{name}/{number:06d}", source, image, found, rays)
+                    self._write(f"{name}/{number:06d}", source, image, predictions, rays)
                 progress.advance()
         if fault:
             raise fault
@@ -170,40 +176,41 @@ class FolderWriter:
                 "faster and better to add --set INPUT_SHORT_SIDE=N, with their shorter side.",
                 source.name,
             )
-        own, sure = self._trained, any(key.startswith("confidence/") for key in self._suffixes)
-        return predict_image(own.predictor, self._tasks, image, own.device, sure)
+        trained = self._trained
+        confidence = any(key.startswith("confidence/") for key in self._suffixes)
+        return predict_image(trained.predictor, self._tasks, image, trained.device, confidence)
 
     def _write(
         self,
         name: str,
         source: Path,
         image: Tensor,
-        found: Mapping[str, Tensor],
+        predictions: Mapping[str, Tensor],
         rays: tuple[np.ndarray, np.ndarray] | None,
     ) -> None:
         files = prediction_files(self._out, name, self._suffixes)
-        for own, task in self._tasks.items():
-            with self._replacing(files[own]) as path:
-                (task.write_png if self._as_png else task.write)(found[own], path)
-            if file := files.get(f"overlay/{own}"):
+        for task_name, task in self._tasks.items():
+            with self._replacing(files[task_name]) as path:
+                (task.write_png if self._as_png else task.write)(predictions[task_name], path)
+            if file := files.get(f"overlay/{task_name}"):
                 with self._replacing(file) as path:
-                    _overlaid(task, image, found[own]).save(path, quality=90)
-            if file := files.get(f"confidence/{own}"):
-                levels = (255 * found[f"{own}_confidence"]).round().byte().numpy()
+                    _overlaid(task, image, predictions[task_name]).save(path, quality=90)
+            if file := files.get(f"confidence/{task_name}"):
+                levels = (255 * predictions[f"{task_name}_confidence"]).round().byte().numpy()
                 with self._replacing(file) as path:
                     Image.fromarray(levels).save(path)
         with self._replacing(files[PREVIEWS]) as path:
-            draw_sheet(self._tasks, [image], [found], height=360).save(path)
+            draw_sheet(self._tasks, [image], [predictions], height=360).save(path)
         if rays:
             with self._replacing(files["ply"]) as path:
-                write_cloud(path, self._tasks, image, found, rays)
-        for (_, own), polygons in self._polygons.items():
+                write_cloud(path, self._tasks, image, predictions, rays)
+        for (_, task_name), polygons in self._polygons.items():
             copy = self._copy(source, image, polygons.folder / polygons.images / name)
-            polygons.add(name, copy, self._tasks[own].as_array(found[own]))
+            polygons.add(name, copy, self._tasks[task_name].as_array(predictions[task_name]))
             self._added = True
 
     def _copy(self, source: Path, image: Tensor, stem: Path) -> Path:
-        """For the annotation tool. It is the file itself if every tool would show that alike."""
+        """Save the image for an annotation tool, unchanged if every tool would show it alike."""
         suffix = source.suffix.lower()
         plain = suffix in _PLAIN and read_header(source)[1:] == (1, False)
         suffix = suffix if plain else ".png" if self._trained.cfg.INPUT_STRETCH else ".jpg"

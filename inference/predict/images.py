@@ -20,7 +20,8 @@ from unite.utils.errors import RunError
 
 log = logging.getLogger("unite")
 
-_STRIP, _IN_MEMORY = 2**20, 2**26  # pixels, and bytes
+_STRIP = 2**20  # pixels
+_IN_MEMORY = 2**26  # bytes
 
 
 @torch.no_grad()
@@ -31,7 +32,10 @@ def predict_image(
     device: torch.device,
     confidence: bool = False,
 ) -> dict[str, Tensor]:
-    """A 3×H×W image's predictions, on the CPU. A segmentation's confidence is NAME_confidence."""
+    """Return each task's prediction for a 3×H×W image, on the CPU.
+
+    With `confidence`, each segmentation task NAME also gets the entry NAME_confidence.
+    """
     predictions: dict[str, Tensor] = {}
     for rows, outputs in predictor.bands(image[None].to(device)):
         bands = {}
@@ -41,7 +45,8 @@ def predict_image(
                 bands[f"{name}_confidence"] = task.confidence(outputs[name])[0]
         for name, band in bands.items():
             if name not in predictions:
-                whole = _empty((*image.shape[1:], *band.shape[:-2]), band.dtype)  # as in its file
+                # Channels come last in memory, as in the file that is written.
+                whole = _empty((*image.shape[1:], *band.shape[:-2]), band.dtype)
                 predictions[name] = whole.movedim(-1, 0) if band.ndim == 3 else whole
             predictions[name][..., rows, :] = band
     return predictions
@@ -50,7 +55,7 @@ def predict_image(
 def read_input(
     image: str | os.PathLike[str] | Image.Image | np.ndarray, stretch: bool = False
 ) -> Tensor:
-    """As 3×H×W bytes, upright."""
+    """Convert a path, PIL image or array to an upright 3×H×W uint8 tensor."""
     raw: Raw
     if isinstance(image, Image.Image):
         raw, name = ImageOps.exif_transpose(image) or image, Path("The image")
@@ -61,18 +66,16 @@ def read_input(
     picture = as_rgb(raw, name, stretch)
     for doubt in photo_doubts(raw, stretch, dark_too=False):
         log.warning("%s: %s.", name, doubt)
-    pixels, step = (
-        _empty((3, picture.height, picture.width), torch.uint8),
-        _STRIP // picture.width + 1,
-    )
-    for top in range(0, picture.height, step):  # so that no whole copy is made on the way
+    pixels = _empty((3, picture.height, picture.width), torch.uint8)
+    step = _STRIP // picture.width + 1
+    for top in range(0, picture.height, step):  # strips avoid another copy of the whole image
         strip = picture.crop((0, top, picture.width, min(top + step, picture.height)))
         pixels[:, top : top + step] = channels_first(np.asarray(strip))
     return pixels
 
 
 def _empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """A large one lies in a temporary file, whose pages the system can drop."""
+    """Allocate a tensor. A large one maps a temporary file, so the system can page it out."""
     if (size := math.prod(shape) * dtype.itemsize) < _IN_MEMORY:
         return torch.empty(*shape, dtype=dtype)
     with tempfile.TemporaryFile() as file:

@@ -16,27 +16,30 @@ log = logging.getLogger("unite")
 
 
 def find_images(inputs: Iterable[Path]) -> list[Path]:
-    """The given files, and the images under the given folders, less those that unite wrote."""
-    found: list[Path] = []
-    for path in (Path(os.path.abspath(given)) for given in inputs):
+    """Return the input files, and the images in the input folders that unite did not write."""
+    images: list[Path] = []
+    for path in (Path(os.path.abspath(entry)) for entry in inputs):
         if not path.exists():
             raise UserError(f"{path} does not exist. Give images, or folders of them.")
-        found += [path] if path.is_file() else _images_under(path)
-    return list(dict.fromkeys(found))
+        images += [path] if path.is_file() else _images_under(path)
+    return list(dict.fromkeys(images))
 
 
 def _images_under(folder: Path) -> list[Path]:
-    """Arrays count only where there are no pictures, since labels are arrays too. Videos last."""
-    own_files, passed = WrittenFiles(), list[Path]()
+    """Return a folder's pictures; if it has none, its arrays; if none either, its videos.
+
+    Pictures come before arrays because labels are arrays too.
+    """
+    written, skipped = WrittenFiles(), list[Path]()
     for suffixes in (IMAGE_SUFFIXES, {".npy"}, VIDEO_SUFFIXES):
-        found: list[Path] = []
+        images: list[Path] = []
         for path in (folder / name for name in files_under(folder, suffixes)):
-            (passed if path in own_files else found).append(path)
-        if found and passed:
-            log.info("Passed over %d files that unite wrote, such as %s.", len(passed), passed[0])
-        if found:
-            return found
-    if passed:
+            (skipped if path in written else images).append(path)
+        if images and skipped:
+            log.info("Passed over %d files that unite wrote, such as %s.", len(skipped), skipped[0])
+        if images:
+            return images
+    if skipped:
         raise UserError(
             f"{folder} holds only files that unite wrote. To predict them, name the files."
         )
@@ -44,9 +47,13 @@ def _images_under(folder: Path) -> list[Path]:
 
 
 def name_predictions(images: Sequence[Path]) -> list[str]:
-    """Each image's stem. While names collide: its relative path, then its suffix, then a number."""
+    """Return a unique output name for each image, normally its stem.
+
+    Names that collide become the relative path, then get the suffix, and then a number.
+    """
     root = os.path.commonpath([image.parent for image in images])
-    paths, levels = [image.relative_to(root) for image in images], [0] * len(images)
+    paths = [image.relative_to(root) for image in images]
+    levels = [0] * len(images)
     while True:
         names = [
             (path.stem, path.with_suffix("").as_posix(), path.as_posix(), f"{path.as_posix()}-{n}")[
@@ -60,32 +67,33 @@ def name_predictions(images: Sequence[Path]) -> list[str]:
             return names
         least = min(level for key, level in zip(keys, levels, strict=True) if uses[key] > 1)
         levels = [
-            own + (uses[key] > 1 and own == least) for key, own in zip(keys, levels, strict=True)
+            level + 1 if uses[key] > 1 and level == least else level
+            for key, level in zip(keys, levels, strict=True)
         ]
 
 
 def locate_predictions(folder: Path, suffix: str, images: Sequence[str]) -> list[Path]:
-    """For each of a data set's images, the file in `folder` that has most of its path."""
+    """Return each image's prediction: the file in `folder` that matches most of its path."""
     owners: dict[Path, str] = {}
     for image in images:
         path = PurePosixPath(image)
         tails = [PurePosixPath(*path.parts[start:]) for start in range(len(path.parts))]
         names = [name for tail in tails for name in (tail, tail.with_suffix(""))]
         files = (folder / f"{name}{end}" for end in (suffix, ".png") for name in names)
-        found = next(filter(Path.is_file, files), None)
-        if found is None:
+        file = next(filter(Path.is_file, files), None)
+        if file is None:
             raise UserError(
                 f"{folder / (path.stem + suffix)} does not exist. Predict every validation image, "
                 "or narrow MTL.TASKS or TEST.LIMIT."
             )
-        if owners.setdefault(found, image) != image:
+        if owners.setdefault(file, image) != image:
             raise UserError(
-                f"{found} could be for {owners[found]} or for {image}. "
+                f"{file} could be for {owners[file]} or for {image}. "
                 "Name the predictions by their images' relative paths."
             )
     return list(owners)
 
 
 def prediction_files(out: Path, name: str, suffixes: Mapping[str, str]) -> dict[str, Path]:
-    """Where an image's files go, by task, and under PREVIEWS its picture."""
+    """Return the paths of an image's output files by task, and of its preview under PREVIEWS."""
     return {key: out / key / f"{name}{end}" for key, end in {**suffixes, PREVIEWS: ".png"}.items()}

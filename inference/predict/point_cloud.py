@@ -18,19 +18,20 @@ def write_cloud(
     predictions: Mapping[str, Tensor],
     rays: tuple[np.ndarray, np.ndarray],
 ) -> None:
-    """A binary PLY file with a point a pixel, in metres: x right, y away and z up."""
+    """Write a binary PLY file with one point per pixel, in metres: x right, y away and z up."""
     columns: dict[str, np.ndarray] = {}
     for name, task in tasks.items():
-        columns = task.cloud_columns(predictions[name], rays) | columns  # of a kind, the first
+        # Where two tasks give the same column, the first one wins.
+        columns = task.cloud_columns(predictions[name], rays) | columns
     columns = {axis: columns[axis] for axis in "xyz"} | columns
     columns |= dict(zip(("red", "green", "blue"), image.numpy(), strict=True))
-    record = np.dtype([(name, own.dtype) for name, own in columns.items()])
-    points = np.rec.fromarrays([own.ravel() for own in columns.values()], record)
+    record = np.dtype([(name, column.dtype) for name, column in columns.items()])
+    points = np.rec.fromarrays([column.ravel() for column in columns.values()], record)
     header = ["ply", "format binary_little_endian 1.0"]
     for name, task in tasks.items():
-        header += [f"comment {name} {i} {own!a}" for i, own in enumerate(task.class_names)]
+        header += [f"comment {name} {i} {label!a}" for i, label in enumerate(task.class_names)]
     header.append(f"element vertex {len(points)}")
-    header += [f"property {_TYPES[own.dtype.str]} {name}" for name, own in columns.items()]
+    header += [f"property {_TYPES[column.dtype.str]} {name}" for name, column in columns.items()]
     with path.open("wb") as file:
         file.write("\n".join([*header, "end_header\n"]).encode())
         file.write(points.data)

@@ -16,8 +16,11 @@ _TICK = Fraction(1, 90_000)  # of a second
 
 
 class Video:
+    """A video file that is read frame by frame."""
+
     def __init__(self, path: Path) -> None:
-        self.path, self._av = path, optional("av", path)
+        self.path = path
+        self._av = optional("av", path)
         with self._opened() as (container, stream):
             self.rate: Fraction = stream.average_rate or stream.guessed_rate or Fraction(30)
             seconds = (container.duration or 0) / self._av.time_base
@@ -25,7 +28,7 @@ class Video:
 
     @contextmanager
     def _opened(self) -> Iterator[Any]:
-        """From the file itself and no other place, whatever a playlist in it names."""
+        """Open the video stream. Only this file is read, even if it is a playlist of others."""
         with (
             reading(self.path, "a video", "Save it again as MP4"),
             self.path.open("rb") as file,
@@ -36,7 +39,7 @@ class Video:
             yield container, container.streams.video[0]
 
     def __iter__(self) -> Iterator[tuple[float, np.ndarray]]:
-        """Each frame's time in seconds, and its RGB, upright as a player shows it."""
+        """Yield each frame's time in seconds and RGB pixels, upright as a player shows them."""
         with self._opened() as (container, stream):
             for number, frame in enumerate(container.decode(stream)):
                 pixels = np.rot90(frame.to_ndarray(format="rgb24"), round(frame.rotation / 90))
@@ -44,14 +47,18 @@ class Video:
 
 
 class VideoWriter:
-    """H.264, which every player has. Frames keep their times, so a phone's uneven rate stays."""
+    """Writes H.264, which every player supports.
+
+    Frames keep their timestamps, so a phone's variable frame rate is preserved.
+    """
 
     def __init__(self, path: Path, rate: Fraction) -> None:
         self._av = optional("av", path)
         self._file = path.open("wb")
         self._container = self._av.open(self._file, "w", "mp4")
         self._stream = self._container.add_stream("h264", rate, options={"preset": "veryfast"})
-        self._stream.codec_context.time_base, self._tick = _TICK, -1
+        self._stream.codec_context.time_base = _TICK
+        self._tick = -1
 
     def write(self, seconds: float, pixels: np.ndarray) -> None:
         height, width = pixels.shape[:2]

@@ -1,4 +1,4 @@
-"""Telling the files that `predict` wrote from a user's own, so that only those are passed over."""
+"""Recording which files `predict` wrote, so that they are not taken as inputs later."""
 
 import json
 from collections.abc import Iterable
@@ -14,6 +14,7 @@ _LIST = ".unite-predictions.json"  # in the folder of predictions: each file's s
 
 
 def note_written(out: Path, files: Iterable[Path]) -> None:
+    """Add `files` to the list, kept in `out`, of the files that `predict` wrote."""
     sizes = {path.relative_to(out).as_posix(): path.stat().st_size for path in files}
     if sizes:
         write_text(out / _LIST, json.dumps(_listed(out) | sizes))
