@@ -1,7 +1,9 @@
 """The public functions, one for each command, and what they return. docs/python.md describes them.
 
-Each imports what it needs when it is called, so that `import unite` waits for nothing and loading
+Each function imports what it needs when it is called, so that `import unite` is fast and loading
 a model needs neither Determined nor matplotlib.
+
+In `settings`, keys are nested or dotted, and relative paths start from the working directory.
 """
 
 from __future__ import annotations
@@ -59,21 +61,36 @@ _Settings = Mapping[str, Any] | None
 
 @dataclass(frozen=True)
 class Run:
-    """A finished run. It stands for its folder wherever a path is taken."""
+    """A finished training run. It can be passed wherever a path to a run folder is expected.
+
+    Attributes:
+        path: The run folder.
+        metrics: What the run's metrics.json holds.
+        results: The metrics and the other results, such as `class_iou`, as `evaluate` returns them.
+    """
 
     path: Path
     metrics: dict[str, Any]
-    results: dict[str, Any]  # those, and what else `evaluate` gives
+    results: dict[str, Any]
 
     def __fspath__(self) -> str:
         return str(self.path)
 
 
 class Model:
-    """A trained model, as `load` gives it."""
+    """A trained model that predicts on single images. Create one with `load`.
+
+    Attributes:
+        device: The device that the model runs on.
+        step: The training step of its checkpoint.
+        tasks: Each task's kind, by the task's name.
+        task_class_names: Each segmentation task's class names, by the task's name.
+        class_names: The class names of the task `seg`, or else of the first segmentation.
+    """
 
     def __init__(self, _trained: Trained) -> None:
-        self._trained, tasks = _trained, _trained.tasks
+        self._trained = _trained
+        tasks = _trained.tasks
         self.device: torch.device = _trained.device
         self.step: int = _trained.record["step"]
         self.tasks: dict[str, str] = {name: task.kind for name, task in tasks.items()}
@@ -83,18 +100,40 @@ class Model:
     def predict(
         self, image: _Place | Image.Image | np.ndarray, *, confidence: bool = False
     ) -> dict[str, np.ndarray]:
-        """An array for each task, at the image's size. An array given is H×W×3 RGB."""
+        """Predict every task for one image.
+
+        Args:
+            image: A path, a PIL image, or an array: H×W×3 RGB bytes or floats, or H×W grey.
+            confidence: Whether to add each segmentation's confidence, such as `seg_confidence`.
+
+        Returns:
+            An array for each task, at the image's size: H×W class indices for a segmentation, H×W×3
+            for normals, H×W metres for depth, and H×W in 0..1 for edges.
+
+        Raises:
+            UserError: If the image cannot be read.
+        """
         from unite.inference.predict.images import predict_image, read_input
 
         trained = self._trained
         pixels = read_input(image, trained.cfg.INPUT_STRETCH)
-        found = predict_image(trained.predictor, trained.tasks, pixels, self.device, confidence)
-        arrays = {name: task.as_array(found.pop(name)) for name, task in trained.tasks.items()}
-        return arrays | {name: values.numpy() for name, values in found.items()}
+        outputs = predict_image(trained.predictor, trained.tasks, pixels, self.device, confidence)
+        arrays = {name: task.as_array(outputs.pop(name)) for name, task in trained.tasks.items()}
+        return arrays | {name: values.numpy() for name, values in outputs.items()}
 
 
 def init(folder: _Place) -> Path:
-    """Write a trial folder, with the code and the recipes, for `det experiment create`."""
+    """Write a trial folder, with the code and the recipes, for `det experiment create`.
+
+    Args:
+        folder: The folder to write into.
+
+    Returns:
+        The folder's path.
+
+    Raises:
+        UserError: If the folder already holds one of the files, or cannot be written to.
+    """
     trial_folders.write_trial_folder(folder := _path(folder))
     return folder
 
@@ -103,20 +142,33 @@ def init(folder: _Place) -> Path:
 def check(
     experiment: _Place, *, settings: _Settings = None, sheet: _Place | None = None
 ) -> dict[str, Any]:
-    """Read every file of the data set. With problems, the findings are the error's `result`."""
+    """Read every file of an experiment's data set, and look for problems.
+
+    Args:
+        experiment: A Determined YAML file, or an installed recipe such as `const.yaml`.
+        settings: Settings that override the experiment's, such as `{"DATASET_DIR": "mydata"}`.
+        sheet: A .png file in which to draw the labels over some training images.
+
+    Returns:
+        The data's `format`, its `problems` and `warnings`, and a summary of each of its `splits`.
+
+    Raises:
+        UserError: If an argument or a setting is wrong. Also if the data set has problems; the
+            error's `result` then holds the findings.
+    """
     from unite.building import splits
     from unite.utils.atomic import replacing
 
     picture = None if sheet is None else _output(sheet, ".png")
     survey = splits.survey(cfg := _settings_of(experiment, settings))
-    found = {key: getattr(survey, key) for key in ("format", "problems", "warnings", "splits")}
+    findings = {key: getattr(survey, key) for key in ("format", "problems", "warnings", "splits")}
     if count := len(survey.problems):
-        problems = f"{count} problem{'s' * (count > 1)}"
-        raise UserError(f"The data set has {problems}. The first: {survey.problems[0]}", found)
+        problems = f"{count} problems" if count > 1 else "1 problem"
+        raise UserError(f"The data set has {problems}. The first: {survey.problems[0]}", findings)
     if picture:
         with replacing(picture) as path:
             splits.training_sheet(cfg).save(path)
-    return found
+    return findings
 
 
 @isolated()
@@ -133,7 +185,27 @@ def train(
     resume: bool = False,
     start_from: _Place | None = None,
 ) -> Run:
-    """Train on this machine, through Determined's own loop. No master is needed."""
+    """Train on this machine, through Determined's training loop. No master is needed.
+
+    Args:
+        experiment: A Determined YAML file, or an installed recipe such as `const.yaml`.
+        out: The run folder. It must be new or empty, unless `resume` is true.
+        settings: Settings that override the experiment's, such as `{"DATASET_DIR": "mydata"}`.
+        epochs: The number of epochs, in place of the experiment's length.
+        batches: The number of batches, in place of the experiment's length. Not with `epochs`.
+        batch_size: The global batch size, in place of the experiment's.
+        seed: The random seed, in place of the experiment's.
+        slots: The number of GPUs, or of CPU processes, that share the work.
+        resume: Whether to continue from the newest checkpoint in `out`.
+        start_from: A run, a checkpoint or a .pth file whose weights the new run starts from.
+
+    Returns:
+        The finished run.
+
+    Raises:
+        UserError: If an argument, a setting or a file is wrong.
+        RunError: If training diverges, the disk is full, or a signal such as Ctrl-C stops it.
+    """
     from unite.storage.run_folder import RunFolder
     from unite.utils.logs import file_log
 
@@ -142,7 +214,8 @@ def train(
     if epochs and batches:
         raise UserError("Give --epochs or --batches, not both.")
     length = {"epochs": epochs} if epochs else {"batches": batches} if batches else None
-    (path, folder), run = _locate(experiment), RunFolder(_path(out).resolve())
+    path, folder = _locate(experiment)
+    run = RunFolder(_path(out).resolve())
     with run.claim(resume), file_log(run.log):
         from unite.building.experiment import Overrides
         from unite.training import local_run
@@ -166,9 +239,23 @@ def evaluate(
     per_frame: bool = False,
     split: str | None = None,
 ) -> dict[str, Any]:
-    """Score a run, a checkpoint or an exported file, on the validation set or on `split`.
+    """Score one model, or several models on the same images.
 
-    For a list of them: their results as `runs`, and their `differences` from the first.
+    Args:
+        run: A run folder, a checkpoint, a .pth file or an exported file, or a list of them.
+        best: Whether to use a run's best checkpoint, and not its latest.
+        settings: Settings that override the stored ones. They cannot change the trained network.
+        batch_size: The global batch size.
+        slots: The number of GPUs, or of CPU processes, that share the work.
+        per_frame: Whether to add each frame's metrics, as `frames`.
+        split: `train`, `val`, `test` or `all`, to score in place of the validation set.
+
+    Returns:
+        For one model, its metrics, `class_iou`, `never_predicted`, `tasks` and `step`. For a list,
+        each model's results as `runs`, and their `differences` from the first.
+
+    Raises:
+        UserError: If an argument, a setting or a file is wrong.
     """
     from unite.inference.evaluate.evaluation_set import find_evaluation_set
     from unite.inference.evaluate.scoring import score_models
@@ -178,16 +265,31 @@ def evaluate(
     _check_counts(batch_size=batch_size, slots=slots)
     if not (paths := _paths(run)):
         raise UserError("There is no run to score. Give one or more.")
-    layer, per_slot = _layer(settings), math.ceil(batch_size / slots)
-    places = {name: _model(path, best) for path, name in short_names(paths).items()}
-    ground = find_evaluation_set(places, layer, split)
-    found = run_on_slots(slots, partial(score_models, places, ground, per_slot, per_frame))
-    return found["runs"].popitem()[1] if isinstance(run, str | os.PathLike) else found
+    layer = _layer(settings)
+    per_slot = math.ceil(batch_size / slots)
+    model_paths = {name: _model(path, best) for path, name in short_names(paths).items()}
+    evaluation_set = find_evaluation_set(model_paths, layer, split)
+    results = run_on_slots(
+        slots, partial(score_models, model_paths, evaluation_set, per_slot, per_frame)
+    )
+    return results["runs"].popitem()[1] if isinstance(run, str | os.PathLike) else results
 
 
 @isolated()
 def score(experiment: _Place, predictions: _Place, *, settings: _Settings = None) -> dict[str, Any]:
-    """Score saved predictions, from any model, on the experiment's validation set."""
+    """Score saved predictions, from any model, on the experiment's validation set.
+
+    Args:
+        experiment: A Determined YAML file, or an installed recipe such as `const.yaml`.
+        predictions: A folder with seg/STEM.png, normal/STEM.npy and so on, as `predict` writes it.
+        settings: Settings that override the experiment's, such as `{"DATASET_DIR": "mydata"}`.
+
+    Returns:
+        The results as `evaluate` returns them for one model, without the losses.
+
+    Raises:
+        UserError: If an argument, a setting or a file is wrong.
+    """
     from unite.inference.evaluate.scoring import score_files
 
     return score_files(_path(predictions), _settings_of(experiment, settings))
@@ -201,7 +303,20 @@ def load(
     device: str | torch.device | None = None,
     settings: _Settings = None,
 ) -> Model:
-    """Open a run, a checkpoint or an exported file. Without `device`, on a GPU if there is one."""
+    """Load a trained model, to predict with it from Python.
+
+    Args:
+        run: A run folder, a checkpoint, a .pth file or an exported file.
+        best: Whether to use a run's best checkpoint, and not its latest.
+        device: The device to run on. The default is a GPU if there is one, and else the CPU.
+        settings: Settings that override the stored ones. They cannot change the trained network.
+
+    Returns:
+        The model.
+
+    Raises:
+        UserError: If the model cannot be read, a setting is wrong, or `device` cannot be used.
+    """
     from unite.inference.trained import load_trained
     from unite.utils.devices import chosen_device
 
@@ -221,9 +336,26 @@ def predict(
     formats: str | Iterable[str] = (),
     frames: bool = False,
 ) -> list[Path]:
-    """Write every task's files for images, folders of them, or videos. Returns those.
+    """Predict every task for images or videos, and write the predictions as files.
 
-    If some cannot be read, the rest are predicted first, and are the error's `result`.
+    Args:
+        run: A run folder, a checkpoint, a .pth file or an exported file.
+        inputs: An image, a folder of images or a video, or a list of them.
+        out: The folder for the predictions.
+        best: Whether to use a run's best checkpoint, and not its latest.
+        overwrite: Whether to replace files of the same names in `out`.
+        settings: Settings that override the stored ones. They cannot change the trained network.
+        formats: Any of `png`, `overlay`, `confidence`, `coco`, `labelme` and `ply`.
+            docs/commands.md says what each one writes.
+        frames: Whether to write the files of each frame of a video too.
+
+    Returns:
+        The paths of the inputs that were predicted.
+
+    Raises:
+        UserError: If an argument or a setting is wrong. Also if some inputs cannot be read; the
+            rest are then predicted first, and the error's `result` holds their paths.
+        RunError: If the disk is full.
     """
     from unite.inference.predict.files import predict_files
 
@@ -249,7 +381,30 @@ def export(
 ) -> dict[str, Any]:
     """Write an .onnx or .pt2 file that runs without unite, or a .pth file for unite to open.
 
-    Returns each task's difference from the model; with `int8`, also both files' scores and times.
+    A .pth file is the model as it was trained, so it takes none of the options from `tasks` on, and
+    no setting but PLUGINS.
+
+    Args:
+        run: A run folder, a checkpoint or a .pth file.
+        out: The file to write. Its suffix chooses the format.
+        best: Whether to use a run's best checkpoint, and not its latest.
+        settings: Settings that override the stored ones. They cannot change the trained network.
+        tasks: The names of the tasks to export. The default is all tasks.
+        input: `float` for B×3×H×W floats, or `rgb8` or `bgr8` for B×H×W×3 bytes.
+        class_ids: Whether a segmentation gives class ids and their confidence, in place of logits.
+        size: A fixed height and width. The file then takes one image of this size.
+        float16: Whether to store the weights in float16. Inputs and outputs keep their types.
+        opset: The ONNX opset version.
+        int8: Whether to quantise the model, and to score and time it beside the float model.
+
+    Returns:
+        Each task's `differences` from the trained model, their `units`, and what they were
+        `checked_on`. With `int8`, also the figures of both `files`, and what they were `scored_on`
+        and `timed_on`.
+
+    Raises:
+        UserError: If an argument, a setting or a file is wrong.
+        RunError: If the disk is full.
     """
     import torch
 
@@ -259,10 +414,8 @@ def export(
     from unite.settings.layers import Layer
     from unite.storage.checkpoint import read_checkpoint
 
-    path, tasks = (
-        _output(out, ".onnx", ".pt2", ".pth"),
-        [tasks] if isinstance(tasks, str) else [*tasks],
-    )
+    path = _output(out, ".onnx", ".pt2", ".pth")
+    tasks = [tasks] if isinstance(tasks, str) else [*tasks]
     if input not in INPUTS or (size and len(size) != 2):
         raise UserError(f"input must be one of {', '.join(INPUTS)}, and size a height and a width.")
     _check_counts(opset=opset)
@@ -291,13 +444,28 @@ def report(
     settings: _Settings = None,
     split: str | None = None,
 ) -> dict[str, float]:
-    """Write one self-contained page. Returns each run's Δm, if there are baselines."""
+    """Write one self-contained HTML page on a run, or on several runs side by side.
+
+    Args:
+        runs: A run folder or a checkpoint, or a list of them.
+        out: The .html file to write.
+        baselines: One single-task run for each task, to compute the multi-task gain Δm against.
+        best: Whether to use a run's best checkpoint, and not its latest.
+        settings: Settings that override the stored ones. With any, every run is scored again.
+        split: `train`, `val`, `test` or `all`, to score in place of the validation set.
+
+    Returns:
+        Each run's Δm in percent, by the run's name. It is empty if there are no baselines.
+
+    Raises:
+        UserError: If an argument, a setting or a file is wrong, or the runs' protocols differ.
+    """
     from unite.reports.assemble import write_report
 
     page = _output(out, ".html", ".htm")
-    if not (chosen := _paths(runs)):
+    if not (run_paths := _paths(runs)):
         raise UserError("There is no run to report on. Give one or more.")
-    return write_report(chosen, _paths(baselines), best, _layer(settings), split, page)
+    return write_report(run_paths, _paths(baselines), best, _layer(settings), split, page)
 
 
 @isolated()
@@ -311,21 +479,52 @@ def compare(
     epochs: int | None = None,
     pretrain: int | None = None,
 ) -> dict[str, Any]:
-    """Train each task alone, and all tasks with each fusion. Returns what comparison.json holds."""
+    """Train each task alone, and all tasks with each fusion, to measure what sharing gains.
+
+    Args:
+        experiment: A Determined YAML file, or an installed recipe such as `const.yaml`.
+        out: The folder for the runs. A second call continues from what it holds.
+        settings: Settings that override the experiment's, such as `{"DATASET_DIR": "mydata"}`.
+        seeds: The number of runs of each model.
+        jobs: The number of runs that train at the same time.
+        epochs: The number of epochs of each run, in place of the experiment's length.
+        pretrain: First train each task alone for this many epochs, and start from those weights.
+
+    Returns:
+        What comparison.json holds.
+
+    Raises:
+        UserError: If an argument, a setting or a file is wrong.
+        RunError: If a run cannot go on, for example because the disk is full.
+    """
     from unite.training.compare_fusions import run_comparison
 
     _check_counts(seeds=seeds, jobs=jobs, epochs=epochs, pretrain=pretrain)
-    given = _layer(settings).parsed()
-    return run_comparison(*_locate(experiment), _path(out), given, epochs, seeds, jobs, pretrain)
+    overrides = _layer(settings).parsed()
+    return run_comparison(
+        *_locate(experiment), _path(out), overrides, epochs, seeds, jobs, pretrain
+    )
 
 
 @isolated()
 def search(
     experiment: _Place, out: _Place, *, settings: _Settings = None, jobs: int = 0, tpe: bool = False
 ) -> dict[str, Any]:
-    """Run an experiment's grid, random or ASHA search here. Returns what search.json holds.
+    """Run an experiment's grid, random or ASHA search on this machine.
 
-    With no `jobs`, one trial runs on each GPU, or one on the CPU.
+    Args:
+        experiment: A Determined YAML file or an installed recipe, with a search space.
+        out: The folder for the trials. A second call continues from what it holds.
+        settings: Settings that override the experiment's, such as `{"DATASET_DIR": "mydata"}`.
+        jobs: The number of trials at a time. With 0, one runs on each GPU, or one on the CPU.
+        tpe: Whether to draw new settings near those of the good trials so far.
+
+    Returns:
+        What search.json holds.
+
+    Raises:
+        UserError: If an argument, a setting or a file is wrong.
+        RunError: If the search cannot go on, for example because the disk is full.
     """
     from unite.searching.driver import run_search
 
@@ -366,7 +565,18 @@ def audit(
 ) -> dict[str, list[dict[str, Any]]]:
     """Find the training labels that are probably wrong, and write a page that shows them.
 
-    Returns each task's `count` most suspect frames, worst first.
+    Args:
+        experiment: A Determined YAML file, or an installed recipe such as `const.yaml`.
+        out: The .html file to write.
+        count: The number of frames to list for each task.
+        settings: Settings that override the experiment's, such as `{"DATASET_DIR": "mydata"}`.
+
+    Returns:
+        By task, the most suspect frames, worst first. Each has its `image`, `label`, `score` and
+        `finding`.
+
+    Raises:
+        UserError: If an argument, a setting or a file is wrong.
     """
     from unite.labelling.audit import run_audit
 
@@ -386,25 +596,49 @@ def suggest(
 ) -> list[dict[str, Any]]:
     """Choose the points to label next, and write a page that asks about them.
 
-    Returns each one's `image`, `x` and `y`, and as `classes` the likeliest, best first.
+    Args:
+        experiment: A Determined YAML file, or an installed recipe such as `const.yaml`.
+        out: The .html file to write.
+        count: The number of points to ask about.
+        run: A trained model, whose uncertainty then also guides the choice.
+        settings: Settings that override the experiment's, such as `{"DATASET_DIR": "mydata"}`.
+
+    Returns:
+        Each point's `image`, `x` and `y`, and its likeliest `classes`, best first.
+
+    Raises:
+        UserError: If an argument, a setting or a file is wrong.
     """
     from unite.labelling.page import render_page
     from unite.labelling.suggest import next_round
     from unite.utils.atomic import write_text
 
-    page, given = _output(out, ".html", ".htm"), _layer(settings).parsed()
+    page = _output(out, ".html", ".htm")
+    overrides = _layer(settings).parsed()
     _check_counts(count=count)
     checkpoint = None if run is None else _checkpoint(run, best=False)
-    found = next_round(*_locate(experiment), given, count, checkpoint)
-    write_text(page, render_page(found))
+    labelling_round = next_round(*_locate(experiment), overrides, count, checkpoint)
+    write_text(page, render_page(labelling_round))
     return [
         {"image": member.frames.name(member.number), "x": x, "y": y, "classes": list(likely)}
-        for member, x, y, likely, _ in found.questions
+        for member, x, y, likely, _ in labelling_round.questions
     ]
 
 
 def cache(folder: _Place | None = None, *, clear: bool = False) -> dict[str, Any]:
-    """What the feature cache holds. With `clear`, what it held."""
+    """Describe what the feature cache holds, and optionally empty it.
+
+    Args:
+        folder: A run's CACHE.DIR. The default is `unite/features` in the user's cache folder.
+        clear: Whether to remove all cached features.
+
+    Returns:
+        The cache's `folder`, its size in `bytes`, whether it was `cleared`, and a summary for each
+        of its `models`. With `clear`, the figures are from before the removal.
+
+    Raises:
+        UserError: If the folder cannot be read or changed.
+    """
     from unite.utils.cache_folder import cache_root, describe
 
     try:
@@ -422,6 +656,7 @@ def _paths(places: _Place | Iterable[_Place]) -> list[Path]:
 
 
 def _output(place: _Place, *suffixes: str) -> Path:
+    """Return the path of an output file, after checking its suffix."""
     if (path := _path(place)).suffix.lower() not in suffixes or path.is_dir():
         raise UserError(f"{path} must end in {' or '.join(suffixes)}, and be no folder.")
     return path
@@ -445,12 +680,14 @@ def _layer(settings: _Settings) -> Layer:
 
 
 def _model(run: _Place, best: bool) -> Path:
+    """Return the path of an exported file as it is, or else that of the run's checkpoint."""
     from unite.storage.checkpoint import is_exported
 
     return path if is_exported(path := _path(run)) else _checkpoint(run, best)
 
 
 def _checkpoint(run: _Place, best: bool) -> Path:
+    """Return the path of the run's latest or best checkpoint, and log which one it is."""
     from unite.building import build
     from unite.inference.trained import stored_settings
     from unite.storage.checkpoint import read_without_weights
@@ -464,7 +701,7 @@ def _checkpoint(run: _Place, best: bool) -> Path:
 
 
 def _locate(experiment: _Place) -> tuple[Path, Path]:
-    """The file, and the folder that its relative paths start from."""
+    """Return the experiment's file, and the folder that its relative paths start from."""
     if not (path := trial_folders.or_installed(experiment)).is_file():
         raise UserError(
             f"{path} is not a file. Give an experiment, or an installed recipe such as "
@@ -483,6 +720,7 @@ def _locate(experiment: _Place) -> tuple[Path, Path]:
 
 
 def _settings_of(experiment: _Place, settings: _Settings) -> CfgNode:
+    """Return the experiment's resolved settings, and warn of those that have no effect."""
     from unite.building.experiment import Overrides, load_experiment
     from unite.building.unused import warn_of_unused
 

@@ -1,4 +1,4 @@
-"""From settings to the tasks and the network, for training and for inference alike."""
+"""Building the tasks and the network from the settings, for training and for inference."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -25,14 +25,17 @@ from unite.utils.errors import UserError
 
 
 def tasks(cfg: CfgNode) -> dict[str, Task]:
+    """Return the tasks of MTL.TASKS, by name."""
     return {name: make_task(flatten(cfg), name) for name in cfg.MTL.TASKS}
 
 
 def loss_factors(cfg: CfgNode) -> dict[str, float]:
+    """Return each task's loss factor, by the task's name."""
     return dict(zip(cfg.MTL.TASKS, cfg.MTL.LOSS_FACTORS, strict=True))
 
 
 def evaluator(cfg: CfgNode) -> Evaluator:
+    """Return the evaluator that computes the tasks' losses and metrics."""
     return Evaluator(tasks(cfg), loss_factors(cfg))
 
 
@@ -54,11 +57,14 @@ def _head(cfg: CfgNode, stages: Stages, n_outputs: int) -> Head:
 
 
 def _branches(cfg: CfgNode) -> dict[str, Branch]:
-    model, backbone = cfg.MODEL, backbone_named(cfg.MTL.BACKBONE_TYPE)
-    n_shared, all_shared = _stages_in_common(cfg), FUSIONS[model.FUSION].one_trunk
+    model = cfg.MODEL
+    backbone = backbone_named(cfg.MTL.BACKBONE_TYPE)
+    n_shared = _stages_in_common(cfg)
+    all_shared = FUSIONS[model.FUSION].one_trunk
     branches: dict[str, Branch] = {}
     for task, n_outputs in zip(cfg.MTL.TASKS, cfg.MTL.N_OUTPUT_PER_TASK, strict=True):
-        first, adapters = next(iter(branches.values()), None), None
+        first = next(iter(branches.values()), None)
+        adapters = None
         if first and all_shared:
             trunk, adapters = first.trunk, first.adapters
         elif n_shared == backbone.n_stages:
@@ -66,37 +72,49 @@ def _branches(cfg: CfgNode) -> dict[str, Branch]:
             adapters = Adapters(trunk, model.N_ADAPTERS or n_shared, model.ADAPTER_WIDTH)
         else:
             trunk = _trunk(cfg)
-            for index, stage in enumerate(first.trunk.stages[:n_shared] if first else ()):
-                trunk.stages[index] = stage
+            if first:
+                for index, stage in enumerate(first.trunk.stages[:n_shared]):
+                    trunk.stages[index] = stage
         trunk.fits_input = model.FIT_INPUT
         branches[task] = Branch(trunk, _head(cfg, adapters or trunk, n_outputs), adapters)
         for part in (adapters, branches[task].head):
             if isinstance(part, Adapters | PyramidHead):
                 pad_with(part, model.PADDING)
-    trained = (s for b in branches.values() for s in b.trunk.stages[_count(cfg, "FROZEN_STAGES") :])
-    for stage in dict.fromkeys(trained) if model.LORA_RANK and trunk.is_transformer else ():
-        train_low_rank_only(stage, model.LORA_RANK)
+    if model.LORA_RANK and trunk.is_transformer:
+        n_frozen = _count(cfg, "FROZEN_STAGES")
+        trained = (stage for b in branches.values() for stage in b.trunk.stages[n_frozen:])
+        for stage in dict.fromkeys(trained):  # a shared stage must be changed only once
+            train_low_rank_only(stage, model.LORA_RANK)
     return branches
 
 
 def _stages_in_common(cfg: CfgNode) -> int:
+    """Return the number of first stages that all tasks share, frozen or not."""
     return max(_count(cfg, "SHARED_STAGES"), _count(cfg, "FROZEN_STAGES"))
 
 
 def _count(cfg: CfgNode, key: str) -> int:
+    """Return the number of stages that the setting `MODEL.key` names, where -1 means all."""
     return cfg.MODEL[key] if cfg.MODEL[key] >= 0 else backbone_named(cfg.MTL.BACKBONE_TYPE).n_stages
 
 
 def network(cfg: CfgNode) -> UNITENet:
-    """With random weights: this reads no file and needs no network."""
-    model, branches = cfg.MODEL, _branches(cfg)
-    fusion, first = FUSIONS[model.FUSION], branches[cfg.MTL.TASKS[0]]
-    resting = (nn.BatchNorm2d, nn.SyncBatchNorm) * cfg.TRAIN.FREEZE_BN
-    resting += (nn.Dropout,) * (not cfg.TRAIN.DROPOUT)
-    make = partial(UNITENet, frozen_stages=_count(cfg, "FROZEN_STAGES"), never_training=resting)
+    """Build the network with random weights. This reads no file and downloads nothing."""
+    model = cfg.MODEL
+    branches = _branches(cfg)
+    fusion = FUSIONS[model.FUSION]
+    first = branches[cfg.MTL.TASKS[0]]
+    never_training: tuple[type[nn.Module], ...] = ()
+    if cfg.TRAIN.FREEZE_BN:
+        never_training += (nn.BatchNorm2d, nn.SyncBatchNorm)
+    if not cfg.TRAIN.DROPOUT:
+        never_training += (nn.Dropout,)
+    make = partial(
+        UNITENet, frozen_stages=_count(cfg, "FROZEN_STAGES"), never_training=never_training
+    )
     if len(branches) == 1 or fusion.layer is None:
         return make(branches).train()
-    own = (
+    fused_channels = (
         first.adapters.channels
         if first.adapters
         else first.trunk.channels[_stages_in_common(cfg) :]
@@ -117,7 +135,9 @@ def network(cfg: CfgNode) -> UNITENet:
             ),
             **options_of(flatten(cfg), model.FUSION),
         )
-        for channels, n_patches in zip(own, model.N_PATCHES[-len(own) :], strict=True)
+        for channels, n_patches in zip(
+            fused_channels, model.N_PATCHES[-len(fused_channels) :], strict=True
+        )
     ]
     norm_first = model.BN_BEFORE_ACTIVATION and not model.RESIDUAL
     return make(branches, fusions, shortcut=model.SHORTCUT, norm_first=norm_first).train()
@@ -129,7 +149,8 @@ def predictor(
     windows: bool = True,
     frozen_source: Callable[[Tensor], Sequence[Tensor] | None] | None = None,
 ) -> Predictor:
-    own = tasks(cfg)
+    """Wrap `net` for inference, with the resizing, windows and averaging of the settings."""
+    tasks_by_name = tasks(cfg)
     return Predictor(
         net,
         cfg.INPUT_SHORT_SIDE,
@@ -137,13 +158,16 @@ def predictor(
         overlap=cfg.INFERENCE.OVERLAP,
         scales=cfg.INFERENCE.SCALES,
         mirror=cfg.INFERENCE.MIRROR,
-        mirror_signs={name: task.mirror_signs for name, task in own.items()},
-        zoom_powers={name: task.zoom_power for name, task in own.items()},
+        mirror_signs={name: task.mirror_signs for name, task in tasks_by_name.items()},
+        zoom_powers={name: task.zoom_power for name, task in tasks_by_name.items()},
         n_outputs=sum(cfg.MTL.N_OUTPUT_PER_TASK),
         frozen_source=frozen_source,
     )
 
 
 def speed(cfg: CfgNode) -> Speed:
-    own = cfg.SPEED
-    return Speed(own.PRECISION, own.MEMORY_FORMAT, own.COMPILE, own.RECOMPUTE, own.CPU)
+    """Return the SPEED settings: precision, memory format, compiling and recomputing."""
+    section = cfg.SPEED
+    return Speed(
+        section.PRECISION, section.MEMORY_FORMAT, section.COMPILE, section.RECOMPUTE, section.CPU
+    )

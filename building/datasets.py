@@ -1,4 +1,4 @@
-"""The table of data sets, and how settings under dotted keys open each."""
+"""The table of data sets, and the functions that open each one from the settings."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -19,10 +19,16 @@ Opener = Callable[[Values, str, Sequence[str]], Frames]
 
 @dataclass(frozen=True)
 class DataSet:
-    class_names: Callable[[Values, str], Sequence[str]]  # of a label, if its folder states any
-    labels: Mapping[str, str] | None  # each one's kind of task, by name. None is any
-    open: Opener  # from "train", "val" or "test", and the labels to find
-    packages: Callable[[Values], Sequence[str]] = lambda _: ()  # that only it needs
+    """What unite knows about one value of DATASET_NAME, and how to open that data set."""
+
+    # The class names of a label, if the data set states any.
+    class_names: Callable[[Values, str], Sequence[str]]
+    # Each label's kind of task, by the label's name. None allows any label.
+    labels: Mapping[str, str] | None
+    # Opens the split "train", "val" or "test", with the labels to find.
+    open: Opener
+    # The packages that only this data set needs.
+    packages: Callable[[Values], Sequence[str]] = lambda _: ()
     has_split: Callable[[Values, str], bool] = lambda _, split: split != "test"
     # Whether a label's classes are only those that happen to be labelled.
     infers_classes: Callable[[Values, str], bool] = lambda *_: False
@@ -30,11 +36,12 @@ class DataSet:
     has_usual_axes: Callable[[Values], bool] = lambda _: False
     # For a kind of task that it has no files for, the label to make one from.
     derived: Mapping[str, str] = field(default_factory=lambda: {"edge": "seg"})
-    # For settings that are not given.
+    # This data set's defaults for settings that the user leaves out, by key.
     defaults: Mapping[str, Callable[[Values], Any]] = field(default_factory=dict)
 
 
 def root_of(values: Values) -> Path:
+    """Return DATASET_DIR as a path, after checking that it is a folder."""
     if not (path := values["DATASET_DIR"]):
         raise UserError(
             f"DATASET_DIR is not set, and {values['DATASET_NAME']} needs it. "
@@ -47,14 +54,16 @@ def root_of(values: Values) -> Path:
 
 
 def labelled_tasks(values: Values) -> list[str]:
-    """Those of the three that it has labels for. None, if it is not there to say."""
-    labels, usual = DATASETS[values["DATASET_NAME"]].labels, ("seg", "normal", "depth")
+    """Return which of seg, normal and depth have labels. A missing `folder` has none."""
+    labels = DATASETS[values["DATASET_NAME"]].labels
+    usual = ("seg", "normal", "depth")
     if labels is not None:
         return [task for task in usual if task in labels]
     return [task for task in usual if _is_there(values) and own_folder(values).has_labels(task)]
 
 
 def normal_axes(values: Values) -> str:
+    """Describe in words the axes of the normals that the model predicts."""
     if values["NORMAL_PROTOCOL"] != "geometric":
         return "none: the nddr protocol's vectors are not directions"
     channel = values["LABELS.NORMAL_X_CHANNEL"]
@@ -68,8 +77,9 @@ def _is_there(values: Values) -> bool:
 
 
 def own_folder(values: Values) -> Folder:
-    own = {"UNIT": values["LABELS.DEPTH_UNIT"], "RANGE": values["LABELS.DEPTH_RANGE"]}
-    unit, limits = (values.get(f"TASKS.depth.{option}", value) for option, value in own.items())
+    """Return the reader for the user's data set, which has the DATASET_NAME `folder`."""
+    unit = values.get("TASKS.depth.UNIT", values["LABELS.DEPTH_UNIT"])
+    limits = values.get("TASKS.depth.RANGE", values["LABELS.DEPTH_RANGE"])
     least_scale = values["TRAIN.SCALE_RANGE"][0] if values["TRAIN.RANDOM_SCALE"] else 1.0
     return Folder(
         root_of(values),
@@ -98,7 +108,7 @@ def _open_rooms(values: Values, split: str, labels: Sequence[str]) -> Frames:
 
 
 def _plain(layout: Any, opener: Opener, **more: Any) -> DataSet:
-    """One whose labels are named as their kinds, with the same classes in every copy."""
+    """Describe a data set with fixed classes, whose labels are named after their kinds."""
     labels = {task: task for task in layout.TASKS}
     return DataSet(lambda *_: layout.CLASS_NAMES, labels, opener, **more)
 

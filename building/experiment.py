@@ -32,26 +32,30 @@ class Overrides:
     seed: int | None = None
 
     def on_top_of(self, earlier: "Overrides") -> "Overrides":
-        given = {name: value for name, value in vars(self).items() if value is not None}
-        given["settings"] = earlier.settings | self.settings
-        return replace(earlier, **given)
+        """Return `earlier` with these overrides applied to it."""
+        changes = {name: value for name, value in vars(self).items() if value is not None}
+        changes["settings"] = earlier.settings | self.settings
+        return replace(earlier, **changes)
 
 
 @dataclass(frozen=True)
 class Experiment:
+    """An experiment with its overrides applied and its settings resolved."""
+
     cfg: CfgNode
     plan: Plan
     config: dict[str, Any]  # for Determined; its hyperparameters hold every setting, resolved
-    lacking_metric: str | None  # the searcher's, if no task has it; validation_loss stands in
-    layers: list[Layer]  # that `cfg` was made from
+    lacking_metric: str | None  # searcher.metric if no task has it; validation_loss is then used
+    layers: list[Layer]  # the layers that `cfg` was made from
 
 
 def load_experiment(path: Path, folder: Path, overrides: Overrides) -> Experiment:
-    """`folder` is where the file's relative paths start from."""
+    """Read and resolve an experiment file. Its relative paths start from `folder`."""
     return experiment_from(read_experiment(path), str(path), folder, overrides)
 
 
 def read_experiment(path: Path) -> dict[str, Any]:
+    """Return the content of an experiment file, after checking its keys."""
     config = json.loads(json.dumps(read_yaml(path), default=str))  # a date would fail a save
     if not all(isinstance(config.get(key), Mapping) for key in ("hyperparameters", "searcher")):
         raise UserError(
@@ -65,6 +69,7 @@ def read_experiment(path: Path) -> dict[str, Any]:
 def experiment_from(
     config: dict[str, Any], source: str, folder: Path, overrides: Overrides
 ) -> Experiment:
+    """Apply `overrides` to the content of an experiment file, and resolve its settings."""
     config = deepcopy(config)
     if overrides.length:
         config["searcher"]["max_length"] = overrides.length
@@ -74,14 +79,16 @@ def experiment_from(
         config["reproducibility"] = {"experiment_seed": overrides.seed}
 
     hparams = read_hyperparameters(config["hyperparameters"], folder, source)
-    cfg = resolve(layers := [*hparams.layers, Layer(overrides.settings, "--set")])
+    layers = [*hparams.layers, Layer(overrides.settings, "--set")]
+    cfg = resolve(layers)
     config["hyperparameters"] = {
         "global_batch_size": hparams.global_batch_size,
         "n_workers": hparams.n_workers,
         "debug": hparams.debug,
         **plain(cfg),
     }
-    plan, tasks = read_plan(config, source), build.tasks(cfg)
+    plan = read_plan(config, source)
+    tasks = build.tasks(cfg)
     known = tuple(name for kind in KINDS.values() for name in ("_loss", *kind.metric_names))
     if lacking := plan.metric not in metric_names(tasks) and plan.metric.endswith(known):
         config["searcher"] |= {"metric": "validation_loss", "smaller_is_better": True}
@@ -90,11 +97,14 @@ def experiment_from(
 
 
 def check_metric(plan: Plan, tasks: Mapping[str, Task], source: str = "the experiment") -> None:
-    """The wrong direction would keep the worst checkpoints and trials, and delete the best."""
+    """Refuse a `searcher.metric` that no task reports, or that has the wrong direction.
+
+    The wrong direction would keep the worst checkpoints and trials, and delete the best.
+    """
     if plan.metric not in metric_names(tasks):
         raise UserError(f"{source}: {unknown('searcher.metric', plan.metric, metric_names(tasks))}")
     smaller = not is_larger_better(plan.metric, tasks.values())
-    if plan.smaller_is_better != smaller and not plan.is_test:  # which drops the direction
+    if plan.smaller_is_better != smaller and not plan.is_test:  # test mode drops the direction
         raise UserError(
             f"{source}: a {'smaller' if smaller else 'larger'} {plan.metric} is better. "
             f"Set searcher.smaller_is_better to {str(smaller).lower()}."

@@ -1,4 +1,4 @@
-"""From settings under dotted keys to tasks: each one's kind, options and classes."""
+"""Building tasks from the settings by dotted key: each task's kind, options and classes."""
 
 import re
 from collections import Counter
@@ -17,42 +17,45 @@ from unite.tasks import KINDS, LOSSES, Task
 from unite.utils.errors import UserError, unknown
 from unite.utils.parts import PARTS
 
-# Keys of a sample, folders beside a task's, and the start of a metric's name.
+# Names that no task may have: a sample's keys, the folders beside a task's, and a metric's prefix.
 _TAKEN: tuple[str, ...] = ("image", "images", "index", "skipped", "camera", "preview", "validation")
 _TAKEN += ("auto", "coco", "labelme", "ply", "overlay", "confidence")
 
 
 def kind_of(values: Values, name: str) -> type[Task]:
+    """Return the Task class for the task `name`, after checking its name and its KIND."""
     if not re.fullmatch(r"[a-z][a-z0-9_]*", name) or name in (*_TAKEN, *dir(nn.ModuleDict())):
         raise UserError(
             f"MTL.TASKS: {name!r} cannot name a task. Choose another, of a-z, 0-9 and underscores."
         )
-    own = (DATASETS[values["DATASET_NAME"]].labels or {}).get(name, name)
-    kind = values.get(f"TASKS.{name}.KIND", own)
+    default_kind = (DATASETS[values["DATASET_NAME"]].labels or {}).get(name, name)
+    kind = values.get(f"TASKS.{name}.KIND", default_kind)
     if kind not in KINDS:
         raise UserError(
             f"MTL.TASKS: {unknown('the task', name, KINDS)} For one of your own, "
             f"set TASKS.{name}.KIND."
         )
-    if own in KINDS and kind != own:
-        raise UserError(f"TASKS.{name}.KIND is {kind}, but {name} is a {own}. Rename the task.")
+    if default_kind in KINDS and kind != default_kind:
+        raise UserError(
+            f"TASKS.{name}.KIND is {kind}, but {name} is a {default_kind}. Rename the task."
+        )
     return KINDS[kind]
 
 
 def option_keys(values: Values, name: str) -> dict[str, str]:
-    """For each option of a task, the key that gives it: its own, or the one that it overrides."""
+    """Return the key to read for each option of a task: under TASKS, or a general setting."""
     keys = {}
     for option in kind_of(values, name).options:
-        own = f"TASKS.{name}.{option.name}"
-        inherits = own not in values and option.overrides and (option.for_all or name in KINDS)
-        keys[option.name] = option.overrides if inherits else own
+        task_key = f"TASKS.{name}.{option.name}"
+        inherits = task_key not in values and option.overrides and (option.for_all or name in KINDS)
+        keys[option.name] = option.overrides if inherits else task_key
     return keys
 
 
 def value_in_use(values: Values, key: str) -> Any:
-    """Of a task's option that was not given."""
+    """Return the value that applies to a key under TASKS or OPTIONS that `values` lacks."""
     section, name, option = key.split(".")
-    if section == "OPTIONS":  # of a part that the model does not have
+    if section == "OPTIONS":  # the option belongs to a part that the model does not have
         return None
     if option == "KIND":
         return kind_of(values, name).kind
@@ -60,26 +63,32 @@ def value_in_use(values: Values, key: str) -> Any:
 
 
 def involved(values: Values) -> list[str]:
-    """The tasks, and then those whose labels they are made from."""
+    """Return the names of the tasks, and then of the tasks that their labels are derived from."""
     sources = (_source(values, name) for name in values["MTL.TASKS"])
     return list(dict.fromkeys([*values["MTL.TASKS"], *filter(None, sources)]))
 
 
 def _source(values: Values, name: str) -> str:
+    """Return the name of the task that this task's labels are derived from, or "" for none."""
     default = DATASETS[values["DATASET_NAME"]].derived.get(kind_of(values, name).kind, "")
     return values.get(option_keys(values, name).get("SOURCE", ""), default)
 
 
 def make_task(values: Values, name: str, as_source: bool = False) -> Task:
+    """Build the task `name`. With `as_source`, it only supplies labels for another task."""
     kind = kind_of(values, name)
-    given = {option.name: option.default for option in kind.options if not option.overrides}
-    given |= {own: values[key] for own, key in option_keys(values, name).items() if key in values}
-    given |= {key: values[key] for key in kind.run_settings}
-    given.pop("SOURCE", None)
-    loss = given.pop("LOSS", "") or values.get(f"TASKS.{name}.LOSS")
+    arguments = {option.name: option.default for option in kind.options if not option.overrides}
+    arguments |= {
+        option_name: values[key]
+        for option_name, key in option_keys(values, name).items()
+        if key in values
+    }
+    arguments |= {key: values[key] for key in kind.run_settings}
+    arguments.pop("SOURCE", None)
+    loss = arguments.pop("LOSS", "") or values.get(f"TASKS.{name}.LOSS")
     if not as_source and (source := _source(values, name)):
-        given["SOURCE"] = make_task(values, source, as_source=True)
-    task = kind(name, **{own.lower(): value for own, value in given.items()})
+        arguments["SOURCE"] = make_task(values, source, as_source=True)
+    task = kind(name, **{option_name.lower(): value for option_name, value in arguments.items()})
     task.baseline = values.get(f"TASKS.{name}.BASELINE", task.baseline)
     if loss:
         if (kinds := LOSSES[loss].kinds) and kind.kind not in kinds:
@@ -92,7 +101,7 @@ def make_task(values: Values, name: str, as_source: bool = False) -> Task:
 
 
 def labels_of(values: Values, name: str) -> str:
-    """Which of the data set's labels a task reads: those of its name, or else of its kind."""
+    """Return which of the data set's labels a task reads: those of its name, or of its kind."""
     if (labels := DATASETS[values["DATASET_NAME"]].labels) is None or name in labels:
         return name
     if (kind := kind_of(values, name).kind) not in labels:
@@ -101,7 +110,7 @@ def labels_of(values: Values, name: str) -> str:
 
 
 def complete_tasks(values: dict[str, Any]) -> None:
-    """Write down what the data set decides, so that a checkpoint opens without it."""
+    """Store in `values` what the data set decides, so that a checkpoint opens without the data."""
     counts = dict(zip(values["MTL.TASKS"], values["MTL.N_OUTPUT_PER_TASK"], strict=False))
     for name in involved(values):
         if name not in KINDS:
@@ -118,7 +127,7 @@ def complete_tasks(values: dict[str, Any]) -> None:
 
 
 def _class_names(values: Values, name: str, key: str, count: int | None) -> list[str]:
-    """The data set is looked at only if the settings name no classes."""
+    """Return a task's class names, from the settings or, failing that, from the data set."""
     file = class_file(name)
     if names := values.get(key):
         source = key
@@ -128,7 +137,7 @@ def _class_names(values: Values, name: str, key: str, count: int | None) -> list
         names = [f"class {i}" for i in range(min(count, MAX_CLASSES + 1))]
         source = "MTL.N_OUTPUT_PER_TASK"
     else:
-        DATASETS[values["DATASET_NAME"]].open(values, "train", [])  # a graver fault comes first
+        DATASETS[values["DATASET_NAME"]].open(values, "train", [])  # report a worse fault first
         raise UserError(
             f"{root_of(values) / file} does not exist, so the classes are unknown. Write one name "
             f"a line there, or set {key} or MTL.N_OUTPUT_PER_TASK."
@@ -145,28 +154,34 @@ def _class_names(values: Values, name: str, key: str, count: int | None) -> list
 
 
 def class_name_keys(values: Values) -> dict[str, str]:
-    """By segmentation, the key that holds its classes."""
+    """Return the key that holds each segmentation task's class names, by the task's name."""
     keys = {name: option_keys(values, name).get("CLASS_NAMES") for name in involved(values)}
     return {name: key for name, key in keys.items() if key}
 
 
 def check_class_names(values: Values) -> None:
-    """Refuse a data set whose classes are not the settings', which may be a checkpoint's."""
+    """Refuse a data set whose classes differ from those in the settings or the checkpoint."""
     for name, key in class_name_keys(values).items():
-        stated, own = stated_classes(values, name), tidy_names(values[key])
-        own = own[: len(stated)] if stated and infers_classes(values, name) else own
-        for index, (theirs, ours) in enumerate(zip_longest(stated, own) if stated else ()):
-            if theirs != ours:
+        stated = stated_classes(values, name)
+        expected = tidy_names(values[key])
+        if not stated:
+            continue
+        if infers_classes(values, name):
+            expected = expected[: len(stated)]
+        for index, (in_data, in_settings) in enumerate(zip_longest(stated, expected)):
+            if in_data != in_settings:
                 raise UserError(
-                    f"Class {index} of this {values['DATASET_NAME']} data set is {theirs!r}, but "
-                    f"{key} has {ours!r}. Use data with the model's classes; if only the names "
-                    f"differ, add --set '{key}=[]'."
+                    f"Class {index} of this {values['DATASET_NAME']} data set is {in_data!r}, but "
+                    f"{key} has {in_settings!r}. Use data with the model's classes; if only the "
+                    f"names differ, add --set '{key}=[]'."
                 )
 
 
 def stated_classes(values: Values, name: str) -> tuple[str, ...]:
+    """Return the class names that the data set itself states for the task `name`."""
     return tuple(DATASETS[values["DATASET_NAME"]].class_names(values, labels_of(values, name)))
 
 
 def infers_classes(values: Values, name: str) -> bool:
+    """Return whether the data set lists no classes, so that they are inferred from its labels."""
     return DATASETS[values["DATASET_NAME"]].infers_classes(values, labels_of(values, name))

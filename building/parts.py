@@ -20,7 +20,9 @@ def parts_in_use(values: Values) -> dict[str, Part]:
 
 def options_of(values: Values, name: str) -> dict[str, Any]:
     """Return the keyword arguments for the constructor of the part `name`."""
+    if name not in PARTS:
+        return {}
     return {
         option.name.lower(): values.get(f"OPTIONS.{name}.{option.name}", option.default)
-        for option in (PARTS[name].options if name in PARTS else ())
+        for option in PARTS[name].options
     }

@@ -40,7 +40,7 @@ _TABLES: dict[str, Collection[str]] = {
     "SPEED.CPU": CPU_PRECISIONS,
     "SPEED.MEMORY_FORMAT": MEMORY_FORMATS,
 }
-# The same for the tables that plug-ins add to. An empty head or loss stands for the usual one.
+# The tables that plug-ins add entries to. An empty head or loss stands for the usual one.
 _OPEN_TABLES: dict[str, Collection[str]] = {
     "MTL.BACKBONE_TYPE": BACKBONES,
     "MODEL.HEAD": HEADS,
@@ -84,7 +84,7 @@ def resolve(layers: Iterable[Layer]) -> CfgNode:
     if values["MODEL.N_PATCHES"] == SCHEMA["MODEL.N_PATCHES"].default:
         values["MODEL.N_PATCHES"] = values["MODEL.N_PATCHES"][:1] * backbone.n_stages
     for name, part in parts_in_use(values).items():
-        if part.role != parts.KIND:  # whose options are each task's
+        if part.role != parts.KIND:  # a kind's options are under TASKS, for each task
             values = {f"OPTIONS.{name}.{o.name}": o.default for o in part.options} | values
     cfg = CfgNode(nest(values))
     _check_together(cfg)
@@ -122,30 +122,32 @@ def _follow_tasks(values: dict[str, Any], tasks: list[str]) -> None:
 
 
 def _complete_per_task_lists(values: dict[str, Any]) -> None:
+    """Fill in the per-task lists that were left out, and check their entries."""
     tasks = values["MTL.TASKS"]
     if not tasks or len(set(tasks)) < len(tasks):
         raise UserError(f"MTL.TASKS must name one task or more, each once, not {tasks}.")
     if len(values["MTL.WEIGHT_PER_TASK"]) == 1:
         values["MTL.WEIGHT_PER_TASK"] = values["MTL.WEIGHT_PER_TASK"] * len(tasks)
     complete_tasks(values)
-    made = {name: make_task(values, name) for name in tasks}
-    if twice := [name for name, uses in Counter(metric_names(made)).items() if uses > 1]:
+    tasks_by_name = {name: make_task(values, name) for name in tasks}
+    if twice := [name for name, uses in Counter(metric_names(tasks_by_name)).items() if uses > 1]:
         raise UserError(f"Two of MTL.TASKS would report {twice[0]}. Rename one.")
-    n_outputs = [task.n_outputs for task in made.values()]
+    n_outputs = [task.n_outputs for task in tasks_by_name.values()]
     defaults: dict[str, list[Any]] = {
         "MTL.N_OUTPUT_PER_TASK": n_outputs,
-        "MTL.LOSS_FACTORS": [task.default_loss_factor for task in made.values()],
+        "MTL.LOSS_FACTORS": [task.default_loss_factor for task in tasks_by_name.values()],
         "MTL.WEIGHT_PER_TASK": [backbone_named(values["MTL.BACKBONE_TYPE"]).default_weights]
         * len(tasks),
     }
     for key, default in defaults.items():
-        given = values[key] or default
-        if len(given) != len(tasks):
+        entries = values[key] or default
+        if len(entries) != len(tasks):
             raise UserError(
-                f"{key} is {given}, but MTL.TASKS is {tasks}. "
+                f"{key} is {entries}, but MTL.TASKS is {tasks}. "
                 "Give one entry a task, or leave it out."
             )
-        values[key] = [d if g is None else g for g, d in zip(given, default, strict=True)]
+        pairs = zip(entries, default, strict=True)
+        values[key] = [fallback if entry is None else entry for entry, fallback in pairs]
     factors = zip(tasks, values["MTL.LOSS_FACTORS"], strict=True)
     values["MTL.LOSS_FACTORS"] = [values.get(f"TASKS.{t}.LOSS_FACTOR", f) for t, f in factors]
     if values["MTL.N_OUTPUT_PER_TASK"] != n_outputs:
@@ -156,6 +158,7 @@ def _complete_per_task_lists(values: dict[str, Any]) -> None:
 
 
 def _check_together(cfg: CfgNode) -> None:
+    """Refuse settings that are each valid but contradict one another."""
     n_stages = backbone_named(cfg.MTL.BACKBONE_TYPE).n_stages
     if len(cfg.MODEL.N_PATCHES) != n_stages:
         raise UserError(
@@ -186,7 +189,9 @@ def _check_together(cfg: CfgNode) -> None:
 
 
 def _check_sharing(cfg: CfgNode) -> None:
-    model, name = cfg.MODEL, cfg.MTL.BACKBONE_TYPE
+    """Refuse settings for shared stages, frozen stages or the cache that cannot work."""
+    model = cfg.MODEL
+    name = cfg.MTL.BACKBONE_TYPE
     n_stages = backbone_named(name).n_stages
     for key in ("SHARED_STAGES", "FROZEN_STAGES"):
         if model[key] > n_stages:
@@ -198,7 +203,7 @@ def _check_sharing(cfg: CfgNode) -> None:
         raise UserError(
             f"MODEL.N_ADAPTERS is {model.N_ADAPTERS}. Give 2 to {n_stages}, or 0 for one a stage."
         )
-    # Runs may well agree in their frozen stages, which loading them checks.
+    # Different runs may have the same frozen stages, so paths pass here. Loading them checks it.
     frozen = model.FROZEN_STAGES and not all(map(is_path, cfg.MTL.WEIGHT_PER_TASK))
     sharing = model.SHARED_STAGES or frozen or FUSIONS[model.FUSION].one_trunk
     if sharing and len(set(cfg.MTL.WEIGHT_PER_TASK)) > 1:

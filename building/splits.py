@@ -1,4 +1,4 @@
-"""From settings to a run's training and validation sets."""
+"""Building a run's training and validation sets from the settings."""
 
 import logging
 from contextlib import suppress
@@ -34,11 +34,11 @@ from unite.utils.memory import reuse_freed_memory
 log = logging.getLogger("unite")
 
 SPLITS = ("train", "val", "test", "all")
-HELD_OUT = 0.15  # where there is no validation split, and in a search
+HELD_OUT = 0.15  # the share held out where there is no validation split, and in a search
 
 _SHEET_ROWS = 8
 
-# Only what was really labelled, and the same however a run trains.
+# With these settings, point labels cover only what was labelled, however the run trains.
 _POINTS_AS_SCORED = {
     "LABELS.SPREAD_POINTS": False,
     "INPUT_SHORT_SIDE": 0,
@@ -48,7 +48,7 @@ _POINTS_AS_SCORED = {
 
 
 def training_samples(cfg: CfgNode, seed: int) -> Samples:
-    """Checked as far as that is cheap."""
+    """Return the augmented training set, after the checks that are cheap."""
     frames = _sound_split(cfg, "train", trained_on=True)
     if frames.format:
         log.info("The data set is read as %s.", frames.format)
@@ -66,9 +66,9 @@ def training_samples(cfg: CfgNode, seed: int) -> Samples:
 
 
 def validation_samples(cfg: CfgNode, split: str | None = None) -> Samples:
-    """At the labels' own resolution, and the same whatever the run's seed.
+    """Return the validation set, at the labels' resolution and the same for every seed.
 
-    `split` is one of SPLITS, in place of what a run is validated on.
+    `split`, one of SPLITS, replaces the images that a run is validated on.
     """
     frames = _named_split(cfg, split) if split else _validation_frames(cfg)
     if cfg.TEST.LIMIT:
@@ -79,7 +79,7 @@ def validation_samples(cfg: CfgNode, split: str | None = None) -> Samples:
 
 
 def training_as_labelled(cfg: CfgNode) -> Samples:
-    """The whole training split with its hold-out, unchanged, and with points not spread."""
+    """Return the whole training split with its hold-out, with no augmentation or spread points."""
     _warn(frames := _sound_split(cfg, "train"), "train")
     _try(cfg, frames)
     return Samples(frames, _kinds(cfg), Augmentation(), skip_bad=cfg.SKIP_BAD_FRAMES, scored=True)
@@ -95,17 +95,17 @@ def _validation_frames(cfg: CfgNode) -> Frames:
 
 
 def _named_split(cfg: CfgNode, split: str) -> Frames:
-    """`train` is what a run trains on, and so lacks its hold-out."""
+    """Return the frames of one of SPLITS. `train` leaves out the hold-out, as training does."""
     if split not in SPLITS:
         raise unknown("the split", split, SPLITS)
-    present = [own for own in SPLITS[:3] if has_split(cfg, own)]
+    present = [name for name in SPLITS[:3] if has_split(cfg, name)]
     if split == "all":
         parts = list[Frames]()
-        for own in present or ["train"]:
+        for name in present or ["train"]:
             try:
-                parts.append(_sound_split(cfg, own))
+                parts.append(_sound_split(cfg, name))
             except UserError as error:
-                if own != "test" or not parts:  # which often comes with no labels
+                if name != "test" or not parts:  # a test split often has no labels
                     raise
                 log.warning("The test split is left out. %s", error)
         return Joined(parts)
@@ -118,15 +118,17 @@ def _named_split(cfg: CfgNode, split: str) -> Frames:
 
 
 def has_split(cfg: CfgNode, split: str) -> bool:
+    """Return whether the data set has the split `train`, `val` or `test`."""
     return DATASETS[cfg.DATASET_NAME].has_split(flatten(cfg), split)
 
 
 def training_sheet(cfg: CfgNode) -> Image.Image:
-    """Some augmented samples, with their labels drawn over them."""
-    with quiet_log():  # a survey has said it all
+    """Draw some augmented training samples, with their labels over them."""
+    with quiet_log():  # `survey` has already reported these warnings
         samples = training_samples(cfg, seed=0)
     chosen = spread(samples.frames, _SHEET_ROWS)
-    shown, names = list(map(samples.load, chosen)), list(map(samples.frames.name, chosen))
+    shown = list(map(samples.load, chosen))
+    names = list(map(samples.frames.name, chosen))
     images = [sample["image"] for sample in shown]
     return draw_sheet(
         build.tasks(cfg),
@@ -138,7 +140,7 @@ def training_sheet(cfg: CfgNode) -> Image.Image:
 
 
 def focal_length(cfg: CfgNode, frames: Frames) -> float | None:
-    """In the network's pixels, of a few frames whose camera is known."""
+    """Return the median focal length of a few frames in the network's pixels, if it is known."""
     lengths = []
     for index in spread(frames, _SHEET_ROWS):
         with suppress(UserError):
@@ -148,29 +150,33 @@ def focal_length(cfg: CfgNode, frames: Frames) -> float | None:
 
 
 def survey(cfg: CfgNode) -> Survey:
-    """Read every file that a run would, whatever TEST.LIMIT is."""
+    """Read every file that a run would read, ignoring TEST.LIMIT, and return the findings."""
     reuse_freed_memory()
-    found, held_out = Survey(build.tasks(cfg), cfg.SKIP_BAD_FRAMES), share_held_out(cfg)
+    findings = Survey(build.tasks(cfg), cfg.SKIP_BAD_FRAMES)
+    held_out = share_held_out(cfg)
     for split in ("train",) if held_out else ("val", "train"):
         parts = {}
-        with found.noting_errors():
+        with findings.noting_errors():
             parts[split] = frames = _split(cfg, split, trained_on=split == "train")
-            found.add_listing(split, frames)
+            findings.add_listing(split, frames)
             if held_out and len(frames):
                 rest, held = _hold_out(cfg, frames)
                 parts = {"val": held, "train": rest}
-                found.warnings += [] if cfg.TRAIN.HOLDOUT else [_no_validation(rest, held)]
+                if not cfg.TRAIN.HOLDOUT:
+                    findings.warnings.append(_no_validation(rest, held))
             refuse_ignored_foreground(frames, _kinds(cfg))
         for name, part in parts.items():
-            found.add(name, part)
-    return found
+            findings.add(name, part)
+    return findings
 
 
 def share_held_out(cfg: CfgNode) -> float:
+    """Return the share of the training split that is held out for validation, or 0."""
     return cfg.TRAIN.HOLDOUT or (0 if has_split(cfg, "val") else HELD_OUT)
 
 
 def _no_validation(rest: Frames, held: Frames) -> str:
+    """Return the warning that frames are held out because there is no validation split."""
     return (
         f"There is no validation split, so {len(held)} of the {len(rest) + len(held)} images are "
         "held out for it, the same in every run. TRAIN.HOLDOUT sets the share."
@@ -184,20 +190,24 @@ def _hold_out(cfg: CfgNode, frames: Frames) -> tuple[Frames, Frames]:
 
 
 def _split(cfg: CfgNode, split: str, trained_on: bool = False) -> Frames:
+    """Open a split with the labels that the tasks read. Only if `trained_on` may points spread."""
     check_class_names(values := flatten(cfg))
-    values |= {} if trained_on else _POINTS_AS_SCORED
+    if not trained_on:
+        values |= _POINTS_AS_SCORED
     labels = {name: labels_of(values, task.reads) for name, task in build.tasks(cfg).items()}
     frames = DATASETS[cfg.DATASET_NAME].open(values, split, list(dict.fromkeys(labels.values())))
-    for key, value in () if frames.encoded_as_set else values.items():
-        if has(key, ENCODING) and (setting := setting_of(key)) and value != setting.default:
-            raise UserError(
-                f"{key} is set, but this layout of {cfg.DATASET_NAME} has its own encoding. "
-                f"Set it back to {setting.default}."
-            )
+    if not frames.encoded_as_set:
+        for key, value in values.items():
+            if has(key, ENCODING) and (setting := setting_of(key)) and value != setting.default:
+                raise UserError(
+                    f"{key} is set, but this layout of {cfg.DATASET_NAME} has its own encoding. "
+                    f"Set it back to {setting.default}."
+                )
     return ForTasks(frames, labels, cfg.INPUT_STRETCH)
 
 
 def _sound_split(cfg: CfgNode, split: str, trained_on: bool = False) -> Frames:
+    """Open a split, and refuse it if it has a known problem."""
     refuse_problems(frames := _split(cfg, split, trained_on), cfg.SKIP_BAD_FRAMES)
     refuse_ignored_foreground(frames, _kinds(cfg))
     return frames
@@ -209,6 +219,7 @@ def _warn(frames: Frames, split: str) -> None:
 
 
 def _try(cfg: CfgNode, frames: Frames) -> None:
+    """Read a few frames, so that a fault in the files shows before the work starts."""
     for warning in try_some(frames, _kinds(cfg), cfg.SKIP_BAD_FRAMES):
         log.warning(warning)
 

@@ -17,9 +17,14 @@ log = logging.getLogger("unite")
 
 
 def warn_of_unused(cfg: CfgNode, layers: Iterable[Layer], trained: bool = False) -> None:
-    """One line for each reason."""
-    values, by_reason = flatten(cfg), dict[str, list[str]]()
-    backbone, in_use = backbone_named(cfg.MTL.BACKBONE_TYPE), parts_in_use(values)
+    """Warn of the settings in `layers` that have no effect, with one line for each reason.
+
+    If the model is already `trained`, the settings that only training reads have none.
+    """
+    values = flatten(cfg)
+    by_reason: dict[str, list[str]] = {}
+    backbone = backbone_named(cfg.MTL.BACKBONE_TYPE)
+    in_use = parts_in_use(values)
     values |= {
         "n_stages": backbone.n_stages,
         "head": cfg.MODEL.HEAD or backbone.head,
@@ -29,11 +34,12 @@ def warn_of_unused(cfg: CfgNode, layers: Iterable[Layer], trained: bool = False)
     }
     of_tasks = {key for kind in KINDS.values() for key in kind.run_settings}
     of_tasks |= {option.overrides for kind in KINDS.values() for option in kind.options}
-    read = {f"TASKS.{t}.{own}" for t in values["MTL.TASKS"] for own in TASK_SETTINGS}
+    read = {f"TASKS.{t}.{option}" for t in values["MTL.TASKS"] for option in TASK_SETTINGS}
     for name in involved(values):
         read |= {f"TASKS.{name}.KIND", *option_keys(values, name).values()}
         read |= set(kind_of(values, name).run_settings)
-    if values["DATASET_NAME"] == "folder" and "NORMAL_PROTOCOL" in read:  # perhaps from depth
+    if values["DATASET_NAME"] == "folder" and "NORMAL_PROTOCOL" in read:
+        # A folder's normals may be derived from its depth.
         read |= {option.overrides for option in KINDS["depth"].options}
     for key, for_other_tasks in _given(layers).items():
         if trained and has(key, TRAINING):
@@ -43,20 +49,26 @@ def warn_of_unused(cfg: CfgNode, layers: Iterable[Layer], trained: bool = False)
             reasons = [] if part in in_use else [f"unless a setting chooses {part}"]
         elif key in of_tasks or key not in SCHEMA:
             idle = key not in read and not for_other_tasks
-            reasons = [f"on the tasks {', '.join(values['MTL.TASKS'])}"] * idle
+            reasons = [f"on the tasks {', '.join(values['MTL.TASKS'])}"] if idle else []
         else:
-            own = values | {"MTL.TASKS": SCHEMA["MTL.TASKS"].default} if for_other_tasks else values
-            reasons = [need.otherwise for need in SCHEMA[key].needs if not need.holds(own)]
-        for reason in reasons[:1]:
-            by_reason.setdefault(reason, []).append(key)
+            tested = values
+            if for_other_tasks:
+                tested = values | {"MTL.TASKS": SCHEMA["MTL.TASKS"].default}
+            reasons = [need.otherwise for need in SCHEMA[key].needs if not need.holds(tested)]
+        if reasons:
+            by_reason.setdefault(reasons[0], []).append(key)
     for reason, keys in by_reason.items():
         log.warning("%s %s no effect %s.", ", ".join(keys), "have" if keys[1:] else "has", reason)
 
 
 def _given(layers: Iterable[Layer]) -> dict[str, bool]:
-    """By key, whether the tasks were chosen after it. A recipe serves any choice of them."""
-    given: dict[str, bool] = {}
+    """Return each key that the user set, with whether MTL.TASKS was chosen after it.
+
+    A recipe serves any choice of tasks, so its settings for other tasks are no mistake.
+    """
+    for_other_tasks: dict[str, bool] = {}
     for values in (layer.parsed() for layer in layers if not layer.stored):
-        given = dict.fromkeys(given, True) if "MTL.TASKS" in values else given
-        given |= dict.fromkeys(values, values.get("MTL.TASKS") == AUTO)
-    return given
+        if "MTL.TASKS" in values:
+            for_other_tasks = dict.fromkeys(for_other_tasks, True)
+        for_other_tasks |= dict.fromkeys(values, values.get("MTL.TASKS") == AUTO)
+    return for_other_tasks

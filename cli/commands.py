@@ -19,7 +19,7 @@ T = TypeVar("T")
 
 
 def _show(work: Callable[[], T], as_text: Callable[[T], str]) -> None:
-    """Also what was done before an error, where there is any."""
+    """Print the result of `work`. If it raises a UserError with a partial result, print that."""
     try:
         click.echo(as_text(work()))
     except unite.UserError as error:
@@ -50,15 +50,16 @@ def init(folder: Path) -> None:
 @options.path("--sheet", "FILE.png", "Where to draw labels over some training images.")
 @options.settings
 @options.as_json
-def check(as_json: bool, **given: Any) -> None:
+def check(as_json: bool, **arguments: Any) -> None:
     """Read every file of EXPERIMENT's data set, and list every problem."""
-    if not (given["sheet"] or as_json):
-        given["sheet"] = Path(tempfile.mkdtemp(prefix="unite-check-"), "sheet.png")
+    if not (arguments["sheet"] or as_json):
+        arguments["sheet"] = Path(tempfile.mkdtemp(prefix="unite-check-"), "sheet.png")
     _show(
-        lambda: unite.check(**given), to_json if as_json else lambda f: "\n".join(survey_lines(f))
+        lambda: unite.check(**arguments),
+        to_json if as_json else lambda f: "\n".join(survey_lines(f)),
     )
-    if given["sheet"]:
-        click.echo(f"Picture: {given['sheet']}", err=as_json)
+    if arguments["sheet"]:
+        click.echo(f"Picture: {arguments['sheet']}", err=as_json)
 
 
 @click.command()
@@ -75,11 +76,14 @@ def check(as_json: bool, **given: Any) -> None:
 )
 @options.settings
 @options.as_json
-def train(as_json: bool, **given: Any) -> None:
+def train(as_json: bool, **arguments: Any) -> None:
     """Train on this machine. EXPERIMENT is a Determined YAML file; no master is needed."""
-    _results((run := unite.train(**given)).results, as_json)
+    run = unite.train(**arguments)
+    _results(run.results, as_json)
     click.echo("\n" + (run.path / "checkpoints.txt").read_text(encoding="utf-8"), err=as_json)
-    click.echo(f"Run:     {given['out']}\nPicture: {given['out'] / 'samples.png'}", err=as_json)
+    click.echo(
+        f"Run:     {arguments['out']}\nPicture: {arguments['out'] / 'samples.png'}", err=as_json
+    )
 
 
 @click.command()
@@ -91,14 +95,14 @@ def train(as_json: bool, **given: Any) -> None:
 @click.option("--per-frame", is_flag=True, help="Also give each frame's scores.")
 @options.settings
 @options.as_json
-def evaluate(run: tuple[Path, ...], as_json: bool, **given: Any) -> None:
+def evaluate(run: tuple[Path, ...], as_json: bool, **arguments: Any) -> None:
     """Score a model, or several side by side. RUN is a run, a checkpoint or an exported file."""
     from unite.cli.score_tables import side_by_side
 
     if run[1:]:
-        click.echo((to_json if as_json else side_by_side)(unite.evaluate(run, **given)))
+        click.echo((to_json if as_json else side_by_side)(unite.evaluate(run, **arguments)))
     else:
-        _results(unite.evaluate(run[0], **given), as_json)
+        _results(unite.evaluate(run[0], **arguments), as_json)
 
 
 @click.command()
@@ -106,12 +110,12 @@ def evaluate(run: tuple[Path, ...], as_json: bool, **given: Any) -> None:
 @options.paths("predictions")
 @options.settings
 @options.as_json
-def score(as_json: bool, **given: Any) -> None:
+def score(as_json: bool, **arguments: Any) -> None:
     """Score saved predictions, from any model, on EXPERIMENT's validation set.
 
     PREDICTIONS holds seg/STEM.png, normal/STEM.npy and so on, as `predict` writes them.
     """
-    _results(unite.score(**given), as_json)
+    _results(unite.score(**arguments), as_json)
 
 
 @click.command()
@@ -130,11 +134,11 @@ def score(as_json: bool, **given: Any) -> None:
 )
 @click.option("--frames", is_flag=True, help="For a video, also write each frame's files.")
 @options.settings
-def predict(**given: Any) -> None:
+def predict(**arguments: Any) -> None:
     """Predict every task for images and videos. RUN is a run, a checkpoint or an exported file."""
     _show(
-        lambda: unite.predict(**given),
-        lambda done: f"Predicted {_counted(done)} into {given['out']}",
+        lambda: unite.predict(**arguments),
+        lambda done: f"Predicted {_counted(done)} into {arguments['out']}",
     )
 
 
@@ -163,16 +167,17 @@ def predict(**given: Any) -> None:
 )
 @options.count("--opset", "ONNX's opset.")
 @options.settings
-def export(**given: Any) -> None:
+def export(**arguments: Any) -> None:
     """Write a model that runs without unite, or as .pth one file that unite opens."""
-    found = unite.export(**given)
-    click.echo(f"Wrote {given['out']}.")
-    for name, gap in found["differences"].items():
-        unit, images = found["units"][name], found["checked_on"]
-        whose = "Before quantising, its" if given["int8"] else "Its"
+    result = unite.export(**arguments)
+    click.echo(f"Wrote {arguments['out']}.")
+    for name, gap in result["differences"].items():
+        unit = result["units"][name]
+        images = result["checked_on"]
+        whose = "Before quantising, its" if arguments["int8"] else "Its"
         click.echo(f"{whose} {name} differs from the model's by {gap:.2g}{unit}, on {images}.")
-    if given["int8"]:
-        click.echo("\n".join(quantised_lines(found)))
+    if arguments["int8"]:
+        click.echo("\n".join(quantised_lines(result)))
 
 
 @click.command()
@@ -182,11 +187,11 @@ def export(**given: Any) -> None:
 @options.best
 @options.split
 @options.settings
-def report(**given: Any) -> None:
+def report(**arguments: Any) -> None:
     """Write one self-contained page on a run, or on several side by side."""
-    for name, gain in unite.report(**given).items():
+    for name, gain in unite.report(**arguments).items():
         click.echo(f"Δm of {name}: {gain:+.2f}%")
-    click.echo(f"Report: {given['out']}")
+    click.echo(f"Report: {arguments['out']}")
 
 
 @click.command()
@@ -198,11 +203,11 @@ def report(**given: Any) -> None:
 @options.epochs
 @options.settings
 @options.as_json
-def compare(as_json: bool, **given: Any) -> None:
+def compare(as_json: bool, **arguments: Any) -> None:
     """Train each task alone, and all tasks with each fusion, and tabulate what sharing gains."""
     from unite.cli.search_tables import comparison_table
 
-    click.echo((to_json if as_json else comparison_table)(unite.compare(**given)))
+    click.echo((to_json if as_json else comparison_table)(unite.compare(**arguments)))
 
 
 @click.command()
@@ -214,12 +219,12 @@ def compare(as_json: bool, **given: Any) -> None:
 @click.option("--tpe", is_flag=True, help="Draw settings near those of the good trials so far.")
 @options.settings
 @options.as_json
-def search(as_json: bool, **given: Any) -> None:
+def search(as_json: bool, **arguments: Any) -> None:
     """Run EXPERIMENT's grid, random or ASHA search on this machine. No master is needed."""
     from unite.cli.search_tables import search_table
 
-    click.echo((to_json if as_json else search_table)(unite.search(**given)))
-    out = given["out"]
+    click.echo((to_json if as_json else search_table)(unite.search(**arguments)))
+    out = arguments["out"]
     click.echo(f"\nRecipe: {out / 'best.yaml'}\nPage:   {out / 'search.html'}", err=as_json)
 
 
@@ -237,7 +242,8 @@ def pull(as_json: bool, **arguments: Any) -> None:
 def _pulled_text(out: Path, result: dict[str, Any]) -> str:
     from unite.cli.search_tables import search_table
 
-    state, lines = result["state"], []
+    state = result["state"]
+    lines = []
     if state != "completed":
         state += f", at {result['progress']:.0%}"
     if result["search"]:
@@ -262,11 +268,11 @@ def _pulled_text(out: Path, result: dict[str, Any]) -> str:
 @options.path("--out", "FILE.html", "The page.", default="audit.html", show_default=True)
 @options.settings
 @options.as_json
-def audit(as_json: bool, **given: Any) -> None:
+def audit(as_json: bool, **arguments: Any) -> None:
     """List the training labels that are probably wrong, and write a page that shows them."""
-    found = unite.audit(**given)
-    click.echo(to_json(found) if as_json else "\n".join(audit_lines(found)))
-    click.echo(f"Page: {given['out']}", err=as_json)
+    suspects = unite.audit(**arguments)
+    click.echo(to_json(suspects) if as_json else "\n".join(audit_lines(suspects)))
+    click.echo(f"Page: {arguments['out']}", err=as_json)
 
 
 @click.command()
@@ -275,28 +281,32 @@ def audit(as_json: bool, **given: Any) -> None:
 @options.path("--run", "RUN", "A trained model, whose doubts then count too.")
 @options.path("--out", "FILE.html", "The page.", default="questions.html", show_default=True)
 @options.settings
-def suggest(**given: Any) -> None:
+def suggest(**arguments: Any) -> None:
     """Choose the points to label next, and write a page that asks about them."""
-    asked = unite.suggest(**given)
+    asked = unite.suggest(**arguments)
     images = len({question["image"] for question in asked})
-    click.echo(f"Chose {len(asked)} points in {images} images. Answer in a browser: {given['out']}")
+    click.echo(
+        f"Chose {len(asked)} points in {images} images. Answer in a browser: {arguments['out']}"
+    )
 
 
 @click.command()
 @click.argument("folder", type=Path, metavar="[DIR]", required=False)
 @click.option("--clear", is_flag=True, help="Remove all cached features.")
 @options.as_json
-def cache(as_json: bool, **given: Any) -> None:
+def cache(as_json: bool, **arguments: Any) -> None:
     """Show or clear the feature cache. DIR is a run's CACHE.DIR, if it set one."""
-    found = unite.cache(**given)
-    click.echo(to_json(found) if as_json else "\n".join(cache_lines(found)))
+    contents = unite.cache(**arguments)
+    click.echo(to_json(contents) if as_json else "\n".join(cache_lines(contents)))
 
 
 def _counted(inputs: list[Path]) -> str:
+    """Count the inputs in words, such as "3 images and 1 video"."""
     from unite.inference.predict.video import VIDEO_SUFFIXES
 
     kinds = Counter("video" if p.suffix.lower() in VIDEO_SUFFIXES else "image" for p in inputs)
-    return " and ".join(f"{n} {kind}{'s' * (n > 1)}" for kind, n in kinds.items()) or "0 images"
+    counts = [f"{n} {kind}s" if n > 1 else f"{n} {kind}" for kind, n in kinds.items()]
+    return " and ".join(counts) or "0 images"
 
 
 COMMANDS = [init, check, suggest, audit, train, search, compare, pull]

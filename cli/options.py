@@ -1,4 +1,4 @@
-"""Arguments and options that several commands share. Each has the name of a function's argument."""
+"""The arguments and options that commands share. Each is named as in the public functions."""
 
 import os
 from collections.abc import Iterable
@@ -11,6 +11,8 @@ from unite.utils.errors import UserError
 
 
 class Assignments(dict[str, str]):
+    """The values of `--set KEY=VALUE`, by key."""
+
     source = "--set"  # for error messages
 
     def __init__(self, assignments: Iterable[str]) -> None:
@@ -22,19 +24,22 @@ class Assignments(dict[str, str]):
 
 
 def _path(text: str) -> Path:
-    """`~` works even where the shell left it alone, as in --out=~/run."""
+    """Expand `~` even where the shell left it alone, as in --out=~/run."""
     return Path(os.path.expanduser(text))
 
 
 def path(name: str, metavar: str, help: str, **more: Any) -> Any:
+    """Return an option that takes a path. `name` is its flag, optionally with a parameter name."""
     return click.option(*name.split(), type=_path, metavar=metavar, help=help, **more)
 
 
 def paths(name: str, metavar: str | None = None, nargs: int = 1) -> Any:
+    """Return a required positional argument that takes `nargs` paths."""
     return click.argument(name, type=_path, metavar=metavar, nargs=nargs, required=True)
 
 
 def count(name: str, help: str, default: int | None = None, least: int = 1) -> Any:
+    """Return an option that takes a whole number of at least `least`."""
     return click.option(name, type=click.IntRange(least), default=default, metavar="N", help=help)
 
 
@@ -44,7 +49,7 @@ def _settings(examples: str) -> Any:
         "settings",
         multiple=True,
         metavar="KEY=VALUE",
-        callback=lambda _, __, given: Assignments(given),
+        callback=lambda _, __, assignments: Assignments(assignments),
         help=f"Change a setting, such as {examples}. May be repeated.",
     )
 

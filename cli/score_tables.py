@@ -11,7 +11,7 @@ from unite.utils.text import short
 
 
 def as_table(results: Mapping[str, Any]) -> str:
-    """A row starts with a metric's name and its value."""
+    """Format one model's results. Each row has a metric's name, value, task and unit."""
     meanings = {"validation_loss": ("", "the tasks' losses, each times its factor")}
     meanings[OVERALL] = ("", "% of the baselines, for all tasks together")
     for name, kind in results["tasks"].items():
@@ -19,7 +19,8 @@ def as_table(results: Mapping[str, Any]) -> str:
         meanings |= {prefix + key: (name, unit) for key, unit in KINDS[kind].units.items()}
         meanings[f"{name}_loss"] = (name, "loss")
     flat = {name: value for name, value in results.items() if not isinstance(value, Mapping)}
-    width, task_width = max(16, *map(len, flat)), max(map(len, results["tasks"]))
+    width = max(16, *map(len, flat))
+    task_width = max(map(len, results["tasks"]))
     rows = [
         f"{name:<{width}} {short(value):<9} {task:<{task_width}}  {unit}".rstrip()
         for name, value in flat.items()
@@ -28,22 +29,26 @@ def as_table(results: Mapping[str, Any]) -> str:
     return "\n".join([*rows, *_class_lines(results), *_frame_lines(results.get("frames", {}))])
 
 
-def side_by_side(found: Mapping[str, Any]) -> str:
-    """Several runs' results, a column each, and then how each differs from the first."""
-    runs = found["runs"]
-    first, lead = next(iter(runs.items()))
+def side_by_side(results: Mapping[str, Any]) -> str:
+    """Format several runs' results, a column each, and then how each differs from the first."""
+    runs = results["runs"]
+    first_name, first_run = next(iter(runs.items()))
     rows = [["", *runs]]
-    for key in (key for key, value in lead.items() if not isinstance(value, Mapping)):
-        if key != "validation_loss":  # whose factors are each run's own
-            rows.append([key, *(short(own.get(key, "-")) for own in runs.values())])
-    for task, classes in lead["class_iou"].items():
+    for key in (key for key, value in first_run.items() if not isinstance(value, Mapping)):
+        if key != "validation_loss":  # runs may weight their losses differently
+            rows.append([key, *(short(run.get(key, "-")) for run in runs.values())])
+    for task, classes in first_run["class_iou"].items():
         rows += [[""], [f"IoU of {task}'s classes"]]
-        rows += [[c, *(_iou(own["class_iou"][task][c]) for own in runs.values())] for c in classes]
+        rows += [[c, *(_iou(run["class_iou"][task][c]) for run in runs.values())] for c in classes]
     lines = [in_columns(rows)]
-    for name, own in runs.items():
-        lines += [f"\n{name}", *_frame_lines(own["frames"])] if "frames" in own else []
-    for name, own in found["differences"].items():
-        lines += [f"\n{name} against {first}, with the 95% interval:", *_difference_lines(own)]
+    for name, run in runs.items():
+        if "frames" in run:
+            lines += [f"\n{name}", *_frame_lines(run["frames"])]
+    for name, gaps in results["differences"].items():
+        lines += [
+            f"\n{name} against {first_name}, with the 95% interval:",
+            *_difference_lines(gaps),
+        ]
     return "\n".join(lines)
 
 
@@ -67,11 +72,12 @@ def _frame_lines(frames: Mapping[str, Mapping[str, Any]]) -> Iterator[str]:
         yield "\t".join([name, *map(short, scores.values())])
 
 
-def _difference_lines(found: Mapping[str, Mapping[str, Any]]) -> list[str]:
-    width = max(map(len, found))
-    return [
-        f"  {key:<{width}}  {own['difference']:+8.3g}  "
-        + f"[{own['low']:+.3g}, {own['high']:+.3g}]".ljust(22) * math.isfinite(own["low"])
-        + own["verdict"]
-        for key, own in found.items()
-    ]
+def _difference_lines(gaps: Mapping[str, Mapping[str, Any]]) -> list[str]:
+    width = max(map(len, gaps))
+    lines = []
+    for key, gap in gaps.items():
+        interval = ""
+        if math.isfinite(gap["low"]):
+            interval = f"[{gap['low']:+.3g}, {gap['high']:+.3g}]".ljust(22)
+        lines.append(f"  {key:<{width}}  {gap['difference']:+8.3g}  {interval}{gap['verdict']}")
+    return lines

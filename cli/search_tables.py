@@ -10,21 +10,23 @@ from unite.cli.tables import in_columns
 from unite.reports.summary import GAIN
 
 
-def search_table(found: Mapping[str, Any]) -> str:
+def search_table(search: Mapping[str, Any]) -> str:
+    """Format what search.json holds: the trials, their cost, and the settings that mattered."""
     from unite.searching.outcome import table_rows
 
-    lines = [in_columns(table_rows(found))]
-    lines += ["", *(f"Trial {r['trial']}: {r['reason']}" for r in found["trials"] if r["reason"])]
+    lines = [in_columns(table_rows(search))]
+    lines += ["", *(f"Trial {r['trial']}: {r['reason']}" for r in search["trials"] if r["reason"])]
     lines.append(
-        f"Scored on {found['scored_on']}. It took {found['steps']:,} steps, where every trial in "
-        f"full would take {found['steps_in_full']:,}."
+        f"Scored on {search['scored_on']}. It took {search['steps']:,} steps, where every trial in "
+        f"full would take {search['steps_in_full']:,}."
     )
-    if shares := [f"{key} {share:.0%}" for key, share in found["importance"].items()]:
+    if shares := [f"{key} {share:.0%}" for key, share in search["importance"].items()]:
         lines.append(f"What mattered: {', '.join(shares)}.")
     return "\n".join(lines)
 
 
 def comparison_table(summary: Mapping[str, Any]) -> str:
+    """Format what comparison.json holds: each model's scores, then its paired differences."""
     keys = list(dict.fromkeys(key for row in summary["models"].values() for key in row["metrics"]))
     table = [["Model", "Trained parameters", *("Δm" if key == GAIN else key for key in keys)]]
     for name, row in summary["models"].items():
@@ -43,7 +45,9 @@ def _aligned(table: Sequence[Sequence[str]]) -> str:
 def _range(interval: Mapping[str, float], metric: str) -> str:
     digits = 3 if metric != GAIN and abs(interval["mean"]) < 0.1 else 2
     mean, low, high = (f"{interval[key]:+.{digits}f}" for key in ("mean", "low", "high"))
-    return mean + "%" * (metric == GAIN) + f" [{low}, {high}]" * math.isfinite(interval["sd"])
+    if metric == GAIN:
+        mean += "%"
+    return f"{mean} [{low}, {high}]" if math.isfinite(interval["sd"]) else mean
 
 
 def _cell(spread: Mapping[str, float], metric: str) -> str:

@@ -14,53 +14,59 @@ def in_columns(rows: Sequence[Sequence[str]]) -> str:
     return tabulate(rows, tablefmt="plain", disable_numparse=True)
 
 
-def survey_lines(found: Mapping[str, Any]) -> Iterator[str]:
+def survey_lines(findings: Mapping[str, Any]) -> Iterator[str]:
+    """Yield the lines that show the result of `unite.check`."""
     shares: dict[str, dict[str, float]] = {}
-    if found["format"]:
-        yield f"Format: {found['format']}"
-    for split, summary in found["splits"].items():
+    if findings["format"]:
+        yield f"Format: {findings['format']}"
+    for split, summary in findings["splits"].items():
         yield f"{split}: {summary['images']} images"
-        for task, own in summary["tasks"].items():
+        for task, coverage in summary["tasks"].items():
             yield (
-                f"  {task:<8} {own['labelled_images']} labelled, "
-                f"{own['valid_pixel_percent']:.1f}% of all pixels valid"
+                f"  {task:<8} {coverage['labelled_images']} labelled, "
+                f"{coverage['valid_pixel_percent']:.1f}% of all pixels valid"
             )
-            if own.get("absent_classes"):
-                yield f"  {'':<8} absent: {', '.join(own['absent_classes'])}"
-            for name, share in own.get("class_percent", {}).items():
+            if coverage.get("absent_classes"):
+                yield f"  {'':<8} absent: {', '.join(coverage['absent_classes'])}"
+            for name, share in coverage.get("class_percent", {}).items():
                 shares.setdefault(name, {})[split] = share
     if shares:
         yield "\n" + "".join(f"{split + ' %':>8}" for split in next(iter(shares.values())))
         for name, by_split in shares.items():
             yield "".join(f"{share:8.2f}" for share in by_split.values()) + f"  {name}"
     yield ""
-    yield from (f"Warning: {warning}" for warning in found["warnings"])
-    yield from (f"Problem: {problem}" for problem in found["problems"])
-    if not found["problems"]:
+    yield from (f"Warning: {warning}" for warning in findings["warnings"])
+    yield from (f"Problem: {problem}" for problem in findings["problems"])
+    if not findings["problems"]:
         yield "No problems."
 
 
-def audit_lines(found: Mapping[str, Any]) -> Iterator[str]:
-    for task, frames in found.items():
+def audit_lines(suspects: Mapping[str, Any]) -> Iterator[str]:
+    """Yield the lines that show the result of `unite.audit`."""
+    for task, frames in suspects.items():
         yield f"{task}, the most suspect first"
-        yield from (f"{own['score']:7.2f}  {own['image']}  {own['finding']}" for own in frames)
+        yield from (
+            f"{frame['score']:7.2f}  {frame['image']}  {frame['finding']}" for frame in frames
+        )
         yield ""
 
 
-def cache_lines(found: Mapping[str, Any]) -> Iterator[str]:
-    for name, own in found["models"].items():
-        size = f"{own['views']:>8} views {as_size(own['bytes']):>10}"
-        yield f"{name:<30}{size}   last used {own['last_used']}"
-    size = as_size(found["bytes"])
+def cache_lines(contents: Mapping[str, Any]) -> Iterator[str]:
+    """Yield the lines that show the result of `unite.cache`."""
+    for name, model in contents["models"].items():
+        size = f"{model['views']:>8} views {as_size(model['bytes']):>10}"
+        yield f"{name:<30}{size}   last used {model['last_used']}"
+    size = as_size(contents["bytes"])
     yield (
-        f"Removed {size} from {found['folder']}."
-        if found["cleared"]
-        else f"{found['folder']} holds {size}."
+        f"Removed {size} from {contents['folder']}."
+        if contents["cleared"]
+        else f"{contents['folder']} holds {size}."
     )
 
 
-def quantised_lines(found: Mapping[str, Any]) -> Iterator[str]:
-    files = found["files"]
+def quantised_lines(result: Mapping[str, Any]) -> Iterator[str]:
+    """Yield the lines that compare an int8 export with the float one."""
+    files = result["files"]
     rows = [[key, *(short(figures[key]) for figures in files.values())] for key in files["int8"]]
     yield "\n" + in_columns([["", *files], *rows])
-    yield f"Scored on {found['scored_on']} validation frames, and timed at {found['timed_on']}."
+    yield f"Scored on {result['scored_on']} validation frames, and timed at {result['timed_on']}."

@@ -1,1 +1,1 @@
-"""The schema, and the way from experiment files to checked settings, data sets and networks."""
+"""The schema of the settings, and the reading of experiment files and their values."""

@@ -1,7 +1,8 @@
 """The conditions without which a setting has no effect.
 
-Each tests the settings under dotted keys, among which `building/unused.py` has put these facts
-about the model: `n_stages`, `head`, `is_transformer`, `has_fixed_stride` and `has_fusion_layers`.
+Each condition tests a mapping of the settings by dotted key. `building/unused.py` adds these facts
+about the model to it: `n_stages`, `head`, `is_transformer`, `has_fixed_stride` and
+`has_fusion_layers`.
 """
 
 from collections.abc import Callable, Mapping
@@ -11,20 +12,24 @@ Values = Mapping[str, Any]
 
 
 class Condition(NamedTuple):
+    """A test that the settings must pass for one setting to have an effect."""
+
     otherwise: str  # completes "it has no effect ..."
     holds: Callable[[Values], Any]
 
 
 def value(key: str, wanted: object) -> Condition:
+    """Return the condition that the setting `key` equals `wanted`."""
     return Condition(f"unless {key} is {wanted}", lambda v: v[key] == wanted)
 
 
 def other_than(key: str, unwanted: object) -> Condition:
+    """Return the condition that the setting `key` differs from `unwanted`."""
     return Condition(f"when {key} is {unwanted}", lambda v: v[key] != unwanted)
 
 
 def _left(v: Values, key: str) -> int:
-    """How many stages come after the frozen or the shared ones."""
+    """Return the number of stages after the frozen or the shared ones, as `key` chooses."""
     count = v[f"MODEL.{key}_STAGES"]
     return 0 if count < 0 else v["n_stages"] - count
 

@@ -1,6 +1,6 @@
 """The keys of an experiment file, as a master of Determined 0.38.1 knows them.
 
-Without a master nothing else would notice a mistyped one.
+A local run has no master, so nothing else would notice a mistyped key.
 """
 
 from collections.abc import Mapping
@@ -50,9 +50,12 @@ def check_searcher_keys(searcher: Mapping[str, Any], source: str) -> None:
 
 
 def check_keys(config: Mapping[str, Any], source: str) -> None:
+    """Refuse an experiment's unknown keys, and settings that are outside its hyperparameters."""
     for section, known in KEYS.items():
         entries = config.get(section) if section else config
-        for key in entries if isinstance(entries, Mapping) else ():
+        if not isinstance(entries, Mapping):
+            continue
+        for key in entries:
             if key in {setting.partition(".")[0] for setting in (*SCHEMA, "TASKS", "OPTIONS")}:
                 raise UserError(f"{source}: {key} is a setting. Put it under hyperparameters.")
             if key not in known.split():

@@ -1,4 +1,4 @@
-"""An experiment's hyperparameters: the trial's own few, and layers of settings."""
+"""Reading an experiment's hyperparameters: four that the trial reads, and the settings."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -24,6 +24,8 @@ _FIRST_VALUE = {
 
 @dataclass(frozen=True)
 class Hyperparameters:
+    """An experiment's checked hyperparameters, with its settings as layers."""
+
     global_batch_size: int
     n_workers: int
     debug: bool
@@ -33,7 +35,10 @@ class Hyperparameters:
 def read_hyperparameters(
     raw: Mapping[str, Any], folder: Path, source: str = "hyperparameters"
 ) -> Hyperparameters:
-    """`folder` is where `config` and other relative paths start from."""
+    """Check the hyperparameters, and read the file of settings that `config` names.
+
+    `folder` is where `config` and other relative paths start from.
+    """
     values = {key: _pick(value, key, source) for key, value in raw.items()}
     for key in values:
         if key not in _OWN and str(key).islower():  # settings are in capitals
@@ -47,7 +52,8 @@ def read_hyperparameters(
             raise UserError(
                 f"{source}: config names {path}, which is not a file. Correct the path."
             )
-        stored = (settings := read_yaml(path)).pop(RUN_SECTION, None) is not None
+        settings = read_yaml(path)
+        stored = settings.pop(RUN_SECTION, None) is not None
         layers.append(Layer(settings, str(path), folder, stored))
     layers.append(Layer({k: v for k, v in values.items() if k not in _OWN}, source, folder))
     return Hyperparameters(
@@ -59,7 +65,7 @@ def read_hyperparameters(
 
 
 def _pick(value: Any, key: str, source: str) -> Any:
-    """Without a master, search spaces arrive as they were written. Take each one's first value."""
+    """Replace each search space by its first value. Without a master, no searcher has done so."""
     if not isinstance(value, Mapping):
         return value
     if "type" not in value:

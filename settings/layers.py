@@ -13,24 +13,26 @@ from unite.settings.values import parse
 from unite.utils import parts
 from unite.utils.errors import UserError, unknown
 
-AUTO = ["auto"]  # as MTL.TASKS
+AUTO = ["auto"]  # the value of MTL.TASKS that takes the tasks from the data's labels
 PUBLISHED_WEIGHTS = ("DeepLab", "Seg", "Normal", "DeepLabV3", "DeepLabV3Plus")
 
-_OPEN_SECTIONS = ("TASKS", "OPTIONS")  # whose keys plug-ins add to
+_OPEN_SECTIONS = ("TASKS", "OPTIONS")  # plug-ins add keys to these sections
 _SECTIONS = {*_OPEN_SECTIONS, *(key.partition(".")[0] for key in SCHEMA if "." in key)}
 
 
 def is_path(entry: str) -> bool:
-    """Whether an entry of MTL.WEIGHT_PER_TASK is one."""
+    """Return whether an entry of MTL.WEIGHT_PER_TASK is a path, and not a name of weights."""
     return entry not in ("", "random", "imagenet", *PUBLISHED_WEIGHTS) and entry[:3] != "hf:"
 
 
 @dataclass(frozen=True)
 class Layer:
+    """The settings from one source, such as a file. A later layer overrides an earlier one."""
+
     values: Mapping[str, Any]  # nested, or with dotted keys
     source: str  # for error messages
     folder: Path | None = None  # what its relative paths start from
-    stored: bool = False  # a run wrote it, with every setting, so no one chose to give each
+    stored: bool = False  # whether a run wrote it. It then lists every setting, chosen or not
 
     def parsed(self, strict: bool = False) -> dict[str, Any]:
         """Return the checked values under dotted keys, with absolute paths.
@@ -38,7 +40,8 @@ class Layer:
         An unknown option of a task or a part is refused only if `strict`. Else it is passed on as
         it is, since the plug-in that declares it may not have been imported yet.
         """
-        written, values = flatten(self.values), {}
+        written = flatten(self.values)
+        values = {}
         if self.stored:  # what a run has stored must never make us import code
             written = upgrade_settings(written) | {"PLUGINS": []}
         for key, value in written.items():
@@ -68,6 +71,7 @@ def _make_absolute(values: dict[str, Any], folder: Path) -> None:
 
 
 def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Return nested settings as one dict with dotted keys."""
     flat: dict[str, Any] = {}
     for key, value in values.items():
         if isinstance(value, Mapping) and not setting_of(f"{prefix}{key}"):
@@ -78,6 +82,7 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def nest(flat: Mapping[str, Any]) -> dict[str, Any]:
+    """Return settings with dotted keys as nested dicts."""
     nested: dict[str, Any] = {}
     for key, value in flat.items():
         *sections, name = key.split(".")
@@ -86,12 +91,12 @@ def nest(flat: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def plain(cfg: Mapping[str, Any]) -> dict[str, Any]:
-    """The settings as nested dicts, for JSON, YAML and checkpoints."""
+    """Return the settings as plain nested dicts, for JSON, YAML and checkpoints."""
     return nest(flatten(cfg))
 
 
 def _candidates(key: str) -> list[str]:
-    """The settings of that name in another section, if any; else all of them."""
+    """Return the keys to suggest for an unknown one: those of the same name, or else all."""
     if key.startswith("TASKS."):
         return [
             f"TASKS.{key.split('.')[1]}.{name}" for name in (*TASK_SETTINGS, *parts.TASK_OPTIONS)

@@ -26,13 +26,14 @@ _FIRST_BACKBONES = ("VGG16V1", "R18V", "R50V", "R101V", "DINOv2", "Mini")
 
 
 def _was_trained_unshifted(values: Values) -> bool:
-    """Return whether fitting the input corrects this model. Any other has learned its shift."""
+    """Return whether MODEL.FIT_INPUT corrects this model. Other models have learned the shift."""
     sides, stride = values["TRAIN.OUTPUT_SIZE"], values["MODEL.OUTPUT_STRIDE"]
-    name, fitting = values["MTL.BACKBONE_TYPE"], all(s > 0 and s % stride == 1 for s in sides)
+    name = values["MTL.BACKBONE_TYPE"]
+    fitting = all(s > 0 and s % stride == 1 for s in sides)
     return name.startswith("DINOv2") or (fitting and name != "VGG16V1")
 
 
-# For a run from before each of these settings, the value that describes how it trained.
+# For a run that is older than one of these settings, the value that describes how it trained.
 _AS_IT_WAS: dict[str, Callable[[Values], Any]] = {
     "MODEL.PADDING": lambda _: "zeros",
     "MODEL.FIT_INPUT": _was_trained_unshifted,
@@ -41,7 +42,7 @@ _AS_IT_WAS: dict[str, Callable[[Values], Any]] = {
 
 
 def upgrade_settings(stored: Values) -> dict[str, Any]:
-    """Return a run's flat settings, with those that came after it set as that run went."""
+    """Return a run's flat settings, with each newer setting set to match how that run trained."""
     values = {key: setting.default for key, setting in SCHEMA.items()} | dict(stored)
     return values | {key: was(values) for key, was in _AS_IT_WAS.items() if key not in stored}
 
@@ -63,7 +64,7 @@ def settings_to_keep(config: Values, now: Values) -> dict[str, Any]:
 
 
 def settings_to_compare_with(config: Values, now: Values) -> dict[str, Any]:
-    """Return the settings by which a comparison's new runs stay like its first, `config`."""
+    """Return the settings that keep a comparison's new runs like its first run, `config`."""
     stored = upgrade_settings(config)
     return {key: stored[key] for key in _AS_IT_WAS if stored[key] != now[key]}
 

@@ -13,6 +13,8 @@ _UNITS = ("epochs", "batches", "records")
 
 @dataclass(frozen=True)
 class Length:
+    """A length of training, in epochs, batches or records."""
+
     unit: str
     count: int
 
@@ -29,6 +31,8 @@ class Length:
 
 @dataclass(frozen=True)
 class Plan:
+    """How long a run trains, when it validates and saves, and how it ranks its checkpoints."""
+
     length: Length
     validation_period: Length | None
     checkpoint_period: Length | None
@@ -43,7 +47,7 @@ class Plan:
     is_test: bool = False  # whether `det experiment create --test` replaced the searcher
 
     def updates(self, batches: int) -> int:
-        """How often the optimiser steps in so many batches."""
+        """Return the number of optimiser steps in `batches` batches."""
         if self.is_test:
             return 1
         if batches < self.accumulation:
@@ -55,7 +59,7 @@ class Plan:
 
 
 def read_plan(config: Mapping[str, Any], source: str = "the experiment") -> Plan:
-    """`config` may be as the user wrote it, with no defaults filled in."""
+    """Read the plan from an experiment's `config`, which need not have defaults filled in."""
 
     def get(path: str, parser: Any, default: Any) -> Any:
         value: Any = config
@@ -88,9 +92,10 @@ def check_one_length(config: Mapping[str, Any], source: str = "the experiment") 
 
     A master does not replace a trial that ends before `max_time`, so it would skip trials and still
     report the search as complete. A trial that it ends before `max_length` would leave its
-    schedule undo_postprocess.
+    schedule unfinished.
     """
-    plan, searcher = read_plan(config, source), config["searcher"]
+    plan = read_plan(config, source)
+    searcher = config["searcher"]
     if not plan.is_halving:
         return
     unit, count = plan.length.unit, plan.length.count
@@ -114,7 +119,7 @@ def check_one_length(config: Mapping[str, Any], source: str = "the experiment") 
 
 
 def _length(value: Any) -> Length | None:
-    """Determined writes "never" as a length of 0."""
+    """Parse a length. Return None for a length of 0, which is Determined's way to say "never"."""
     if isinstance(value, Mapping) and len(value) == 1:
         ((unit, count),) = value.items()
         if unit in _UNITS and type(count) is int and count >= 0:

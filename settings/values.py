@@ -23,6 +23,7 @@ _SWITCHES = {"true": True, "yes": True, "on": True, "false": False, "no": False,
 
 
 def parse(parser: Parser, value: Any, key: str, source: str) -> Any:
+    """Return `parser(value)`, or raise a UserError that names `source` and `key`."""
     try:
         return parser(value)
     except UserError as error:
@@ -32,18 +33,21 @@ def parse(parser: Parser, value: Any, key: str, source: str) -> Any:
 
 
 def switch(value: Any) -> bool:
+    """Parse true or false, which may also be written as yes, no, on or off."""
     if str(value).lower() not in _SWITCHES:
         raise ValueError("true or false")
     return _SWITCHES[str(value).lower()]
 
 
 def text(value: Any) -> str:
+    """Parse a single value as text. None becomes the empty string."""
     if isinstance(value, list | tuple | dict | bool):
         raise ValueError("text")
     return "" if value is None else str(value)
 
 
 def number(least: float = -math.inf, below: float = math.inf, whole: bool = False) -> Parser:
+    """Return a parser for finite numbers with `least <= number < below`."""
     expected = "a whole number" if whole else "a number"
     expected += f" from {least}" if least > -math.inf else ""
     expected += f" and below {below}" if below < math.inf else ""
@@ -61,10 +65,13 @@ def number(least: float = -math.inf, below: float = math.inf, whole: bool = Fals
 
 
 def integer(least: float = -math.inf, below: float = math.inf) -> Parser:
+    """Return a parser for whole numbers with `least <= number < below`."""
     return number(least, below, whole=True)
 
 
 def one_of(names: Collection[str]) -> Parser:
+    """Return a parser that accepts only `names`."""
+
     def parser(value: Any) -> str:
         if not isinstance(value, str) or value not in names:
             raise unknown("the value", value, names)
@@ -74,7 +81,10 @@ def one_of(names: Collection[str]) -> Parser:
 
 
 def list_of(item: Parser, length: int | None = None) -> Parser:
-    """A list in square or round brackets. With no fixed `length`, a lone item is a list too."""
+    """Return a parser for a list in square or round brackets, whose entries `item` parses.
+
+    With no fixed `length`, a single value counts as a list of one entry.
+    """
 
     def parser(value: Any) -> list[Any]:
         items = _as_list(value, nested=item is not text)
@@ -91,7 +101,7 @@ def list_of(item: Parser, length: int | None = None) -> Parser:
 
 
 def pairs_of(item: Parser) -> Parser:
-    """A mapping, or a list of pairs, which is the form that JSON and yacs can hold."""
+    """Return a parser for a mapping or a list of pairs. It gives pairs, as JSON and yacs need."""
 
     def parser(value: Any) -> list[list[Any]]:
         expected = "a mapping such as {255: 1}"
@@ -133,7 +143,11 @@ def _load(text: str, expected: str) -> Any:
 
 
 def _as_list(value: Any, nested: bool) -> list[Any]:
-    """YAML reads round brackets as text, so they are made square; in paths only the outer ones."""
+    """Return `value` as a list, and parse it first if it is text in brackets.
+
+    YAML reads round brackets as text, so they are made square. Unless `nested`, only the outer ones
+    are, since a path may hold brackets.
+    """
     if isinstance(value, str) and value.strip().startswith(("(", "[")):
         value = value.strip()
         if nested:
@@ -144,16 +158,21 @@ def _as_list(value: Any, nested: bool) -> list[Any]:
     return list(value) if isinstance(value, list | tuple) else [value]
 
 
-def side(own: int) -> Parser:
+def side(original_size: int) -> Parser:
+    """Return a parser for an image's side. The value `original_size` means the image's size."""
+
     def parser(value: Any) -> int:
-        if (length := int(integer()(value))) < MIN_SIDE and length != own:
-            raise ValueError(f"at least {MIN_SIDE} pixels, or {own} for the image's own size")
+        if (length := int(integer()(value))) < MIN_SIDE and length != original_size:
+            raise ValueError(
+                f"at least {MIN_SIDE} pixels, or {original_size} for the image's own size"
+            )
         return length
 
     return parser
 
 
 def patches(value: Any) -> int | list[int]:
+    """Parse a number of patches: one count, or [rows, columns]."""
     try:
         return list_of(integer(1), 2)(value) if isinstance(value, list) else integer(1)(value)
     except ValueError:
@@ -161,12 +180,14 @@ def patches(value: Any) -> int | list[int]:
 
 
 def stride(value: Any) -> int:
+    """Parse an output stride, which is 8 or 16."""
     if (result := int(integer()(value))) not in (8, 16):
         raise ValueError("8 or 16")
     return result
 
 
 def colour(value: Any) -> list[int]:
+    """Parse a colour into [red, green, blue]."""
     try:
         if isinstance(value, str):
             return list(ImageColor.getrgb(value)[:3])
@@ -176,6 +197,7 @@ def colour(value: Any) -> list[int]:
 
 
 def unit(value: Any) -> float:
+    """Parse a unit of depth into metres."""
     named = {"m": "1", "cm": "0.01", "mm": "0.001"}.get(str(value), str(value))
     try:
         return number(0)(float(Fraction(named)) if "/" in named else named)
@@ -184,6 +206,7 @@ def unit(value: Any) -> float:
 
 
 def camera(value: Any) -> str | list[float]:
+    """Parse a camera: the path of its file, or [fx, fy, cx, cy]."""
     if not isinstance(value, list | tuple) and not text(value).lstrip().startswith(("[", "(")):
         return text(value)
     with suppress(ValueError):

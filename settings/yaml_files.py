@@ -15,7 +15,7 @@ MAX_CHARACTERS, MAX_DEPTH, MAX_VALUES = 200_000, 20, 50_000
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
-    """The mapping in a YAML file. An empty file is an empty mapping."""
+    """Return the mapping in a YAML file. An empty file gives an empty mapping."""
     text = read_text(path, MAX_CHARACTERS + 1)
     try:
         content = load_yaml(text, str(path))
@@ -35,6 +35,7 @@ def read_yaml(path: Path) -> dict[str, Any]:
 
 
 def load_yaml(text: str, source: str) -> Any:
+    """Parse YAML text, and refuse it if it is too long, too deep or has too many values."""
     if len(text) > MAX_CHARACTERS:
         raise UserError(
             f"{source} has over {MAX_CHARACTERS:,} characters. Give a file of settings."
@@ -61,8 +62,9 @@ def load_yaml(text: str, source: str) -> Any:
 
 
 def to_yaml(content: Any) -> str:
-    """Return `content` as YAML text, with its keys in their own order."""
-    yaml, text = YAML(typ="safe", pure=True), io.StringIO()
+    """Return `content` as YAML text, without sorting its keys."""
+    yaml = YAML(typ="safe", pure=True)
+    text = io.StringIO()
     yaml.representer.sort_base_mapping_type_on_output = False
     yaml.dump(json.loads(json.dumps(content)), text)  # a copy, so that YAML writes no aliases
     return text.getvalue()

@@ -11,12 +11,12 @@ from typing import BinaryIO
 
 from unite.utils.errors import DISK_FULL, RunError, UserError
 
-PARTIAL = ".unite-"  # how the name starts of what a kill may leave beside a file
+PARTIAL = ".unite-"  # the prefix of temporary folders, which a killed process may leave behind
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Gives a path of the same name to write to, which takes `path`'s place if all goes well."""
+    """Yield a temporary path of the same name, which replaces `path` if the block succeeds."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=PARTIAL, dir=path.parent) as folder:
@@ -25,7 +25,7 @@ def replacing(path: Path) -> Iterator[Path]:
             Path(folder, path.name).replace(path)
     except OSError as error:
         reason = f"Cannot write {path}: {error.strerror or error}."
-        # NumPy reports a short write with no number.
+        # NumPy reports a short write with no errno.
         if error.errno in DISK_FULL or (error.errno is None and "requested and" in str(error)):
             raise RunError(f"{reason} Choose another place, or make room.") from error
         if error.errno in (None, errno.ENOMEM, errno.EMFILE):
@@ -34,16 +34,18 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def write_text(path: Path, text: str) -> None:
+    """Write `text` to `path` as UTF-8, completely or not at all."""
     with replacing(path) as partial:
         partial.write_text(text, encoding="utf-8", errors="replace")
 
 
 def sync(path: Path) -> None:
+    """Flush a file's content to the disk."""
     with path.open("r+b") as file:
         os.fsync(file.fileno())
 
 
 def save_whole(save: Callable[[BinaryIO], object], path: Path) -> None:
-    """Through memory, for torch's writers, which abort the process when a write fails."""
+    """Save into memory and then to `path`, as torch's writers abort the process on a failure."""
     save(content := io.BytesIO())
     path.write_bytes(content.getbuffer())

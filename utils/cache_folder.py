@@ -10,59 +10,64 @@ from appdirs import user_cache_dir
 
 SUFFIX = ".safetensors"
 
-_PROBES = f"*-{'[0-9a-f]' * 16}-*/probe{SUFFIX}"  # which tell our folders from a user's
+_PROBES = f"*-{'[0-9a-f]' * 16}-*/probe{SUFFIX}"  # a probe file marks a folder as the cache's
 _VIEWS = f"??/{'?' * 30}{SUFFIX}"
 
 
-def cache_root(given: str | os.PathLike[str] = "") -> Path:
-    return Path(given or Path(user_cache_dir("unite"), "features"))
+def cache_root(folder: str | os.PathLike[str] = "") -> Path:
+    """Return `folder`, or if it is empty, the default folder of the feature cache."""
+    return Path(folder or Path(user_cache_dir("unite"), "features"))
 
 
 def views_in(folder: Path) -> list[tuple[float, int, Path]]:
-    """One model's files: when each was last used, its bytes and its path."""
-    found = []
+    """Return the time of last use, the bytes and the path of each cached view of one model."""
+    views = []
     for path in folder.glob(_VIEWS):
         with suppress(FileNotFoundError):  # another run removed it
-            found.append(((status := path.stat()).st_mtime, status.st_size, path))
-    return found
+            views.append(((status := path.stat()).st_mtime, status.st_size, path))
+    return views
 
 
 def describe(root: Path, clear: bool = False) -> dict[str, Any]:
-    """What it holds, or with `clear` held. Only the cache's own files are removed."""
+    """Return what the cache holds. With `clear`, then remove its files, and no other files."""
     models: dict[str, Any] = {}
     for probe in sorted(root.glob(_PROBES)):
         views = views_in(folder := probe.parent)
-        used = max([probe.stat().st_mtime, *(own[0] for own in views)])
+        used = max([probe.stat().st_mtime, *(last_used for last_used, _, _ in views)])
         models[folder.name] = {
             "views": len(views),
-            "bytes": sum(own[1] for own in views),
+            "bytes": sum(size for _, size, _ in views),
             "last_used": time.strftime("%Y-%m-%d", time.localtime(used)),
         }
-        for path in [*(own[2] for own in views), probe] if clear else ():
-            path.unlink(missing_ok=True)
-        for path in [*folder.glob("??"), folder] if clear else ():
-            with suppress(OSError):
-                path.rmdir()
-    total = sum(own["bytes"] for own in models.values())
+        if clear:
+            for path in [*(view_path for _, _, view_path in views), probe]:
+                path.unlink(missing_ok=True)
+            for path in [*folder.glob("??"), folder]:
+                with suppress(OSError):
+                    path.rmdir()
+    total = sum(model["bytes"] for model in models.values())
     return {"folder": str(root), "bytes": total, "cleared": clear, "models": models}
 
 
 class SizeLimit:
-    """Keeps the whole cache under `limit` bytes, by removing the views that have lain longest.
+    """Keeps the whole cache under `limit` bytes, by removing the least recently used views.
 
-    It spares those that were used since it was made, or a run would chase its own tail.
+    It keeps the views that were used since it was created. Otherwise a run would remove the views
+    that it needs in its next epoch.
     """
 
     def __init__(self, root: Path, limit: float) -> None:
-        self._root, self._limit, self._since = root, limit, time.time() - 1
+        self._root, self._limit = root, limit
+        self._since = time.time() - 1
         self._held, self._unmeasured = 0, float("inf")
         self._oldest_last: list[tuple[float, int, Path]] = []
 
     def take(self, size: int) -> bool:
-        """Whether there is room for so many more bytes."""
+        """Reserve `size` bytes, removing old views if needed. Return whether there was room."""
         if self._unmeasured > self._limit / 50:  # other runs write too
-            views = [own for probe in self._root.glob(_PROBES) for own in views_in(probe.parent)]
-            self._held, self._unmeasured = sum(own[1] for own in views), 0
+            views = [view for probe in self._root.glob(_PROBES) for view in views_in(probe.parent)]
+            self._held = sum(n_bytes for _, n_bytes, _ in views)
+            self._unmeasured = 0
             self._oldest_last = sorted(views, reverse=True)
         while self._held + size > self._limit >= size and self._oldest_last:
             _, freed, path = self._oldest_last.pop()
@@ -71,9 +76,11 @@ class SizeLimit:
                     path.unlink()
                     self._held -= freed
         if fits := self._held + size <= self._limit:
-            self._held, self._unmeasured = self._held + size, self._unmeasured + size
+            self._held += size
+            self._unmeasured += size
         return fits
 
 
 def as_size(count: float) -> str:
+    """Format a number of bytes in GB or MB."""
     return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{count / 1e6:.1f} MB"

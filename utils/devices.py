@@ -14,7 +14,7 @@ log = logging.getLogger("unite")
 
 
 def default_device() -> torch.device:
-    """This process's GPU if torch can use one, and else the CPU."""
+    """Return this process's GPU if torch can use one, and else the CPU."""
     if usable_gpus():
         return torch.device("cuda", torch.cuda.current_device())
     return torch.device("cpu")
@@ -22,7 +22,7 @@ def default_device() -> torch.device:
 
 @cache
 def usable_gpus() -> int:
-    """How many GPUs torch can compute on. If there are only others, the chief warns once.
+    """Return how many GPUs torch can compute on. If it can use none of them, rank 0 warns once.
 
     torch also counts GPUs whose driver is too old for it, and calls a GPU available that it has
     no kernels for. So only a computation tells.
@@ -60,6 +60,7 @@ def _driver_version() -> str:
 
 
 def chosen_device(name: str | torch.device | None) -> torch.device:
+    """Return the device `name` after checking that it works, or for None the default device."""
     try:
         return default_device() if name is None else torch.empty(0, device=name).device
     except (RuntimeError, AssertionError) as error:

@@ -11,7 +11,7 @@ DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 class UserError(ValueError):
     """A mistake in a setting, a path or a file. The message names it and gives the remedy.
 
-    `result` is what the function had found or done by then, where it says so.
+    `result` holds what the function had found or done by then, if its docstring says so.
     """
 
     def __init__(self, message: str, result: Any = None) -> None:
@@ -32,7 +32,7 @@ class Diverged(RunError):
 
 
 def unknown(what: str, name: object, valid: Iterable[str]) -> UserError:
-    """Refuse `name`, offering the nearest valid names, or all of them if they are few."""
+    """Return the error for an unknown `name`, with the nearest valid names, or all if few."""
     by_lower = {choice.lower(): choice for choice in valid}
     near = [by_lower[n] for n in get_close_matches(str(name).lower(), by_lower, cutoff=0.5)]
     message = f"{what} {name!r} is unknown."

@@ -1,4 +1,4 @@
-"""Leaving a caller's process as it was."""
+"""Restoring the caller's global state when a public function returns."""
 
 import os
 import random
@@ -14,26 +14,27 @@ _caches: list[Any] = []
 
 
 def cached_for_the_call(function: _Function) -> _Function:
-    """For what is read from files, which may change between two calls of a public function."""
+    """Cache `function` until the public function returns, as files may change between calls."""
     _caches.append(cached := cache(function))
     return cast(_Function, cached)
 
 
 @contextmanager
 def isolated() -> Iterator[None]:
-    """Log to the console meanwhile, and put back what unite, Determined or torch change."""
+    """Log to the console, and then restore the state that unite, Determined or torch change."""
     import numpy as np
     import torch
 
     from unite.utils.logs import console_log
 
     gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
-    variables, handlers = dict(os.environ), {n: signal.getsignal(n) for n in signal.valid_signals()}
+    variables = dict(os.environ)
+    handlers = {number: signal.getsignal(number) for number in signal.valid_signals()}
     with warnings.catch_warnings(), torch.random.fork_rng(gpus), console_log(), ExitStack() as undo:
         undo.callback(random.setstate, random.getstate())
         undo.callback(np.random.set_state, np.random.get_state())
         undo.callback(setattr, torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark)
-        undo.callback(lambda: [own.cache_clear() for own in _caches])
+        undo.callback(lambda: [cached.cache_clear() for cached in _caches])
         try:
             yield
         finally:

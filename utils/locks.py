@@ -9,8 +9,11 @@ from unite.utils.errors import UserError
 
 @contextmanager
 def locked(path: Path, if_taken: str) -> Iterator[None]:
-    """Holds the file `path` in the folder of --out, which it makes if need be."""
-    import fcntl  # Unix has it, and only training needs it
+    """Lock the file `path` during the block, and create its folder if needed.
+
+    If another process holds the lock, raise a UserError with the message `if_taken`.
+    """
+    import fcntl  # only Unix has it, and only training needs it
 
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

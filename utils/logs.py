@@ -18,7 +18,7 @@ class _AboveTheBars(logging.Handler):
 
 class _File(logging.FileHandler):
     def handleError(self, record: logging.LogRecord) -> None:
-        """A full disk, which the run reports itself."""
+        """Ignore a failed write. The cause is a full disk, which the run reports itself."""
 
 
 @contextmanager
@@ -37,14 +37,14 @@ def _logging_to(handler: logging.Handler) -> Iterator[None]:
 
 @contextmanager
 def console_log(always: bool = False) -> Iterator[None]:
-    """Unless `always`, a program that has set up logging gets the records through its own."""
+    """Log to standard error during the block, if `always` or if logging is not set up."""
     with _logging_to(_AboveTheBars() if always or not log.hasHandlers() else logging.NullHandler()):
         yield
 
 
 @contextmanager
 def file_log(path: Path) -> Iterator[None]:
-    """Also log to `path`, with the error that ends the work."""
+    """Also log to `path` during the block, including an error that ends the block."""
     handler = _File(path, encoding="utf-8")
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
     with _logging_to(handler):
@@ -57,6 +57,7 @@ def file_log(path: Path) -> Iterator[None]:
 
 @contextmanager
 def quiet_log() -> Iterator[None]:
+    """Log only errors during the block."""
     level = log.level
     log.setLevel(logging.ERROR)
     try:

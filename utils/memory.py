@@ -8,6 +8,7 @@ _owned = False
 
 
 def own_the_process() -> None:
+    """Mark this process as started by unite, which lets `reuse_freed_memory` take effect."""
     global _owned
     _owned = True
 

@@ -3,7 +3,8 @@
     python3 -m unite.utils.packages install [--all]  what every task needs, or any may need
     python3 -m unite.utils.packages bundle FOLDER    wheels, for the hook and make gpu-check
 
-This runs before they are there, so it imports only `packaging`, which Determined and pytest bring.
+This module runs before those packages are installed. So it imports only `packaging`, which
+Determined and pytest bring.
 """
 
 import argparse
@@ -38,7 +39,7 @@ SOMETIMES = (
     "scipy>=1.9",
     "tabulate",
 )
-# The optional ones, by the name of their module.
+# The optional dependencies, by the name of their module.
 EXTRAS = {
     "av": "av>=14.1",
     "onnx": "onnx",
@@ -50,13 +51,14 @@ EXTRAS = {
 }
 EVERY = (*ALWAYS, *SOMETIMES, *EXTRAS.values())
 
-# Each with its own dependencies, but for those of torch, matplotlib and TensorBoard. Determined's
-# clients for clouds, Docker and SSH would fill the bundle, and training needs none of them.
+# The offline bundle's packages and their dependencies, except those of torch, matplotlib and
+# TensorBoard. Determined's clients for clouds, Docker and SSH would fill the bundle, and training
+# needs none of them.
 BUNDLED = (
     *("determined==0.38.1", "appdirs", "pathspec", "psutil", "ruamel.yaml", "tqdm"),
     *("requests", "certifi", "charset-normalizer", "idna", "urllib3"),
     *("yacs", "pyyaml", "pillow>=10.1", "click", "tabulate", "timm", "safetensors", "pycocotools"),
-    *("huggingface_hub<1", "hf-xet"),  # later ones bring an HTTP client of their own
+    *("huggingface_hub<1", "hf-xet"),  # later versions need another HTTP client
 )
 _MOST_BYTES = 60_000_000
 _PLATFORMS = ("manylinux_2_28", "manylinux_2_27", "manylinux_2_17", "manylinux2014")
@@ -65,7 +67,7 @@ _WHEELS = "/unite-wheels"
 
 
 def missing(requirements: Iterable[str]) -> list[str]:
-    """Those that are absent, or there in a version that does not do."""
+    """Return the requirements that are not installed, or are installed in a wrong version."""
     return [
         text
         for text in requirements
@@ -80,7 +82,7 @@ def requirement(name: str) -> str:
 
 
 def install(requirements: Iterable[str]) -> str:
-    """Install those that are missing, from the mounted wheels or else from pip's index.
+    """Install the missing requirements, from the mounted wheels or else from pip's index.
 
     torch, NumPy and Determined stay as they are.
 
@@ -108,7 +110,7 @@ def install(requirements: Iterable[str]) -> str:
 
 
 def unpack(bundle: Path, target: Path) -> None:
-    """Put what this Python lacks of `bundle` into `target`, for PYTHONPATH."""
+    """Install the packages of `bundle` that this Python lacks into `target`, for PYTHONPATH."""
     absent = [text for text in BUNDLED if not _version(Requirement(text).name)]
     options = ["--no-index", "--no-deps", "--upgrade", "--find-links", bundle, "--target", target]
     if absent and not _pip("install", *options, *absent):
@@ -119,7 +121,7 @@ def unpack(bundle: Path, target: Path) -> None:
 
 
 def gather(bundle: Path, pythons: Sequence[str], more: Sequence[str]) -> None:
-    """Wheels for those versions of Python on x86-64 Linux."""
+    """Download the wheels for these versions of Python on x86-64 Linux into `bundle`."""
     for earlier in bundle.glob("*.whl"):
         earlier.unlink()
     options = [f"--platform={platform}_x86_64" for platform in _PLATFORMS]
@@ -157,11 +159,11 @@ def main() -> None:
     bundle.add_argument("folder", type=Path)
     bundle.add_argument("--pythons", nargs="+", required=True)
     bundle.add_argument("--more", nargs="*", default=[])
-    given = parser.parse_args()
-    if given.command == "install":
-        sys.exit(install(EVERY if given.all else ALWAYS) or 0)
+    arguments = parser.parse_args()
+    if arguments.command == "install":
+        sys.exit(install(EVERY if arguments.all else ALWAYS) or 0)
     else:
-        gather(given.folder, given.pythons, given.more)
+        gather(arguments.folder, arguments.pythons, arguments.more)
 
 
 if __name__ == "__main__":

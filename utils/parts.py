@@ -65,7 +65,7 @@ class Part:
 
 
 PARTS: dict[str, Part] = {}  # by name
-TASK_OPTIONS: dict[str, Option] = {}  # by name, those of every kind of task, unite's own too
+TASK_OPTIONS: dict[str, Option] = {}  # the options of all kinds of task, built-in too, by name
 
 
 def source_of(cls: type) -> str:
@@ -107,7 +107,7 @@ def _installed() -> list[str]:
 
 
 def _import_file(path: Path) -> None:
-    """Import it under a name of its own, so that a user's `utils.py` hides no other module."""
+    """Import a file under a unique module name, so that a user's `utils.py` hides no module."""
     name = f"unite_plugin_{crc32(bytes(path)):x}"
     spec = importlib.util.spec_from_file_location(name, path)
     if not (path.is_file() and spec and spec.loader):

@@ -23,7 +23,7 @@ from unite.utils.memory import own_the_process
 
 
 class Died(RunError):
-    """A worker ended without a word, as when the system kills it."""
+    """A worker ended without sending a result, as when the system kills it."""
 
 
 class Crashed(RunError):
@@ -63,7 +63,7 @@ class Worker:
         return self._process.exitcode
 
     def send(self, message: Any) -> None:
-        with suppress(ConnectionError):  # which the next `receive` tells
+        with suppress(ConnectionError):  # the next `receive` reports it
             self.pipe.send(message)
 
     def receive(self) -> Any:
@@ -113,8 +113,9 @@ def refuse_parts_of_this_process(settings: Mapping[str, Any]) -> None:
 
 @contextmanager
 def _starting(variables: Mapping[str, str]) -> Iterator[None]:
-    """Set the child's variables, and hide the caller's script, which it would else run again."""
-    environment, script = dict(os.environ), sys.modules["__main__"]
+    """Set the child's variables, and hide the caller's script so that the child cannot rerun it."""
+    environment = dict(os.environ)
+    script = sys.modules["__main__"]
     os.environ.update(variables)
     sys.modules["__main__"] = ModuleType("__main__")
     try:
@@ -140,7 +141,7 @@ def _serve(work: bytes, pipe: Connection, plugins: list[str], quiet: bool) -> No
         ended = Ended(result=pickle.loads(work)(pipe))
     except (UserError, RunError) as error:
         ended = Ended(error=error)
-    except Exception:  # whose own class may not survive pickling, and whose traceback would not
+    except Exception:  # its class may not survive pickling, and its traceback would not
         ended = Ended(error=Crashed(f"A worker failed.\n{traceback.format_exc()}"))
     with suppress(ConnectionError):
         pipe.send(ended)

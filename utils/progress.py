@@ -14,11 +14,13 @@ _SECONDS_PER_LINE = 30
 T = TypeVar("T")
 
 
-# Of work that only some of the items need: the seconds spent on it, and those still to come.
+# Returns the seconds spent on work that only some items need, and the seconds of it still to come.
 OneOff = Callable[[], tuple[float, float]]
 
 
 class Progress:
+    """Shows progress and the time left: as a bar on a terminal, or else as lines in the log."""
+
     def __init__(
         self,
         label: str,
@@ -63,6 +65,7 @@ class Progress:
 
 
 def track(items: Sequence[T], label: str, unit: str) -> Iterator[T]:
+    """Yield `items`, and show the progress through them."""
     progress = Progress(label, len(items), unit)
     try:
         for item in items:

@@ -29,11 +29,14 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Slot:
+    """One process's rank among the `size` processes that share the work."""
+
     rank: int = 0
     size: int = 1
     group: Any = None  # over gloo even on GPUs, so that a message waits for no device
 
     def allgather(self, value: T) -> list[T]:
+        """Return every slot's `value`, in the order of their ranks."""
         values = [value] * self.size
         if self.size > 1:
             dist.all_gather_object(values, value, self.group)
@@ -41,7 +44,7 @@ class Slot:
 
 
 def run_on_slots(size: int, work: Callable[[Slot], T]) -> T:
-    """Call `work`, which must pickle, once on each slot. Returns the chief's result.
+    """Call `work`, which must be picklable, once on each slot, and return the chief's result.
 
     If any slot fails or is killed, all of them end.
     """
@@ -54,22 +57,23 @@ def run_on_slots(size: int, work: Callable[[Slot], T]) -> T:
         )
     with tempfile.TemporaryDirectory(prefix="unite-") as folder:
         meeting = Path(folder, "rendezvous").as_uri()
-        others = _Others(size, meeting, work)
+        workers = _Others(size, meeting, work)
         try:
             with _joined(0, size, meeting) as slot:
                 try:
                     result = work(slot)
                 except BaseException as error:
                     broken = isinstance(error, RuntimeError) and not isinstance(error, RunError)
-                    cause = others.failure() if broken else None  # of a lost connection
-                    others.end()
+                    # A lost connection shows as a RuntimeError. Its cause is in another slot.
+                    cause = workers.failure() if broken else None
+                    workers.end()
                     if cause:
                         raise cause from None
                     raise
-            others.wait()
+            workers.wait()
             return result
         finally:
-            others.end()
+            workers.end()
 
 
 class _Others:
@@ -104,7 +108,7 @@ class _Others:
                 worker.kill()
 
     def _watch(self) -> None:
-        """NCCL, unlike gloo, leaves the chief waiting for a dead slot."""
+        """Exit if a slot has failed, since NCCL, unlike gloo, leaves the chief waiting for it."""
         while not self._ended.wait(1):
             if any(w.status for w in self._workers) and not self._ended.wait(_GRACE_SECONDS):
                 failure = self.failure()
@@ -124,6 +128,7 @@ def _serve(rank: int, size: int, meeting: str, work: Callable[[Slot], Any], _: C
 
 @contextmanager
 def _joined(rank: int, size: int, meeting: str) -> Iterator[Slot]:
+    """Join the process group during the block, with this slot's GPU and share of the threads."""
     loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
     os.environ.setdefault("GLOO_SOCKET_IFNAME", loopback)
     os.environ.setdefault("NCCL_SOCKET_IFNAME", loopback)

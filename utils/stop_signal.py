@@ -12,20 +12,26 @@ _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 @dataclass
 class StopSignal:
+    """A flag that is set once SIGTERM or Ctrl-C has arrived."""
+
     received: bool = False
 
 
 @contextmanager
 def catching_signals() -> Iterator[StopSignal]:
-    """A second Ctrl-C interrupts at once. No loader worker outlives the block."""
-    stop, children = StopSignal(), set(multiprocessing.active_children())
+    """Yield a flag that SIGTERM and Ctrl-C set, in place of ending the process.
+
+    A second Ctrl-C interrupts at once. No loader worker outlives the block.
+    """
+    stop = StopSignal()
+    children = set(multiprocessing.active_children())
 
     def note(number: int, frame: object) -> None:
         if stop.received and number == signal.SIGINT:
             raise KeyboardInterrupt
         stop.received = True
 
-    main = threading.current_thread() is threading.main_thread()  # no other gets signals
+    main = threading.current_thread() is threading.main_thread()  # only it gets signals
     before = {number: signal.signal(number, note) for number in _SIGNALS if main}
     try:
         yield stop
@@ -33,7 +39,7 @@ def catching_signals() -> Iterator[StopSignal]:
         for number, handler in before.items():
             signal.signal(number, handler)
         if main and (workers := set(multiprocessing.active_children()) - children):
-            watch = signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # torch's would raise
+            watch = signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # torch's handler would raise
             for worker in workers:
                 worker.kill()
                 worker.join()
@@ -41,6 +47,9 @@ def catching_signals() -> Iterator[StopSignal]:
 
 
 def ignore_signals(worker: int) -> None:
-    """For loader workers: a terminal or a scheduler signals them too, and the save needs them."""
+    """Make a loader worker ignore SIGTERM and Ctrl-C.
+
+    A terminal or a scheduler signals the workers too, but the run needs them until it has saved.
+    """
     for number in _SIGNALS:
         signal.signal(number, signal.SIG_IGN)

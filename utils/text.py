@@ -7,20 +7,22 @@ from typing import Any
 
 
 def to_json(value: Any, indent: int | None = None) -> str:
-    """Strict JSON: a metric with nothing to measure is null."""
+    """Return `value` as strict JSON, in which NaN and infinite numbers become null."""
     return json.dumps(_finite(value), indent=indent, ensure_ascii=False, allow_nan=False)
 
 
 def with_protocol(metrics: Mapping[str, float], normal_protocol: str) -> dict[str, Any]:
-    """Angles mean nothing without their protocol, so every result states it."""
+    """Return the metrics with `normal_protocol` added, since angles mean nothing without it."""
     return {**metrics, "normal_protocol": normal_protocol}
 
 
 def as_line(results: Mapping[str, Any]) -> str:
+    """Format results as one line of name=value pairs."""
     return "  ".join(f"{name}={short(value)}" for name, value in results.items())
 
 
 def short(value: Any) -> str:
+    """Format a float with four significant digits, and any other value with `str`."""
     return f"{value:.4g}" if isinstance(value, float) else str(value)
 
 

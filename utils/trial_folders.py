@@ -15,19 +15,19 @@ _NOT_SHIPPED = ("tests", "benchmarks")
 
 
 def or_installed(path: str | os.PathLike[str], folder: Path = Path()) -> Path:
-    """`path` from `folder`, or where there is none, the installed recipe of that name."""
-    own = folder / Path(path).expanduser()
-    return own if own.exists() or not (INSTALLED / path).is_file() else INSTALLED / path
+    """Return `folder / path`, or if that does not exist, the installed recipe of that name."""
+    local = folder / Path(path).expanduser()
+    return local if local.exists() or not (INSTALLED / path).is_file() else INSTALLED / path
 
 
 def trial_folder_of(experiment: Path) -> Path | None:
-    """The nearest at or above it."""
+    """Return the nearest folder above the experiment file that holds model_def.py, if any."""
     parents = experiment.resolve().parents
     return next((folder for folder in parents if (folder / "model_def.py").is_file()), None)
 
 
 def code_files(folder: Path) -> Iterator[Path]:
-    """Its Python files and packages, but no other trial folder that lies in it."""
+    """Yield the files of a folder's code and packages, but not of a trial folder inside it."""
     suffixes = (".py",) if (folder / "model_def.py").exists() else (".py", ".html")  # templates
     for path in sorted(folder.iterdir()):
         if path.suffix in suffixes and path.is_file():
@@ -42,28 +42,33 @@ def code_files(folder: Path) -> Iterator[Path]:
 
 
 def has_other_code(folder: Path) -> bool:
-    """Whether it holds a copy of unite that differs from the one that is running."""
-    own = [path.relative_to(INSTALLED) for path in code_files(INSTALLED)]
-    return (folder / "modules").is_dir() and any(filecmp.cmpfiles(INSTALLED, folder, own)[1:])
+    """Return whether `folder` holds a copy of unite that differs from the running one."""
+    names = [path.relative_to(INSTALLED) for path in code_files(INSTALLED)]
+    return (folder / "modules").is_dir() and any(filecmp.cmpfiles(INSTALLED, folder, names)[1:])
 
 
 def copy_files(source: Path, files: list[Path], target: Path) -> None:
+    """Copy `files` into `target`, keeping their paths relative to `source`."""
     for file in files:
         (copy := target / file.relative_to(source)).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(file, copy)
 
 
 def write_trial_folder(folder: Path) -> None:
+    """Copy the code and the recipes into `folder`. After a failure, remove what was copied."""
     files = [*(INSTALLED / name for name in _NOT_CODE), *code_files(INSTALLED)]
     files += INSTALLED.glob("experiments/*/*.yaml")
     tops = list(dict.fromkeys(folder / file.relative_to(INSTALLED).parts[0] for file in files))
-    for taken in filter(os.path.lexists, tops):
+    if taken := next(filter(os.path.lexists, tops), None):
         raise UserError(f"{taken} exists. Give a new folder.")
     try:
         copy_files(INSTALLED, files, folder)
     except BaseException as error:
-        for path in filter(os.path.lexists, tops):  # which would block the next try
-            shutil.rmtree(path) if path.is_dir() else path.unlink()
+        for path in filter(os.path.lexists, tops):  # leftovers would block the next try
+            if path.is_dir():
+                shutil.rmtree(path)
+            else:
+                path.unlink()
         if isinstance(error, OSError):
             raise UserError(
                 f"Cannot write to {folder}: {error.strerror}. Nothing was left."
