@@ -166,7 +166,7 @@ class Study:
                     return optuna.Trial(study, key), bracket.rungs
         raise LookupError(number)
 
-    def _note(self, trial: optuna.Trial, **facts: Any) -> None:
+    def _note(self, trial: optuna.Trial, /, **facts: Any) -> None:
         for key, value in facts.items():
             trial.set_user_attr(key, value)
         self._journal.save()

@@ -1,1 +1,1 @@
-"""The schema of the settings, and the reading of experiment files and their values."""
+"""The schema of the settings, and reading experiment files into checked values, with no torch."""

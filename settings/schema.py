@@ -307,7 +307,8 @@ SECTIONS = {
             FIXED, needs=[need.FUSION, need.value("MODEL.RESIDUAL", False)]),
         "MODEL.RESIDUAL": Setting(False, switch,
             "Whether fusion layers add to their input, and so start as the identity. Their norm "
-            "then always comes last", FIXED, needs=[need.FUSION]),
+            "then always comes last. True for a timm model or a plug-in's trunk",
+            FIXED, needs=[need.FUSION]),
     },
     "Optimiser": {
         "OPTIMIZER": Setting("SGD", one_of(OPTIMISERS),

@@ -37,7 +37,13 @@ def learn(folder, batches, settings):
 
 
 @pytest.mark.parametrize(("key", "name"), ALTERNATIVES)
-@pytest.mark.slow('MTL.WEIGHTING', 'MODEL.FUSION-none', 'MODEL.FUSION-cross-stitch', 'MODEL.FUSION-nddr', 'MODEL.FUSION-shared')
+@pytest.mark.slow(
+    "MTL.WEIGHTING",
+    "MODEL.FUSION-none",
+    "MODEL.FUSION-cross-stitch",
+    "MODEL.FUSION-nddr",
+    "MODEL.FUSION-shared",
+)
 def test_it_learns_rooms(tmp_path, key, name):
     """The best constants on these labels score below 10 mIoU and above 50°."""
     scores = learn(tmp_path, 80, {key: name})
@@ -54,7 +60,7 @@ def test_it_learns_depth(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["uncertainty", "dwa"])
-@pytest.mark.slow('dwa')
+@pytest.mark.slow("dwa")
 def test_a_weightings_state_resumes_exactly(tmp_path, name):
     """From the middle of an epoch and of an update."""
     extra = "min_checkpoint_period: {batches: 7}\noptimizations: {aggregation_frequency: 2}"

@@ -52,7 +52,7 @@ def test_the_command_shows_it_and_clears_nothing_else(tmp_path):
 
 
 @pytest.mark.parametrize("filled", [False, True])
-@pytest.mark.slow('False')
+@pytest.mark.slow("False")
 def test_the_time_left_is_right_while_it_fills(tmp_path, monkeypatch, filled):
     """On a clock by which a view takes 10 s to compute, and a step 1 s."""
     own, clock, estimates = {"ROOMS.N_TRAIN": 12, "TRAIN.VIEWS": 2}, [0.0], []

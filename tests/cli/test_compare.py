@@ -65,6 +65,7 @@ def test_it_trains_every_model_tabulates_them_and_goes_on_where_it_stopped(tmp_p
     assert "BASE_LR was 0.003" in refusal(*command, "--set", "BASE_LR=1")
 
 
+@pytest.mark.slow
 def test_with_pretraining_every_model_goes_on_from_its_seeds_first_runs(tmp_path, monkeypatch):
     def in_this_process(jobs, _):
         for job in jobs.values():

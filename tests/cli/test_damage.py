@@ -90,7 +90,7 @@ def outcomes(run, photo, out):
 
 
 @pytest.mark.parametrize("names", [*FILES, IDLE], ids=lambda names: names[-1])
-@pytest.mark.slow('3/code/api.py', '2/')
+@pytest.mark.slow("3/code/api.py", "2/")
 def test_each_file_in_each_way_under_each_command(whole, tmp_path, monkeypatch, names):
     monkeypatch.setattr(assemble, "render_page", lambda runs, *_: str(runs[0].record["history"]))
     monkeypatch.setattr(assemble, "_examples", lambda *_: None)

@@ -18,7 +18,6 @@ from unite.building import build
 from unite.building.resolve import resolve
 from unite.inference.export import writer as export
 from unite.modules import BACKBONES
-from unite.modules.heads.deeplab import DeepLabV3, LargeFOV
 from unite.modules.trunks.dinov2 import DINOv2
 from unite.settings.layers import Layer
 
@@ -46,8 +45,8 @@ print(extra["class_names"])
 }
 EACH_IMAGE = "for name in sys.argv[2:]: np.savez(name, **run(np.load(name)['image']))"
 SHALLOW = {
-    "MiniV1": replace(BACKBONES["Mini"], head=LargeFOV),
-    "MiniV3": replace(BACKBONES["Mini"], head=DeepLabV3),
+    "MiniV1": replace(BACKBONES["Mini"], head="large-fov", head_options={}),
+    "MiniV3": replace(BACKBONES["Mini"], head="deeplab-v3"),
     "DINOv2XS": replace(BACKBONES["DINOv2S"], trunk=partial(DINOv2, 64, 4)),
     "DINOv2XSReg": replace(BACKBONES["DINOv2S"], trunk=partial(DINOv2, 64, 4, registers=4)),
 }
@@ -89,7 +88,7 @@ def model(**settings):
     ids=["raw", "nddr", "cross-stitch-v1", "averaged", "pt2-v3", "dinov2", "registers"],
 )
 @torch.no_grad()
-@pytest.mark.slow('dinov2', 'averaged', 'nddr', 'cross-stitch-v1', 'raw', 'registers')
+@pytest.mark.slow("dinov2", "averaged", "nddr", "cross-stitch-v1", "raw", "registers")
 def test_every_head_and_fusion_runs_alone_at_any_size(tmp_path, monkeypatch, suffix, settings):
     """Tracing takes a time for each layer, whatever its size. So these have few."""
     for name, backbone in SHALLOW.items():

@@ -96,6 +96,7 @@ def test_a_damaged_file_is_refused(made, tmp_path, name):
     ],
     ids=["convs", "transformer"],
 )
+@pytest.mark.slow("transformer")
 def test_int8_is_smaller_and_its_printed_score_is_the_files_own(
     tmp_path, monkeypatch, own, operator
 ):

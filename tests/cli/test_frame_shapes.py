@@ -26,7 +26,7 @@ RECIPES = ROOT / "experiments/folder"
 def epoch(recipe, root, **more):
     """Its batches of samples, and the frames."""
     loaded = load_experiment(RECIPES / recipe, ROOT, Overrides({"DATASET_DIR": str(root), **more}))
-    state = TrialState(loaded.cfg, loaded.plan, 0, 4, 0, 1, None, None)
+    state = TrialState(loaded.cfg, {}, loaded.plan, 0, 4, 0, 1, None, None)
     batches = [[state.training[key] for key in keys] for keys in state.training_batches.of_epoch(0)]
     return batches, loaded.cfg
 
@@ -75,7 +75,7 @@ def test_tiles_cover_each_image_at_its_own_resolution(tmp_path):
         ("tiles.yaml", {"INPUT_SHORT_SIDE": 0, "TRAIN.OUTPUT_SIZE": [33, 41]}),
     ],
 )
-@pytest.mark.slow('tiles')
+@pytest.mark.slow("tiles")
 def test_mixed_shapes_and_partial_labels_train_and_resume_exactly(tmp_path, recipe, more):
     root = write_folder(tmp_path / "set", [(40, 60), (60, 40)] * 8)
     for path in sorted(root.glob("train/depth/*"))[1:]:
@@ -94,6 +94,7 @@ def _statistics(run):
     return torch.cat([own.log() for key, own in weights(run).items() if key.endswith("_var")])
 
 
+@pytest.mark.slow
 def test_a_run_of_30_steps_scores_as_its_weights_deserve(tmp_path):
     """The oracle goes on with a rate of zero, until the running statistics have settled."""
     own = TINY_SETTINGS | {"MTL.TASKS": ["depth"], "OPTIMIZER": "AdamW", "BASE_LR": 0.02}

@@ -83,7 +83,7 @@ def with_workers(folder):
 
 
 @pytest.mark.parametrize(("slots", "number"), [(1, signal.SIGINT), (2, signal.SIGTERM)])
-@pytest.mark.slow('2')
+@pytest.mark.slow("2")
 def test_a_signal_saves_mid_epoch_and_the_resume_is_exact(tmp_path, start, slots, number):
     experiment, run = with_workers(tmp_path), tmp_path / "run"
     options = ["--epochs", 2, *TINY, "--set", "ROOMS.N_TRAIN=30", "--slots", slots]
@@ -212,7 +212,7 @@ def test_a_file_is_not_blamed_for_a_lack_of_memory(tiny_run, monkeypatch):
 
 
 @pytest.mark.parametrize("rank", [0, 1])
-@pytest.mark.slow('1')
+@pytest.mark.slow("1")
 def test_a_dead_rank_ends_the_run_and_leaves_no_process(tmp_path, start, rank):
     run = tmp_path / "run"
     process = start(with_workers(tmp_path), "--out", run, "--epochs", 99, *TINY, "--slots", 2)

@@ -117,6 +117,7 @@ def test_it_resumes_exactly_and_refuses_another_option(named, tmp_path):
     assert history(run.path)[-1] == history(whole.path)[-1]
 
 
+@pytest.mark.slow
 def test_847_classes_in_16_bit_masks(tmp_path):
     root, numbers = write_folder(tmp_path / "set"), np.zeros(256, np.uint16)
     numbers[[0, 1, 2, 3, 4, 5, 255]] = [0, 254, 255, 256, 511, 846, 65535]

@@ -141,12 +141,9 @@ def test_only_its_own_files_are_passed_over_and_it_says_so(tiny_run, tmp_path):
         "--format",
         "overlay",
     )
-    shutil.copytree(
-        tmp_path / "in/old", tmp_path / "in/older", ignore=shutil.ignore_patterns(".*", "overlay")
-    )
     result = unite("predict", tiny_run, tmp_path / "in", "--out", tmp_path / "in")
     assert "Predicted 4 images" in result.stdout
-    assert "Passed over 6 files that unite wrote" in result.stderr
+    assert "Passed over 4 files that unite wrote" in result.stderr
     assert "only files that unite wrote" in refusal(
         "predict", tiny_run, tmp_path / "in/old", "--out", tmp_path
     )

@@ -134,6 +134,7 @@ def test_a_lone_checkpoint_without_its_data(runs, tmp_path):
         ({"image": "<b>&100.png"}, "the same names but other pixels"),
     ],
 )
+@pytest.mark.slow("change1", "change2", "change5", "change6")
 def test_runs_that_were_scored_differently_are_scored_anew(runs, tmp_path, change, cause):
     root = shutil.copytree(runs / "set", tmp_path / "moved")
     if "image" in change:

@@ -26,7 +26,7 @@ PLAIN = {"TRAIN.FREEZE_BN": True, "TRAIN.DROPOUT": False, "SCHEDULER": "Step"}
 
 
 @pytest.mark.parametrize(("slots", "limit"), [(2, 5), (3, 2)])
-@pytest.mark.slow('3')
+@pytest.mark.slow("3")
 def test_evaluation_does_not_depend_on_the_slots(tiny_run, slots, limit):
     def evaluate(n):
         options = ("--slots", n, "--batch-size", n, "--set", f"TEST.LIMIT={limit}", "--json")
@@ -48,7 +48,7 @@ def test_three_slots_validate_fewer_images_and_their_checkpoint_opens_on_one(tmp
 
 
 @pytest.mark.parametrize("void_rows", [20, 40])
-@pytest.mark.slow('40')
+@pytest.mark.slow("40")
 def test_a_step_on_two_slots_equals_the_global_batch_on_one(tmp_path, void_rows):
     root = write_list_layout(tmp_path / "nyu", sizes=[(40, 48)] * 2)
     _, [(_, second)] = islice(TrainingBatches(2, 2, seed=0, slots=2), 2)
@@ -66,7 +66,7 @@ def test_a_step_on_two_slots_equals_the_global_batch_on_one(tmp_path, void_rows)
 
 
 @pytest.mark.parametrize("name", ["uncertainty", "dwa", "geometric"])
-@pytest.mark.slow('dwa', 'geometric')
+@pytest.mark.slow("dwa", "geometric")
 def test_a_weighting_agrees_across_slots(tmp_path, name):
     settings = PLAIN | {"MTL.WEIGHTING": name, "ROOMS.N_TRAIN": 2, "BASE_LR": 0.0003}
     for slots in (1, 2):

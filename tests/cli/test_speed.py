@@ -53,7 +53,7 @@ def test_the_precision_follows_the_card(monkeypatch, capability, dtype):
     torch.__version__ < "2.9", reason="half precision on a CPU is meant for a recent torch"
 )
 @pytest.mark.parametrize("precision", ["bfloat16", "float16"])
-@pytest.mark.slow('float16')
+@pytest.mark.slow("float16")
 def test_half_precision_tracks_float32_and_resumes_exactly(tmp_path, precision):
     experiment = variant(tmp_path, "min_checkpoint_period: {epochs: 1}", PAUSED)
     options = ["--epochs", 2, *TINY, "--set", "MAX_GRAD_NORM=5"]
@@ -160,6 +160,7 @@ def test_a_driver_that_is_too_old_gives_one_warning_and_a_run_on_the_cpu(tiny_ru
 
 
 @pytest.mark.skipif(torch.__version__ < "2.4", reason="its FLOP counter fails on out=")
+@pytest.mark.slow
 def test_the_benchmark_runs_without_determined(tmp_path):
     script = "import sys, runpy; sys.modules.update(determined=None, yacs=None)\n"
     script += "runpy.run_module('benchmarks', run_name='__main__')"

@@ -1,5 +1,4 @@
 import json
-import shutil
 import subprocess
 import sys
 
@@ -35,6 +34,9 @@ def snapshot(folder):
     return {p: p.stat().st_mtime_ns for p in folder.rglob("*")}
 
 
+MIOU_CURVE = "seg/validation mIoU (%, the mean of the classes' IoU)"
+
+
 def test_the_run_folder(tiny_run):
     entries = history(tiny_run)
     assert [(e["kind"], e["step"], e["epoch"]) for e in entries] == [
@@ -58,9 +60,9 @@ def test_the_run_folder(tiny_run):
     assert Image.open(tiny_run / "samples.png").height > 4 * 192
 
     events = EventAccumulator(str(tiny_run / "tensorboard")).Reload()
-    assert [e.step for e in events.Scalars("Determined/val_mIoU")] == [3, 6]
-    assert [e.step for e in events.Scalars("Determined/seg_loss")] == [3, 6]
-    assert len(events.Scalars("Determined/lr_fusion")) == 6
+    assert [e.step for e in events.Scalars(MIOU_CURVE)] == [3, 6]
+    assert [e.step for e in events.Scalars("seg/training loss")] == [3, 6]
+    assert len(events.Scalars("learning rate/fusion")) == 6
     assert [e.step for e in events.Images("samples")] == [3, 6]
 
 
@@ -104,13 +106,13 @@ def test_a_hold_out_replaces_the_validation_set(tmp_path):
 
 
 def test_a_non_finite_loss_stops_the_run_and_reaches_no_checkpoint(tmp_path, monkeypatch):
-    calls, losses = [], Normal.pixel_losses
+    calls, losses = [], Normal.training_losses
 
     def poisoned(self, output, label):
         calls.extend([1] * output.requires_grad)
         return losses(self, output, label) * (torch.nan if len(calls) == 5 else 1)
 
-    monkeypatch.setattr(Normal, "pixel_losses", poisoned)
+    monkeypatch.setattr(Normal, "training_losses", poisoned)
     result = unite("train", CONST, "--out", tmp_path / "run", *TINY, status=1)
     assert "Training diverged. The normal loss is not finite at step 5" in result.stderr
     assert list(RunFolder(tmp_path / "run").complete_checkpoints()) == [3]
@@ -195,23 +197,19 @@ def test_the_last_checkpoint_carries_the_only_validation(tmp_path):
 def test_another_projects_trial_folder_is_refused(tmp_path):
     (tmp_path / "utils").mkdir()
     (tmp_path / "model_def.py").touch()
-    assert "another project" in refusal("train", variant(tmp_path), "--out", tmp_path / "run")
+    assert "names no class" in refusal("train", variant(tmp_path), "--out", tmp_path / "run")
 
 
-def test_the_nearest_trial_folders_code_runs(tmp_path):
-    folder = tmp_path / "trial"
-    unite("init", folder)
-    shutil.copy(CONST, folder / "experiments" / "mine.yaml")
+def test_a_trial_folders_edited_code_runs_only_when_asked_for(tmp_path):
+    unite("init", folder := tmp_path / "trial")
     rooms = folder / "data" / "rooms.py"
     rooms.write_text(rooms.read_text().replace('"ball"', '"orb"'))
-    command = [BIN / "unite", "train", "trial/experiments/mine.yaml", "--out", "trial/run"]
-    subprocess.run(
-        [*command, "--batches", "1", *TINY],
-        cwd=tmp_path,
-        env=offline_environment(tmp_path),
-        check=True,
-    )
-    assert "orb" in (folder / "run" / "details.json").read_text()
+    result = unite("train", folder / "const.yaml", "--out", tmp_path / "run", "--batches", 1, *TINY)
+    assert "python -m unite" in result.stderr
+    assert "ball" in (tmp_path / "run/details.json").read_text()
+    command = [BIN / "python", "-m", "unite", "train", "const.yaml", "--out", "run", "--batches=1"]
+    subprocess.run([*command, *TINY], cwd=folder, env=offline_environment(tmp_path), check=True)
+    assert "orb" in (folder / "run/details.json").read_text()
 
 
 @pytest.mark.parametrize("command", [[], *([name] for name in main.commands)])

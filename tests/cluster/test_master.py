@@ -37,7 +37,7 @@ def last_checkpoint(master, trial):
 
 
 @pytest.mark.parametrize("experiment", ["const.yaml", "distributed.yaml"])
-@pytest.mark.slow('const.yaml')
+@pytest.mark.slow("const.yaml")
 def test_a_trial_is_preempted_resumes_and_is_continued(master, experiment):
     trial = submit(master, experiment)
     if experiment == "distributed.yaml":  # where the slots must agree on it
@@ -66,7 +66,7 @@ def test_a_trial_is_preempted_resumes_and_is_continued(master, experiment):
 
 
 @pytest.mark.parametrize("slots", [1, 2])
-@pytest.mark.slow('1')
+@pytest.mark.slow("1")
 def test_a_trial_that_the_searcher_stops_ends_at_that_validation(master, slots):
     resources = {"slots_per_trial": slots}
     trial = submit(
@@ -85,6 +85,7 @@ def test_a_trial_that_the_searcher_stops_ends_at_that_validation(master, slots):
     assert record["metrics"]["mIoU"] == trial.reported("validation")[3]["mIoU"]
 
 
+@pytest.mark.slow
 def test_a_trial_whose_patience_is_spent_completes_with_a_checkpoint(master):
     own = {"BASE_LR": 0, "TRAIN.FREEZE_BN": True, "TRAIN.PATIENCE": 1}
     changes = {"hyperparameters": own, "searcher": {"max_length": {"epochs": 5}}}
@@ -104,7 +105,7 @@ def test_the_search_for_two_cores_runs_on_a_master_too(master):
 
 
 @pytest.mark.parametrize("slots", [1, 2])
-@pytest.mark.slow('2')
+@pytest.mark.slow("2")
 def test_a_diverged_trial_is_a_labelled_error_and_the_search_goes_on(master, slots):
     changes = {"hyperparameters": {"BASE_LR": 1e38}, "resources": {"slots_per_trial": slots}}
     trial = master.run(submit(master, ASHA, searcher=SHORT_SEARCH, **changes))
@@ -127,6 +128,7 @@ def test_with_no_log_policy_a_diverged_trial_is_still_marked_and_not_restarted(m
     assert not trial.checkpoints
 
 
+@pytest.mark.slow
 def test_a_trial_that_loses_the_hub_is_restarted(master):
     weights = {"MTL.WEIGHT_PER_TASK": "hf:timm/resnet18.tv_in1k"}
     trial = master.run(submit(master, "const.yaml", hyperparameters=weights))

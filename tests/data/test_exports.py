@@ -69,7 +69,8 @@ def test_depth_may_lie_beside_it_and_it_trains_and_scores(tmp_path, write):
         save(tmp_path / f"answers/seg/f{number}.png", mask(number))
         save(tmp_path / f"answers/seg/f{number}_leftImg8bit.png", mask(number))
     assert validation_set(root, tasks=["depth"]).load(1)["depth"][0, 0] == pytest.approx(2.003)
-    assert unite.score(RECIPE, tmp_path / "answers", settings={"DATASET_DIR": root})["mIoU"] == 100
+    only_seg = {"DATASET_DIR": root, "MTL.TASKS": ["seg"]}
+    assert unite.score(RECIPE, tmp_path / "answers", settings=only_seg)["mIoU"] == 100
     own = SMALL_OWN_DATA | {"DATASET_DIR": root}
     run = unite.train(RECIPE, tmp_path / "run", settings=own, batches=1, batch_size=2)
     assert unite.load(run).tasks == {"seg": "seg", "depth": "depth"}

@@ -198,7 +198,7 @@ def test_only_training_spreads_and_needs_no_second_task(tmp_path):
 
 
 @pytest.mark.parametrize("recipe", ["cpu", "dinov2", "realtime", "tiles"])
-@pytest.mark.slow('cpu', 'realtime')
+@pytest.mark.slow("cpu", "realtime")
 def test_every_recipe_learns_from_points_alone(tmp_path, recipe):
     rng, lines = np.random.default_rng(0), ["image,x,y,class"]
     for number in range(16):

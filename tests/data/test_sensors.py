@@ -198,6 +198,7 @@ def test_a_value_that_the_value_map_leaves_out(tmp_path):
     assert "255" not in warnings(tmp_path, tasks=["seg"], LABELS__VALUE_MAP={128: 1, 255: -1})
 
 
+@pytest.mark.slow
 def test_a_thermal_image_keeps_its_contrast_in_training_prediction_and_export(tmp_path):
     exports.suffixed_masks(root := tmp_path / "set")
     for path in root.glob("*/images/*"):

@@ -140,7 +140,7 @@ def test_recomputing_keeps_gradients_and_statistics_and_stores_far_less(fusion):
         (Speed("bfloat16"), {"MODEL.FUSION": "cross-stitch", "TRAIN.FREEZE_BN": True}),
     ],
 )
-@pytest.mark.slow('speed0', 'speed1')
+@pytest.mark.slow("speed0", "speed1")
 def test_it_compiles_to_one_graph(speed, settings):
     net, image = (
         network("Mini", **settings, **{"TRAIN.DROPOUT": False}),

@@ -19,7 +19,7 @@ def fused(fusion, **settings):
 
 @pytest.mark.parametrize("residual", [False, True])
 @pytest.mark.parametrize("fusion", FUSIONS)
-@pytest.mark.slow('R101', 'R50V1', 'R50V3-', 'DINOv2LReg')
+@pytest.mark.slow("R101", "R50V1", "R50V3-", "DINOv2LReg")
 def test_contract(fusion, residual):
     net = fused(fusion, **{"MODEL.RESIDUAL": residual})
     grouped = [id(p) for group in net.parameter_groups().values() for p in group]

@@ -162,10 +162,10 @@ def test_in_training(name, stride, size, crop, loss_stride, seed):
 
 @pytest.mark.skipif(torch.__version__ < "2.9", reason="exporting needs torch 2.9")
 @pytest.mark.parametrize(("name", "stride"), [("VGG16V1", 8), ("R18V3", 16), ("DINOv2S", 14)])
-@pytest.mark.slow('DINOv2S', 'VGG16V1')
+@pytest.mark.slow("DINOv2S", "VGG16V1")
 def test_in_an_export(tmp_path, name, stride):
     onnxruntime, task = pytest.importorskip("onnxruntime"), Normal("at")
-    task.finish = lambda output: output  # the places, as they are
+    task.postprocess = lambda output: output  # the places, as they are
     export.export_model(
         Predictor(skeleton(name, stride), 145), {"at": task}, {}, tmp_path / "m.onnx"
     )

@@ -26,7 +26,7 @@ FAMILIES = {
     "test_vit": {"dynamic_img_size": True},
     "vit_small_patch16_dinov3": {"dynamic_img_size": True},
 }
-QUICK = ("convnext_atto",)
+QUICK = ("test_vit",)
 
 
 def last_map(trunk, x):

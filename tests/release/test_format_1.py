@@ -68,7 +68,7 @@ def test_it_resumes_to_the_same_end(release, tmp_path, name):
 
 @pytest.mark.skipif(torch.__version__ < "2.9", reason="exporting needs a recent torch")
 @each_run
-@pytest.mark.slow('half', 'adapters')
+@pytest.mark.slow("half", "adapters")
 def test_its_export_predicts_as_the_release_did(release, tmp_path, name):
     unite("export", release / name / "stored", "--out", tmp_path / "model.pt2", *AS_GIVEN)
     stored = {"class_names": "", "tasks": "", "normal_protocol": ""}

@@ -102,9 +102,9 @@ def command(folder, *arguments):
 
 
 def test_a_subclass_of_the_trial_in_a_folder_of_its_own_trains(tmp_path):
+    unite.init(tmp_path)
     (tmp_path / "mine.py").write_text(SUBCLASS)
-    (tmp_path / "model_def.py").write_text((ROOT / "model_def.py").read_text())
-    text = (ROOT / "const.yaml").read_text().replace("config: ", f"config: {ROOT}/")
+    text = (tmp_path / "const.yaml").read_text()
     (tmp_path / "const.yaml").write_text(text.replace("model_def:UNITETrial", "mine:Mine"))
     output = command(tmp_path, "train", "const.yaml", "--out", "run", "--batches", 1, *TINY)
     assert "mine has ['seg', 'normal']" in output

@@ -16,7 +16,7 @@ def weigh(weighting, values, epoch=0):
 
 
 @pytest.mark.parametrize("name", WEIGHTINGS)
-@pytest.mark.slow('R101', 'R50V1', 'R50V3-', 'DINOv2LReg')
+@pytest.mark.slow("R101", "R50V1", "R50V3-", "DINOv2LReg")
 def test_contract(name):
     """Weights are the total's derivatives, void tasks do no harm, and the state is complete."""
     weighting, course = WEIGHTINGS[name](3), torch.rand(12, 3) * (torch.rand(12, 3) < 0.7)

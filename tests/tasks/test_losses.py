@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
-from unite.tasks import KINDS
+from unite.tasks import KINDS, LOSSES
 from unite.tasks.losses import mean_losses
 
 
@@ -39,7 +39,8 @@ def test_the_chord_of_a_known_angle(degrees):
     label[0, 0, 0, 0] = 1  # the other pixel is invalid
     vector = torch.tensor([3 * math.cos(angle), 0, 3 * math.sin(angle)], requires_grad=True)
     output = vector[None, :, None, None].expand(1, 3, 1, 2)
-    loss = mean_losses(task("normal", loss="chord"), {"normal": output}, {"normal": label})
+    (tasks := task("normal"))["normal"].loss = LOSSES["chord"]()
+    loss = mean_losses(tasks, {"normal": output}, {"normal": label})
     assert loss.item() == pytest.approx(math.hypot(2 * math.sin(angle / 2), 0.01), rel=1e-5)
     assert torch.autograd.grad(loss, vector)[0].isfinite().all()
 
