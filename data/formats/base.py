@@ -87,6 +87,14 @@ class Export(ABC):
         """Return this image's part of a label file that several images share; else None."""
         return None
 
+    def description_files(self) -> Iterable[str]:
+        """Return the files that it reads besides its entries', such as lists of classes or splits.
+
+        They are paths under the root, and need not exist. Any file that is neither one of these
+        nor an entry's is reported as unused.
+        """
+        return [*self.splits.values(), "class_names.txt"]
+
     def lists_classes(self) -> bool:
         """Return whether the classes come from a list, not from the labels that happen to occur."""
         return bool(self.class_names)
