@@ -38,6 +38,8 @@ class DataSet:
     derived: Mapping[str, str] = field(default_factory=lambda: {"edge": "seg"})
     # This data set's defaults for settings that the user leaves out, by key.
     defaults: Mapping[str, Callable[[Values], Any]] = field(default_factory=dict)
+    # Whether its validation split is a benchmark's test set, by which nothing should be chosen.
+    tests_on_val: bool = False
 
 
 def root_of(values: Values) -> Path:
@@ -118,6 +120,7 @@ DATASETS = {
         _plain(
             nyud,
             _in_files(nyud.open_nyud),
+            tests_on_val=True,
             has_usual_axes=lambda v: Path(v["DATASET_DIR"], "list").is_dir(),
         ),
         class_names=lambda v, _: nyud.class_names(root_of(v) if _is_there(v) else None),
@@ -125,6 +128,7 @@ DATASETS = {
     "cityscapes": _plain(
         cityscapes,
         _in_files(cityscapes.open_cityscapes),
+        tests_on_val=True,
         defaults={"LABELS.DEPTH_RANGE": lambda _: [0.0, 100.0]},
     ),
     "pascal_context": DataSet(
@@ -133,6 +137,7 @@ DATASETS = {
         _in_files(pascal_context.open_pascal_context),
         packages=lambda _: ("scipy",),
         derived={"edge": "context"},
+        tests_on_val=True,
     ),
     "taskonomy": _plain(taskonomy, _open_taskonomy, defaults={"SKIP_BAD_FRAMES": lambda _: True}),
     "folder": DataSet(

@@ -2,6 +2,7 @@
 
 import logging
 from contextlib import suppress
+from pathlib import Path
 from statistics import median
 
 from PIL import Image
@@ -10,6 +11,7 @@ from yacs.config import CfgNode
 from unite.building import build
 from unite.building.datasets import DATASETS
 from unite.building.named_tasks import check_class_names, labels_of
+from unite.data.account import Account, account_for
 from unite.data.augment import Augmentation
 from unite.data.camera import given_camera
 from unite.data.frames import ForTasks, Frames, Joined, Subset, hold_out, spread
@@ -22,6 +24,7 @@ from unite.data.preflight import (
     try_some,
 )
 from unite.data.samples import Samples, image_sizes
+from unite.data.separation import Seen, hold_out_scenes, repeats, without_trained
 from unite.data.tiles import Tiles
 from unite.settings.layers import flatten
 from unite.settings.schema import ENCODING, has, setting_of
@@ -37,6 +40,7 @@ SPLITS = ("train", "val", "test", "all")
 HELD_OUT = 0.15  # the share held out where there is no validation split, and in a search
 
 _SHEET_ROWS = 8
+_NOTHING = Seen()
 
 # With these settings, point labels cover only what was labelled, however the run trains.
 _POINTS_AS_SCORED = {
@@ -47,14 +51,29 @@ _POINTS_AS_SCORED = {
 }
 
 
-def training_samples(cfg: CfgNode, seed: int) -> Samples:
-    """Return the augmented training set, after the checks that are cheap."""
+def training_frames(cfg: CfgNode, seen: Seen = _NOTHING) -> tuple[Frames, Frames | None]:
+    """Return the frames to train on, and those held out from them, if any are.
+
+    `seen` is what the model that the run starts from has seen.
+    """
     frames = _sound_split(cfg, "train", trained_on=True)
     if frames.format:
         log.info("The data set is read as %s.", frames.format)
     _warn(frames, "train")
-    if share_held_out(cfg):
-        frames, _ = _hold_out(cfg, frames)
+    if cfg.DATASET_NAME == "folder":
+        log.info("%s", account(cfg, frames).as_line())
+    frames, repeated = _without_repeats(cfg, frames)
+    if repeated:
+        log.warning(repeated)
+    return _hold_out(cfg, frames, seen) if share_held_out(cfg) else (frames, None)
+
+
+def training_samples(cfg: CfgNode, seed: int, frames: Frames | None = None) -> Samples:
+    """Return the augmented training set, after the checks that are cheap.
+
+    `frames` are the first of `training_frames`, if the caller has them already.
+    """
+    frames = training_frames(cfg)[0] if frames is None else frames
     if frames.may_hold_points:
         frames = Subset(frames, [index for index in range(len(frames)) if frames.labelled(index)])
     _try(cfg, frames)
@@ -65,12 +84,13 @@ def training_samples(cfg: CfgNode, seed: int) -> Samples:
     return Samples(frames, _kinds(cfg), augmentation, seed, cfg.TRAIN.VIEWS, cfg.SKIP_BAD_FRAMES)
 
 
-def validation_samples(cfg: CfgNode, split: str | None = None) -> Samples:
+def validation_samples(cfg: CfgNode, split: str | None = None, seen: Seen = _NOTHING) -> Samples:
     """Return the validation set, at the labels' resolution and the same for every seed.
 
-    `split`, one of SPLITS, replaces the images that a run is validated on.
+    `split`, one of SPLITS, replaces the images that a run is validated on. Unless that is `train`
+    or `all`, no image is among them that has been `seen` in training.
     """
-    frames = _named_split(cfg, split) if split else _validation_frames(cfg)
+    frames = _named_split(cfg, split, seen) if split else _validation_frames(cfg, seen)
     if cfg.TEST.LIMIT:
         frames = Subset(frames, range(min(cfg.TEST.LIMIT, len(frames))))
     _try(cfg, frames)
@@ -85,16 +105,16 @@ def training_as_labelled(cfg: CfgNode) -> Samples:
     return Samples(frames, _kinds(cfg), Augmentation(), skip_bad=cfg.SKIP_BAD_FRAMES, scored=True)
 
 
-def _validation_frames(cfg: CfgNode) -> Frames:
+def _validation_frames(cfg: CfgNode, seen: Seen) -> Frames:
     if not share_held_out(cfg):
-        return _named_split(cfg, "val")
-    rest, frames = _hold_out(cfg, _sound_split(cfg, "train"))
+        return _named_split(cfg, "val", seen)
+    rest, frames = _hold_out(cfg, _without_repeats(cfg, _sound_split(cfg, "train"))[0], seen)
     if not cfg.TRAIN.HOLDOUT:
         log.warning(_no_validation(rest, frames))
     return frames
 
 
-def _named_split(cfg: CfgNode, split: str) -> Frames:
+def _named_split(cfg: CfgNode, split: str, seen: Seen) -> Frames:
     """Return the frames of one of SPLITS. `train` leaves out the hold-out, as training does."""
     if split not in SPLITS:
         raise unknown("the split", split, SPLITS)
@@ -110,11 +130,63 @@ def _named_split(cfg: CfgNode, split: str) -> Frames:
                 log.warning("The test split is left out. %s", error)
         return Joined(parts)
     if split == "val" and split not in present:
-        return _validation_frames(cfg)
+        return _validation_frames(cfg, seen)
     if split == "test" and split not in present:
         raise UserError(f"The data has no test split. Give --split {', '.join(present)} or all.")
     _warn(frames := _sound_split(cfg, split), split)
-    return _hold_out(cfg, frames)[0] if split == "train" and share_held_out(cfg) else frames
+    if split == "train":
+        frames, _ = _without_repeats(cfg, frames)
+        return _hold_out(cfg, frames, seen)[0] if share_held_out(cfg) else frames
+    unseen = without_trained(frames, seen) if cfg.DATASET_NAME == "folder" else frames
+    if not len(unseen):
+        raise UserError(
+            f"The model has trained on every image of the {split} split. Put new images there, or "
+            "to score these all the same, give --split all."
+        )
+    if n_trained := len(frames) - len(unseen):
+        log.warning(
+            "%d of the %d %s images are not scored, since the model has trained on them.",
+            *(n_trained, len(frames), split),
+        )
+    return unseen
+
+
+def is_split_by_content(cfg: CfgNode) -> bool:
+    """Return whether images are kept apart by content. A benchmark's splits are its publisher's."""
+    return cfg.DATASET_NAME == "folder" and cfg.TRAIN.SPLIT_BY_CONTENT
+
+
+def _without_repeats(cfg: CfgNode, frames: Frames) -> tuple[Frames, str]:
+    """Drop the training frames whose images are also in validation, and say so if any are."""
+    if not (is_split_by_content(cfg) and has_split(cfg, "val")):
+        return frames, ""
+    if not (repeated := repeats(frames, validation := _split(cfg, "val"))):
+        return frames, ""
+    index, original = next(iter(repeated.items()))
+    example = f"such as {frames.name(index)}, which repeats {validation.name(original)}"
+    if len(repeated) == len(frames):
+        raise UserError(
+            f"Every training image is also in validation, {example}. Remove the validation split, "
+            "so that a share is held out, or put other images there."
+        )
+    rest = Subset(frames, [index for index in range(len(frames)) if index not in repeated])
+    return rest, f"{len(repeated)} images are in validation too, and are not trained on, {example}."
+
+
+def account(cfg: CfgNode, training: Frames | None = None) -> Account:
+    """Return which files of the data set a run uses, and why it does not use the others."""
+    training = _split(cfg, "train", trained_on=True) if training is None else training
+    in_use, set_aside = [rest := _without_repeats(cfg, training)[0]], dict[str, list[Frames]]()
+    if rest is not training:
+        set_aside["training frames whose images are also in validation"] = [training]
+    for split in ("val", "test"):
+        with suppress(UserError):  # which is told when that split is used
+            if has_split(cfg, split) and (frames := _split(cfg, split)):
+                if split == "val" and not cfg.TRAIN.HOLDOUT:
+                    in_use.append(frames)
+                else:
+                    set_aside[f"the {split} split, which only --split {split} scores"] = [frames]
+    return account_for(Path(cfg.DATASET_DIR), in_use, set_aside, cfg.DATASET_NAME != "folder")
 
 
 def has_split(cfg: CfgNode, split: str) -> bool:
@@ -159,8 +231,12 @@ def survey(cfg: CfgNode) -> Survey:
         with findings.noting_errors():
             parts[split] = frames = _split(cfg, split, trained_on=split == "train")
             findings.add_listing(split, frames)
+            if split == "train":
+                parts[split], repeated = _without_repeats(cfg, frames)
+                findings.warnings += [repeated] if repeated else []
+                findings.account = account(cfg, frames) if cfg.DATASET_DIR else None
             if held_out and len(frames):
-                rest, held = _hold_out(cfg, frames)
+                rest, held = _hold_out(cfg, parts[split], _NOTHING)
                 parts = {"val": held, "train": rest}
                 if not cfg.TRAIN.HOLDOUT:
                     findings.warnings.append(_no_validation(rest, held))
@@ -179,12 +255,16 @@ def _no_validation(rest: Frames, held: Frames) -> str:
     """Return the warning that frames are held out because there is no validation split."""
     return (
         f"There is no validation split, so {len(held)} of the {len(rest) + len(held)} images are "
-        "held out for it, the same in every run. TRAIN.HOLDOUT sets the share."
+        "held out for it, with their near-copies. TRAIN.HOLDOUT sets the share."
     )
 
 
-def _hold_out(cfg: CfgNode, frames: Frames) -> tuple[Frames, Frames]:
-    rest, held = hold_out(frames, share_held_out(cfg))
+def _hold_out(cfg: CfgNode, frames: Frames, seen: Seen) -> tuple[Frames, Frames]:
+    if is_split_by_content(cfg):
+        rest, held = hold_out_scenes(frames, share_held_out(cfg), seen)
+    else:
+        rest, held = hold_out(frames, share_held_out(cfg))
+        held = without_trained(held, seen) if cfg.DATASET_NAME == "folder" else held
     check_hold_out({"training": rest, "validation": held}, cfg.MTL.TASKS)
     return rest, held
 

@@ -16,6 +16,7 @@ from unite.data.camera import Camera
 from unite.data.index import FileIndex
 from unite.data.labels import LabelKind
 from unite.data.photos import Header, Raw, Size, as_rgb, photo_doubts, read_header, read_raw
+from unite.data.tiff import file_of
 from unite.utils.errors import UserError
 
 
@@ -37,6 +38,9 @@ class Frames(ABC):
     format = ""  # the format's name for the user, if it was recognised
     may_hold_points = False
     encoded_as_set = False  # True if the label kinds set the files' encoding, not the layout
+    root = Path()  # the folder that the names start from
+    description_files: Sequence[str] = ()  # that are read besides the frames' own, such as lists
+    left_out: Mapping[str, str] = {}  # files that the reader knows of and does not use, with why
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -109,7 +113,7 @@ class FileFrames(Frames):
 
     def __init__(self, index: FileIndex) -> None:
         index.forget_listings()
-        self.index = index
+        self.index, self.root, self.left_out = index, index.root, index.left_out
         self.problems = list(dict.fromkeys(index.problems))
         self.warnings = list(dict.fromkeys(index.warnings))
         self.missing, self.n_incomplete = list(dict.fromkeys(index.missing)), index.n_incomplete
@@ -125,7 +129,7 @@ class FileFrames(Frames):
 
     def files(self, index: int) -> list[Path]:
         labels = (name for _, names in sorted(self.index.labels(index).items()) for name in names)
-        return [self.index.root / name for name in (self.name(index), *labels)]
+        return [file_of(self.index.root / name) for name in (self.name(index), *labels)]
 
     def image(self, index: int) -> Image.Image:
         return as_rgb(self.raw(index), self.index.root / self.name(index))
@@ -163,6 +167,8 @@ class Subset(Frames):
     def __init__(self, frames: Frames, indices: Sequence[int] | np.ndarray) -> None:
         self.frames, self.indices = frames, indices
         self.may_hold_points = frames.may_hold_points
+        self.root, self.left_out = frames.root, frames.left_out
+        self.description_files = frames.description_files
 
     def __len__(self) -> int:
         return len(self.indices)

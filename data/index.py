@@ -7,6 +7,7 @@ from itertools import chain
 from pathlib import Path
 
 from unite.data.files import refuse_unlistable
+from unite.data.tiff import file_of
 
 _KEY = "\0"  # where a pattern has the frame's key; no path can hold it
 _Pattern = tuple[str, tuple[tuple[str, tuple[str, ...]], ...]]  # the image; each task's files
@@ -27,6 +28,7 @@ class FileIndex:
         ] = []  # missing files, which stop a run unless bad frames are skipped
         self.n_incomplete = 0  # the frames left out because of a missing file
         self.warnings: list[str] = []
+        self.left_out: dict[str, str] = {}  # by file, the reason why it is not used
         self._keys, self._ends, self._pattern_of = bytearray(), array("Q", [0]), array("I")
         self._patterns: list[_Pattern] = []
         self._numbers: dict[_Pattern, int] = {}
@@ -80,7 +82,7 @@ class FileIndex:
 
     def exists(self, name: str) -> bool:
         folder, _, file = name.rpartition("/")
-        return file in self.listing(folder) or os.path.isfile(self.root / name)
+        return file in self.listing(folder) or os.path.isfile(file_of(self.root / name))
 
     def require(self, name: str, where: str = "") -> bool:
         """Return whether the file exists. If it does not, record it in `missing`."""

@@ -73,6 +73,11 @@ def settings_at(place: Path) -> CfgNode:
     return stored_settings(read_without_weights(place))
 
 
+def record_at(place: Path) -> dict[str, Any]:
+    """Return a checkpoint's record, or an exported file's metadata."""
+    return open_exported(place)[1] if is_exported(place) else read_without_weights(place).record
+
+
 def _resolved(stored: Layer) -> CfgNode:
     try:
         return resolve([stored])

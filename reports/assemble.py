@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 
 from unite.building import build, splits
+from unite.data.separation import Seen
 from unite.inference.evaluate.evaluation_set import EvaluationSet, find_evaluation_set
 from unite.inference.evaluate.scoring import score_model
 from unite.inference.trained import load_trained, settings_at, stored_settings
@@ -102,7 +103,7 @@ def _examples(run: Run, place: Path, evaluation_set: EvaluationSet | None) -> Ex
         samples = (
             evaluation_set.samples(trained)
             if evaluation_set
-            else splits.validation_samples(trained.cfg)
+            else splits.validation_samples(trained.cfg, seen=Seen.from_record(trained.record))
         )
         if samples.frames.fingerprint(with_labels=False) != record["validation_set"]:
             raise UserError(

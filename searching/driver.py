@@ -14,8 +14,9 @@ import optuna
 
 from unite.searching import outcome, worker
 from unite.searching.search_file import SearchFile
-from unite.searching.study import DIVERGED, FAILED, Study
+from unite.searching.study import DIVERGED, FAILED, Study, stored_identity
 from unite.settings.layers import flatten
+from unite.settings.migrations import settings_of_a_begun_search
 from unite.utils.atomic import PARTIAL, write_text
 from unite.utils.devices import usable_gpus
 from unite.utils.errors import RunError, UserError
@@ -33,6 +34,8 @@ def run_search(
 ) -> dict[str, Any]:
     """Run the search in `out`, resuming what is already there, and return its summary."""
     with quiet_optuna():
+        if identity := stored_identity(out / _JOURNAL):
+            settings = settings_of_a_begun_search(identity) | settings
         search = SearchFile(path, folder, settings)
         if not (out / _JOURNAL).exists():  # a search that has begun goes on as it is
             search.check_as_a_master_would()

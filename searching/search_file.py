@@ -11,6 +11,7 @@ from optuna import create_study
 from optuna.samplers import RandomSampler
 
 from unite.building import splits
+from unite.building.datasets import DATASETS
 from unite.building.experiment import Experiment, Overrides, experiment_from, read_experiment
 from unite.building.named_tasks import involved
 from unite.data.checksums import checksums
@@ -93,7 +94,7 @@ class SearchFile:
         config = self._config | {"hyperparameters": filled(self._config["hyperparameters"], values)}
         loaded = experiment_from(config, self._source, self.folder, Overrides(self._settings))
         told = any(HOLDOUT in layer.parsed() for layer in loaded.layers if not layer.stored)
-        if told or loaded.cfg.TRAIN.HOLDOUT:
+        if told or loaded.cfg.TRAIN.HOLDOUT or not DATASETS[loaded.cfg.DATASET_NAME].tests_on_val:
             return loaded
         settings = self._settings | {HOLDOUT: splits.HELD_OUT}
         return experiment_from(config, self._source, self.folder, Overrides(settings))
@@ -127,6 +128,7 @@ class SearchFile:
             config.setdefault("checkpoint_storage", {"save_trial_best": 1})
         else:
             stated.pop(HOLDOUT, None)
+            stated.pop("TRAIN.SPLIT_BY_CONTENT", None)
         trial_hparams = {k: v for k, v in config["hyperparameters"].items() if k.islower()}
         config["hyperparameters"] = trial_hparams | nest(stated)
         kept = ("metric", "smaller_is_better", "max_length")

@@ -42,6 +42,12 @@ class _Journal(BaseJournalBackend):
         write_text(self._path, "".join(f"{json.dumps(log)}\n" for log in self._logs))
 
 
+def stored_identity(path: Path) -> dict[str, Any]:
+    """Return what must stay the same in the search whose journal is `path`, if it has begun."""
+    storage = JournalStorage(_Journal(path))
+    return next((s.user_attrs.get("identity", {}) for s in storage.get_all_studies()), {})
+
+
 class Study:
     """This holds a search's trials, numbered from 1. Each change to one is stored atomically."""
 

@@ -6,7 +6,7 @@ date as it is.
 | Format | Release | What the next one added                                                     |
 |--------|---------|-----------------------------------------------------------------------------|
 | 1      | 0.1     | The settings in `_AS_IT_WAS`, the metric `overall`, and more of the record  |
-| 2      | 0.2     | Plug-ins. A trunk of the user's own no longer stores a norm eps             |
+| 2      | 0.2     | Plug-ins, the images that a run has seen, and splitting by content          |
 """
 
 import math
@@ -22,6 +22,7 @@ Values = Mapping[str, Any]
 
 # The main metric of each task of format 1, with its baseline and its power in `overall`.
 _FIRST_HEADLINES = {"mIoU": (50.0, 1), "mean": (20.0, -1), "depth_rmse": (0.5, -1)}
+_ADDED_IN_FORMAT_3 = {"plugins": {}, "images": {"trained": "", "held_out": ""}}
 _FIRST_BACKBONES = ("VGG16V1", "R18V", "R50V", "R101V", "DINOv2", "Mini")
 
 
@@ -38,6 +39,7 @@ _AS_IT_WAS: dict[str, Callable[[Values], Any]] = {
     "MODEL.PADDING": lambda _: "zeros",
     "MODEL.FIT_INPUT": _was_trained_unshifted,
     "TRAIN.REFRESH_BN": lambda _: False,
+    "TRAIN.SPLIT_BY_CONTENT": lambda _: False,
 }
 
 
@@ -83,8 +85,20 @@ def upgrade_checkpoint(record: dict[str, Any], weights: dict[str, Any]) -> None:
         record.update(
             {key: record.get(key) for key in ("checksums", "focal_length", "normal_axes")}
         )
-        record["plugins"] = {}
+        record.update(_ADDED_IN_FORMAT_3)
     record["format_version"] = FORMAT_VERSION
+
+
+def upgrade_metadata(metadata: Values) -> dict[str, Any]:
+    """Return an exported file's metadata, with the entries that came later."""
+    return _ADDED_IN_FORMAT_3 | dict(metadata)
+
+
+def settings_of_a_begun_search(identity: Values) -> dict[str, Any]:
+    """Return the settings by which a search goes on with the hold-out that it began with."""
+    if identity.get("TRAIN.SPLIT_BY_CONTENT"):
+        return {}
+    return {"TRAIN.SPLIT_BY_CONTENT": False, "TRAIN.HOLDOUT": identity.get("TRAIN.HOLDOUT", 0)}
 
 
 def _ratios_to_the_baselines(scores: Values) -> list[float]:

@@ -167,6 +167,10 @@ SECTIONS = {
             "The share of the training set that is not trained on and replaces the validation "
             "set. It is the same images in every run. With 0, 15% are held out only if the data "
             "has no validation split", SCORING),
+        "TRAIN.SPLIT_BY_CONTENT": Setting(True, switch,
+            "Whether [near-copies](data.md#what-is-scored) stay on one side of a hold-out, and "
+            "validation images out of training. False goes by the files' names alone",
+            needs=[need.OWN_DATA]),
         "TEST.OUTPUT_SIZE": Setting([-1, -1], list_of(side(original_size=-1), 2),
             "The height and width of a crop of each validation image, in the image's original "
             "pixels. `INPUT_SHORT_SIDE` then applies to the crop. -1 does not crop", SCORING),

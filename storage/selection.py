@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from unite.building.datasets import DATASETS
 from unite.settings.schema import RUN_SECTION
 from unite.storage.checkpoint import (
     STATE,
@@ -118,12 +119,21 @@ def tell_choice(path: Path, chosen: Path, best: bool, tasks: Mapping[str, Task])
     if path != chosen and best:
         how = f", the best by {RunFolder(path).read_config()[RUN_SECTION]['metric']}"
     steps = f"step {record['step']} of {record['run']['steps']}"
+    if best and _was_validated_on_a_test_set(record["settings"]):
+        log.warning(
+            "--best chooses by this benchmark's test frames, so its score there is too good to "
+            "publish. Use the latest checkpoint, or train with TRAIN.HOLDOUT."
+        )
     log.info("Using %s%s. %s", steps, how, scores_line(record["history"], tasks))
     if not best:
         return
     latest = read_without_weights(find_checkpoint(path)).record
     if latest["step"] != record["step"]:
         log.info("The latest is step %d. %s", latest["step"], scores_line(latest["history"], tasks))
+
+
+def _was_validated_on_a_test_set(settings: Mapping[str, Any]) -> bool:
+    return DATASETS[settings["DATASET_NAME"]].tests_on_val and not settings["TRAIN"]["HOLDOUT"]
 
 
 def write_listing(

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from torch.utils.data import DataLoader, Dataset
 
+from unite.data.account import Account
 from unite.data.frames import Frames
 from unite.data.labels import ClassMap, LabelKind
 from unite.data.preflight import skipped_as_incomplete
@@ -82,6 +83,7 @@ class Survey:
     def __init__(self, tasks: Mapping[str, Task], skip_bad: bool = False) -> None:
         self._tasks, self._skip_bad = tasks, skip_bad
         self.format = ""
+        self.account: Account | None = None
         self._kinds = {name: task.label_kind for name, task in tasks.items()}
         self._validation_images: dict[bytes, str] = {}
         self.problems: list[str] = []

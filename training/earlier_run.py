@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from yacs.config import CfgNode
 
 from unite.building import build
+from unite.building.experiment import Experiment
 from unite.data.formats.base import places_of_classes
 from unite.inference.trained import stored_settings
 from unite.modules import UNITENet, weights
@@ -27,16 +28,34 @@ log = logging.getLogger("unite")
 KEY = "TRAIN.START_FROM"
 _SHAPING = [k for k in SCHEMA if has(k, FIXED) and not has(k, PER_TASK) and k != "MTL.TASKS"]
 _SHAPING.remove("MODEL.INIT_WEIGHTS")  # it may have one entry for each task
+_RESOLUTION = ("INPUT_SHORT_SIDE", "TRAIN.OUTPUT_SIZE", "TRAIN.TILES", "INFERENCE.WINDOW")
+_OF_THE_LABELS = [key for key in SCHEMA if key.startswith("LABELS.") or key == "IGNORE_LABEL"]
+_OF_THE_LABELS.remove("LABELS.FORMAT")  # which is told from the new folder
 
 
-def model_settings(cfg: CfgNode, stated: Collection[str]) -> dict[str, Any]:
-    """Return the settings that make `cfg`'s model the earlier run's, except the `stated` keys."""
-    current = flatten(cfg)
-    return {
-        k: earlier
-        for k, earlier in _shape(cfg).items()
-        if k not in stated and earlier != current.get(k)
-    }
+def inherited_settings(experiment: Experiment, stated: Collection[str]) -> dict[str, Any]:
+    """Return the earlier run's settings that replace the experiment's, but for the `stated` keys.
+
+    Those are its model and its resolution, so that a gain is the new data's. On the same kind of
+    data set, its way of reading labels applies too, unless the experiment has a way of its own.
+    """
+    current, earlier = flatten(experiment.cfg), _earlier_settings(experiment.cfg)
+    inherited = _shape(experiment.cfg) | {key: earlier[key] for key in _RESOLUTION}
+    if earlier["DATASET_NAME"] == current["DATASET_NAME"]:
+        written = {key for layer in experiment.layers for key in layer.parsed()}
+        inherited |= {key: earlier[key] for key in _OF_THE_LABELS if key not in written}
+    if any(key in stated for key in _RESOLUTION):  # whose values only fit together
+        inherited = {key: value for key, value in inherited.items() if key not in _RESOLUTION}
+    return {k: v for k, v in inherited.items() if k not in stated and v != current.get(k)}
+
+
+def record_of(cfg: CfgNode) -> dict[str, Any]:
+    """Return the record of the checkpoint that the run starts from."""
+    return read_without_weights(_checkpoint(cfg)).record
+
+
+def _earlier_settings(cfg: CfgNode) -> dict[str, Any]:
+    return flatten(stored_settings(read_without_weights(_checkpoint(cfg))))
 
 
 def refuse_other_models(cfg: CfgNode, ranged: Collection[str], stated: Collection[str]) -> None:
@@ -52,7 +71,7 @@ def refuse_other_models(cfg: CfgNode, ranged: Collection[str], stated: Collectio
 
 def _shape(cfg: CfgNode) -> dict[str, Any]:
     """Return the earlier run's settings that shape its model."""
-    earlier = flatten(stored_settings(read_without_weights(_checkpoint(cfg))))
+    earlier = _earlier_settings(cfg)
     options = [key for key in earlier if key.startswith("OPTIONS.") and has(key, FIXED)]
     return {key: earlier[key] for key in (*_SHAPING, *options)}
 

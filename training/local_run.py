@@ -15,15 +15,17 @@ from typing import Any
 
 from unite.building.experiment import Experiment, Overrides, load_experiment
 from unite.building.unused import warn_of_unused
+from unite.data.separation import Seen
 from unite.settings.layers import flatten
 from unite.settings.plan import Length, check_one_length
 from unite.settings.schema import RUN_SECTION
+from unite.storage.checkpoint import read_without_weights
 from unite.storage.run_config import check_resume, describe, earlier_overrides, settings_to_keep
 from unite.storage.run_folder import RunFolder
 from unite.storage.selection import resume_point
 from unite.training.callbacks.run_writer import RunWriter
 from unite.training.callbacks.stopping import Judge, Stopping
-from unite.training.earlier_run import model_settings
+from unite.training.earlier_run import inherited_settings
 from unite.training.harness import LocalLoop, import_in, local_context, pytorch
 from unite.utils.devices import default_device
 from unite.utils.errors import DISK_FULL, RunError, UserError
@@ -61,7 +63,7 @@ def train(
         overrides = overrides.on_top_of(Overrides(kept))
         experiment = load_experiment(path, folder, overrides)
     if experiment.cfg.TRAIN.START_FROM and not checkpoint:
-        if taken := model_settings(experiment.cfg, overrides.settings):
+        if taken := inherited_settings(experiment, overrides.settings):
             log.info("As in the earlier run: %s.", as_line(taken))
         overrides = overrides.on_top_of(Overrides(taken))
         try:
@@ -149,6 +151,9 @@ def _train(
         ) as context,
     ):
         trial = trial_class(context)
+        if checkpoint:  # whose own record then fixes the split, wherever the earlier run now is
+            record = read_without_weights(checkpoint).record
+            trial.state.seen_before = Seen.from_record(record, may_grow=True)
         more: dict[str, Any] = {}
         if not slot.rank:
             more["run"] = RunWriter(trial.state, run, config)

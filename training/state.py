@@ -11,10 +11,12 @@ from yacs.config import CfgNode
 
 from unite.building import splits
 from unite.data.batches import Keys, TrainingBatches, validation_batches
+from unite.data.frames import Frames
 from unite.data.samples import Samples
+from unite.data.separation import Seen, digests_of
 from unite.settings.plan import Length, Plan
 from unite.tasks import Task
-from unite.training import from_settings
+from unite.training import earlier_run, from_settings
 
 
 @dataclass
@@ -43,12 +45,32 @@ class TrialState:
         return self.stated_batch_size // self.slots * self.slots
 
     @cached_property
+    def seen_before(self) -> Seen:
+        """The images that the model had seen when this process began. A local resume sets it."""
+        if not self.cfg.TRAIN.START_FROM:
+            return Seen()
+        return Seen.from_record(earlier_run.record_of(self.cfg), may_grow=True)
+
+    @cached_property
+    def _frames(self) -> tuple[Frames, Frames | None]:
+        return splits.training_frames(self.cfg, self.seen_before)
+
+    @cached_property
+    def seen(self) -> Seen:
+        """The images that the model trains on, or has trained on before, and its hold-out."""
+        if self.cfg.DATASET_NAME != "folder":
+            return self.seen_before
+        training, held_out = self._frames
+        trained = self.seen_before.trained | digests_of(training)
+        return Seen(trained, digests_of(held_out) if held_out else frozenset())
+
+    @cached_property
     def training(self) -> Samples:
-        return splits.training_samples(self.cfg, self.seed)
+        return splits.training_samples(self.cfg, self.seed, self._frames[0])
 
     @cached_property
     def validation(self) -> Samples:
-        return splits.validation_samples(self.cfg)
+        return splits.validation_samples(self.cfg, seen=self.seen_before)
 
     @cached_property
     def training_batches(self) -> TrainingBatches:

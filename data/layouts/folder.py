@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -9,12 +10,22 @@ from pathlib import Path
 
 import numpy as np
 
-from unite.data import points
+from unite.data import points, tiff
+from unite.data.account import what_it_holds
 from unite.data.camera import CAMERA_SUFFIXES, Camera, given_camera, read_camera
 from unite.data.derived_normals import normals_from_depth
-from unite.data.files import IMAGE_SUFFIXES, LABEL_SUFFIXES, READERS, files_under
+from unite.data.files import IMAGE_SUFFIXES, LABEL_SUFFIXES, READERS, files_under, read_text
 from unite.data.formats import FORMATS, recognise
-from unite.data.formats.base import Entry, Export, Point, by_stem, joined, listed_names, role_of
+from unite.data.formats.base import (
+    Entry,
+    Export,
+    Point,
+    by_stem,
+    joined,
+    listed_names,
+    names_in,
+    role_of,
+)
 from unite.data.frames import FileFrames, Frames, spread
 from unite.data.index import FileIndex
 from unite.data.labels import ClassMap, DepthMap, LabelKind, NormalMap
@@ -174,15 +185,18 @@ class Folder:
     def _nothing(self, role: str) -> str:
         if self.export.has_masks:
             return f"{self.path}, read as {self.export.title}, has no {role} images. Export some."
-        if xml := next(files_under(self.path, {".xml"}, depth=3), None):
-            return (
-                f"{self.path / xml} is XML, which holds boxes or a tool's own format, and is not "
-                "read. Export polygons as COCO JSON, or masks."
-            )
+        holds = what_it_holds(self.path)
+        for table in files_under(self.path, {".csv"}, depth=2):
+            if re.search("rle|encodedpixels", read_text(self.path / table, 200), re.I):
+                return (
+                    f"{self.path / table} holds run lengths, and does not tell whether they run "
+                    "along rows or columns. Decode them, and save them as PNG masks."
+                )
         titles = ", ".join(form.title for form in FORMATS.values() if form.has_masks)
         return (
-            f"{self.path / role / 'images'} is missing or holds no image. Put the images there, "
-            f"or give DATASET_DIR an unzipped export: {titles}."
+            f"{self.path / role / 'images'} is missing or holds no image, and {self.path} is no "
+            f"export that unite reads. It holds {holds}. Put the images in that folder, or give "
+            f"DATASET_DIR an unzipped export: {titles}."
         )
 
     def _has_files(self, task: str) -> bool:
@@ -251,7 +265,9 @@ class Folder:
         for image, key, _ in entries:
             image_labels = {task: files[image] for task, files in labels.items() if image in files}
             if image_labels.keys() & tasks or not partly:
-                index.add(key, image, image_labels)
+                _add_pages(index, key, image, image_labels)
+            else:
+                index.left_out[image] = "images that have no label"
         if self.to_label:
             return
         for task in tasks:
@@ -265,6 +281,26 @@ class Folder:
                 index.warnings.append(
                     f"{unlabelled} of {len(entries)} {role} images are unlabelled for {task}."
                 )
+
+
+def _add_pages(index: FileIndex, key: str, image: str, labels: Mapping[str, list[str]]) -> None:
+    """Add one frame, or one for each page of a TIFF stack, whose labels must be stacks as long."""
+    is_tiff = image.lower().endswith(tiff.SUFFIXES)
+    try:
+        n_pages = tiff.count_pages(index.root / image) if is_tiff else 1
+        if n_pages == 1:
+            return index.add(key, image, labels)
+        for label, *_ in labels.values():
+            if (n_labelled := tiff.count_pages(index.root / label)) != n_pages:
+                return index.problems.append(
+                    f"{index.root / image} has {n_pages} pages, but {label} has {n_labelled}. "
+                    "Save the labels as a stack with a page for each, or each page as a file."
+                )
+    except UserError:  # a damaged file, which is reported or skipped when its frame is read
+        return index.add(key, image, labels)
+    for page in range(n_pages):
+        paged = {t: [tiff.page_name(files[0], page), *files[1:]] for t, files in labels.items()}
+        index.add(key, tiff.page_name(image, page), paged)
 
 
 def class_file(task: str) -> str:
@@ -288,6 +324,8 @@ class _Frames(FileFrames):
         places = (*self._export.splits_for("train"), "")
         names = (joined(at, f"camera{suffix}") for at in places for suffix in CAMERA_SUFFIXES)
         self._cameras = [name for name in names if (index.root / name).is_file()]
+        lists = (name for name in names_in(index.root) if name.endswith("_class_names.txt"))
+        self.description_files = [*self._export.description_files(), *lists, *self._cameras]
         self.format = self._export.title
         if clicked:
             self.format += f", and {points.FILE}"

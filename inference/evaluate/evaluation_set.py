@@ -17,7 +17,8 @@ from unite.building.resolve import resolve
 from unite.data.formats.base import places_of_classes
 from unite.data.frames import WithoutClasses
 from unite.data.samples import Samples
-from unite.inference.trained import Trained, load_trained, settings_at
+from unite.data.separation import Seen
+from unite.inference.trained import Trained, load_trained, record_at, settings_at
 from unite.settings.layers import Layer, flatten
 from unite.settings.schema import FIXED, TRAINING, has
 from unite.tasks import Task
@@ -41,6 +42,7 @@ class EvaluationSet:
     data: Mapping[str, Any]  # the data set's settings, including its class names
     tasks: Sequence[str]
     unscored: Mapping[str, Sequence[int]]  # by task, the data's classes that some model lacks
+    seen: Seen  # what any of the models has trained on, and what the last one held out
 
     def load(self, place: Path, device: torch.device, fast: bool = True) -> Trained:
         """Load a model, and adapt its settings, tasks and class order to this data."""
@@ -64,7 +66,7 @@ class EvaluationSet:
 
     def samples(self, trained: Trained) -> Samples:
         """Return the samples to score, with the labels of unscored classes ignored."""
-        samples = splits.validation_samples(trained.cfg, self.split)
+        samples = splits.validation_samples(trained.cfg, self.split, self.seen)
         samples.frames = WithoutClasses(samples.frames, self.unscored)
         return samples
 
@@ -83,8 +85,14 @@ def find_evaluation_set(
     data = {key: value for key, value in (stored | overrides).items() if _is_of_the_data(key)}
     if _HOLDOUT not in overrides:
         # A smaller hold-out is a subset of a larger one, so no model trained on the smallest.
-        data[_HOLDOUT] = min(cfg.TRAIN.HOLDOUT for cfg in models.values())
+        shares = [cfg.TRAIN.HOLDOUT for cfg in models.values()]
+        if any(shares) and not _has_validation(stored | overrides):
+            shares = [share or splits.HELD_OUT for share in shares]
+        data[_HOLDOUT] = min(shares)
     values = stored | overrides
+    seen = _seen_by_any(list(places.values()), keeps_hold_out=_HOLDOUT not in overrides)
+    if not all(cfg.TRAIN.SPLIT_BY_CONTENT for cfg in models.values()):
+        data["TRAIN.SPLIT_BY_CONTENT"] = False  # only its names tell what that model trained on
     tasks = {name: build.tasks(cfg) for name, cfg in models.items()}
     kept = overrides.get("MTL.TASKS") or _tasks_to_score(tasks, values, same_tasks)
     _refuse_other_protocols(models, tasks, kept)
@@ -110,12 +118,22 @@ def find_evaluation_set(
     for key in (key for key in stored if key.startswith("INFERENCE.") and key not in overrides):
         if any(flatten(cfg)[key] != stored[key] for cfg in models.values()):
             log.warning("Each model keeps its own %s. To make them alike, give it in --set.", key)
-    has_val = DATASETS[values["DATASET_NAME"]].has_split(values, "val")
+    has_val = _has_validation(values)
     if data[_HOLDOUT] and has_val and not split:
         log.info("Scoring the hold-out of the training split. For the other, add --split val.")
     elif "DATASET_DIR" in overrides and not (split or has_val):
         log.info("If no model here trained on these images, score them all with --split all.")
-    return EvaluationSet(layer, split, data, kept, unscored)
+    return EvaluationSet(layer, split, data, kept, unscored, seen)
+
+
+def _has_validation(values: Mapping[str, Any]) -> bool:
+    return DATASETS[values["DATASET_NAME"]].has_split(values, "val")
+
+
+def _seen_by_any(places: Sequence[Path], keeps_hold_out: bool) -> Seen:
+    each = [Seen.from_record(record_at(place)) for place in places]
+    trained = frozenset().union(*(seen.trained for seen in each))
+    return Seen(trained, each[-1].held_out if keeps_hold_out else frozenset())
 
 
 def _names_classes(key: str) -> bool:

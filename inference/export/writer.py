@@ -50,6 +50,7 @@ def export_trained(trained: Trained, form: Form, path: Path) -> dict[str, Any]:
         "input_short_side": trained.cfg.INPUT_SHORT_SIDE,
         "focal_length": record["focal_length"],
         "plugins": record["plugins"],
+        "images": record["images"],
         "step": record["step"],
         "scores": {k: v for k, v in scored[-1].items() if k != "kind"} if scored else None,
         "settings": _without_paths(flatten(trained.cfg)),

@@ -24,7 +24,9 @@ RATES = {"BASE_LR": {"type": "log", "base": 10, "minval": -4, "maxval": -1}}
 @pytest.fixture(scope="module")
 def whole(tmp_path_factory):
     folder = tmp_path_factory.mktemp("search")
-    path = write_search(folder, RATES, ASHA | {"divisor": 2, "mode": "aggressive"})
+    path = write_search(
+        folder, RATES | {"TRAIN.HOLDOUT": 0.15}, ASHA | {"divisor": 2, "mode": "aggressive"}
+    )
     return path, folder / "out", unite("search", path, "--out", folder / "out").stdout
 
 

@@ -57,7 +57,7 @@ def test_a_grid_has_the_points_that_determineds_manual_gives(tmp_path):
     assert [tuple(own.values()) for own in drawn] == list(product(*points))
     (tmp_path / "last.yaml").write_text(search.recipe(drawn[-1], as_trial=True))
     values = flatten(load_experiment(tmp_path / "last.yaml", tmp_path, Overrides()).cfg)
-    fixed = {"WEIGHT_DECAY": 0.125, "TRAIN.HOLDOUT": 0.15, "DATASET_NAME": "rooms"}
+    fixed = {"WEIGHT_DECAY": 0.125, "TRAIN.HOLDOUT": 0, "DATASET_NAME": "rooms"}
     assert values.items() >= (TINY_SETTINGS | drawn[-1] | fixed).items()
 
 
@@ -129,10 +129,12 @@ def test_draws_fill_their_ranges_and_tpe_closes_in_on_what_matters(tmp_path):
     assert (best.cfg.TRAIN.HOLDOUT, best.config["searcher"]["name"]) == (0, "single")
 
 
-def test_it_scores_a_hold_out_unless_told_otherwise(tmp_path):
+def test_it_scores_the_validation_split_unless_that_is_a_benchmarks_test_set(tmp_path, shared):
     path = write_search(tmp_path, SPACES, ASHA)
-    assert SearchFile(path, ROOT, {}).scored_on == "a 15% hold-out"
-    assert SearchFile(path, ROOT, {"TRAIN.HOLDOUT": 0.0}).scored_on == "the validation split"
+    assert SearchFile(path, ROOT, {}).scored_on == "the validation split"
+    nyud = {"DATASET_NAME": "nyud", "DATASET_DIR": str(shared / "data/nyuv2")}
+    assert SearchFile(path, ROOT, nyud).scored_on == "a 15% hold-out"
+    assert SearchFile(path, ROOT, nyud | {"TRAIN.HOLDOUT": 0.0}).scored_on == "the validation split"
     assert list(SearchFile(path, ROOT, {"BASE_LR": 0.1}).spaces) == ["MOMENTUM"]
 
 

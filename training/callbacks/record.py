@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -9,6 +10,7 @@ from determined.pytorch import PyTorchCallback
 
 from unite.building import splits
 from unite.building.datasets import normal_axes
+from unite.data.separation import Seen
 from unite.modules import UNITENet
 from unite.settings.layers import flatten, plain
 from unite.settings.migrations import FORMAT_VERSION
@@ -73,6 +75,7 @@ class Record(PyTorchCallback):
             "training_set": self._training_set,
             "validation_set": self._scored_set,
             "run": self._run,
+            "images": self._state.seen.as_record(),
             **describe_plugins(self._state.cfg, self._net),
             **self._of_the_camera,
             **{key: getattr(self._state, key) for key in ("step", "history", "metrics", "details")},
@@ -80,6 +83,8 @@ class Record(PyTorchCallback):
 
     def on_checkpoint_load_start(self, checkpoint: dict[str, Any]) -> None:
         record, state = read_record(checkpoint, "The checkpoint"), self._state
+        trained = state.seen.trained | Seen.from_record(record).trained
+        state.seen = replace(state.seen, trained=trained)
         if state.step > 0:  # else the checkpoint is another trial's, and only its weights count
             self._check_resume(record)
             state.history, state.metrics = record["history"], record["metrics"]

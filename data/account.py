@@ -1,0 +1,103 @@
+"""The account of a data set's folder: every file in it is either used, or listed with the reason.
+
+It is the difference between what is on the disk and what the frames read. So it does not depend on
+a reader noticing what it leaves out, and holds for a format that is added later.
+"""
+
+import os
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from unite.data.files import IMAGE_SUFFIXES, LABEL_SUFFIXES, files_under
+from unite.data.frames import Frames
+
+_TASKS = ("seg", "normal", "depth", "edge")
+_REASONS = {
+    LABEL_SUFFIXES: "images or masks that the layout has no place for",
+    (".json", ".xml", ".txt", ".csv", ".yaml", ".yml"): "text that the layout does not read",
+    (".avi", ".mkv", ".mov", ".mp4", ".webm"): "videos, which train only once saved as images",
+    (".7z", ".gz", ".rar", ".tar", ".zip"): "archives, which are read only once unpacked",
+}
+
+
+class _AnySuffix(frozenset[str]):
+    def __contains__(self, _: object) -> bool:
+        return True
+
+
+@dataclass(frozen=True)
+class Account:
+    """The number of files in use, and by reason the others' paths under the folder."""
+
+    n_used: int
+    unused: dict[str, list[str]]
+
+    def as_line(self) -> str:
+        """Return the account as one sentence or two."""
+        total = self.n_used + sum(map(len, self.unused.values()))
+        if not self.unused:
+            return f"All {total} files of the data set are used."
+        kinds = "; ".join(f"{reason} ({len(names)})" for reason, names in self.unused.items())
+        return f"{self.n_used} of {total} files are used. Not used, as `check` lists: {kinds}."
+
+
+def account_for(
+    folder: Path,
+    in_use: Iterable[Frames],
+    set_aside: Mapping[str, Iterable[Frames]],
+    only_images: bool,
+) -> Account:
+    """Sort the files under `folder`.
+
+    Args:
+        folder: The data set's folder.
+        in_use: The frames that a run trains or validates on.
+        set_aside: Other frames, under the reason why a run does not use them.
+        only_images: Whether to count only images and arrays, for a layout whose lists are fixed.
+    """
+    used, reasons = set[str](), dict[str, str]()
+    for frames in in_use:
+        used |= _files(frames)
+        reasons |= {os.path.normpath(frames.root / n): why for n, why in frames.left_out.items()}
+    for reason, parts in set_aside.items():
+        for frames in parts:
+            reasons |= dict.fromkeys(_files(frames), reason)
+    n_used, unused, prefix = 0, dict[str, list[str]](), os.path.normpath(folder)
+    for name in files_under(folder, LABEL_SUFFIXES if only_images else _AnySuffix()):
+        if (path := os.path.join(prefix, name)) in used:
+            n_used += 1
+        else:
+            unused.setdefault(reasons.get(path) or _likely_reason(name), []).append(name)
+    return Account(n_used, unused)
+
+
+def _files(frames: Frames) -> set[str]:
+    paths = (path for index in range(len(frames)) for path in frames.files(index))
+    described = (frames.root / name for name in frames.description_files)
+    return {os.path.normpath(path) for path in (*paths, *described)}
+
+
+def _likely_reason(name: str) -> str:
+    suffix = os.path.splitext(name)[1].lower()
+    if suffix in LABEL_SUFFIXES and (task := next((p for p in name.split("/") if p in _TASKS), "")):
+        return f"{task} labels that are for no image in use, or for no task in MTL.TASKS"
+    known = (reason for suffixes, reason in _REASONS.items() if suffix in suffixes)
+    return next(known, "files that are no images or labels")
+
+
+def what_it_holds(folder: Path, most: int = 8) -> str:
+    """Describe a folder of no known format: its most common kinds of file, each with an example."""
+    counts, examples = Counter[tuple[str, str]](), {}
+    for name in files_under(folder, _AnySuffix()):
+        kind = name.partition("/")[0] if "/" in name else "", os.path.splitext(name)[1].lower()
+        counts[kind] += 1
+        examples.setdefault(kind, name)
+    is_image = {kind: kind[1] in IMAGE_SUFFIXES for kind in counts}
+    kinds = sorted(counts, key=lambda kind: (is_image[kind] and counts[kind] == 1, -counts[kind]))
+    listed = [
+        examples[kind] if counts[kind] == 1 else f"{counts[kind]} files like {examples[kind]}"
+        for kind in kinds[:most]
+    ]
+    return ", ".join(listed) + (", and more" if kinds[most:] else "") or "no files"
