@@ -13,7 +13,7 @@ import logging
 import math
 import os
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -150,7 +150,8 @@ def check(
         sheet: A .png file in which to draw the labels over some training images.
 
     Returns:
-        The data's `format`, its `problems` and `warnings`, and a summary of each of its `splits`.
+        The data's `format`, its `problems` and `warnings`, a summary of each of its `splits`, and
+        its `files`: `n_used`, and under `unused` the names of the others by reason.
 
     Raises:
         UserError: If an argument or a setting is wrong. Also if the data set has problems; the
@@ -162,6 +163,7 @@ def check(
     picture = None if sheet is None else _output(sheet, ".png")
     survey = splits.survey(cfg := _settings_of(experiment, settings))
     findings = {key: getattr(survey, key) for key in ("format", "problems", "warnings", "splits")}
+    findings["files"] = survey.account and asdict(survey.account)
     if count := len(survey.problems):
         problems = f"{count} problems" if count > 1 else "1 problem"
         raise UserError(f"The data set has {problems}. The first: {survey.problems[0]}", findings)

@@ -8,6 +8,8 @@ from tabulate import tabulate
 from unite.utils.cache_folder import as_size
 from unite.utils.text import short
 
+_NAMES_SHOWN = 5
+
 
 def in_columns(rows: Sequence[Sequence[str]]) -> str:
     """Align rows of text, which stays as it is even where it looks like a number."""
@@ -19,6 +21,14 @@ def survey_lines(findings: Mapping[str, Any]) -> Iterator[str]:
     shares: dict[str, dict[str, float]] = {}
     if findings["format"]:
         yield f"Format: {findings['format']}"
+    if files := findings["files"]:
+        n_unused = sum(map(len, files["unused"].values()))
+        yield f"Files: {files['n_used']} used, {n_unused} not used"
+        for reason, names in files["unused"].items():
+            yield f"  {len(names)} {reason}"
+            yield from (f"    {name}" for name in names[:_NAMES_SHOWN])
+            if len(names) > _NAMES_SHOWN:
+                yield f"    and {len(names) - _NAMES_SHOWN} more, which --json lists"
     for split, summary in findings["splits"].items():
         yield f"{split}: {summary['images']} images"
         for task, coverage in summary["tasks"].items():

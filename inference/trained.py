@@ -30,6 +30,7 @@ from unite.utils.errors import UserError
 
 log = logging.getLogger("unite")
 
+# Export builds these settings into the file, so they cannot change afterwards.
 _BUILT_IN = ("INPUT_SHORT_SIDE", "INPUT_STRETCH", "INFERENCE.MIRROR", "INFERENCE.SCALES")
 
 
@@ -164,6 +165,7 @@ def _changed(
                     f"{layer.source}: {key} cannot change, since the model was {made} with "
                     f"{was}. Leave it out, or {remedy}."
                 )
+    # One entry for each task would not fit a subset of them. The network is built from `whole`.
     fewer = {"MODEL.INIT_WEIGHTS": whole.MODEL.INIT_WEIGHTS[:2]} if "MTL.TASKS" in overrides else {}
     cfg = resolve([stored, *layers, Layer(fewer, "")])
     warn_of_unused(cfg, layers, trained=True)

@@ -32,7 +32,10 @@ _JOURNAL, _LOCK = "optuna.log", ".search-lock"
 def run_search(
     path: Path, folder: Path, out: Path, settings: dict[str, Any], jobs: int, tpe: bool
 ) -> dict[str, Any]:
-    """Run the search in `out`, resuming what is already there, and return its summary."""
+    """Run or resume the search file `path` in `out`, and return its summary.
+
+    `folder` holds the model's code. With `jobs=0`, there is one worker for each GPU, or one in all.
+    """
     with quiet_optuna():
         if identity := stored_identity(out / _JOURNAL):
             settings = settings_of_a_begun_search(identity) | settings
@@ -135,7 +138,7 @@ class _Driver:
 
 
 def _forget(out: Path, n_trials: int) -> None:
-    """Delete the trials after all failed for an outside cause, so that a rerun tries them again."""
+    """Delete the trials and the journal, so that a search with no score at all starts afresh."""
     for run in (out / outcome.folder_name(number + 1) for number in range(n_trials)):
         run.with_suffix(".yaml").unlink(missing_ok=True)
         shutil.rmtree(run, ignore_errors=True)

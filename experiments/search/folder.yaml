@@ -9,7 +9,6 @@ hyperparameters:
   TRAIN:
     OUTPUT_SIZE: [-1, -1]
     VIEWS: 2
-    HOLDOUT: 0.15
   MTL:
     TASKS: auto
     BACKBONE_TYPE: DINOv2B

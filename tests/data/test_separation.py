@@ -49,7 +49,7 @@ def train(root, out, **options):
 
 def scored(*runs, **options):
     results = unite.evaluate(list(runs), per_frame=True, **options)["runs"]
-    return [{name.rpartition("/")[2] for name in run["frames"]} for run in results.values()][0]
+    return {name.rpartition("/")[2] for name in next(iter(results.values()))["frames"]}
 
 
 @pytest.mark.parametrize(

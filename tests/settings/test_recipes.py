@@ -66,7 +66,8 @@ def test_every_experiment_builds_its_trial_as_the_local_test_mode_does(path, tmp
     with pytorch.init(hparams=config["hyperparameters"], exp_conf=config) as context:
         trial = UNITETrial(context)
     assert list(trial.net.branches) == trial.cfg.MTL.TASKS
-    assert (trial.cfg.TRAIN.HOLDOUT > 0) == (path.parent.name == "search" or "compare" in path.name)
+    chooses = path.parent.name == "search" or "compare" in path.name
+    assert (trial.cfg.TRAIN.HOLDOUT > 0) == (chooses and trial.cfg.DATASET_NAME != "folder")
 
 
 @pytest.mark.parametrize("path", EXPERIMENTS, ids=lambda path: path.stem)
