@@ -39,6 +39,8 @@ class GuidedUpsampling(nn.Module):
         `features` is B×width×h×w, and `image` is RGB in 0..255.
         """
         size = [_FACTOR * side for side in values.shape[2:]]
+        # Resize to 8h×8w, then pad and pool to 4h×4w, which shifts the guide towards the
+        # corner-aligned points. The image's 0..255 becomes about -2..2.
         small = F.interpolate(image.to(self.nearness), [2 * side for side in size], mode="bilinear")
         guide = self.guide(F.avg_pool2d(F.pad(small, (1, 0, 1, 0), mode="replicate"), 2) / 64 - 2)
         keys = _neighbours(F.avg_pool2d(guide, _FACTOR) + self.keys(features))
@@ -47,9 +49,8 @@ class GuidedUpsampling(nn.Module):
         # This is −‖query − key‖² / 2, but for a term that the softmax ignores.
         similarity = keys @ queries - keys.square().sum(4, keepdim=True) / 2
         prior = self.scores(features).permute(0, 2, 3, 1).unflatten(3, (-1, 9)) + self.nearness
-        weights = (similarity + prior.mT).softmax(
-            3
-        )  # along the last axis, nine are too few to vectorise
+        # B×h×w×9×16. The neighbours are not last, since a softmax over nine vectorises badly.
+        weights = (similarity + prior.mT).softmax(3)
         fine = (_neighbours(values).mT @ weights).unflatten(4, (_FACTOR, _FACTOR))
         fine = fine.permute(0, 3, 1, 4, 2, 5).flatten(4).flatten(2, 3)
         return F.pad(fine, (0, 1, 0, 1), mode="replicate")

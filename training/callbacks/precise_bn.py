@@ -35,6 +35,7 @@ class PreciseBN(PyTorchCallback):
         if not (state.cfg.TRAIN.REFRESH_BN and 0 < state.step <= _LAGGING_STEPS):
             return
         kinds = (nn.BatchNorm2d, nn.SyncBatchNorm)
+        # Frozen norms stay in eval mode after train(), so this finds those that learn.
         norms = {
             m: m.momentum for m in net.train().modules() if isinstance(m, kinds) and m.training
         }

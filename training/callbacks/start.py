@@ -34,6 +34,7 @@ class Start(PyTorchCallback):
                 from_settings.starting_weights(cfg).load_into(self._net)
 
     def _start_at_the_labels_scale(self) -> None:
+        """Start each head at the output that its task suggests from a few training labels."""
         samples = self._state.training
         order = np.random.default_rng(0).permutation(len(samples)).tolist()
         for name, task in self._state.tasks.items():

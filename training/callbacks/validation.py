@@ -1,4 +1,4 @@
-"""Share validation among the slots."""
+"""Share validation among the slots: Determined's processes, one for each GPU."""
 
 from typing import Any
 
