@@ -15,11 +15,11 @@ from unite.settings.determined_keys import check_keys
 from unite.settings.hyperparameters import read_hyperparameters
 from unite.settings.layers import Layer, plain
 from unite.settings.plan import Plan, read_plan
-from unite.settings.yaml_files import read_yaml
 from unite.tasks import KINDS, Task
 from unite.tasks.evaluator import metric_names
 from unite.tasks.overall import is_larger_better
 from unite.utils.errors import UserError, unknown
+from unite.utils.yaml_files import read_yaml
 
 
 @dataclass(frozen=True)

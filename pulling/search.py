@@ -23,8 +23,8 @@ from unite.settings.hyperparameters import read_hyperparameters
 from unite.settings.layers import flatten, nest
 from unite.settings.plan import Plan, read_plan
 from unite.settings.schema import SCHEMA
-from unite.settings.yaml_files import to_yaml
 from unite.utils.errors import UserError
+from unite.utils.yaml_files import to_yaml
 
 # What a recipe takes from the experiment. Its storage and environment may hold passwords.
 _KEPT = (

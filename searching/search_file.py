@@ -20,9 +20,9 @@ from unite.settings.determined_keys import check_searcher_keys
 from unite.settings.layers import flatten, nest
 from unite.settings.plan import check_one_length
 from unite.settings.schema import FREE, RESULT, has
-from unite.settings.yaml_files import to_yaml
 from unite.training.earlier_run import refuse_other_models
 from unite.utils.errors import UserError
+from unite.utils.yaml_files import to_yaml
 
 log = logging.getLogger("unite")
 

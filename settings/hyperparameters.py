@@ -8,9 +8,9 @@ from typing import Any
 from unite.settings.layers import Layer
 from unite.settings.schema import RUN_SECTION, SCHEMA
 from unite.settings.values import integer, parse, switch, text
-from unite.settings.yaml_files import read_yaml
 from unite.utils.errors import UserError, unknown
 from unite.utils.trial_folders import or_installed
+from unite.utils.yaml_files import read_yaml
 
 _OWN = ("global_batch_size", "n_workers", "config", "debug")
 _FIRST_VALUE = {

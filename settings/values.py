@@ -12,9 +12,9 @@ from typing import Any
 from PIL import ImageColor
 from ruamel.yaml import YAMLError
 
-from unite.settings.yaml_files import load_yaml
 from unite.utils.errors import UserError, unknown
 from unite.utils.parts import Option
+from unite.utils.yaml_files import load_yaml
 
 Parser = Callable[[Any], Any]
 MIN_SIDE = 32  # the least side of an image that the networks take, in pixels

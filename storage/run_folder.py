@@ -13,11 +13,11 @@ from typing import Any
 from ruamel.yaml import YAML, YAMLError
 
 from unite.settings.schema import RUN_SECTION
-from unite.settings.yaml_files import to_yaml
 from unite.utils.atomic import PARTIAL, write_text
 from unite.utils.errors import UserError
 from unite.utils.locks import locked
 from unite.utils.text import to_json
+from unite.utils.yaml_files import to_yaml
 
 _LOCK, _LOG = ".lock", "train.log"
 _SAVED = ".saved"  # marks a run that has saved a checkpoint, even if that was removed later

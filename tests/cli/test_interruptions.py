@@ -27,12 +27,12 @@ from tests.support.commands import (
     variant,
 )
 from unite.data.photos import read_rgb
-from unite.settings.yaml_files import read_yaml
 from unite.storage.checkpoint import read_checkpoint
 from unite.storage.run_folder import RunFolder
 from unite.storage.selection import find_checkpoint
 from unite.tasks.evaluator import Evaluator
 from unite.tasks.seg import Seg
+from unite.utils.yaml_files import read_yaml
 
 
 @pytest.fixture

@@ -23,11 +23,11 @@ from tests.support.commands import (
 )
 from tests.support.datasets import write_list_layout
 from unite.cli.main import main
-from unite.settings.yaml_files import read_yaml
 from unite.storage.checkpoint import read_checkpoint
 from unite.storage.run_folder import RunFolder
 from unite.storage.selection import find_checkpoint
 from unite.tasks.normal import Normal
+from unite.utils.yaml_files import read_yaml
 
 
 def snapshot(folder):

@@ -22,10 +22,10 @@ from tests.support.stub_searcher import Searcher
 from tests.support.submitting import det, submit
 from unite import UserError
 from unite.building.experiment import Overrides, experiment_from
-from unite.settings.yaml_files import read_yaml
 from unite.storage.checkpoint import read_checkpoint
 from unite.storage.selection import find_checkpoint
 from unite.training import failures
+from unite.utils.yaml_files import read_yaml
 
 ASHA = "experiments/search/asha.yaml"
 LONGER = ("name=single", "max_length.epochs=4")

@@ -14,8 +14,8 @@ from unite.building.resolve import resolve
 from unite.model_def import UNITETrial
 from unite.settings.determined_keys import KEYS
 from unite.settings.layers import Layer, flatten
-from unite.settings.yaml_files import read_yaml
 from unite.storage.checkpoint import read_checkpoint
+from unite.utils.yaml_files import read_yaml
 
 
 def test_a_master_would_accept_every_experiment(shared):

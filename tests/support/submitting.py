@@ -6,7 +6,7 @@ import subprocess
 
 from tests.support.commands import BIN, ROOT, TINY_SETTINGS
 from tests.support.stub_experiment import merged
-from unite.settings.yaml_files import read_yaml
+from unite.utils.yaml_files import read_yaml
 
 
 def det(master, *arguments, folder=None, status=0):

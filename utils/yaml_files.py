@@ -8,7 +8,6 @@ from typing import Any
 from ruamel.yaml import YAML, YAMLError
 from ruamel.yaml.nodes import MappingNode, SequenceNode
 
-from unite.data.files import read_text
 from unite.utils.errors import UserError
 
 MAX_CHARACTERS, MAX_DEPTH, MAX_VALUES = 200_000, 20, 50_000
@@ -16,7 +15,7 @@ MAX_CHARACTERS, MAX_DEPTH, MAX_VALUES = 200_000, 20, 50_000
 
 def read_yaml(path: Path) -> dict[str, Any]:
     """Return the mapping in a YAML file. An empty file gives an empty mapping."""
-    text = read_text(path, MAX_CHARACTERS + 1)
+    text = _read_text(path)
     try:
         content = load_yaml(text, str(path))
     except UserError:
@@ -32,6 +31,21 @@ def read_yaml(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict | None):
         raise UserError(f"{path} must hold KEY: VALUE lines, not a {type(content).__name__}.")
     return content or {}
+
+
+def _read_text(path: Path) -> str:
+    """Return a file's text, up to one character more than `load_yaml` accepts."""
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            return file.read(MAX_CHARACTERS + 1)
+    except FileNotFoundError:
+        raise UserError(f"{path} does not exist. Check the path, or restore the file.") from None
+    except PermissionError:
+        raise UserError(f"{path} may not be read. Make it readable.") from None
+    except (OSError, ValueError) as error:
+        raise UserError(
+            f"{path} cannot be read as UTF-8 text ({error}). Save it as UTF-8."
+        ) from None
 
 
 def load_yaml(text: str, source: str) -> Any:
