@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageOps
 
+from unite.data import tiff
 from unite.utils.errors import UserError
 from unite.utils.extras import require
 
@@ -20,7 +21,9 @@ IMAGE_SUFFIXES = frozenset(
     ".avif .bmp .gif .jfif .jpeg .jpg .pfm .pgm .png .ppm .tif .tiff .webp .exr .heic .heif".split()  # noqa: SIM905
 )
 LABEL_SUFFIXES = IMAGE_SUFFIXES | {".npy", ".npz"}  # .npz is here to be refused, not overlooked
-READERS = {".exr": "OpenEXR", ".heic": "pillow-heif", ".heif": "pillow-heif"}  # optional packages
+# The packages that are installed only for data with such files.
+READERS = {".exr": "OpenEXR", ".heic": "pillow-heif", ".heif": "pillow-heif"}
+READERS |= dict.fromkeys(tiff.SUFFIXES, "tifffile")
 
 _EXR_CHANNELS = ("z", "depth", "y", "v", "rgb", "rgba", "r")  # in order of preference
 
@@ -114,9 +117,93 @@ def optional(module: str, path: object) -> Any:
     return import_module(module)
 
 
+def upright(stored: np.ndarray, orientation: int) -> np.ndarray:
+    """Rotate and flip an array by an EXIF orientation, as a viewer does with a photo."""
+    values = stored.swapaxes(0, 1) if orientation > 4 else stored
+    down, across = (-1 if orientation in flipped else 1 for flipped in ((3, 4, 7, 8), (2, 3, 6, 7)))
+    return np.ascontiguousarray(values[::down, ::across])
+
+
+@contextmanager
+def open_tiff(path: Path) -> Iterator[Any]:
+    """Open a TIFF file or a page of a stack and check its size, without decoding it."""
+    with reading(path, "an image", "Save it again as PNG"), tiff.open_page(path) as page:
+        if page.imagelength * page.imagewidth > MAX_PIXELS or page.size > 4 * MAX_PIXELS:
+            raise _too_large(path)
+        yield page
+
+
+def read_tiff(path: Path, exact: bool = False) -> Image.Image | np.ndarray:
+    """Return a TIFF file or page upright: as H×W×C bands if no picture can hold them as they are.
+
+    Pillow decodes palettes, inks and single bits, and LZW and JPEG where imagecodecs is missing.
+    `exact` refuses a file whose values would not come back as they were saved.
+    """
+    with open_tiff(path) as page:
+        if exact and tiff.is_lossy(page):
+            raise _lossy(path, "TIFF")
+        plain = tiff.holds_plain_values(page)
+        if not plain or (values := tiff.decode(page)) is None:
+            # Pillow drops the low bytes of colours, and misreads or drops other bands.
+            several, deep = page.samplesperpixel > 1, np.max(page.bitspersample) > 8
+            if plain and several and deep and (exact or page.planarconfig != 1):
+                raise _needs_codecs(path)
+            try:
+                with Image.open(tiff.file_of(path)) as image:
+                    image.seek(page.index)
+                    image.load()
+                    ImageOps.exif_transpose(image, in_place=True)
+                    return image
+            except Image.UnidentifiedImageError:
+                if plain:
+                    raise _needs_codecs(path) from None
+                raise
+        values = upright(values, tiff.orientation_of(page))
+        if values.shape[2:] == (2,) and any(page.extrasamples) and values.dtype != np.uint8:
+            values = values[..., 0]  # grey with alpha
+        if values.ndim == 2:
+            return _grey_picture(values)
+        colours = values.shape[2] - any(page.extrasamples[-1:])  # all bands but alpha
+        return Image.fromarray(values) if values.dtype == np.uint8 and colours in (1, 3) else values
+
+
+def _grey_picture(values: np.ndarray) -> Image.Image:
+    """Return H×W values as a picture, in the one of Pillow's modes that holds them."""
+    if values.dtype.kind == "f":
+        return Image.fromarray(values.astype(np.float32, copy=False))
+    if values.dtype.itemsize == 1:
+        return Image.fromarray(values.view(np.uint8))
+    narrowed = values if values.dtype == np.uint16 else values.astype(np.int32, casting="same_kind")
+    if values.dtype.itemsize > 2 and (narrowed != values).any():
+        raise ValueError("its values do not fit in 32 bits")
+    return Image.fromarray(narrowed)
+
+
+def _tiff_picture(path: Path, exact: bool) -> Image.Image:
+    """Return a TIFF file or page as a picture, which has 8 bits if it has several bands."""
+    bands = read_tiff(path, exact)
+    if isinstance(bands, Image.Image):
+        return bands
+    if bands.dtype == np.uint8 and bands.shape[2] <= 4:
+        return Image.fromarray(bands)
+    if bands.shape[2] > 2 and (plane := one_channel(bands)) is not None:
+        with reading(path, "an image"):
+            return _grey_picture(plane)
+    if exact:
+        raise UserError(
+            f"{path} has {bands.shape[2]} channels of {bands.dtype}. Save it with one channel."
+        )
+    white = 1 if bands.dtype.kind == "f" else np.iinfo(bands.dtype).max
+    levels = np.nan_to_num(bands[..., :3] * (255 / white)).round().clip(0, 255)
+    return Image.fromarray(levels.astype(np.uint8))
+
+
 @contextmanager
 def open_picture(path: Path) -> Iterator[Image.Image]:
-    """Open an image file and check its size, without decoding it."""
+    """Open an image file and check its size. Only a TIFF file or page is decoded at once."""
+    if tiff.is_tiff(path):
+        yield _tiff_picture(path, exact=False)
+        return
     heic = path.suffix.lower() in (".heic", ".heif")
     opener = optional("pillow_heif", path).HeifImageFile if heic else Image.open
     with reading(path, "an image", "Save it again as PNG"), opener(path) as image:
@@ -130,11 +217,11 @@ def read_picture(path: Path, exact: bool = False) -> Image.Image:
 
     `exact` refuses a file whose values would not come back as they were saved.
     """
+    if tiff.is_tiff(path):
+        return _tiff_picture(path, exact)
     with open_picture(path) as image:
         if exact and _is_lossy(image, path):
-            raise UserError(
-                f"{path} is a lossy {image.format}, which blurs its values. Export it again as PNG."
-            )
+            raise _lossy(path, image.format)
         if exact and len(image.getbands()) > 1 and ";16" in str(getattr(image, "tile", "")):
             raise UserError(f"{path} has several 16-bit channels. Save it with one channel.")
         ImageOps.exif_transpose(image, in_place=True)
@@ -143,13 +230,19 @@ def read_picture(path: Path, exact: bool = False) -> Image.Image:
 
 
 def read_channels(path: Path) -> np.ndarray:
-    """Return H×W×3 values from a picture, or from an array with its channels first or last."""
+    """Return H×W×3 values from a picture, or from an array with its channels first or last.
+
+    They are bytes or floats, or 16-bit integers from a TIFF file.
+    """
     if is_array(path):
         values = read_array(path)
         if values.ndim == 3 and values.shape[0] == 3 and values.shape[2] > 4:
             values = values.transpose(1, 2, 0)
     else:
-        image = read_picture(path)
+        image = read_tiff(path) if tiff.is_tiff(path) else read_picture(path)
+        if isinstance(image, np.ndarray):
+            deep = image.dtype == np.uint16 and image.shape[2] in (3, 4)
+            return image[..., :3] if deep else three_channels(image, path)
         values = np.asarray(image.convert("RGBA") if image.mode == "P" else image)
     return three_channels(values, path)
 
@@ -191,6 +284,14 @@ def refuse_unlistable(error: Exception) -> None:
     """Raise a UserError for a folder that cannot be listed. A missing folder counts as empty."""
     if isinstance(error, OSError) and not isinstance(error, FileNotFoundError | NotADirectoryError):
         raise UserError(f"{error.filename} cannot be listed: {error.strerror}. Make it readable.")
+
+
+def _lossy(path: Path, form: str | None) -> UserError:
+    return UserError(f"{path} is a lossy {form}, which blurs its values. Export it again as PNG.")
+
+
+def _needs_codecs(path: Path) -> UserError:
+    return UserError(f"{path} needs one more package to decompress. Run: pip install imagecodecs")
 
 
 def _too_large(path: Path) -> UserError:

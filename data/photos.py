@@ -8,7 +8,17 @@ import torch
 from PIL import ExifTags, Image
 from torch import Tensor
 
-from unite.data.files import is_array, open_picture, read_array, read_picture, three_channels
+from unite.data import tiff
+from unite.data.files import (
+    is_array,
+    open_picture,
+    open_tiff,
+    read_array,
+    read_picture,
+    read_tiff,
+    three_channels,
+)
+from unite.data.files import upright as upright
 from unite.utils.errors import UserError
 
 Size = tuple[int, int]  # height, width
@@ -31,6 +41,11 @@ def read_header(path: Path) -> Header:
     if is_array(path):
         height, width = read_raw(path).shape[:2]  # type: ignore[union-attr]
         return Header((height, width), deep=True)
+    if tiff.is_tiff(path):
+        with open_tiff(path) as page:
+            orientation, size = tiff.orientation_of(page), (page.imagelength, page.imagewidth)
+            deep = bool(np.max(page.bitspersample) > 8)
+            return Header(size[::-1] if orientation > 4 else size, orientation, deep)
     with open_picture(path) as image:
         late = image.format == "PNG" and "exif" not in image.info  # Pillow would decode it to look
         orientation = 1 if late else image.getexif().get(ExifTags.Base.Orientation, 1)
@@ -40,14 +55,11 @@ def read_header(path: Path) -> Header:
         return Header(size, orientation, image.mode.startswith(("I", "F")))
 
 
-def upright(stored: np.ndarray, orientation: int) -> np.ndarray:
-    """Rotate and flip an array by an EXIF orientation, as a viewer does with a photo."""
-    values = stored.swapaxes(0, 1) if orientation > 4 else stored
-    down, across = (-1 if orientation in flipped else 1 for flipped in ((3, 4, 7, 8), (2, 3, 6, 7)))
-    return np.ascontiguousarray(values[::down, ::across])
-
-
 def read_raw(path: Path) -> Raw:
+    """Return an image, or a page of a stack, upright and in the range that it is stored in."""
+    if tiff.is_tiff(path):
+        raw = read_tiff(path)
+        return raw if isinstance(raw, Image.Image) else _usual_bands(raw)
     if path.suffix.lower() == ".exr":
         raise UserError(f"{path} cannot be read as an image, only as a label. Save it as PNG.")
     if not is_array(path):
@@ -56,6 +68,17 @@ def read_raw(path: Path) -> Raw:
     if values.ndim == 3 and values.shape[0] == 3 and values.shape[2] > 4:
         return values.transpose(1, 2, 0)
     return values if values.ndim == 2 else three_channels(values, path, keep_fourth=True)
+
+
+def _usual_bands(bands: np.ndarray) -> np.ndarray:
+    """Return three or four bands as bytes, 16-bit integers or floats. Two get an empty third."""
+    bands = bands[..., :4]  # the fourth is kept only to warn of it
+    if bands.shape[2] == 2:
+        bands = np.pad(bands, ((0, 0), (0, 0), (0, 1)))
+    if bands.dtype.kind == "f" or bands.dtype in ("B", "H"):
+        return bands
+    # Signed bands mark the pixels that have no data with a negative value.
+    return bands.clip(min=0).astype(np.uint16 if int(bands.max()) <= 65535 else np.float32)
 
 
 def read_rgb(path: Path, stretch: bool = False) -> Image.Image:
@@ -69,7 +92,10 @@ def as_rgb(raw: Raw, path: Path, stretch: bool = False) -> Image.Image:
     """
     if isinstance(raw, np.ndarray):
         grey = raw.ndim == 2 and raw.size and (raw.dtype.kind == "f" or raw.dtype in ("B", "H"))
-        values = raw if grey else three_channels(raw, path)
+        if raw.ndim == 3 and raw.size and raw.dtype == "H" and raw.shape[2] in (3, 4):
+            values = raw[..., :3]
+        else:
+            values = raw if grey else three_channels(raw, path)
     elif raw.mode.startswith(("I", "F")):  # Pillow would clip these
         values = np.asarray(raw)
     else:
@@ -109,9 +135,9 @@ def is_narrow(raw: Raw) -> bool:
     if isinstance(raw, Image.Image) and not raw.mode.startswith(("I", "F")):
         return False
     values = np.asarray(raw)
-    if values.dtype == np.uint8 or values.ndim == 3:
+    if values.dtype == np.uint8 or (values.ndim == 3 and values.dtype.kind == "f"):
         return False
-    low, high = np.percentile(values, [0.1, 99.9])
+    low, high = np.percentile(values[..., :3] if values.ndim == 3 else values, [0.1, 99.9])
     return bool(high - low < _white(values) / 4)
 
 

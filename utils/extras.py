@@ -10,12 +10,13 @@ from unite.utils.errors import TemporaryError, UserError
 
 
 def require(*modules: str, needed_by: object) -> None:
-    """Make sure that these modules of `packages.EXTRAS` can be imported.
+    """Make sure that these modules, which `packages` lists, can be imported.
 
     In a container that ran the start-up hook, where no one can type a command, a missing one is
     installed. `needed_by` starts the error's message, and is a file or a feature.
     """
-    lacking = [packages.EXTRAS[module] for module in modules if not find_spec(module)]
+    absent = [module for module in modules if not find_spec(module)]
+    lacking = [packages.EXTRAS.get(module) or packages.requirement(module) for module in absent]
     if not lacking:
         return
     if not os.environ.get("UNITE_INSTALLS_PACKAGES"):

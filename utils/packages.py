@@ -38,6 +38,7 @@ SOMETIMES = (
     "safetensors>=0.4",
     "scipy>=1.9",
     "tabulate",
+    "tifffile>=2023.7.10",
 )
 # The optional dependencies, by the name of their module.
 EXTRAS = {
@@ -58,6 +59,7 @@ BUNDLED = (
     *("determined==0.38.1", "appdirs", "pathspec", "psutil", "ruamel.yaml", "tqdm"),
     *("requests", "certifi", "charset-normalizer", "idna", "urllib3"),
     *("yacs", "pyyaml", "pillow>=10.1", "click", "tabulate", "timm", "safetensors", "pycocotools"),
+    "tifffile",
     *("huggingface_hub<1", "hf-xet"),  # later versions need another HTTP client
 )
 _MOST_BYTES = 60_000_000

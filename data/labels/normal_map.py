@@ -11,6 +11,7 @@ from unite.data.labels.kind import LabelKind
 NORMAL_PROTOCOLS = ("geometric", "nddr")
 
 _ZERO_LENGTH = 0.02  # bytes cannot hold zero: it becomes 127 or 128, a vector of length 0.007
+_CORNER = 1.73  # √3 is a corner, such as white or black, which is no direction
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,11 @@ class NormalMap(LabelKind):
         return [-1.0 if flips and channel == self.x_channel else 1.0 for channel in range(3)]
 
     def read(self, path: Path) -> np.ndarray:
-        return read_channels(path)
+        stored = read_channels(path)
+        if stored.dtype != np.uint16:
+            return stored
+        vectors = stored / np.float32(32767.5) - 1
+        return self.masked(vectors, np.linalg.norm(vectors, axis=-1) < _CORNER)
 
     def decode(self, stored: np.ndarray) -> np.ndarray:
         if self.protocol == "nddr" and stored.dtype == np.uint8:
@@ -74,7 +79,7 @@ def _vectors(stored: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         planes *= 1 / 127.5
     length = np.sqrt(np.einsum("chw,chw->hw", planes, planes))
     if stored.dtype == np.uint8:
-        valid = length < 1.73  # √3 is a corner, such as white or black, which is no direction
+        valid = length < _CORNER
     elif not (valid := np.isfinite(length)).all():
         planes[:, ~valid] = length[~valid] = 0
     return planes.transpose(1, 2, 0), length * (valid & (length > _ZERO_LENGTH))
