@@ -4,12 +4,13 @@ import csv
 import io
 import logging
 import math
+import re
 import unicodedata
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from unite.data.files import read_text, reading
+from unite.data.files import read_text
 from unite.data.formats.base import IGNORED, Point, tidy_name
 from unite.utils.errors import UserError
 from unite.utils.isolation import cached_for_the_call
@@ -19,11 +20,27 @@ COLUMNS = ("image", "x", "y", "class")
 
 _SYNONYMS = {"class name": "class", "class_name": "class", "label": "class", "filename": "image"}
 
+# A spreadsheet runs a cell that starts as a formula does, and rewrites one such as 007, 1-2 or
+# May 5. So such cells get an apostrophe before them. labelling/page.html has the same patterns.
+_FORMULA = r"'*[=+\-@]"
+_VALUE = (
+    r"'*([=+\-@#]|[.,($€£]*[0-9]|(true|false)$"
+    r"|(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*[-/. ]*[0-9])"
+)
+_NOT_TEXT = {"image": re.compile(_FORMULA), "class": re.compile(_VALUE, re.IGNORECASE)}
+_THOUSANDS = re.compile(r"[1-9][0-9]?[.,][0-9]{3}")  # no image is 100,000 pixels wide
+
 
 class Row(NamedTuple):
     image: str  # as the file gives it
     point: Point
     line: int
+
+
+class _Record(NamedTuple):
+    line: int  # its first, since a quoted note may have several
+    cells: list[str]
+    text: str
 
 
 class Table(NamedTuple):
@@ -39,10 +56,9 @@ def read_points(path: Path) -> Table:
     if not (path.is_file() and (text := read_text(path)).strip()):
         return Table()
     delimiter = max(",;\t", key=text.lstrip().partition("\n")[0].count)
-    lines = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
-    with reading(path, "CSV", "Save it again as CSV"):
-        table = [(lines.line_num, cells) for cells in lines if any(map(str.strip, cells))]
-    titles = [cell.strip().lower() for _, cells in table[:1] for cell in cells]
+    records = _records(text, delimiter, path)
+    table = [record for record in records if any(map(str.strip, record.cells))]
+    titles = [cell.strip().lower() for record in table[:1] for cell in record.cells]
     header = tuple(
         title if _SYNONYMS.get(title) in titles else _SYNONYMS.get(title, title) for title in titles
     )
@@ -51,17 +67,75 @@ def read_points(path: Path) -> Table:
             "%s is not used. To hold labels, its first line must be %s.", path, ",".join(COLUMNS)
         )
         return Table((), text, delimiter, header)
-    rows, places = [], [header.index(column) for column in COLUMNS]
-    for line, cells in table[1:]:
+    stated, guarded = [], {}
+    places = [header.index(column) for column in COLUMNS]
+    for line, cells, _ in table[1:]:
+        values = [cells[i] if i < len(cells) else "" for i in places]
+        if any("\n" in value for value in values):
+            raise _open_quote(path, line)
         if any(map(str.strip, cells[len(header) :])):
             raise UserError(f"{path}, line {line} has too many cells. Quote a name with a comma.")
-        image, x, y, name = (cells[i].strip() if i < len(cells) else "" for i in places)
-        name = "" if name == IGNORED else tidy_name(name)
-        rows.append(Row(image, Point(_pixels(x, path, line), _pixels(y, path, line), name), line))
+        stated.append((line, *map(str.strip, values)))
+        if (safe := _guarded(cells, header)) != cells:
+            csv.writer(row := io.StringIO(), delimiter=delimiter, lineterminator="\n").writerow(
+                safe
+            )
+            guarded[line] = row.getvalue()
+    plain = [number for row in stated for number in row[2:4] if not _THOUSANDS.fullmatch(number)]
+    marks = {mark for mark in ".," if any(mark in number for number in plain)}
+    marks |= {"."} if delimiter == "," or (delimiter == "\t" and not marks) else set()
+    rows = []
+    for line, image, x, y, name in stated:
+        name = "" if name == IGNORED else tidy_name(_unguarded(name, "class"))
+        point = Point(_pixels(x, marks, path, line), _pixels(y, marks, path, line), name)
+        rows.append(Row(_unguarded(image, "image"), point, line))
+    _refuse_fractions(rows, path)
+    text = "".join(guarded.get(record.line, record.text) for record in records)
     return Table(tuple(rows), text, delimiter, header)
 
 
-def _pixels(text: str, path: Path, line: int) -> float:
+def _records(text: str, delimiter: str, path: Path) -> list[_Record]:
+    """Split CSV text into records, and refuse a quote that takes in the lines after it."""
+    lines = io.StringIO(text.removesuffix("\n") + "\n").readlines()
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+    records, start = [], 0
+    try:
+        for cells in reader:
+            part = lines[start : reader.line_num]
+            if any("\n" in cell for cell in cells):  # strict only here, to allow `"a" ,` elsewhere
+                list(csv.reader(part, reader.dialect, strict=True))
+            records.append(_Record(start + 1, cells, "".join(part)))
+            start = reader.line_num
+    except csv.Error:
+        raise _open_quote(path, start + 1) from None
+    return records
+
+
+def _open_quote(path: Path, line: int) -> UserError:
+    return UserError(f"{path}, line {line} has a quote that is not closed. Close it, or remove it.")
+
+
+def _guarded(cells: Sequence[str], header: Sequence[str]) -> list[str]:
+    """Return a row's cells, with an apostrophe before each name that a spreadsheet would alter."""
+    safe = list(cells)
+    for column, pattern in _NOT_TEXT.items():
+        place = header.index(column)
+        if place < len(cells) and pattern.match(name := _unguarded(cells[place].strip(), column)):
+            safe[place] = f"'{name}"
+    return safe
+
+
+def _unguarded(cell: str, column: str) -> str:
+    return cell.removeprefix("'") if _NOT_TEXT[column].match(cell) else cell
+
+
+def _pixels(text: str, decimal_marks: set[str], path: Path, line: int) -> float:
+    """Parse a coordinate. `decimal_marks` are those that the rest of the file shows to be such."""
+    if _THOUSANDS.fullmatch(text) and (mark := text[-4]) not in decimal_marks:
+        raise UserError(
+            f"{path}, line {line}: {text!r} may be {text.replace(mark, '')} or about "
+            f"{text[:-4]}. Write it with no mark between thousands, or with fewer decimals."
+        )
     try:
         value = float(text.replace(",", "."))
     except ValueError:
@@ -69,6 +143,18 @@ def _pixels(text: str, path: Path, line: int) -> float:
     if not math.isfinite(value):
         raise UserError(f"{path}, line {line}: {text!r} is no number. Give x and y in pixels.")
     return value
+
+
+def _refuse_fractions(rows: Sequence[Row], path: Path) -> None:
+    """Raise a UserError if all the points of an image are fractions of its first pixel."""
+    in_pixels = {row.image for row in rows if not all(0 <= value <= 1 for value in row.point[:2])}
+    for image, (x, y, _), line in rows:
+        if image not in in_pixels and (x % 1 or y % 1):
+            raise UserError(
+                f"{path}, line {line}: x={x:g} and y={y:g} look like fractions of the image, as "
+                f"all points of {image} are from 0 to 1. Give pixels: multiply x by the image's "
+                "width, and y by its height."
+            )
 
 
 def with_classes_of(rows: Iterable[Row], known: Sequence[str]) -> tuple[str, ...]:

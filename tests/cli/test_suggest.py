@@ -15,6 +15,7 @@ import unite
 from tests.support.commands import CONST, ROOT, SMALL_OWN_DATA, refusal, sets
 from tests.support.commands import unite as command
 from tests.support.datasets import add_line, save, write_folder
+from unite.data.points import read_points
 from unite.labelling import choosing, pool
 from unite.training.feature_cache import FeatureCache
 
@@ -152,6 +153,20 @@ def saved(page, path):
     download.value.save_as(path)
     with path.open(encoding="utf-8-sig", newline="") as file:
         return list(csv.reader(file, delimiter=";"))
+
+
+def test_the_page_saves_names_that_a_spreadsheet_leaves_alone(photos, tmp_path):
+    add_line(photos / "points.csv", "image;x;y;class")
+    names = ["=1+1", "007", "May 5", "'+a", "sofa"]
+    suggest(photos, len(names))
+    with browser(tmp_path) as page:
+        for name in names:
+            page.keyboard.press("/")
+            page.keyboard.insert_text(name)
+            page.keyboard.press("Enter")
+        rows = saved(page, photos / "points.csv")
+    assert [row[3] for row in rows[1:]] == ["'=1+1", "'007", "'May 5", "''+a", "sofa"]
+    assert [row.point.name for row in read_points(photos / "points.csv").rows] == names
 
 
 def test_the_page_in_a_browser(photos, tmp_path):

@@ -1,5 +1,6 @@
 """Single points as labels."""
 
+import csv
 import json
 import re
 import shutil
@@ -21,6 +22,7 @@ from unite.data.augment import Augmentation
 from unite.data.frames import Frame
 from unite.data.labels import ClassMap
 from unite.data.point_masks import Cell, Footprint, paint, pixel_weights, spread
+from unite.data.points import read_points
 from unite.data.rooms import CLASS_NAMES
 from unite.settings.layers import Layer
 from unite.tasks import KINDS
@@ -75,6 +77,10 @@ def test_the_file_as_programs_save_it(tmp_path, text):
     [
         ("0.png,left,3,sofa", "line 6: 'left' is no number"),
         ("0.png,nan,3,sofa", "line 6: 'nan' is no number"),
+        ('0.png,3,3,"sofa', "line 6 has a quote that is not closed"),
+        ('0.png,3,3,"sofa\n0.png,4,4,sofa"\n', "line 6 has a quote that is not closed"),
+        ('0.png,"1,024",3,sofa', "line 6: '1,024' may be 1024 or about 1"),
+        ("1.png,0.2,0.7,sofa", "line 6: x=0.2 and y=0.7 look like fractions"),
         ("0.png,3,3,sofa, red", "line 6 has too many cells"),
         ("7.png,3,3,sofa", "line 6: 7.png is no training or validation image"),
         (
@@ -90,6 +96,43 @@ def test_a_bad_row_is_named(tmp_path, line, message):
     shutil.copy(tmp_path / "val/images/100.png", tmp_path / "val/images/2.png")
     with pytest.raises(unite.UserError, match=f"points.csv.*{re.escape(message)}"):
         unite.check(RECIPE, settings={"DATASET_DIR": tmp_path})
+
+
+@pytest.mark.parametrize(
+    ("rows", "expected"),
+    [
+        ("a;1.024;3;b", "line 2: '1.024' may be"),
+        ("a;1.024;3,5;b", "line 2: '1.024' may be"),
+        ("a;1.024;3.5;b", 1.024),
+        ("a;1,024;312,125;b", 1.024),
+        ("a;0,5;0,5;b\na;7;7;b", 0.5),
+        ('a;1;1;"b" ;', 1),
+        ('a;1;1;b;"two\nlines"', 1),
+        ('a;1;1;b;"open\na;2;2;b', "line 2 has a quote"),
+    ],
+)
+def test_the_rest_of_the_file_settles_a_doubt(tmp_path, rows, expected):
+    (path := tmp_path / "points.csv").write_text(f"image;x;y;class;note\n{rows}")
+    if isinstance(expected, str):
+        with pytest.raises(unite.UserError, match=expected):
+            read_points(path)
+    else:
+        assert read_points(path).rows[0].point.x == expected
+
+
+def test_names_stay_text_in_a_spreadsheet_and_read_back(tmp_path):
+    risky, plain = ["=1+1", "-wall", "@a", "007", "1-2", "May 5", "TRUE"], ["sofa", "'s", "maybe"]
+    rows = "".join(f"=a.png,3,3,{name}\n" for name in risky + plain)
+    (tmp_path / "a.csv").write_text(f"image,x,y,class\n{rows}")
+    text = read_points(tmp_path / "a.csv").text  # which the page saves
+    expected = [["'=a.png", "3", "3", name] for name in [f"'{name}" for name in risky] + plain]
+    assert list(csv.reader(text.splitlines()))[1:] == expected
+    (tmp_path / "b.csv").write_text(text)
+    table = read_points(tmp_path / "b.csv")
+    assert [(row.image, row.point.name) for row in table.rows] == [
+        ("=a.png", name) for name in risky + plain
+    ]
+    assert table.text == text
 
 
 def test_another_programs_file_is_left_alone(tmp_path, caplog):
