@@ -2,19 +2,26 @@
 
 import json
 import math
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from ruamel.yaml import YAML
 
 from unite.data.files import read_text, reading
 from unite.data.photos import Size
 from unite.utils.errors import UserError
+from unite.utils.yaml_files import MAX_CHARACTERS, load_yaml
 
 CAMERA_SUFFIXES = (".json", ".yaml", ".yml")
+
+# A file's keys are compared in lower case, without underscores.
+_MATRIX_KEYS = ("intrinsicmatrix", "cameramatrix", "k", "camk")
+_SCALE_KEYS = ("depthscale", "depthunits", "depthunit")
+_WIDEST_VIEW = 150  # degrees. The widest lenses that keep lines straight see about 135
+_MOST_SQUEEZE = 2.5  # of one focal length over the other. An anamorphic lens has 2
 
 
 @dataclass(frozen=True)
@@ -27,6 +34,7 @@ class Camera:
     cy: float
     size: Size | None = None  # of the image that the intrinsics are for, if stated
     source: str = "CAMERA"  # names the camera in error messages
+    depth_unit: float = 0.0  # the metres in one step of an integer depth file, if stated
 
     def focal_length(self, size: Size, short_side: int = 0) -> float:
         """Return the focal length in pixels for an image of `size`, rotated or not.
@@ -58,34 +66,87 @@ def given_camera(setting: str | Sequence[float]) -> Camera | None:
     if isinstance(setting, str):
         return read_camera(Path(setting))
     fx, fy, cx, cy = setting
-    return Camera(fx, fy, cx, cy)
+    return _checked(Camera(fx, fy, cx, cy))
 
 
 def read_camera(path: Path) -> Camera:
+    """Read a camera from JSON or YAML, in one of the forms that docs/sensors.md lists.
+
+    Raises:
+        UserError: If the file holds no camera, or one that no lens could have.
+    """
     with reading(path, "a camera", 'Write it as {"fx": 525, "fy": 525, "cx": 319.5, "cy": 239.5}'):
-        text, yaml = read_text(path), YAML(typ="safe", pure=True)
-        content = json.loads(text) if path.suffix.lower() == ".json" else next(yaml.load_all(text))
-        fields = {str(key).lower(): value for key, value in content.items()}
-        fx, fy, cx, cy = numbers = [float(number) for number in _intrinsics(fields)]
-        if not (fx > 1 and fy > 1 and all(map(math.isfinite, numbers))):
-            raise ValueError("its focal lengths are not in pixels")
+        content = json.loads(read_text(path)) if path.suffix.lower() == ".json" else _yaml(path)
+        if not isinstance(content, Mapping):
+            raise ValueError("it has no keys")
+        fields = {str(key).lower().replace("_", ""): value for key, value in content.items()}
+        fx, fy, cx, cy = map(float, _intrinsics(fields))
         height, width = (
-            int(fields.get(k, fields.get(f"image_{k}", 0))) for k in ("height", "width")
+            int(_first(fields, (side, f"image{side}", side[0])) or 0)
+            for side in ("height", "width")
         )
-    return Camera(fx, fy, cx, cy, (height, width) if height and width else None, str(path))
+        unit = _depth_unit(float(_first(fields, _SCALE_KEYS) or 0))
+    size = (height, width) if height and width else None
+    return _checked(Camera(fx, fy, cx, cy, size, str(path), unit))
+
+
+def _yaml(path: Path) -> Any:
+    """Return the first document of a YAML file, without what only OpenCV can parse."""
+    text = read_text(path, MAX_CHARACTERS + 1)
+    if len(text) <= MAX_CHARACTERS:  # a longer one is left for `load_yaml` to refuse
+        text = re.sub(r"(?m)^%YAML.*|^#.*|!!opencv-[\w-]+", "", text)
+        text = next(filter(str.strip, re.split(r"(?m)^---", text)), "")  # ROS ends a message so
+    return load_yaml(text, str(path))
+
+
+def _first(fields: Mapping[str, Any], keys: Sequence[str]) -> Any:
+    return next((fields[key] for key in keys if key in fields), None)
 
 
 def _intrinsics(fields: Mapping[str, Any]) -> list[Any]:
-    if "intrinsic_matrix" in fields:  # Open3D stores it column by column
-        return np.ravel(fields["intrinsic_matrix"])[[0, 4, 6, 7]].tolist()
-    if matrix := fields.get("camera_matrix", fields.get("k")):  # ROS's file, or its message
-        by_row = matrix["data"] if isinstance(matrix, Mapping) else matrix
-        return np.ravel(by_row)[[0, 4, 2, 5]].tolist()
-    keys = (
-        "fx",
-        "fy",
-        *(("ppx", "ppy") if "ppx" in fields else ("cx", "cy")),
-    )  # RealSense: ppx, ppy
+    """Return fx, fy, cx and cy. A matrix's zeros show whether it is stored by rows or columns."""
+    if stored := _first(fields, _MATRIX_KEYS):
+        numbers = np.array(stored["data"] if isinstance(stored, Mapping) else stored, float)
+        if numbers.size != 9:
+            raise ValueError(f"its matrix has {numbers.size} numbers, not 9")
+        for matrix in (numbers.reshape(3, 3), numbers.reshape(3, 3).T):
+            if np.allclose([matrix[1, 0], *matrix[2]], [0, 0, 0, 1], atol=1e-6):
+                return [matrix[0, 0], matrix[1, 1], matrix[0, 2], matrix[1, 2]]
+        raise ValueError("neither its matrix's last row nor its last column is 0, 0, 1")
+    keys = ("fx", "fy", "ppx", "ppy") if "ppx" in fields else ("fx", "fy", "cx", "cy")
     if lacking := [key for key in keys if key not in fields]:
         raise ValueError(f"it has no {lacking[0]}")
     return [fields[key] for key in keys]
+
+
+def _depth_unit(scale: float) -> float:
+    """Return a step's length in metres. Tools mean three things by a scale, and its size tells."""
+    if not 0 <= scale < math.inf:
+        raise ValueError(f"its depth scale is {scale:g}")
+    if scale <= 0.01:  # RealSense gives metres a step
+        return scale
+    return 1 / scale if scale >= 100 else scale / 1000  # Open3D steps a metre; BOP millimetres
+
+
+def _checked(camera: Camera) -> Camera:
+    """Return the camera, or raise a UserError if no lens could have its intrinsics."""
+    fx, fy, cx, cy = numbers = camera.fx, camera.fy, camera.cx, camera.cy
+    height, width = camera.size or (2 * cy + 1, 2 * cx + 1)
+    view = 2 * math.degrees(max(math.atan2(width / 2, fx), math.atan2(height / 2, fy)))
+    if not (fx > 1 and fy > 1 and all(map(math.isfinite, numbers))) or view > _WIDEST_VIEW:
+        raise UserError(
+            f"{camera.source} has the focal lengths {fx:g} and {fy:g}, which are not in pixels: no "
+            "lens sees so wide. Multiply millimetres by the image's width in pixels, and divide by "
+            "the sensor's width in millimetres."
+        )
+    if max(fx / fy, fy / fx) > _MOST_SQUEEZE:
+        raise UserError(
+            f"{camera.source} has the focal lengths {fx:g} and {fy:g}, and no lens has two so "
+            "unlike. Give fx, fy, cx and cy in pixels, in that order."
+        )
+    if not (max(1, 0.02 * width) <= cx < width and max(1, 0.02 * height) <= cy < height):
+        raise UserError(
+            f"{camera.source} has its centre at x={cx:g}, y={cy:g}, which is at the image's edge "
+            "or beyond it. Give cx and cy in pixels from the top left corner."
+        )
+    return camera

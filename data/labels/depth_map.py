@@ -18,6 +18,7 @@ class DepthMap(LabelKind):
 
     unit: float = 0.0  # in metres. 0 stands for metres in floats and millimetres in integers
     limits: tuple[float, float] = (0.0, 0.0)  # the least and greatest valid depth; 0 is no limit
+    camera_unit: float = 0.0  # in metres. The camera's file may give it, for integers only
 
     invalid = np.array(0, np.float32)
 
@@ -28,7 +29,7 @@ class DepthMap(LabelKind):
                 f"{path} has 8 bits, too few for millimetres. Save depth as a 16-bit PNG or as "
                 "float metres, or give a step's length in LABELS.DEPTH_UNIT."
             )
-        unit = self.unit or (1.0 if stored.dtype.kind == "f" else 0.001)
+        unit = self.unit or (1.0 if stored.dtype.kind == "f" else self.camera_unit or 0.001)
         with np.errstate(over="ignore"):
             metres = (stored.astype(np.float64) * unit).astype(np.float32)
         return self.masked(metres, np.isfinite(metres) & (metres > 0))

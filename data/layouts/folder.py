@@ -4,7 +4,7 @@ import json
 import os
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -120,7 +120,10 @@ class Folder:
         self, index: FileIndex, split: str, entries: Sequence[Entry], task: str
     ) -> dict[str, list[str]]:
         if task == "normal" and self.derives_normals():
-            return self._derived(index, split, entries)
+            depths = self._with_cameras(index, split, entries)
+            return {image: files for image, files in depths.items() if self.camera or files[1:]}
+        if task == "depth":  # a camera's file may give the unit
+            return self._with_cameras(index, split, entries)
         return self._files(index, split, entries, task)
 
     def _surfaces(
@@ -216,10 +219,10 @@ class Folder:
             )
         return {entry.image: [labels[entry.key]] for entry in entries if entry.key in labels}
 
-    def _derived(
+    def _with_cameras(
         self, index: FileIndex, split: str, entries: Sequence[Entry]
     ) -> dict[str, list[str]]:
-        """Return each image's depth file, and its camera file unless the settings give a camera."""
+        """Return each image's depth file, and any camera file unless the settings give a camera."""
         depths = self._files(index, split, entries, "depth")
         if self.camera:
             return depths
@@ -228,7 +231,8 @@ class Folder:
         shared = next(filter(index.exists, names), "")
         cameras = {entry.image: by_key.get(entry.key, shared) for entry in entries}
         return {
-            image: [*files, cameras[image]] for image, files in depths.items() if cameras[image]
+            image: [*files, cameras[image]] if cameras[image] else files
+            for image, files in depths.items()
         }
 
     def _add(
@@ -332,6 +336,9 @@ class _Frames(FileFrames):
             )
         if task == "seg" and isinstance(kind, ClassMap):
             return self._mask(index, paths[0], kind, size or self.header(index).size, turn)
+        if task == "depth" and isinstance(kind, DepthMap) and not kind.unit:
+            camera = read_camera(paths[1]) if paths[1:] else given_camera(self._folder.camera)
+            kind = replace(kind, camera_unit=camera.depth_unit) if camera else kind
         label = kind.read(paths[0])
         return label if turn == 1 else upright(label, turn)
 
@@ -365,7 +372,8 @@ class _Frames(FileFrames):
 
     def _normals(self, paths: Sequence[Path], turn: int, kind: NormalMap) -> np.ndarray:
         camera: Camera = self._camera or read_camera(paths[1])
-        depth = self._folder.depth.decode(self._folder.depth.read(paths[0]))
+        reader = replace(self._folder.depth, camera_unit=camera.depth_unit)
+        depth = reader.decode(reader.read(paths[0]))
         right, up = camera.rays((depth.shape[0], depth.shape[1]), paths[0])
         if turn != 1:  # the rays turn with the pixels, and then the axes do
             x, z = (upright(np.broadcast_to(rays, depth.shape), turn) for rays in (right, up))

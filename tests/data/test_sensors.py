@@ -53,7 +53,7 @@ SENSORS = {  # with the most median and mean error, in degrees
     "exact": (lambda z, rng: z, 0.05, 1),
     "millimetres": (lambda z, rng: z.round(3), 0.1, 1),
     "noise": (lambda z, rng: (z + 0.0015 * z**2 * rng.normal(size=z.shape)).round(3), 2, 4),
-    "disparity steps": (lambda z, rng: (348 / np.round(348 / z)).round(3), 3, 5),
+    "disparity steps": (lambda z, rng: (348 / np.round(348 / z)).round(3), 1, 3),
 }
 
 
@@ -92,17 +92,64 @@ def test_derived_normals_are_the_rooms_exact_ones(sensor, scene):
             "camera_matrix:\n  data: [600, 0, 320.5, 0, 610, 240.5, 0, 0, 1]",
         ),
         ("a.yaml", "K: [600., 0, 320.5, 0, 610, 240.5, 0, 0, 1]\n---\n"),
+        ("a.json", '{"intrinsic_matrix": [[600, 0, 320.5], [0, 610, 240.5], [0, 0, 1]]}'),
+        ("a.json", '{"w": 640, "h": 480, "K": [600, 0, 0, 0, 610, 0, 320.5, 240.5, 1]}'),
+        (
+            "a.yml",
+            "%YAML:1.0\n---\ncameraMatrix: !!opencv-matrix\n   rows: 3\n   dt: d\n"
+            "   data: [ 6.e+02, 0., 3.205e+02, 0.,\n       610., 240.5, 0., 0., 1. ]\n",
+        ),
     ],
-    ids=["plain", "RealSense", "Open3D", "ROS file", "ROS message"],
+    ids=["plain", "RealSense", "Open3D", "ROS file", "ROS message", "rows", "Record3D", "OpenCV"],
 )
 def test_the_forms_of_a_camera(tmp_path, name, text):
     (tmp_path / name).write_text(text)
     right, up = (camera := read_camera(tmp_path / name)).rays((480, 640), "")
     assert (right[620], up[0, 0]) == pytest.approx((299.5 / 600, 240.5 / 610))
-    if camera.size:  # which lets it serve a frame of half that size
+    if "width" in text or '"w"' in text:  # which lets it serve a frame of half that size
         assert camera.rays((240, 320), "")[0][310] == pytest.approx(300 / 600)
     with pytest.raises(unite.UserError, match=f"{name}.*but b.png is 1920×1080"):
         camera.rays((1920, 1080), "b.png")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("{fx: 4.25, fy: 4.25, cx: 130.5, cy: 93.5}", "not in pixels"),
+        ("{fx: 26, fy: 26, cx: 320, cy: 240, w: 640, h: 480}", "not in pixels"),
+        ("{fx: 600, fy: 200, cx: 320, cy: 240}", "so unlike"),
+        ("{fx: 600, fy: 600, cx: 0.5, cy: 0.5, w: 640, h: 480}", "at the image's edge"),
+        ("K: [600, 0, 320, 0, 600, 240, 320, 240, 1]", "last row"),
+        ("{fx: 600, fy: 600, cx: 320, cy: 240, depth_scale: -1}", "depth scale is -1"),
+        ("K: " + "[" * 30 + "]" * 30, "levels deep"),
+    ],
+)
+def test_a_camera_that_cannot_be(tmp_path, text, message):
+    (tmp_path / "a.yaml").write_text(text)
+    with pytest.raises(unite.UserError, match=f"a.yaml.*{message}"):
+        read_camera(tmp_path / "a.yaml")
+
+
+@pytest.mark.parametrize(
+    ("name", "scale"), [("camera", 0.00025), ("val/camera", 4000), ("val/camera/100", 0.25)]
+)
+def test_a_cameras_depth_scale(tmp_path, name, scale):
+    root, metres = write_folder(tmp_path), frame(100)["depth"]
+    save(root / "val/depth/100.png", steps(metres, 4000))
+    path = root / f"{name}.json"
+    add_line(path, json.dumps({"fx": 38, "fy": 38, "cx": 23.5, "cy": 19.5, "depth_scale": scale}))
+    for more, factor in (({}, 1), ({"CAMERA": str(path)}, 1), ({"LABELS__DEPTH_UNIT": "mm"}, 4)):
+        depth = validation_set(root, tasks=["depth"], **more).load(0)["depth"]
+        np.testing.assert_allclose(depth, factor * metres, atol=0.001)
+
+
+@pytest.mark.parametrize("step", [0.01, 0.04])
+def test_normals_of_coarsely_stepped_depth_are_not_striped(step):
+    right, up = rooms_camera(240, 320).rays((240, 320), "")
+    normal = np.array([0.28, -0.96, 0])
+    depth = -3 / (normal[0] * right + normal[1] + 0 * up)
+    errors, share = angles(normals_from_depth((depth / step).round() * step, right, up), normal)
+    assert (errors.max() < 3, share > 0.9) == (True, True)
 
 
 def test_a_folder_with_depth_and_cameras_has_normals(tmp_path):
