@@ -6,9 +6,13 @@ from pathlib import Path
 from unite.data.formats.base import Export, names_in, role_of
 from unite.data.formats.coco import Coco
 from unite.data.formats.cvat_cityscapes import CvatCityscapes
+from unite.data.formats.cvat_xml import CvatXml
+from unite.data.formats.label_studio import LabelStudio
 from unite.data.formats.labelme import LabelMe
 from unite.data.formats.plain import Plain
 from unite.data.formats.roboflow import RoboflowMasks
+from unite.data.formats.supervisely import Supervisely
+from unite.data.formats.via import Via
 from unite.data.formats.voc import Voc
 from unite.data.formats.yolo import Yolo
 from unite.utils.errors import UserError
@@ -24,6 +28,10 @@ FORMATS: dict[str, type[Export]] = {
     "voc": Voc,
     "roboflow": RoboflowMasks,
     "cityscapes": CvatCityscapes,
+    "cvat": CvatXml,
+    "label-studio": LabelStudio,
+    "via": Via,
+    "supervisely": Supervisely,
 }
 
 
@@ -38,6 +46,10 @@ def recognise(root: Path, chosen: str = "auto") -> Export:
         exports = {
             n: form(folder, s) for n, form in forms.items() if (s := form.find_splits(folder))
         }
+        if {"coco", "label-studio"} <= exports.keys():  # both have a key called annotations
+            tasks = set(exports["label-studio"].description_files())
+            if tasks.issuperset(exports["coco"].splits.values()):
+                del exports["coco"]
         plain = exports.pop("masks", None)
         if isinstance(plain, Plain) and (not exports or plain.has_own_masks()):
             if exports:
@@ -68,5 +80,5 @@ def _nested(root: Path, depth: int = 3) -> list[Path]:
     if not depth or len(inner) != 1 or role_of(inner[0]) or inner[0] in ("default", "images"):
         return [root]
     below = _nested(root / inner[0], depth - 1)
-    described = any(name.endswith((".txt", ".json", ".yaml")) for name in names_in(root))
+    described = any(name.endswith((".txt", ".json", ".yaml", ".xml")) for name in names_in(root))
     return [root, *below] if described else [*below, root]

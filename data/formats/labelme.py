@@ -27,13 +27,20 @@ from unite.data.formats.base import (
     tidy_name,
     tidy_names,
 )
-from unite.data.formats.shapes import Patch, Shapes
+from unite.data.formats.shapes import (
+    LINE_WIDTH,
+    Patch,
+    Shapes,
+    check_outline,
+    from_canvas,
+    from_pixels,
+)
 from unite.data.index import FileIndex
 from unite.data.labels import ClassMap
 from unite.data.photos import Size
 from unite.utils.errors import UserError
 
-_LINE_WIDTH, _POINT_RADIUS = 10, 5
+_POINT_RADIUS = 5
 _AGAIN = "Correct it in LabelMe"
 
 
@@ -130,15 +137,16 @@ class LabelMe(Shapes):
 
 def _drawn(shape: Mapping[str, Any], size: Size) -> Patch:
     form, points = shape.get("shape_type") or "polygon", [(x, y) for x, y in shape["points"]]
-    if not (np.abs(points) < 100 * max(size)).all():
-        raise ValueError("a point is far outside the image")
+    check_outline(points, size, reach=100)
+    if form == "rotation":
+        return _rotated_box(shape["label"], np.array(points, float), size)
     draw = ImageDraw.Draw(canvas := Image.new("1", size[::-1]))
     if form in ("polygon", "oriented_rectangle"):
         draw.polygon(points, fill=1, outline=1)
     elif form == "rectangle":
         draw.rectangle([*np.min(points, 0).tolist(), *np.max(points, 0).tolist()], 1, 1)
     elif form in ("line", "linestrip"):
-        draw.line(points, fill=1, width=_LINE_WIDTH, joint="curve")
+        draw.line(points, fill=1, width=LINE_WIDTH, joint="curve")
     elif form in ("circle", "point"):
         (x, y), reach = points[0], math.dist(*points) if form == "circle" else _POINT_RADIUS
         draw.ellipse([x - reach, y - reach, x + reach, y + reach], fill=1, outline=1)
@@ -147,8 +155,19 @@ def _drawn(shape: Mapping[str, Any], size: Size) -> Patch:
         canvas.paste(Image.fromarray(pixels > 0), (int(points[0][0]), int(points[0][1])))
     else:
         raise ValueError(f"the shape_type {form!r} is unknown")
-    left, top, *_ = box = canvas.getbbox() or (0, 0, 1, 1)
-    return Patch(shape["label"], top, left, np.asarray(canvas.crop(box).convert("L")) > 0)
+    return from_canvas(shape["label"], canvas)
+
+
+def _rotated_box(name: str, corners: np.ndarray, size: Size) -> Patch:
+    """Return the pixels whose centres lie in a box of X-AnyLabeling, whose corners are turned."""
+    if len(corners) != 4:
+        raise ValueError(f"a rotation has {len(corners)} points, and needs 4")
+    left, top = np.clip(np.floor(corners.min(0)), 0, size[::-1]).astype(int).tolist()
+    right, bottom = np.clip(np.ceil(corners.max(0)), 0, size[::-1]).astype(int).tolist()
+    rows, columns = np.arange(top, bottom)[:, None] + 0.5, np.arange(left, right) + 0.5
+    edges = zip(corners, np.roll(corners, -1, axis=0) - corners, strict=True)
+    sides = np.array([dx * (rows - y) > dy * (columns - x) for (x, y), (dx, dy) in edges])
+    return from_pixels(name, top, left, sides.all(0) | ~sides.any(0), size)
 
 
 def _read(path: Path) -> dict[str, Any]:

@@ -1,14 +1,15 @@
 """Paint polygons and run lengths into masks, for the formats that store drawn shapes."""
 
 import math
-import warnings
 from abc import abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
+from PIL import Image
 
 from unite.data.formats.base import BACKGROUND, IGNORED, Export, listed_names, tidy_name
 from unite.data.formats.base import tidy_names as tidied
@@ -17,6 +18,23 @@ from unite.data.labels import ClassMap
 from unite.data.photos import Size
 from unite.utils.errors import UserError
 
+LINE_WIDTH = 10  # in pixels, as LabelMe draws a line
+MAX_POINTS = 100_000  # of one polygon or line
+MAX_OUTLINE = 2_000_000  # in pixels. pycocotools takes 80 bytes for each, and crashes without them
+
+
+@dataclass(frozen=True)
+class RunLengths:
+    """Run lengths stand in for a boolean array, which is made only while it is painted."""
+
+    counts: np.ndarray  # of pixels that are off and on in turn
+    shape: Size
+    order: Literal["C", "F"]  # by rows, or by columns
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        pixels = np.repeat(np.arange(len(self.counts)) % 2 == 1, self.counts)
+        return np.asarray(pixels.reshape(self.shape, order=self.order), dtype)
+
 
 class Patch(NamedTuple):
     """A patch holds one shape's pixels, inside a box of the image."""
@@ -24,7 +42,14 @@ class Patch(NamedTuple):
     name: str  # of its class
     top: int
     left: int
-    pixels: np.ndarray
+    pixels: np.ndarray | RunLengths
+
+    @property
+    def area(self) -> int:
+        """Return the number of pixels that the shape covers."""
+        if isinstance(self.pixels, RunLengths):
+            return int(self.pixels.counts[1::2].sum())
+        return int(np.count_nonzero(self.pixels))
 
 
 class Shapes(Export):
@@ -59,7 +84,8 @@ class Shapes(Export):
                     f"{path} gives {image} the class {name!r}, which the list of classes lacks. "
                     "Correct the name, or add it to class_names.txt or labels.txt."
                 )
-            mask[top : top + pixels.shape[0], left : left + pixels.shape[1]][pixels] = number
+            box = mask[top : top + pixels.shape[0], left : left + pixels.shape[1]]
+            box[np.asarray(pixels)] = number
         return mask
 
     def note_boxes(self, index: FileIndex, source: Path, boxes: int, outlines: int) -> None:
@@ -75,11 +101,24 @@ class Shapes(Export):
 
 
 def smallest_on_top(patches: Iterable[Patch]) -> list[Patch]:
-    return sorted(patches, key=lambda patch: -np.count_nonzero(patch.pixels))
+    return sorted(patches, key=lambda patch: -patch.area)
 
 
 def box_outline(left: float, top: float, width: float, height: float) -> list[float]:
     return [left, top, left + width, top, left + width, top + height, left, top + height]
+
+
+def check_outline(points: Any, size: Size, reach: int) -> None:
+    """Raise a ValueError for x, y pairs that would take too much time or memory to draw.
+
+    A point may lie up to `reach` times the image's longer side from its corner.
+    """
+    if len(points) > MAX_POINTS:
+        raise ValueError(f"a shape has {len(points):,} points, and the limit is {MAX_POINTS:,}")
+    if not (np.abs(points) < reach * max(size)).all():
+        raise ValueError("a point is far outside the image")
+    if len(points) and np.abs(np.diff(points, axis=0)).max(1).sum() > MAX_OUTLINE:
+        raise ValueError(f"a shape's outline is over {MAX_OUTLINE:,} pixels long")
 
 
 def from_polygons(name: str, polygons: Sequence[Sequence[float]], size: Size) -> Patch:
@@ -91,37 +130,75 @@ def from_polygons(name: str, polygons: Sequence[Sequence[float]], size: Size) ->
     corners = [np.array(flat, float).reshape(-1, 2) for flat in polygons if len(flat) >= 6]
     if not corners:  # a slip of the mouse, which covers nothing
         return Patch(name, 0, 0, np.zeros((0, 0), bool))
+    for polygon in corners:
+        check_outline(polygon, size, reach=4)
     points = np.concatenate(corners)
-    if not (np.abs(points) < 4 * max(size)).all():
-        raise ValueError("a point is far outside the image")
     left, top = (max(math.floor(least), 0) for least in points.min(0))
     right, bottom = np.minimum(np.ceil(points.max(0)).astype(int) + 1, size[::-1]).tolist()
     if right <= left or bottom <= top:
         return from_polygons(name, [], size)
     moved = [(polygon - (left, top)).ravel().tolist() for polygon in corners]
     runs = mask.merge(mask.frPyObjects(moved, bottom - top, right - left))
-    return Patch(name, top, left, _decoded(runs) > 0)
+    counts = _decompressed(runs["counts"])
+    return Patch(name, top, left, RunLengths(counts, (bottom - top, right - left), "F"))
 
 
 def from_run_lengths(name: str, runs: Mapping[str, Any], size: Size) -> Patch:
-    """Decode COCO run lengths, and check them: pycocotools leaves garbage if they stop short."""
-    from pycocotools import mask
-
+    """Check COCO run lengths, and cut them to the columns that the shape reaches."""
     if tuple(runs["size"]) != size:
         raise ValueError(f"its mask is {runs['size']}, and the image {list(size)}")
-    if isinstance(counts := runs["counts"], str):
-        pixels = _decoded({"size": list(size), "counts": counts})
-        whole = mask.encode(pixels)["counts"].decode() == counts
-    elif whole := min(counts) >= 0 and sum(counts) == size[0] * size[1]:
-        pixels = _decoded(mask.frPyObjects(dict(runs), *size))
-    if not whole:
-        raise ValueError("its run lengths do not add up to the image")
-    return Patch(name, 0, 0, pixels.view(bool))
+    counts = runs["counts"]
+    counts = checked_runs(
+        _decompressed(counts.encode()) if isinstance(counts, str) else counts, size
+    )
+    height, width = size
+    if len(counts) < 2:
+        return from_polygons(name, [], size)
+    before = min(int(counts[0]) // height, width)
+    after = int(counts[-1]) // height if len(counts) % 2 else 0
+    counts[0] -= before * height
+    counts[-1] -= after * height
+    return Patch(name, 0, before, RunLengths(counts, (height, width - before - after), "F"))
 
 
-def _decoded(runs: Any) -> np.ndarray:
-    from pycocotools import mask
+def from_pixels(name: str, top: int, left: int, pixels: np.ndarray, size: Size) -> Patch:
+    """Cut a boolean array at `top` and `left` to the image, and keep it as run lengths."""
+    rows = slice(max(-top, 0), max(size[0] - top, 0))
+    pixels = pixels[rows, max(-left, 0) : max(size[1] - left, 0)]
+    changes = np.flatnonzero(np.diff(pixels.ravel(), prepend=False))
+    counts = np.diff(changes, prepend=0, append=pixels.size)
+    shape = pixels.shape[0], pixels.shape[1]
+    return Patch(name, max(top, 0), max(left, 0), RunLengths(counts, shape, "C"))
 
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", DeprecationWarning)  # about how pycocotools uses NumPy
-        return mask.decode(runs)
+
+def from_canvas(name: str, canvas: Image.Image) -> Patch:
+    """Return what is drawn on a one-bit canvas that has the image's size."""
+    left, top, *_ = box = canvas.getbbox() or (0, 0, 1, 1)
+    pixels = np.asarray(canvas.crop(box).convert("L")) > 0
+    return from_pixels(name, top, left, pixels, (canvas.height, canvas.width))
+
+
+def checked_runs(counts: Any, size: Size) -> np.ndarray:
+    """Return run lengths as a new array, or raise a ValueError if they do not fill `size`."""
+    runs, area = np.array(counts, np.int64), size[0] * size[1]
+    if runs.ndim != 1 or ((runs < 0) | (runs > area)).any() or runs.sum() != area:
+        raise ValueError("its run lengths do not add up to the mask's size")
+    return runs
+
+
+def _decompressed(text: bytes) -> np.ndarray:
+    """Return the run lengths in COCO's string, which pycocotools only turns into whole masks.
+
+    A character holds five bits of a signed number, lowest first, and a sixth bit if more follow.
+    From the fourth on, a number is the difference from the run before the last.
+    """
+    codes = np.frombuffer(text, np.uint8).astype(np.int64) - ord("0")
+    if not codes.size or codes[-1] & 32 or ((codes < 0) | (codes > 63)).any():
+        raise ValueError("its run lengths are damaged, and do not add up to the mask's size")
+    ends = np.flatnonzero(codes < 32) + 1
+    lengths = np.diff(ends, prepend=0)
+    shifts = 5 * (np.arange(codes.size) - np.repeat(ends - lengths, lengths))
+    counts = np.add.reduceat((codes & 31) << shifts, ends - lengths)
+    counts -= (codes[ends - 1] >> 4) << (5 * lengths)
+    counts[1::2], counts[2::2] = counts[1::2].cumsum(), counts[2::2].cumsum()
+    return counts
