@@ -9,6 +9,7 @@ from unite.data.formats.cvat_cityscapes import CvatCityscapes
 from unite.data.formats.labelme import LabelMe
 from unite.data.formats.plain import Plain
 from unite.data.formats.roboflow import RoboflowMasks
+from unite.data.formats.ultralytics import UltralyticsMasks
 from unite.data.formats.voc import Voc
 from unite.data.formats.yolo import Yolo
 from unite.utils.errors import UserError
@@ -21,6 +22,7 @@ FORMATS: dict[str, type[Export]] = {
     "coco": Coco,
     "labelme": LabelMe,
     "yolo": Yolo,
+    "ultralytics": UltralyticsMasks,
     "voc": Voc,
     "roboflow": RoboflowMasks,
     "cityscapes": CvatCityscapes,

@@ -5,6 +5,7 @@ import re
 import unicodedata
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import ClassVar, NamedTuple
@@ -12,8 +13,10 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 
 from unite.data.files import IMAGE_SUFFIXES, read_lines, refuse_unlistable
+from unite.data.formats.palettes import colours_message, first_palettes, reordered
 from unite.data.index import FileIndex
 from unite.data.labels import ClassMap
+from unite.data.labels.class_map import VOID, InColoursError, Palette
 from unite.data.photos import Size
 from unite.utils.errors import UserError
 
@@ -25,6 +28,14 @@ _ROLES = {
     "test": "test(ing|-dev)?",
     "both": "trainval",
 }
+_HELD_OUT = re.compile(
+    r"(?i)(?<![a-z])(mini|e)?(val(id(ation)?|uation)?|test|dev|h[oe]ld.?out)(?![a-z])"
+)
+_NUMBER_FIRST = r"(?P<number>\d+)\s*[,:;=\t]\s*(?P<name>.+)"
+_NUMBER_LAST = r"(?P<name>.+?)\s*[,;=\t]\s*(?P<number>\d+)"
+_NUMBER_AND_SPACE = r"(?P<number>\d+)[.)]? +(?P<name>.+)"
+_HEADER = re.compile(r"(?i)((id|idx|index|number|value|pixel|class|label|name)[\W_]*){2,}")
+_VOID_NAME = re.compile(r"(?i)_*(void|ignored?|unlabell?ed)_*")
 
 
 class Entry(NamedTuple):
@@ -71,13 +82,67 @@ class Export(ABC):
 
     def read(self, image: str, path: Path, kind: ClassMap, size: Size, void: bool) -> np.ndarray:
         """Return an entry's mask. With `void`, pixels that no shape covers are unlabelled."""
-        mask = self.read_mask(path, kind)
+        if path.suffix == ".txt":  # a list of classes stands in for the mask of an empty frame
+            fill = kind.invalid if self.background is None else self.background
+            mask = np.full(size, fill, kind.invalid.dtype)
+        else:
+            mask = self._read_like_the_rest(path, kind)
         if void and self.background is None:
             raise UserError(
                 f"LABELS.UNCOVERED is void, but no class of {self.root} is called {BACKGROUND}. "
                 "Leave it out, or make a value void with LABELS.VALUE_MAP."
             )
         return kind.masked(mask, mask != self.background) if void else mask
+
+    def _read_like_the_rest(self, path: Path, kind: ClassMap) -> np.ndarray:
+        """Read a mask by the palette that the masks share, and by the numbers of the class list."""
+        if self._palettes:
+            kind = replace(kind, palette=self._palettes[0])
+        numbers = self._class_numbers
+        if len(numbers) == kind.n_classes and not (kind.value_map or kind.colours):
+            unlisted = set(range(kind.offset, kind.offset + kind.n_classes)) - {kind.ignore_label}
+            no_class = dict.fromkeys(unlisted, -2)
+            kind = replace(
+                kind,
+                value_map=tuple((no_class | {n: i for i, n in enumerate(numbers)}).items()),
+                remedy="Add its number to class_names.txt, as in `0,background`, or make it "
+                "void with IGNORE_LABEL",
+            )
+        try:
+            return self.read_mask(path, kind)
+        except InColoursError:
+            if not self.mask_files():
+                raise
+            raise UserError(self._colours_message) from None
+
+    def mask_files(self) -> Sequence[str]:
+        """Return the masks whose palettes and colours should agree, with training's first."""
+        return ()
+
+    def note_palettes(self, index: FileIndex) -> None:
+        """Warn if the masks' palettes have the same colours in different orders."""
+        if palette := reordered(self._palettes):
+            first = self._palettes[0].path
+            index.warnings.append(
+                f"The palettes of {first} and {palette.path} have their colours in different "
+                f"orders. Masks are read by colour, with the classes in the order of {first.name}'s "
+                "palette, unless LABELS.COLORS gives the order."
+            )
+
+    @cached_property
+    def _palettes(self) -> list[Palette]:
+        return first_palettes(self.mask_files(), self.root)
+
+    @cached_property
+    def _colours_message(self) -> str:
+        return colours_message(self.mask_files(), self.root)
+
+    @cached_property
+    def _class_numbers(self) -> list[int]:
+        """Return the mask values that class_names.txt states, unless they are 0, 1, 2 and so on."""
+        listed = listed_classes(self.root / "class_names.txt")
+        in_use = tuple(listed.values()) == self.class_names
+        return list(listed) if in_use and list(listed) != list(range(len(listed))) else []
 
     def points(self, path: Path) -> list[Point]:
         """Return the points of a label file that holds only points. Its mask is then all void."""
@@ -111,11 +176,24 @@ class Export(ABC):
         return next((i for i, n in enumerate(self.class_names) if n.lower() == BACKGROUND), None)
 
     def splits_for(self, role: str) -> list[str]:
-        """Return the splits with this role. Training falls back to the splits with no role."""
+        """Return the splits with this role.
+
+        Those with no role train too, but beside a training split not if their name suggests that
+        they are held out, as `minival` does.
+        """
         named = [name for name in self.splits if role_of(name) == role]
-        named = [role] if role in named else named
+        if role != "train":
+            return named
         without_role = [name for name in self.splits if not role_of(name)]
-        return named or (without_role if role == "train" else [])
+        return named + [name for name in without_role if not (named and _HELD_OUT.search(name))]
+
+    def note_role(self, index: FileIndex, split: str) -> None:
+        """Warn if a split whose name gives no role is trained on beside a training split."""
+        if not role_of(split) and any(role_of(name) == "train" for name in self.splits):
+            index.warnings.append(
+                f"{self.root / self.splits[split]} is not named after a split, so it is trained "
+                "on. If it should not be, name it val2 or test2, or move it away."
+            )
 
     @property
     def splits_in_use(self) -> list[str]:
@@ -125,8 +203,9 @@ class Export(ABC):
 
 def role_of(name: str) -> str:
     """Return `train`, `val`, `test`, `both` or "" for a name such as `valid` or `train2017`."""
+    number = r"[-_ ]?(\d*|\(\d+\))"
     fitting = (
-        role for role, pattern in _ROLES.items() if re.fullmatch(rf"(?i)({pattern})_?\d*", name)
+        role for role, pattern in _ROLES.items() if re.fullmatch(f"(?i)({pattern}){number}", name)
     )
     return next(fitting, "")
 
@@ -143,7 +222,13 @@ def tidy_name(name: object) -> str:
 
 
 def places_of_classes(names: Iterable[str], among: Sequence[str]) -> list[int | None]:
-    """Return each name's index in `among`, or None. Match exactly first, then ignoring case."""
+    """Return each name's index in `among`, or None. Match exactly first, then ignoring case.
+
+    A stored run may hold the lines of a numbered list, whose numbers then give the order.
+    """
+    names = list(names)
+    if set(among).isdisjoint(names):
+        among = list(numbered_classes(among).values()) or among
     exact = {tidy_name(name): place for place, name in enumerate(among)}
     tidy = list(map(tidy_name, names))
     loose = {name.casefold(): place for name, place in exact.items() if name not in tidy}
@@ -152,11 +237,37 @@ def places_of_classes(names: Iterable[str], among: Sequence[str]) -> list[int | 
 
 def listed_names(path: Path) -> tuple[str, ...]:
     """Return the class names in a file, one per line, or nothing if there is no such file."""
+    return tuple(listed_classes(path).values())
+
+
+def listed_classes(path: Path) -> dict[int, str]:
+    """Return the classes in a file by their numbers, which are their positions unless stated."""
     if not path.exists():
-        return ()
-    if not (names := tidy_names(read_lines(path).values())):
+        return {}
+    lines = list(read_lines(path).values())
+    if not (classes := numbered_classes(lines) or dict(enumerate(tidy_names(lines)))):
         raise UserError(f"{path} is empty. It needs one class name a line.")
-    return names
+    return classes
+
+
+def numbered_classes(lines: Sequence[str]) -> dict[int, str]:
+    """Return the classes of lines such as `2,pallet` in order, or nothing if they are not so."""
+    if lines and _HEADER.fullmatch(lines[0]):
+        lines = lines[1:]
+    for pattern in (_NUMBER_FIRST, _NUMBER_LAST, _NUMBER_AND_SPACE):
+        rows = [row for line in lines if (row := re.fullmatch(pattern, line))]
+        classes = {int(row["number"]): tidy_name(row["name"].strip("\"'")) for row in rows}
+        if not rows or len(set(classes.values())) < len(lines):
+            continue
+        classes = {
+            number: name
+            for number, name in sorted(classes.items())
+            if name != IGNORED and not (number == VOID and _VOID_NAME.fullmatch(name))
+        }
+        # In `10 mph` and `50 cents` the number is part of the name.
+        if pattern != _NUMBER_AND_SPACE or 0 in classes or max(classes, default=0) == len(classes):
+            return classes
+    return {}
 
 
 def names_in(folder: Path, folders: bool = False) -> list[str]:

@@ -8,11 +8,14 @@ from pathlib import Path
 import numpy as np
 
 from unite.data.files import IMAGE_SUFFIXES, files_under, read_lines
-from unite.data.formats.base import Entry, Export, by_stem, names_in
+from unite.data.formats.base import Entry, Export, by_stem, names_in, role_of
+from unite.data.formats.matching import match_labels, report_orphans, report_undrawn
 from unite.data.index import FileIndex
 from unite.data.labels import ClassMap
 from unite.data.layouts import cityscapes
 from unite.utils.errors import UserError
+
+_CLASSES, _END = "label_colors.txt", "_gtFine_labelIds"
 
 
 class CvatCityscapes(Export):
@@ -26,9 +29,7 @@ class CvatCityscapes(Export):
     @cached_property
     def _names(self) -> list[str]:
         """Return the names in label_colors.txt, where a line is `r g b name` or only the name."""
-        lines = (
-            read_lines(path).values() if (path := self.root / "label_colors.txt").exists() else ()
-        )
+        lines = read_lines(path).values() if (path := self.root / _CLASSES).exists() else ()
         return [re.sub(r"^(\d+\s+){3}", "", line) for line in lines if not line.startswith("#")]
 
     def own_classes(self) -> Iterable[str]:
@@ -40,9 +41,21 @@ class CvatCityscapes(Export):
             raise UserError(
                 f"{self.root / folder} is missing or holds no image. Export with the images."
             )
-        for stem, path in images.items():
-            key = stem.removesuffix("_leftImg8bit")
-            yield Entry(path, key, f"gtFine/{split}/{key}_gtFine_labelIds.png")
+        images = {stem.removesuffix("_leftImg8bit"): path for stem, path in images.items()}
+        folder = f"gtFine/{split}"
+        files = by_stem(index, folder, files_under(self.root / folder, {".png"}))
+        masks = {s.removesuffix(_END): path for s, path in files.items() if s.endswith(_END)}
+        labels, orphans = match_labels(images, masks)
+        report_orphans(index, orphans)
+        if self._names and (labels or role_of(split) != "test"):  # CVAT omits an empty mask
+            undrawn = [path for key, path in images.items() if key not in labels]
+            report_undrawn(index, self.root / folder, undrawn, len(images))
+            labels = dict.fromkeys(images, _CLASSES) | labels
+        for key, path in images.items():
+            yield Entry(path, key, labels.get(key, f"{folder}/{key}{_END}.png"))
+
+    def description_files(self) -> Iterable[str]:
+        return [_CLASSES]
 
     def read_mask(self, path: Path, kind: ClassMap) -> np.ndarray:
         return (kind if self._names else cityscapes.CLASSES).read(path)

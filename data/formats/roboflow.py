@@ -9,7 +9,8 @@ from pathlib import Path
 import numpy as np
 
 from unite.data.files import read_lines, reading
-from unite.data.formats.base import Entry, Export, by_stem, images_in, split_folders
+from unite.data.formats.base import Entry, Export, by_stem, images_in, joined, split_folders
+from unite.data.formats.matching import match_labels, report_orphans
 from unite.data.index import FileIndex
 from unite.data.labels import ClassMap
 from unite.utils.errors import UserError
@@ -41,9 +42,15 @@ class RoboflowMasks(Export):
             listed = _read(folder / _CLASSES).items()
             self._names[folder] = {value: name for value, name in listed if name in self._order}
         files = by_stem(index, split, images_in(self.root / split))
-        for key, path in files.items():
-            if not key.endswith(_END) or key + _END in files:
-                yield Entry(path, key, files.get(key + _END, ""))
+        images = [key for key in files if not key.endswith(_END) or key + _END in files]
+        masks = {key.removesuffix(_END): path for key, path in files.items() if key.endswith(_END)}
+        labels, orphans = match_labels(images, masks)
+        image_paths = {files[key] for key in images}
+        report_orphans(index, [path for path in orphans if path not in image_paths])
+        return [Entry(files[key], key, labels.get(key, "")) for key in images]
+
+    def description_files(self) -> Iterable[str]:
+        return [joined(split, _CLASSES) for split in self.splits]
 
     def read_mask(self, path: Path, kind: ClassMap) -> np.ndarray:
         class_of = {

@@ -1,6 +1,6 @@
 """Read Pascal VOC's layout, which CVAT's masks and LabelMe's converter have too."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -22,7 +22,15 @@ from unite.data.formats.base import (
     by_stem,
     listed_names,
     names_in,
+    role_of,
     split_suffix,
+)
+from unite.data.formats.matching import (
+    UNLABELLED,
+    match_labels,
+    match_names,
+    report_orphans,
+    report_undrawn,
 )
 from unite.data.index import FileIndex
 from unite.data.labels import ClassMap
@@ -64,23 +72,63 @@ class Voc(Export):
         named = [name for name, colour in self._colours.items() if not _is_void(name, colour)]
         return named or listed_names(self.root / "class_names.txt") or CLASS_NAMES
 
+    def description_files(self) -> Iterable[str]:
+        return [*filter(None, self.splits.values()), "labelmap.txt", "class_names.txt"]
+
+    @cached_property
+    def _folder(self) -> str:
+        return next(name for name in _MASKS if (self.root / name).is_dir())
+
+    def _mask_names(self) -> list[str]:
+        names = list(files_under(self.root / self._folder, LABEL_SUFFIXES))
+        return [name for name in names if name.lower().endswith(".png")] or names
+
+    def mask_files(self) -> Sequence[str]:
+        return [] if self._colours else [f"{self._folder}/{name}" for name in self._mask_names()]
+
+    def _listed(self, split: str) -> list[str]:
+        lines = read_lines(self.root / self.splits[split]).values()
+        return [split_suffix(line.strip('"').replace("\\", "/") + ".png")[0] for line in lines]
+
+    def _keys(self, split: str) -> list[str]:
+        """Return a list's stems, without those that belong to another list."""
+        role = role_of(split)
+        peers = self.splits_for(role or "train")
+        before = peers[: peers.index(split)] if split in peers else []
+        if not role:
+            before += [*self.splits_for("val"), *self.splits_for("test")]
+        taken = {key for name in before for key in self._listed(name)}
+        return [key for key in dict.fromkeys(self._listed(split)) if key not in taken]
+
     def entries(self, split: str, index: FileIndex) -> Iterable[Entry]:
-        folder = next(name for name in _MASKS if (self.root / name).is_dir())
-        names = list(files_under(self.root / folder, LABEL_SUFFIXES))
-        masks = by_stem(index, folder, [n for n in names if n.lower().endswith(".png")] or names)
+        masks = by_stem(index, self._folder, self._mask_names())
         images = by_stem(index, "JPEGImages", files_under(self.root / "JPEGImages", IMAGE_SUFFIXES))
         if not images:
             raise UserError(
                 f"{self.root / 'JPEGImages'} is missing or holds no image. Put the images there, "
                 "or export with the images."
             )
-        listed = (
-            read_lines(self.root / self.splits[split]).values() if self.splits[split] else masks
-        )
-        for line in dict.fromkeys(listed):
-            key = split_suffix(line.strip('"').replace("\\", "/") + ".png")[0]
-            image = images.get(key, f"JPEGImages/{key}.jpg")
-            yield Entry(image, key, masks.get(key, f"{folder}/{key}.png"))
+        labels, orphans = match_labels(images, masks)
+        if self.splits[split]:
+            listed = self._keys(split)
+            stem_of = match_names(listed, images)
+            keys = [stem_of.get(key, key) for key in listed]
+        else:
+            key_of = {path: key for key, path in labels.items()}
+            keys = [key_of[path] for path in masks.values() if path in key_of]
+        if split in self.splits_for("train")[:1]:  # all splits share the folder
+            named = {masks.get(key) for key in keys}  # these are reported as missing images
+            report_orphans(index, [path for path in orphans if path not in named])
+        if self._colours and (role_of(split) != "test" or any(key in labels for key in keys)):
+            # CVAT lists a frame with no shapes, but writes no mask for it.
+            aside = {split_suffix(name)[0] for name in index.listing(UNLABELLED)}
+            keys = [k for k in keys if k in images or k.rpartition("/")[2] not in aside]
+            undrawn = {key: images[key] for key in keys if key in images and key not in labels}
+            report_undrawn(index, self.root / self.splits[split], undrawn.values(), len(keys))
+            labels |= dict.fromkeys(undrawn, "labelmap.txt")
+        for key in keys:
+            label = labels.get(key) or masks.get(key, f"{self._folder}/{key}.png")
+            yield Entry(images.get(key, f"JPEGImages/{key}.jpg"), key, label)
 
     def read_mask(self, path: Path, kind: ClassMap) -> np.ndarray:
         if is_array(path):

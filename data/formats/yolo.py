@@ -1,66 +1,99 @@
-"""Read YOLO segmentation: a data.yaml, and a text file of polygons for each image."""
+"""Read YOLO segmentation: a data.yaml or classes.txt, and a text file of polygons per image."""
 
-from collections.abc import Iterable, Mapping
+import json
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
 import numpy as np
-from ruamel.yaml import YAML
 
-from unite.data.files import IMAGE_SUFFIXES, files_under, read_lines, read_text, reading
-from unite.data.formats import shapes
-from unite.data.formats.base import Entry, by_stem, names_in
-from unite.data.formats.plain import image_folders
+from unite.data.files import LABEL_SUFFIXES, files_under, read_lines, read_text, reading
+from unite.data.formats import shapes, yolo_yaml
+from unite.data.formats.base import Entry, listed_classes, tidy_name
+from unite.data.formats.coco import Coco
+from unite.data.formats.labelme import LabelMe
+from unite.data.formats.matching import report_undrawn
 from unite.data.index import FileIndex
 from unite.data.photos import Size
 from unite.utils.errors import UserError
 
-_N_TRIED = 200  # label files that are read to detect an export of boxes
+_N_TRIED = 200  # label files that are read to detect an export of boxes or poses
+_SHORTEST_LINE = len("0 0 0 1 1")
+_CLASSES, _NOTES = "classes.txt", "notes.json"  # as Label Studio writes them
 
 
 class Yolo(shapes.Shapes):
-    """Splits are found from the folders, since data.yaml often has another machine's paths."""
+    """An oriented box (OBB) is a polygon of four corners, and is drawn as one."""
 
     title = "YOLO segmentation"
     packages = ("pycocotools",)
 
     @classmethod
     def find_splits(cls, root: Path) -> Mapping[str, str]:
-        folders = image_folders(root) if _description(root) else {}
-        labelled = any(
-            (root / folder.replace("images", "labels")).is_dir() for folder in folders.values()
-        )
-        return folders if labelled else {}
+        described = yolo_yaml.description(root)
+        if not (described or (root / _CLASSES).is_file()):
+            return {}
+        splits = yolo_yaml.find_splits(root)
+        folders = [root / f for f in yolo_yaml.label_folders(root, splits, "labels")]
+        if any(any(files_under(folder, {".txt"})) for folder in folders):
+            return splits if described or not holds_json_shapes(root) else {}
+        # An empty folder of labels gets this format's error, unless there are masks to read.
+        empty = any(f.is_dir() and not any(files_under(f, LABEL_SUFFIXES)) for f in folders)
+        return splits if described and empty and not yolo_yaml.masks_name(root, splits) else {}
+
+    @cached_property
+    def _description(self) -> str:
+        return yolo_yaml.description(self.root) or _CLASSES
 
     @cached_property
     def _names(self) -> dict[int, str]:
-        path = self.root / _description(self.root)
-        with reading(path, "YAML with the classes' names", "Give them as names: [cat, dog]"):
-            names = YAML(typ="safe", pure=True).load(read_text(path))["names"]
-            pairs = enumerate(names) if isinstance(names, list) else names.items()
-            return dict(sorted((int(number), str(name)) for number, name in pairs))
+        path = self.root / self._description
+        if self._description != _CLASSES:
+            return yolo_yaml.class_names(path)
+        listed = listed_classes(path)
+        with suppress(UserError), reading(path, "JSON"):  # only the notes have ids with gaps
+            categories = json.loads(read_text(self.root / _NOTES))["categories"]
+            noted = {int(category["id"]): tidy_name(category["name"]) for category in categories}
+            if list(noted.values()) == list(listed.values()):
+                return dict(sorted(noted.items()))
+        return listed
 
     def own_classes(self) -> Iterable[str]:
         return self._names.values()
 
+    def description_files(self) -> Iterable[str]:
+        lists = [source for source in self.splits.values() if yolo_yaml.is_list(source)]
+        notes = [_NOTES] if self._description == _CLASSES else []
+        return [self._description, *notes, *lists, "class_names.txt"]
+
     def entries(self, split: str, index: FileIndex) -> Iterable[Entry]:
-        """Return the entries. An image with no text file has no shapes; its label is the YAML."""
-        folder, description = self.splits[split], _description(self.root)
-        images = by_stem(index, folder, files_under(self.root / folder, IMAGE_SUFFIXES))
-        folder = folder.replace("images", "labels")
-        labels = by_stem(index, folder, files_under(self.root / folder, {".txt"}))
-        if not (used := [labels[key] for key in images if key in labels]):
+        """Return the entries. An image with no text file has the list of classes as its label."""
+        entries = yolo_yaml.entries(self, split, index, "labels", {".txt"})
+        source = self.root / self.splits[split]
+        used = [entry.label for entry in entries if entry.label]
+        if entries and not used:
+            folder = yolo_yaml.label_folders(self.root, {split: self.splits[split]}, "labels")[0]
             raise UserError(
                 f"{self.root / folder} holds no text file with an image's stem. Export it again."
             )
         tried = used[:: len(used) // _N_TRIED + 1]
-        lines = [line for name in tried for line in read_lines(self.root / name).values()]
-        boxes = sum(len(line.split()) == 5 for line in lines)
-        self.note_boxes(index, self.root / folder, boxes, len(lines) - boxes)
-        return [Entry(path, key, labels.get(key, description)) for key, path in images.items()]
+        lines = [line.split() for name in tried for line in read_lines(self.root / name).values()]
+        if "kpt_shape" in yolo_yaml.content(self.root) or _are_poses(lines):
+            raise UserError(
+                f"{self.root / self._description} describes pose labels (key points), which cover "
+                "no area. Export polygons, as YOLO segmentation."
+            )
+        boxes = sum(len(line) == 5 for line in lines)
+        if used:
+            self.note_boxes(index, (self.root / used[0]).parent, boxes, len(lines) - boxes)
+        undrawn = [e.image for e in entries if not e.label or _is_empty(f"{self.root}/{e.label}")]
+        report_undrawn(index, source, undrawn, len(entries))
+        return [Entry(image, key, label or self._description) for image, key, label in entries]
 
     def patches(self, image: str, path: Path, size: Size) -> Iterable[shapes.Patch]:
-        if path.suffix.lower() != ".txt":
+        if path == self.root / self._description:
             return []
         patches = []
         for number, line in read_lines(path).items():
@@ -68,7 +101,7 @@ class Yolo(shapes.Shapes):
             with reading(path, f"YOLO at line {number}", remedy):
                 first, *numbers = map(float, line.split())
                 if first not in self._names:
-                    raise ValueError(f"the YAML file names no class {first:g}")
+                    raise ValueError(f"{self._description} names no class {first:g}")
                 if len(numbers) < 4 or len(numbers) % 2 or not max(map(abs, numbers)) < 2:
                     raise ValueError(
                         f"it has {len(numbers)} numbers, up to {max(numbers or [0]):g}"
@@ -81,7 +114,21 @@ class Yolo(shapes.Shapes):
         return shapes.smallest_on_top(patches)
 
 
-def _description(root: Path) -> str:
-    names = [name for name in names_in(root) if name.endswith((".yaml", ".yml"))]
-    usual = [name for name in names if name.startswith("data")]
-    return next(iter(usual or [n for n in names if "names:" in read_text(root / n, 2**16)]), "")
+def holds_json_shapes(root: Path) -> bool:
+    """Return whether `root` is a COCO or LabelMe export, whose other files are only by-products."""
+    return bool(Coco.find_splits(root) or LabelMe.find_splits(root))
+
+
+def _is_empty(path: str) -> bool:
+    try:
+        return os.path.getsize(path) < _SHORTEST_LINE
+    except OSError:  # reported when the frame is read
+        return False
+
+
+def _are_poses(lines: Sequence[Sequence[str]]) -> bool:
+    """Return whether each line is a box and then key points, each as x, y and a visibility."""
+    if any(len(line) < 8 or (len(line) - 5) % 3 for line in lines):
+        return False
+    flags = {word.rstrip("0").rstrip(".") or "0" for line in lines for word in line[7::3]}
+    return "2" in flags and flags <= {"0", "1", "2"}

@@ -1,8 +1,10 @@
 """Read masks of class indices."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
@@ -16,6 +18,37 @@ MAX_CLASSES = 4096
 
 _WIDE_VOID = 2**15 - 1  # replaces VOID for over 255 classes; torch cannot compute on uint16
 _WRONG = 2**15
+_MOST_COLOURS = 256  # a mask with more was smoothed
+
+
+class InColoursError(UserError):
+    """A mask is in colours, and nothing says which class each colour is."""
+
+
+class Palette(NamedTuple):
+    """A palette holds the colour of each index of one mask file."""
+
+    path: Path
+    colours: tuple[tuple[int, ...], ...]
+
+
+def palette_of(image: Image.Image, path: Path) -> Palette:
+    """Return the palette of an image of the mode P, which was read from `path`."""
+    channels = image.getpalette() or []
+    return Palette(path, tuple(zip(channels[::3], channels[1::3], channels[2::3], strict=True)))
+
+
+def colours_remedy(colours: Collection[tuple[int, ...]]) -> str:
+    """Return the advice to list these colours, with the setting ready to paste."""
+    if len(colours) > _MOST_COLOURS:
+        return (
+            f"There are over {_MOST_COLOURS} colours. Export the masks without smoothing, and "
+            "give each class's colour in LABELS.COLORS."
+        )
+    return (
+        f"Set 'LABELS.COLORS={[list(colour) for colour in sorted(colours)]}', with the colours "
+        "put in the order of the classes. Or save masks with one class index a pixel."
+    )
 
 
 @dataclass(frozen=True)
@@ -25,6 +58,8 @@ class ClassMap(LabelKind):
     A pixel's value is its number in the file, or its colour's position in `colours`. The first of
     these that applies gives its class: `value_map`, `ignore_label`, the value less `offset`.
     Values below `offset` are void, as are those mapped to `ignore_label` or −1.
+
+    With `palette`, a file whose palette has those colours in another order is read by its colours.
     """
 
     n_classes: int
@@ -34,6 +69,7 @@ class ClassMap(LabelKind):
     colours: tuple[tuple[int, ...], ...] = ()
     remedy: str = "Renumber the file"  # for a value that is no class
     colours_from: str = "LABELS.COLORS"
+    palette: Palette | None = None
 
     @cached_property
     def invalid(self) -> np.ndarray:  # type: ignore[override]
@@ -100,6 +136,8 @@ class ClassMap(LabelKind):
             if image.mode == "P" and not self.colours:
                 self._refuse_reindexed_greys(image, path)
             pixels = np.asarray(image.convert("RGBA") if self.colours else image)
+            if image.mode == "P" and self.palette and not self.colours:
+                pixels = self._reindexed(pixels, palette_of(image, path), self.palette)
         if (
             pixels.shape[2:] in ((2,), (4,))
             and np.ptp(pixels[..., -1])
@@ -112,11 +150,41 @@ class ClassMap(LabelKind):
         if (values := one_channel(pixels)) is not None:
             return values.astype(np.uint8) if values.dtype == bool else values
         if in_colour:
-            raise UserError(
-                f"{path} is in colours. Give each class's colour in LABELS.COLORS, "
-                "or save masks with one class index a pixel."
-            )
+            packed = np.unique(pixels[..., :3].astype(int) @ [1 << 16, 1 << 8, 1])
+            some = packed[: _MOST_COLOURS + 1].tolist()
+            colours = [(value >> 16, value >> 8 & 255, value & 255) for value in some]
+            raise InColoursError(f"{path} is in colours. {colours_remedy(colours)}")
         raise UserError(f"{path} has the shape {pixels.shape}. Save masks as H×W class indices.")
+
+    def _reindexed(self, pixels: np.ndarray, palette: Palette, usual: Palette) -> np.ndarray:
+        """Return the indices that the pixels' colours have in the usual palette.
+
+        A palette of unrelated colours only shows the classes differently, so its indices stay.
+        """
+        if palette.colours == usual.colours[: len(palette.colours)]:
+            return pixels
+        sound = np.flatnonzero(self._classes(np.arange(len(usual.colours))) != _WRONG).tolist()
+        index_of = {usual.colours[index]: index for index in reversed(sound)}
+        used = np.flatnonzero(np.bincount(pixels.ravel())[: len(palette.colours)]).tolist()
+        changed = {
+            index: palette.colours[index]
+            for index in used
+            if usual.colours[index : index + 1] != (palette.colours[index],)
+        }
+        moved = {index: index_of[colour] for index, colour in changed.items() if colour in index_of}
+        if len(moved) == len(changed):
+            table = np.arange(256, dtype=np.uint8)
+            table[list(moved)] = list(moved.values())
+            return table[pixels]
+        # A palette with fewer entries than there are classes holds only its own file's colours.
+        is_trimmed = len(palette.colours) < self.n_classes
+        if is_trimmed or any(any(changed[index]) for index in moved):  # black says little
+            colours = {*usual.colours[: self.n_classes], *changed.values()}
+            raise UserError(
+                f"{palette.path} and {usual.path} have palettes that disagree, so their indices "
+                f"may not be the classes. {colours_remedy(colours)}"
+            )
+        return pixels
 
     def _positions(self, pixels: np.ndarray, path: Path) -> np.ndarray:
         pack = np.array([1 << 16, 1 << 8, 1])

@@ -15,10 +15,12 @@ from unite.data.derived_normals import normals_from_depth
 from unite.data.files import IMAGE_SUFFIXES, LABEL_SUFFIXES, READERS, files_under
 from unite.data.formats import FORMATS, recognise
 from unite.data.formats.base import Entry, Export, Point, by_stem, joined, listed_names, role_of
+from unite.data.formats.matching import report_orphans
+from unite.data.formats.plain import label_folders
 from unite.data.frames import FileFrames, Frames, spread
 from unite.data.index import FileIndex
 from unite.data.labels import ClassMap, DepthMap, LabelKind, NormalMap
-from unite.data.layouts.beside import labels_beside
+from unite.data.layouts.beside import labels_beside, orphans_of
 from unite.data.photos import Size, is_narrow, upright
 from unite.data.point_masks import Cell, Footprint, cells_of, paint
 from unite.data.point_masks import spread as spread_points
@@ -187,8 +189,7 @@ class Folder:
 
     def _has_files(self, task: str) -> bool:
         splits, root = self.export.splits_in_use, self.export.root
-        folders = {task, *(joined(split, task) for split in splits)}
-        return any(any(files_under(root / folder, LABEL_SUFFIXES)) for folder in folders)
+        return any(label_folders(root, split, task) for split in ("", *splits))
 
     def derives_normals(self) -> bool:
         places = [self.export.root / split for split in ("", *self.export.splits_in_use)]
@@ -200,20 +201,22 @@ class Folder:
         self, index: FileIndex, split: str, entries: Sequence[Entry], task: str
     ) -> dict[str, list[str]]:
         """Return a task's label files, by image."""
+        self.export.note_role(index, split)
+        if task == "seg":
+            self.export.note_palettes(index)
         if task == "seg" and self.export.has_masks:
             return {entry.image: [entry.label] for entry in entries if entry.label}
         keys = [entry.key for entry in entries]
         labels, orphans = labels_beside(index, split, task, keys, LABEL_SUFFIXES)
+        if orphans:
+            orphans = orphans_of(self.export, index, split, task, entries, orphans)
         if orphans and not labels and role_of(split) != "val":
             index.problems.append(
-                f"{index.root / split / task} holds no {task} label with an image's stem "
+                f"{(index.root / orphans[0]).parent} holds no {task} label with an image's stem "
                 f"({orphans[0]} matches none). Name each label as its image."
             )
-        elif orphans:
-            index.warnings.append(
-                f"{len(orphans)} files of {joined(split, task)} have no image of the same stem, "
-                f"and are not used. The first is {index.root / orphans[0]}."
-            )
+        else:
+            report_orphans(index, orphans)
         return {entry.image: [labels[entry.key]] for entry in entries if entry.key in labels}
 
     def _derived(

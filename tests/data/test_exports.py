@@ -262,7 +262,7 @@ def test_a_broken_coco_file_is_named_with_its_entry_and_a_remedy(tmp_path, chang
         (exports.yolo, "data.yaml", "nc: 2", "no 'names'"),
         (exports.cvat_masks, "labelmap.txt", "a:0,0,0::\nb:red::", "line 2.*name:r,g,b"),
         (exports.cvat_masks, "labelmap.txt", "a:0,0,0::\nb:0,0,0::", "gives a and b a colour"),
-        (exports.cvat_masks, "SegmentationClass/f2.png", None, "does not exist"),
+        (exports.voc, "SegmentationClass/f2.png", None, "does not exist"),
         (exports.roboflow_masks, "valid/_classes.csv", "filename, cat\na.jpg, 1", "whole images"),
         (exports.cvat_cityscapes, "gtFine/val/f2_gtFine_labelIds.png", "", "Save it again"),
     ],

@@ -1,0 +1,75 @@
+"""Read Ultralytics' semantic layout: YOLO's data.yaml, with a mask for each image."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from unite.data.files import IMAGE_SUFFIXES, files_under, reading
+from unite.data.formats import yolo_yaml
+from unite.data.formats.base import BACKGROUND, Entry, Export, joined, listed_names
+from unite.data.formats.yolo import Yolo, holds_json_shapes
+from unite.data.index import FileIndex
+from unite.data.labels import VOID, ClassMap
+
+
+class UltralyticsMasks(Export):
+    """The masks' folder, which `masks_dir` names, takes the place of `images` in each path."""
+
+    title = "Ultralytics' semantic masks"
+
+    @classmethod
+    def find_splits(cls, root: Path) -> Mapping[str, str]:
+        if not yolo_yaml.content(root).keys() & {"names", "masks_dir"}:
+            return {}
+        splits = yolo_yaml.find_splits(root)
+        fits = yolo_yaml.masks_name(root, splits) and not Yolo.find_splits(root)
+        return splits if fits and not holds_json_shapes(root) else {}
+
+    @cached_property
+    def _description(self) -> str:
+        return yolo_yaml.description(self.root)
+
+    @cached_property
+    def _masks(self) -> str:
+        return yolo_yaml.masks_name(self.root, self.splits)
+
+    @cached_property
+    def _names(self) -> dict[int, str]:
+        """Return the classes by number. A single class is 1 in the masks, on a background of 0."""
+        names = yolo_yaml.class_names(self.root / self._description)
+        return dict(enumerate([BACKGROUND, *names.values()])) if len(names) == 1 else names
+
+    @cached_property
+    def _value_map(self) -> tuple[tuple[int, int], ...]:
+        """Return the class of each mask value that `label_mapping` or a gap in `names` moves."""
+        class_of = {number: position for position, number in enumerate(self._names)}
+        values = {number: position for number, position in class_of.items() if number != position}
+        remedy = "Map each value to a number of names, or to ignore_label"
+        with reading(self.root / self._description, "YAML with a label_mapping", remedy):
+            for value, target in (yolo_yaml.content(self.root).get("label_mapping") or {}).items():
+                is_void = target == "ignore_label" or int(target) == VOID
+                values[int(value)] = -1 if is_void else class_of[int(target)]
+        return tuple(values.items())
+
+    def own_classes(self) -> Iterable[str]:
+        return listed_names(self.root / "class_names.txt") or self._names.values()
+
+    def description_files(self) -> Iterable[str]:
+        lists = filter(yolo_yaml.is_list, self.splits.values())
+        return [self._description, *lists, "class_names.txt"]
+
+    def mask_files(self) -> Sequence[str]:
+        splits = {split: self.splits[split] for split in self.splits_in_use}
+        folders = yolo_yaml.label_folders(self.root, splits, self._masks)
+        return [
+            joined(f, name) for f in folders for name in files_under(self.root / f, IMAGE_SUFFIXES)
+        ]
+
+    def entries(self, split: str, index: FileIndex) -> Iterable[Entry]:
+        return yolo_yaml.entries(self, split, index, self._masks, IMAGE_SUFFIXES)
+
+    def read_mask(self, path: Path, kind: ClassMap) -> np.ndarray:
+        return replace(kind, value_map=(*self._value_map, *kind.value_map)).read(path)
