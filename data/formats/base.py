@@ -95,7 +95,7 @@ class Export(ABC):
         return kind.masked(mask, mask != self.background) if void else mask
 
     def _read_like_the_rest(self, path: Path, kind: ClassMap) -> np.ndarray:
-        """Read a mask by the palette that the masks share, and by the numbers of the class list."""
+        """Read a mask by the masks' shared palette, and by the numbers of the class list."""
         if self._palettes:
             kind = replace(kind, palette=self._palettes[0])
         numbers = self._class_numbers
@@ -125,7 +125,7 @@ class Export(ABC):
             first = self._palettes[0].path
             index.warnings.append(
                 f"The palettes of {first} and {palette.path} have their colours in different "
-                f"orders. Masks are read by colour, with the classes in the order of {first.name}'s "
+                f"orders. Masks are read by colour, with the classes in the order of the first "
                 "palette, unless LABELS.COLORS gives the order."
             )
 
@@ -139,7 +139,7 @@ class Export(ABC):
 
     @cached_property
     def _class_numbers(self) -> list[int]:
-        """Return the mask values that class_names.txt states, unless they are 0, 1, 2 and so on."""
+        """Return the mask values that class_names.txt states, unless they are just positions."""
         listed = listed_classes(self.root / "class_names.txt")
         in_use = tuple(listed.values()) == self.class_names
         return list(listed) if in_use and list(listed) != list(range(len(listed))) else []

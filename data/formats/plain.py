@@ -30,6 +30,9 @@ class Plain(Export):
         folders = (self.root / beside_images(folder, "seg") for folder in self.splits.values())
         return any(any(files_under(folder, LABEL_SUFFIXES)) for folder in folders)
 
+    def description_files(self) -> Iterable[str]:
+        return ["class_names.txt"]
+
     def mask_files(self) -> Sequence[str]:
         splits = self.splits_in_use
         folders = dict.fromkeys(f for s in splits for f in label_folders(self.root, s, "seg")[:1])

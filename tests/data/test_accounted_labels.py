@@ -86,6 +86,16 @@ def test_a_folder_that_splits_share_has_orphans_only_if_no_split_has_their_image
     assert "seg/f3.png is a label" in opened(tmp_path).missing[0]
 
 
+@pytest.mark.parametrize("write", exports.WRITERS, ids=lambda write: write.__name__)
+def test_depth_for_all_splits_has_an_orphan_only_with_a_stray_file(tmp_path, write):
+    write(tmp_path)
+    for name in ("f0", "f1", "f2", "f3", "stray"):
+        save(tmp_path / f"depth/{name}_depth.png", mask(0))
+    frames = Folder(tmp_path).open("train", ["depth"])
+    assert (len(frames), frames.n_incomplete) == (2, 1)
+    assert "stray_depth.png is a label" in frames.missing[0]
+
+
 def test_a_second_folder_of_a_split(tmp_path):
     exports.suffixed_masks(tmp_path)
     (tmp_path / "val").rename(tmp_path / "train2")
