@@ -83,8 +83,7 @@ SECTIONS = {
             ENCODING),
         "LABELS.FORMAT": Setting("auto", text,
             "The [export format](exports.md) of a `folder`, needed where two formats fit: "
-            "`masks`, `coco`, `labelme`, `yolo`, `voc`, `roboflow` or `cityscapes`. `auto` "
-            "detects it", PLACE, needs=[need.OWN_DATA]),
+            "`masks`, `coco`, `yolo` and so on. `auto` detects it", PLACE, needs=[need.OWN_DATA]),
         "LABELS.UNCOVERED": Setting("background", one_of(("background", "void")),
             "The label of pixels that no shape of an export covers: `background`, or `void` to "
             "leave them unlabelled, as for scribbles", needs=[need.OWN_DATA]),

@@ -10,14 +10,14 @@ from math import isnan
 from pathlib import Path
 from typing import Any
 
-from ruamel.yaml import YAML, YAMLError
+from ruamel.yaml import YAMLError
 
 from unite.settings.schema import RUN_SECTION
 from unite.utils.atomic import PARTIAL, write_text
 from unite.utils.errors import UserError
 from unite.utils.locks import locked
 from unite.utils.text import to_json
-from unite.utils.yaml_files import to_yaml
+from unite.utils.yaml_files import MAX_CHARACTERS, load_yaml, to_yaml
 
 _LOCK, _LOG = ".lock", "train.log"
 _SAVED = ".saved"  # marks a run that has saved a checkpoint, even if that was removed later
@@ -202,4 +202,5 @@ def _step_of(checkpoint: Path) -> int | None:
 @lru_cache(4)
 def _parsed(content: bytes) -> Any:
     """Parse YAML, with a cache: a run reads its config at every save, and parsing takes 0.1 s."""
-    return YAML(typ="safe", pure=True).load(content)
+    # A run lists its class names, of which there may be thousands.
+    return load_yaml(content.decode(), "A run's config.yaml", 10 * MAX_CHARACTERS)

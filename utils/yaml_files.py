@@ -48,11 +48,11 @@ def _read_text(path: Path) -> str:
         ) from None
 
 
-def load_yaml(text: str, source: str) -> Any:
+def load_yaml(text: str, source: str, max_characters: int = MAX_CHARACTERS) -> Any:
     """Parse YAML text, and refuse it if it is too long, too deep or has too many values."""
-    if len(text) > MAX_CHARACTERS:
+    if len(text) > max_characters:
         raise UserError(
-            f"{source} has over {MAX_CHARACTERS:,} characters. Give a file of settings."
+            f"{source} has over {max_characters:,} characters. Give a file of settings."
         )
     too_deep = UserError(f"{source} nests over {MAX_DEPTH} levels deep. Flatten it.")
     try:

@@ -12,6 +12,7 @@ from unite.data.formats.labelme import LabelMe
 from unite.data.formats.plain import Plain
 from unite.data.formats.roboflow import RoboflowMasks
 from unite.data.formats.supervisely import Supervisely
+from unite.data.formats.ultralytics import UltralyticsMasks
 from unite.data.formats.via import Via
 from unite.data.formats.voc import Voc
 from unite.data.formats.yolo import Yolo
@@ -25,6 +26,7 @@ FORMATS: dict[str, type[Export]] = {
     "coco": Coco,
     "labelme": LabelMe,
     "yolo": Yolo,
+    "ultralytics": UltralyticsMasks,
     "voc": Voc,
     "roboflow": RoboflowMasks,
     "cityscapes": CvatCityscapes,

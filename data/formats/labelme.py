@@ -4,7 +4,8 @@ import base64
 import io
 import json
 import math
-from collections.abc import Iterable, Iterator, Mapping
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -27,6 +28,7 @@ from unite.data.formats.base import (
     tidy_name,
     tidy_names,
 )
+from unite.data.formats.matching import match_labels, report_undrawn
 from unite.data.formats.shapes import (
     LINE_WIDTH,
     Patch,
@@ -39,8 +41,10 @@ from unite.data.index import FileIndex
 from unite.data.labels import ClassMap
 from unite.data.photos import Size
 from unite.utils.errors import UserError
+from unite.utils.isolation import cached_for_the_call
 
 _POINT_RADIUS = 5
+_NO_SHAPES = re.compile(rb'"shapes"\s*:\s*\[\s*\]')
 _AGAIN = "Correct it in LabelMe"
 
 
@@ -52,7 +56,9 @@ class LabelMe(Shapes):
     @classmethod
     def find_splits(cls, root: Path) -> Mapping[str, str]:
         files = {split: islice(_json_files(root, split), 20) for split in split_folders(root)}
-        return {s: s for s, names in files.items() if any(_is_labelme(root / n) for n in names)}
+        return {
+            s: s for s, names in files.items() if any(_is_labelme(_start(root / n)) for n in names)
+        }
 
     def _listed(self) -> tuple[str, ...]:
         lists = (listed_names(self.root / at / "labels.txt") for at in ("", *self.splits_in_use))
@@ -64,31 +70,33 @@ class LabelMe(Shapes):
     def own_classes(self) -> Iterable[str]:
         if listed := self._listed():
             return listed
-        paths = (self.root / n for split in self.splits_in_use for n in self._labels(split))
-        names = set(tidy_names(shape["label"] for path in paths for shape in _read(path)["shapes"]))
+        files = (name for split in self.splits_in_use for name in _label_files(self.root, split))
+        names = set(tidy_names({label for name in files for label in _classes(self.root / name)}))
         return sorted(names, key=lambda name: (name != BACKGROUND, name))
 
     def entries(self, split: str, index: FileIndex) -> Iterable[Entry]:
         """Pair each folder's images with JSON files by stem, and the rest by their imagePath."""
         by_folder: dict[str, dict[str, str]] = {}
-        for label in self._labels(split):
+        has_shapes = _label_files(self.root, split)
+        for label in has_shapes:
             folder, _, name = label.rpartition("/")
             by_folder.setdefault(folder, {})[split_suffix(name)[0]] = label
         label_of: dict[str, str] = {}
         for folder, labels in by_folder.items():
             apart = folder.replace(joined(split, "seg"), joined(split, "images"), 1)
             folder = apart if (self.root / apart).is_dir() else folder
-            for stem, image in by_stem(index, folder, images_in(self.root / folder)).items():
-                label_of[image] = labels.pop(stem, label_of.get(image, ""))
-            for label in labels.values():
+            images = by_stem(index, folder, images_in(self.root / folder))
+            matched, unmatched = match_labels(images, labels)
+            for stem, image in images.items():
+                label_of[image] = matched.get(stem, label_of.get(image, ""))
+            for label in unmatched:
                 if image := self._image_of(label, index):
                     label_of[image] = label
+        undrawn = [image for image, label in label_of.items() if not has_shapes.get(label, True)]
+        report_undrawn(index, self.root / split, undrawn, len(label_of))
         for image, label in label_of.items():
             inner = image.removeprefix(f"{split}/").removeprefix("images/")
             yield Entry(image, split_suffix(inner)[0], label)
-
-    def _labels(self, split: str) -> list[str]:
-        return [name for name in _json_files(self.root, split) if _is_label(self.root / name)]
 
     def _image_of(self, label: str, index: FileIndex) -> str:
         """Return the image that a label file's imagePath names, or "" if it is missing."""
@@ -170,9 +178,9 @@ def _rotated_box(name: str, corners: np.ndarray, size: Size) -> Patch:
     return from_pixels(name, top, left, sides.all(0) | ~sides.any(0), size)
 
 
-def _read(path: Path) -> dict[str, Any]:
+def _read(path: Path, parse_float: Callable[[str], float] = float) -> dict[str, Any]:
     with reading(path, "LabelMe JSON", "Save it again in LabelMe, or remove it"):
-        content = json.loads(read_text(path))
+        content = json.loads(read_text(path), parse_float=parse_float)
         for number, shape in enumerate(content["shapes"], start=1):
             if "label" not in shape:
                 raise ValueError(f"shape {number} has no label")
@@ -189,11 +197,17 @@ def _start(path: Path) -> bytes:
         return file.read(4096)
 
 
-def _is_labelme(path: Path) -> bool:
-    start = _start(path)
+def _is_labelme(start: bytes) -> bool:
     return any(key in start for key in (b'"shapes"', b'"imagePath"', b'"imageData"'))
 
 
-def _is_label(path: Path) -> bool:
-    """Return whether a file is LabelMe's, or empty: an empty one may be a damaged label."""
-    return _is_labelme(path) or not path.stat().st_size
+@cached_for_the_call
+def _label_files(root: Path, split: str) -> dict[str, bool]:
+    """Return whether each label file has shapes. An empty file counts as a damaged label."""
+    starts = ((name, _start(root / name)) for name in _json_files(root, split))
+    return {name: not _NO_SHAPES.search(s) for name, s in starts if _is_labelme(s) or not s}
+
+
+def _classes(path: Path) -> list[str]:
+    """Return the classes of a file's shapes. Its coordinates are not parsed, to save time."""
+    return [shape["label"] for shape in _read(path, parse_float=len)["shapes"]]
