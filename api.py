@@ -12,6 +12,7 @@ import json
 import logging
 import math
 import os
+import shlex
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -153,21 +154,25 @@ def check(
         The data's `format`, its `problems` and `warnings`, and a summary of each of its `splits`.
 
     Raises:
-        UserError: If an argument or a setting is wrong. Also if the data set has problems; the
-            error's `result` then holds the findings.
+        UserError: If an argument or a setting is wrong, `sheet` is a file of the data set, or the
+            experiment names a plug-in that PLUGINS in `settings` does not. Also if the data set has
+            problems; the error's `result` then holds the findings.
     """
     from unite.building import splits
-    from unite.utils.atomic import replacing
+    from unite.reports.sheet_file import refuse_data_file, save_sheet
 
-    picture = None if sheet is None else _output(sheet, ".png")
-    survey = splits.survey(cfg := _settings_of(experiment, settings))
+    picture = None if sheet is None else _output(sheet, ".png", inputs=[experiment])
+    _refuse_unnamed_plugins(experiment, settings)
+    cfg = _settings_of(experiment, settings)
+    if picture:
+        refuse_data_file(picture, cfg)
+    survey = splits.survey(cfg)
     findings = {key: getattr(survey, key) for key in ("format", "problems", "warnings", "splits")}
     if count := len(survey.problems):
         problems = f"{count} problems" if count > 1 else "1 problem"
         raise UserError(f"The data set has {problems}. The first: {survey.problems[0]}", findings)
     if picture:
-        with replacing(picture) as path:
-            splits.training_sheet(cfg).save(path)
+        save_sheet(splits.training_sheet(cfg), picture)
     return findings
 
 
@@ -238,6 +243,7 @@ def evaluate(
     slots: int = 1,
     per_frame: bool = False,
     split: str | None = None,
+    trust: bool = False,
 ) -> dict[str, Any]:
     """Score one model, or several models on the same images.
 
@@ -249,13 +255,14 @@ def evaluate(
         slots: The number of GPUs, or of CPU processes, that share the work.
         per_frame: Whether to add each frame's metrics, as `frames`.
         split: `train`, `val`, `test` or `all`, to score in place of the validation set.
+        trust: Whether to open a .pt2 file. That can run any code that its author put in it.
 
     Returns:
         For one model, its metrics, `class_iou`, `never_predicted`, `tasks` and `step`. For a list,
         each model's results as `runs`, and their `differences` from the first.
 
     Raises:
-        UserError: If an argument, a setting or a file is wrong.
+        UserError: If an argument, a setting or a file is wrong, or a .pt2 file is not trusted.
     """
     from unite.inference.evaluate.evaluation_set import find_evaluation_set
     from unite.inference.evaluate.scoring import score_models
@@ -267,7 +274,7 @@ def evaluate(
         raise UserError("There is no run to score. Give one or more.")
     layer = _layer(settings)
     per_slot = math.ceil(batch_size / slots)
-    model_paths = {name: _model(path, best) for path, name in short_names(paths).items()}
+    model_paths = {name: _model(path, best, trust) for path, name in short_names(paths).items()}
     evaluation_set = find_evaluation_set(model_paths, layer, split)
     results = run_on_slots(
         slots, partial(score_models, model_paths, evaluation_set, per_slot, per_frame)
@@ -302,6 +309,7 @@ def load(
     best: bool = False,
     device: str | torch.device | None = None,
     settings: _Settings = None,
+    trust: bool = False,
 ) -> Model:
     """Load a trained model, to predict with it from Python.
 
@@ -310,18 +318,20 @@ def load(
         best: Whether to use a run's best checkpoint, and not its latest.
         device: The device to run on. The default is a GPU if there is one, and else the CPU.
         settings: Settings that override the stored ones. They cannot change the trained network.
+        trust: Whether to open a .pt2 file. That can run any code that its author put in it.
 
     Returns:
         The model.
 
     Raises:
-        UserError: If the model cannot be read, a setting is wrong, or `device` cannot be used.
+        UserError: If the model cannot be read or is a .pt2 file that is not trusted, a setting is
+            wrong, or `device` cannot be used.
     """
     from unite.inference.trained import load_trained
     from unite.utils.devices import chosen_device
 
     layer = _layer(settings)
-    return Model(load_trained(_model(run, best), chosen_device(device), [layer]))
+    return Model(load_trained(_model(run, best, trust), chosen_device(device), [layer]))
 
 
 @isolated()
@@ -335,33 +345,42 @@ def predict(
     settings: _Settings = None,
     formats: str | Iterable[str] = (),
     frames: bool = False,
+    trust: bool = False,
 ) -> list[Path]:
-    """Predict every task for images or videos, and write the predictions as files.
+    """Predict every task for images or videos, and add the predictions to a folder.
+
+    Inputs that have this model's predictions there already are not predicted again.
 
     Args:
         run: A run folder, a checkpoint, a .pth file or an exported file.
         inputs: An image, a folder of images or a video, or a list of them.
         out: The folder for the predictions.
         best: Whether to use a run's best checkpoint, and not its latest.
-        overwrite: Whether to replace files of the same names in `out`.
+        overwrite: Whether to replace files of the same names in `out`. Inputs, and LabelMe or COCO
+            files that the user corrected, are never replaced.
         settings: Settings that override the stored ones. They cannot change the trained network.
         formats: Any of `png`, `overlay`, `confidence`, `coco`, `labelme` and `ply`.
             docs/commands.md says what each one writes.
         frames: Whether to write the files of each frame of a video too.
+        trust: Whether to open a .pt2 file. That can run any code that its author put in it.
 
     Returns:
-        The paths of the inputs that were predicted.
+        The paths of the inputs that now have predictions, with one for each page of a TIFF stack.
 
     Raises:
-        UserError: If an argument or a setting is wrong. Also if some inputs cannot be read; the
-            rest are then predicted first, and the error's `result` holds their paths.
+        UserError: If an argument or a setting is wrong, a .pt2 file is not trusted, or a file in
+            `out` may not be replaced. Also if some inputs cannot be read; the rest are then
+            predicted first, and the error's `result` holds their paths.
         RunError: If the disk is full.
     """
     from unite.inference.predict.files import predict_files
+    from unite.inference.trained import load_trained
+    from unite.utils.devices import chosen_device
 
-    trained = load(run, best=best, settings=settings)._trained
+    layer = _layer(settings)
+    trained = load_trained(model := _model(run, best, trust), chosen_device(None), [layer])
     formats = [formats] if isinstance(formats, str) else list(formats)
-    return predict_files(trained, _paths(inputs), _path(out), overwrite, formats, frames)
+    return predict_files(trained, model, _paths(inputs), _path(out), overwrite, formats, frames)
 
 
 @isolated()
@@ -414,7 +433,7 @@ def export(
     from unite.settings.layers import Layer
     from unite.storage.checkpoint import read_checkpoint
 
-    path = _output(out, ".onnx", ".pt2", ".pth")
+    path = _output(out, ".onnx", ".pt2", ".pth", inputs=[run])
     tasks = [tasks] if isinstance(tasks, str) else [*tasks]
     if input not in INPUTS or (size and len(size) != 2):
         raise UserError(f"input must be one of {', '.join(INPUTS)}, and size a height and a width.")
@@ -462,10 +481,11 @@ def report(
     """
     from unite.reports.assemble import write_report
 
-    page = _output(out, ".html", ".htm")
-    if not (run_paths := _paths(runs)):
+    run_paths, baseline_paths = _paths(runs), _paths(baselines)
+    page = _output(out, ".html", ".htm", inputs=[*run_paths, *baseline_paths])
+    if not run_paths:
         raise UserError("There is no run to report on. Give one or more.")
-    return write_report(run_paths, _paths(baselines), best, _layer(settings), split, page)
+    return write_report(run_paths, baseline_paths, best, _layer(settings), split, page)
 
 
 @isolated()
@@ -581,8 +601,8 @@ def audit(
     from unite.labelling.audit import run_audit
 
     _check_counts(count=count)
-    page = _output(out, ".html", ".htm")
-    return run_audit(_settings_of(experiment, settings), count, page)
+    page = _output(out, ".html", ".htm", inputs=[experiment])
+    return run_audit(_settings_of(experiment, settings), count, page, _layer(settings).parsed())
 
 
 @isolated()
@@ -613,7 +633,7 @@ def suggest(
     from unite.labelling.suggest import next_round
     from unite.utils.atomic import write_text
 
-    page = _output(out, ".html", ".htm")
+    page = _output(out, ".html", ".htm", inputs=[experiment, run] if run else [experiment])
     overrides = _layer(settings).parsed()
     _check_counts(count=count)
     checkpoint = None if run is None else _checkpoint(run, best=False)
@@ -655,10 +675,19 @@ def _paths(places: _Place | Iterable[_Place]) -> list[Path]:
     return list(map(_path, [places] if isinstance(places, str | os.PathLike) else places))
 
 
-def _output(place: _Place, *suffixes: str) -> Path:
-    """Return the path of an output file, after checking its suffix."""
+def _output(place: _Place, *suffixes: str, inputs: Iterable[_Place]) -> Path:
+    """Return the path of an output file, after checking its suffix, and that it is no input.
+
+    Of an input that is a run or a checkpoint's folder, every checkpoint's weights count.
+    """
     if (path := _path(place)).suffix.lower() not in suffixes or path.is_dir():
         raise UserError(f"{path} must end in {' or '.join(suffixes)}, and be no folder.")
+    for source in _paths(inputs):
+        for file in (source, *source.glob("checkpoints/*/state_dict.pth")):
+            if path.exists() and file.exists() and path.samefile(file):
+                raise UserError(
+                    f"{path} is an input, and would be written over. Give another name."
+                )
     return path
 
 
@@ -679,11 +708,18 @@ def _layer(settings: _Settings) -> Layer:
     return layer
 
 
-def _model(run: _Place, best: bool) -> Path:
-    """Return the path of an exported file as it is, or else that of the run's checkpoint."""
+def _model(run: _Place, best: bool, trust: bool) -> Path:
+    """Return the path of an exported file that may be opened, or that of the run's checkpoint."""
     from unite.storage.checkpoint import is_exported
 
-    return path if is_exported(path := _path(run)) else _checkpoint(run, best)
+    if not is_exported(path := _path(run)):
+        return _checkpoint(run, best)
+    if path.suffix.lower() != ".onnx" and not trust:
+        raise UserError(
+            f"Opening {path} can run any code that its author put in it. If you trust the file, "
+            "add --trust (in Python, trust=True). An .onnx or a .pth file needs no trust."
+        )
+    return path
 
 
 def _checkpoint(run: _Place, best: bool) -> Path:
@@ -700,7 +736,7 @@ def _checkpoint(run: _Place, best: bool) -> Path:
     return chosen
 
 
-def _locate(experiment: _Place) -> tuple[Path, Path]:
+def _locate(experiment: _Place, warn: bool = True) -> tuple[Path, Path]:
     """Return the experiment's file, and the folder that its relative paths start from."""
     if not (path := trial_folders.or_installed(experiment)).is_file():
         raise UserError(
@@ -710,7 +746,7 @@ def _locate(experiment: _Place) -> tuple[Path, Path]:
     if path != _path(experiment):
         return path, Path.cwd()
     folder = trial_folders.trial_folder_of(path)
-    if folder and trial_folders.has_other_code(folder):
+    if warn and folder and trial_folders.has_other_code(folder):
         _log.warning(
             "The code in %s differs from the installed unite, which runs. To run that folder's, "
             "use `python -m unite` in it. To add parts of your own, write a plug-in.",
@@ -727,3 +763,22 @@ def _settings_of(experiment: _Place, settings: _Settings) -> CfgNode:
     loaded = load_experiment(*_locate(experiment), Overrides(_layer(settings).parsed()))
     warn_of_unused(loaded.cfg, loaded.layers)
     return loaded.cfg
+
+
+def _refuse_unnamed_plugins(experiment: _Place, settings: _Settings) -> None:
+    """Refuse an experiment whose files name plug-ins that the caller's settings do not."""
+    from unite.building.experiment import read_experiment
+    from unite.settings.hyperparameters import read_hyperparameters
+
+    path, folder = _locate(experiment, warn=False)
+    layers = read_hyperparameters(
+        read_experiment(path)["hyperparameters"], folder, str(path)
+    ).layers
+    trusted = _layer(settings).parsed().get("PLUGINS", [])
+    named = [plugin for layer in layers for plugin in layer.parsed().get("PLUGINS", [])]
+    if unnamed := [plugin for plugin in named if plugin not in trusted]:
+        plugins = shlex.quote(f"PLUGINS=[{', '.join(dict.fromkeys([*named, *trusted]))}]")
+        raise UserError(
+            f"{path} names the plug-in {unnamed[0]}, and importing that runs its code. If you "
+            f"trust it, add --set {plugins}."
+        )

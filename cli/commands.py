@@ -93,6 +93,7 @@ def train(as_json: bool, **arguments: Any) -> None:
 @options.count("--batch-size", "The global batch size.", default=4)
 @options.slots
 @click.option("--per-frame", is_flag=True, help="Also give each frame's scores.")
+@options.trust
 @options.settings
 @options.as_json
 def evaluate(run: tuple[Path, ...], as_json: bool, **arguments: Any) -> None:
@@ -121,9 +122,13 @@ def score(as_json: bool, **arguments: Any) -> None:
 @click.command()
 @options.run
 @options.paths("inputs", "IMAGE_FOLDER_OR_VIDEO...", nargs=-1)
-@options.path("--out", "PREDICTIONS", "The folder for the predictions.", required=True)
+@options.path("--out", "PREDICTIONS", "The folder to add the predictions to.", required=True)
 @options.best
-@click.option("--overwrite", is_flag=True, help="Replace files of the same names in PREDICTIONS.")
+@click.option(
+    "--overwrite",
+    is_flag=True,
+    help="Replace files of the same names in PREDICTIONS, but no polygons that you corrected.",
+)
 @click.option(
     "--format",
     "formats",
@@ -133,6 +138,7 @@ def score(as_json: bool, **arguments: Any) -> None:
     "others add pictures, polygons for an annotation tool, or point clouds. May be repeated.",
 )
 @click.option("--frames", is_flag=True, help="For a video, also write each frame's files.")
+@options.trust
 @options.settings
 def predict(**arguments: Any) -> None:
     """Predict every task for images and videos. RUN is a run, a checkpoint or an exported file."""

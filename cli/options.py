@@ -59,6 +59,9 @@ run = paths("run")
 best = click.option("--best", is_flag=True, help="Use the run's best checkpoint, not its latest.")
 epochs = count("--epochs", "Train for this many epochs.")
 slots = count("--slots", "Share the work among N GPUs, or N CPU processes.", default=1)
+trust = click.option(
+    "--trust", is_flag=True, help="Open a .pt2 file, which can run any code that its author put in."
+)
 as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 settings = _settings("DATASET_DIR=../nyuv2 or 'MTL.TASKS=[seg]'")
 split = click.option(

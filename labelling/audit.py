@@ -39,7 +39,9 @@ class _Pixels(NamedTuple):
     labels: Tensor
 
 
-def run_audit(cfg: CfgNode, count: int, page: Path) -> dict[str, list[dict[str, Any]]]:
+def run_audit(
+    cfg: CfgNode, count: int, page: Path, cache_settings: Mapping[str, Any] | None = None
+) -> dict[str, list[dict[str, Any]]]:
     """Write the audit's `page`, and return up to `count` most suspect frames for each task."""
     reuse_freed_memory()
     tasks = {name: task for name, task in build.tasks(cfg).items() if not task.scores_whole_images}
@@ -47,7 +49,7 @@ def run_audit(cfg: CfgNode, count: int, page: Path) -> dict[str, list[dict[str, 
         raise UserError(
             "Edges cannot be audited. Set MTL.TASKS to the segmentation they come from."
         )
-    look = _Look(splits.training_as_labelled(cfg), Features(cfg))
+    look = _Look(splits.training_as_labelled(cfg), Features(cfg, cache_settings))
     judges = _train_judges(look, tasks)
     frames = look.samples.frames
     if not judges:

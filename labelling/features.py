@@ -1,8 +1,9 @@
 """Compute a frame's patch features, and a trained model's predictions at chosen pixels."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -46,7 +47,7 @@ _STAND_IN = {
 class Features:
     """This computes features with the experiment's frozen trunk, and caches them for training."""
 
-    def __init__(self, cfg: CfgNode) -> None:
+    def __init__(self, cfg: CfgNode, cache_settings: Mapping[str, Any] | None = None) -> None:
         frozen = cfg.MODEL.FROZEN_STAGES in (-1, backbone_named(cfg.MTL.BACKBONE_TYPE).n_stages)
         if not (frozen and cfg.INPUT_SHORT_SIDE):
             cfg = resolve([Layer(plain(cfg), "settings"), Layer(_STAND_IN, "suggest")])
@@ -55,7 +56,9 @@ class Features:
         self._device = default_device()
         from_settings.starting_weights(cfg).load_into(net)
         build.speed(cfg).prepare(net, self._device, training=False).eval()
-        self._source = _cache(cfg, net) or (lambda x: net.frozen_features(x.to(self._device)))
+        self._source = _cache(cfg, net, cache_settings or {}) or (
+            lambda x: net.frozen_features(x.to(self._device))
+        )
         self._last = len(net.kept_stages) - 1
         self._short_side = cfg.INPUT_SHORT_SIDE
 
@@ -69,13 +72,15 @@ class Features:
 class Prediction:
     """This gives a trained model's probabilities for `names`, then for its other classes."""
 
-    def __init__(self, checkpoint: Path, names: Sequence[str]) -> None:
+    def __init__(
+        self, checkpoint: Path, names: Sequence[str], cache_settings: Mapping[str, Any]
+    ) -> None:
         once = Layer({"INFERENCE.MIRROR": False, "INFERENCE.SCALES": [1.0]}, "suggest")
         trained = load_trained(checkpoint, default_device(), [once])
         if not (model_classes := trained.task_class_names.get("seg")):
             raise UserError(f"--run {checkpoint} has no task seg. Give a run that has, or none.")
         (net := trained.predictor.net).tasks_in_use = ["seg"]
-        cache = _cache(trained.cfg, net)
+        cache = _cache(trained.cfg, net, cache_settings)
         self._predictor = build.predictor(trained.cfg, net, frozen_source=cache).eval()
         self._device, self._short_side = trained.device, trained.cfg.INPUT_SHORT_SIDE
         folded = [name.casefold() for name in names]
@@ -99,11 +104,15 @@ class Prediction:
         )
 
 
-def _cache(cfg: CfgNode, net: UNITENet) -> Callable[[Tensor], Sequence[Tensor]] | None:
-    if not cfg.CACHE.ENABLED:
+def _cache(
+    cfg: CfgNode, net: UNITENet, cache_settings: Mapping[str, Any]
+) -> Callable[[Tensor], Sequence[Tensor]] | None:
+    """Open the model's feature cache, if it has one. The user's `cache_settings` override `cfg`."""
+    if not (cfg.CACHE.ENABLED and cache_settings.get("CACHE.ENABLED", True)):
         return None
-    limit = math.ceil(cfg.CACHE.LIMIT_GB * 1e9)
-    return FeatureCache(net, cache_root(cfg.CACHE.DIR), default_device(), limit)
+    limit = math.ceil(cache_settings.get("CACHE.LIMIT_GB", cfg.CACHE.LIMIT_GB) * 1e9)
+    root = cache_root(cache_settings.get("CACHE.DIR", cfg.CACHE.DIR))
+    return FeatureCache(net, root, default_device(), limit)
 
 
 def _view(image: Image.Image, short_side: int) -> Tensor:

@@ -65,7 +65,7 @@ def next_round(
 ) -> Round:
     """Choose up to `count` points to label next. The same labels give the same questions."""
     reuse_freed_memory()
-    cfg, folder = _opened(experiment, start, settings)
+    cfg, folder, cache_settings = _opened(experiment, start, settings)
     roles = ("train", "val") if folder.export.splits_for("val") else ("train",)
     splits = [ForTasks(folder.open(r, ["seg"]), {"seg": "seg"}, cfg.INPUT_STRETCH) for r in roles]
     for frames in splits:
@@ -74,12 +74,13 @@ def next_round(
     members = pool.members(splits[0], splits[1] if splits[1:] else None, len(rows) + count)
     images = (frames.name(i) for frames in splits for i in range(len(frames)))
     asked, _ = points.by_image(rows, images, folder.points_file)
-    prediction = Prediction(checkpoint, folder.classes) if checkpoint else None
+    prediction = Prediction(checkpoint, folder.classes, cache_settings) if checkpoint else None
     names = prediction.names if prediction else list(folder.classes)
 
     seed = crc32(os.fsencode(f"{len(rows)} {splits[0].name(0)}"))
     rng = torch.Generator().manual_seed(seed)
-    seen = _look(cfg, members, asked, prediction, max(_N_CANDIDATES, 8 * count), rng)
+    features_of = Features(cfg, cache_settings)
+    seen = _look(cfg, members, asked, features_of, prediction, max(_N_CANDIDATES, 8 * count), rng)
     if not seen.owners:
         raise UserError(
             f"The images of {folder.path} are labelled already. Put others in "
@@ -108,8 +109,13 @@ def next_round(
     return Round(questions, names, folder)
 
 
-def _opened(experiment: Path, start: Path, settings: dict[str, Any]) -> tuple[CfgNode, Folder]:
-    """Load the settings and the data folder, even if they lack the two classes that a run needs."""
+def _opened(
+    experiment: Path, start: Path, settings: dict[str, Any]
+) -> tuple[CfgNode, Folder, dict[str, Any]]:
+    """Load the settings and the data folder, even if they lack the two classes that a run needs.
+
+    Also return those settings of the cache that the experiment or the user states.
+    """
     seg = {k: v[:1] if has(k, PER_TASK) else v for k, v in settings.items()}
     seg |= {"MTL.TASKS": ["seg"], "MTL.N_OUTPUT_PER_TASK": [], "MODEL.INIT_WEIGHTS": [1, 0]}
     any_two = {"TASKS.seg.CLASS_NAMES": ["first", "second"]}
@@ -129,20 +135,21 @@ def _opened(experiment: Path, start: Path, settings: dict[str, Any]) -> tuple[Cf
     if len(names) > 1 or folder.has_mask_files():
         loaded = load_experiment(experiment, start, Overrides(seg if names else seg | counted))
         names = tuple(build.tasks(loaded.cfg)["seg"].class_names)
-    return loaded.cfg, replace(folder, classes=names, spreads_points=False, to_label=True)
+    folder = replace(folder, classes=names, spreads_points=False, to_label=True)
+    return loaded.cfg, folder, {k: v for k, v in stated.items() if k.startswith("CACHE.")}
 
 
 def _look(
     cfg: CfgNode,
     members: list[pool.Member],
     asked: dict[str, list[Point]],
+    features_of: Features,
     prediction: Prediction | None,
     n_candidates: int,
     rng: torch.Generator,
 ) -> _Seen:
     """Collect the candidate points and the labelled points of all `members`, with features."""
     seen = _Seen()
-    features_of = Features(cfg)
     kind = build.tasks(cfg)["seg"].label_kind
     per_frame = math.ceil(n_candidates / len(members))
     errors: list[UserError] = []

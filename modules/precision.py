@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from unite.utils.errors import UserError
+
 CPU_PRECISIONS = ("float32", "auto", "bfloat16", "int8")
 
 
@@ -22,12 +24,22 @@ def capabilities() -> Mapping[str, Any]:
 
 
 def cpu_precision(choice: str) -> Precision:
-    """Return the number types for `choice`, one of `CPU_PRECISIONS`, on this CPU."""
+    """Return the number types for `choice`, one of `CPU_PRECISIONS`, on this CPU.
+
+    Raises:
+        UserError: If this CPU or this torch has no kernels for the chosen type.
+    """
     if choice == "float32":
         return Precision()
     if choice == "bfloat16":
+        if not _has_bfloat16():
+            raise _refusal(choice, "this CPU cannot compute in that type")
         return Precision(torch.bfloat16, torch.bfloat16)
     features = capabilities()
+    if choice == "int8" and not features:
+        raise _refusal(choice, f"torch {torch.__version__} is too old to be fast in that type")
+    if choice == "int8" and not features.get("avx2"):
+        raise _refusal(choice, "this CPU lacks AVX2, without which that type is slow")
     # Without bfloat16 instructions, that type is emulated, which is several times slower.
     dtype = torch.bfloat16 if features.get("avx512_bf16") else torch.float32
     # torch's int8 product needs AVX-512 VNNI. oneDNN's product for uint8 inputs needs only AVX2.
@@ -37,6 +49,15 @@ def cpu_precision(choice: str) -> Precision:
     if choice == "int8" or (features.get("avx512_vnni") and dtype == torch.float32):
         return Precision(dtype, torch.int8)
     return Precision(dtype, dtype if features.get("avx2") else None)
+
+
+def _has_bfloat16() -> bool:
+    """Return whether oneDNN computes in bfloat16 on this CPU, if only by emulating it."""
+    return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
+
+def _refusal(choice: str, reason: str) -> UserError:
+    return UserError(f"SPEED.CPU is {choice}, but {reason}. Add --set SPEED.CPU=auto.")
 
 
 def in_words(dtype: torch.dtype) -> str:

@@ -11,6 +11,7 @@ from unite.reports.examples import Examples
 from unite.reports.gains import Run, all_tasks
 from unite.reports.templates import render
 from unite.tasks.overall import OVERALL, overall
+from unite.tasks.seg import confusion_cells
 
 _MOST_CLASSES = 150
 
@@ -54,10 +55,13 @@ def _by_key(columns: Iterable[Mapping[str, Any]]) -> dict[str, list[Any]]:
 
 def _confusion(details: Mapping[str, Any]) -> dict[str, list[float]]:
     """Return the row-normalised confusion matrix, for at most the commonest _MOST_CLASSES."""
-    counts, names = np.array(details["confusion"]), list(details["class_iou"])
-    shown = np.sort(np.argsort(-counts.sum(1), kind="stable")[:_MOST_CLASSES])
-    shares = counts / counts.sum(1, keepdims=True).clip(min=1)
-    return {names[row]: shares[row, shown].tolist() for row in shown}
+    (labels, predictions, pixels), names = confusion_cells(details), list(details["class_iou"])
+    totals = np.bincount(labels, pixels, len(names))
+    rows = {}
+    for row in (shown := np.sort(np.argsort(-totals, kind="stable")[:_MOST_CLASSES])):
+        counts = np.bincount(predictions[labels == row], pixels[labels == row], len(names))
+        rows[names[row]] = (counts[shown] / max(totals[row], 1)).tolist()
+    return rows
 
 
 def _metric_rows(runs: Sequence[Run]) -> Iterable[dict[str, Any]]:

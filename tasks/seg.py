@@ -27,6 +27,8 @@ def _colour(index: int) -> list[int]:
 
 
 _LEAST_SHARE = 0.004  # of an image, so that a few stray pixels get no huge weight
+_MOST_DENSE = 255  # classes, for which the whole confusion matrix is stored
+_CELL_FIELDS = ("labels", "predictions", "pixels")
 
 
 class Seg(Task):
@@ -158,10 +160,12 @@ class Seg(Task):
 
     def details(self, state: Mapping[str, Tensor]) -> dict[str, Any]:
         iou = _iou(state["confusion"].double(), self.unscored).tolist()
-        return {
-            "class_iou": dict(zip(self.class_names, iou, strict=True)),
-            "confusion": state["confusion"].tolist(),
-        }
+        details: dict[str, Any] = {"class_iou": dict(zip(self.class_names, iou, strict=True))}
+        if self.n_outputs <= _MOST_DENSE:
+            return details | {"confusion": state["confusion"].tolist()}
+        rows, columns = state["confusion"].nonzero(as_tuple=True)
+        cells = rows.tolist(), columns.tolist(), state["confusion"][rows, columns].tolist()
+        return details | {"confusion_cells": dict(zip(_CELL_FIELDS, cells, strict=True))}
 
     def picture(self, values: Tensor) -> np.ndarray:
         return self._palette.take(values.cpu().numpy(), axis=0, mode="clip")
@@ -186,6 +190,17 @@ class Seg(Task):
 
     def read(self, path: Path) -> Tensor:
         return torch.from_numpy(ClassMap(self.n_outputs, None).read(path))
+
+
+def confusion_cells(details: Mapping[str, Any]) -> tuple[np.ndarray, ...]:
+    """Return the label, the prediction and the pixel count of each confusion cell that is not 0.
+
+    `details` are a segmentation's, which hold either the whole matrix or only those cells.
+    """
+    if "confusion_cells" in details:
+        return tuple(np.array(details["confusion_cells"][key], np.int64) for key in _CELL_FIELDS)
+    matrix = np.array(details["confusion"])
+    return *matrix.nonzero(), matrix[matrix.nonzero()]
 
 
 def _iou(confusion: Tensor, unscored: Sequence[int]) -> Tensor:

@@ -79,7 +79,7 @@ def test_every_kind_of_part_works_in_every_command_once_it_is_named(tmp_path, no
     assert "saliency keeps all of its tensors" in started.stderr
 
     no_plugins()
-    result = unite("evaluate", "model.pt2", "--json", "--set", f"DATASET_DIR={data}")
+    result = unite("evaluate", "model.pt2", "--trust", "--json", "--set", f"DATASET_DIR={data}")
     assert json.loads(result.stdout)["mIoU"] == pytest.approx(scores["mIoU"], abs=0.05)
     assert "the kind saliency are left out" in result.stderr
     assert not PARTS

@@ -22,6 +22,7 @@ from unite.utils.cache_folder import SUFFIX, SizeLimit, views_in
 from unite.utils.errors import RunError, UserError
 
 _FORMAT = 1
+_PROBE_FILE = f"probe{SUFFIX}"
 _HEADER_BYTES = 1024  # at most
 _PROBE = (torch.arange(3 * 75 * 101) ** 2 // 97 % 256).to(torch.uint8).view(3, 75, 101)
 
@@ -41,15 +42,26 @@ class FeatureCache:
         self._room = SizeLimit(root, limit)
         # These count the seconds spent on misses, the pixels of misses, and all pixels asked for.
         self.seconds = self.computed = self.asked = 0.0
-        key, probe = _model_key(net), self._compute(_PROBE)
+        self._root, self._key, self._probe = root, _model_key(net), self._compute(_PROBE)
         exact = net.autocast is None and net.frozen_products in (None, torch.float32)
-        tolerance = 2e-3 if exact else 5e-2  # for another machine's rounding
-        for version in count():  # other code can make other features of the same weights
-            self.folder = root / f"{key}-{version}"
-            if not (stored := _read(path := self.folder / f"probe{SUFFIX}")):
-                _write(path, stored := probe)
-            if _near(stored, probe, tolerance):
-                break
+        self._tolerance = 2e-3 if exact else 5e-2  # for another machine's rounding
+        self.folder = self._claim_folder()
+
+    def _claim_folder(self) -> Path:
+        """Return the folder whose probe is this network's, and write that probe if it is new."""
+        versions = count()  # other code can make other features of the same weights
+        while True:
+            folder = self._root / f"{self._key}-{next(versions)}"
+            if not (stored := _read(path := folder / _PROBE_FILE)):
+                _write(path, stored := self._probe)
+            if _near(stored, self._probe, self._tolerance):
+                return folder
+
+    def _recover_from_clearing(self) -> None:
+        """Put the probe back if it is gone: the limit and `unite cache` find a folder by it."""
+        if not (self.folder / _PROBE_FILE).exists():
+            self.folder = self._claim_folder()
+            self._room.forget()
 
     def __call__(self, images: Tensor) -> list[Tensor]:
         views = [self._features(image) for image in images.cpu()]
@@ -69,13 +81,15 @@ class FeatureCache:
         digest = sha256(f"{image.dtype} {list(image.shape)}".encode())
         digest.update(image.contiguous().numpy().data)
         name = digest.hexdigest()
-        path = self.folder / name[:2] / f"{name[2:32]}{SUFFIX}"
+        file = Path(name[:2], f"{name[2:32]}{SUFFIX}")
         self.asked += image[0].numel()
-        if parts := _read(path):
+        if parts := _read(self.folder / file):
             return parts
         started, parts = time.monotonic(), self._compute(image)
+        self._recover_from_clearing()
         if self._room.take(sum(part.nbytes for part in parts) + _HEADER_BYTES):
-            _write(path, parts)
+            _write(self.folder / file, parts)
+            self._recover_from_clearing()
             self.seconds += time.monotonic() - started
             self.computed += image[0].numel()
         return parts
@@ -105,13 +119,15 @@ def _checksum(parts: Sequence[Tensor]) -> dict[str, str]:
     return {"crc32": str([(list(part.shape), crc32(part.numpy().data)) for part in parts])}
 
 
-def _write(path: Path, parts: Sequence[Tensor]) -> None:
+def _write(path: Path, parts: Sequence[Tensor], may_retry: bool = True) -> None:
     try:
         with replacing(path) as partial:
             named = {str(place): part for place, part in enumerate(parts)}
             partial.write_bytes(save(named, _checksum(parts)))
     except (UserError, RunError) as error:
-        raise type(error)(f"CACHE.DIR: {error}") from None
+        if not may_retry:
+            raise type(error)(f"CACHE.DIR: {error}") from None
+        _write(path, parts, may_retry=False)  # `cache --clear` may just have removed the folder
 
 
 def _model_key(net: UNITENet) -> str:

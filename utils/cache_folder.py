@@ -40,7 +40,9 @@ def describe(root: Path, clear: bool = False) -> dict[str, Any]:
             "last_used": time.strftime("%Y-%m-%d", time.localtime(used)),
         }
         if clear:
-            for path in [*(view_path for _, _, view_path in views), probe]:
+            # The probe goes first, so that a run which is writing here puts it back.
+            probe.unlink(missing_ok=True)
+            for _, _, path in views_in(folder):
                 path.unlink(missing_ok=True)
             for path in [*folder.glob("??"), folder]:
                 with suppress(OSError):
@@ -61,6 +63,10 @@ class SizeLimit:
         self._since = time.time() - 1
         self._held, self._unmeasured = 0, float("inf")
         self._oldest_last: list[tuple[float, int, Path]] = []
+
+    def forget(self) -> None:
+        """Measure the cache anew before the next view, since it has been cleared."""
+        self._unmeasured = float("inf")
 
     def take(self, size: int) -> bool:
         """Reserve `size` bytes, removing old views if needed. Return whether there was room."""

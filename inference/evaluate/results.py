@@ -9,6 +9,7 @@ from unite.storage.checkpoint import read_without_weights
 from unite.storage.run_folder import RunFolder
 from unite.storage.selection import find_checkpoint
 from unite.tasks import Task
+from unite.tasks.seg import confusion_cells
 
 
 def by_class(details: Mapping[str, Any]) -> dict[str, Any]:
@@ -16,12 +17,10 @@ def by_class(details: Mapping[str, Any]) -> dict[str, Any]:
     results: dict[str, Any] = {"class_iou": {}, "never_predicted": {}}
     for name, task_details in details.items():
         if "class_iou" in task_details:
-            rows, columns = task_details["confusion"], zip(*task_details["confusion"], strict=True)
-            counts = zip(task_details["class_iou"], rows, columns, strict=True)
+            labels, predictions, _ = confusion_cells(task_details)
+            names, missed = list(task_details["class_iou"]), sorted({*labels} - {*predictions})
             results["class_iou"][name] = task_details["class_iou"]
-            results["never_predicted"][name] = [
-                c for c, row, column in counts if any(row) and not any(column)
-            ]
+            results["never_predicted"][name] = [names[number] for number in missed]
     return results
 
 

@@ -2,8 +2,8 @@
 
 import logging
 import shutil
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Collection, Mapping
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 import numpy as np
@@ -13,10 +13,11 @@ from torch import Tensor
 from unite.data.camera import given_camera
 from unite.data.photos import read_header
 from unite.inference.predict.images import predict_image, read_input
+from unite.inference.predict.inputs import is_video
 from unite.inference.predict.output_folder import prediction_files
-from unite.inference.predict.point_cloud import write_cloud
-from unite.inference.predict.video import VIDEO_SUFFIXES, Video, VideoWriter
-from unite.inference.predict.written_files import PREVIEWS, note_written
+from unite.inference.predict.point_cloud import has_cloud_axes, write_cloud
+from unite.inference.predict.video import Video, VideoWriter
+from unite.inference.predict.written_files import PREVIEWS, Journal, Origin, digest_of
 from unite.inference.trained import Trained
 from unite.tasks import Task
 from unite.tasks.sheet import draw_sheet, overlay, photo_tile, with_legend
@@ -37,16 +38,20 @@ class Unreadable(UserError):
 
 
 class FolderWriter:
-    """Predicts for one input at a time, and writes the requested formats into `out`."""
+    """Predicts for one input at a time, and writes the requested formats into a folder."""
 
-    def __init__(self, trained: Trained, out: Path, formats: Collection[str], frames: bool) -> None:
-        self._trained, self._tasks, self._out = trained, trained.tasks, out
+    def __init__(
+        self, trained: Trained, journal: Journal, formats: Collection[str], frames: bool
+    ) -> None:
+        self._trained, self._tasks, self._journal = trained, trained.tasks, journal
+        self._out = out = journal.folder
         self._frames = frames or bool({*formats} - {"overlay"})
         self._advise = not trained.cfg.INPUT_SHORT_SIDE
         self._as_png = "png" in formats
-        self._written: list[Path] = []
+        self._kept: dict[Path, None] = {}  # the files of polygons that the user corrected
         self._suffixes = {n: ".png" if self._as_png else t.suffix for n, t in trained.tasks.items()}
-        self._camera, self._polygons, self._added = None, {}, False
+        self._camera, self._polygons = None, {}
+        self._derives_normals = False
         for form in formats:
             if form not in FORMATS:
                 raise unknown("--format", form, FORMATS)
@@ -61,6 +66,11 @@ class FolderWriter:
                         "--format ply needs a model with a depth task, and the camera: add "
                         "--set CAMERA=camera.json, or --set 'CAMERA=[fx, fy, cx, cy]'."
                     )
+                self._derives_normals = not has_cloud_axes(self._tasks, trained.normal_axes)
+                if self._derives_normals:
+                    log.info(
+                        "The clouds' normals come from the depth: the model's have other axes."
+                    )
                 continue
             from unite.inference.predict.polygons import POLYGON_FORMATS
 
@@ -68,7 +78,7 @@ class FolderWriter:
                 raise UserError(f"--format {form} needs a segmentation, which this model lacks.")
             for name, names in classes.items():
                 place = out / form / name if len(classes) > 1 else out / form
-                self._polygons[form, name] = POLYGON_FORMATS[form](place, names)
+                self._polygons[form, name] = POLYGON_FORMATS[form](place, names, journal)
 
     def _pictures(self, form: str) -> dict[str, str]:
         if form == "overlay":
@@ -78,69 +88,136 @@ class FolderWriter:
         names = self._trained.task_class_names if form == "confidence" else ()
         return {f"confidence/{name}": ".png" for name in names}
 
-    def files(self, source: Path, name: str) -> list[Path]:
-        """Return every file that predicting for `source` might write."""
-        if source.suffix.lower() in VIDEO_SUFFIXES:
-            keys = [*self._suffixes, PREVIEWS] if self._frames else []
-            folders = [
-                *(self._out / key for key in keys),
-                *(writer.folder / writer.images for writer in self._polygons.values()),
-            ]
-            frames = [
-                path for folder in folders for path in (folder / name).glob(f"{'[0-9]' * 6}.*")
-            ]
-            return [*self._videos(name).values(), *frames, *self._listings()]
-        polygons = self._listings()
+    def files(self, source: Path, origin: Origin) -> list[Path]:
+        """Return the files that predicting for `source` might replace, but for the polygons."""
+        files = list(self._videos(origin).values()) if is_video(source) else []
+        for name in self._names(source, origin):
+            files += prediction_files(self._out, name, self._suffixes).values()
+            for writer in self._polygons.values():
+                if not writer.is_corrected(name):
+                    files += _copies(writer.folder / writer.images, name)
+        return files
+
+    def _names(self, source: Path, origin: Origin) -> list[str]:
+        """Return an image's name, or the names of those frames of a video that have any file."""
+        if not is_video(source):
+            return [origin.name]
+        if not self._frames:
+            return []
+        folders = [self._out / key for key in (*self._suffixes, PREVIEWS)]
+        folders += [writer.folder / writer.images for writer in self._polygons.values()]
+        files = (p for folder in folders for p in (folder / origin.name).glob(f"{'[0-9]' * 6}.*"))
+        return sorted({origin.name + path.name[:6] for path in files} | {f"{origin.name}000000"})
+
+    def has_corrections(self, name: str) -> bool:
+        """Return whether the user corrected the polygons of this image, or of a video's frame."""
         for writer in self._polygons.values():
-            polygons += [
-                *writer.files(name),
-                *(writer.folder / writer.images / f"{name}{end}" for end in _PLAIN),
-            ]
-        return [*prediction_files(self._out, name, self._suffixes).values(), *polygons]
+            names = [name]
+            if name.endswith("/"):
+                names = [
+                    name + path.stem for path in (writer.folder / writer.images / name).glob("*")
+                ]
+            if any(map(writer.is_corrected, names)):
+                return True
+        return False
 
-    def _listings(self) -> list[Path]:
-        return [path for writer in self._polygons.values() for path in writer.listings()]
+    def refuse_losses(self, source: Path, origin: Origin, overwrite: bool) -> None:
+        """Refuse to change corrections, or without `overwrite` any file but this very prediction.
 
-    def add(self, source: Path, name: str) -> None:
-        """Predict for one image or video, and write its files under `name`."""
-        if source.suffix.lower() in VIDEO_SUFFIXES:
-            return self._add_video(source, name)
+        Such a file may be a data set's label, since labels are named just as predictions are.
+        """
+        files = [] if overwrite else self.files(source, origin)
+        for name in self._names(source, origin):
+            for writer in self._polygons.values():
+                writer.refuse_losses(name)
+        for path in files:
+            if path.exists() and not self._is_current(path, origin):
+                why = "unite did not write it as it is"
+                if self._journal.wrote(path):
+                    why = "is from another model, other settings or another image"
+                raise UserError(
+                    f"{path} exists, and {why}. Give --out a new folder, or add --overwrite."
+                )
+
+    def reuse(self, source: Path, origin: Origin) -> bool:
+        """Return whether an input's predictions are all there. Add the polygons that they lack.
+
+        A COCO file is written last, so after a kill it lacks images whose masks are there.
+        """
+        names = [origin.name]
+        if is_video(source):
+            videos = [self._journal.origin(path) for path in self._videos(origin).values()]
+            lengths = [video.frames if video and video.key == origin.key else 0 for video in videos]
+            if not all(lengths):
+                return False
+            names = [f"{origin.name}{n:06d}" for n in range(lengths[0])] if self._frames else []
+        return all(self._reuse_image(name, origin) for name in names)
+
+    def _reuse_image(self, name: str, origin: Origin) -> bool:
+        files = prediction_files(self._out, name, self._suffixes)
+        if not all(self._is_current(path, origin) for path in files.values()):
+            return False
+        for (_, task_name), writer in self._polygons.items():
+            if writer.is_corrected(name):
+                self._kept[writer.file(name)] = None
+                continue
+            copies = _copies(writer.folder / writer.images, name)
+            if not (copy := next((p for p in copies if self._is_current(p, origin)), None)):
+                return False
+            if not writer.has(name, origin):
+                writer.add(
+                    name, copy, self._tasks[task_name].read(files[task_name]).numpy(), origin
+                )
+        return True
+
+    def _is_current(self, path: Path, origin: Origin) -> bool:
+        earlier = self._journal.origin(path)
+        return earlier is not None and earlier.key == self._origin_of(path, origin).key
+
+    def _origin_of(self, path: Path, origin: Origin) -> Origin:
+        """Return the origin of one of an input's files. A point cloud depends on the camera too."""
+        if path.suffix != ".ply" or not (camera := self._camera):
+            return origin
+        lens = camera.fx, camera.fy, camera.cx, camera.cy, camera.size
+        return origin._replace(model=digest_of(origin.model, lens))
+
+    def add(self, source: Path, origin: Origin) -> None:
+        """Predict for one image or video, and write its files under its origin's name."""
+        if is_video(source):
+            return self._add_video(source, origin)
         try:
             image = read_input(source, self._trained.cfg.INPUT_STRETCH)
             rays = self._rays(image, source)
         except UserError as error:
             raise Unreadable(str(error)) from None
-        self._write(name, source, image, self._predict(source, image), rays)
+        self._write(origin.name, source, origin, image, self._predict(source, image), rays)
 
     def close(self) -> None:
-        if self._added:
-            for writer in self._polygons.values():
-                writer.close()
-        note_written(self._out, self._written)
+        for writer in self._polygons.values():
+            writer.close()
+        if self._kept:
+            log.warning(
+                "Kept %d files that may hold your corrections, such as %s. To have one predicted "
+                "again, delete it.",
+                *(len(self._kept), next(iter(self._kept))),
+            )
 
-    @contextmanager
-    def _replacing(self, path: Path) -> Iterator[Path]:
-        with replacing(path) as partial:
-            yield partial
-        self._written.append(path)
+    def _videos(self, origin: Origin) -> dict[str, Path]:
+        return {task: self._out / task / f"{origin.name[:-1]}.mp4" for task in self._tasks}
 
-    def _videos(self, name: str) -> dict[str, Path]:
-        return {task: self._out / task / f"{name}.mp4" for task in self._tasks}
-
-    def _add_video(self, source: Path, name: str) -> None:
+    def _add_video(self, source: Path, origin: Origin) -> None:
         """Predict each frame. If the input breaks off, the outputs keep the earlier frames."""
         try:
             video = Video(source)
         except UserError as error:
             raise Unreadable(str(error)) from None
-        fault = None
-        frames = enumerate(video)
-        with ExitStack() as stack:
+        fault, length = None, 0
+        frames, paths = enumerate(video), self._videos(origin)
+        with ExitStack() as files, ExitStack() as stack:
+            partials = {task: files.enter_context(replacing(path)) for task, path in paths.items()}
             writers = {
-                task: stack.enter_context(
-                    closing(VideoWriter(stack.enter_context(self._replacing(path)), video.rate))
-                )
-                for task, path in self._videos(name).items()
+                task: stack.enter_context(closing(VideoWriter(partial, video.rate)))
+                for task, partial in partials.items()
             }
             progress = stack.enter_context(closing(Progress(source.name, video.length, "frame")))
             while True:
@@ -160,8 +237,14 @@ class FolderWriter:
                     picture = _overlaid(task, image, predictions[task_name])
                     writers[task_name].write(seconds, np.asarray(picture))
                 if self._frames:
-                    self._write(f"{name}/{number:06d}", source, image, predictions, rays)
+                    name = f"{origin.name}{number:06d}"
+                    self._write(name, source, origin, image, predictions, rays)
+                length += 1
                 progress.advance()
+            stack.close()  # which finishes the files
+            whole = origin._replace(frames=0 if fault else length)
+            for task_name, partial in partials.items():
+                self._journal.note(paths[task_name], partial, whole)
         if fault:
             raise fault
 
@@ -184,42 +267,54 @@ class FolderWriter:
         self,
         name: str,
         source: Path,
+        origin: Origin,
         image: Tensor,
         predictions: Mapping[str, Tensor],
         rays: tuple[np.ndarray, np.ndarray] | None,
     ) -> None:
         files = prediction_files(self._out, name, self._suffixes)
         for task_name, task in self._tasks.items():
-            with self._replacing(files[task_name]) as path:
+            with self._journal.writing(files[task_name], origin) as path:
                 (task.write_png if self._as_png else task.write)(predictions[task_name], path)
             if file := files.get(f"overlay/{task_name}"):
-                with self._replacing(file) as path:
+                with self._journal.writing(file, origin) as path:
                     _overlaid(task, image, predictions[task_name]).save(path, quality=90)
             if file := files.get(f"confidence/{task_name}"):
                 levels = (255 * predictions[f"{task_name}_confidence"]).round().byte().numpy()
-                with self._replacing(file) as path:
+                with self._journal.writing(file, origin) as path:
                     Image.fromarray(levels).save(path)
-        with self._replacing(files[PREVIEWS]) as path:
+        with self._journal.writing(files[PREVIEWS], origin) as path:
             draw_sheet(self._tasks, [image], [predictions], height=360).save(path)
         if rays:
-            with self._replacing(files["ply"]) as path:
-                write_cloud(path, self._tasks, image, predictions, rays)
+            with self._journal.writing(files["ply"], self._origin_of(files["ply"], origin)) as path:
+                write_cloud(path, self._tasks, image, predictions, rays, self._derives_normals)
         for (_, task_name), polygons in self._polygons.items():
-            copy = self._copy(source, image, polygons.folder / polygons.images / name)
-            polygons.add(name, copy, self._tasks[task_name].as_array(predictions[task_name]))
-            self._added = True
+            if polygons.is_corrected(name):
+                self._kept[polygons.file(name)] = None
+                continue
+            copy = self._copy(source, origin, image, polygons.folder / polygons.images / name)
+            mask = self._tasks[task_name].as_array(predictions[task_name])
+            polygons.add(name, copy, mask, origin)
 
-    def _copy(self, source: Path, image: Tensor, stem: Path) -> Path:
+    def _copy(self, source: Path, origin: Origin, image: Tensor, stem: Path) -> Path:
         """Save the image for an annotation tool, unchanged if every tool would show it alike."""
         suffix = source.suffix.lower()
         plain = suffix in _PLAIN and read_header(source)[1:] == (1, False)
         suffix = suffix if plain else ".png" if self._trained.cfg.INPUT_STRETCH else ".jpg"
-        with self._replacing(copy := stem.with_name(stem.name + suffix)) as path:
+        with self._journal.writing(copy := stem.with_name(stem.name + suffix), origin) as path:
             if plain:
                 shutil.copyfile(source, path)
             else:
                 photo_tile(image).save(path, quality=95)
+        for other in _copies(stem.parent, stem.name):
+            if other != copy and self._journal.origin(other):  # of an image that had this name
+                other.unlink()
         return copy
+
+
+def _copies(folder: Path, name: str) -> list[Path]:
+    """Return the paths that an image's copy for an annotation tool may have."""
+    return [folder / f"{name}{suffix}" for suffix in _PLAIN]
 
 
 def _overlaid(task: Task, image: Tensor, prediction: Tensor) -> Image.Image:

@@ -3,47 +3,97 @@
 import logging
 import os
 import unicodedata
-from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import count
 from pathlib import Path, PurePosixPath
 
-from unite.data.files import IMAGE_SUFFIXES, files_under
-from unite.inference.predict.video import VIDEO_SUFFIXES
-from unite.inference.predict.written_files import PREVIEWS, WrittenFiles
+from unite.data.tiff import file_of
+from unite.inference.predict.inputs import is_video
+from unite.inference.predict.written_files import PREVIEWS, Origin
 from unite.utils.errors import UserError
 
 log = logging.getLogger("unite")
 
 
-def find_images(inputs: Iterable[Path]) -> list[Path]:
-    """Return the input files, and the images in the input folders that unite did not write."""
-    images: list[Path] = []
-    for path in (Path(os.path.abspath(entry)) for entry in inputs):
-        if not path.exists():
-            raise UserError(f"{path} does not exist. Give images, or folders of them.")
-        images += [path] if path.is_file() else _images_under(path)
-    return list(dict.fromkeys(images))
+def name_beside_earlier(
+    origins: Mapping[Path, Origin],
+    earlier: Mapping[str, Origin],
+    overwrite: bool,
+    has_corrections: Callable[[str], bool],
+) -> dict[Path, Origin]:
+    """Return the inputs' origins with their names, in a folder that may hold other predictions.
 
-
-def _images_under(folder: Path) -> list[Path]:
-    """Return a folder's pictures; if it has none, its arrays; if none either, its videos.
-
-    Pictures come before arrays because labels are arrays too.
+    An input keeps the name that it had there. It takes another input's name only with `overwrite`,
+    and never one whose polygons the user corrected. Otherwise its folder's name goes first.
     """
-    written, skipped = WrittenFiles(), list[Path]()
-    for suffixes in (IMAGE_SUFFIXES, {".npy"}, VIDEO_SUFFIXES):
-        images: list[Path] = []
-        for path in (folder / name for name in files_under(folder, suffixes)):
-            (skipped if path in written else images).append(path)
-        if images and skipped:
-            log.info("Passed over %d files that unite wrote, such as %s.", len(skipped), skipped[0])
-        if images:
-            return images
-    if skipped:
-        raise UserError(
-            f"{folder} holds only files that unite wrote. To predict them, name the files."
+    usual = _usual_names(list(origins))
+    taken = set(map(_folded, earlier))
+    by_content, by_place = defaultdict(list), defaultdict(list)
+    for name, origin in earlier.items():
+        by_content[origin.content].append(name)
+        by_place[origin.place].append(name)
+    names: dict[Path, str] = {}
+    claimed: set[str] = set()
+
+    def claim(source: Path, name: str) -> None:
+        if source not in names and _folded(name) not in claimed:
+            names[source] = name
+            claimed.add(_folded(name))
+
+    for source, origin in origins.items():
+        for name in by_place[origin.place]:
+            if earlier[name].content == origin.content:
+                claim(source, name)
+    for source, origin in origins.items():  # inputs that were moved
+        if usual[source] in by_content[origin.content]:
+            claim(source, usual[source])
+    for source, origin in origins.items():
+        for name in by_content[origin.content]:
+            if PurePosixPath(name).name == PurePosixPath(usual[source]).name:
+                claim(source, name)
+    for source, origin in origins.items():  # inputs that were edited
+        for name in by_place[origin.place]:
+            if not has_corrections(name):
+                claim(source, name)
+    renamed = []
+    for source in sorted(origins, key=is_video):
+        choices = _choices(source, usual[source])
+        while source not in names:
+            key = _folded(name := next(choices))
+            hides_an_image = f"{key}000000" in claimed and is_video(source)
+            is_free = key not in taken or (overwrite and not has_corrections(name))
+            if is_free and not hides_an_image:
+                claim(source, name)
+            if source in names and name != usual[source]:
+                renamed.append(source)
+    if renamed:
+        log.warning(
+            "%d inputs have the name of another input. So %s is predicted as %s, for example.",
+            *(len(renamed), renamed[0], names[renamed[0]]),
         )
-    raise UserError(f"{folder} holds no image. These count: {' '.join(sorted(IMAGE_SUFFIXES))}.")
+    return {source: origin._replace(name=names[source]) for source, origin in origins.items()}
+
+
+def _usual_names(sources: Sequence[Path]) -> dict[Path, str]:
+    """Name the inputs as in an empty folder. A video's name ends in a slash, like a folder's."""
+    names = {}
+    for videos, ending in ((False, ""), (True, "/")):
+        if files := list(dict.fromkeys(file_of(s) for s in sources if is_video(s) == videos)):
+            names |= {f: n + ending for f, n in zip(files, name_predictions(files), strict=True)}
+    return {s: names.get(s) or f"{names[file_of(s)]}/{s.stem}" for s in sources}
+
+
+def _choices(source: Path, usual: str) -> Iterator[str]:
+    yield usual
+    folder = file_of(source).parent.name.lstrip(".") or "more"
+    yield f"{folder}/{usual}"
+    yield from (f"{folder}-{number}/{usual}" for number in count(2))
+
+
+def _folded(name: str) -> str:
+    """Return a name as the file systems see it that ignore case, and how an accent is spelt."""
+    return unicodedata.normalize("NFC", name).casefold()
 
 
 def name_predictions(images: Sequence[Path]) -> list[str]:
@@ -61,8 +111,7 @@ def name_predictions(images: Sequence[Path]) -> list[str]:
             ]
             for n, (path, level) in enumerate(zip(paths, levels, strict=True), start=1)
         ]
-        # Some file systems ignore case, and how an accent is spelt.
-        keys = [unicodedata.normalize("NFC", name).casefold() for name in names]
+        keys = list(map(_folded, names))
         if len(uses := Counter(keys)) == len(keys):
             return names
         least = min(level for key, level in zip(keys, levels, strict=True) if uses[key] > 1)

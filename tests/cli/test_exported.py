@@ -43,7 +43,8 @@ def made(tmp_path_factory):
 
 @pytest.mark.parametrize("name", ["m.onnx", "m.pt2"])
 def test_a_file_scores_and_predicts_as_its_run(made, tmp_path, name):
-    found = figures(unite.evaluate(made / name, settings={"DATASET_DIR": made / "private"}))
+    data, trust = {"DATASET_DIR": made / "private"}, name == "m.pt2"
+    found = figures(unite.evaluate(made / name, settings=data, trust=trust))
     expected = metrics(made / "run")
     assert expected.keys() - found.keys() == (
         {"seg_loss", "validation_loss"} if name == "m.onnx" else set()
@@ -51,12 +52,14 @@ def test_a_file_scores_and_predicts_as_its_run(made, tmp_path, name):
     del found["normal_protocol"]
     assert found == pytest.approx({key: expected[key] for key in found}, rel=2e-3, abs=0.02)
     photo = frame(0)["image"]
-    ours, theirs = (unite.load(made / own).predict(photo, confidence=True) for own in (name, "run"))
+    ours, theirs = (
+        unite.load(made / own, trust=trust).predict(photo, confidence=True) for own in (name, "run")
+    )
     assert list(ours) == list(theirs)
     for key, values in theirs.items():
         assert np.isclose(ours[key], values, atol=1e-3).mean() > 0.999
     other = save(tmp_path / "wide.png", frame(1, (35, 90))["image"])
-    log = command("predict", made / name, other, "--out", tmp_path / "out").stderr
+    log = command("predict", made / name, other, "--out", tmp_path / "out", "--trust").stderr
     assert "The file takes 40×48 pixels" in log
     assert Image.open(tmp_path / "out/seg/wide.png").size == (90, 35)
 
@@ -84,8 +87,8 @@ def test_a_damaged_file_is_refused(made, tmp_path, name):
     place = whole.index(weight.detach().numpy().tobytes())
     for content in (b"", whole[:place], whole[:place] + bytes(8) + whole[place + 8 :]):
         path.write_bytes(content)
-        with pytest.raises(unite.UserError, match=re.escape(str(path))):
-            unite.load(path)
+        with pytest.raises(unite.UserError, match=re.escape(f"{path} ") + "(is damaged|does not)"):
+            unite.load(path, trust=True)
 
 
 @pytest.mark.parametrize(

@@ -128,8 +128,11 @@ def test_847_classes_in_16_bit_masks(tmp_path):
         areas += (split == "val") * np.bincount(numbers[maps["seg"]].ravel(), minlength=65536)
     given = settings(root, tasks=["seg"], LOSS__CLASS_BALANCE=0.5)
     run = train(tmp_path / "run", given)
-    confusion = json.loads((run.path / "details.json").read_text())["seg"]["confusion"]
-    assert (np.sum(confusion, 1) == areas[:847]).all()
+    cells = json.loads((run.path / "details.json").read_text())["seg"]["confusion_cells"]
+    assert (np.bincount(cells["labels"], cells["pixels"], 847) == areas[:847]).all()
+    assert (run.path / "details.json").stat().st_size < 847**2 / 4
+    missed = sorted(set(np.flatnonzero(areas[:847])) - set(cells["predictions"]))
+    assert run.results["never_predicted"]["seg"] == [f"c{number}" for number in missed]
     assert areas[255] > 0
 
     unite.predict(run, root / "val/images", tmp_path / "out")

@@ -6,6 +6,7 @@ import av
 import hypothesis
 import numpy as np
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
@@ -19,6 +20,7 @@ from tests.support.datasets import TIMES, film, frame, save, settings, validatio
 from tests.support.oracles import seg_metrics
 from unite.inference.predict import images
 from unite.inference.predict.polygons import POLYGON_FORMATS
+from unite.inference.predict.written_files import Journal, Origin
 
 
 @pytest.mark.parametrize("turn", [0, -90])
@@ -30,8 +32,8 @@ def test_a_video_gives_overlays_and_on_request_each_frames_files(tiny_run, tmp_p
         "normal/my walk.mp4",
         "seg/my walk.mp4",
     ]
-    assert "exists" in refusal("predict", tiny_run, path, "--out", out)
-    unite.predict(tiny_run, path, out, overwrite=True, frames=True)
+    assert "predictions already" in command("predict", tiny_run, path, "--out", out).stderr
+    unite.predict(tiny_run, path, out, frames=True)
     model = unite.load(tiny_run)
     with av.open(out / "normal/my walk.mp4") as container:
         shown = list(container.decode(video=0))
@@ -84,6 +86,17 @@ def test_a_point_cloud(tiny_run, tmp_path):
     ):
         assert (np.dstack([points[name] for name in names]) == values).all()
 
+    # A model whose labels had other axes gives normals that are square to the points' surface.
+    unite.export(run, model := tmp_path / "model.pth")
+    (state := torch.load(model, weights_only=True))["unite"]["normal_axes"] = "those of the labels"
+    torch.save(state, model)
+    unite.predict(model, photo, tmp_path / "other", formats="ply", settings=camera)
+    content = (tmp_path / "other/ply/a.ply").read_bytes().partition(b"end_header\n")[2]
+    points = np.frombuffer(content, types).reshape(40, 48)
+    places, normals = (np.dstack([points[start + axis] for axis in "xyz"]) for start in ("", "n"))
+    square = np.cross(np.gradient(places, axis=0), np.gradient(places, axis=1))
+    assert np.median((square * normals).sum(2) / np.linalg.norm(square, axis=2)) > 0.98
+
 
 @pytest.mark.parametrize("form", POLYGON_FORMATS)
 @hypothesis.settings(max_examples=6)
@@ -94,9 +107,10 @@ def test_polygons_are_read_back_within_two_points(tmp_path_factory, form, seed, 
     mask = ndimage.gaussian_filter(noise, (0, 14, 14)).argmax(0).astype("B")
     for reach, number in ((60, 1), (40, 0), (20, 1)):
         mask[np.hypot(*(np.mgrid[:240, :320] - 120)) < reach] = number
-    writer = POLYGON_FORMATS[form](root := tmp_path_factory.mktemp(form), [first, "a", "b", "c"])
+    root = tmp_path_factory.mktemp(form)
+    writer = POLYGON_FORMATS[form](root, [first, "a", "b", "c"], Journal(root))
     for name in "xy":
-        writer.add(name, save(root / writer.images / f"{name}.png", mask), mask)
+        writer.add(name, save(root / writer.images / f"{name}.png", mask), mask, Origin())
     writer.close()
     read = validation_set(root, tasks=["seg"]).load(0)["seg"].numpy()
     assert (read == 255).mean() < 0.01

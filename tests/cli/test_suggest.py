@@ -71,6 +71,13 @@ def test_the_loop_from_no_labels_to_a_run_and_on(photos, tmp_path, monkeypatch):
     assert sum(q["classes"][0] == truth(q["image"], q["x"]) for q in third) > 12
     assert len(computed) < 8
 
+    shutil.rmtree(tmp_path / "cache")  # the run's own
+    other = cached | {"CACHE.DIR": tmp_path / "other"}
+    for changes in ({"CACHE.ENABLED": False}, {"CACHE.LIMIT_GB": 1e-9}, {}):
+        suggest(photos, 6, run, **other | changes)
+        assert not (tmp_path / "cache").exists()
+        assert bool(list(tmp_path.glob("other/*/??/*"))) == (not changes)
+
 
 def test_masks_teach_and_are_not_asked_about(tmp_path):
     root = write_folder(tmp_path / "data", [(97, 129)] * 3)

@@ -25,6 +25,7 @@ from unite.modules.speed import Speed
 from unite.modules.trunks.dinov2 import DINOv2
 from unite.modules.trunks.frozen_blocks import _Int8, _UInt8
 from unite.training.feature_cache import FeatureCache
+from unite.utils.errors import UserError
 
 CPU, F32, BF16, INT8 = torch.device("cpu"), torch.float32, torch.bfloat16, torch.int8
 CPUS = {
@@ -145,3 +146,21 @@ def test_a_run_resumes_exactly_and_scores_alike_in_float32(monkeypatch, tmp_path
     assert "arithmetic" not in plain.stderr
     loss = json.loads(plain.stdout)["validation_loss"]
     assert loss == pytest.approx(metrics(run)["validation_loss"], rel=0.02)
+
+
+@torch.no_grad()
+def test_bfloat16_works_on_this_cpu_or_is_refused_by_name():
+    net, image = frozen_net(), 255 * torch.rand(1, 3, 33, 33)
+    expected = net(image)["seg"]
+    if REAL.get("avx512_bw") or REAL.get("avx_ne_convert"):
+        assert off(Speed(cpu="bfloat16").prepare(net, CPU, False)(image)["seg"], expected) < 0.1
+    else:
+        with pytest.raises(UserError, match=r"SPEED\.CPU is bfloat16, but this CPU"):
+            Speed(cpu="bfloat16").prepare(net, CPU, False)
+
+
+def test_an_old_torch_refuses_int8_and_takes_float32_for_auto(monkeypatch):
+    monkeypatch.delattr(torch.cpu, "get_capabilities")
+    assert Speed(cpu="auto").arithmetic(CPU) == (F32, None)
+    with pytest.raises(UserError, match=r"SPEED\.CPU is int8, but torch"):
+        Speed(cpu="int8").arithmetic(CPU)

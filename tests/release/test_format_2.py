@@ -43,7 +43,8 @@ def test_a_half_finished_run_resumes_to_the_same_end(latest_release, tmp_path, n
 
 @pytest.mark.parametrize("file", ["model.onnx", "model.pt2", "model.pth"])
 def test_an_exported_file_scores_alike(latest_release, file):
-    scores = figures(unite("evaluate", latest_release / file, "--json").stdout)
+    trust = ["--trust"] if file.endswith(".pt2") else []
+    scores = figures(unite("evaluate", latest_release / file, "--json", *trust).stdout)
     expected = figures((latest_release / f"{file}.json").read_text())
     assert scores == pytest.approx(expected, abs=1e-4)
 

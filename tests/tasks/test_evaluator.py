@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.oracles import depth_metrics, normal_metrics, seg_metrics
+from unite.reports.page import _confusion
 from unite.tasks import Depth, Normal, Seg
 from unite.tasks.evaluator import Evaluator, metric_names
 from unite.tasks.losses import mean_losses
@@ -142,3 +143,15 @@ def test_a_void_batch_adds_zero_and_still_has_gradients():
     losses.sum().backward()
     assert (losses.tolist(), losses.dtype) == ([0, 0, 0], torch.float32)
     assert not any(output.grad.any() for output in outputs.values())
+
+
+def test_a_report_shows_the_same_confusion_from_the_cells_as_from_the_matrix():
+    matrix = torch.randint(50, (300, 300)) * (torch.rand(300, 300) < 0.05)
+    cells = Seg("seg", list(map(str, range(300)))).details({"confusion": matrix})
+    dense = {"class_iou": cells["class_iou"], "confusion": matrix.tolist()}
+    assert "confusion" not in cells
+    assert (rows := _confusion(cells)) == _confusion(dense)
+    shown = list(map(int, rows))
+    np.testing.assert_allclose(
+        [*rows.values()], (matrix / matrix.sum(1, True))[shown][:, shown], 1e-6
+    )

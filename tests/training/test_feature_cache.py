@@ -6,6 +6,7 @@ import torch
 
 from tests.support.models import as_if_trained, network
 from unite.training.feature_cache import FeatureCache
+from unite.utils.cache_folder import describe
 from unite.utils.errors import RunError
 
 CPU = torch.device("cpu")
@@ -106,3 +107,15 @@ def test_features_beyond_half_precision_are_kept_whole(tmp_path):
     net.first_trunk().stages[3][0].norm.bias.fill_(1e5)
     cached = FeatureCache(net, tmp_path, CPU)(batch)
     torch.testing.assert_close(cached[-1], net.frozen_features(batch)[-1])
+
+
+def test_the_limit_holds_after_the_cache_is_cleared_during_a_run(tmp_path):
+    net = frozen()
+    limit = 4.5 * FeatureCache(net, tmp_path, CPU).bytes_for(images()[0])
+    cache = FeatureCache(net, tmp_path, CPU, limit)
+    for n_batches in (1, 4, 4):
+        for _ in range(n_batches):
+            cache(images())
+        held = sum(path.stat().st_size for path in files(tmp_path))
+        assert limit / 2 < held <= limit
+        assert describe(tmp_path, clear=True)["bytes"] == held
