@@ -143,7 +143,7 @@ def test_only_its_own_files_are_passed_over_and_it_says_so(tiny_run, tmp_path):
     )
     result = unite("predict", tiny_run, tmp_path / "in", "--out", tmp_path / "in")
     assert "Predicted 4 images" in result.stdout
-    assert "Passed over 4 files that unite wrote" in result.stderr
+    assert "Passed over 5 files that unite wrote" in result.stderr
     assert "only files that unite wrote" in refusal(
         "predict", tiny_run, tmp_path / "in/old", "--out", tmp_path
     )

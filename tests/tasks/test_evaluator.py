@@ -150,7 +150,8 @@ def test_a_report_shows_the_same_confusion_from_the_cells_as_from_the_matrix():
     cells = Seg("seg", list(map(str, range(300)))).details({"confusion": matrix})
     dense = {"class_iou": cells["class_iou"], "confusion": matrix.tolist()}
     assert "confusion" not in cells
-    assert (rows := _confusion(cells)) == _confusion(dense)
+    rows = _confusion(cells)
+    assert rows == _confusion(dense)
     shown = list(map(int, rows))
     np.testing.assert_allclose(
         [*rows.values()], (matrix / matrix.sum(1, True))[shown][:, shown], 1e-6
