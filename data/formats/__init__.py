@@ -48,10 +48,9 @@ def recognise(root: Path, chosen: str = "auto") -> Export:
         exports = {
             n: form(folder, s) for n, form in forms.items() if (s := form.find_splits(folder))
         }
-        if {"coco", "label-studio"} <= exports.keys():  # both have a key called annotations
-            tasks = set(exports["label-studio"].description_files())
-            if tasks.issuperset(exports["coco"].splits.values()):
-                del exports["coco"]
+        labelme = exports.get("labelme")
+        if len(exports) > 1 and isinstance(labelme, LabelMe) and not labelme.labels_an_image():
+            del exports["labelme"]  # a stray file, which the account of the files then lists
         plain = exports.pop("masks", None)
         if isinstance(plain, Plain) and (not exports or plain.has_own_masks()):
             if exports:

@@ -64,6 +64,9 @@ class LabelMe(Shapes):
         lists = (listed_names(self.root / at / "labels.txt") for at in ("", *self.splits_in_use))
         return next(filter(None, lists), ())
 
+    def description_files(self) -> Iterable[str]:
+        return ["class_names.txt", *(joined(at, "labels.txt") for at in ("", *self.splits_in_use))]
+
     def lists_classes(self) -> bool:
         return bool(listed_names(self.root / "class_names.txt") or self._listed())
 
@@ -97,6 +100,11 @@ class LabelMe(Shapes):
         for image, label in label_of.items():
             inner = image.removeprefix(f"{split}/").removeprefix("images/")
             yield Entry(image, split_suffix(inner)[0], label)
+
+    def labels_an_image(self) -> bool:
+        """Return whether any of the JSON files belongs to an image that is there."""
+        index = FileIndex(self.root)
+        return any(entry.label for split in self.splits for entry in self.entries(split, index))
 
     def _image_of(self, label: str, index: FileIndex) -> str:
         """Return the image that a label file's imagePath names, or "" if it is missing."""

@@ -13,12 +13,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from unite.inference.export.deployable import Form, need_onnx
+from unite.settings.migrations import upgrade_metadata
 from unite.tasks import Task
 from unite.utils.errors import UserError
 
 Runner = Callable[[Tensor], Mapping[str, Tensor]]
 
 _KEYS = ("settings", "input", "outputs", "step", "normal_axes")
+_LATER_KEYS = ("plugins", "images")  # which not every file has
 _MOST_PIXELS = 2**21  # limits the input's size, since a file gives all its outputs at once
 
 
@@ -70,9 +72,8 @@ def open_exported(path: Path) -> tuple[Runner, dict[str, Any]]:
         ) from None
     if not all(map(texts.get, _KEYS)):
         raise UserError(f"{path} does not hold a model's settings. Export it with this unite.")
-    return run, {key: json.loads(texts[key]) for key in _KEYS} | {
-        "plugins": json.loads(texts.get("plugins") or "{}")
-    }
+    present = [key for key in (*_KEYS, *_LATER_KEYS) if texts.get(key)]
+    return run, upgrade_metadata({key: json.loads(texts[key]) for key in present})
 
 
 def _open_onnx(path: Path) -> tuple[Runner, dict[str, str]]:
@@ -91,7 +92,7 @@ def _open_pt2(path: Path) -> tuple[Runner, dict[str, str]]:
             raise ValueError
         file.seek(0)
         program = torch.export.load(
-            file, extra_files=(texts := dict.fromkeys((*_KEYS, "plugins"), ""))
+            file, extra_files=(texts := dict.fromkeys((*_KEYS, *_LATER_KEYS), ""))
         )
     return program.module(), texts
 

@@ -1,6 +1,7 @@
 """Every file of a data set is either used, or listed with the reason."""
 
 import json
+import re
 from contextlib import suppress
 
 import numpy as np
@@ -47,7 +48,7 @@ def test_a_stray_file_of_each_sort_is_listed_or_refused_or_becomes_a_frame(write
     paths = sorted(tmp_path.rglob("*"))
     unused = [name for names in clean["files"]["unused"].values() for name in names]
     assert clean["files"]["n_used"] + len(unused) == sum(path.is_file() for path in paths)
-    assert all(any(word in name for word in ("test", "captions", "_color")) for name in unused)
+    assert [name for name in unused if not re.search("test|captions|_color", name)] == []
     folders = [tmp_path, tmp_path / "elsewhere", *(path for path in paths if path.is_dir())]
     rng = np.random.default_rng(WRITERS.index(write))
     for name, add in STRAYS.items():
@@ -103,7 +104,13 @@ def test_a_stack_of_labels_of_another_length_is_refused(tmp_path):
 def test_a_folder_of_no_format_is_described(tmp_path):
     save(tmp_path / "photos/a.jpg", NOISE)
     add_line(tmp_path / "notes.docx", "notes")
-    arguments = "train", RECIPE, "--out", tmp_path.with_name("run"), *sets({"DATASET_DIR": tmp_path})
+    arguments = (
+        "train",
+        RECIPE,
+        "--out",
+        tmp_path.with_name("run"),
+        *sets({"DATASET_DIR": tmp_path}),
+    )
     assert "photos" in refusal(*arguments)
     add_line(tmp_path / "masks.csv", "ImageId,EncodedPixels\na.jpg,1 5")
     assert "masks.csv holds run lengths" in refusal(*arguments)
