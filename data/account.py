@@ -89,7 +89,7 @@ def _likely_reason(name: str) -> str:
 
 def what_it_holds(folder: Path, most: int = 8) -> str:
     """Describe a folder of no known format: its most common kinds of file, each with an example."""
-    counts, examples = Counter[tuple[str, str]](), {}
+    counts, examples = Counter[tuple[str, str]](), dict[tuple[str, str], str]()
     for name in files_under(folder, _AnySuffix()):
         kind = name.partition("/")[0] if "/" in name else "", os.path.splitext(name)[1].lower()
         counts[kind] += 1

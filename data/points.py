@@ -67,7 +67,8 @@ def read_points(path: Path) -> Table:
             "%s is not used. To hold labels, its first line must be %s.", path, ",".join(COLUMNS)
         )
         return Table((), text, delimiter, header)
-    stated, guarded = [], {}
+    stated: list[Any] = []
+    guarded = {}
     places = [header.index(column) for column in COLUMNS]
     for line, cells, _ in table[1:]:
         values = [cells[i] if i < len(cells) else "" for i in places]

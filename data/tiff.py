@@ -136,7 +136,7 @@ def _list_pages(path: Path, version: tuple[int, ...]) -> tuple[int, ...]:
                 indices.append(index)
                 full_size = full_size or size
         # tifffile only logs it when the chain of pages points beyond the end of the file.
-        stack.filehandle.seek(stack.pages.next_page_offset)
+        stack.filehandle.seek(stack.pages.next_page_offset or 0)
         if any(stack.filehandle.read(stack.tiff.offsetsize)) or not len(stack.pages):
             raise ValueError(f"it breaks off after {len(indices)} pages")
         stated = (stack.imagej_metadata or {}).get("images", 0)

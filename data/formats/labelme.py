@@ -183,7 +183,7 @@ def _rotated_box(name: str, corners: np.ndarray, size: Size) -> Patch:
     rows, columns = np.arange(top, bottom)[:, None] + 0.5, np.arange(left, right) + 0.5
     edges = zip(corners, np.roll(corners, -1, axis=0) - corners, strict=True)
     sides = np.array([dx * (rows - y) > dy * (columns - x) for (x, y), (dx, dy) in edges])
-    return from_pixels(name, top, left, sides.all(0) | ~sides.any(0), size)
+    return from_pixels(name, top, left, np.asarray(sides.all(0) | ~sides.any(0)), size)
 
 
 def _read(path: Path, parse_float: Callable[[str], float] = float) -> dict[str, Any]:

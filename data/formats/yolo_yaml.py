@@ -64,7 +64,7 @@ def find_splits(root: Path) -> dict[str, str]:
 
 def label_folders(root: Path, splits: Mapping[str, str], name: str) -> list[str]:
     """Return where the splits' labels would be, if their folder is called `name`."""
-    folders = []
+    folders: list[str] = []
     for source in splits.values():
         images = _listed(root, source, FileIndex(root), most=20) if is_list(source) else None
         folders += [source] if images is None else map(_top_folder, images)

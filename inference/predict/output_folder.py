@@ -77,7 +77,7 @@ def name_beside_earlier(
 
 def _usual_names(sources: Sequence[Path]) -> dict[Path, str]:
     """Name the inputs as in an empty folder. A video's name ends in a slash, like a folder's."""
-    names = {}
+    names: dict[Path, str] = {}
     for videos, ending in ((False, ""), (True, "/")):
         if files := list(dict.fromkeys(file_of(s) for s in sources if is_video(s) == videos)):
             names |= {f: n + ending for f, n in zip(files, name_predictions(files), strict=True)}
