@@ -62,7 +62,7 @@ def _outline(filled: np.ndarray, level: float, area: int) -> np.ndarray:
     """Return the simplified outline of a region with no holes. `area` sets the tolerance."""
     padded = np.pad(filled, 1).astype(float)
     lines: Any = contour_generator(z=padded, corner_mask=False).lines(level)
-    ring = max(lines, key=len) - 0.5
+    ring = max(lines, key=len).round(1) - 0.5  # so a hole and what fills it get the same points
     return _simplified(ring, np.clip(_TOLERANCE * area / len(ring), _FINEST, _COARSEST))
 
 
@@ -71,8 +71,8 @@ def _with_holes(points: np.ndarray, gaps: np.ndarray) -> np.ndarray:
     holes, _ = ndimage.label(gaps, _AROUND)
     for number, (rows, columns) in enumerate(ndimage.find_objects(holes), start=1):
         if (area := (hole := holes[rows, columns] == number).sum()) >= _LEAST_AREA:
-            # Below 0.5, pixels that touch at a corner have one outline.
-            ring = _outline(hole, 0.49, area)[::-1] + np.array([columns.start, rows.start])
+            # Just below 0.5, pixels that touch at a corner have one outline.
+            ring = _outline(hole, 0.499, area)[::-1] + np.array([columns.start, rows.start])
             ring = np.roll(ring, -ring[:, 1].argmin(), axis=0)
             nearest = np.square(points - ring[0]).sum(1).argmin()
             points = np.concatenate([points[: nearest + 1], ring, ring[:1], points[nearest:]])
