@@ -195,6 +195,12 @@ class Folder:
                     f"{self.path / table} holds run lengths, and does not tell whether they run "
                     "along rows or columns. Decode them, and save them as PNG masks."
                 )
+        xml = next(files_under(self.path, {".xml"}, depth=3), None)
+        if xml and re.search(r"<annotation\b", read_text(self.path / xml, 200)):
+            return (
+                f"{self.path / xml} is Pascal VOC's XML, which holds boxes and no masks. Export "
+                "polygons as COCO JSON, or masks."
+            )
         titles = ", ".join(form.title for form in FORMATS.values() if form.has_masks)
         return (
             f"{self.path / role / 'images'} is missing or holds no image, and {self.path} is no "

@@ -74,7 +74,7 @@ def test_likely_mistakes_are_warnings(tmp_path):
         ("far from unit length", "train/normal/1.npy"),
         ("median depth is over 100 m", "train/depth/2.npy"),
         ("median depth is under 0.3 m", "val/depth/100.png"),
-        ("also in the validation set", "train/images/0.png (val/images/101.png)"),
+        ("are not trained on", "train/images/0.png, which repeats val/images/101.png"),
     ):
         assert file in next(line for line in warnings.splitlines() if cause in line)
     options = ("--out", tmp_path / "run", "--batches", 1, *TINY, *sets(settings(root)))
@@ -84,11 +84,11 @@ def test_likely_mistakes_are_warnings(tmp_path):
 def test_a_hold_out_needs_no_validation_split(tmp_path):
     shutil.rmtree(write_folder(tmp_path) / "val")
     assert "1 of the 3 images are held out" in check(tmp_path)["warnings"][0]
-    for path in tmp_path.glob("train/images/*"):
-        save(path, frame(0)["image"])
     found = check(tmp_path, TRAIN__HOLDOUT=0.3)
     assert [split["images"] for split in found["splits"].values()] == [2, 1]
-    assert "also in the validation set" in " ".join(found["warnings"])
+    for path in tmp_path.glob("train/images/*"):
+        save(path, frame(0)["image"])
+    assert "not copies of each other" in check(tmp_path, status=2)["problems"][0]
 
 
 def test_the_sheet(tmp_path):

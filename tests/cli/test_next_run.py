@@ -125,7 +125,8 @@ def test_runs_are_scored_over_the_classes_and_tasks_that_they_share(week, tmp_pa
 def test_any_split_is_scored_and_tasks_with_no_labels_are_left_out(week, tmp_path):
     root = shutil.copytree(week / "later", tmp_path / "set", ignore=shutil.ignore_patterns("depth"))
     shutil.copytree(root / "val", root / "test")
-    (root / "test/images/100.png").unlink()
+    for path in list(root.glob("test/*/100.*")):
+        path.unlink()
 
     def frames(split):
         own = api.evaluate(

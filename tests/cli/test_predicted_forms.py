@@ -109,8 +109,8 @@ def test_polygons_are_read_back_within_two_points(tmp_path_factory, form, seed, 
         mask[np.hypot(*(np.mgrid[:240, :320] - 120)) < reach] = number
     root = tmp_path_factory.mktemp(form)
     writer = POLYGON_FORMATS[form](root, [first, "a", "b", "c"], Journal(root))
-    for name in "xy":
-        writer.add(name, save(root / writer.images / f"{name}.png", mask), mask, Origin())
+    for name, image in (("x", mask * 60), ("y", 255 - mask * 60)):
+        writer.add(name, save(root / writer.images / f"{name}.png", image), mask, Origin())
     writer.close()
     read = validation_set(root, tasks=["seg"]).load(0)["seg"].numpy()
     assert (read == 255).mean() < 0.01

@@ -69,8 +69,11 @@ def test_the_loop_from_no_labels_to_a_run_and_on(photos, tmp_path, monkeypatch):
     computed, compute = [], FeatureCache._compute
     monkeypatch.setattr(FeatureCache, "_compute", lambda *a: computed.append(1) or compute(*a))
     third = suggest(photos, 24, run, **cached)
-    assert sum(q["classes"][0] == truth(q["image"], q["x"]) for q in third) > 12
     assert len(computed) < 8
+    model = unite.load(run)
+    guesses = [model.predict(photos / q["image"])["seg"][q["y"], q["x"]] for q in third]
+    names = [model.class_names[guess] for guess in guesses]
+    assert sum(name == q["classes"][0] for q, name in zip(third, names)) > 16
 
     shutil.rmtree(tmp_path / "cache")  # the run's own
     other = cached | {"CACHE.DIR": tmp_path / "other"}

@@ -296,7 +296,7 @@ def test_a_label_map_with_no_colours_has_vocs(tmp_path):
     np.testing.assert_array_equal(masks(tmp_path), [mask(2), mask(3)])
     shutil.rmtree(tmp_path / "SegmentationClass")
     add_line(tmp_path / "Annotations/f0.xml", "<annotation/>")
-    with pytest.raises(unite.UserError, match=r"f0\.xml is XML, which holds boxes"):
+    with pytest.raises(unite.UserError, match=r"f0\.xml is Pascal VOC's XML, which holds boxes"):
         check(tmp_path)
 
 

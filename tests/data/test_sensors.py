@@ -199,8 +199,8 @@ def test_labels_in_a_photos_stored_orientation(tmp_path, orientation):
     assert (upright(maps["image"][:50], orientation) == shown).all()
 
     back, root = {6: 8, 8: 6}.get(orientation, orientation), tmp_path / "set"
-    for split in ("train", "val"):
-        save(root / f"{split}/images/a.jpg", upright(maps["image"], back), exif=exif)
+    for split, image in (("train", 255 - maps["image"]), ("val", maps["image"])):
+        save(root / f"{split}/images/a.jpg", upright(image, back), exif=exif)
         save(root / f"{split}/seg/a.png", upright(maps["seg"], back))
         save(root / f"{split}/depth/a.npy", upright(maps["depth"], back))
     add_line(root / "camera.json", json.dumps(vars(rooms_camera(*size))))
