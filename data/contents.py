@@ -15,7 +15,7 @@ import numpy as np
 from appdirs import user_cache_dir
 from PIL import Image, ImageOps
 
-from unite.data.photos import as_rgb, read_header, read_raw
+from unite.data.photos import as_rgb, file_version, note_header, read_header, read_raw
 from unite.data.tiff import file_of
 from unite.utils.atomic import replacing
 from unite.utils.errors import RunError, UserError
@@ -63,14 +63,16 @@ def thumbnail(path: Path, side: int, content: bytes = b"") -> np.ndarray | None:
     """Return the upright image as `side`×`side` grey levels, or None if it cannot be read."""
     try:
         if content[:2] == b"\xff\xd8":  # a JPEG, which decodes far faster at a smaller size
-            image: Image.Image = Image.open(io.BytesIO(content))
+            image: Image.Image = Image.open(io.BytesIO(content), formats=["JPEG"])
+            note_header(path, image)
             image.draft("L", (3 * side, 3 * side))
-            image = ImageOps.exif_transpose(image) or image
+            ImageOps.exif_transpose(image, in_place=True)
         else:
             raw = read_raw(path)
             is_deep = isinstance(raw, np.ndarray) or read_header(path).deep
             image = as_rgb(raw, path, stretch=is_deep)
-        return np.asarray(image.convert("L").resize((side, side), Image.Resampling.BILINEAR))
+        grey = image if image.mode == "L" else image.convert("L")
+        return np.asarray(grey.resize((side, side), Image.Resampling.BILINEAR))
     except Exception:  # which is reported when the frame is read
         return None
 
@@ -82,11 +84,7 @@ def _known() -> dict[int, bytes]:
 
 def _key(path: Path) -> int:
     """Return a number that changes whenever the file may have."""
-    version = b""
-    with suppress(OSError):
-        status = file_of(path).stat()
-        version = b"%d %d" % (status.st_size, status.st_ctime_ns)
-    return int.from_bytes(_digest(os.fsencode(path) + version), "little")
+    return int.from_bytes(_digest(os.fsencode(path) + file_version(path)), "little")
 
 
 def _row(path: Path) -> bytes:

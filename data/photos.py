@@ -10,6 +10,7 @@ from torch import Tensor
 
 from unite.data import tiff
 from unite.data.files import (
+    MAX_PIXELS,
     is_array,
     open_picture,
     open_tiff,
@@ -20,6 +21,7 @@ from unite.data.files import (
 )
 from unite.data.files import upright as upright
 from unite.utils.errors import UserError
+from unite.utils.isolation import cached_for_the_call
 
 Size = tuple[int, int]  # height, width
 Raw = Image.Image | np.ndarray  # with the file's own bands and range
@@ -38,6 +40,8 @@ class Header(NamedTuple):
 
 def read_header(path: Path) -> Header:
     """Return an image's size, orientation and bit depth. Only array files are read whole."""
+    if (noted := _noted_headers().get(str(path))) and noted[0] == file_version(path):
+        return noted[1]
     if is_array(path):
         height, width = read_raw(path).shape[:2]  # type: ignore[union-attr]
         return Header((height, width), deep=True)
@@ -47,12 +51,36 @@ def read_header(path: Path) -> Header:
             deep = bool(np.max(page.bitspersample) > 8)
             return Header(size[::-1] if orientation > 4 else size, orientation, deep)
     with open_picture(path) as image:
-        late = image.format == "PNG" and "exif" not in image.info  # Pillow would decode it to look
-        orientation = 1 if late else image.getexif().get(ExifTags.Base.Orientation, 1)
-        orientation = orientation if orientation in range(1, 9) else 1
-        swapped = orientation > 4 and image.format != "TIFF"  # whose size Pillow gives upright
-        size = image.size if swapped else (image.height, image.width)
-        return Header(size, orientation, image.mode.startswith(("I", "F")))
+        return _header_of(image)
+
+
+def note_header(path: Path, image: Image.Image) -> None:
+    """Remember the header of a file that is open, since opening a JPEG again takes long."""
+    if image.width * image.height <= MAX_PIXELS:
+        _noted_headers()[str(path)] = file_version(path), _header_of(image)
+
+
+def file_version(path: Path) -> bytes:
+    """Return bytes that change whenever the file may have. A missing file has none."""
+    try:
+        status = tiff.file_of(path).stat()
+    except OSError:
+        return b""
+    return b"%d %d" % (status.st_size, status.st_ctime_ns)
+
+
+@cached_for_the_call
+def _noted_headers() -> dict[str, tuple[bytes, Header]]:
+    return {}
+
+
+def _header_of(image: Image.Image) -> Header:
+    late = image.format == "PNG" and "exif" not in image.info  # Pillow would decode it to look
+    orientation = 1 if late else image.getexif().get(ExifTags.Base.Orientation, 1)
+    orientation = orientation if orientation in range(1, 9) else 1
+    swapped = orientation > 4 and image.format != "TIFF"  # whose size Pillow gives upright
+    size = image.size if swapped else (image.height, image.width)
+    return Header(size, orientation, image.mode.startswith(("I", "F")))
 
 
 def read_raw(path: Path) -> Raw:

@@ -1,6 +1,6 @@
 """Keeping the images that a model trains on apart from those that score it, by their content."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ from unite.data.contents import Contents, contents_of
 from unite.data.frames import Frames, Subset
 from unite.data.near_copies import copies_of, copy_groups, natural_order, scene_groups
 from unite.utils.errors import UserError
+from unite.utils.isolation import cached_for_the_call
 
 _BLOCKS = 3  # a scene too large to hold out whole is cut into runs of a third of the hold-out
 
@@ -66,7 +67,10 @@ def hold_out_scenes(frames: Frames, share: float, seen: Seen) -> tuple[Frames, F
     held out stays held out, and nothing joins it that the model has trained on a near-copy of.
     """
     contents, wanted = _contents(frames), max(round(share * len(frames)), 1)
-    groups = _groups([frames.name(i) for i in range(len(frames))], contents, wanted)
+    names = tuple(frames.name(i) for i in range(len(frames)))
+    if (key := (names, contents.digests.tobytes(), wanted)) not in (known := _known_groups()):
+        known[key] = _groups(names, contents, wanted)
+    groups = known[key]
     is_trained = _among(contents.digests, seen.trained)
     held = _among(contents.digests, seen.held_out) & ~is_trained
     if seen.may_grow or not held.any():
@@ -87,7 +91,13 @@ def hold_out_scenes(frames: Frames, share: float, seen: Seen) -> tuple[Frames, F
     return Subset(frames, np.flatnonzero(~held)), Subset(frames, np.flatnonzero(held))
 
 
-def _groups(names: list[str], contents: Contents, wanted: int) -> np.ndarray:
+@cached_for_the_call
+def _known_groups() -> dict[Any, np.ndarray]:
+    """Return the results of `_groups` so far. A run asks for its hold-out more than once."""
+    return {}
+
+
+def _groups(names: Sequence[str], contents: Contents, wanted: int) -> np.ndarray:
     """Number the images by scene, but cut a scene that would leave too little to choose from.
 
     Such a scene is one long video, or a fixed camera's. Its neighbours still stay together.

@@ -40,6 +40,8 @@ def page_name(name: str, page: int) -> str:
 
 def file_of(path: Path) -> Path:
     """Return the file that holds `path`: its stack if it names a page, and else itself."""
+    if not path.name.endswith(".tif"):  # as every `page_name` does
+        return path
     is_page = path.parent.suffix.lower() in SUFFIXES and path.parent.is_file()
     return path.parent if is_page else path
 
