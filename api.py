@@ -146,7 +146,8 @@ def check(
     """Read every file of an experiment's data set, and look for problems.
 
     Args:
-        experiment: A Determined YAML file, or an installed recipe such as `const.yaml`.
+        experiment: A data set's folder, a run that was planned from one, a Determined YAML file, or
+            an installed recipe such as `const.yaml`.
         settings: Settings that override the experiment's, such as `{"DATASET_DIR": "mydata"}`.
         sheet: A .png file in which to draw the labels over some training images.
 
@@ -163,6 +164,7 @@ def check(
     from unite.reports.sheet_file import refuse_data_file, save_sheet
 
     picture = None if sheet is None else _output(sheet, ".png", inputs=[experiment])
+    experiment, settings = _as_file(experiment, settings)
     _refuse_unnamed_plugins(experiment, settings)
     cfg = _settings_of(experiment, settings)
     if picture:
@@ -181,9 +183,10 @@ def check(
 @isolated()
 def train(
     experiment: _Place,
-    out: _Place,
+    out: _Place | None = None,
     *,
     settings: _Settings = None,
+    minutes: float | None = None,
     epochs: int | None = None,
     batches: int | None = None,
     batch_size: int | None = None,
@@ -194,10 +197,15 @@ def train(
 ) -> Run:
     """Train on this machine, through Determined's training loop. No master is needed.
 
+    Given a data set, this measures it, plans the run, and writes the plan into the run's folder.
+
     Args:
-        experiment: A Determined YAML file, or an installed recipe such as `const.yaml`.
-        out: The run folder. It must be new or empty, unless `resume` is true.
+        experiment: A data set's folder, a run that was planned from one, a Determined YAML file, or
+            an installed recipe such as `const.yaml`.
+        out: The run folder. It must be new or empty, unless `resume` is true. The default is
+            runs/NAME, after the data set or the experiment, with a number if that exists.
         settings: Settings that override the experiment's, such as `{"DATASET_DIR": "mydata"}`.
+        minutes: The time that a planned run should take. Not with `epochs` or `batches`.
         epochs: The number of epochs, in place of the experiment's length.
         batches: The number of batches, in place of the experiment's length. Not with `epochs`.
         batch_size: The global batch size, in place of the experiment's.
@@ -213,7 +221,9 @@ def train(
         UserError: If an argument, a setting or a file is wrong.
         RunError: If training diverges, the disk is full, or a signal such as Ctrl-C stops it.
     """
+    from unite.planning.places import default_run_folder, is_a_run, stored_plan
     from unite.storage.run_folder import RunFolder
+    from unite.utils.atomic import write_text
     from unite.utils.logs import file_log
 
     _check_counts(epochs=epochs, batches=batches, batch_size=batch_size, slots=slots)
@@ -221,7 +231,19 @@ def train(
     if epochs and batches:
         raise UserError("Give --epochs or --batches, not both.")
     length = {"epochs": epochs} if epochs else {"batches": batches} if batches else None
-    path, folder = _locate(experiment)
+    source = _path(experiment)
+    is_run, is_planned = is_a_run(source), source.is_dir()
+    if minutes is not None and (length or is_run or not is_planned):
+        raise UserError("--minutes fits a new plan. Give it a data set, and no other length.")
+    if minutes is not None and not (isinstance(minutes, int | float) and 0 < minutes < math.inf):
+        raise UserError(f"minutes must be a number above 0, not {minutes!r}.")
+    if is_planned:
+        path, settings = _as_file(source, settings)
+        folder = trial_folders.INSTALLED
+    else:
+        path, folder = _locate(experiment)
+    if out is None:
+        out = source if is_run and resume else default_run_folder(source, resume)
     run = RunFolder(_path(out).resolve())
     with run.claim(resume), file_log(run.log):
         from unite.building.experiment import Overrides
@@ -229,7 +251,15 @@ def train(
 
         start = {"TRAIN.START_FROM": str(_path(start_from).resolve())} if start_from else {}
         overrides = Overrides(_layer(settings).parsed() | start, length, batch_size, seed)
-        local_run.train(path, folder, run, overrides, slots)
+        if is_planned and (run.config.exists() or run.has_saved()):
+            _refuse_unnamed_plugins(path := stored_plan(run), settings)
+        elif is_run:
+            write_text(run.plan, Path(path).read_text(encoding="utf-8"))
+        elif is_planned:
+            from unite.planning.planner import plan_run
+
+            write_text(path := run.plan, plan_run(source.resolve(), overrides, minutes, slots))
+        local_run.train(Path(path), folder, run, overrides, slots)
     from unite.inference.evaluate.results import last_results
 
     return Run(run.path, json.loads(run.metrics.read_bytes()), last_results(run))
@@ -289,7 +319,8 @@ def score(experiment: _Place, predictions: _Place, *, settings: _Settings = None
     """Score saved predictions, from any model, on the experiment's validation set.
 
     Args:
-        experiment: A Determined YAML file, or an installed recipe such as `const.yaml`.
+        experiment: A data set's folder, a run that was planned from one, a Determined YAML file, or
+            an installed recipe such as `const.yaml`.
         predictions: A folder with seg/STEM.png, normal/STEM.npy and so on, as `predict` writes it.
         settings: Settings that override the experiment's, such as `{"DATASET_DIR": "mydata"}`.
 
@@ -301,7 +332,7 @@ def score(experiment: _Place, predictions: _Place, *, settings: _Settings = None
     """
     from unite.inference.evaluate.scoring import score_files
 
-    return score_files(_path(predictions), _settings_of(experiment, settings))
+    return score_files(_path(predictions), _settings_of(*_as_file(experiment, settings)))
 
 
 @isolated()
@@ -535,7 +566,8 @@ def search(
     """Run an experiment's grid, random or ASHA search on this machine.
 
     Args:
-        experiment: A Determined YAML file or an installed recipe, with a search space.
+        experiment: A Determined YAML file or an installed recipe. One with no ranges, or a run
+            that was planned, is the first trial of a random search around it.
         out: The folder for the trials. A second call continues from what it holds.
         settings: Settings that override the experiment's, such as `{"DATASET_DIR": "mydata"}`.
         jobs: The number of trials at a time. With 0, one runs on each GPU, or one on the CPU.
@@ -548,9 +580,15 @@ def search(
         UserError: If an argument, a setting or a file is wrong.
         RunError: If the search cannot go on, for example because the disk is full.
     """
+    from unite.planning.places import is_a_run
     from unite.searching.driver import run_search
 
     _check_counts(least=0, jobs=jobs)
+    if _path(experiment).is_dir() and not is_a_run(_path(experiment)):
+        raise UserError(
+            f"{experiment} has no plan to search around yet. Train on it, and give that run."
+        )
+    experiment, settings = _as_file(experiment, settings)
     return run_search(*_locate(experiment), _path(out), _layer(settings).parsed(), jobs, tpe)
 
 
@@ -588,7 +626,8 @@ def audit(
     """Find the training labels that are probably wrong, and write a page that shows them.
 
     Args:
-        experiment: A Determined YAML file, or an installed recipe such as `const.yaml`.
+        experiment: A data set's folder, a run that was planned from one, a Determined YAML file, or
+            an installed recipe such as `const.yaml`.
         out: The .html file to write.
         count: The number of frames to list for each task.
         settings: Settings that override the experiment's, such as `{"DATASET_DIR": "mydata"}`.
@@ -604,6 +643,7 @@ def audit(
 
     _check_counts(count=count)
     page = _output(out, ".html", ".htm", inputs=[experiment])
+    experiment, settings = _as_file(experiment, settings)
     return run_audit(_settings_of(experiment, settings), count, page, _layer(settings).parsed())
 
 
@@ -619,7 +659,8 @@ def suggest(
     """Choose the points to label next, and write a page that asks about them.
 
     Args:
-        experiment: A Determined YAML file, or an installed recipe such as `const.yaml`.
+        experiment: A data set's folder, a run that was planned from one, a Determined YAML file, or
+            an installed recipe such as `const.yaml`.
         out: The .html file to write.
         count: The number of points to ask about.
         run: A trained model, whose uncertainty then also guides the choice.
@@ -636,6 +677,7 @@ def suggest(
     from unite.utils.atomic import write_text
 
     page = _output(out, ".html", ".htm", inputs=[experiment, run] if run else [experiment])
+    experiment, settings = _as_file(experiment, settings)
     overrides = _layer(settings).parsed()
     _check_counts(count=count)
     checkpoint = None if run is None else _checkpoint(run, best=False)
@@ -738,12 +780,29 @@ def _checkpoint(run: _Place, best: bool) -> Path:
     return chosen
 
 
+def _as_file(experiment: _Place, settings: _Settings) -> tuple[_Place, _Settings]:
+    """Return the experiment file and the settings that stand for a data set or a planned run."""
+    from unite.planning.places import is_a_run, stored_plan
+    from unite.storage.run_folder import RunFolder
+
+    if not (folder := _path(experiment)).is_dir():
+        return experiment, settings
+    if is_a_run(folder):
+        _refuse_unnamed_plugins(plan := stored_plan(RunFolder(folder)), settings)
+        return plan, settings
+    given = _layer(settings).parsed()
+    if "DATASET_DIR" in given:
+        raise UserError(f"{folder} is the data set, so leave out DATASET_DIR.")
+    recipe = trial_folders.INSTALLED / trial_folders.OWN_DATA_RECIPE
+    return recipe, given | {"DATASET_DIR": str(folder.resolve())}
+
+
 def _locate(experiment: _Place, warn: bool = True) -> tuple[Path, Path]:
     """Return the experiment's file, and the folder that its relative paths start from."""
     if not (path := trial_folders.or_installed(experiment)).is_file():
         raise UserError(
             f"{path} is not a file. Give an experiment, or an installed recipe such as "
-            "experiments/folder/dinov2.yaml."
+            "experiments/folder/dinov2.yaml, or where the command takes one, a data set's folder."
         )
     if path != _path(experiment):
         return path, Path.cwd()

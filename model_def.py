@@ -37,6 +37,7 @@ from unite.training.callbacks.skips import Skips
 from unite.training.callbacks.start import Start
 from unite.training.callbacks.stopping import Patience
 from unite.training.callbacks.validation import SharedStatistics, ValidationScores
+from unite.training.head_crops import network_inputs
 from unite.training.optimiser import current_rates
 from unite.training.state import TrialState
 from unite.training.tensorboard_names import tensorboard_names
@@ -157,10 +158,11 @@ class UNITETrial(pytorch.PyTorchTrial):
         # Only the chief's generator is saved, so dropout is seeded afresh to resume exactly.
         entropy = np.random.SeedSequence(state.seed, spawn_key=(batch_idx, state.rank))
         torch.manual_seed(int(entropy.generate_state(1)[0]))
-        (stack,) = unpack(batch, state.device)
         self._skips.training.note(batch)
         torch.backends.cudnn.benchmark = True
-        frozen = self._caching.features(batch[0]["image"])
+        stack, frozen = network_inputs(
+            self.net, batch, state.device, self.cfg.TRAIN.HEAD_CROP, self._caching.features
+        )
         outputs = self._model(stack["image"], coarse=True, frozen=frozen)
         losses = mean_losses(self._tasks, outputs, stack, state.slots, self.cfg.LOSS.STRIDE)
         total, weights = self._weighting(self._factors * losses, epoch_idx)

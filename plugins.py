@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from unite.data.transforms import TRANSFORMS, Transform
 from unite.modules.backbones import BACKBONES, HEADS, Backbone
 from unite.modules.fusion.mixing import FusionLayer
 from unite.modules.fusion.table import FUSIONS, Fusion
@@ -30,6 +31,7 @@ __all__ = [
     "Loss",
     "Option",
     "Task",
+    "Transform",
     "Trunk",
     "check_part",
     "register",
@@ -42,9 +44,10 @@ _ROLES = {
     FusionLayer: parts.FUSION,
     Loss: parts.LOSS,
     Task: parts.KIND,
+    Transform: parts.TRANSFORM,
     Callback: parts.CALLBACK,
 }
-_TABLES: tuple[dict[str, Any], ...] = (BACKBONES, HEADS, FUSIONS, LOSSES, KINDS)
+_TABLES: tuple[dict[str, Any], ...] = (BACKBONES, HEADS, FUSIONS, LOSSES, KINDS, TRANSFORMS)
 
 
 def register(name: str) -> Callable[[_Class], _Class]:
@@ -54,7 +57,7 @@ def register(name: str) -> Callable[[_Class], _Class]:
         name: What the settings call the part. It has letters, digits, `_` and `-`.
 
     Returns:
-        A decorator for a subclass of Trunk, Head, FusionLayer, Loss, Task or Callback.
+        A decorator for a subclass of Trunk, Head, FusionLayer, Loss, Task, Transform or Callback.
 
     Raises:
         UserError: If the name is taken, the class has another base, or an option is unsound.
@@ -112,6 +115,8 @@ def _add_to_its_table(name: str, part: parts.Part) -> None:
         FUSIONS[name] = Fusion(lambda at, **options: cls(at.channels, at.n_tasks, **options))
     elif part.role == parts.LOSS:
         LOSSES[name] = cls
+    elif part.role == parts.TRANSFORM:
+        TRANSFORMS[name] = cls
     elif part.role == parts.KIND:
         cls.kind, KINDS[name] = name, cls
         parts.TASK_OPTIONS.update((option.name, option) for option in part.options)
@@ -124,7 +129,7 @@ def check_part(name: str, *, settings: Mapping[str, Any] | None = None) -> list[
     It trains a small model with the part for a few steps, on made-up data. This takes seconds.
 
     Args:
-        name: A registered trunk, head, fusion layer, loss or kind of task, or `timm:NAME`.
+        name: A trunk, head, fusion layer, loss, kind of task or transform, or `timm:NAME`.
         settings: Settings for that model, such as the part's options.
 
     Returns:

@@ -13,6 +13,7 @@ from unite.modules.backbones import HEADS, backbone_named
 from unite.modules.blocks import pad_with
 from unite.modules.fusion.table import FUSIONS, Stage
 from unite.modules.heads.base import Head
+from unite.modules.heads.detail import DetailHead
 from unite.modules.heads.pyramid import PyramidHead
 from unite.modules.speed import Speed
 from unite.modules.trunks.adapters import Adapters
@@ -80,6 +81,8 @@ def _branches(cfg: CfgNode) -> dict[str, Branch]:
         for part in (adapters, branches[task].head):
             if isinstance(part, Adapters | PyramidHead):
                 pad_with(part, model.PADDING)
+            elif isinstance(part, DetailHead):
+                pad_with(part.context, model.PADDING)
     if model.LORA_RANK and trunk.is_transformer:
         n_frozen = _count(cfg, "FROZEN_STAGES")
         trained = (stage for b in branches.values() for stage in b.trunk.stages[n_frozen:])
@@ -108,7 +111,7 @@ def network(cfg: CfgNode) -> UNITENet:
     if cfg.TRAIN.FREEZE_BN:
         never_training += (nn.BatchNorm2d, nn.SyncBatchNorm)
     if not cfg.TRAIN.DROPOUT:
-        never_training += (nn.Dropout,)
+        never_training += (nn.Dropout, nn.Dropout2d)
     make = partial(
         UNITENet, frozen_stages=_count(cfg, "FROZEN_STAGES"), never_training=never_training
     )

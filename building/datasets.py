@@ -15,6 +15,7 @@ from unite.utils.errors import UserError
 
 Values = Mapping[str, Any]
 Opener = Callable[[Values, str, Sequence[str]], Frames]
+USUAL_AXES = "x right, y away from the camera, z up"  # of normals
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,7 @@ def normal_axes(values: Values) -> str:
         return "none: the nddr protocol's vectors are not directions"
     channel = values["LABELS.NORMAL_X_CHANNEL"]
     if not channel and DATASETS[values["DATASET_NAME"]].has_usual_axes(values):
-        return "x right, y away from the camera, z up"
+        return USUAL_AXES
     return f"those of the training labels, with the image's horizontal in channel {channel}"
 
 

@@ -11,6 +11,7 @@ Values = Mapping[str, Any]
 def parts_in_use(values: Values) -> dict[str, Part]:
     """Return the plug-in parts that the settings choose, and every callback, by name."""
     names = [values[key] for key in ("MTL.BACKBONE_TYPE", "MODEL.HEAD", "LOSS.NORMAL")]
+    names += values["TRAIN.AUGMENT"]
     if len(values["MTL.TASKS"]) > 1:
         names.append(values["MODEL.FUSION"])
     for task in values["MTL.TASKS"]:

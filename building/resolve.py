@@ -203,6 +203,11 @@ def _check_sharing(cfg: CfgNode) -> None:
         raise UserError(
             f"MODEL.N_ADAPTERS is {model.N_ADAPTERS}. Give 2 to {n_stages}, or 0 for one a stage."
         )
+    if cfg.TRAIN.HEAD_CROP and model.FROZEN_STAGES not in (-1, n_stages):
+        raise UserError(
+            "TRAIN.HEAD_CROP crops the features of a trunk that does not train. Set "
+            "MODEL.FROZEN_STAGES to -1, or TRAIN.HEAD_CROP to 0."
+        )
     # Different runs may have the same frozen stages, so paths pass here. Loading them checks it.
     frozen = model.FROZEN_STAGES and not all(map(is_path, cfg.MTL.WEIGHT_PER_TASK))
     sharing = model.SHARED_STAGES or frozen or FUSIONS[model.FUSION].one_trunk

@@ -8,7 +8,7 @@ from statistics import median
 from PIL import Image
 from yacs.config import CfgNode
 
-from unite.building import build
+from unite.building import augmentation, build
 from unite.building.datasets import DATASETS
 from unite.building.named_tasks import check_class_names, labels_of
 from unite.data.account import Account, account_for
@@ -80,8 +80,8 @@ def training_samples(cfg: CfgNode, seed: int, frames: Frames | None = None) -> S
     if cfg.TRAIN.TILES:
         sizes = image_sizes(frames, cfg.SKIP_BAD_FRAMES)
         frames = Tiles(frames, sizes, cfg.TRAIN.OUTPUT_SIZE, _kinds(cfg))
-    augmentation = _augmentation(cfg, cfg.TRAIN, cfg.INPUT_SHORT_SIDE)
-    return Samples(frames, _kinds(cfg), augmentation, seed, cfg.TRAIN.VIEWS, cfg.SKIP_BAD_FRAMES)
+    changes = augmentation.for_training(cfg)
+    return Samples(frames, _kinds(cfg), changes, seed, cfg.TRAIN.VIEWS, cfg.SKIP_BAD_FRAMES)
 
 
 def validation_samples(cfg: CfgNode, split: str | None = None, seen: Seen = _NOTHING) -> Samples:
@@ -94,8 +94,8 @@ def validation_samples(cfg: CfgNode, split: str | None = None, seen: Seen = _NOT
     if cfg.TEST.LIMIT:
         frames = Subset(frames, range(min(cfg.TEST.LIMIT, len(frames))))
     _try(cfg, frames)
-    augmentation = _augmentation(cfg, cfg.TEST, short_side=0)
-    return Samples(frames, _kinds(cfg), augmentation, skip_bad=cfg.SKIP_BAD_FRAMES, scored=True)
+    changes = augmentation.for_validation(cfg)
+    return Samples(frames, _kinds(cfg), changes, skip_bad=cfg.SKIP_BAD_FRAMES, scored=True)
 
 
 def training_as_labelled(cfg: CfgNode) -> Samples:
@@ -306,14 +306,3 @@ def _try(cfg: CfgNode, frames: Frames) -> None:
 
 def _kinds(cfg: CfgNode) -> dict[str, LabelKind]:
     return {name: task.label_kind for name, task in build.tasks(cfg).items()}
-
-
-def _augmentation(cfg: CfgNode, section: CfgNode, short_side: int) -> Augmentation:
-    return Augmentation(
-        size=tuple(section.OUTPUT_SIZE),
-        short_side=short_side,
-        scale_range=tuple(cfg.TRAIN.SCALE_RANGE) if section.RANDOM_SCALE else (1.0, 1.0),
-        mirror=section.RANDOM_MIRROR,
-        random_crop=section.RANDOM_CROP,
-        jitter=section.RANDOM_JITTER,
-    )

@@ -51,7 +51,7 @@ def init(folder: Path) -> None:
 @options.settings
 @options.as_json
 def check(as_json: bool, **arguments: Any) -> None:
-    """Read every file of EXPERIMENT's data set, and list every problem."""
+    """Read every file of a data set, and list every problem. EXPERIMENT may be its folder."""
     if not (arguments["sheet"] or as_json):
         arguments["sheet"] = Path(tempfile.mkdtemp(prefix="unite-check-"), "sheet.png")
     _show(
@@ -64,7 +64,8 @@ def check(as_json: bool, **arguments: Any) -> None:
 
 @click.command()
 @options.experiment
-@options.path("--out", "RUN", "The run folder.", required=True)
+@options.path("--out", "RUN", "The run folder. Without it, runs/NAME.")
+@click.option("--minutes", type=float, metavar="N", help="Fit a data set's plan to this time.")
 @options.epochs
 @options.count("--batches", "Train for this many batches.")
 @options.count("--batch-size", "The global batch size.")
@@ -77,13 +78,15 @@ def check(as_json: bool, **arguments: Any) -> None:
 @options.settings
 @options.as_json
 def train(as_json: bool, **arguments: Any) -> None:
-    """Train on this machine. EXPERIMENT is a Determined YAML file; no master is needed."""
+    """Train on this machine. No master is needed.
+
+    EXPERIMENT is a data set's folder, for which unite plans the run, or a Determined YAML file.
+    """
     run = unite.train(**arguments)
+    out = arguments["out"] or run.path
     _results(run.results, as_json)
     click.echo("\n" + (run.path / "checkpoints.txt").read_text(encoding="utf-8"), err=as_json)
-    click.echo(
-        f"Run:     {arguments['out']}\nPicture: {arguments['out'] / 'samples.png'}", err=as_json
-    )
+    click.echo(f"Run:     {out}\nPicture: {out / 'samples.png'}", err=as_json)
 
 
 @click.command()

@@ -1,4 +1,4 @@
-"""Scale, jitter, pad, crop and mirror a frame. Only the crop's region is resampled.
+"""Scale, jitter, pad, crop, mirror and turn a frame. Only the crop's region is resampled.
 
 Arrays are H×W×C by their axes, but lie in memory channel by channel: NumPy is several times slower
 along an axis of three, and torch wants them so in the end.
@@ -13,6 +13,7 @@ from torchvision.transforms.functional import adjust_hue, adjust_saturation
 
 from unite.data.frames import Frame
 from unite.data.labels import LabelKind
+from unite.data.transforms import Transform, transformed
 
 _JITTER = 0.05
 _PADDING_COLOUR = np.array([124, 116, 104], np.uint8)  # ImageNet's mean
@@ -68,15 +69,16 @@ class View:
     columns: _Axis
     scale: float
     mirror: bool
+    quarter_turns: int = 0  # anticlockwise, after the mirror
 
     @property
     def nbytes(self) -> int:
         return sum(values.nbytes for values in (self.image, *self.labels.values()))
 
     def decoded(self, kinds: Mapping[str, LabelKind]) -> dict[str, np.ndarray]:
-        """Return the padded, mirrored sample: `image` as H×W×3 bytes, and each task's label."""
+        """Return the padded, mirrored and turned `image`, as H×W×3 bytes, and each label."""
         pixels = _pad(self.image, self.rows, self.columns, _PADDING_COLOUR)
-        sample = {"image": pixels[:, ::-1] if self.mirror else pixels}
+        sample = {"image": np.rot90(pixels[:, ::-1] if self.mirror else pixels, self.quarter_turns)}
         for task, kind in kinds.items():
             if task in self.labels:
                 label = kind.zoomed(kind.decode(self.labels[task]), self.scale)
@@ -84,6 +86,8 @@ class View:
             else:
                 label = _filled(self.rows, self.columns, kind.invalid)
             sample[task] = kind.mirrored(label) if self.mirror else label
+            for _ in range(self.quarter_turns):
+                sample[task] = kind.turned(sample[task])
         return sample
 
 
@@ -100,6 +104,8 @@ class Augmentation:
     mirror: bool = False
     random_crop: bool = False
     jitter: bool = False
+    turn: bool = False
+    transforms: Sequence[Transform] = ()
 
     def __call__(
         self,
@@ -112,18 +118,24 @@ class Augmentation:
         return self.view(frame, rng, flip, size).decoded(kinds)
 
     def view(
-        self, frame: Frame, rng: np.random.Generator, flip: bool | None, size: Sequence[int]
+        self,
+        frame: Frame,
+        rng: np.random.Generator,
+        flip: bool | None,
+        size: Sequence[int],
+        clean: bool = False,
     ) -> View:
         """Draw a random view of the frame.
 
         `flip` replaces the random choice to mirror. `size` replaces the size from `own_size`, and
-        the image is scaled to fit it.
+        the image is scaled to fit it. A `clean` view gets none of the `transforms`.
         """
         zoom, coin, top, left, hue, saturation = rng.random(6).tolist()
         base = self.short_side / min(frame.image.size) if self.short_side else 1.0
         scale = self.scale_range[0] + zoom * (self.scale_range[1] - self.scale_range[0])
         default_size = self.own_size(frame.image.height, frame.image.width)
-        size = size or default_size
+        quarter_turns = int(rng.integers(4)) if self.turn else 0
+        size = (size or default_size)[:: -1 if quarter_turns % 2 else 1]  # before the turn
         scale *= min((size[a] / default_size[a] for a in (0, 1) if self.size[a] < 0), default=1)
         rows = self._axis(frame.image.height, size[0], base, scale, top)
         columns = self._axis(frame.image.width, size[1], base, scale, left)
@@ -138,8 +150,10 @@ class Augmentation:
 
         mirror = self.mirror and (coin < 0.5 if flip is None else flip)
         planes = np.stack([np.asarray(band) for band in image.split()])
+        if self.transforms and not clean:
+            planes = transformed(planes, self.transforms, rng)
         labels = {task: _nearest(label, rows, columns) for task, label in frame.labels.items()}
-        return View(planes.transpose(1, 2, 0), labels, rows, columns, scale, mirror)
+        return View(planes.transpose(1, 2, 0), labels, rows, columns, scale, mirror, quarter_turns)
 
     def own_size(self, height: int, width: int) -> tuple[int, int]:
         """Return the default size of the views of an image with this height and width."""

@@ -37,7 +37,8 @@ class Samples(Dataset[Sample | UserError]):
     """Load augmented samples by (epoch, index), which with the seed decide the augmentation.
 
     With `views`, each image takes that many fixed views in turn, every second one mirrored. They
-    depend on its name and not on the seed, so that other runs see the same ones.
+    depend on its name and not on the seed, so that other runs see the same ones. The first of
+    several gets no transforms, so that every image is also seen with its own pixels.
 
     With `skip_bad`, the next readable frame replaces one that cannot be read. In a `scored` set,
     the replacement has no labels, so it does not affect the metrics.
@@ -102,7 +103,8 @@ class Samples(Dataset[Sample | UserError]):
         if self.views:
             name = os.fsencode(self.frames.name(read))
             rng, flip = np.random.default_rng([turn, crc32(name)]), turn % 2 == 1
-        return self.augmentation.view(frame, rng, flip, size), read
+        clean = self.views > 1 and not turn
+        return self.augmentation.view(frame, rng, flip, size, clean), read
 
     def _sound_frame(self, index: int) -> tuple[Frame, int]:
         errors = []

@@ -8,6 +8,7 @@ from typing import Any
 from unite.modules.branch import Branch
 from unite.modules.heads.base import Head
 from unite.modules.heads.deeplab import DeepLabV3, DeepLabV3Plus, LargeFOV
+from unite.modules.heads.detail import DetailHead
 from unite.modules.heads.pyramid import PyramidHead
 from unite.modules.trunks import dinov2, timm_models
 from unite.modules.trunks.base import Stages, Trunk
@@ -23,6 +24,7 @@ HEADS: dict[str, Callable[..., Head]] = {
     "deeplab-v3": DeepLabV3,
     "deeplab-v3-plus": DeepLabV3Plus,
     "pyramid": PyramidHead,
+    "detail": DetailHead,
 }
 
 

@@ -15,6 +15,7 @@ from unite.building.datasets import DATASETS
 from unite.building.experiment import Experiment, Overrides, experiment_from, read_experiment
 from unite.building.named_tasks import involved
 from unite.data.checksums import checksums
+from unite.searching.around import search_around
 from unite.searching.searcher import read_searcher
 from unite.searching.spaces import check_ranges, filled, find_spaces
 from unite.settings.determined_keys import check_searcher_keys
@@ -37,6 +38,12 @@ class SearchFile:
     def __init__(self, path: Path, folder: Path, settings: Mapping[str, Any]) -> None:
         self.folder, self._source, self._settings = folder, str(path), dict(settings)
         self._config = read_experiment(path)
+        self.first_trial: dict[str, Any] = {}  # the values that are tried before any is drawn
+        is_single = self._config["searcher"].get("name") == "single"
+        if is_single and not find_spaces(self._config["hyperparameters"], False, self._source):
+            alone = experiment_from(self._config, self._source, folder, Overrides(self._settings))
+            self._config, self.first_trial = search_around(self._config, alone.cfg)
+            log.info("%s has no ranges, so it is trial 1, and the others lie around it.", path)
         self.is_grid = (section := self._config["searcher"]).get("name") == "grid"
         spaces = find_spaces(self._config["hyperparameters"], self.is_grid, self._source)
         self.spaces = {key: space for key, space in spaces.items() if key not in settings}

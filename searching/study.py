@@ -96,8 +96,11 @@ class Study:
 
     def _sampler(self, number: int) -> BaseSampler:
         seed = int(np.random.SeedSequence([self._search.plan.seed, number]).generate_state(1)[0])
+        spaces, first = self._search.spaces, self._search.first_trial
+        if number == 1 and first:
+            params = {key: space.param(first[key]) for key, space in spaces.items()}
+            return PartialFixedSampler(params, RandomSampler())
         if self._search.is_grid:
-            spaces = self._search.spaces
             point = next(islice(product(*(s.choices for s in spaces.values())), number - 1, None))
             return PartialFixedSampler(dict(zip(spaces, point, strict=True)), RandomSampler())
         return TPESampler(seed=seed) if self._tpe else RandomSampler(seed)

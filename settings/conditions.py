@@ -70,5 +70,6 @@ DROPOUT = Condition("with the pyramid head", lambda v: v["head"] != "pyramid")
 TRANSFORMER = Condition("with a convolutional trunk", lambda v: v["is_transformer"])
 DILATED = Condition("with a trunk that cuts patches", lambda v: not v["has_fixed_stride"])
 OWN_CONVS = Condition(
-    "without adapters or the pyramid head", lambda v: ADAPTERS.holds(v) or v["head"] == "pyramid"
+    "without adapters, the pyramid head or the detail head",
+    lambda v: ADAPTERS.holds(v) or v["head"] in ("pyramid", "detail"),
 )

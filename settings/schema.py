@@ -147,6 +147,10 @@ SECTIONS = {
         "TRAIN.TILES": Setting(False, switch,
             "Whether to cut every training image into [tiles](data.md#large-images) of "
             "`TRAIN.OUTPUT_SIZE`. An epoch then sees every tile", TRAINING),
+        "TRAIN.HEAD_CROP": Setting(0, side(original_size=0),
+            "The side in pixels of a [random crop](frozen.md#crops-for-the-head) of each view and "
+            "of its frozen features, on which the rest of the network trains. 0 does not crop",
+            TRAINING),
         "TRAIN.RANDOM_SCALE": Setting(True, switch,
             "Whether to scale each training image by a random factor from `TRAIN.SCALE_RANGE`",
             TRAINING),
@@ -154,11 +158,18 @@ SECTIONS = {
             "The smallest and the largest factor of random scaling", needs=[need.SCALING]),
         "TRAIN.RANDOM_MIRROR": Setting(True, switch,
             "Whether to mirror training images half of the time", TRAINING),
+        "TRAIN.RANDOM_TURN": Setting(False, switch,
+            "Whether to [turn](data.md#augmentation) training images by random quarter turns. "
+            "With `TRAIN.RANDOM_MIRROR`, that includes vertical flips", TRAINING),
         "TRAIN.RANDOM_CROP": Setting(True, switch,
             "Whether to place the training crop at random. False places it in the centre",
             TRAINING),
         "TRAIN.RANDOM_JITTER": Setting(False, switch,
             "Whether to jitter the hue and saturation of training images by 0.05", TRAINING),
+        "TRAIN.AUGMENT": Setting([], list_of(text),
+            "The [changes to the pixels](data.md#augmentation) of training images, each made half "
+            "of the time: any of `brightness`, `contrast`, `blur` and `noise`, and a plug-in's "
+            "transforms", TRAINING),
         "TRAIN.VIEWS": Setting(0, integer(0),
             "The number of [fixed views](frozen.md#views) (draws of the augmentation) that each "
             "training image takes in turn. 0 draws a new view every epoch", TRAINING),
@@ -238,8 +249,9 @@ SECTIONS = {
             "by `Reg` for those with registers; `Mini`; `timm:NAME` for [a timm "
             "model](model.md#any-timm-model); or a plug-in's trunk", FIXED),
         "MODEL.HEAD": Setting("", text,
-            "The head of every task: `large-fov`, `deeplab-v3`, `deeplab-v3-plus`, `pyramid`, or "
-            "a plug-in's head. If left out, the backbone's usual head", FIXED),
+            "The head of every task: `large-fov`, `deeplab-v3`, `deeplab-v3-plus`, `pyramid`, "
+            "[`detail`](model.md#the-detail-head), or a plug-in's head. If left out, the "
+            "backbone's usual head", FIXED),
         "PLUGINS": Setting([], list_of(text),
             "The Python files or modules to import, which add [parts of your own](extending.md)",
             FREE),
@@ -272,8 +284,9 @@ SECTIONS = {
         "MODEL.ADAPTER_WIDTH": Setting(128, integer(1),
             "The number of channels of each adapter", FIXED, needs=[need.ADAPTERS]),
         "MODEL.PADDING": Setting("replicate", one_of(("replicate", "zeros")),
-            "The padding of the adapters and the pyramid head: `replicate` or `zeros`. With "
-            "`zeros`, predictions are poor at an image's edge where the labels had a border",
+            "The padding of the adapters, the pyramid head and the detail head's context: "
+            "`replicate` or `zeros`. With `zeros`, predictions are poor at an image's edge where "
+            "the labels had a border",
             FIXED, needs=[need.OWN_CONVS]),
         "MODEL.OUTPUT_STRIDE": Setting(8, stride,
             "The stride of the trunk's last stage: 8 or 16. A transformer or a ConvNeXt ignores "
@@ -339,7 +352,7 @@ SECTIONS = {
             "The learning-rate factor of the bias of FC8, the LargeFOV head's output conv "
             "(`lr_fc8_bias`)", TRAINING, needs=[need.LARGE_FOV]),
         "CLASSIFIER_FACTOR": Setting(50.0, number(0),
-            "The learning-rate factor of the V3, V3+ and pyramid heads (`lr_classifier`)",
+            "The learning-rate factor of every other head (`lr_classifier`)",
             TRAINING, needs=[need.OTHER_HEAD]),
         "WEIGHTING_FACTOR": Setting(10.0, number(0),
             "The learning-rate factor of the `uncertainty` weighting's variances "
@@ -432,7 +445,12 @@ TASK_SETTINGS = {
         "A baseline's headline score on this task, for [`overall`](metrics.md#overall)",
     ),
 }
-_TRAITS_OF_OPTIONS = {parts.LOSS: TRAINING, parts.CALLBACK: TRAINING | FREE}  # other roles: FIXED
+# The options of a part in any other role are FIXED.
+_TRAITS_OF_OPTIONS = {
+    parts.LOSS: TRAINING,
+    parts.TRANSFORM: TRAINING,
+    parts.CALLBACK: TRAINING | FREE,
+}
 
 
 def setting_of(key: str) -> Setting | None:

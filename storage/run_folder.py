@@ -20,6 +20,7 @@ from unite.utils.text import to_json
 from unite.utils.yaml_files import MAX_CHARACTERS, load_yaml, to_yaml
 
 _LOCK, _LOG = ".lock", "train.log"
+PLAN = "plan.yaml"  # the experiment file of a run that unite planned from its data
 _SAVED = ".saved"  # marks a run that has saved a checkpoint, even if that was removed later
 PULLED = ".pulled.json"  # marks a folder that `unite pull` fills
 _UUID = "????????-????-????-????-????????????"
@@ -31,6 +32,7 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.config = path / "config.yaml"
+        self.plan = path / PLAN
         self.metrics = path / "metrics.json"
         self.details = path / "details.json"
         self.history = path / "history.jsonl"
@@ -67,6 +69,7 @@ class RunFolder:
                 if not (self.config.exists() or self.has_saved()):
                     self.reset()
                     self.log.unlink(missing_ok=True)
+                    self.plan.unlink(missing_ok=True)
                     (self.path / _LOCK).unlink()
                     if created:
                         with suppress(OSError):
@@ -84,7 +87,7 @@ class RunFolder:
 
     def _holds_only_an_aborted_start(self) -> bool:
         names = {entry.name for entry in self.path.iterdir() if not entry.name.startswith(PARTIAL)}
-        early = {_LOCK, _LOG, self.checkpoints.name}
+        early = {_LOCK, _LOG, PLAN, self.checkpoints.name}
         return not names or (_LOCK in names and names <= early and not self.complete_checkpoints())
 
     def read_config(self) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from hypothesis import settings
 
 from tests.support.commands import CONST, ROOT, TINY, unite
 from tests.support.stub_master import StubMaster
+from unite.data.transforms import TRANSFORMS
 from unite.modules.backbones import BACKBONES, HEADS
 from unite.modules.fusion.table import FUSIONS
 from unite.tasks import KINDS, LOSSES
@@ -34,7 +35,7 @@ def _seeded():
 @pytest.fixture
 def no_plugins():
     """Forgets the parts that the test registers, and gives a function that does so at once."""
-    tables = (PARTS, TASK_OPTIONS, BACKBONES, HEADS, FUSIONS, LOSSES, KINDS)
+    tables = (PARTS, TASK_OPTIONS, BACKBONES, HEADS, FUSIONS, LOSSES, KINDS, TRANSFORMS)
     before = [dict(table) for table in tables]
 
     def forget():

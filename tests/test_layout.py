@@ -18,7 +18,7 @@ LAYERS = [
     {"__init__"},
     {"api", "plugins"},
     {"pulling"},
-    {"model_def", "labelling", "searching"},
+    {"model_def", "labelling", "planning", "searching"},
     {"training"},
     {"reports"},
     {"inference"},

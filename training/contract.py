@@ -12,7 +12,9 @@ from torch import Tensor, nn
 from yacs.config import CfgNode
 
 from unite.building import build
+from unite.building.augmentation import transforms
 from unite.building.resolve import resolve
+from unite.data.transforms import TRANSFORMS, Transform, checked_result
 from unite.inference.export.deployable import Form
 from unite.inference.export.writer import export_model
 from unite.inference.trained import prepare_for_inference
@@ -53,6 +55,10 @@ def check_contract(name: str, settings: Mapping[str, Any]) -> list[str]:
             raise UserError(f"{name} fails the check of {check}: {error}") from error
         passed.append(check)
 
+    if name in TRANSFORMS:
+        with checking("repeatable images"):
+            _check_transform(transforms(cfg)[0])
+        return passed
     with checking("shapes"):
         _check_shapes(net, tasks, _SIZES[:1])
     with checking("odd sizes"):
@@ -85,7 +91,9 @@ def _choosing(name: str) -> dict[str, Any]:
     if name in LOSSES:
         kind = (*LOSSES[name].kinds, "seg")[0]
         return {"MTL.TASKS": [kind], f"TASKS.{kind}.LOSS": name}
-    raise unknown("The part", name, [*BACKBONES, *HEADS, *FUSIONS, *KINDS, *LOSSES])
+    if name in TRANSFORMS:
+        return {"TRAIN.AUGMENT": [name]}
+    raise unknown("The part", name, [*BACKBONES, *HEADS, *FUSIONS, *KINDS, *LOSSES, *TRANSFORMS])
 
 
 def _require(condition: Any, otherwise: str) -> None:
@@ -102,6 +110,18 @@ def _labels(task: Task, count: int, height: int, width: int) -> Tensor:
     label = task.predict(torch.randn(count, task.n_outputs, height, width)).clone()
     label[..., 0, :] = torch.as_tensor(task.label_kind.invalid)[..., None]
     return label
+
+
+def _check_transform(transform: Transform) -> None:
+    for _, height, width in _SIZES:
+        image, results = _images(1, height, width)[0].byte(), []
+        for _ in range(2):
+            torch.manual_seed(height)
+            results.append(checked_result(transform, image.clone()))
+        _require(
+            torch.equal(*results),
+            "one seed gives two results. Draw random numbers from torch's default generator.",
+        )
 
 
 @torch.no_grad()

@@ -28,7 +28,13 @@ log = logging.getLogger("unite")
 KEY = "TRAIN.START_FROM"
 _SHAPING = [k for k in SCHEMA if has(k, FIXED) and not has(k, PER_TASK) and k != "MTL.TASKS"]
 _SHAPING.remove("MODEL.INIT_WEIGHTS")  # it may have one entry for each task
-_RESOLUTION = ("INPUT_SHORT_SIDE", "TRAIN.OUTPUT_SIZE", "TRAIN.TILES", "INFERENCE.WINDOW")
+_RESOLUTION = (
+    "INPUT_SHORT_SIDE",
+    "TRAIN.OUTPUT_SIZE",
+    "TRAIN.TILES",
+    "TRAIN.HEAD_CROP",
+    "INFERENCE.WINDOW",
+)
 _OF_THE_LABELS = [key for key in SCHEMA if key.startswith("LABELS.") or key == "IGNORE_LABEL"]
 _OF_THE_LABELS.remove("LABELS.FORMAT")  # which is told from the new folder
 

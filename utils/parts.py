@@ -1,6 +1,6 @@
 """The record of the parts that plug-ins have added, and importing the plug-ins' files.
 
-A part is a trunk, a head, a fusion layer, a loss, a kind of task or a callback.
+A part is a trunk, a head, a fusion layer, a loss, a kind of task, a transform or a callback.
 """
 
 import importlib
@@ -19,6 +19,7 @@ from unite.utils.errors import UserError
 
 TRUNK, HEAD, FUSION = "trunk", "head", "fusion layer"
 LOSS, KIND, CALLBACK = "loss", "kind of task", "callback"
+TRANSFORM = "transform"
 ENTRY_POINTS = "unite.plugins"
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from unite.utils.errors import UserError
 
 INSTALLED = Path(__file__).resolve().parents[1]
+OWN_DATA_RECIPE = "experiments/folder/dinov2.yaml"  # what reads a data set that is given alone
 
 _NOT_CODE = ("const.yaml", "distributed.yaml", "startup-hook.sh", ".detignore", "Dockerfile")
 _NOT_SHIPPED = ("tests", "benchmarks")

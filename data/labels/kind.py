@@ -32,6 +32,10 @@ class LabelKind(ABC):
         """Return the label for the image mirrored from left to right."""
         return decoded[:, ::-1]
 
+    def turned(self, decoded: np.ndarray) -> np.ndarray:
+        """Return the label for the image after a quarter turn anticlockwise."""
+        return np.rot90(decoded)
+
     def zoomed(self, decoded: np.ndarray, scale: float) -> np.ndarray:
         """Return the label's values for an image `scale` times as large, from the same camera."""
         return decoded

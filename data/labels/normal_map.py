@@ -56,6 +56,11 @@ class NormalMap(LabelKind):
         planes = decoded.transpose(2, 0, 1)[..., ::-1]
         return (planes * np.array(self.mirror_signs, np.float32)[:, None, None]).transpose(1, 2, 0)
 
+    def turned(self, decoded: np.ndarray) -> np.ndarray:
+        """Turn vectors whose x is right and whose z is up: what pointed right then points up."""
+        right, away, up = np.rot90(decoded).transpose(2, 0, 1)
+        return np.stack([-up, away, right]).transpose(1, 2, 0)
+
     def count(self, stored: np.ndarray) -> np.ndarray:
         if self.protocol == "nddr":
             return super().count(stored)

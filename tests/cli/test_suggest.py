@@ -73,7 +73,7 @@ def test_the_loop_from_no_labels_to_a_run_and_on(photos, tmp_path, monkeypatch):
     model = unite.load(run)
     guesses = [model.predict(photos / q["image"])["seg"][q["y"], q["x"]] for q in third]
     names = [model.class_names[guess] for guess in guesses]
-    assert sum(name == q["classes"][0] for q, name in zip(third, names)) > 16
+    assert sum(name == q["classes"][0] for q, name in zip(third, names, strict=True)) > 16
 
     shutil.rmtree(tmp_path / "cache")  # the run's own
     other = cached | {"CACHE.DIR": tmp_path / "other"}

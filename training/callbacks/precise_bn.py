@@ -1,14 +1,14 @@
 """Bring batch norms' statistics up to date before an early validation."""
 
-from collections.abc import Callable, Sequence
 from itertools import chain
 
 import torch
 from determined.pytorch import PyTorchCallback
-from torch import Tensor, nn
+from torch import nn
 
-from unite.data.samples import collate, unpack
+from unite.data.samples import collate
 from unite.modules import UNITENet
+from unite.training.head_crops import FrozenSource, network_inputs
 from unite.training.state import TrialState
 
 _LAGGING_STEPS = 200  # after which a running mean has forgotten its start
@@ -25,7 +25,7 @@ class PreciseBN(PyTorchCallback):
         self,
         state: TrialState,
         net: UNITENet,
-        features: Callable[[Tensor], Sequence[Tensor] | None],
+        features: FrozenSource,
     ) -> None:
         self._state, self._net, self._features = state, net, features
 
@@ -46,10 +46,13 @@ class PreciseBN(PyTorchCallback):
         recent = recent[-min(_N_BATCHES, per_epoch) :] if norms else []
         for count, keys in enumerate(recent, start=1):
             batch = collate([state.training[key] for key in keys])
-            (stack,) = unpack(batch, state.device)
+            torch.manual_seed(state.step + count)  # for the crops. Each training step seeds anew
+            stack, frozen = network_inputs(
+                net, batch, state.device, state.cfg.TRAIN.HEAD_CROP, self._features
+            )
             for norm in norms:
                 norm.training, norm.momentum = True, 1 / count
-            net.head_outputs(stack["image"], self._features(stack["image"]))
+            net.head_outputs(stack["image"], frozen)
         for norm, momentum in norms.items():
             norm.training, norm.momentum = False, momentum
             if norm.num_batches_tracked is not None:  # it should count training batches only

@@ -1,0 +1,1 @@
+"""Planning a run from a data set: measuring it, choosing the settings, and timing them."""

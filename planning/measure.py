@@ -1,0 +1,111 @@
+"""Measure what a plan depends on, in a sample of the training images."""
+
+import math
+from dataclasses import dataclass
+from statistics import median_low
+
+import numpy as np
+from yacs.config import CfgNode
+
+from unite.building import build, splits
+from unite.data import points
+from unite.data.frames import Frames, spread
+from unite.data.labels import ClassMap
+from unite.tasks import Task
+from unite.utils.errors import UserError
+
+_N_MEASURED = 48
+_MOST_SIDE = 4096  # a larger mask is measured in its middle
+_LEAST_IMAGES = 3  # a class that fewer of the measured images have decides nothing
+
+
+@dataclass(frozen=True)
+class Measures:
+    """The facts about a data set that the rules read."""
+
+    n_training: int
+    n_validation: int
+    size: tuple[int, int]  # the height and width of the image of median area
+    geometry: list[str]  # the tasks that are not segmentations
+    has_only_points: bool
+    # The class with the thinnest structures, and their mean width as a share of the shorter side.
+    thinnest_class: str
+    thinnest_width: float
+    # From 0, if each class is as common in the images' upper halves as in the lower, to 1.
+    uprightness: float
+
+
+def measure(cfg: CfgNode) -> Measures:
+    """Measure the data set that `cfg` names. This reads no labels of the validation set."""
+    frames, tasks = splits.training_frames(cfg)[0], build.tasks(cfg)
+    labelled = [index for index in range(len(frames)) if frames.labelled(index)]
+    shapes = {name: _Shapes(task) for name, task in tasks.items() if task.class_names}
+    sizes, has_masks = [], False
+    for index in (labelled[place] for place in spread(labelled, _N_MEASURED) if labelled):
+        try:
+            sizes.append(size := frames.header(index).size)
+            for name, file in frames.labelled(index).items():
+                if name in shapes and not file.endswith(points.FILE):
+                    shapes[name].add(frames, index, size)
+                    has_masks = True
+        except UserError:
+            if not cfg.SKIP_BAD_FRAMES:
+                raise
+    if not sizes:
+        raise UserError(
+            f"{cfg.DATASET_DIR} has no labelled training image that can be read. `unite check` "
+            "lists its problems, and `unite suggest` helps to label it."
+        )
+    widths = [entry for of_task in shapes.values() for entry in of_task.widths()]
+    imbalances = [value for of_task in shapes.values() for value in of_task.imbalances()]
+    width, name = min(widths, default=(math.inf, ""))
+    return Measures(
+        n_training=len(labelled),
+        n_validation=len(splits.validation_samples(cfg)),
+        size=median_low((math.prod(size), size) for size in sizes)[1],  # type: ignore[type-var]
+        geometry=[name for name in tasks if name not in shapes],
+        has_only_points=bool(shapes) and not has_masks,
+        thinnest_class=name,
+        thinnest_width=width,
+        uprightness=float(np.mean(imbalances)) if imbalances else 0.0,
+    )
+
+
+class _Shapes:
+    """Sums each class's area and outline over one task's masks, whose shorter side counts as 1."""
+
+    def __init__(self, task: Task) -> None:
+        self._task, n = task, len(task.class_names)
+        self._areas = np.zeros((2, n))  # in the upper half, and in the lower
+        self._outlines, self._n_images = np.zeros(n), np.zeros(n)
+
+    def add(self, frames: Frames, index: int, size: tuple[int, int]) -> None:
+        kind, n, shorter = self._task.label_kind, len(self._outlines), min(size)
+        if not isinstance(kind, ClassMap):
+            return
+        mask = kind.decode(frames.label(index, self._task.name, kind, size))
+        top, left = (max(side - _MOST_SIDE, 0) // 2 for side in size)
+        mask = np.minimum(mask[top : size[0] - top, left : size[1] - left].astype(np.uint16), n)
+
+        def count(classes: np.ndarray) -> np.ndarray:
+            return np.bincount(classes.ravel(), minlength=n + 1)[:n]
+
+        areas = np.stack([count(half) for half in np.array_split(mask, 2)])
+        self._areas += areas / shorter**2
+        self._n_images += areas.any(0)
+        for first, second in ((mask[1:], mask[:-1]), (mask[:, 1:], mask[:, :-1])):
+            differs = first != second
+            self._outlines += (count(first[differs]) + count(second[differs])) / shorter
+
+    def _common(self) -> np.ndarray:
+        least = np.clip(self._n_images.max(), 1, _LEAST_IMAGES)
+        return np.flatnonzero((self._n_images >= least) & (self._outlines > 0))
+
+    def widths(self) -> list[tuple[float, str]]:
+        """Return each class's width, as twice its area over its outline, and its name."""
+        areas, names = self._areas.sum(0), self._task.class_names
+        return [(float(2 * areas[c] / self._outlines[c]), names[c]) for c in self._common()]
+
+    def imbalances(self) -> list[float]:
+        upper, lower = self._areas[:, self._common()]
+        return (np.abs(upper - lower) / (upper + lower)).tolist()

@@ -1,0 +1,99 @@
+"""Plan a run for a data set, and write the plan as an experiment file."""
+
+import logging
+import math
+import textwrap
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from unite.building.experiment import Experiment, Overrides, experiment_from, read_experiment
+from unite.planning.measure import measure
+from unite.planning.rules import BATCH_SIZE, Draft, draft_plan
+from unite.planning.timing import N_VALIDATIONS, fit_to_minutes, time_costs
+from unite.settings.layers import nest
+from unite.settings.plan import Length
+from unite.settings.schema import FOLDER, has
+from unite.training.earlier_run import inherited_settings
+from unite.utils.devices import default_device
+from unite.utils.logs import quiet_log
+from unite.utils.trial_folders import INSTALLED, OWN_DATA_RECIPE
+from unite.utils.yaml_files import to_yaml
+
+log = logging.getLogger("unite")
+
+_SOURCE = "the plan"
+_INDENT = " " * 16
+
+
+def plan_run(folder: Path, overrides: Overrides, minutes: float | None, slots: int = 1) -> str:
+    """Measure the data set in `folder`, log a plan for it, and return that as an experiment file.
+
+    Whatever `overrides` states stays as it is, and the file holds it too.
+    """
+    given = overrides.settings | {"DATASET_DIR": str(folder)}
+    recipe = read_experiment(INSTALLED / OWN_DATA_RECIPE)
+    with quiet_log():  # the run gives each warning about the data once
+        first = experiment_from(recipe, _SOURCE, INSTALLED, Overrides(given))
+        if first.cfg.TRAIN.START_FROM:
+            given = inherited_settings(first, given) | given
+            first = experiment_from(recipe, _SOURCE, INSTALLED, Overrides(given))
+        data = measure(first.cfg)
+        on_gpu = default_device().type == "cuda"
+        draft = draft_plan(data, given | {"MTL.TASKS": list(first.cfg.MTL.TASKS)}, on_gpu)
+        batch_size = overrides.batch_size or BATCH_SIZE
+        if overrides.length:
+            ((unit, count),) = overrides.length.items()
+            per_epoch = math.ceil(data.n_training / batch_size)
+            draft.steps = Length(unit, count).batches(per_epoch, batch_size)
+            draft.reasons["Length"] = f"You set {count} {unit}."
+        cfg = _resolved(recipe, draft, overrides).cfg
+        costs = time_costs(cfg, data, max(batch_size // slots, 1) if on_gpu else batch_size)
+    if minutes:
+        fit_to_minutes(draft, data, costs, batch_size, minutes)
+    seconds = costs.total(data.n_training, draft.settings["TRAIN.VIEWS"], draft.steps, batch_size)
+    draft.reasons["Time"] = f"About {max(round(seconds / 60), 1)} min on this machine."
+
+    tasks = ", ".join(first.cfg.MTL.TASKS)
+    lines = [f"The plan for {tasks}, on {data.n_training} images of {folder.name!r}:"]
+    for topic, reason in draft.reasons.items():
+        first_line = f"  {topic}".ljust(len(_INDENT))
+        lines += textwrap.wrap(reason, 98, initial_indent=first_line, subsequent_indent=_INDENT)
+    log.info("%s", "\n".join(lines))
+    config = _as_experiment(recipe, draft, overrides) | {"name": f"unite-{folder.name}"}
+    return "".join(f"# {line}\n" for line in lines) + to_yaml(config)
+
+
+def _resolved(recipe: dict[str, Any], draft: Draft, overrides: Overrides) -> Experiment:
+    config = _as_experiment(recipe, draft, overrides)
+    return experiment_from(config, _SOURCE, INSTALLED, replace(overrides, settings={}))
+
+
+def _as_experiment(recipe: dict[str, Any], draft: Draft, overrides: Overrides) -> dict[str, Any]:
+    """Return the recipe's keys for Determined, with the plan's settings, length and mounts."""
+    period = {"batches": math.ceil(draft.steps / N_VALIDATIONS)}
+    paths = [
+        v for key, v in draft.settings.items() if has(key, FOLDER) and isinstance(v, str) and v
+    ]
+    return recipe | {
+        "hyperparameters": {
+            "global_batch_size": overrides.batch_size or BATCH_SIZE,
+            "n_workers": draft.n_workers,
+            "config": draft.base,
+            "DATASET_NAME": "folder",
+            **nest({key: value for key, value in draft.settings.items() if key != "PLUGINS"}),
+        },
+        "searcher": recipe["searcher"]
+        | {"max_length": overrides.length or {"batches": draft.steps}},
+        "min_validation_period": period,
+        "min_checkpoint_period": period,
+        # Each path is the same in the container, so that one file works here and on a cluster.
+        "bind_mounts": [
+            {
+                "host_path": path,
+                "container_path": path,
+                "read_only": path != draft.settings.get("CACHE.DIR"),
+            }
+            for path in dict.fromkeys(paths)
+        ],
+    }

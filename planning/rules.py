@@ -1,0 +1,189 @@
+"""The rules that choose a run's settings from its data's measures. docs/plan.md states them."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from unite.planning.measure import Measures
+
+BATCH_SIZE = 8
+
+_PATCH = 14  # DINOv2's. A square's side is a multiple of it, so that the trunk need not resize it
+_USUAL_SIDE = 336  # the shorter side at which the pyramid head was tuned
+_MOST_VIEW_SIDE = 504  # attention's cost grows with the square of a view's area
+_MOST_ASPECT = 1.8  # of an image that the trunk sees whole
+_WANTED_WIDTH = 6  # pixels across the thinnest class
+_UPRIGHT = 0.25
+_WANTED_VIEWS = 240  # of all images together, where each has few
+_STEPS, _EPOCHS = 1200, 6
+
+
+@dataclass
+class Draft:
+    """A plan as it is being made: its settings, and in words each choice with its reason."""
+
+    given: Mapping[str, Any]  # the user's own settings, which no rule changes
+    base: str = "experiments/configs/dinov2.yaml"  # the file of settings that it starts from
+    chosen: dict[str, Any] = field(default_factory=dict)
+    reasons: dict[str, str] = field(default_factory=dict)  # by topic
+    steps: int = 0
+    n_workers: int = 0
+
+    def choose(self, topic: str, reason: str, settings: Mapping[str, Any]) -> None:
+        self.chosen |= settings
+        if stated := [f"{key}={self.given[key]}" for key in settings if key in self.given]:
+            rest = len(stated) < len(settings)
+            reason = f"{reason} But you set " if rest else "You set "
+            reason += f"{' and '.join(stated)}."
+        self.reasons[topic] = reason
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return self.chosen | dict(self.given)
+
+
+def draft_plan(data: Measures, given: Mapping[str, Any], on_gpu: bool) -> Draft:
+    """Apply the rules. The settings in `given` stay as they are, and later rules follow them."""
+    draft = Draft(given)
+    if data.geometry or data.has_only_points:
+        _plan_for_surfaces(draft, data)
+    else:
+        _plan_for_masks(draft, data, on_gpu)
+    if on_gpu:
+        _fine_tune(draft, data)
+    return draft
+
+
+def _plan_for_surfaces(draft: Draft, data: Measures) -> None:
+    """Choose the settings that were tuned on NYUv2's rooms."""
+    cause = (
+        f"{' and '.join(data.geometry).capitalize()} labels need the whole scene"
+        if data.geometry
+        else "Points do not say where edges are"
+    )
+    draft.choose("Head", f"The pyramid head, on whole images. {cause}.", {"MODEL.HEAD": "pyramid"})
+    draft.choose(
+        "Trunk",
+        "DINOv2-base, frozen, since this head relies on the trunk's features alone.",
+        {"MTL.BACKBONE_TYPE": "DINOv2B"},
+    )
+    draft.choose(
+        "Resolution",
+        f"A shorter side of {_USUAL_SIDE} pixels, at which this head was tuned.",
+        {"INPUT_SHORT_SIDE": _USUAL_SIDE, "TRAIN.OUTPUT_SIZE": [-1, -1]},
+    )
+    draft.choose("Views", "Each image as it is, and mirrored.", {"TRAIN.VIEWS": 2})
+    if data.has_only_points and not data.geometry:
+        draft.steps = 300
+        draft.reasons["Length"] = "300 steps, since a longer run learns the points by heart."
+    else:
+        _choose_length(draft, data.n_training, least_steps=500, epochs=20)
+
+
+def _plan_for_masks(draft: Draft, data: Measures, on_gpu: bool) -> None:
+    draft.base = "experiments/configs/detail.yaml"
+    is_upright = data.uprightness > _UPRIGHT
+    draft.choose(
+        "Head",
+        "The detail head, which follows the masks' edges at the image's own resolution.",
+        {"MODEL.HEAD": "detail"},
+    )
+    draft.choose(
+        "Trunk",
+        "DINOv2-small, frozen, so that its features are computed once for each view.",
+        {"MTL.BACKBONE_TYPE": "DINOv2S"},
+    )
+    draft.choose(
+        "Loss",
+        "Cross-entropy plus Dice, with no class weights, which would make rare classes too large.",
+        {"LOSS.DICE": 1, "LOSS.CLASS_BALANCE": 0},
+    )
+    _choose_resolution(draft, data, is_upright)
+    if is_upright:
+        reason = "Mirrors but no turns, since the classes differ between the top and the bottom."
+    else:
+        reason = "Mirrors and quarter turns, since the classes do not depend on which way is up."
+    draft.choose("Augmentation", reason, {"TRAIN.RANDOM_TURN": not is_upright})
+    parts = _choose_views(draft, data)
+    if not on_gpu and draft.settings.get("MODEL.FROZEN_STAGES", -1) == -1:
+        crop = 224 if is_upright else 140
+        draft.choose(
+            "Crops",
+            f"The head trains on crops of {crop} pixels"
+            + (", since a scene needs context." if is_upright else ", which keeps steps short."),
+            {"TRAIN.HEAD_CROP": crop},
+        )
+    _choose_length(draft, data.n_training * parts, _STEPS, _EPOCHS)
+
+
+def _choose_resolution(draft: Draft, data: Measures, is_upright: bool) -> None:
+    shorter = min(data.size)
+    # Enlarging adds no detail, but the trunk then recognises a scene's small objects better.
+    most = max(shorter, min(1.4 * shorter, _MOST_VIEW_SIDE) if is_upright else 0, 224)
+    side = round(min(max(_WANTED_WIDTH / data.thinnest_width, _MOST_VIEW_SIDE), most))
+    reason = f"A shorter side of {side} pixels, where a typical image has {shorter}."
+    if data.thinnest_class:
+        width = side * data.thinnest_width
+        reason += f" The thinnest class, {data.thinnest_class!r}, is then {width:.1f} pixels wide."
+    draft.choose("Resolution", reason, {"INPUT_SHORT_SIDE": side})
+
+
+def _choose_views(draft: Draft, data: Measures) -> int:
+    """Choose what the trunk sees at once. Return how many such views it takes to cover an image."""
+    shorter = draft.settings["INPUT_SHORT_SIDE"] or min(data.size)
+    longer = shorter * max(data.size) / min(data.size)
+    is_small = shorter <= _MOST_VIEW_SIDE and longer <= _MOST_ASPECT * _MOST_VIEW_SIDE
+    turns = draft.settings["TRAIN.RANDOM_TURN"]
+    side = _PATCH * (min(shorter, _MOST_VIEW_SIDE) // _PATCH)
+    is_whole = is_small and not turns  # only a square stays the same size when it is turned
+    parts = 1 if is_whole else max(round(shorter * longer / side**2), 1)
+    each = min(max(round(_WANTED_VIEWS / data.n_training / 2) * 2, 2), 8) if turns else 2
+    views = max(each, 2 * parts)
+    settings: dict[str, Any] = {"TRAIN.OUTPUT_SIZE": [-1, -1] if is_whole else [side, side]}
+    reason = f"Each view is {'a whole image' if is_whole else f'a random square of {side} pixels'}."
+    if not is_small:
+        settings["INFERENCE.WINDOW"] = [side, side]
+        reason += " Images are predicted in windows of that size."
+    draft.choose("Tiles", reason, settings)
+    draft.choose(
+        "Views",
+        f"{views} fixed views of each of the {data.n_training} images, with cached features.",
+        {"TRAIN.VIEWS": views},
+    )
+    return parts
+
+
+def _choose_length(draft: Draft, n_tiles: int, least_steps: int, epochs: int) -> None:
+    draft.steps = max(least_steps, math.ceil(epochs * n_tiles / BATCH_SIZE))
+    reason = "the least for this head" if draft.steps == least_steps else f"{epochs} passes"
+    draft.reasons["Length"] = f"{draft.steps} steps of {BATCH_SIZE} views, which is {reason}."
+
+
+def _fine_tune(draft: Draft, data: Measures) -> None:
+    """Change the plan for a GPU, as experiments/nyud/dinov2_gpu.yaml changes the CPU's recipe."""
+    draft.n_workers = 4
+    draft.choose(
+        "Trunk",
+        "DINOv2-base, fine-tuned by low-rank updates, since there is a GPU.",
+        {
+            "MTL.BACKBONE_TYPE": "DINOv2B",
+            "MODEL.SHARED_STAGES": -1,
+            "MODEL.FROZEN_STAGES": 1,
+            "MODEL.LORA_RANK": 16,
+            "BASE_LR": 1e-3,
+            "BASE_FACTOR": 0.3,
+            "MAX_GRAD_NORM": 1,
+        },
+    )
+    draft.choose(
+        "Views",
+        "A new view at every step, with a random scale, brightness and contrast, and no cache.",
+        {
+            "TRAIN.VIEWS": 0,
+            "CACHE.ENABLED": False,
+            "TRAIN.RANDOM_SCALE": True,
+            "TRAIN.SCALE_RANGE": [0.8, 1.5],
+            "TRAIN.AUGMENT": ["brightness", "contrast"],
+        },
+    )
