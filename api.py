@@ -99,12 +99,19 @@ class Model:
         self.class_names: list[str] = _trained.class_names
 
     def predict(
-        self, image: _Place | Image.Image | np.ndarray, *, confidence: bool = False
+        self,
+        image: _Place | Image.Image | np.ndarray,
+        *,
+        depth: _Place | np.ndarray | None = None,
+        confidence: bool = False,
     ) -> dict[str, np.ndarray]:
         """Predict every task for one image.
 
         Args:
-            image: A path, a PIL image, or an array: H×W×3 RGB bytes or floats, or H×W grey.
+            image: A path, a PIL image, or an array: H×W×3 RGB bytes or floats, or H×W grey. For a
+                model with numbers in `INPUT_BANDS`, it has those bands too.
+            depth: For a model with depth in `INPUT_BANDS`, a file or an H×W array, in the unit of
+                the training set's. For an image's path, the default is ../depth/NAME.
             confidence: Whether to add each segmentation's confidence, such as `seg_confidence`.
 
         Returns:
@@ -117,7 +124,7 @@ class Model:
         from unite.inference.predict.images import predict_image, read_input
 
         trained = self._trained
-        pixels = read_input(image, trained.cfg.INPUT_STRETCH)
+        pixels = read_input(image, trained.cfg.INPUT_STRETCH, trained.bands, depth)
         outputs = predict_image(trained.predictor, trained.tasks, pixels, self.device, confidence)
         arrays = {name: task.as_array(outputs.pop(name)) for name, task in trained.tasks.items()}
         return arrays | {name: values.numpy() for name, values in outputs.items()}

@@ -16,6 +16,7 @@ from unite.building import build
 from unite.building.experiment import check_metric
 from unite.building.resolve import resolve
 from unite.building.unused import warn_of_unused
+from unite.data.bands import network_input
 from unite.data.samples import Samples, collate, count_images, unpack
 from unite.modules.blocks import sync_batch_norms
 from unite.modules.speed import described
@@ -163,7 +164,7 @@ class UNITETrial(pytorch.PyTorchTrial):
         stack, frozen = network_inputs(
             self.net, batch, state.device, self.cfg.TRAIN.HEAD_CROP, self._caching.features
         )
-        outputs = self._model(stack["image"], coarse=True, frozen=frozen)
+        outputs = self._model(network_input(stack), coarse=True, frozen=frozen)
         losses = mean_losses(self._tasks, outputs, stack, state.slots, self.cfg.LOSS.STRIDE)
         total, weights = self._weighting(self._factors * losses, epoch_idx)
         rates = current_rates(state.optimiser)

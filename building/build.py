@@ -8,6 +8,8 @@ from yacs.config import CfgNode
 
 from unite.building.named_tasks import make_task
 from unite.building.parts import options_of
+from unite.data.bands import DEPTH, Bands
+from unite.data.labels import DepthMap
 from unite.modules import Branch, Predictor, UNITENet
 from unite.modules.backbones import HEADS, backbone_named
 from unite.modules.blocks import pad_with
@@ -28,6 +30,12 @@ from unite.utils.errors import UserError
 def tasks(cfg: CfgNode) -> dict[str, Task]:
     """Return the tasks of MTL.TASKS, by name."""
     return {name: make_task(flatten(cfg), name) for name in cfg.MTL.TASKS}
+
+
+def bands(cfg: CfgNode) -> Bands | None:
+    """Return the reader of the inputs beyond RGB, if the model takes any."""
+    depth = DepthMap(cfg.LABELS.DEPTH_UNIT, tuple(cfg.LABELS.DEPTH_RANGE))
+    return Bands(tuple(cfg.INPUT_BANDS), depth) if cfg.INPUT_BANDS else None
 
 
 def loss_factors(cfg: CfgNode) -> dict[str, float]:
@@ -52,6 +60,8 @@ def _trunk(cfg: CfgNode) -> Trunk:
 
 
 def _head(cfg: CfgNode, stages: Stages, n_outputs: int) -> Head:
+    if cfg.INPUT_BANDS:
+        return DetailHead(stages, n_outputs, [band == DEPTH for band in cfg.INPUT_BANDS])
     if name := cfg.MODEL.HEAD:
         return HEADS[name](stages, n_outputs, **options_of(flatten(cfg), name))
     return backbone_named(cfg.MTL.BACKBONE_TYPE).usual_head(stages, n_outputs)

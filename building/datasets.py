@@ -59,7 +59,11 @@ def root_of(values: Values) -> Path:
 def labelled_tasks(values: Values) -> list[str]:
     """Return which of seg, normal and depth have labels. A missing `folder` has none."""
     labels = DATASETS[values["DATASET_NAME"]].labels
-    usual = ("seg", "normal", "depth")
+    usual = ["seg", "normal", "depth"]
+    if "depth" in values["INPUT_BANDS"]:  # which is then no label, and neither are its normals
+        usual.remove("depth")
+        if labels is None and _is_there(values) and own_folder(values).derives_normals():
+            usual.remove("normal")
     if labels is not None:
         return [task for task in usual if task in labels]
     return [task for task in usual if _is_there(values) and own_folder(values).has_labels(task)]
@@ -95,6 +99,12 @@ def own_folder(values: Values) -> Folder:
         Footprint(values["INPUT_SHORT_SIDE"], values["LOSS.STRIDE"], least_scale),
         values["LABELS.SPREAD_POINTS"],
     )
+
+
+def _unit_of_input_depth(values: Values) -> float:
+    """Return the unit that the camera's file gives, so that the model still knows it without."""
+    is_input = "depth" in values["INPUT_BANDS"] and _is_there(values)
+    return own_folder(values).cameras_depth_unit() if is_input else 0.0
 
 
 def _in_files(open_split: Callable[[Path, str, Sequence[str]], Frames]) -> Opener:
@@ -150,7 +160,10 @@ DATASETS = {
         infers_classes=lambda v, label: label == "seg" and not own_folder(v).export.lists_classes(),
         has_usual_axes=lambda v: _is_there(v) and own_folder(v).derives_normals(),
         derived={},
-        defaults={"INPUT_STRETCH": lambda v: _is_there(v) and own_folder(v).has_narrow_images()},
+        defaults={
+            "INPUT_STRETCH": lambda v: _is_there(v) and own_folder(v).has_narrow_images(),
+            "LABELS.DEPTH_UNIT": _unit_of_input_depth,
+        },
     ),
     "rooms": _plain(rooms, _open_rooms, has_usual_axes=lambda _: True),
 }

@@ -7,7 +7,7 @@ from typing import Any
 from yacs.config import CfgNode
 
 from unite.building.datasets import DATASETS, labelled_tasks
-from unite.building.named_tasks import complete_tasks, make_task
+from unite.building.named_tasks import complete_tasks, labels_of, make_task
 from unite.building.parts import parts_in_use
 from unite.data.formats import FORMATS
 from unite.data.labels import NORMAL_PROTOCOLS
@@ -18,7 +18,7 @@ from unite.modules.fusion.table import FUSIONS
 from unite.modules.fusion.unite_layer import CONTEXT_SOURCES, RECONSTRUCTIONS
 from unite.modules.precision import CPU_PRECISIONS
 from unite.modules.speed import MEMORY_FORMATS, PRECISIONS
-from unite.settings.layers import AUTO, Layer, is_path, nest
+from unite.settings.layers import AUTO, Layer, flatten, is_path, nest
 from unite.settings.schema import MOMENTUM_SWING, PER_TASK, SCHEMA, has
 from unite.tasks import KINDS, LOSSES
 from unite.tasks.balancing import WEIGHTINGS
@@ -71,6 +71,8 @@ def resolve(layers: Iterable[Layer]) -> CfgNode:
             values[key] = default(values | chosen)
     backbone = backbone_named((values | chosen)["MTL.BACKBONE_TYPE"])
     values["MODEL.RESIDUAL"] = backbone.fuses_residually
+    if chosen.get("INPUT_BANDS"):
+        values["MODEL.HEAD"] = "detail"
     is_auto = chosen.get("MTL.TASKS") == AUTO
     for changes in parsed:
         if changes.get("MTL.TASKS") == AUTO:
@@ -89,6 +91,7 @@ def resolve(layers: Iterable[Layer]) -> CfgNode:
     cfg = CfgNode(nest(values))
     _check_together(cfg)
     _check_sharing(cfg)
+    _check_bands(cfg)
     cfg.freeze()
     return cfg
 
@@ -186,6 +189,23 @@ def _check_together(cfg: CfgNode) -> None:
             f"OneCycle would move MOMENTUM ({cfg.MOMENTUM}) by ±{MOMENTUM_SWING}, out of 0..1. "
             "Change it, or set CYCLE_MOMENTUM to false."
         )
+
+
+def _check_bands(cfg: CfgNode) -> None:
+    """Refuse extra inputs that the head would not read, or that a task is to predict."""
+    if cfg.INPUT_BANDS and cfg.MODEL.HEAD != "detail":
+        raise UserError("Only the detail head reads INPUT_BANDS. Set MODEL.HEAD to detail.")
+    if "depth" not in cfg.INPUT_BANDS:
+        return
+    values = flatten(cfg)
+    if "depth" not in (DATASETS[cfg.DATASET_NAME].labels or ["depth"]):
+        raise UserError(f"{cfg.DATASET_NAME} has no depth. Take it out of INPUT_BANDS.")
+    for name in cfg.MTL.TASKS:
+        if labels_of(values, make_task(values, name).reads) == "depth":
+            raise UserError(
+                f"Depth is in INPUT_BANDS, so the task {name} would be given its own labels. Take "
+                f"{name} out of MTL.TASKS."
+            )
 
 
 def _check_sharing(cfg: CfgNode) -> None:

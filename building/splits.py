@@ -13,6 +13,7 @@ from unite.building.datasets import DATASETS
 from unite.building.named_tasks import check_class_names, labels_of
 from unite.data.account import Account, account_for
 from unite.data.augment import Augmentation
+from unite.data.bands import DEPTH
 from unite.data.camera import given_camera
 from unite.data.frames import ForTasks, Frames, Joined, Subset, hold_out, spread
 from unite.data.labels import LabelKind
@@ -275,7 +276,8 @@ def _split(cfg: CfgNode, split: str, trained_on: bool = False) -> Frames:
     if not trained_on:
         values |= _POINTS_AS_SCORED
     labels = {name: labels_of(values, task.reads) for name, task in build.tasks(cfg).items()}
-    frames = DATASETS[cfg.DATASET_NAME].open(values, split, list(dict.fromkeys(labels.values())))
+    read = [*labels.values(), *(band for band in cfg.INPUT_BANDS if band == DEPTH)]
+    frames = DATASETS[cfg.DATASET_NAME].open(values, split, list(dict.fromkeys(read)))
     if not frames.encoded_as_set:
         for key, value in values.items():
             if has(key, ENCODING) and (setting := setting_of(key)) and value != setting.default:
@@ -283,7 +285,7 @@ def _split(cfg: CfgNode, split: str, trained_on: bool = False) -> Frames:
                     f"{key} is set, but this layout of {cfg.DATASET_NAME} has its own encoding. "
                     f"Set it back to {setting.default}."
                 )
-    return ForTasks(frames, labels, cfg.INPUT_STRETCH)
+    return ForTasks(frames, labels, cfg.INPUT_STRETCH, build.bands(cfg))
 
 
 def _sound_split(cfg: CfgNode, split: str, trained_on: bool = False) -> Frames:

@@ -38,8 +38,8 @@ def warn_of_unused(cfg: CfgNode, layers: Iterable[Layer], trained: bool = False)
     for name in involved(values):
         read |= {f"TASKS.{name}.KIND", *option_keys(values, name).values()}
         read |= set(kind_of(values, name).run_settings)
-    if values["DATASET_NAME"] == "folder" and "NORMAL_PROTOCOL" in read:
-        # A folder's normals may be derived from its depth.
+    may_derive_normals = values["DATASET_NAME"] == "folder" and "NORMAL_PROTOCOL" in read
+    if may_derive_normals or "depth" in cfg.INPUT_BANDS:
         read |= {option.overrides for option in KINDS["depth"].options}
     for key, for_other_tasks in _given(layers).items():
         if trained and has(key, TRAINING):

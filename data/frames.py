@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+from unite.data.bands import BANDS, DEPTH, Bands, all_bands
 from unite.data.camera import Camera
 from unite.data.index import FileIndex
 from unite.data.labels import LabelKind
@@ -37,6 +38,7 @@ class Frames(ABC):
     warnings: Sequence[str] = ()
     format = ""  # the format's name for the user, if it was recognised
     may_hold_points = False
+    bands: Bands | None = None  # the inputs beyond RGB, which `label` reads as the task BANDS
     encoded_as_set = False  # True if the label kinds set the files' encoding, not the layout
     root = Path()  # the folder that the names start from
     description_files: Sequence[str] = ()  # that are read besides the frames' own, such as lists
@@ -81,10 +83,8 @@ class Frames(ABC):
     def read(self, index: int, kinds: Mapping[str, LabelKind]) -> Frame:
         image, labelled = self.image(index), self.labelled(index)
         size = (image.height, image.width)
-        return Frame(
-            image,
-            {t: self.label(index, t, kind, size) for t, kind in kinds.items() if t in labelled},
-        )
+        present = {task: kind for task, kind in kinds.items() if task in labelled or task == BANDS}
+        return Frame(image, {t: self.label(index, t, kind, size) for t, kind in present.items()})
 
     def label_files(self, index: int) -> Iterable[str]:
         return self.labelled(index).values()
@@ -166,7 +166,7 @@ class FileFrames(Frames):
 class Subset(Frames):
     def __init__(self, frames: Frames, indices: Sequence[int] | np.ndarray) -> None:
         self.frames, self.indices = frames, indices
-        self.may_hold_points = frames.may_hold_points
+        self.may_hold_points, self.bands = frames.may_hold_points, frames.bands
         self.root, self.left_out = frames.root, frames.left_out
         self.description_files = frames.description_files
 
@@ -210,9 +210,15 @@ class ForTasks(Subset):
     Several tasks may read the same files. With `stretch`, each image fills the range of a byte.
     """
 
-    def __init__(self, frames: Frames, labels_of: Mapping[str, str], stretch: bool = False) -> None:
+    def __init__(
+        self,
+        frames: Frames,
+        labels_of: Mapping[str, str],
+        stretch: bool = False,
+        bands: Bands | None = None,
+    ) -> None:
         super().__init__(frames, range(len(frames)))
-        self._labels_of, self._stretch = labels_of, stretch
+        self._labels_of, self._stretch, self.bands = labels_of, stretch, bands
         self.format = frames.format
         self.problems, self.warnings = frames.problems, frames.warnings
         self.missing, self.n_incomplete = frames.missing, frames.n_incomplete
@@ -222,15 +228,28 @@ class ForTasks(Subset):
 
     def examine(self, index: int) -> tuple[Image.Image, list[str]]:
         raw = self.frames.raw(index)
-        doubts = [*photo_doubts(raw, self._stretch), *self.frames.doubts(index)]
-        return as_rgb(raw, Path(self.name(index)), self._stretch), doubts
+        reads_bands = bool(self.bands and self.bands.reads_the_image)
+        doubts = photo_doubts(raw, self._stretch, reads_bands=reads_bands)
+        if self.bands:
+            self._read_bands(index, self.bands)  # for its errors
+        return as_rgb(raw, Path(self.name(index)), self._stretch), doubts + self.frames.doubts(
+            index
+        )
 
     def labelled(self, index: int) -> Mapping[str, str]:
         names = self.frames.labelled(index)
         return {task: names[source] for task, source in self._labels_of.items() if source in names}
 
     def label(self, index: int, task: str, kind: LabelKind, size: Size | None) -> np.ndarray:
+        if isinstance(kind, Bands):
+            return self._read_bands(index, kind)
         return self.frames.label(index, self._labels_of[task], kind.stored_as, size)
+
+    def _read_bands(self, index: int, bands: Bands) -> np.ndarray:
+        path, size = self.root / self.name(index), self.header(index).size
+        has_depth = DEPTH in bands.names and DEPTH in self.frames.labelled(index)
+        metres = self.frames.label(index, DEPTH, bands.depth, size) if has_depth else None
+        return bands.stacked(all_bands(path) if bands.reads_the_image else None, metres, path, size)
 
 
 class WithoutClasses(Subset):
@@ -250,6 +269,7 @@ class Joined(Frames):
 
     def __init__(self, parts: Sequence[Frames]) -> None:
         self._parts, self._starts = parts, list(accumulate(map(len, parts), initial=0))
+        self.bands = parts[0].bands
 
     def _place(self, index: int) -> tuple[Frames, int]:
         part = bisect(self._starts, index) - 1

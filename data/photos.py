@@ -51,13 +51,13 @@ def read_header(path: Path) -> Header:
             deep = bool(np.max(page.bitspersample) > 8)
             return Header(size[::-1] if orientation > 4 else size, orientation, deep)
     with open_picture(path) as image:
-        return _header_of(image)
+        return header_of(image)
 
 
-def note_header(path: Path, image: Image.Image) -> None:
-    """Remember the header of a file that is open, since opening a JPEG again takes long."""
-    if image.width * image.height <= MAX_PIXELS:
-        _noted_headers()[str(path)] = file_version(path), _header_of(image)
+def note_header(path: Path, header: Header) -> None:
+    """Remember a header that has been read, since opening a JPEG again takes long."""
+    if header.size[0] * header.size[1] <= MAX_PIXELS:
+        _noted_headers()[str(path)] = file_version(path), header
 
 
 def file_version(path: Path) -> bytes:
@@ -74,7 +74,8 @@ def _noted_headers() -> dict[str, tuple[bytes, Header]]:
     return {}
 
 
-def _header_of(image: Image.Image) -> Header:
+def header_of(image: Image.Image) -> Header:
+    """Return the header of a picture that is open."""
     late = image.format == "PNG" and "exif" not in image.info  # Pillow would decode it to look
     orientation = 1 if late else image.getexif().get(ExifTags.Base.Orientation, 1)
     orientation = orientation if orientation in range(1, 9) else 1
@@ -139,7 +140,7 @@ def as_rgb(raw: Raw, path: Path, stretch: bool = False) -> Image.Image:
         flat = torch.from_numpy(values.astype(np.float32)).reshape(1, -1)
         values = stretched(flat).round().byte().numpy().reshape(values.shape)
     elif values.dtype != np.uint8:
-        low, high, white = values.min(), values.max(), _white(values)
+        low, high, white = values.min(), values.max(), white_level(values)
         if not -0.1 * white < low <= high < 1.1 * white:  # resampling may overshoot a little
             raise UserError(f"{path} holds values from {low} to {high}. Save it as 8-bit RGB.")
         values = (values * np.float32(255 / white)).round().clip(0, 255).astype(np.uint8)
@@ -147,7 +148,12 @@ def as_rgb(raw: Raw, path: Path, stretch: bool = False) -> Image.Image:
 
 
 def stretched(images: Tensor) -> Tensor:
-    """Rescale each image of a batch to 0..255, clipping outliers. This can be exported."""
+    """Rescale each image of a batch to 0..255, clipping outliers. This can be exported.
+
+    Bands beyond RGB stay as they are.
+    """
+    if images.ndim == 4 and images.shape[1] > 3:
+        return torch.cat([stretched(images[:, :3].contiguous()), images[:, 3:]], 1)
     values = images.flatten(1)
     values = values - values.mean(1, keepdim=True)  # so that float32 keeps small differences
     for _ in range(3):  # a hot pixel widens the first spread
@@ -166,14 +172,19 @@ def is_narrow(raw: Raw) -> bool:
     if values.dtype == np.uint8 or (values.ndim == 3 and values.dtype.kind == "f"):
         return False
     low, high = np.percentile(values[..., :3] if values.ndim == 3 else values, [0.1, 99.9])
-    return bool(high - low < _white(values) / 4)
+    return bool(high - low < white_level(values) / 4)
 
 
-def photo_doubts(raw: Raw, stretch: bool, dark_too: bool = True) -> list[str]:
+def photo_doubts(
+    raw: Raw, stretch: bool, dark_too: bool = True, reads_bands: bool = False
+) -> list[str]:
     """Return an image's likely mistakes and their remedies, worded to fit any file."""
     doubts = []
-    if _has_a_fourth_band(raw):
-        doubts.append("the image has a fourth band that is not alpha. Only three are used")
+    if not reads_bands and _has_a_fourth_band(raw):
+        doubts.append(
+            "the image has a fourth band that is not alpha. Only three are used, unless the model "
+            "is trained with INPUT_BANDS"
+        )
     if stretch:
         return doubts
     if is_narrow(raw):
@@ -190,7 +201,7 @@ def _is_almost_black(raw: Raw) -> bool:
 
 
 def _has_a_fourth_band(raw: Raw) -> bool:
-    """Detect a fourth band such as infrared. Alpha differs: it is mostly clear or opaque."""
+    """Detect a fourth band such as infrared. Alpha is none."""
     if isinstance(raw, np.ndarray):
         if raw.shape[2:] != (4,):
             return False
@@ -200,8 +211,14 @@ def _has_a_fourth_band(raw: Raw) -> bool:
     else:
         tags = getattr(raw, "tag_v2", {})
         return raw.mode != "CMYK" and tags.get(ExifTags.Base.SamplesPerPixel, 0) > 3
-    return bool(((band > band.min()) & (band < band.max())).mean() > 0.5)
+    return not is_alpha(band)
 
 
-def _white(values: np.ndarray) -> int:
+def is_alpha(band: np.ndarray) -> bool:
+    """Return whether a band is mostly at its least or its greatest value, as transparency is."""
+    return bool(((band > band.min()) & (band < band.max())).mean() <= 0.5)
+
+
+def white_level(values: np.ndarray) -> int:
+    """Return the value of white in an image that has more than 8 bits."""
     return 65535 if values.dtype.kind != "f" else 1 if values.max() < 1.1 else 255

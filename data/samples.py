@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.utils.data import Dataset, get_worker_info
 
 from unite.data.augment import Augmentation, View
+from unite.data.bands import BANDS
 from unite.data.batches import common_sizes
 from unite.data.frames import Frame, Frames, spread
 from unite.data.labels import ClassMap, LabelKind
@@ -55,6 +56,7 @@ class Samples(Dataset[Sample | UserError]):
         scored: bool = False,
     ) -> None:
         self.frames, self.kinds, self.augmentation, self.seed = frames, kinds, augmentation, seed
+        self._maps = {**kinds, BANDS: frames.bands} if frames.bands else kinds
         self.views, self._skip_bad, self._scored = views, skip_bad, scored
         self._kept, self._room = dict[tuple[int, ...], tuple[View, int]](), _KEPT_BYTES
 
@@ -86,7 +88,7 @@ class Samples(Dataset[Sample | UserError]):
         if lasting and key not in self._kept and view.nbytes <= self._room:
             self._kept[key] = (view, read)
             self._room -= view.nbytes
-        arrays = view.decoded(self.kinds)
+        arrays = view.decoded(self._maps)
         if self.frames.may_hold_points and not self._scored:
             for task, kind in self.kinds.items():
                 if isinstance(kind, ClassMap):
@@ -113,7 +115,7 @@ class Samples(Dataset[Sample | UserError]):
         for step in steps:
             read = (index + step) % len(self)
             try:
-                return self.frames.read(read, self.kinds), read
+                return self.frames.read(read, self._maps), read
             except UserError as error:
                 errors.append(error)
         raise errors[0]

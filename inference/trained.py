@@ -14,6 +14,7 @@ from unite.building.datasets import normal_axes
 from unite.building.named_tasks import value_in_use
 from unite.building.resolve import resolve
 from unite.building.unused import warn_of_unused
+from unite.data.bands import Bands
 from unite.inference.export.deployable import Form
 from unite.inference.export.exported import ExportedNet, Runner, open_exported
 from unite.modules import Predictor, UNITENet
@@ -48,6 +49,11 @@ class Trained:
     @property
     def normal_axes(self) -> str:
         return self.record["normal_axes"] or normal_axes(flatten(self.cfg))
+
+    @property
+    def bands(self) -> Bands | None:
+        """Return the reader of the inputs beyond RGB, if the model takes any."""
+        return build.bands(self.cfg)
 
     @property
     def task_class_names(self) -> dict[str, list[str]]:

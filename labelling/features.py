@@ -27,9 +27,10 @@ from unite.utils.cache_folder import cache_root
 from unite.utils.devices import default_device
 from unite.utils.errors import UserError
 
-# The settings to use unless the experiment has a fully frozen trunk and an INPUT_SHORT_SIDE.
+# The settings to use unless the experiment shows whole, resized images to a frozen trunk.
 _STAND_IN = {
     "INPUT_SHORT_SIDE": 336,
+    "INPUT_BANDS": [],
     "TRAIN.TILES": False,
     "TRAIN.VIEWS": 1,
     "CACHE.ENABLED": True,
@@ -49,7 +50,7 @@ class Features:
 
     def __init__(self, cfg: CfgNode, cache_settings: Mapping[str, Any] | None = None) -> None:
         frozen = cfg.MODEL.FROZEN_STAGES in (-1, backbone_named(cfg.MTL.BACKBONE_TYPE).n_stages)
-        if not (frozen and cfg.INPUT_SHORT_SIDE):
+        if not (frozen and cfg.INPUT_SHORT_SIDE) or max(cfg.INFERENCE.WINDOW) > 0:
             cfg = resolve([Layer(plain(cfg), "settings"), Layer(_STAND_IN, "suggest")])
         torch.manual_seed(0)  # as in a run, in case the trunk starts with random weights
         net = build.network(cfg)
@@ -79,6 +80,8 @@ class Prediction:
         trained = load_trained(checkpoint, default_device(), [once])
         if not (model_classes := trained.task_class_names.get("seg")):
             raise UserError(f"--run {checkpoint} has no task seg. Give a run that has, or none.")
+        if trained.bands:
+            raise UserError(f"--run {checkpoint} needs INPUT_BANDS. Give a run on RGB, or none.")
         (net := trained.predictor.net).tasks_in_use = ["seg"]
         cache = _cache(trained.cfg, net, cache_settings)
         self._predictor = build.predictor(trained.cfg, net, frozen_source=cache).eval()

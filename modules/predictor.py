@@ -70,7 +70,7 @@ class Predictor(nn.Module):
         """Return the network's outputs, averaged over the scales and the mirrored image.
 
         Args:
-            image: B×3×H×W RGB in 0..255.
+            image: B×3×H×W RGB in 0..255, and after those channels any of INPUT_BANDS.
 
         Returns:
             A B×n_outputs×H×W tensor for each task, by name.
@@ -111,8 +111,7 @@ class Predictor(nn.Module):
         if isinstance(shorter, int):  # a line of pixels would grow without end
             sides = zip(size, image.shape[2:], strict=True)
             size = [min(new, max(old, _LONGEST * wanted)) for new, old in sides]
-        image = image if image.is_floating_point() else image.float()
-        return F.interpolate(image, size, mode="bilinear", antialias=True)
+        return resized_input(image, size)
 
     def pixels_seen(self, image: Tensor) -> int:
         """Count the pixels that the network sees in all the views and windows of one image."""
@@ -126,7 +125,7 @@ class Predictor(nn.Module):
         return (1 + self._mirror) * total
 
     def _head_outputs(self, view: Tensor) -> Outputs:
-        frozen = self._frozen_source(view) if self._frozen_source else None
+        frozen = self._frozen_source(view[:, :3]) if self._frozen_source else None
         outputs = self.net.head_outputs(view, frozen)
         for task, places in self._places.items():
             outputs[task] = F.pad(outputs[task].float(), (0, 0, 0, 0, 0, 1), value=-1e4)[:, places]
@@ -162,6 +161,21 @@ class Predictor(nn.Module):
                 )
                 for task in held[0][2]
             }
+
+
+def resized_input(image: Tensor, size: Sequence[int]) -> Tensor:
+    """Resize a batch of images as training does, and return it as floats.
+
+    Bands beyond RGB take the nearest pixel, so that a hole in depth is not mixed with its edges.
+    """
+    image = image if image.is_floating_point() else image.float()
+    if image.shape[1] <= 3:
+        return F.interpolate(image, size, mode="bilinear", antialias=True)
+    bands = image[:, 3:]
+    for axis, side in zip((2, 3), size, strict=True):
+        middles = 2 * torch.arange(side, device=image.device) + 1
+        bands = bands.index_select(axis, middles * image.shape[axis] // (2 * side))
+    return torch.cat([resized_input(image[:, :3], size), bands], 1)
 
 
 def _enlarged(x: Tensor, size: Sequence[int]) -> Tensor:

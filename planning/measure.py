@@ -9,6 +9,7 @@ from yacs.config import CfgNode
 
 from unite.building import build, splits
 from unite.data import points
+from unite.data.bands import extra_band_numbers
 from unite.data.frames import Frames, spread
 from unite.data.labels import ClassMap
 from unite.tasks import Task
@@ -33,6 +34,7 @@ class Measures:
     thinnest_width: float
     # From 0, if each class is as common in the images' upper halves as in the lower, to 1.
     uprightness: float
+    bands: tuple[int, ...] = ()  # the numbers of the bands beyond RGB that every image has
 
 
 def measure(cfg: CfgNode) -> Measures:
@@ -40,10 +42,11 @@ def measure(cfg: CfgNode) -> Measures:
     frames, tasks = splits.training_frames(cfg)[0], build.tasks(cfg)
     labelled = [index for index in range(len(frames)) if frames.labelled(index)]
     shapes = {name: _Shapes(task) for name, task in tasks.items() if task.class_names}
-    sizes, has_masks = [], False
+    sizes, bands, has_masks = [], [], False
     for index in (labelled[place] for place in spread(labelled, _N_MEASURED) if labelled):
         try:
             sizes.append(size := frames.header(index).size)
+            bands.append(extra_band_numbers(frames.root / frames.name(index)))
             for name, file in frames.labelled(index).items():
                 if name in shapes and not file.endswith(points.FILE):
                     shapes[name].add(frames, index, size)
@@ -62,12 +65,13 @@ def measure(cfg: CfgNode) -> Measures:
     return Measures(
         n_training=len(labelled),
         n_validation=len(splits.validation_samples(cfg)),
-        size=median_low((math.prod(size), size) for size in sizes)[1],  # type: ignore[type-var]
+        size=median_low((math.prod(size), size) for size in sizes)[1],
         geometry=[name for name in tasks if name not in shapes],
         has_only_points=bool(shapes) and not has_masks,
         thinnest_class=name,
         thinnest_width=width,
         uprightness=float(np.mean(imbalances)) if imbalances else 0.0,
+        bands=tuple(sorted(set.intersection(*bands))) if bands else (),
     )
 
 

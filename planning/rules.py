@@ -50,6 +50,12 @@ def draft_plan(data: Measures, given: Mapping[str, Any], on_gpu: bool) -> Draft:
         _plan_for_surfaces(draft, data)
     else:
         _plan_for_masks(draft, data, on_gpu)
+    if data.bands or given.get("INPUT_BANDS"):
+        numbers = ", ".join(map(str, data.bands))
+        reason = f"RGB, and the bands that every image has beyond it: {numbers}."
+        draft.choose("Inputs", reason, {"INPUT_BANDS": list(data.bands)})
+    if draft.settings.get("INPUT_BANDS") and draft.settings["MODEL.HEAD"] != "detail":
+        draft.choose("Head", "The detail head, which reads those inputs.", {"MODEL.HEAD": "detail"})
     if on_gpu:
         _fine_tune(draft, data)
     return draft

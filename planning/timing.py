@@ -9,6 +9,7 @@ import torch
 from yacs.config import CfgNode
 
 from unite.building import build, splits
+from unite.data.bands import network_input
 from unite.data.samples import collate
 from unite.planning.measure import Measures
 from unite.planning.rules import Draft
@@ -44,7 +45,7 @@ def time_costs(cfg: CfgNode, data: Measures, batch_size: int) -> Costs:
     device, tasks = default_device(), build.tasks(cfg)
     net = build.speed(cfg).prepare(build.network(cfg), device, training=True)
     sample = splits.training_samples(cfg, seed=0).load(0)
-    view, batch = sample["image"][None].to(device), collate([sample] * batch_size)
+    view, batch = network_input(sample)[None].to(device), collate([sample] * batch_size)
     is_cached = cfg.CACHE.ENABLED
     features = net.frozen_features(view) if is_cached else []  # which also warms the trunk up
 
@@ -53,7 +54,7 @@ def time_costs(cfg: CfgNode, data: Measures, batch_size: int) -> Costs:
 
     def step() -> None:
         stack, frozen = network_inputs(net, batch, device, cfg.TRAIN.HEAD_CROP, cached)
-        outputs = net(stack["image"], coarse=True, frozen=frozen)
+        outputs = net(network_input(stack), coarse=True, frozen=frozen)
         mean_losses(tasks, outputs, stack, stride=cfg.LOSS.STRIDE).sum().backward()
 
     step()

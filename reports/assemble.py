@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 
 from unite.building import build, splits
+from unite.data.bands import network_input
 from unite.data.separation import Seen
 from unite.inference.evaluate.evaluation_set import EvaluationSet, find_evaluation_set
 from unite.inference.evaluate.scoring import score_model
@@ -116,5 +117,5 @@ def _examples(run: Run, place: Path, evaluation_set: EvaluationSet | None) -> Ex
     except UserError as error:
         log.warning("%s has no pictures of images. %s", name, error)
         return Examples(shares, first_shares=first)
-    moved = influence(trained.predictor, samples.load(0)["image"].to(default_device()))
+    moved = influence(trained.predictor, network_input(samples.load(0)).to(default_device()))
     return Examples(shares, extremes, attention, first, moved)

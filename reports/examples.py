@@ -12,6 +12,7 @@ from matplotlib import colormaps
 from PIL import Image
 from torch import Tensor
 
+from unite.data.bands import network_input
 from unite.data.samples import Samples
 from unite.inference.predict.images import predict_image
 from unite.modules import Predictor, UNITENet
@@ -85,14 +86,14 @@ def draw_examples(
             sample = samples.load(index)
             if not task.valid(sample[name][None]).any():
                 raise UserError(f"{samples.frames.name(index)} has lost its {name} label.")
-            prediction = predict_image(predictor, {name: task}, sample["image"], device)[name]
+            prediction = predict_image(predictor, {name: task}, network_input(sample), device)[name]
             row = example_row(task, sample["image"], sample[name], prediction)
             rows.append(row | {"name": samples.frames.name(index)})
         extremes[name] = [
             row | {"rank": "Best" if place < len(best) else "Worst"}
             for place, row in enumerate(sorted(rows, key=lambda row: row["error"]))
         ]
-    return extremes, _attention(predictor, samples.load(0)["image"], device)
+    return extremes, _attention(predictor, network_input(samples.load(0)), device)
 
 
 def example_row(
@@ -128,7 +129,7 @@ def _attention(predictor: Predictor, image: Tensor, device: torch.device) -> dic
     net.head_outputs(view)
     for hook in hooks:
         hook.remove()
-    photo = photo_tile(view[0].round().byte(), _HEIGHT).convert("L").convert("RGB")
+    photo = photo_tile(view[0, :3].round().byte(), _HEIGHT).convert("L").convert("RGB")
     tasks = list(net.branches)
     by_pair: dict[str, Any] = {}
     for stage, pairs in enumerate(seen, start=net.own_stages.start + 1):

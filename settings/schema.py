@@ -12,6 +12,7 @@ from unite.settings import conditions as need
 from unite.settings.values import (
     MIN_SIDE,
     Parser,
+    band,
     camera,
     colour,
     integer,
@@ -131,6 +132,9 @@ SECTIONS = {
             "Whether to [stretch](sensors.md#thermal-and-other-16-bit-images) each image's "
             "contrast to its range of values. The default is true for a `folder` of 16-bit images "
             "that use little of the 16-bit range", SCORING),
+        "INPUT_BANDS": Setting([], list_of(band),
+            "The [inputs beyond RGB](sensors.md#more-inputs-than-rgb) that the detail head reads: "
+            "`depth` for a sensor's depth, and numbers from 4 for a TIFF's further bands", FIXED),
         "ROOMS.N_TRAIN": Setting(512, integer(1),
             "The number of training scenes in the `rooms` data set",
             needs=[need.value("DATASET_NAME", "rooms")]),
@@ -251,7 +255,7 @@ SECTIONS = {
         "MODEL.HEAD": Setting("", text,
             "The head of every task: `large-fov`, `deeplab-v3`, `deeplab-v3-plus`, `pyramid`, "
             "[`detail`](model.md#the-detail-head), or a plug-in's head. If left out, the "
-            "backbone's usual head", FIXED),
+            "backbone's usual head, or with `INPUT_BANDS` the detail head", FIXED),
         "PLUGINS": Setting([], list_of(text),
             "The Python files or modules to import, which add [parts of your own](extending.md)",
             FREE),

@@ -69,6 +69,13 @@ def integer(least: float = -math.inf, below: float = math.inf) -> Parser:
     return number(least, below, whole=True)
 
 
+def band(value: Any) -> str:
+    """Parse the name of an input beyond RGB: `depth`, or the number of an image's band."""
+    if value != "depth" and not (str(value).isdecimal() and 4 <= int(value) < 1000):
+        raise ValueError("`depth` or a band's number from 4")
+    return str(value)
+
+
 def one_of(names: Collection[str]) -> Parser:
     """Return a parser that accepts only `names`."""
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from unite.data.bands import network_input
 from unite.modules import Predictor
 from unite.tasks.overall import OVERALL, overall
 from unite.tasks.task import MetricState, Task
@@ -42,7 +43,7 @@ class Evaluator:
         held: dict[str, list[Tensor]] = {
             n: [] for n, t in self.tasks.items() if t.scores_whole_images
         }
-        for rows, outputs in predictor.bands(stack["image"]):
+        for rows, outputs in predictor.bands(network_input(stack)):
             labels = {name: stack[name][..., rows, :] for name in self.tasks}
             sums += self.update(outputs, labels, held)
         self.update_predictions({name: torch.cat(bands, -2) for name, bands in held.items()}, stack)

@@ -23,7 +23,10 @@ class DepthMap(LabelKind):
     invalid = np.array(0, np.float32)
 
     def read(self, path: Path) -> np.ndarray:
-        stored = read_depth_values(path)
+        return self.in_metres(read_depth_values(path), path)
+
+    def in_metres(self, stored: np.ndarray, path: Path) -> np.ndarray:
+        """Convert a sensor's values to metres. `path` is for error messages."""
         if stored.dtype.itemsize == 1 and not self.unit:
             raise UserError(
                 f"{path} has 8 bits, too few for millimetres. Save depth as a 16-bit PNG or as "

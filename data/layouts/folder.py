@@ -31,6 +31,7 @@ from unite.data.formats.plain import label_folders
 from unite.data.frames import FileFrames, Frames, spread
 from unite.data.index import FileIndex
 from unite.data.labels import ClassMap, DepthMap, LabelKind, NormalMap
+from unite.data.labels.depth_map import read_depth_values
 from unite.data.layouts.beside import labels_beside, orphans_of
 from unite.data.photos import Size, is_narrow, upright
 from unite.data.point_masks import Cell, Footprint, cells_of, paint
@@ -101,6 +102,19 @@ class Folder:
             narrow = [frames.header(i).deep and is_narrow(frames.raw(i)) for i in tried]
             return 2 * sum(narrow) > len(narrow)
         return False
+
+    def cameras_depth_unit(self) -> float:
+        """Return the metres in a step of the first depth file, if its camera states them, or 0."""
+        with suppress(UserError):  # raised later, when a run opens the folder
+            frames = self.open("train", ["depth"])
+            for _, depth, *cameras in (
+                frames.files(i) for i in range(len(frames)) if frames.labelled(i)
+            ):
+                camera = read_camera(cameras[0]) if cameras else given_camera(self.camera)
+                if camera and read_depth_values(depth).dtype.kind != "f":
+                    return camera.depth_unit
+                break
+        return 0.0
 
     def open(self, role: str, tasks: Sequence[str]) -> Frames:
         export, index = self.export, FileIndex(self.export.root)

@@ -4,15 +4,15 @@ import logging
 from collections.abc import Mapping, Sequence
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from yacs.config import CfgNode
 
 from unite.building import splits
+from unite.data.bands import network_input
 from unite.data.frames import spread
 from unite.data.rooms import Rooms
 from unite.inference.export.deployable import Form
-from unite.inference.export.exported import Runner
+from unite.inference.export.exported import Runner, resized_to_levels
 from unite.inference.predict.images import read_input
 from unite.tasks import Task
 from unite.utils.errors import RunError, UserError
@@ -27,23 +27,25 @@ def real_frames(cfg: CfgNode) -> tuple[list[Tensor], str]:
     try:
         with quiet_log():
             samples = splits.validation_samples(cfg)
-        images = [samples.load(i)["image"] for i in spread(samples.frames, _N_FRAMES)]
+        images = [network_input(samples.load(i)) for i in spread(samples.frames, _N_FRAMES)]
         return images, "validation frames"
     except UserError as error:
         logging.getLogger("unite").info("The file is checked on rendered rooms. %s", error)
-        return rendered_frames(), "rendered rooms"
+        return rendered_frames(len(cfg.INPUT_BANDS)), "rendered rooms"
 
 
-def rendered_frames() -> list[Tensor]:
+def rendered_frames(n_bands: int = 0) -> list[Tensor]:
     """Return a few synthetic images, for use when there is no data set."""
-    return [read_input(Rooms("val", _N_FRAMES, (121, 163)).image(i)) for i in range(_N_FRAMES)]
+    rooms = Rooms("val", _N_FRAMES, (121, 163))
+    images = (read_input(rooms.image(index)) for index in range(_N_FRAMES))
+    return [image[[0, 1, 2] + [1] * n_bands] for image in images]  # green stands in for a band
 
 
 def as_batches(frames: Sequence[Tensor], size: tuple[int, int] | None) -> list[Tensor]:
     """Resize each frame into a batch of one. With no `size`, add a batch of two portrait crops."""
 
     def resized(image: Tensor, size: Sequence[int]) -> Tensor:
-        return F.interpolate(image[None].float(), size, mode="bilinear", antialias=True).round()
+        return resized_to_levels(image[None], size)
 
     def small(image: Tensor) -> list[int]:
         scale = min(_LONGEST / max(image.shape), 1)

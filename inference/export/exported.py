@@ -3,16 +3,16 @@
 import json
 import logging
 import zipfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 from zlib import crc32
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from unite.inference.export.deployable import Form, need_onnx
+from unite.modules.predictor import resized_input
 from unite.settings.migrations import upgrade_metadata
 from unite.tasks import Task
 from unite.utils.errors import UserError
@@ -130,7 +130,13 @@ class ExportedNet(nn.Module):
             size = round(height * min(scale, 1)), round(width * min(scale, 1))
         if size == (height, width):
             return image
-        return F.interpolate(image.float(), size, mode="bilinear", antialias=True).round()
+        return resized_to_levels(image, size)
+
+
+def resized_to_levels(image: Tensor, size: Sequence[int]) -> Tensor:
+    """Resize a batch of images, and round its RGB to the whole numbers that a file may need."""
+    image = resized_input(image, size)
+    return torch.cat([image[:, :3].round(), image[:, 3:]], 1)
 
 
 def _joined(parts: list[Tensor]) -> Tensor:

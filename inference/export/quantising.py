@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from unite.building import build, splits
+from unite.data.bands import network_input
 from unite.data.frames import spread
 from unite.data.samples import Samples, collate, unpack
 from unite.data.separation import Seen
@@ -64,7 +65,9 @@ def quantise(source: Path, target: Path, trained: Trained, form: Form) -> None:
         return
     with quiet_log():
         samples = splits.training_samples(trained.cfg, seed=0)
-    frames = [samples.load(index)["image"] for index in spread(samples.frames, _N_CALIBRATING)]
+    frames = [
+        network_input(samples.load(index)) for index in spread(samples.frames, _N_CALIBRATING)
+    ]
     feeds = ({"image": form.encoded(batch).numpy()} for batch in as_batches(frames, form.size))
     outputs = {task.n_outputs for task in trained.tasks.values()}
     inner = [  # skip the first conv and the output convs: they are few, and the most sensitive
@@ -98,7 +101,7 @@ def compare_files(
         (stack,) = unpack(collate([samples[0, index]]), trained.device)
         for name, evaluator in evaluators.items():
             evaluator.update_from(predictors[name], stack)
-    image = as_batches([stack["image"][0]], form.size)[0]
+    image = as_batches([network_input(stack)[0]], form.size)[0]
     times = _milliseconds(runners, form.encoded(image))
     rows = {}
     for name, evaluator in evaluators.items():

@@ -30,7 +30,7 @@ from unite.utils.errors import UserError
 from unite.utils.text import to_json
 
 _ONNX_BYTES = 2 * 10**9
-_EXAMPLE = (2, 3, 277, 341)
+_EXAMPLE_SIZE = (277, 341)
 _FIRST_OPSET = 18  # the earliest that torch writes, and the first with an antialiased resize
 
 
@@ -47,6 +47,7 @@ def export_trained(trained: Trained, form: Form, path: Path) -> dict[str, Any]:
         "normal_protocol": trained.cfg.NORMAL_PROTOCOL,
         "normal_axes": trained.normal_axes,
         "input_stretch": trained.cfg.INPUT_STRETCH,
+        "input_bands": trained.cfg.INPUT_BANDS,
         "input_short_side": trained.cfg.INPUT_SHORT_SIDE,
         "focal_length": record["focal_length"],
         "plugins": record["plugins"],
@@ -104,7 +105,9 @@ def export_model(
     write = _WRITERS[path.suffix.lower()]
     _refuse_the_impossible(predictor, write is _write_onnx, form)
     to_export = predictor.eval().requires_grad_(False)
-    stretch = metadata.get("input_stretch", False)
+    stretch, n_bands = metadata.get("input_stretch", False), len(metadata.get("input_bands", ()))
+    if n_bands and form.input != "float":
+        raise UserError("A model with INPUT_BANDS takes floats. Leave out --input.")
     if form.float16:
         to_export = copy.deepcopy(predictor)
         to_export.add_module("net", InHalf(to_export.net))
@@ -113,7 +116,8 @@ def export_model(
     texts = {
         key: json.dumps(json.loads(to_json(v))) for key, v in {**metadata, **described}.items()
     }
-    example = form.encoded(torch.zeros((1, 3, *form.size) if form.size else _EXAMPLE))
+    count, size = (1, form.size) if form.size else (2, _EXAMPLE_SIZE)
+    example = form.encoded(torch.zeros(count, 3 + n_bands, *size))
     free = dict.fromkeys(form.free_axes, torch.export.Dim.DYNAMIC)
     with replacing(path) as file:
         with _quietly():

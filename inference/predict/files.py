@@ -2,10 +2,11 @@
 
 import logging
 from collections.abc import Collection, Mapping, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import cache
 from pathlib import Path
 
+from unite.data.bands import DEPTH, depth_beside
 from unite.data.tiff import file_of
 from unite.inference.predict.folder_writer import FolderWriter, Unreadable
 from unite.inference.predict.inputs import find_inputs, tell_skipped
@@ -44,7 +45,7 @@ def predict_files(
         log.warning("This model's normals follow the nddr protocol: they are not true directions.")
     journal = Journal(out)
     folder = FolderWriter(trained, journal, formats, frames)
-    unnamed = _origins(sources, _model_digest(trained, model))
+    unnamed = _origins(sources, _model_digest(trained, model), DEPTH in trained.cfg.INPUT_BANDS)
     origins = name_beside_earlier(unnamed, journal.names, overwrite, folder.has_corrections)
     _refuse_replacing_inputs(folder, origins, model)
     for source, origin in origins.items():
@@ -82,14 +83,18 @@ def _model_digest(trained: Trained, model: Path) -> str:
     )
 
 
-def _origins(sources: Sequence[Path], model: str) -> dict[Path, Origin]:
+def _origins(sources: Sequence[Path], model: str, takes_depth: bool) -> dict[Path, Origin]:
     """Return each input's origin, which has no name yet."""
     bytes_digest = cache(file_digest)  # a stack's pages share a file
     origins = {}
     for source in track(sources, "reading", "file"):
         file = file_of(source)
         content = digest_of(file.name, source.name, bytes_digest(file))
-        origins[source] = Origin("", digest_of(str(source)), content, model)
+        made_with = model
+        if takes_depth:  # so that a changed depth file gives a new prediction
+            with suppress(UserError):  # which is reported when the image is read
+                made_with = digest_of(model, bytes_digest(file_of(depth_beside(source))))
+        origins[source] = Origin("", digest_of(str(source)), content, made_with)
     return origins
 
 

@@ -186,11 +186,12 @@ class FolderWriter:
         if is_video(source):
             return self._add_video(source, origin)
         try:
-            image = read_input(source, self._trained.cfg.INPUT_STRETCH)
+            image = read_input(source, self._trained.cfg.INPUT_STRETCH, self._trained.bands)
             rays = self._rays(image, source)
         except UserError as error:
             raise Unreadable(str(error)) from None
-        self._write(origin.name, source, origin, image, self._predict(source, image), rays)
+        predictions = self._predict(source, image)
+        self._write(origin.name, source, origin, image[:3].byte(), predictions, rays)
 
     def close(self) -> None:
         for writer in self._polygons.values():
@@ -207,6 +208,8 @@ class FolderWriter:
 
     def _add_video(self, source: Path, origin: Origin) -> None:
         """Predict each frame. If the input breaks off, the outputs keep the earlier frames."""
+        if self._trained.bands:
+            raise Unreadable(f"{source} is a video, which lacks this model's INPUT_BANDS.")
         try:
             video = Video(source)
         except UserError as error:

@@ -12,11 +12,12 @@ import torch
 from PIL import Image, ImageOps
 from torch import Tensor
 
+from unite.data.bands import BANDS, DEPTH, Bands, network_input
 from unite.data.photos import Raw, as_rgb, photo_doubts, read_raw
 from unite.data.samples import channels_first
 from unite.modules import Predictor
 from unite.tasks import Task
-from unite.utils.errors import RunError
+from unite.utils.errors import RunError, UserError
 
 log = logging.getLogger("unite")
 
@@ -53,18 +54,43 @@ def predict_image(
 
 
 def read_input(
-    image: str | os.PathLike[str] | Image.Image | np.ndarray, stretch: bool = False
+    image: str | os.PathLike[str] | Image.Image | np.ndarray,
+    stretch: bool = False,
+    bands: Bands | None = None,
+    depth: str | os.PathLike[str] | np.ndarray | None = None,
 ) -> Tensor:
-    """Convert a path, PIL image or array to an upright 3×H×W uint8 tensor."""
+    """Convert a path, PIL image or array to an upright 3×H×W uint8 tensor.
+
+    With `bands`, it holds floats, and those follow the RGB. `depth` is then a file or metres. It
+    can be left out for an image's path, beside whose folder it is looked for.
+    """
     raw: Raw
-    if isinstance(image, Image.Image):
-        raw, name = ImageOps.exif_transpose(image) or image, Path("The image")
-    elif isinstance(image, str | os.PathLike):
+    if is_file := isinstance(image, str | os.PathLike):
         raw = read_raw(name := Path(image).expanduser())
+    elif isinstance(image, Image.Image):
+        raw, name = ImageOps.exif_transpose(image) or image, Path("The image")
     else:
         raw, name = np.asarray(image), Path("The array")
+    if depth is not None and not (bands and DEPTH in bands.names):
+        raise UserError("This model was not trained with depth in INPUT_BANDS. Leave out depth.")
+    if not bands:
+        return _rgb(raw, name, stretch)
+    if depth is not None and not isinstance(depth, np.ndarray):
+        depth = Path(depth).expanduser()
+    is_multiband = isinstance(raw, np.ndarray) and raw.ndim == 3 and bands.reads_the_image
+    rgb = _rgb(
+        np.asarray(raw)[..., :3] if is_multiband else raw, name, stretch, bands.reads_the_image
+    )
+    if is_file:
+        extra = bands.read(name, depth)
+    else:
+        extra = bands.stacked(raw, bands.metres(depth), name, rgb.shape[1:])
+    return network_input({"image": rgb, BANDS: channels_first(extra)})
+
+
+def _rgb(raw: Raw, name: Path, stretch: bool, reads_bands: bool = False) -> Tensor:
     picture = as_rgb(raw, name, stretch)
-    for doubt in photo_doubts(raw, stretch, dark_too=False):
+    for doubt in photo_doubts(raw, stretch, dark_too=False, reads_bands=reads_bands):
         log.warning("%s: %s.", name, doubt)
     pixels = _empty((3, picture.height, picture.width), torch.uint8)
     step = _STRIP // picture.width + 1

@@ -1,18 +1,20 @@
 """A head that sees the image's own pixels, for structures finer than the trunk's cells."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from unite.modules.blocks import ConvNormReLU
+from unite.modules.blocks import ConvNormReLU, batch_norm
 from unite.modules.heads.base import Head
 from unite.modules.trunks.base import Stages
 
 _WIDTHS = (16, 32, 64)  # of the U-Net's levels, at 1/2, 1/4 and 1/8 of the image's resolution
 _STRIDE = 8
 _CONTEXT_WIDTH = 128
+_REACH = 3  # pixels to each side, over which the slope of depth is taken
+_SLOPE_GAIN = 25  # which keeps a slanted floor within the range of tanh, and an edge beyond it
 
 
 class DetailHead(Head):
@@ -20,19 +22,26 @@ class DetailHead(Head):
 
     The output is at the image's resolution. It is the sum of one from the trunk's cells, and one
     from the U-Net. Every layer is local, so the head can train on crops and predict whole images.
+
+    Args:
+        trunk: The stages whose last map it reads.
+        n_outputs: The number of output channels.
+        bands: For each channel that the image has after its RGB, whether that is depth in metres.
     """
 
     upsamples_tiles = True
 
-    def __init__(self, trunk: Stages, n_outputs: int) -> None:
+    def __init__(self, trunk: Stages, n_outputs: int, bands: Sequence[bool] = ()) -> None:
         super().__init__()
+        self.bands = _Bands(bands) if bands else None
+        n_inputs = 3 + (self.bands.n_outputs if self.bands else 0)
         half, quarter, eighth = _WIDTHS
         self.context = nn.Sequential(
             nn.Dropout2d(0.1), ConvNormReLU(trunk.channels[-1], _CONTEXT_WIDTH, 3)
         )
-        self.down = nn.ModuleList(  # the first level takes each 2×2 pixels as 12 channels
+        self.down = nn.ModuleList(  # the first level takes each 2×2 pixels as its channels
             ConvNormReLU(inputs, outputs, 3)
-            for inputs, outputs in ((12, half), (half, quarter), (quarter, eighth))
+            for inputs, outputs in ((4 * n_inputs, half), (half, quarter), (quarter, eighth))
         )
         self.narrow = nn.ModuleList(
             nn.Conv2d(inputs, outputs, 1, bias=False)
@@ -47,7 +56,11 @@ class DetailHead(Head):
         height, width = image.shape[2:]
         rows, columns = ((side + _STRIDE - 1) // _STRIDE for side in (height, width))
         padding = (0, _STRIDE * columns - width, 0, _STRIDE * rows - height)
-        pixels = F.pad(image.to(self.output.weight) / 64 - 2, padding, mode="replicate")
+        image = image.to(self.output.weight)
+        pixels = image / 64 - 2
+        if self.bands:
+            pixels = torch.cat([pixels[:, :3], self.bands(image[:, 3:])], 1)
+        pixels = F.pad(pixels, padding, mode="replicate")
         pixels = F.pixel_unshuffle(pixels, 2).contiguous(memory_format=torch.channels_last)
         levels = [self.down[0](pixels)]
         for down in self.down[1:]:
@@ -72,6 +85,40 @@ class DetailHead(Head):
         fine = F.conv2d(first_level, of_level.reshape(-1, _WIDTHS[0], 1, 1)).contiguous()
         fine = F.pixel_shuffle(fine, 2).narrow(2, 0, height).narrow(3, 0, width)
         return fine + F.interpolate(coarse, (height, width), mode="bilinear")
+
+
+class _Bands(nn.Module):
+    """Standardises the bands beyond RGB, whose ranges differ from sensor to sensor.
+
+    Depth becomes four planes: where it is known, its logarithm, and that logarithm's slopes across
+    and down. The slopes say how a surface is tilted, and are far too small for a conv to find.
+    """
+
+    def __init__(self, is_depth: Sequence[bool]) -> None:
+        super().__init__()
+        self._is_depth = tuple(is_depth)
+        self.n_outputs = len(is_depth) + 3 * sum(is_depth)
+        self.norm = batch_norm(self.n_outputs)
+
+    def forward(self, bands: Tensor) -> Tensor:
+        planes = []
+        for index, is_depth in enumerate(self._is_depth):
+            band = bands[:, index : index + 1]
+            planes += _depth_planes(band) if is_depth else [band / 8]
+        return self.norm(torch.cat(planes, 1))
+
+
+def _depth_planes(metres: Tensor) -> list[Tensor]:
+    known = (metres > 0).to(metres.dtype)
+    logarithm = metres.clamp(min=1e-3).log() * known
+    both = F.pad(torch.cat([logarithm, known], 1), (_REACH,) * 4, mode="replicate")
+    span, inner = 2 * _REACH, slice(_REACH, -_REACH)
+    pairs = (
+        (both[..., inner, span:], both[..., inner, :-span]),
+        (both[..., span:, inner], both[..., :-span, inner]),
+    )
+    slopes = [(_SLOPE_GAIN * (a[:, :1] - b[:, :1])).tanh() * a[:, 1:] * b[:, 1:] for a, b in pairs]
+    return [known, logarithm, *slopes]
 
 
 def _sampling(cells: Tensor, axis: int, length: int, count: int) -> Tensor:

@@ -55,6 +55,7 @@ class Trunk(Stages):
 
     def scale_input(self, image: Tensor) -> Tensor:
         """Turn B×3×H×W RGB in 0..255, of any dtype, into what the first stage takes."""
+        image = image[:, :3] if image.shape[1] > 3 else image  # further bands are the head's
         x = (image - self.mean[:, None, None]) / self.std[:, None, None]
         return self.fit(x) if self.fits_input or self.tiles_image else x
 

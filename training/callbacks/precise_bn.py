@@ -6,6 +6,7 @@ import torch
 from determined.pytorch import PyTorchCallback
 from torch import nn
 
+from unite.data.bands import network_input
 from unite.data.samples import collate
 from unite.modules import UNITENet
 from unite.training.head_crops import FrozenSource, network_inputs
@@ -52,7 +53,7 @@ class PreciseBN(PyTorchCallback):
             )
             for norm in norms:
                 norm.training, norm.momentum = True, 1 / count
-            net.head_outputs(stack["image"], frozen)
+            net.head_outputs(network_input(stack), frozen)
         for norm, momentum in norms.items():
             norm.training, norm.momentum = False, momentum
             if norm.num_batches_tracked is not None:  # it should count training batches only

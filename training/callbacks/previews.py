@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from determined.pytorch import PyTorchCallback, PyTorchTrialContext
 
+from unite.data.bands import network_input
 from unite.data.frames import spread
 from unite.inference.predict.images import predict_image
 from unite.modules import Predictor
@@ -26,7 +27,8 @@ class Previews(PyTorchCallback):
         labels = [state.validation.load(i) for i in spread(state.validation.frames, _N_IMAGES)]
         images, tasks = [sample["image"] for sample in labels], state.tasks
         predictions = [
-            predict_image(self._predictor, tasks, image, state.device) for image in images
+            predict_image(self._predictor, tasks, network_input(sample), state.device)
+            for sample in labels
         ]
         state.preview = draw_sheet(tasks, images, predictions, labels)
         if self._context.get_enable_tensorboard_logging():

@@ -1,0 +1,125 @@
+"""The inputs beyond RGB that INPUT_BANDS names: an image's further bands, and a sensor's depth.
+
+A sample holds them as n×H×W floats under the key `BANDS`. The network takes them after the RGB.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from unite.data import tiff
+from unite.data.files import LABEL_SUFFIXES, read_tiff
+from unite.data.labels import DepthMap, LabelKind
+from unite.data.photos import Raw, is_alpha, read_header, read_raw, white_level
+from unite.utils.errors import UserError
+
+BANDS = "input bands"
+DEPTH = "depth"
+
+
+@dataclass(frozen=True)
+class Bands(LabelKind):
+    """The extra inputs, as H×W×n floats. They are cropped, mirrored and turned as a label is.
+
+    An image's band spans 0..255, as its RGB does. Depth is in metres, with 0 in its holes.
+    """
+
+    names: tuple[str, ...]  # each is DEPTH, or a band's number, where red is 1
+    depth: DepthMap = DepthMap()  # noqa: RUF009
+
+    @property
+    def invalid(self) -> np.ndarray:  # type: ignore[override]
+        return np.zeros(len(self.names), np.float32)
+
+    def read(self, path: Path, depth: Path | np.ndarray | None = None) -> np.ndarray:
+        """Read the bands of the image `path`. Its `depth` is by default in a folder beside it."""
+        raw, size = all_bands(path) if self.reads_the_image else None, read_header(path).size
+        source = depth_beside(path) if depth is None and DEPTH in self.names else depth
+        return self.stacked(raw, self.metres(source), path, size)
+
+    def metres(self, depth: Path | np.ndarray | None) -> np.ndarray | None:
+        """Convert a depth file, or a sensor's array, to metres."""
+        if isinstance(depth, np.ndarray):
+            return self.depth.in_metres(depth, Path("The depth"))
+        return self.depth.read(depth) if depth else None
+
+    def stacked(
+        self, raw: Raw | None, metres: np.ndarray | None, name: Path, size: Sequence[int]
+    ) -> np.ndarray:
+        """Join the wanted bands of the image `raw` and its depth. `name` is for error messages."""
+        planes = []
+        for band in self.names:
+            if band != DEPTH:
+                planes.append(_band(raw, int(band), name))
+            elif metres is None:
+                raise UserError(
+                    f"{name} has no depth, which INPUT_BANDS takes. Put a file that is named as "
+                    "the image in the folder `depth`, or give `Model.predict` its `depth`."
+                )
+            elif metres.shape != tuple(size):
+                raise UserError(
+                    f"{name} is {size[0]}×{size[1]}, but its depth has the shape {metres.shape}. "
+                    "Align the depth to the image, and save both at one size."
+                )
+            else:
+                planes.append(self.depth.decode(metres))
+        return np.stack(planes).transpose(1, 2, 0)
+
+    def zoomed(self, decoded: np.ndarray, scale: float) -> np.ndarray:
+        return decoded / np.array([scale if band == DEPTH else 1 for band in self.names], "f")
+
+    @property
+    def reads_the_image(self) -> bool:
+        return any(band != DEPTH for band in self.names)
+
+
+def network_input(sample: Mapping[str, Tensor]) -> Tensor:
+    """Return the image of a sample or a batch, followed by its extra bands if it has any."""
+    image = sample["image"]
+    return torch.cat([image.float(), sample[BANDS]], -3) if BANDS in sample else image
+
+
+def all_bands(path: Path) -> np.ndarray:
+    """Return an image with every band that its file holds."""
+    return np.asarray(read_tiff(path) if tiff.is_tiff(path) else read_raw(path))
+
+
+def extra_band_numbers(path: Path) -> set[int]:
+    """Return the numbers of a TIFF's bands after the third, except for an alpha band."""
+    if not tiff.is_tiff(path) or (values := all_bands(path)).ndim < 3:
+        return set()
+    with tiff.open_page(path) as page:
+        if not tiff.holds_plain_values(page):
+            return set()
+    return {n + 1 for n in range(3, values.shape[2]) if not is_alpha(values[..., n])}
+
+
+def depth_beside(image: Path) -> Path:
+    """Return depth/NAME for the image FOLDER/NAME. NAME may hold folders, and any ending."""
+    is_page = tiff.file_of(image) != image
+    file = tiff.file_of(image).absolute()
+    for folder in file.parents[:-1]:
+        for suffix in sorted(LABEL_SUFFIXES):
+            depth = folder.with_name(DEPTH) / file.relative_to(folder).with_suffix(suffix)
+            if depth != file and depth.is_file():
+                return depth / image.name if is_page else depth
+    raise UserError(
+        f"This model takes depth as an input, and {image} has none. Save it as "
+        f"{file.parent.parent / DEPTH / file.stem}.png, or as .tif or .npy."
+    )
+
+
+def _band(raw: Raw | None, number: int, name: Path) -> np.ndarray:
+    values = np.atleast_3d(np.asarray(raw))
+    if values.shape[2] < number:
+        raise UserError(
+            f"INPUT_BANDS takes band {number}, but {name} has {values.shape[2]}. Give images with "
+            "the same bands throughout."
+        )
+    band = np.nan_to_num(values[..., number - 1], posinf=0, neginf=0).clip(min=0)
+    white = 255 if values.dtype == np.uint8 else white_level(values[..., :3])
+    return band.astype(np.float32) * np.float32(255 / white)
