@@ -24,6 +24,7 @@ from unite.settings.hyperparameters import read_hyperparameters
 from unite.settings.plan import check_one_length, read_plan
 from unite.tasks.losses import mean_losses
 from unite.training import from_settings
+from unite.training.callbacks.areas import MatchAreas
 from unite.training.callbacks.bars import Bars
 from unite.training.callbacks.caching import Caching
 from unite.training.callbacks.data_watch import DataWatch
@@ -112,6 +113,9 @@ class UNITETrial(pytorch.PyTorchTrial):
             "caching": self._caching,
             "norms": PreciseBN(state, self.net, self._caching.features),
             "statistics": SharedStatistics(self.net, state.slots),
+            "areas": MatchAreas(
+                state, self.net, self._caching.features, context.distributed.allgather
+            ),
             "guard": Guard(state, self.net, self._losses, context.distributed.allgather, give_up),
             "record": Record(state, self.net),  # before "start", so it can refuse a checkpoint
             "data": DataWatch(state),

@@ -122,8 +122,8 @@ def _opened(
     loaded = load_experiment(experiment, start, Overrides(seg | any_two))
     if loaded.cfg.DATASET_NAME != "folder":
         raise UserError(
-            f"Points label your own images, and DATASET_NAME is {loaded.cfg.DATASET_NAME}. Use "
-            "an experiment such as experiments/folder/dinov2.yaml, with --set DATASET_DIR=FOLDER."
+            f"Points label your own images, and DATASET_NAME is {loaded.cfg.DATASET_NAME}. Give "
+            "your data set's folder in place of the experiment."
         )
     stated = {k: v for layer in loaded.layers[:-1] for k, v in layer.parsed().items()} | settings
     names = tuple(stated.get("TASKS.seg.CLASS_NAMES") or stated.get("CLASS_NAMES", ()))

@@ -40,15 +40,15 @@ def cpu_precision(choice: str) -> Precision:
         raise _refusal(choice, f"torch {torch.__version__} is too old to be fast in that type")
     if choice == "int8" and not features.get("avx2"):
         raise _refusal(choice, "this CPU lacks AVX2, without which that type is slow")
+    if not features.get("avx2"):
+        return Precision()
     # Without bfloat16 instructions, that type is emulated, which is several times slower.
     dtype = torch.bfloat16 if features.get("avx512_bf16") else torch.float32
+    # int8 is only a little faster than bfloat16, which keeps a run's score better.
+    if choice == "auto" and dtype == torch.bfloat16:
+        return Precision(dtype, dtype)
     # torch's int8 product needs AVX-512 VNNI. oneDNN's product for uint8 inputs needs only AVX2.
-    if choice == "int8" and features.get("avx2") and not features.get("avx512_vnni"):
-        return Precision(dtype, torch.uint8)
-    # int8 is a little faster than bfloat16, but can cost 0.3 mIoU.
-    if choice == "int8" or (features.get("avx512_vnni") and dtype == torch.float32):
-        return Precision(dtype, torch.int8)
-    return Precision(dtype, dtype if features.get("avx2") else None)
+    return Precision(dtype, torch.int8 if features.get("avx512_vnni") else torch.uint8)
 
 
 def _has_bfloat16() -> bool:

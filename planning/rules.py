@@ -16,7 +16,7 @@ _MOST_ASPECT = 1.8  # of an image that the trunk sees whole
 _WANTED_WIDTH = 6  # pixels across the thinnest class
 _UPRIGHT = 0.25
 _WANTED_VIEWS = 240  # of all images together, where each has few
-_STEPS, _EPOCHS = 1200, 6
+_STEPS, _EPOCHS = 1000, 6
 
 
 @dataclass
@@ -79,6 +79,7 @@ def _plan_for_surfaces(draft: Draft, data: Measures) -> None:
         f"A shorter side of {_USUAL_SIDE} pixels, at which this head was tuned.",
         {"INPUT_SHORT_SIDE": _USUAL_SIDE, "TRAIN.OUTPUT_SIZE": [-1, -1]},
     )
+    draft.chosen["TRAIN.MATCH_AREAS"] = True
     draft.choose("Views", "Each image as it is, and mirrored.", {"TRAIN.VIEWS": 2})
     if data.has_only_points and not data.geometry:
         draft.steps = 300
@@ -102,7 +103,8 @@ def _plan_for_masks(draft: Draft, data: Measures, on_gpu: bool) -> None:
     )
     draft.choose(
         "Loss",
-        "Cross-entropy plus Dice, with no class weights, which would make rare classes too large.",
+        "Cross-entropy plus Dice, with no class weights, which would make rare classes too large. "
+        "At the end, each class's predicted area is matched to its labelled one.",
         {"LOSS.DICE": 1, "LOSS.CLASS_BALANCE": 0},
     )
     _choose_resolution(draft, data, is_upright)
@@ -111,6 +113,9 @@ def _plan_for_masks(draft: Draft, data: Measures, on_gpu: bool) -> None:
     else:
         reason = "Mirrors and quarter turns, since the classes do not depend on which way is up."
     draft.choose("Augmentation", reason, {"TRAIN.RANDOM_TURN": not is_upright})
+    if not is_upright:  # a scene may be enlarged already, and is slow enough
+        reason = "Each prediction is averaged with that of the mirror image."
+        draft.choose("Prediction", reason, {"INFERENCE.MIRROR": True})
     parts = _choose_views(draft, data)
     if not on_gpu and draft.settings.get("MODEL.FROZEN_STAGES", -1) == -1:
         crop = 224 if is_upright else 140
@@ -132,7 +137,8 @@ def _choose_resolution(draft: Draft, data: Measures, is_upright: bool) -> None:
     if data.thinnest_class:
         width = side * data.thinnest_width
         reason += f" The thinnest class, {data.thinnest_class!r}, is then {width:.1f} pixels wide."
-    draft.choose("Resolution", reason, {"INPUT_SHORT_SIDE": side})
+    is_tiled_as_it_is = side == shorter > _MOST_VIEW_SIDE
+    draft.choose("Resolution", reason, {"INPUT_SHORT_SIDE": 0 if is_tiled_as_it_is else side})
 
 
 def _choose_views(draft: Draft, data: Measures) -> int:

@@ -14,6 +14,7 @@ from unite.data.samples import collate
 from unite.planning.measure import Measures
 from unite.planning.rules import Draft
 from unite.tasks.losses import mean_losses
+from unite.training.callbacks.areas import N_AREA_VIEWS
 from unite.training.head_crops import network_inputs
 from unite.utils.devices import default_device
 from unite.utils.errors import UserError
@@ -30,7 +31,7 @@ class Costs(NamedTuple):
 
     view: float  # the frozen stages on one training view, if they are cached
     step: float
-    first_validation: float  # which also fills the cache
+    first_validation: float  # which also fills the cache. Matching the areas is counted here too
     later_validation: float
 
     def total(self, n_training: int, views: int, steps: int, batch_size: int) -> float:
@@ -66,7 +67,8 @@ def time_costs(cfg: CfgNode, data: Measures, batch_size: int) -> Costs:
     pixels = build.predictor(cfg, net).pixels_seen(torch.zeros(1, 1, *data.size))
     n_views = data.n_validation * pixels / view[0, 0].numel()
     later = _LOOP_FACTOR * n_views * rest
-    return Costs(trunk, step_seconds, n_views * trunk + later, later)
+    matching = min(data.n_training, N_AREA_VIEWS) * rest * cfg.TRAIN.MATCH_AREAS
+    return Costs(trunk, step_seconds, n_views * trunk + later + matching, later)
 
 
 def _seconds(work: Callable[[], object]) -> float:

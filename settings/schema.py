@@ -174,6 +174,9 @@ SECTIONS = {
             "The [changes to the pixels](data.md#augmentation) of training images, each made half "
             "of the time: any of `brightness`, `contrast`, `blur` and `noise`, and a plug-in's "
             "transforms", TRAINING),
+        "TRAIN.MATCH_AREAS": Setting(False, switch,
+            "Whether to shift each class's logit after the last step, so that its [predicted "
+            "area](plan.md#areas) in the training images equals its labelled area", TRAINING),
         "TRAIN.VIEWS": Setting(0, integer(0),
             "The number of [fixed views](frozen.md#views) (draws of the augmentation) that each "
             "training image takes in turn. 0 draws a new view every epoch", TRAINING),

@@ -69,7 +69,7 @@ def test_the_wheel_adds_one_name_and_holds_the_whole_trial(tmp_path):
     small = {"MTL.BACKBONE_TYPE": "Mini", "MTL.WEIGHT_PER_TASK": "random", "CACHE.DIR": "cache"}
     small |= {"INPUT_SHORT_SIDE": 42}
     example = blocks("python.md", "python")[0].replace(
-        '"mydata"}', f'"mydata"}} | {small}, epochs=1'
+        'out="runs/mine"', f'out="runs/mine", settings={small}, epochs=1'
     )
     (project / "example.py").write_text(example)
     assert "(40, 48, 3)" in shell("python example.py", project, python.parent)
@@ -92,10 +92,8 @@ def test_init_overwrites_nothing(tmp_path):
 
 
 def test_the_guide_to_own_data(trial):
-    recipe = trial / "experiments/folder/dinov2.yaml"  # made small, and free of downloads
-    small = "Mini\n    WEIGHT_PER_TASK: random\n  INPUT_SHORT_SIDE: 42\n  CACHE: {DIR: cache}"
-    text = recipe.read_text().replace("DINOv2B", small)
-    recipe.write_text(text)
+    small = "--set MTL.BACKBONE_TYPE=Mini --set MTL.WEIGHT_PER_TASK=random --set CACHE.DIR=cache"
+    small += " --set INPUT_SHORT_SIDE=42"  # and so free of downloads
     shutil.copytree(trial / "mydata/val/images", trial / "photos")
     add_line(trial / "mydata/camera.json", '{"fx": 38, "fy": 38, "cx": 23.5, "cy": 19.5}')
     film(trial / "walk.mp4", [frame(0)["image"]] * 5)
@@ -103,7 +101,9 @@ def test_the_guide_to_own_data(trial):
         save(trial / f"mydata/train/images/{index}.png", frame(index)["image"])
     for index in range(200, 203):
         save(trial / f"mydata/train/seg/{index}.png", frame(index)["seg"])
-    script = "".join(blocks("own-data.md", "sh")).replace("mine --set", "mine --epochs 2 --set")
+    script = "".join(blocks("own-data.md", "sh"))
+    script = re.sub("unite train mydata.*", rf"\g<0> --epochs 2 {small}", script)
+    script = re.sub("unite suggest mydata.*", rf"\g<0> {small}", script)
     assert "next against mine" in shell(script, trial)
     assert (trial / "questions.html").is_file()
     assert {"walk.mp4", "100.ply", "100.json"} < {

@@ -43,7 +43,7 @@ class FeatureCache:
         # These count the seconds spent on misses, the pixels of misses, and all pixels asked for.
         self.seconds = self.computed = self.asked = 0.0
         self._root, self._key, self._probe = root, _model_key(net), self._compute(_PROBE)
-        exact = net.autocast is None and net.frozen_products in (None, torch.float32)
+        exact = net.autocast is None and net.frozen_products is None
         self._tolerance = 2e-3 if exact else 5e-2  # for another machine's rounding
         self.folder = self._claim_folder()
 

@@ -95,5 +95,12 @@ class TrialState:
     def schedule(self) -> LRScheduler:
         return from_settings.schedule(self.cfg, self.optimiser, self.plan.updates(self.steps))
 
+    def recent_batches(self) -> list[Keys]:
+        """Return the batches of this slot's last steps, up to an epoch of them."""
+        per_epoch = self.training_batches.steps_per_epoch
+        first = max((self.step - 1) // per_epoch - 1, 0)
+        both = [*self.training_batches.of_epoch(first), *self.training_batches.of_epoch(first + 1)]
+        return both[self.rank :: self.slots][: self.step - first * per_epoch][-per_epoch:]
+
     def epochs_at(self, step: int) -> float:
         return step / self.training_batches.steps_per_epoch

@@ -3,6 +3,7 @@
 DATASET_NAME: folder
 TRAIN:
   RANDOM_SCALE: false
+  MATCH_AREAS: true
 CACHE:
   ENABLED: true
 MTL:

@@ -6,8 +6,11 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
+import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
+from PIL import Image
 
 import unite as api
 from tests.support.commands import ROOT, refusal, sets, unite
@@ -16,6 +19,7 @@ from unite.building.experiment import Overrides, experiment_from, load_experimen
 from unite.planning.measure import Measures, measure
 from unite.planning.rules import draft_plan
 from unite.planning.timing import Costs, fit_to_minutes
+from unite.training.callbacks.areas import area_shifts
 from unite.utils.trial_folders import OWN_DATA_RECIPE
 from unite.utils.yaml_files import read_yaml
 
@@ -75,7 +79,7 @@ def test_every_plan_resolves_and_bounds_the_trunks_input(
     assert 8 * draft.steps >= n_training * max(cfg.TRAIN.VIEWS, 1)
     assert (cfg.MODEL.LORA_RANK > 0, cfg.TRAIN.VIEWS == 0) == (on_gpu, on_gpu)
     if not geometry:
-        side, aspect = cfg.INPUT_SHORT_SIDE, max(size) / min(size)
+        side, aspect = cfg.INPUT_SHORT_SIDE or min(size), max(size) / min(size)
         view = (
             math.prod(cfg.TRAIN.OUTPUT_SIZE) if cfg.TRAIN.OUTPUT_SIZE[0] > 0 else side**2 * aspect
         )
@@ -158,3 +162,32 @@ def test_refusals_leave_nothing(tmp_path, monkeypatch):
     assert "Train on it" in refusal("search", ".", "--out", tmp_path / "search")
     assert not (data / "runs").exists()
     assert not list(tmp_path.glob("runs/*"))
+
+
+def test_shifted_logits_give_each_class_its_area():
+    labels = torch.multinomial(torch.tensor([0.9, 0.08, 0.02]), 50_000, replacement=True)
+    logits = 3 * F.one_hot(labels, 4) + torch.randn(50_000, 4) + torch.tensor([0, 1, 0, -9])
+    before = logits.argmax(1).bincount() / labels.bincount()
+    shifts = area_shifts(logits, labels)
+    after = (logits + shifts).argmax(1).bincount() / labels.bincount()
+    assert before[1:].min() > 1.3
+    assert (after - 1).abs().max() < 0.02
+    assert shifts[3] == 0  # which has no labels
+
+
+@pytest.mark.parametrize("slots", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_a_run_that_favours_the_rare_class_still_ends_with_true_areas(tmp_path, slots):
+    """Half of a stripe's pixels are labelled, at random. The class balance would claim all."""
+    data = write_stripes(tmp_path / "data", n_images=20)
+    for path in data.glob("train/seg/*.png"):
+        mask = np.array(Image.open(path))
+        save(
+            path, mask * np.random.default_rng(int(path.stem)).integers(2, size=(48, 64), dtype="B")
+        )
+    values = SMALL | LABELS | {"CACHE.ENABLED": False, "LOSS.CLASS_BALANCE": 1}
+    run = api.train(data, tmp_path / "run", settings=values, batches=20, slots=slots)
+    masks = list(data.glob("train/seg/*.png"))
+    model = api.load(run)
+    predicted = sum(model.predict(data / "train/images" / m.name)["seg"].sum() for m in masks)
+    labelled = sum((np.array(Image.open(mask)) > 0).sum() for mask in masks)
+    assert predicted / labelled == pytest.approx(1, abs=0.3)

@@ -30,7 +30,6 @@ from unite.utils.errors import UserError
 CPU, F32, BF16, INT8 = torch.device("cpu"), torch.float32, torch.bfloat16, torch.int8
 CPUS = {
     "avx2": ["avx2"],
-    "avx2 in int8": ["avx2"],
     "vnni": ["avx2", "avx512_vnni"],
     "bf16": ["avx2", "avx512_bf16"],
     "both": ["avx2", "avx512_vnni", "avx512_bf16"],
@@ -53,9 +52,9 @@ def pretend(monkeypatch, cpu):
 
 
 def speed_on(monkeypatch, cpu):
-    """With both kinds of instruction or neither, only a choice gives int8."""
+    """With both kinds of instruction, only a choice gives int8."""
     pretend(monkeypatch, cpu)
-    return Speed(cpu="int8" if cpu in ("both", "avx2 in int8") else "auto")
+    return Speed(cpu="int8" if cpu == "both" else "auto")
 
 
 def frozen_net(**settings):
@@ -72,7 +71,12 @@ def off(ours, theirs):
 
 @pytest.mark.parametrize(
     ("cpu", "chosen"),
-    [("avx2", (F32, F32)), ("vnni", (F32, INT8)), ("bf16", (BF16, BF16)), ("both", (BF16, BF16))],
+    [
+        ("avx2", (F32, torch.uint8)),
+        ("vnni", (F32, INT8)),
+        ("bf16", (BF16, BF16)),
+        ("both", (BF16, BF16)),
+    ],
 )
 def test_auto_follows_the_cpu_and_nothing_else_does(monkeypatch, cpu, chosen):
     pretend(monkeypatch, cpu)
@@ -82,7 +86,7 @@ def test_auto_follows_the_cpu_and_nothing_else_does(monkeypatch, cpu, chosen):
 
 @pytest.mark.parametrize(
     ("cpu", "within"),
-    [("avx2", 1e-5), ("avx2 in int8", 0.06), ("vnni", 0.04), ("bf16", 0.04), ("both", 0.05)],
+    [("avx2", 0.06), ("vnni", 0.04), ("bf16", 0.04), ("both", 0.05)],
 )
 @torch.no_grad()
 def test_frozen_features_are_near_float64s_whatever_the_batch(monkeypatch, cpu, within):
@@ -112,7 +116,7 @@ def test_the_copies_follow_new_weights(monkeypatch):
     net, other = Speed(cpu="auto").prepare(frozen_net(), CPU, False), frozen_net()
     before = net(image := 255 * torch.rand(1, 3, 33, 33))["seg"]
     net.load_state_dict(other.state_dict())
-    assert off(net(image)["seg"], other(image)["seg"]) < 1e-4 < off(before, other(image)["seg"])
+    assert off(net(image)["seg"], other(image)["seg"]) < 0.05 < off(before, other(image)["seg"])
 
 
 def test_the_cache_keeps_each_arithmetic_apart(monkeypatch, tmp_path):
@@ -128,8 +132,7 @@ def test_the_cache_keeps_each_arithmetic_apart(monkeypatch, tmp_path):
 @pytest.mark.parametrize(
     ("cpu", "words"),
     [
-        ("avx2 in int8", "float32, with uint8"),
-        ("avx2", "float32, with float32"),
+        ("avx2", "float32, with uint8"),
         ("both", "bfloat16, with int8"),
     ],
 )

@@ -1,7 +1,5 @@
 """Bring batch norms' statistics up to date before an early validation."""
 
-from itertools import chain
-
 import torch
 from determined.pytorch import PyTorchCallback
 from torch import nn
@@ -41,10 +39,7 @@ class PreciseBN(PyTorchCallback):
             m: m.momentum for m in net.train().modules() if isinstance(m, kinds) and m.training
         }
         net.eval()
-        batches, per_epoch = state.training_batches, state.training_batches.steps_per_epoch
-        epochs = map(batches.of_epoch, range((state.step - 1) // per_epoch + 1))
-        recent = list(chain(*epochs))[state.rank :: state.slots][: state.step]
-        recent = recent[-min(_N_BATCHES, per_epoch) :] if norms else []
+        recent = state.recent_batches()[-_N_BATCHES:] if norms else []
         for count, keys in enumerate(recent, start=1):
             batch = collate([state.training[key] for key in keys])
             torch.manual_seed(state.step + count)  # for the crops. Each training step seeds anew
