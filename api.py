@@ -193,7 +193,6 @@ def train(
     out: _Place | None = None,
     *,
     settings: _Settings = None,
-    minutes: float | None = None,
     epochs: int | None = None,
     batches: int | None = None,
     batch_size: int | None = None,
@@ -201,6 +200,7 @@ def train(
     slots: int = 1,
     resume: bool = False,
     start_from: _Place | None = None,
+    minutes: float | None = None,
 ) -> Run:
     """Train on this machine, through Determined's training loop. No master is needed.
 
@@ -212,7 +212,6 @@ def train(
         out: The run folder. It must be new or empty, unless `resume` is true. The default is
             runs/NAME, after the data set or the experiment, with a number if that exists.
         settings: Settings that override the experiment's, such as `{"DATASET_DIR": "mydata"}`.
-        minutes: The time that a planned run should take. Not with `epochs` or `batches`.
         epochs: The number of epochs, in place of the experiment's length.
         batches: The number of batches, in place of the experiment's length. Not with `epochs`.
         batch_size: The global batch size, in place of the experiment's.
@@ -220,6 +219,7 @@ def train(
         slots: The number of GPUs, or of CPU processes, that share the work.
         resume: Whether to continue from the newest checkpoint in `out`.
         start_from: A run, a checkpoint or a .pth file whose weights the new run starts from.
+        minutes: The time that a planned run should take. Not with `epochs` or `batches`.
 
     Returns:
         The finished run.

@@ -50,7 +50,8 @@ class Features:
 
     def __init__(self, cfg: CfgNode, cache_settings: Mapping[str, Any] | None = None) -> None:
         frozen = cfg.MODEL.FROZEN_STAGES in (-1, backbone_named(cfg.MTL.BACKBONE_TYPE).n_stages)
-        if not (frozen and cfg.INPUT_SHORT_SIDE) or max(cfg.INFERENCE.WINDOW) > 0:
+        is_tiled = 0 < min(cfg.INFERENCE.WINDOW) < cfg.INPUT_SHORT_SIDE
+        if not (frozen and cfg.INPUT_SHORT_SIDE) or is_tiled:
             cfg = resolve([Layer(plain(cfg), "settings"), Layer(_STAND_IN, "suggest")])
         torch.manual_seed(0)  # as in a run, in case the trunk starts with random weights
         net = build.network(cfg)

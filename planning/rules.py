@@ -16,7 +16,7 @@ _MOST_ASPECT = 1.8  # of an image that the trunk sees whole
 _WANTED_WIDTH = 6  # pixels across the thinnest class
 _UPRIGHT = 0.25
 _WANTED_VIEWS = 240  # of all images together, where each has few
-_STEPS, _EPOCHS = 1000, 6
+_STEPS, _STEPS_FOR_SCENES, _EPOCHS = 800, 1000, 6
 
 
 @dataclass
@@ -125,7 +125,9 @@ def _plan_for_masks(draft: Draft, data: Measures, on_gpu: bool) -> None:
             + (", since a scene needs context." if is_upright else ", which keeps steps short."),
             {"TRAIN.HEAD_CROP": crop},
         )
-    _choose_length(draft, data.n_training * parts, _STEPS, _EPOCHS)
+    _choose_length(
+        draft, data.n_training * parts, _STEPS_FOR_SCENES if is_upright else _STEPS, _EPOCHS
+    )
 
 
 def _choose_resolution(draft: Draft, data: Measures, is_upright: bool) -> None:

@@ -33,7 +33,7 @@ from unite.settings.layers import Layer
 from unite.training import compare_fusions
 from unite.utils.parts import PARTS
 
-PARTS_PY, CHECK_PY, NETWORK_PY, TASK_PY, CALLBACK_PY = re.findall(
+PARTS_PY, CHECK_PY, NETWORK_PY, TASK_PY, TRANSFORM_PY, CALLBACK_PY = re.findall(
     r"```python\n(.*?)```", (ROOT / "docs/extending.md").read_text(), re.S
 )
 MINE = {"MODEL.FUSION": "gated", "OPTIONS.gated.START": 0.1, "TASKS.seg.LOSS": "focal"}
@@ -246,3 +246,8 @@ def test_a_name_is_not_taken_twice_and_a_notebooks_part_stays_in_its_process():
     train = ["train", CONST, "--batches", 1, *TINY, "--set", "MODEL.FUSION=faulty"]
     assert "a file of its own" in refusal(*train, "--out", "two", "--slots", 2)
     unite(*train, "--out", "one")
+
+
+def test_the_manuals_transform_keeps_the_contract(tmp_path):
+    (tmp_path / "haze.py").write_text(TRANSFORM_PY)
+    assert check_part("haze", settings={"PLUGINS": "haze.py"}) == ["repeatable images"]

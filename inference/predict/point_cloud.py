@@ -6,19 +6,19 @@ from pathlib import Path
 import numpy as np
 from torch import Tensor
 
+from unite.building.datasets import USUAL_AXES
 from unite.data.derived_normals import normals_from_depth
 from unite.data.labels import NormalMap
 from unite.tasks import Task
 
 _TYPES = {"<f4": "float", "|u1": "uchar", "<u2": "ushort"}
-_AXES = "x right, y away from the camera, z up"  # as a checkpoint's `normal_axes` words them
 _NORMALS = ("nx", "ny", "nz")
 
 
 def has_cloud_axes(tasks: Mapping[str, Task], normal_axes: str) -> bool:
     """Return whether the normals that these tasks predict, if any, are in a cloud's axes."""
     kinds = [task.label_kind for task in tasks.values() if isinstance(task.label_kind, NormalMap)]
-    return not kinds or (normal_axes == _AXES and kinds[0].x_channel == 0)
+    return not kinds or (normal_axes == USUAL_AXES and kinds[0].x_channel == 0)
 
 
 def write_cloud(

@@ -128,7 +128,7 @@ def test_from_a_folder_to_a_run_that_later_commands_need_no_settings_for(tmp_pat
     assert later.path.name == "my data-2"
     assert later.metrics["mIoU"] > 90
 
-    api.export(run, tmp_path / "model.onnx")
+    api.export(run, tmp_path / "model.onnx", size=(48, 64))
     exported = api.evaluate(tmp_path / "model.onnx", settings={"DATASET_DIR": data})
     assert exported["mIoU"] == pytest.approx(api.evaluate(run)["mIoU"], abs=0.1)
 
@@ -171,7 +171,7 @@ def test_shifted_logits_give_each_class_its_area():
     shifts = area_shifts(logits, labels)
     after = (logits + shifts).argmax(1).bincount() / labels.bincount()
     assert before[1:].min() > 1.3
-    assert (after - 1).abs().max() < 0.02
+    assert (after - 1).abs().max() < 0.025
     assert shifts[3] == 0  # which has no labels
 
 

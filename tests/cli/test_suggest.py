@@ -96,7 +96,7 @@ def test_masks_teach_and_are_not_asked_about(tmp_path):
 
 def test_what_it_cannot_work_on_is_refused(photos, tmp_path):
     out = ["--out", tmp_path / "q.html"]
-    assert "experiments/folder/dinov2.yaml" in refusal("suggest", CONST, *out)
+    assert "your data set's folder" in refusal("suggest", CONST, *out)
     (photos / "images/bad.png").write_text("no picture")
     with pytest.raises(unite.UserError, match=r"bad\.png cannot be read"):
         suggest(photos)

@@ -70,9 +70,11 @@ def test_the_public_names_take_the_same_arguments_and_compute_the_same(latest_re
 def test_every_function_flag_and_setting_remains(facts):
     for name, parameters in facts["functions"].items():
         now = inspect.signature(getattr(unite, name)).parameters.values()
-        assert [[p.name, p.kind.name, repr(p.default)] for p in now][
-            : len(parameters)
-        ] == parameters
+        for parameter, (old_name, kind, default) in zip(
+            list(now)[: len(parameters)], parameters, strict=True
+        ):
+            assert (parameter.name, parameter.kind.name) == (old_name, kind)
+            assert default in (repr(parameter.default), repr(parameter.empty))  # it may gain one
     for name, flags in facts["flags"].items():
         now = {word for parameter in main.commands[name].params for word in parameter.opts}
         assert set(flags) - now <= {"--code"}  # for which CHANGELOG.md has the upgrade step

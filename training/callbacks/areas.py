@@ -19,7 +19,7 @@ N_AREA_VIEWS = 64
 _MOST_LOGITS = 2**23  # that are kept of all views together, for each task
 _N_ROUNDS = 30
 _MOST_SHIFT = 2.0
-_TOLERANCE = 0.005
+_TOLERANCE = 0.02  # of an area. A closer match costs IoU on new images
 _LEAST_PIXELS = 100  # of a class, below which its area is too unsure to match
 
 
