@@ -45,7 +45,9 @@ def cpu_precision(choice: str) -> Precision:
     # Without bfloat16 instructions, that type is emulated, which is several times slower.
     dtype = torch.bfloat16 if features.get("avx512_bf16") else torch.float32
     # int8 is only a little faster than bfloat16, which keeps a run's score better.
-    if choice == "auto" and dtype == torch.bfloat16:
+    # AMD's CPUs before Zen 2, which have SSE4a and lack CLWB, are slower in int8.
+    is_early_amd = features.get("sse4a") and not features.get("clwb")
+    if choice == "auto" and (dtype == torch.bfloat16 or is_early_amd):
         return Precision(dtype, dtype)
     # torch's int8 product needs AVX-512 VNNI. oneDNN's product for uint8 inputs needs only AVX2.
     return Precision(dtype, torch.int8 if features.get("avx512_vnni") else torch.uint8)

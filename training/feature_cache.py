@@ -42,9 +42,11 @@ class FeatureCache:
         self._room = SizeLimit(root, limit)
         # These count the seconds spent on misses, the pixels of misses, and all pixels asked for.
         self.seconds = self.computed = self.asked = 0.0
-        self._root, self._key, self._probe = root, _model_key(net), self._compute(_PROBE)
-        exact = net.autocast is None and net.frozen_products is None
-        self._tolerance = 2e-3 if exact else 5e-2  # for another machine's rounding
+        self._root, self._key = root, _model_key(net)
+        with net.in_float32():  # since int8 magnifies the rounding of another count of threads
+            self._probe = self._compute(_PROBE)
+        # For another machine's rounding. A GPU's convs round to TF32.
+        self._tolerance = 2e-3 if device.type == "cpu" else 5e-2
         self.folder = self._claim_folder()
 
     def _claim_folder(self) -> Path:

@@ -61,7 +61,7 @@ def _attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
 
 
 class _Packed:
-    """A linear layer in bfloat16, whose weights oneDNN has packed for its kernel."""
+    """A linear layer run by oneDNN, which unlike MKL uses an AMD CPU's widest instructions too."""
 
     def __init__(self, weight: Tensor, bias: Tensor, dtype: torch.dtype) -> None:
         self._weight = torch.ops.mkldnn._reorder_linear_weight(weight.to(dtype), 512)

@@ -8,6 +8,7 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
+from safetensors.torch import load_file
 
 from tests.support.commands import (
     CONST,
@@ -30,6 +31,7 @@ from unite.utils.errors import UserError
 CPU, F32, BF16, INT8 = torch.device("cpu"), torch.float32, torch.bfloat16, torch.int8
 CPUS = {
     "avx2": ["avx2"],
+    "zen 1": ["avx2", "sse4a"],
     "vnni": ["avx2", "avx512_vnni"],
     "bf16": ["avx2", "avx512_bf16"],
     "both": ["avx2", "avx512_vnni", "avx512_bf16"],
@@ -73,6 +75,7 @@ def off(ours, theirs):
     ("cpu", "chosen"),
     [
         ("avx2", (F32, torch.uint8)),
+        ("zen 1", (F32, F32)),
         ("vnni", (F32, INT8)),
         ("bf16", (BF16, BF16)),
         ("both", (BF16, BF16)),
@@ -86,7 +89,7 @@ def test_auto_follows_the_cpu_and_nothing_else_does(monkeypatch, cpu, chosen):
 
 @pytest.mark.parametrize(
     ("cpu", "within"),
-    [("avx2", 0.06), ("vnni", 0.04), ("bf16", 0.04), ("both", 0.05)],
+    [("zen 1", 1e-5), ("avx2", 0.06), ("vnni", 0.04), ("bf16", 0.04), ("both", 0.05)],
 )
 @torch.no_grad()
 def test_frozen_features_are_near_float64s_whatever_the_batch(monkeypatch, cpu, within):
@@ -112,11 +115,20 @@ def test_int8_sums_do_not_overflow_and_a_large_token_spoils_no_other(kind):
 
 @torch.no_grad()
 def test_the_copies_follow_new_weights(monkeypatch):
-    pretend(monkeypatch, "avx2")
+    pretend(monkeypatch, "zen 1")
     net, other = Speed(cpu="auto").prepare(frozen_net(), CPU, False), frozen_net()
     before = net(image := 255 * torch.rand(1, 3, 33, 33))["seg"]
     net.load_state_dict(other.state_dict())
-    assert off(net(image)["seg"], other(image)["seg"]) < 0.05 < off(before, other(image)["seg"])
+    assert off(net(image)["seg"], other(image)["seg"]) < 1e-4 < off(before, other(image)["seg"])
+
+
+def test_the_caches_probe_does_not_depend_on_int8s_rounding(monkeypatch, tmp_path):
+    plain = FeatureCache(net := frozen_net(), tmp_path, CPU).folder
+    in_int8 = FeatureCache(speed_on(monkeypatch, "avx2").prepare(net, CPU, True), tmp_path, CPU)
+    assert net.frozen_products == torch.uint8
+    probes = (folder / "probe.safetensors" for folder in (plain, in_int8.folder))
+    for expected, found in zip(*(load_file(path).values() for path in probes), strict=True):
+        assert off(found, expected.double()) < 2e-3
 
 
 def test_the_cache_keeps_each_arithmetic_apart(monkeypatch, tmp_path):
@@ -133,6 +145,7 @@ def test_the_cache_keeps_each_arithmetic_apart(monkeypatch, tmp_path):
     ("cpu", "words"),
     [
         ("avx2", "float32, with uint8"),
+        ("zen 1", "float32, with float32"),
         ("both", "bfloat16, with int8"),
     ],
 )
