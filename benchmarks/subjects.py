@@ -32,15 +32,11 @@ _TILE = (280, 200)
 
 
 def start_unite(data: Path, out: Path, seed: int, threads: int) -> "subprocess.Popen[bytes]":
-    command = [sys.executable, "-m", "unite", "train", data, "--out", out / f"seed-{seed}"]
-    environment = {"OMP_NUM_THREADS": str(threads)}
+    command = [sys.executable, "-m", "unite", "train", str(data), "--seed", str(seed)]
+    command += ["--out", str(out / f"seed-{seed}"), "--set", f"CACHE.DIR={out / 'cache'}"]
+    environment = os.environ | {"OMP_NUM_THREADS": str(threads)}
     with (out / f"seed-{seed}.log").open("w") as log:
-        return subprocess.Popen(
-            [*command, "--seed", str(seed), "--set", f"CACHE.DIR={out / 'cache'}"],  # type: ignore[arg-type]
-            env=os.environ | environment,
-            stdout=log,
-            stderr=log,
-        )
+        return subprocess.Popen(command, env=environment, stdout=log, stderr=log)
 
 
 def run_unite(data: Path, out: Path) -> dict[str, float]:
