@@ -232,9 +232,8 @@ class ForTasks(Subset):
         doubts = photo_doubts(raw, self._stretch, reads_bands=reads_bands)
         if self.bands:
             self._read_bands(index, self.bands)  # for its errors
-        return as_rgb(raw, Path(self.name(index)), self._stretch), doubts + self.frames.doubts(
-            index
-        )
+        image = as_rgb(raw, Path(self.name(index)), self._stretch)
+        return image, doubts + self.frames.doubts(index)
 
     def labelled(self, index: int) -> Mapping[str, str]:
         names = self.frames.labelled(index)

@@ -107,13 +107,12 @@ class Folder:
         """Return the metres in a step of the first depth file, if its camera states them, or 0."""
         with suppress(UserError):  # raised later, when a run opens the folder
             frames = self.open("train", ["depth"])
-            for _, depth, *cameras in (
-                frames.files(i) for i in range(len(frames)) if frames.labelled(i)
-            ):
+            first = next(filter(frames.labelled, range(len(frames))), None)
+            if first is not None:
+                _, depth, *cameras = frames.files(first)
                 camera = read_camera(cameras[0]) if cameras else given_camera(self.camera)
                 if camera and read_depth_values(depth).dtype.kind != "f":
                     return camera.depth_unit
-                break
         return 0.0
 
     def open(self, role: str, tasks: Sequence[str]) -> Frames:

@@ -61,8 +61,8 @@ def read_input(
 ) -> Tensor:
     """Convert a path, PIL image or array to an upright 3×H×W uint8 tensor.
 
-    With `bands`, it holds floats, and those follow the RGB. `depth` is then a file or metres. It
-    can be left out for an image's path, beside whose folder it is looked for.
+    With `bands`, it holds floats, and those follow the RGB. `depth` is then a file or an array, in
+    the training set's unit. For an image's path, it is by default looked for beside its folder.
     """
     raw: Raw
     if is_file := isinstance(image, str | os.PathLike):
