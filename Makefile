@@ -20,10 +20,15 @@ $(BIN)/unite: | $(BIN)/pip
 demo: | $(BIN)/unite
 	$(BIN)/unite train const.yaml --out runs/demo $(if $(wildcard runs/demo),--resume)
 
-# The report's test opens it in Chromium, and is skipped without one. Only root can install it.
-browser:
-	command -v chromium || [ "$$(id -u)" != 0 ] || ! command -v apt-get || \
-		{ apt-get update -qq && apt-get install -y -qq chromium; }
+# The pages' tests need Chromium and Firefox, and are skipped without. Only root can install them.
+browser: $(if $(shell command -v npm),$(VENV)/web)
+	{ command -v chromium && { command -v firefox || command -v firefox-esr; }; } || [ "$$(id -u)" != 0 ] || ! command -v apt-get || \
+		{ apt-get update -qq && apt-get install -y -qq chromium firefox-esr; }
+
+# Exported files are also tested in Chromium, if there is npm to fetch their runtime.
+$(VENV)/web: | $(BIN)/pip
+	mkdir -p $@.part && cd $@.part && tar xzf "$$(npm pack --silent onnxruntime-web@1.31.1)"
+	mv $@.part $@
 
 test: install browser
 	$(BIN)/ruff check .

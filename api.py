@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from yacs.config import CfgNode
 
     from unite.inference.trained import Trained
+    from unite.labelling.suggest import Suggester
     from unite.settings.layers import Layer
 
 __all__ = [
@@ -44,6 +45,7 @@ __all__ = [
     "evaluate",
     "export",
     "init",
+    "label",
     "load",
     "predict",
     "pull",
@@ -297,8 +299,8 @@ def evaluate(
         trust: Whether to open a .pt2 file. That can run any code that its author put in it.
 
     Returns:
-        For one model, its metrics, `class_iou`, `never_predicted`, `tasks` and `step`. For a list,
-        each model's results as `runs`, and their `differences` from the first.
+        For one model, its metrics, `classes`, `class_iou`, `never_predicted`, `tasks` and `step`.
+        For a list, each model's results as `runs`, and their `differences` from the first.
 
     Raises:
         UserError: If an argument, a setting or a file is wrong, or a .pt2 file is not trusted.
@@ -641,7 +643,7 @@ def audit(
 
     Returns:
         By task, the most suspect frames, worst first. Each has its `image`, `label`, `score` and
-        `finding`.
+        `finding`, and as `points` its suspect rows of points.csv.
 
     Raises:
         UserError: If an argument, a setting or a file is wrong.
@@ -655,45 +657,66 @@ def audit(
 
 
 @isolated()
+def label(
+    experiment: _Place, *, run: _Place | None = None, port: int = 0, settings: _Settings = None
+) -> None:
+    """Open a page that asks about single points, and write each answer to the data's points.csv.
+
+    It serves the page on this machine alone, and returns after Ctrl-C.
+
+    Args:
+        experiment: A data set's folder, a run that was planned from one, or a Determined YAML file.
+        run: A trained model, whose guesses and doubts then count too.
+        port: The port to serve on. With 0, it is any free one.
+        settings: Settings that override the experiment's, such as `{"DATASET_DIR": "mydata"}`.
+
+    Raises:
+        UserError: If an argument, a setting or a file is wrong.
+    """
+    from unite.labelling.server import Server
+    from unite.labelling.session import Session
+
+    _check_counts(least=0, port=port)
+    with Server(port) as server:
+        server.serve(Session(_suggester(experiment, run, settings)))
+
+
+@isolated()
 def suggest(
     experiment: _Place,
-    out: _Place = "questions.html",
+    out: _Place | None = None,
     *,
     count: int = 500,
     run: _Place | None = None,
     settings: _Settings = None,
 ) -> list[dict[str, Any]]:
-    """Choose the points to label next, and write a page that asks about them.
+    """Choose the points to label next, for another tool to ask about. `label` asks by itself.
 
     Args:
         experiment: A data set's folder, a run that was planned from one, a Determined YAML file, or
             an installed recipe such as `const.yaml`.
-        out: The .html file to write.
-        count: The number of points to ask about.
+        out: A .json file to write the result to.
+        count: The number of points to choose.
         run: A trained model, whose uncertainty then also guides the choice.
         settings: Settings that override the experiment's, such as `{"DATASET_DIR": "mydata"}`.
 
     Returns:
-        Each point's `image`, `x` and `y`, and its likeliest `classes`, best first.
+        Each point's `image`, `x` and `y`, and up to ten likeliest `classes`, best first.
 
     Raises:
         UserError: If an argument, a setting or a file is wrong.
     """
-    from unite.labelling.page import render_page
-    from unite.labelling.suggest import next_round
     from unite.utils.atomic import write_text
+    from unite.utils.text import to_json
 
-    page = _output(out, ".html", ".htm", inputs=[experiment, run] if run else [experiment])
-    experiment, settings = _as_file(experiment, settings)
-    overrides = _layer(settings).parsed()
+    if out and _path(out).suffix.lower() in (".html", ".htm"):
+        raise UserError(f"To answer in a browser, run `unite label`. {out} must end in .json.")
+    path = _output(out, ".json", inputs=[experiment, run] if run else [experiment]) if out else None
     _check_counts(count=count)
-    checkpoint = None if run is None else _checkpoint(run, best=False)
-    labelling_round = next_round(*_locate(experiment), overrides, count, checkpoint)
-    write_text(page, render_page(labelling_round))
-    return [
-        {"image": member.frames.name(member.number), "x": x, "y": y, "classes": list(likely)}
-        for member, x, y, likely, _ in labelling_round.questions
-    ]
+    questions = _suggester(experiment, run, settings).questions(count)
+    if path:
+        write_text(path, to_json(questions))
+    return questions
 
 
 def cache(folder: _Place | None = None, *, clear: bool = False) -> dict[str, Any]:
@@ -716,6 +739,15 @@ def cache(folder: _Place | None = None, *, clear: bool = False) -> dict[str, Any
         return describe(cache_root(_path(folder) if folder else ""), clear)
     except OSError as error:
         raise UserError(f"{error.filename}: {error.strerror}. Check its permissions.") from None
+
+
+def _suggester(experiment: _Place, run: _Place | None, settings: _Settings) -> Suggester:
+    from unite.labelling.suggest import Suggester
+
+    experiment, settings = _as_file(experiment, settings)
+    overrides = _layer(settings).parsed()
+    checkpoint = None if run is None else _checkpoint(run, best=False)
+    return Suggester(*_locate(experiment), overrides, checkpoint)
 
 
 def _path(place: _Place) -> Path:

@@ -98,7 +98,7 @@ class Bench:
         while len(rows) < count:
             self._write(data, rows, draw)
             own = self._settings | {"DATASET_DIR": data}
-            asked = unite.suggest(_RECIPE, self._out / "page.html", count=_ROUND, settings=own)
+            asked = unite.suggest(_RECIPE, count=_ROUND, settings=own)
             rows += [[numbers[Path(q["image"]).name], q["x"], q["y"]] for q in asked]
             kept.write_text(json.dumps(rows))
         return rows[:count]

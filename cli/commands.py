@@ -286,17 +286,27 @@ def audit(as_json: bool, **arguments: Any) -> None:
 
 @click.command()
 @options.experiment
-@options.count("--count", "How many points to ask about.", default=500)
+@options.path("--run", "RUN", "A trained model, whose guesses and doubts then count too.")
+@options.count("--port", "The port, as for an SSH tunnel. Without it, any.", default=0, least=0)
+@options.settings
+def label(**arguments: Any) -> None:
+    """Label single points in a browser. Each answer goes into the data set's points.csv."""
+    unite.label(**arguments)
+
+
+@click.command()
+@options.experiment
+@options.count("--count", "How many points to choose.", default=500)
 @options.path("--run", "RUN", "A trained model, whose doubts then count too.")
-@options.path("--out", "FILE.html", "The page.", default="questions.html", show_default=True)
+@options.path("--out", "FILE.json", "Without it, the points are printed.")
 @options.settings
 def suggest(**arguments: Any) -> None:
-    """Choose the points to label next, and write a page that asks about them."""
+    """Choose the points to label next, for another tool to ask about."""
     asked = unite.suggest(**arguments)
+    if not arguments["out"]:
+        click.echo(to_json(asked))
     images = len({question["image"] for question in asked})
-    click.echo(
-        f"Chose {len(asked)} points in {images} images. Answer in a browser: {arguments['out']}"
-    )
+    click.echo(f"Chose {len(asked)} points in {images} images.", err=not arguments["out"])
 
 
 @click.command()
@@ -318,5 +328,5 @@ def _counted(inputs: list[Path]) -> str:
     return " and ".join(counts) or "0 images"
 
 
-COMMANDS = [init, check, suggest, audit, train, search, compare, pull]
+COMMANDS = [init, check, label, suggest, audit, train, search, compare, pull]
 COMMANDS += [evaluate, score, predict, export, report, cache]

@@ -6,18 +6,16 @@ from typing import Any
 
 from unite.cli.tables import in_columns
 from unite.tasks import KINDS
-from unite.tasks.overall import OVERALL
+from unite.tasks.class_scores import COLUMNS, labelled_in_words
+from unite.tasks.overall import OVERALL, UNIT
 from unite.utils.text import short
+
+_NONE = "-"
 
 
 def as_table(results: Mapping[str, Any]) -> str:
     """Format one model's results. Each row has a metric's name, value, task and unit."""
-    meanings = {"validation_loss": ("", "the tasks' losses, each times its factor")}
-    meanings[OVERALL] = ("", "% of the baselines, for all tasks together")
-    for name, kind in results["tasks"].items():
-        prefix = "" if name == kind else f"{name}_"
-        meanings |= {prefix + key: (name, unit) for key, unit in KINDS[kind].units.items()}
-        meanings[f"{name}_loss"] = (name, "loss")
+    meanings = _meanings(results)
     flat = {name: value for name, value in results.items() if not isinstance(value, Mapping)}
     width = max(16, *map(len, flat))
     task_width = max(map(len, results["tasks"]))
@@ -26,6 +24,8 @@ def as_table(results: Mapping[str, Any]) -> str:
         for name, value in flat.items()
         for task, unit in [meanings.get(name, ("", ""))]
     ]
+    if any(value != value for value in flat.values()):
+        rows.append("A figure is nan if no pixel has a label for it.")
     return "\n".join([*rows, *_class_lines(results), *_frame_lines(results.get("frames", {}))])
 
 
@@ -33,14 +33,17 @@ def side_by_side(results: Mapping[str, Any]) -> str:
     """Format several runs' results, a column each, and then how each differs from the first."""
     runs = results["runs"]
     first_name, first_run = next(iter(runs.items()))
-    rows = [["", *runs]]
+    meanings, rows = _meanings(first_run), [["", *runs, ""]]
     for key in (key for key, value in first_run.items() if not isinstance(value, Mapping)):
         if key != "validation_loss":  # runs may weight their losses differently
-            rows.append([key, *(short(run.get(key, "-")) for run in runs.values())])
-    for task, classes in first_run["class_iou"].items():
-        rows += [[""], [f"IoU of {task}'s classes"]]
-        rows += [[c, *(_iou(run["class_iou"][task][c]) for run in runs.values())] for c in classes]
+            values = (short(run[key]) if key in run else _NONE for run in runs.values())
+            unit = meanings.get(key, ("", ""))[1]
+            lacking = "" if all(key in run for run in runs.values()) else ", if the file gives one"
+            rows.append([key, *values, unit + lacking])
     lines = [in_columns(rows)]
+    for task in first_run["classes"]:
+        by_run = {name: run["classes"][task] for name, run in runs.items()}
+        lines.append(f"\n{_class_table(task, by_run)}")
     for name, run in runs.items():
         if "frames" in run:
             lines += [f"\n{name}", *_frame_lines(run["frames"])]
@@ -52,17 +55,35 @@ def side_by_side(results: Mapping[str, Any]) -> str:
     return "\n".join(lines)
 
 
-def _iou(value: float | None) -> str:
-    return "-" if value is None or value != value else f"{value:.1f}"
+def _meanings(results: Mapping[str, Any]) -> dict[str, tuple[str, str]]:
+    """Return each metric's task and unit."""
+    meanings = {"validation_loss": ("", "the tasks' losses, each times its factor")}
+    meanings[OVERALL] = ("", UNIT)
+    for name, kind in results["tasks"].items():
+        prefix = "" if name == kind else f"{name}_"
+        meanings |= {prefix + key: (name, unit) for key, unit in KINDS[kind].units.items()}
+        meanings[f"{name}_loss"] = (name, "loss")
+    return meanings
 
 
 def _class_lines(results: Mapping[str, Any]) -> Iterator[str]:
-    for task, scores in results["class_iou"].items():
-        yield f"\nIoU of {task}'s classes, in percent"
-        for name, iou in scores.items():
-            yield f"{_iou(iou):>7}  {name}"
-        if never := results["never_predicted"][task]:
-            yield f"Never predicted: {', '.join(never)}"
+    for task, scores in results["classes"].items():
+        yield f"\n{_class_table(task, {'': scores})}"
+
+
+def _class_table(task: str, by_run: Mapping[str, Mapping[str, Mapping[str, Any]]]) -> str:
+    """Format a row for each class, or for each class and run if there are several runs."""
+    rows = [[f"Class of {task}", "", *(title for title, _ in COLUMNS.values()), "Labelled", ""]]
+    for name in next(iter(by_run.values())):
+        for place, (run, classes) in enumerate(by_run.items()):
+            of = classes[name]
+            figures = (_figure(of[key], form) for key, (_, form) in COLUMNS.items())
+            rows.append(["" if place else name, run, *figures, labelled_in_words(of), of["note"]])
+    return in_columns(rows if len(by_run) > 1 else [[row[0], *row[2:]] for row in rows])
+
+
+def _figure(value: float, form: str) -> str:
+    return _NONE if math.isnan(value) else format(value, form)
 
 
 def _frame_lines(frames: Mapping[str, Mapping[str, Any]]) -> Iterator[str]:

@@ -54,7 +54,7 @@ def survey_lines(findings: Mapping[str, Any]) -> Iterator[str]:
 def audit_lines(suspects: Mapping[str, Any]) -> Iterator[str]:
     """Yield the lines that show the result of `unite.audit`."""
     for task, frames in suspects.items():
-        yield f"{task}, the most suspect first"
+        yield f"{task}, the most suspect first. A score of 1 is the average frame's."
         yield from (
             f"{frame['score']:7.2f}  {frame['image']}  {frame['finding']}" for frame in frames
         )

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from hashlib import sha256
 from itertools import accumulate
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 from PIL import Image
@@ -19,6 +20,9 @@ from unite.data.labels import LabelKind
 from unite.data.photos import Header, Raw, Size, as_rgb, photo_doubts, read_header, read_raw
 from unite.data.tiff import file_of
 from unite.utils.errors import UserError
+
+if TYPE_CHECKING:
+    from unite.data.points import Row
 
 
 @dataclass(frozen=True)
@@ -96,6 +100,10 @@ class Frames(ABC):
     def parts(self, index: int) -> dict[Path, bytes]:
         """Return this frame's part of each of its `files` that it shares with other frames."""
         return {}
+
+    def point_rows(self, index: int) -> Sequence["Row"]:
+        """Return the rows of points.csv that label this frame."""
+        return ()
 
     def fingerprint(self, with_labels: bool = True) -> str:
         """Return a hash of the files' names and order. It ignores where they are mounted."""
@@ -187,6 +195,9 @@ class Subset(Frames):
 
     def parts(self, index: int) -> dict[Path, bytes]:
         return self.frames.parts(int(self.indices[index]))
+
+    def point_rows(self, index: int) -> Sequence["Row"]:
+        return self.frames.point_rows(int(self.indices[index]))
 
     def image(self, index: int) -> Image.Image:
         return self.frames.image(int(self.indices[index]))
@@ -288,6 +299,10 @@ class Joined(Frames):
     def header(self, index: int) -> Header:
         part, offset = self._place(index)
         return part.header(offset)
+
+    def point_rows(self, index: int) -> Sequence["Row"]:
+        part, offset = self._place(index)
+        return part.point_rows(offset)
 
     def image(self, index: int) -> Image.Image:
         part, offset = self._place(index)

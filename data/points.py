@@ -1,4 +1,4 @@
-"""Read the CSV file of single labelled points. docs/points.md describes it."""
+"""Read and edit the CSV file of single labelled points. docs/points.md describes it."""
 
 import csv
 import io
@@ -6,7 +6,7 @@ import logging
 import math
 import re
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,7 +21,7 @@ COLUMNS = ("image", "x", "y", "class")
 _SYNONYMS = {"class name": "class", "class_name": "class", "label": "class", "filename": "image"}
 
 # A spreadsheet runs a cell that starts as a formula does, and rewrites one such as 007, 1-2 or
-# May 5. So such cells get an apostrophe before them. labelling/page.html has the same patterns.
+# May 5. So such cells get an apostrophe before them.
 _FORMULA = r"'*[=+\-@]"
 _VALUE = (
     r"'*([=+\-@#]|[.,($€£]*[0-9]|(true|false)$"
@@ -45,15 +45,31 @@ class _Record(NamedTuple):
 
 class Table(NamedTuple):
     rows: tuple[Row, ...] = ()
-    text: str = ",".join(COLUMNS)  # the whole file, so that rows can be added and nothing lost
+    # The whole file, so that it can be edited and nothing lost.
+    records: tuple[_Record, ...] = (_Record(1, list(COLUMNS), ",".join(COLUMNS) + "\n"),)
     delimiter: str = ","
     header: tuple[str, ...] = COLUMNS
+
+    @property
+    def has_columns(self) -> bool:
+        """Return whether this is a file of labels, and not another program's, as a point cloud."""
+        return set(COLUMNS) <= set(self.header)
 
 
 @cached_for_the_call
 def read_points(path: Path) -> Table:
     """Read the points file; a missing one is empty. A row with no class is a skipped point."""
-    if not (path.is_file() and (text := read_text(path)).strip()):
+    table = parse_points(read_text(path) if path.is_file() else "", path)
+    if not table.has_columns:
+        logging.getLogger("unite").warning(
+            "%s is not used. To hold labels, its first line must be %s.", path, ",".join(COLUMNS)
+        )
+    return table
+
+
+def parse_points(text: str, path: Path) -> Table:
+    """Parse the text of a points file. `path` is for the errors' messages."""
+    if not text.strip():
         return Table()
     delimiter = max(",;\t", key=text.lstrip().partition("\n")[0].count)
     records = _records(text, delimiter, path)
@@ -62,13 +78,9 @@ def read_points(path: Path) -> Table:
     header = tuple(
         title if _SYNONYMS.get(title) in titles else _SYNONYMS.get(title, title) for title in titles
     )
-    if not set(COLUMNS) <= set(header):  # it may be another program's, such as a point cloud
-        logging.getLogger("unite").warning(
-            "%s is not used. To hold labels, its first line must be %s.", path, ",".join(COLUMNS)
-        )
-        return Table((), text, delimiter, header)
+    if not (empty := Table((), tuple(records), delimiter, header)).has_columns:
+        return empty
     stated: list[Any] = []
-    guarded = {}
     places = [header.index(column) for column in COLUMNS]
     for line, cells, _ in table[1:]:
         values = [cells[i] if i < len(cells) else "" for i in places]
@@ -77,11 +89,6 @@ def read_points(path: Path) -> Table:
         if any(map(str.strip, cells[len(header) :])):
             raise UserError(f"{path}, line {line} has too many cells. Quote a name with a comma.")
         stated.append((line, *map(str.strip, values)))
-        if (safe := _guarded(cells, header)) != cells:
-            csv.writer(row := io.StringIO(), delimiter=delimiter, lineterminator="\n").writerow(
-                safe
-            )
-            guarded[line] = row.getvalue()
     plain = [number for row in stated for number in row[2:4] if not _THOUSANDS.fullmatch(number)]
     marks = {mark for mark in ".," if any(mark in number for number in plain)}
     marks |= {"."} if delimiter == "," or (delimiter == "\t" and not marks) else set()
@@ -91,8 +98,38 @@ def read_points(path: Path) -> Table:
         point = Point(_pixels(x, marks, path, line), _pixels(y, marks, path, line), name)
         rows.append(Row(_unguarded(image, "image"), point, line))
     _refuse_fractions(rows, path)
-    text = "".join(guarded.get(record.line, record.text) for record in records)
-    return Table(tuple(rows), text, delimiter, header)
+    return empty._replace(rows=tuple(rows))
+
+
+def new_row(table: Table, image: str, x: int, y: int, name: str) -> str:
+    """Return the line that adds a point to the table's file."""
+    stated = {"image": _guarded(image, "image"), "x": x, "y": y, "class": _guarded(name, "class")}
+    return _line([str(stated.get(column, "")) for column in table.header], table.delimiter)
+
+
+def with_classes(table: Table, names: Mapping[int, str | None]) -> str:
+    """Return the table's text, with other classes in some lines. None removes its line.
+
+    A name that a spreadsheet would alter gets its apostrophe, in whichever row it is.
+    """
+    rows, lines = {row.line for row in table.rows}, []
+    for line, cells, text in table.records:
+        if (name := names.get(line, "")) is None:
+            continue
+        edited = cells + [""] * (len(table.header) - len(cells)) if line in names else [*cells]
+        for place, column in enumerate(table.header[: len(edited)] if line in rows else ()):
+            if column == "class" and line in names:
+                edited[place] = _guarded(name, column)
+            elif column in _NOT_TEXT and _NOT_TEXT[column].match(cell := edited[place].strip()):
+                edited[place] = cell if cell.startswith("'") else f"'{cell}"
+        lines.append(text if edited == cells else _line(edited, table.delimiter))
+    return "".join(lines)
+
+
+def _line(cells: Iterable[str], delimiter: str) -> str:
+    """Join cells. Each one with any delimiter is quoted, as a spreadsheet may split at another."""
+    quoted = ('"' + c.replace('"', '""') + '"' if re.search('[",;\t\n]', c) else c for c in cells)
+    return delimiter.join(quoted) + "\n"
 
 
 def _records(text: str, delimiter: str, path: Path) -> list[_Record]:
@@ -116,14 +153,9 @@ def _open_quote(path: Path, line: int) -> UserError:
     return UserError(f"{path}, line {line} has a quote that is not closed. Close it, or remove it.")
 
 
-def _guarded(cells: Sequence[str], header: Sequence[str]) -> list[str]:
-    """Return a row's cells, with an apostrophe before each name that a spreadsheet would alter."""
-    safe = list(cells)
-    for column, pattern in _NOT_TEXT.items():
-        place = header.index(column)
-        if place < len(cells) and pattern.match(name := _unguarded(cells[place].strip(), column)):
-            safe[place] = f"'{name}"
-    return safe
+def _guarded(name: str, column: str) -> str:
+    """Return the name, with an apostrophe before it if a spreadsheet would alter it."""
+    return f"'{name}" if _NOT_TEXT[column].match(name) else name
 
 
 def _unguarded(cell: str, column: str) -> str:
@@ -158,6 +190,11 @@ def _refuse_fractions(rows: Sequence[Row], path: Path) -> None:
             )
 
 
+def standing(rows: Iterable[Row]) -> list[Row]:
+    """Return those of one image's rows that no later row for the same pixel replaces."""
+    return list({(int(row.point.x), int(row.point.y)): row for row in rows}.values())
+
+
 def with_classes_of(rows: Iterable[Row], known: Sequence[str]) -> tuple[str, ...]:
     """Return `known`, then the new classes as they first occur, so more rows renumber nothing."""
     taken, new = {name.casefold() for name in known}, dict[str, str]()
@@ -169,19 +206,28 @@ def with_classes_of(rows: Iterable[Row], known: Sequence[str]) -> tuple[str, ...
 
 def by_image(
     rows: Sequence[Row], images: Iterable[str], path: Path
-) -> tuple[dict[str, list[Point]], list[Row]]:
-    """Return the points of each image, and the rows that match no image.
+) -> tuple[dict[str, list[Row]], list[Row]]:
+    """Return the rows of each image, and the rows that match no image."""
+    found, points = images_of(rows, images, path), dict[str, list[Row]]()
+    for row in rows:
+        if row.image in found:
+            points.setdefault(found[row.image], []).append(row)
+    return points, [row for row in rows if row.image not in found]
+
+
+def images_of(rows: Sequence[Row], images: Iterable[str], path: Path) -> dict[str, str]:
+    """Return the image that each name in `rows` stands for, if there is one.
 
     A row may give the end of an image's path, or a longer path that ends in it.
     """
     if not rows:
-        return {}, []
+        return {}
     wanted = {_parts(row.image)[-1] for row in rows}
     by_name: dict[str, dict[_Parts, str]] = {}
     for image in images:
         if (parts := _parts(image))[-1] in wanted:
             by_name.setdefault(parts[-1], {})[parts] = image
-    points, lost = dict[str, list[Point]](), []
+    found = {}
     for row in rows:
         stated = _parts(row.image)
         alike = by_name.get(stated[-1], {})
@@ -195,10 +241,8 @@ def by_image(
                 "its whole path in the data set."
             )
         if fitting:
-            points.setdefault(fitting[0], []).append(row.point)
-        else:
-            lost.append(row)
-    return points, lost
+            found[row.image] = fitting[0]
+    return found
 
 
 _Parts = tuple[str, ...]

@@ -12,13 +12,16 @@ from torch import Tensor
 from yacs.config import CfgNode
 
 from unite.building import build, splits
+from unite.data.augment import nearest_pixels
+from unite.data.formats.base import places_of_classes
 from unite.data.frames import spread
+from unite.data.points import FILE as POINTS_FILE
 from unite.data.samples import Samples
 from unite.labelling.features import Features
 from unite.labelling.judges import N_FOLDS, Judge, fold_of
 from unite.labelling.pool import features_at
 from unite.modules.unite_net import resize
-from unite.reports.examples import example_row
+from unite.reports.pictures import FramePictures, Picture
 from unite.reports.templates import render
 from unite.tasks import Task
 from unite.utils.atomic import write_text
@@ -31,12 +34,21 @@ log = logging.getLogger("unite")
 _N_TEACHING, _MOST_TEACHERS = 100_000, 2000  # pixels of all frames together, and frames
 _N_JUDGED = 1024  # pixels of each frame
 _LONGEST = 640  # the longest side of a picture on the page
+_WORDS = {"wrong": "they differ", "a right point": "they agree"}  # a judge may be the wrong one
 
 
 class _Pixels(NamedTuple):
     frame: int
     features: Tensor
     labels: Tensor
+    feature_map: Tensor | None = None  # of the whole frame
+
+
+class _Verdict(NamedTuple):
+    frame: int
+    score: float
+    finding: str
+    points: list[dict[str, Any]]  # the suspect rows of points.csv
 
 
 def run_audit(
@@ -55,26 +67,57 @@ def run_audit(
     if not judges:
         raise UserError(f"An audit needs {N_FOLDS} labelled images or more. Label some more.")
 
-    verdicts: dict[str, list[tuple[float, str, int]]] = {name: [] for name in judges}
+    verdicts: dict[str, list[_Verdict]] = {name: [] for name in judges}
     for index in track(range(len(frames)), "judging", "image"):
         for name, pixels in look.pixels(index, {n: tasks[n] for n in judges}, _N_JUDGED):
             judge = judges[name][fold_of(index, len(frames))]
-            verdicts[name].append((*judge.verdict(pixels.features, pixels.labels), index))
+            verdicts[name].append(_verdict(look, tasks[name], judge, pixels))
 
     suspects, shown = dict[str, list[dict[str, Any]]](), dict[str, list[dict[str, Any]]]()
     for name, task_verdicts in verdicts.items():
-        mean_score = fmean(verdict[0] for verdict in task_verdicts)
+        mean_score = fmean(verdict.score for verdict in task_verdicts)
         suspects[name], shown[name] = [], []
-        for score, finding, index in sorted(task_verdicts, key=lambda v: -v[0])[:count]:
+        for index, score, finding, points in sorted(task_verdicts, key=lambda v: -v.score)[:count]:
             if score > 0:
-                files = {"image": frames.name(index), "label": frames.labelled(index)[name]}
-                suspects[name].append(files | {"score": score / mean_score, "finding": finding})
+                found: dict[str, Any] = {
+                    "image": frames.name(index),
+                    "label": frames.labelled(index)[name],
+                }
+                found |= {"score": score / mean_score, "finding": finding, "points": points}
                 judge = judges[name][fold_of(index, len(frames))]
-                shown[name].append(suspects[name][-1] | look.pictures(index, tasks[name], judge))
+                suspects[name].append(found)
+                shown[name].append(
+                    found | {"pictures": look.pictures(index, tasks[name], judge, points)}
+                )
     counts = {name: len(task_verdicts) for name, task_verdicts in verdicts.items()}
     title = Path(cfg.DATASET_DIR).name or cfg.DATASET_NAME
     write_text(page, render("audit.html", name=title, shown=shown, counts=counts, tasks=tasks))
     return suspects
+
+
+def _verdict(look: "_Look", task: Task, judge: Judge, pixels: _Pixels) -> _Verdict:
+    """Judge a frame's label file by a sample of its pixels, and each of its points by itself."""
+    frames, index = look.samples.frames, pixels.frame
+    score, findings, suspect = 0.0, list[str](), list[dict[str, Any]]()
+    rows = frames.point_rows(index) if task.reads == "seg" else ()
+    if not (rows and Path(frames.labelled(index)[task.name]).name == POINTS_FILE):
+        score, finding = judge.verdict(pixels.features, pixels.labels)
+        findings += filter(None, [finding])
+    if rows and pixels.feature_map is not None:
+        places = torch.tensor([(int(row.point.y), int(row.point.x)) for row in rows]) + 0.5
+        features = features_at(pixels.feature_map, places / torch.tensor(frames.header(index).size))
+        labels = torch.tensor(places_of_classes((row.point.name for row in rows), task.class_names))
+        judged = zip(judge.disputed_points(features, labels), rows, strict=True)
+        for (odds, opinion), (_, (x, y, name), line) in sorted(judged, reverse=True):
+            if odds:
+                score, looks_like = score + odds, task.class_names[opinion]
+                suspect.append(
+                    {"line": line, "x": x, "y": y, "class": name, "looks_like": looks_like}
+                )
+                findings.append(
+                    f"line {line}, at x={x:g}, y={y:g}, is {name} and looks like {looks_like}"
+                )
+    return _Verdict(index, score, "; ".join(findings), suspect)
 
 
 class _Look:
@@ -99,15 +142,28 @@ class _Look:
                 places = valid[torch.randint(len(valid), (count,))]
                 labels = sample[name][..., places[:, 0], places[:, 1], None]
                 shares = (places + 0.5) / torch.tensor(sample["image"].shape[1:])
-                yield name, _Pixels(index, features_at(features, shares), labels)
+                yield name, _Pixels(index, features_at(features, shares), labels, features)
 
-    def pictures(self, index: int, task: Task, judge: Judge) -> dict[str, Any]:
-        """Return the page's pictures of a frame, its label and the judge's prediction."""
+    def pictures(
+        self, index: int, task: Task, judge: Judge, points: Sequence[Mapping[str, Any]]
+    ) -> list[Picture]:
+        """Return the page's pictures of a frame. The suspect `points` get their lines' numbers."""
         sample, features = self._seen(index)
-        step = max(max(sample["image"].shape) // _LONGEST, 1)
-        image, label = (sample[key][..., ::step, ::step] for key in ("image", task.name))
-        prediction = task.predict(resize(judge.outputs(features), image.shape[1:]))[0]
-        return example_row(task, image, label, prediction, _LONGEST)
+        size = sample["image"].shape[1:]
+        step = max(max(size) // _LONGEST, 1)
+        small = task.predict(resize(judge.outputs(features), [max(n // step, 1) for n in size]))[0]
+        rows, columns = (torch.from_numpy(nearest_pixels(max(n // step, 1), n)) for n in size)
+        opinion = small[..., rows[:, None], columns]
+        frame = FramePictures(task, sample["image"], sample[task.name], _LONGEST)
+        lines = {(int(point["y"]), int(point["x"])): str(point["line"]) for point in points}
+        differing = frame.error("where they differ", opinion, lines)
+        legend = {_WORDS.get(name, name): colour for name, colour in differing.legend.items()}
+        return [
+            frame.photo(),
+            frame.label(),
+            frame.values("opinion", opinion),
+            differing._replace(legend=legend),
+        ]
 
 
 def _train_judges(look: _Look, tasks: Mapping[str, Task]) -> dict[str, Sequence[Judge]]:

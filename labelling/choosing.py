@@ -1,5 +1,7 @@
 """Choose the candidate points to ask about: typical ones among those of uncertain class."""
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -9,8 +11,8 @@ _ROUNDS = 4
 _CHUNK = 4096
 
 
-def probe(known: Tensor, classes: Tensor, n_classes: int, asked: Tensor) -> Tensor:
-    """Fit a linear classifier to the N×C `known` features. Return its probabilities for `asked`."""
+def fit_probe(known: Tensor, classes: Tensor, n_classes: int) -> Callable[[Tensor], Tensor]:
+    """Fit a linear classifier to N×C `known` features. It maps other features to probabilities."""
     weight = torch.zeros(n_classes, known.shape[1], requires_grad=True)
     bias = torch.zeros(n_classes, requires_grad=True)
     balance = (classes.bincount(minlength=n_classes) + 1.0) ** -0.5
@@ -23,7 +25,7 @@ def probe(known: Tensor, classes: Tensor, n_classes: int, asked: Tensor) -> Tens
         return total
 
     optimiser.step(loss)
-    return F.linear(asked, weight.detach(), bias.detach()).softmax(1)
+    return lambda asked: F.linear(asked, weight.detach(), bias.detach()).softmax(1)
 
 
 def directions(features: Tensor) -> Tensor:

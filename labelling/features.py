@@ -72,11 +72,9 @@ class Features:
 
 
 class Prediction:
-    """This gives a trained model's probabilities for `names`, then for its other classes."""
+    """This gives a trained model's probabilities for its classes, which are `names`."""
 
-    def __init__(
-        self, checkpoint: Path, names: Sequence[str], cache_settings: Mapping[str, Any]
-    ) -> None:
+    def __init__(self, checkpoint: Path, cache_settings: Mapping[str, Any]) -> None:
         once = Layer({"INFERENCE.MIRROR": False, "INFERENCE.SCALES": [1.0]}, "suggest")
         trained = load_trained(checkpoint, default_device(), [once])
         if not (model_classes := trained.task_class_names.get("seg")):
@@ -87,25 +85,20 @@ class Prediction:
         cache = _cache(trained.cfg, net, cache_settings)
         self._predictor = build.predictor(trained.cfg, net, frozen_source=cache).eval()
         self._device, self._short_side = trained.device, trained.cfg.INPUT_SHORT_SIDE
-        folded = [name.casefold() for name in names]
-        self.names = [*names, *(name for name in model_classes if name.casefold() not in folded)]
-        folded = [name.casefold() for name in self.names]
-        self._numbers = torch.tensor([folded.index(name.casefold()) for name in model_classes])
+        self.names = model_classes
 
     @torch.no_grad()
     def __call__(self, image: Image.Image, places: Tensor) -> Tensor:
         """Return N×classes probabilities at N×2 (y, x) `places`, given as shares of the image."""
         view = _view(image, self._short_side).to(self._device)
         rows, columns = (places * torch.tensor(view.shape[2:])).long().T
-        logits = torch.zeros(len(places), len(self._numbers))
+        logits = torch.zeros(len(places), len(self.names))
         for band, outputs in self._predictor.bands(view):
             in_band = (band.start <= rows) & (rows < band.stop)
             logits[in_band] = outputs["seg"][0][
                 :, rows[in_band] - band.start, columns[in_band]
             ].T.cpu()
-        return torch.zeros(len(places), len(self.names)).index_add(
-            1, self._numbers, logits.softmax(1)
-        )
+        return logits.softmax(1)
 
 
 def _cache(

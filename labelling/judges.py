@@ -11,6 +11,7 @@ N_FOLDS = 5
 
 _WIDTH, _STEPS, _BATCH = 256, 300, 1024
 _SURE = 2.0  # log odds against a label, below which it counts as a matter of opinion
+_POINT_WORTH = 0.25  # the share of a frame that a single point counts as
 _BOTH_WAYS = 4  # a judge's own errors go one way, so two classes in each other's places count more
 
 
@@ -61,14 +62,24 @@ class Judge:
             )
         return _disputed(output[0, ..., 0].T, labels[:, 0].long(), self._taught, task.class_names)
 
+    def disputed_points(self, features: Tensor, labels: Tensor) -> list[tuple[float, int]]:
+        """Return for each of N points how suspect it is, and the class that it looks like."""
+        logits = self.outputs(features[:, None])[0, ..., 0].T
+        odds = _POINT_WORTH * _odds_against(logits, labels, self._taught)
+        return list(zip(odds.tolist(), logits.argmax(1).tolist(), strict=True))
+
+
+def _odds_against(logits: Tensor, labels: Tensor, taught: Tensor | None) -> Tensor:
+    """Return how far each label is beyond doubt. A class that is not in `taught` is not judged."""
+    odds = (logits.amax(1) - logits.gather(1, labels[:, None])[:, 0] - _SURE).clamp(min=0)
+    return odds if taught is None else odds * torch.isin(labels, taught)
+
 
 def _disputed(
     logits: Tensor, labels: Tensor, taught: Tensor, names: Sequence[str]
 ) -> tuple[float, str]:
-    """Score and describe the disputed labels. A class that is not in `taught` is not judged."""
-    best, predicted = logits.max(1)
-    odds = (best - logits.gather(1, labels[:, None])[:, 0] - _SURE).clamp(min=0)
-    odds *= torch.isin(labels, taught)
+    """Score and describe the disputed labels among a sample of a frame's pixels."""
+    odds, predicted = _odds_against(logits, labels, taught), logits.argmax(1)
     pairs, members = (labels * len(names) + predicted).unique(return_inverse=True)
     weights = torch.zeros(len(pairs)).index_add(0, members, odds)
     reverse = pairs % len(names) * len(names) + pairs // len(names)

@@ -1,8 +1,9 @@
 """Select the frames of one labelling round, and the candidate points and labels in each."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable
 from hashlib import sha256
+from itertools import zip_longest
 from typing import NamedTuple
 
 import numpy as np
@@ -10,8 +11,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from unite.data import points
-from unite.data.formats.base import Point
 from unite.data.frames import Frames
 from unite.data.point_masks import WORTH_A_FRAME, is_sparse, pieces
 
@@ -22,34 +21,37 @@ _ON_BORDERS = 0.3  # the share of patches, least like their neighbours, that are
 class Member(NamedTuple):
     """A member is one frame in a round's pool."""
 
+    name: str
     frames: Frames
     number: int
     teaches: bool  # whether the probe learns from it; False for a validation frame
 
 
-def members(training: Frames, validation: Frames | None, n_answers: int) -> list[Member]:
-    """Return the pool's frames, chosen by name alone so that later rounds hit the feature cache."""
-    open_, masked = list[Member](), list[Member]()
-    for frames in filter(None, (training, validation)):
-        for number in range(len(frames)):
-            label = frames.labelled(number).get("seg", points.FILE)
-            has_file = os.path.basename(label) != points.FILE
-            if frames is training or not has_file:
-                (masked if has_file else open_).append(Member(frames, number, frames is training))
-    open_.sort(
-        key=lambda member: ("seg" not in member.frames.labelled(member.number), _rank(member))
-    )
-    return open_[: max(_LEAST_FRAMES, n_answers // 2)] + sorted(masked, key=_rank)[:_MOST_MASKS]
+def chosen(members: Iterable[Member], asked: Container[str], n_answers: int) -> list[Member]:
+    """Return the pool's frames, chosen by name alone so that later rounds hit the feature cache.
+
+    The images in `asked` come first. Those with and without a mask then take turns, since a round
+    may have no time for all.
+    """
+    first, open_, masked = list[Member](), list[Member](), list[Member]()
+    for member in sorted(members, key=_rank):
+        if member.name in asked:
+            first.append(member)
+        elif "seg" not in member.frames.labelled(member.number):
+            open_.append(member)
+        elif member.teaches:
+            masked.append(member)
+    n_open = max(max(_LEAST_FRAMES, n_answers // 2) - len(first), 0)
+    turns = zip_longest(open_[:n_open], masked[:_MOST_MASKS])
+    return first + [member for pair in turns for member in pair if member]
 
 
 def _rank(member: Member) -> bytes:
     """Return a sort key. It differs from the hold-out's, or every answer would be held out."""
-    return sha256(b"pool " + os.fsencode(member.frames.name(member.number))).digest()
+    return sha256(b"pool " + os.fsencode(member.name)).digest()
 
 
-def candidates(
-    features: Tensor, taken: Iterable[Sequence[float]], count: int, rng: torch.Generator
-) -> Tensor:
+def candidates(features: Tensor, taken: Tensor, count: int, rng: torch.Generator) -> Tensor:
     """Return up to `count` patch centres, as N×2 (y, x) shares of the image.
 
     None is at the image's edge, on a border between things, or in a patch with a `taken` place.
@@ -60,7 +62,7 @@ def candidates(
     free = torch.ones(features.shape[:2], dtype=torch.bool)
     if alike.numel():
         free = F.pad(alike >= alike.quantile(_ON_BORDERS), (1, 1, 1, 1))
-    free[_cells(torch.tensor(list(taken)).reshape(-1, 2), size)] = False
+    free[_cells(taken, size)] = False
     cells = free.nonzero()
     return (cells[torch.randperm(len(cells), generator=rng)[:count]] + 0.5) / size
 
@@ -74,11 +76,6 @@ def labelled_places(mask: np.ndarray, void: np.ndarray, rng: torch.Generator) ->
         (rows[len(rows) // 2], columns[len(rows) // 2]) for rows, columns in pieces(mask, void)
     ]
     return torch.from_numpy(np.array(middles, np.int64).reshape(-1, 2))
-
-
-def places_of(asked: Iterable[Point], height: int, width: int) -> list[tuple[float, float]]:
-    """Convert points from pixels to (y, x) shares of the image."""
-    return [((point.y + 0.5) / height, (point.x + 0.5) / width) for point in asked]
 
 
 def features_at(features: Tensor, places: Tensor) -> Tensor:

@@ -1,28 +1,32 @@
-"""Make one round of labelling questions, from an experiment's images and the labels so far."""
+"""Choose rounds of labelling questions, from a data set's images and the labels so far."""
 
 import logging
 import math
 import os
+import threading
+import time
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 from zlib import crc32
 
 import torch
+from PIL import Image
 from torch import Tensor
 from yacs.config import CfgNode
 
 from unite.building import build
 from unite.building.datasets import own_folder
 from unite.building.experiment import Overrides, load_experiment
-from unite.data import points
-from unite.data.formats.base import Point
 from unite.data.frames import ForTasks
 from unite.data.layouts.folder import UNLABELLED, Folder
 from unite.data.point_masks import is_sparse
 from unite.data.preflight import refuse_problems
 from unite.labelling import choosing, pool
+from unite.labelling.answers import Answers, Place, fits_a_cell
 from unite.labelling.features import Features, Prediction
+from unite.labelling.guesses import Guesser
 from unite.settings.layers import flatten
 from unite.settings.schema import PER_TASK, has
 from unite.utils.errors import UserError
@@ -32,81 +36,179 @@ from unite.utils.progress import track
 log = logging.getLogger("unite")
 
 _N_CANDIDATES = 40_000  # of all frames together
-_N_LIKELY, _N_ALIKE = 10, 12
+_N_LIKELY = 10
+_MOST_FOR_A_HURRIED_FRAME = 4  # questions, in a round that had no time for all the frames
 
 
-class Question(NamedTuple):
-    """A question asks for the class of one pixel."""
+class Pixel(NamedTuple):
+    """What a `Guesser` needs to know of one pixel."""
 
-    member: pool.Member
-    x: int
-    y: int
-    likely: dict[str, float]  # by class, the likeliest first
-    alike: list[tuple[int, float]]  # other questions, and their features' cosine
-
-
-class Round(NamedTuple):
-    questions: list[Question]
-    classes: list[str]
-    folder: Folder
+    features: Tensor
+    opinion: Tensor | None  # the trained model's probabilities
 
 
 @dataclass
-class _Seen:
-    owners: list[tuple[pool.Member, int, int]] = field(default_factory=list)  # with x and y
+class _Candidates:
+    places: list[Place] = field(default_factory=list)
     features: list[Tensor] = field(default_factory=list)
     opinions: list[Tensor] = field(default_factory=list)
-    known: list[Tensor] = field(default_factory=list)
-    classes: list[Tensor] = field(default_factory=list)
+    is_hurried: bool = False
 
 
-def next_round(
-    experiment: Path, start: Path, settings: dict[str, Any], count: int, checkpoint: Path | None
-) -> Round:
-    """Choose up to `count` points to label next. The same labels give the same questions."""
-    reuse_freed_memory()
-    cfg, folder, cache_settings = _opened(experiment, start, settings)
-    roles = ("train", "val") if folder.export.splits_for("val") else ("train",)
-    splits = [ForTasks(folder.open(r, ["seg"]), {"seg": "seg"}, cfg.INPUT_STRETCH) for r in roles]
-    for frames in splits:
+class Suggester:
+    """Looks at a data set's images, and chooses the points that are worth asking about.
+
+    Attributes:
+        answers: The data set's points file.
+        members: Every image, by its name.
+        listed_classes: The classes that the masks, the class list or the settings name.
+        model_classes: The trained model's classes, if there is one.
+        pixels: What is known of each place that was answered or asked about.
+    """
+
+    def __init__(
+        self, experiment: Path, start: Path, settings: dict[str, Any], checkpoint: Path | None
+    ) -> None:
+        reuse_freed_memory()
+        cfg, self._folder, cache_settings = _opened(experiment, start, settings)
+        self._task, self._skip_bad = build.tasks(cfg)["seg"], cfg.SKIP_BAD_FRAMES
+        self.listed_classes = self._folder.classes
+        self.members = _members(self._folder, cfg)
+        self.answers = Answers(self._folder.points_file, self.members.keys())
+        self.answers.read()  # so that a broken file is refused before any network loads
+        self.pixels: dict[Place, Pixel] = {}
+        self._from_masks: dict[str, list[tuple[Tensor, str]]] = {}  # by image
+        self._prediction = Prediction(checkpoint, cache_settings) if checkpoint else None
+        self.model_classes = self._prediction.names if self._prediction else []
+        self._features = Features(cfg, cache_settings)
+        self._networks = threading.Lock()  # since the page's threads use them too
+
+    def questions(self, count: int) -> list[dict[str, Any]]:
+        """Return one round, as `unite.suggest` does."""
+        if len(places := self.first_round(count)) < count:
+            log.warning("These images leave only %d points to ask about.", len(places))
+        guesser = self.guesser(self.answers.read())
+        likely = [guesser.ranking(*self.pixels[place])[:_N_LIKELY] for place in places]
+        return [at._asdict() | {"classes": names} for at, names in zip(places, likely, strict=True)]
+
+    def first_round(self, count: int, seconds: float = math.inf) -> list[Place]:
+        """Return `next_round`, or raise a UserError if there is nothing to ask or to correct."""
+        places = self.next_round(count, (), seconds)
+        if not (places or self.answers.read()):
+            raise UserError(
+                f"The images of {self._folder.path} are labelled already. Put others in "
+                f"{self._folder.export.root / UNLABELLED}."
+            )
+        return places
+
+    def next_round(self, count: int, pending: Collection[Place], seconds: float) -> list[Place]:
+        """Choose up to `count` places, apart from the answered and the `pending` ones.
+
+        After `seconds` it looks at no further image. Given time for all, the same labels give the
+        same questions.
+        """
+        answers = self.answers.read()
+        seed = crc32(os.fsencode(f"{len(answers)} {next(iter(self.members))}"))
+        rng = torch.Generator().manual_seed(seed)
+        found = self._look([*answers, *pending], count, seconds, rng)
+        if not found.places:
+            return []
+        if found.is_hurried:
+            count = min(count, _MOST_FOR_A_HURRIED_FRAME * len({at.image for at in found.places}))
+        features = torch.cat(found.features)
+        opinions = torch.cat(found.opinions) if found.opinions else None
+        likelihoods = self.guesser(self.answers.read())(features, opinions)
+        chosen = choosing.choose(choosing.directions(features), likelihoods, count, rng).tolist()
+        for index in chosen:
+            opinion = None if opinions is None else opinions[index].clone()
+            self.pixels[found.places[index]] = Pixel(features[index].clone(), opinion)
+        return [found.places[index] for index in chosen]
+
+    def guesser(self, answers: Mapping[Place, str]) -> Guesser:
+        """Fit a classifier to the masks and the `answers`, of the images that have been seen."""
+        examples = [example for of_one in list(self._from_masks.values()) for example in of_one]
+        for place, name in answers.items():
+            if name and place in self.pixels and self.members[place.image].teaches:
+                examples.append((self.pixels[place].features, name))
+        return Guesser(examples, self.model_classes)
+
+    def features(self, image: Image.Image) -> Tensor:
+        """Return the h×w×C features of the whole image."""
+        with self._networks:
+            return self._features(image)
+
+    def opinions(self, image: Image.Image, places: Tensor) -> Tensor | None:
+        """Return the trained model's probabilities at N×2 `places`, if there is such a model."""
+        with self._networks:
+            return self._prediction(image, places) if self._prediction else None
+
+    def _look(
+        self, taken: Collection[Place], count: int, seconds: float, rng: torch.Generator
+    ) -> _Candidates:
+        """Collect the candidate points of the pool's frames, and learn what is at `taken`."""
+        by_image: dict[str, list[Place]] = {}
+        for place in taken:
+            by_image.setdefault(place.image, []).append(place)
+        members = pool.chosen(self.members.values(), by_image, len(taken) + count)
+        per_frame = math.ceil(max(_N_CANDIDATES, 8 * count) / len(members))
+        found, errors, deadline = _Candidates(), list[UserError](), math.inf
+        for member in track(members, "looking", "image"):
+            if member.name not in by_image:  # the others come first, and are always seen
+                if found.places and time.monotonic() > deadline:
+                    found.is_hurried = True
+                    break
+                deadline = min(deadline, time.monotonic() + seconds)
+            try:
+                self._look_at(member, by_image.get(member.name, []), per_frame, found, rng)
+            except UserError as error:
+                if not self._skip_bad or len(errors) + 1 == len(members):
+                    raise
+                errors.append(error)
+        if errors:
+            log.warning("Skipped %d frames as bad. The first: %s", len(errors), errors[0])
+        return found
+
+    def _look_at(
+        self,
+        member: pool.Member,
+        taken: list[Place],
+        count: int,
+        found: _Candidates,
+        rng: torch.Generator,
+    ) -> None:
+        kind = self._task.label_kind
+        frame = member.frames.read(member.number, {"seg": kind})
+        features, size = self.features(frame.image), torch.tensor(frame.image.size[::-1])
+        occupied = (torch.tensor([(at.y, at.x) for at in taken]).reshape(-1, 2) + 0.5) / size
+        for place, at_place in zip(taken, pool.features_at(features, occupied), strict=True):
+            self.pixels.setdefault(place, Pixel(at_place, None))
+        if (mask := frame.labels.get("seg")) is not None:
+            known = pool.labelled_places(mask, kind.invalid, rng)
+            occupied = torch.cat([occupied, shares := (known + 0.5) / size])
+            if member.teaches:
+                names = [self._task.class_names[mask[y, x]] for y, x in known.tolist()]
+                examples = zip(pool.features_at(features, shares), names, strict=True)
+                self._from_masks[member.name] = list(examples)
+            if not is_sparse(mask, kind.invalid):
+                return
+        places = pool.candidates(features, occupied, count, rng)
+        found.places += [Place(member.name, x, y) for y, x in (places * size).long().tolist()]
+        found.features.append(pool.features_at(features, places))
+        if (opinions := self.opinions(frame.image, places)) is not None:
+            found.opinions.append(opinions)
+
+
+def _members(folder: Folder, cfg: CfgNode) -> dict[str, pool.Member]:
+    """Return the training and validation images, by name."""
+    members = {}
+    for role in ("train", "val") if folder.export.splits_for("val") else ("train",):
+        frames = ForTasks(folder.open(role, ["seg"]), {"seg": "seg"}, cfg.INPUT_STRETCH)
         refuse_problems(frames, cfg.SKIP_BAD_FRAMES)
-    rows = folder.point_rows
-    members = pool.members(splits[0], splits[1] if splits[1:] else None, len(rows) + count)
-    images = (frames.name(i) for frames in splits for i in range(len(frames)))
-    asked, _ = points.by_image(rows, images, folder.points_file)
-    prediction = Prediction(checkpoint, folder.classes, cache_settings) if checkpoint else None
-    names = prediction.names if prediction else list(folder.classes)
-
-    seed = crc32(os.fsencode(f"{len(rows)} {splits[0].name(0)}"))
-    rng = torch.Generator().manual_seed(seed)
-    features_of = Features(cfg, cache_settings)
-    seen = _look(cfg, members, asked, features_of, prediction, max(_N_CANDIDATES, 8 * count), rng)
-    if not seen.owners:
-        raise UserError(
-            f"The images of {folder.path} are labelled already. Put others in "
-            f"{folder.export.root / UNLABELLED}."
-        )
-    features = torch.cat(seen.features)
-    guesses = [torch.cat(seen.opinions)] if prediction else []
-    if seen.classes and len((classes := torch.cat(seen.classes)).unique()) > 1:
-        guesses.append(choosing.probe(torch.cat(seen.known), classes, len(names), features))
-    likelihoods = torch.stack(guesses).mean(0) if guesses else None
-    unit = choosing.directions(features)
-    chosen = choosing.choose(unit, likelihoods, count, rng)
-    if len(chosen) < count:
-        log.warning("These images leave only %d points to ask about.", len(chosen))
-
-    questions, among = [], unit[chosen]
-    for place, index in enumerate(chosen.tolist()):
-        likely = {} if likelihoods is None else _largest(likelihoods[index], _N_LIKELY)
-        alike = _largest(among @ among[place], _N_ALIKE + 1)
-        by_name = {names[number]: share for number, share in likely.items()}
-        neighbours = [
-            (neighbour, cosine) for neighbour, cosine in alike.items() if neighbour != place
-        ]
-        member, x, y = seen.owners[index]
-        questions.append(Question(member, x, y, by_name, neighbours))
-    return Round(questions, names, folder)
+        for number in range(len(frames)):
+            if not fits_a_cell(name := frames.name(number)):
+                raise UserError(f"{folder.points_file} cannot hold the name {name!r}. Rename it.")
+            members[name] = pool.Member(name, frames, number, role == "train")
+    return members
 
 
 def _opened(
@@ -127,60 +229,11 @@ def _opened(
         )
     stated = {k: v for layer in loaded.layers[:-1] for k, v in layer.parsed().items()} | settings
     names = tuple(stated.get("TASKS.seg.CLASS_NAMES") or stated.get("CLASS_NAMES", ()))
-    folder = replace(own_folder(flatten(loaded.cfg)), classes=names)
-    if not set(points.COLUMNS) <= set(points.read_points(folder.points_file).header):
-        raise UserError(f"{folder.points_file} is where the answers go. Rename that file.")
-    names = names or folder.class_names("seg")
+    folder = own_folder(flatten(loaded.cfg))
+    names = names or folder.export.class_names
     counted = {"MTL.N_OUTPUT_PER_TASK": stated.get("MTL.N_OUTPUT_PER_TASK", [])[:1]}
     if len(names) > 1 or folder.has_mask_files():
         loaded = load_experiment(experiment, start, Overrides(seg if names else seg | counted))
-        names = tuple(build.tasks(loaded.cfg)["seg"].class_names)
+        names = names or tuple(build.tasks(loaded.cfg)["seg"].class_names)
     folder = replace(folder, classes=names, spreads_points=False, to_label=True)
     return loaded.cfg, folder, {k: v for k, v in stated.items() if k.startswith("CACHE.")}
-
-
-def _look(
-    cfg: CfgNode,
-    members: list[pool.Member],
-    asked: dict[str, list[Point]],
-    features_of: Features,
-    prediction: Prediction | None,
-    n_candidates: int,
-    rng: torch.Generator,
-) -> _Seen:
-    """Collect the candidate points and the labelled points of all `members`, with features."""
-    seen = _Seen()
-    kind = build.tasks(cfg)["seg"].label_kind
-    per_frame = math.ceil(n_candidates / len(members))
-    errors: list[UserError] = []
-    for member in track(members, "looking", "image"):
-        try:
-            frame = member.frames.read(member.number, {"seg": kind})
-        except UserError as error:
-            if not cfg.SKIP_BAD_FRAMES or len(errors) + 1 == len(members):
-                raise
-            errors.append(error)
-            continue
-        features, size = features_of(frame.image), torch.tensor(frame.image.size[::-1])
-        taken = pool.places_of(asked.get(member.frames.name(member.number), ()), *size.tolist())
-        if (mask := frame.labels.get("seg")) is not None:
-            known = pool.labelled_places(mask, kind.invalid, rng)
-            taken += ((known + 0.5) / size).tolist()
-            if member.teaches:
-                seen.known.append(pool.features_at(features, (known + 0.5) / size))
-                seen.classes.append(torch.from_numpy(mask)[known.unbind(1)].long())
-            if not is_sparse(mask, kind.invalid):
-                continue
-        places = pool.candidates(features, taken, per_frame, rng)
-        seen.owners += [(member, x, y) for y, x in (places * size).long().tolist()]
-        seen.features.append(pool.features_at(features, places))
-        if prediction:
-            seen.opinions.append(prediction(frame.image, places))
-    if errors:
-        log.warning("Skipped %d frames as bad. The first: %s", len(errors), errors[0])
-    return seen
-
-
-def _largest(values: Tensor, count: int) -> dict[int, float]:
-    top = values.topk(min(count, len(values)))
-    return {i: round(v, 3) for i, v in zip(top.indices.tolist(), top.values.tolist(), strict=True)}

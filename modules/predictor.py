@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from unite.modules.resampling import resampled
 from unite.modules.tracing import is_compiling
 from unite.modules.unite_net import UNITENet, resize
 from unite.modules.windows import Window, cover
@@ -170,7 +171,7 @@ def resized_input(image: Tensor, size: Sequence[int]) -> Tensor:
     """
     image = image if image.is_floating_point() else image.float()
     if image.shape[1] <= 3:
-        return F.interpolate(image, size, mode="bilinear", antialias=True)
+        return resampled(image, size, "bilinear", antialias=True)
     bands = image[:, 3:]
     for axis, side in zip((2, 3), size, strict=True):
         middles = 2 * torch.arange(side, device=image.device) + 1

@@ -57,7 +57,7 @@ def measure(cfg: CfgNode) -> Measures:
     if not sizes:
         raise UserError(
             f"{cfg.DATASET_DIR} has no labelled training image that can be read. `unite check` "
-            "lists its problems, and `unite suggest` helps to label it."
+            "lists its problems, and `unite label` helps to label it."
         )
     widths = [entry for of_task in shapes.values() for entry in of_task.widths()]
     imbalances = [value for of_task in shapes.values() for value in of_task.imbalances()]

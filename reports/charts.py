@@ -28,6 +28,7 @@ def curves(runs: Sequence[Run]) -> dict[str, str]:
     wanted += [("validation", f"{name}_loss") for name in tasks]
     wanted += [("training", f"{name}_weight") for name in tasks]
     wanted += [("training", "lr_trunk"), ("training", "lr_adapter")]
+    units = {task.headline: f" ({task.unit_of(task.headline)})" for task in tasks.values()}
     charts = {}
     for kind, key in wanted:
         lines = {}
@@ -35,7 +36,7 @@ def curves(runs: Sequence[Run]) -> dict[str, str]:
             if entries := [entry for entry in run.reports(kind) if key in entry]:
                 lines[position] = ([e["epoch"] for e in entries], [e[key] for e in entries])
         if lines:
-            charts[f"{key}, {kind}"] = _chart(lines, "epoch")
+            charts[f"{key}, {kind}{units.get(key, '')}"] = _chart(lines, "epoch")
     return charts
 
 

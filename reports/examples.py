@@ -1,14 +1,10 @@
 """Pictures of a model's best and worst images, and of what its fusion layers attend to."""
 
-import base64
-import io
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 import torch
-from matplotlib import colormaps
 from PIL import Image
 from torch import Tensor
 
@@ -17,12 +13,12 @@ from unite.data.samples import Samples
 from unite.inference.predict.images import predict_image
 from unite.modules import Predictor, UNITENet
 from unite.modules.fusion.mixing import FusionLayer
+from unite.reports.pictures import FramePictures, Picture, as_address, heat
 from unite.tasks import Task
-from unite.tasks.sheet import photo_tile, shrunk
+from unite.tasks.overlays import photo_tile
 from unite.utils.errors import UserError
 
 _HEIGHT = 360  # of the attention pictures, in pixels
-_LONGEST = 1600  # every other picture keeps its size, up to this longest side
 _ATTENTION_SIDE = 1024  # larger views are cropped to this
 
 
@@ -32,7 +28,7 @@ class Examples:
 
     shares: dict[str, dict[int, float]]  # see `mixing_shares`
     extremes: dict[str, list[dict[str, Any]]] = field(default_factory=dict)  # by task
-    attention: dict[str, dict[int, dict[str, Any]]] = field(default_factory=dict)  # by pair, stage
+    attention: dict[str, list[Picture]] = field(default_factory=dict)  # by pair of tasks
     first_shares: dict[str, dict[int, float]] = field(default_factory=dict)  # before training
     influence: dict[str, dict[int, float]] = field(default_factory=dict)  # see `influence`
 
@@ -81,40 +77,30 @@ def draw_examples(
     """Return the `extremes` (best and worst images) and the `attention` for `Examples`."""
     extremes: dict[str, list[dict[str, Any]]] = {}
     for name, task in tasks.items():
-        rows, best = [], details[name]["best"]
-        for index in dict.fromkeys([*best, *details[name]["worst"]]):
+        rows = []
+        for index in dict.fromkeys([*details[name]["best"], *details[name]["worst"]]):
             sample = samples.load(index)
             if not task.valid(sample[name][None]).any():
                 raise UserError(f"{samples.frames.name(index)} has lost its {name} label.")
             prediction = predict_image(predictor, {name: task}, network_input(sample), device)[name]
-            row = example_row(task, sample["image"], sample[name], prediction)
-            rows.append(row | {"name": samples.frames.name(index)})
-        extremes[name] = [
-            row | {"rank": "Best" if place < len(best) else "Worst"}
-            for place, row in enumerate(sorted(rows, key=lambda row: row["error"]))
-        ]
+            frame = FramePictures(task, sample["image"], sample[name])
+            pictures = [frame.photo(), frame.label(), frame.values("prediction", prediction)]
+            rows.append(
+                {"name": samples.frames.name(index), "error": frame.mean_error(prediction)}
+                | {"pictures": [*pictures, frame.error("error", prediction)]}
+            )
+        extremes[name] = _ranked(rows, task.error_scale[0])
     return extremes, _attention(predictor, network_input(samples.load(0)), device)
 
 
-def example_row(
-    task: Task, image: Tensor, label: Tensor, prediction: Tensor, longest: int = _LONGEST
-) -> dict[str, Any]:
-    """Return one image's mean error, its legend, and its four pictures as data URLs."""
-    height = max(image.shape[1] * min(longest, max(image.shape)) // max(image.shape), 1)
-    errors, valid = task.errors(prediction[None], label[None])[0], task.valid(label[None])[0]
-    label, prediction = shrunk(label, height), shrunk(prediction, height)
-    heat = _heat(shrunk(errors, height) / task.error_scale[0], "YlOrRd")
-    pictures = {
-        "input": photo_tile(image, height),
-        "label": Image.fromarray(task.picture(label)),
-        "prediction": Image.fromarray(task.picture(prediction)),
-        "error": Image.fromarray(heat * shrunk(valid, height).numpy()[..., None]),
-    }
-    return {
-        "error": errors[valid].mean().item(),
-        "pictures": {title: _address(picture) for title, picture in pictures.items()},
-        "legend": task.legend(torch.cat([label, prediction], dim=-1)),
-    }
+def _ranked(rows: list[dict[str, Any]], top: float) -> list[dict[str, Any]]:
+    """Sort the rows, and call the better half best, unless their errors are at the scale's top."""
+    rows = sorted(rows, key=lambda row: row["error"])
+    for place, row in enumerate(rows):
+        is_best = place < len(rows) // 2 and row["error"] < min(top, rows[-1]["error"])
+        is_worst = place >= len(rows) // 2 and row["error"] > rows[0]["error"]
+        row["rank"] = "Best" if is_best else "Worst" if is_worst else "Image"
+    return rows
 
 
 @torch.no_grad()
@@ -132,22 +118,13 @@ def _attention(predictor: Predictor, image: Tensor, device: torch.device) -> dic
     photo = photo_tile(view[0, :3].round().byte(), _HEIGHT).convert("L").convert("RGB")
     tasks = list(net.branches)
     by_pair: dict[str, Any] = {}
+    ends = map(tuple, heat(torch.tensor([0.0, 1]), "RdBu_r").tolist())
+    legend = dict(zip(("a quarter of an even share", "four times that share"), ends, strict=True))
     for stage, pairs in enumerate(seen, start=net.own_stages.start + 1):
         for (i, j), attention in sorted(pairs.items()):
-            heat = Image.fromarray(_heat(0.5 + attention[0].log2().cpu() / 4, "RdBu_r"))
-            picture = Image.blend(photo, heat.resize(photo.size, Image.Resampling.NEAREST), 0.6)
-            by_pair.setdefault(f"{tasks[i]}, with {tasks[j]}", {})[stage] = {
-                "picture": _address(picture),
-                "peak": attention.max().item(),
-            }
+            tint = Image.fromarray(heat(0.5 + attention[0].log2().cpu() / 4, "RdBu_r"))
+            picture = Image.blend(photo, tint.resize(photo.size, Image.Resampling.NEAREST), 0.6)
+            title = f"Stage {stage}, peak {attention.max().item():.1f}×"
+            row = by_pair.setdefault(f"{tasks[i]}, with {tasks[j]}", [])
+            row.append(Picture(title, as_address(picture), legend))
     return by_pair
-
-
-def _heat(shares: Tensor, colours: str) -> np.ndarray:
-    return colormaps[colours](shares.nan_to_num().clamp(0, 1).numpy(), bytes=True)[..., :3]
-
-
-def _address(picture: Image.Image) -> str:
-    content = io.BytesIO()
-    picture.save(content, "JPEG", quality=88, subsampling=0)
-    return f"data:image/jpeg;base64,{base64.b64encode(content.getvalue()).decode()}"

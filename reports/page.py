@@ -7,17 +7,24 @@ from typing import Any
 import numpy as np
 
 from unite.reports import charts
+from unite.reports.changes import Changes
 from unite.reports.examples import Examples
 from unite.reports.gains import Run, all_tasks
 from unite.reports.templates import render
-from unite.tasks.overall import OVERALL, overall
+from unite.tasks import Task
+from unite.tasks.class_scores import COLUMNS, class_scores, labelled_in_words
+from unite.tasks.colours import class_colours
+from unite.tasks.overall import OVERALL, UNIT, overall
 from unite.tasks.seg import confusion_cells
 
 _MOST_CLASSES = 150
 
 
 def render_page(
-    runs: Sequence[Run], gains: Mapping[str, Mapping[str, float]], examples: Mapping[str, Examples]
+    runs: Sequence[Run],
+    gains: Mapping[str, Mapping[str, float]],
+    examples: Mapping[str, Examples],
+    changes: Mapping[str, Changes],
 ) -> str:
     """Return the report's HTML. A run that has no entry in `examples` is shown as a baseline."""
     tasks = all_tasks(runs)
@@ -25,6 +32,11 @@ def render_page(
     differing = {key: row for key, row in settings.items() if row.count(row[0]) < len(row)}
     # Class names have a table of their own.
     differing = {key: row for key, row in differing.items() if not key.endswith("CLASS_NAMES")}
+    classes = {
+        name: {run.name: class_scores(run.details[name]) for run in runs if name in run.details}
+        for name, task in tasks.items()
+        if "class_iou" in next(run for run in runs if name in run.details).details[name]
+    }
     return render(
         "page.html",
         runs=runs,
@@ -34,17 +46,25 @@ def render_page(
         metrics=list(_metric_rows(runs)),
         settings=settings,
         differing=differing,
-        class_iou={
-            name: _by_key(run.details.get(name, {}).get("class_iou", {}) for run in runs)
-            for name, task in tasks.items()
-            if task.class_names
-        },
+        classes=classes,
+        classes_by_name={name: _by_key(by_run.values()) for name, by_run in classes.items()},
+        class_colours=class_colours,
+        class_columns=COLUMNS,
+        labelled_in_words=labelled_in_words,
+        changes=changes,
+        units=_units(tasks),
         confusion=_confusion,
         curves=charts.curves(runs),
         distributions=charts.distributions(runs),
         examples=examples,
         mixing=charts.mixing,
     )
+
+
+def _units(tasks: Mapping[str, Task]) -> dict[str, str]:
+    """Return each metric's unit in words."""
+    units = {key: task.unit_of(key) for task in tasks.values() for key in task.reported}
+    return units | {f"{name}_loss": "the mean loss of a pixel" for name in tasks} | {OVERALL: UNIT}
 
 
 def _by_key(columns: Iterable[Mapping[str, Any]]) -> dict[str, list[Any]]:

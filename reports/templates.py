@@ -1,6 +1,7 @@
 """Filling in a page's template, which escapes everything."""
 
 import math
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ def render(template: str, **values: Any) -> str:
         lstrip_blocks=True,
     )
     environment.filters["number"] = _number
+    environment.globals["next_number"] = count().__next__  # for the ids of elements
     return environment.get_template(template).render(**values)
 
 

@@ -37,8 +37,12 @@ class Evaluator:
     def reset(self) -> None:
         self._tallies: MetricStates = {}
 
-    def update_from(self, predictor: Predictor, stack: Mapping[str, Tensor]) -> None:
-        """Predict and count a batch, and remember the samples with the least and most error."""
+    def update_from(self, predictor: Predictor, stack: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Predict and count a batch, and remember the samples with the least and most error.
+
+        Return for each task the labelled samples' rows of a mean error and an index.
+        """
+        by_task = {}
         sums: Any = 0
         held: dict[str, list[Tensor]] = {
             n: [] for n, t in self.tasks.items() if t.scores_whole_images
@@ -50,7 +54,9 @@ class Evaluator:
         image_sum = stack["image"][..., ::4, ::4].sum()
         for name, (errors, pixels) in zip(self.tasks, sums, strict=True):
             ranks = torch.stack([errors / pixels, stack["index"]], dim=1)
-            self._add(name, {_RANKS: ranks[pixels > 0], "image_sum": image_sum})
+            by_task[name] = ranks[pixels > 0]
+            self._add(name, {_RANKS: by_task[name], "image_sum": image_sum})
+        return by_task
 
     def update(
         self,

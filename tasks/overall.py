@@ -8,6 +8,7 @@ from typing import Any
 from unite.tasks.task import Task
 
 OVERALL = "overall"
+UNIT = "% of the baselines, for all tasks together"
 
 # The smallest ratio to a baseline. Determined's master ends a search on a score that is not finite.
 _LEAST = 1e-6

@@ -1,6 +1,5 @@
 """Semantic segmentation."""
 
-import colorsys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
@@ -13,18 +12,10 @@ from torch import Tensor
 
 from unite.data.labels import VOID, ClassMap
 from unite.modules.tracing import is_compiling
-from unite.tasks.task import Colour, MetricState, Task
+from unite.tasks.colours import Colour, class_colours
+from unite.tasks.task import MetricState, Task
 from unite.utils.errors import UserError
 from unite.utils.parts import Option
-
-
-def _colour(index: int) -> list[int]:
-    """Return a class's RGB colour. Hues a golden angle apart, in five tones, stay distinct."""
-    saturation, value = ((0.4, 0.9), (0.85, 0.75), (0.75, 1.0), (0.6, 0.5), (0.2, 0.7))[index % 5]
-    return [
-        round(255 * c) for c in colorsys.hsv_to_rgb((0.58 + 0.382 * index) % 1, saturation, value)
-    ]
-
 
 _LEAST_SHARE = 0.004  # of an image, so that a few stray pixels get no huge weight
 _MOST_DENSE = 255  # classes, for which the whole confusion matrix is stored
@@ -90,7 +81,8 @@ class Seg(Task):
         self.label_kind = ClassMap(n, ignore_label, offset, tuple(value_map), tuple(colors), remedy)
         self._void = int(self.label_kind.invalid)
         self._dtype = torch.int16 if n > VOID else torch.uint8
-        self._palette = np.array([*map(_colour, range(max(n, VOID))), [0, 0, 0]], dtype=np.uint8)
+        self._palette = np.zeros((max(n, VOID) + 1, 3), np.uint8)
+        self._palette[:n] = class_colours(class_names)
 
     def valid(self, label: Tensor) -> Tensor:
         return label != self._void

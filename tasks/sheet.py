@@ -6,8 +6,9 @@ import torch
 from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
 
-from unite.data.augment import nearest_pixels
-from unite.tasks.task import Colour, Task
+from unite.tasks.colours import Colour
+from unite.tasks.overlays import is_sparse, overlay, photo_tile, shrunk
+from unite.tasks.task import Task
 
 _GAP, _LINE, _SWATCH = 4, 22, 14
 
@@ -34,9 +35,11 @@ def draw_sheet(
             for role, values in shown.items():
                 small = shrunk(values[name], height)
                 row[f"{name} {role}"] = Image.fromarray(task.picture(small))
-                if overlays:
-                    row[f"{name} {role}"] = _over(row["input"], task, small)
-                drawn[name].append(small.flatten(-2).cpu())
+                if overlays or is_sparse(task, values[name]):
+                    row[f"{name} {role}"] = overlay(task, image, values[name], height)
+                drawn[name].append(
+                    (values[name].unique() if task.class_names else small.flatten(-2)).cpu()
+                )
         rows.append(row)
 
     legend: dict[str, Colour] = {}
@@ -64,11 +67,6 @@ def draw_sheet(
     return sheet
 
 
-def overlay(task: Task, image: Tensor, values: Tensor) -> Image.Image:
-    """Draw a label or prediction over its image, at their size."""
-    return _over(photo_tile(image), task, values)
-
-
 def with_legend(picture: Image.Image, legend: Mapping[str, Colour]) -> Image.Image:
     """Draw a legend along the picture's lower edge, unless that would hide much of it."""
     keys = _flow(legend, picture.width, font := ImageFont.load_default(14))
@@ -77,13 +75,6 @@ def with_legend(picture: Image.Image, legend: Mapping[str, Colour]) -> Image.Ima
         draw.rectangle((0, top - 2, *picture.size), (255, 255, 255, 200))
         _draw_keys(draw, keys, legend, top, font)
     return picture
-
-
-def _over(photo: Image.Image, task: Task, values: Tensor) -> Image.Image:
-    """Blend `values` over the photo in grey. Unlabelled pixels are darkened."""
-    return Image.blend(
-        photo.convert("L").convert("RGB"), Image.fromarray(task.picture(values)), 0.6
-    )
 
 
 def _draw_keys(
@@ -96,27 +87,6 @@ def _draw_keys(
     for x, y, name in keys:
         draw.rectangle((x, top + y + 2, x + _SWATCH, top + y + 2 + _SWATCH), legend[name])
         draw.text((x + _SWATCH + _GAP, top + y + 1), name, "black", font)
-
-
-def photo_tile(image: Tensor, height: int = 0) -> Image.Image:
-    """Turn a 3×H×W image into a tile of `height`, or keep its size if that is 0."""
-    step = max(image.shape[1] // (4 * height), 1) if height else 1  # a large image is not copied
-    photo = Image.fromarray(image[:, ::step, ::step].permute(1, 2, 0).cpu().numpy())
-    size = _tile_size(image, height)[::-1] if height else photo.size
-    return photo.resize(size, Image.Resampling.BILINEAR)
-
-
-def shrunk(values: Tensor, height: int) -> Tensor:
-    """Resize a label or prediction to a tile's size, by nearest neighbour."""
-    rows, columns = map(nearest_pixels, values.shape[-2:], _tile_size(values, height))
-    return values[..., torch.from_numpy(rows)[:, None], torch.from_numpy(columns)]
-
-
-def _tile_size(values: Tensor, height: int) -> tuple[int, int]:
-    """Return a tile's height and width. A very wide image gets less than `height`."""
-    rows, columns = values.shape[-2:]
-    scale = min(height / rows, 4 * height / columns)
-    return max(round(rows * scale), 1), max(round(columns * scale), 1)
 
 
 def _flow(

@@ -23,6 +23,7 @@ _MAX_WORKERS = 16
 _FEW_IMAGES = 5
 _FEW_PIXELS = 0.05  # in percent
 _FREQUENT = 0.01
+_UNLABELLED_IN_MIOU = "the mIoU leaves each out, or counts it as 0 if a model predicts it there"
 _LEAK = "the image is also in the validation set, which flatters the scores. Remove one copy"
 
 
@@ -183,9 +184,9 @@ class Survey:
                 f"from 1, set LABELS.OFFSET to 1; if it is a heading, remove it."
             )
         elif missing := [name for name in absent if name.lower() != "background"]:
-            effect = "cannot be learned" if split == "train" else "are not scored"
+            effect = "they cannot be learned" if split == "train" else _UNLABELLED_IN_MIOU
             self.warnings.append(
-                f"These classes of {task.name} are absent from {split}, so they {effect}: "
+                f"These classes of {task.name} are absent from {split}, so {effect}: "
                 f"{', '.join(missing)}. Label some there, or drop them."
             )
         shares = (100 * counts / counts.sum()).tolist()

@@ -13,13 +13,13 @@ from torch import Tensor
 
 from unite.data.files import is_array, read_array, read_picture
 from unite.data.labels import LabelKind
+from unite.tasks.colours import Colour
 from unite.tasks.loss import Loss
 from unite.utils.errors import UserError
 from unite.utils.parts import Option
 
 # Counts and sums of a fixed size, which add up over batches and slots, and give the metrics.
 MetricState = dict[str, Tensor]
-Colour = tuple[int, int, int]
 
 
 class Task(ABC):
@@ -148,6 +148,10 @@ class Task(ABC):
     def metrics(self, state: Mapping[str, Tensor]) -> dict[str, float]:
         """Return the values of `metric_names`, which are NaN if no pixel had a label."""
         return {self.metric_names[0]: float(state["error_sum"] / state["error_count"])}
+
+    def unit_of(self, metric: str) -> str:
+        """Return in words the unit of one of the `reported` metrics."""
+        return self.units.get(metric.removeprefix(self.prefix), self.error_scale[1].strip())
 
     def details(self, state: Mapping[str, Tensor]) -> dict[str, Any]:
         """Return the results that are not single numbers, as plain Python values."""

@@ -1,10 +1,10 @@
 import os
-import shutil
 
 import pytest
 import torch
 from hypothesis import settings
 
+from tests.support import browsers
 from tests.support.commands import CONST, ROOT, TINY, unite
 from tests.support.stub_master import StubMaster
 from unite.data.transforms import TRANSFORMS
@@ -74,12 +74,8 @@ def master(tmp_path):
 
 @pytest.fixture
 def page():
-    from playwright.sync_api import sync_playwright
-
-    if not (chromium := shutil.which("chromium")):
-        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)("needs chromium on PATH")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium).new_page()
+    with browsers.chromium() as browser:
+        yield browser.new_page()
 
 
 def pytest_addoption(parser):

@@ -19,7 +19,6 @@ from unite.data.formats import FORMATS, recognise
 from unite.data.formats.base import (
     Entry,
     Export,
-    Point,
     by_stem,
     joined,
     listed_names,
@@ -55,7 +54,7 @@ class Folder:
     classes: tuple[str, ...] = ()  # of `seg`, where the settings give them
     footprint: Footprint = Footprint()  # noqa: RUF009
     spreads_points: bool = False
-    to_label: bool = False  # whether to keep the images that have no label yet
+    to_label: bool = False  # whether to keep the images with no label, and to leave out points.csv
 
     @property
     def export(self) -> Export:
@@ -117,7 +116,8 @@ class Folder:
 
     def open(self, role: str, tasks: Sequence[str]) -> Frames:
         export, index = self.export, FileIndex(self.export.root)
-        clicked = self._clicked(index, role) if "seg" in tasks and self.point_rows else {}
+        has_points = "seg" in tasks and not self.to_label and self.point_rows
+        clicked = self._clicked(index, role) if has_points else {}
         derived = "normal" in tasks and self.derives_normals()
         for split in export.splits_for(role):
             entries = self._entries(split, index)
@@ -174,8 +174,8 @@ class Folder:
             task: {i: files[i] for i in wanted & files.keys()} for task, files in labels.items()
         }
 
-    def _clicked(self, index: FileIndex, role: str) -> dict[str, list[Point]]:
-        """Return the points that have a class, by image."""
+    def _clicked(self, index: FileIndex, role: str) -> dict[str, list[points.Row]]:
+        """Return the rows that have a class, by image."""
         export, path = self.export, self.points_file
         unchecked = FileIndex(export.root)
         images = (e.image for s in export.splits_in_use for e in self._entries(s, unchecked))
@@ -334,7 +334,11 @@ def class_file(task: str) -> str:
 
 class _Frames(FileFrames):
     def __init__(
-        self, index: FileIndex, folder: Folder, derived: bool, clicked: Mapping[str, list[Point]]
+        self,
+        index: FileIndex,
+        folder: Folder,
+        derived: bool,
+        clicked: Mapping[str, list[points.Row]],
     ) -> None:
         super().__init__(index)
         self._clicked, self._points_file = clicked, folder.points_file
@@ -364,8 +368,11 @@ class _Frames(FileFrames):
         image, paths = self.name(index), super().files(index)[1:]
         parts = {path: part for path in paths if (part := self._export.part(image, path))}
         if image in self._clicked:
-            parts[self._points_file] = json.dumps(self._clicked[image]).encode()
+            parts[self._points_file] = json.dumps([r.point for r in self._clicked[image]]).encode()
         return parts
+
+    def point_rows(self, index: int) -> Sequence[points.Row]:
+        return points.standing(self._clicked.get(self.name(index), ()))
 
     def camera(self, index: int) -> Camera | None:
         names = self.index.labels(index).get("normal", [])[1:] or self._cameras
@@ -404,7 +411,8 @@ class _Frames(FileFrames):
         image, folder = self.name(index), self._folder
         mask = np.full(size, kind.invalid)
         source = f"{self._points_file}, for {image},"
-        cells = cells_of(self._clicked.get(image, ()), self._classes, size, source)
+        clicked = [row.point for row in self._clicked.get(image, ())]
+        cells = cells_of(clicked, self._classes, size, source)
         if path.name != points.FILE:
             stored = size[::-1] if turn > 4 else size
             mask = self._export.read(image, path, kind, stored, folder.void_uncovered)

@@ -1,5 +1,6 @@
 """Arranging scores for display: with their tasks and units, and class by class."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,18 +10,19 @@ from unite.storage.checkpoint import read_without_weights
 from unite.storage.run_folder import RunFolder
 from unite.storage.selection import find_checkpoint
 from unite.tasks import Task
-from unite.tasks.seg import confusion_cells
+from unite.tasks.class_scores import class_scores
 
 
 def by_class(details: Mapping[str, Any]) -> dict[str, Any]:
-    """Return each segmentation's IoU by class, and its labelled classes that it never predicts."""
-    results: dict[str, Any] = {"class_iou": {}, "never_predicted": {}}
+    """Return each segmentation's figures by class, and the labelled classes it never predicts."""
+    results: dict[str, Any] = {"class_iou": {}, "never_predicted": {}, "classes": {}}
     for name, task_details in details.items():
         if "class_iou" in task_details:
-            labels, predictions, _ = confusion_cells(task_details)
-            names, missed = list(task_details["class_iou"]), sorted({*labels} - {*predictions})
+            results["classes"][name] = scores = class_scores(task_details)
             results["class_iou"][name] = task_details["class_iou"]
-            results["never_predicted"][name] = [names[number] for number in missed]
+            results["never_predicted"][name] = [
+                key for key, of in scores.items() if of["pixels"] and math.isnan(of["precision"])
+            ]
     return results
 
 

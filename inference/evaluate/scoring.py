@@ -19,6 +19,7 @@ from unite.inference.evaluate.evaluation_set import EvaluationSet
 from unite.inference.evaluate.results import by_class, task_kinds
 from unite.inference.predict.output_folder import locate_predictions
 from unite.inference.trained import Trained
+from unite.tasks.class_scores import with_point_counts
 from unite.tasks.evaluator import Evaluator, MetricStates
 from unite.utils.devices import default_device
 from unite.utils.errors import UserError
@@ -36,6 +37,7 @@ class Scored(NamedTuple):
     evaluator: Evaluator  # has accumulated every frame
     blocks: list[MetricStates]  # the metric states of each block of neighbouring frames
     frames: dict[str, dict[str, float]]  # each frame's metrics, if `per_frame` was set
+    errors: dict[str, dict[int, float]]  # by task, the mean error of each of this slot's frames
 
 
 def score_models(
@@ -53,7 +55,8 @@ def score_models(
         n_blocks = N_BLOCKS if len(places) > 1 else 1
         samples = evaluation_set.samples(trained)
         scored = score_model(trained, samples, per_slot, per_frame, n_blocks, slot)
-        runs[name] = _results(scored.evaluator, trained.cfg) | {"step": trained.record["step"]}
+        runs[name] = _results(scored.evaluator, trained.cfg, samples)
+        runs[name]["step"] = trained.record["step"]
         if not trained.has_losses:
             for scores in (runs[name], *scored.frames.values()):
                 for key in ("validation", *trained.task_class_names):
@@ -92,13 +95,15 @@ def score_model(
     n_images = sum(len(keys) for _, keys in batches)
     progress = Progress("evaluating", n_images, "image", show=slot.rank == 0)
     skipped, frames = Skipped("validation"), {}
+    errors: dict[str, dict[int, float]] = {name: {} for name in trained.tasks}
     try:
         for (number, _), batch in zip(batches, loader, strict=True):
             skipped.note(batch)
             block = blocks[number * len(blocks) // len(all_batches)]
             for stack in unpack(batch, trained.device):
                 evaluator = fresh() if per_frame else block
-                evaluator.update_from(trained.predictor, stack)
+                for name, rows in evaluator.update_from(trained.predictor, stack).items():
+                    errors[name] |= {int(index): error for error, index in rows.tolist()}
                 if per_frame:
                     frames[int(stack["index"])] = evaluator.compute().metrics
                     block.merge([block.state(), evaluator.state()])
@@ -111,13 +116,16 @@ def score_model(
     (whole := fresh()).merge(states := [block.state() for block in blocks])
     log.info("Scored step %d on %d images.", trained.record["step"], len(samples))
     frames = {i: metrics for part in slot.allgather(frames) for i, metrics in part.items()}
-    return Scored(whole, states, {samples.frames.name(i): frames[i] for i in sorted(frames)})
+    return Scored(
+        whole, states, {samples.frames.name(i): frames[i] for i in sorted(frames)}, errors
+    )
 
 
-def _results(evaluator: Evaluator, cfg: CfgNode) -> dict[str, Any]:
+def _results(evaluator: Evaluator, cfg: CfgNode, samples: Samples) -> dict[str, Any]:
     scores = evaluator.compute()
     metrics = with_protocol(scores.metrics, cfg.NORMAL_PROTOCOL)
-    return metrics | task_kinds(evaluator.tasks) | by_class(scores.details)
+    details = with_point_counts(scores.details, evaluator.tasks, samples.frames)
+    return metrics | task_kinds(evaluator.tasks) | by_class(details)
 
 
 def score_files(folder: Path, cfg: CfgNode) -> dict[str, Any]:
@@ -156,4 +164,4 @@ def score_files(folder: Path, cfg: CfgNode) -> dict[str, Any]:
                 )
         evaluator.update_predictions(predictions, labels)
     log.info("Scored %d images.", len(readable))
-    return _results(evaluator, cfg)
+    return _results(evaluator, cfg, samples)

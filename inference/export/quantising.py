@@ -18,6 +18,7 @@ from unite.data.separation import Seen
 from unite.inference.export.deployable import Form
 from unite.inference.export.export_check import as_batches
 from unite.inference.export.exported import Runner, onnx_runner
+from unite.inference.export.pairs import insert_pairs
 from unite.inference.trained import Trained, exported_predictor
 from unite.utils.errors import UserError
 from unite.utils.logs import quiet_log
@@ -27,8 +28,7 @@ log = logging.getLogger("unite")
 
 _N_CALIBRATING, _N_SCORED, _N_TIMED = 16, 100, 15
 _LARGE_LOSS = 0.05  # of a task's headline metric
-# A CPU without VNNI holds the sum of two products in 16 bits. 7-bit weights cannot overflow that.
-_FOR_EVERY_CPU = {"per_channel": True, "reduce_range": True}
+_AS_TENSORRT_NEEDS = {"ActivationSymmetric": True, "QuantizeBias": False}
 
 
 def scored_samples(trained: Trained) -> Samples:
@@ -41,10 +41,9 @@ def scored_samples(trained: Trained) -> Samples:
 
 
 def quantise(source: Path, target: Path, trained: Trained, form: Form) -> None:
-    """Write an int8 copy of the ONNX file `source` to `target`.
+    """Write an int8 copy of the ONNX file `source`, with ranges from a few training views.
 
-    A transformer's matrix products are quantised dynamically. In any other network the convolutions
-    are quantised statically, calibrated on training frames.
+    It has quantise and dequantise pairs around a transformer's linear layers, or else around convs.
     """
     import onnx
     from onnxruntime import quantization
@@ -53,22 +52,21 @@ def quantise(source: Path, target: Path, trained: Trained, form: Form) -> None:
     trunk = trained.predictor.net.first_trunk()
     del model.graph.value_info[:]  # the quantiser infers shapes, and fails if these disagree
     shapes = {weight.name: weight.dims for weight in model.graph.initializer}
-    if trunk.is_transformer:
-        wide = [
-            node.name
-            for node in model.graph.node
-            if node.op_type == "MatMul" and min(shapes.get(node.input[1], [0])) >= trunk.channels[0]
-        ]
-        quantization.quantize_dynamic(
-            model, target, ["MatMul"], nodes_to_quantize=wide, **_FOR_EVERY_CPU
-        )
-        return
     with quiet_log():
         samples = splits.training_samples(trained.cfg, seed=0)
     frames = [
         network_input(samples.load(index)) for index in spread(samples.frames, _N_CALIBRATING)
     ]
     feeds = ({"image": form.encoded(batch).numpy()} for batch in as_batches(frames, form.size))
+    if trunk.is_transformer:
+        linear = {m.weight.shape[::-1] for m in trunk.modules() if isinstance(m, torch.nn.Linear)}
+        layers = [
+            node
+            for node in model.graph.node
+            if node.op_type == "MatMul" and tuple(shapes.get(node.input[1], ())) in linear
+        ]
+        insert_pairs(model, layers, feeds)
+        return onnx.save(model, target)
     outputs = {task.n_outputs for task in trained.tasks.values()}
     inner = [  # skip the first conv and the output convs: they are few, and the most sensitive
         node.name
@@ -82,8 +80,9 @@ def quantise(source: Path, target: Path, trained: Trained, form: Form) -> None:
         SimpleNamespace(get_next=lambda: next(feeds, None)),
         op_types_to_quantize=["Conv"],
         nodes_to_quantize=inner,
-        activation_type=quantization.QuantType.QUInt8,
-        **_FOR_EVERY_CPU,
+        per_channel=True,
+        reduce_range=True,  # a CPU without VNNI holds the sum of two products in 16 bits
+        extra_options=_AS_TENSORRT_NEEDS,
     )
 
 

@@ -31,7 +31,8 @@ from unite.utils.text import to_json
 
 _ONNX_BYTES = 2 * 10**9
 _EXAMPLE_SIZE = (277, 341)
-_FIRST_OPSET = 18  # the earliest that torch writes, and the first with an antialiased resize
+_FIRST_OPSET = 18  # the earliest that torch writes
+_USUAL_OPSET = 20  # the latest that TensorRT 10.1 reads
 
 
 def export_trained(trained: Trained, form: Form, path: Path) -> dict[str, Any]:
@@ -179,12 +180,12 @@ def _write_onnx(
     options: dict[str, Any] = {
         "input_names": ["image"],
         "output_names": names,
-        "opset_version": form.opset,
+        "opset_version": form.opset or _USUAL_OPSET,
     }
     options["dynamic_shapes"] = None if form.size else (form.free_axes,)
     refusal = UserError(
         f"This model cannot be written in opset {form.opset} and run. Leave out --opset, or give "
-        f"{_FIRST_OPSET} to 20."
+        f"{_FIRST_OPSET} to {_USUAL_OPSET}."
     )
     try:
         onnx: Any = torch.onnx.export(program, verbose=False, **options)

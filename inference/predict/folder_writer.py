@@ -20,7 +20,8 @@ from unite.inference.predict.video import Video, VideoWriter
 from unite.inference.predict.written_files import PREVIEWS, Journal, Origin, digest_of
 from unite.inference.trained import Trained
 from unite.tasks import Task
-from unite.tasks.sheet import draw_sheet, overlay, photo_tile, with_legend
+from unite.tasks.overlays import overlay, photo_tile
+from unite.tasks.sheet import draw_sheet, with_legend
 from unite.utils.atomic import replacing
 from unite.utils.errors import UserError, unknown
 from unite.utils.progress import Progress

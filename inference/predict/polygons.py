@@ -8,90 +8,16 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from contourpy import contour_generator
-from scipy import ndimage
 
 from unite.data.formats.base import BACKGROUND
+from unite.inference.predict.outlines import polygons
 from unite.inference.predict.written_files import Journal, Origin
 from unite.utils.errors import UserError
 
 log = logging.getLogger("unite")
 
-# A polygon may deviate from its region's outline by _TOLERANCE × area / outline length, clipped to
-# between _FINEST and _COARSEST pixels.
-_TOLERANCE, _FINEST, _COARSEST = 0.04, 0.4, 1.5
-_LEAST_AREA = 6  # pixels
-_AROUND = np.ones((3, 3))
+_LABELME_INSET = 0.4  # pixels, since LabelMe counts an outline as part of its region
 _SHAPE = ("iscrowd", "segmentation", "area", "bbox")  # the fields of a COCO annotation but its ids
-
-
-class Polygon(NamedTuple):
-    area: float
-    number: int  # the class id
-    points: np.ndarray  # N×2: x and y, with the first pixel's corner at 0
-
-
-def polygons(
-    mask: np.ndarray, names: Sequence[str], level: float, holes: bool = False
-) -> list[Polygon]:
-    """Return each region's outline, largest first. It goes round the holes only with `holes`.
-
-    Drawn in that order, a hole is covered by the region that fills it. So the background has
-    polygons only where it is a hole. At a `level` of 0.5 an outline runs between the pixels, and
-    near 1 through the centres of the region's border pixels.
-    """
-    outlines = []
-    for number in np.unique(mask).tolist():
-        regions, _ = ndimage.label(mask == number)
-        for region, (rows, columns) in enumerate(ndimage.find_objects(regions), start=1):
-            outermost = 0 in (rows.start, columns.start) or rows.stop == mask.shape[0]
-            outermost = outermost or columns.stop == mask.shape[1]
-            inside = regions[rows, columns] == region
-            if inside.sum() < _LEAST_AREA or (outermost and names[number].lower() == BACKGROUND):
-                continue
-            filled = ndimage.binary_fill_holes(inside, _AROUND)
-            points, area = _outline(filled, level, inside.sum()), filled.sum()
-            if holes:
-                points, area = _with_holes(points, filled & ~inside), inside.sum()
-            points = points + np.array([columns.start, rows.start])
-            outlines.append(Polygon(float(area), number, points.round(1)))
-    return sorted(outlines, key=lambda polygon: -polygon.area)
-
-
-def _outline(filled: np.ndarray, level: float, area: int) -> np.ndarray:
-    """Return the simplified outline of a region with no holes. `area` sets the tolerance."""
-    padded = np.pad(filled, 1).astype(float)
-    lines: Any = contour_generator(z=padded, corner_mask=False).lines(level)
-    ring = max(lines, key=len).round(1) - 0.5  # so a hole and what fills it get the same points
-    return _simplified(ring, np.clip(_TOLERANCE * area / len(ring), _FINEST, _COARSEST))
-
-
-def _with_holes(points: np.ndarray, gaps: np.ndarray) -> np.ndarray:
-    """Lead an outline round each hole, by a cut of no width, since COCO's polygons only add up."""
-    holes, _ = ndimage.label(gaps, _AROUND)
-    for number, (rows, columns) in enumerate(ndimage.find_objects(holes), start=1):
-        if (area := (hole := holes[rows, columns] == number).sum()) >= _LEAST_AREA:
-            # Just below 0.5, pixels that touch at a corner have one outline.
-            ring = _outline(hole, 0.499, area)[::-1] + np.array([columns.start, rows.start])
-            ring = np.roll(ring, -ring[:, 1].argmin(), axis=0)
-            nearest = np.square(points - ring[0]).sum(1).argmin()
-            points = np.concatenate([points[: nearest + 1], ring, ring[:1], points[nearest:]])
-    return points
-
-
-def _simplified(ring: np.ndarray, tolerance: float) -> np.ndarray:
-    """Simplify a ring, whose last point is its first, by the Douglas-Peucker algorithm."""
-    quarters = np.linspace(0, len(ring) - 1, 5).astype(int).tolist()
-    kept = set(quarters[:-1])
-    spans = list(zip(quarters, quarters[1:], strict=False))  # noqa: RUF007
-    while spans:
-        start, end = spans.pop()
-        offsets, (x, y) = ring[start:end] - ring[start], ring[end] - ring[start]
-        distances = np.abs(offsets @ [y, -x]) / max(np.hypot(x, y), 1e-9)
-        if distances.max(initial=0) > tolerance:
-            kept.add(middle := start + int(distances.argmax()))
-            spans += [(start, middle), (middle, end)]
-    return ring[sorted(kept)]
 
 
 class LabelMeFolder:
@@ -123,8 +49,7 @@ class LabelMeFolder:
         shapes: list[dict[str, Any]] = [
             {"label": self._label(number), "points": points.tolist(), "shape_type": "polygon"}
             | {"group_id": None, "flags": {}}
-            # LabelMe counts the outline as part of the region, so the level is near 1.
-            for _, number, points in polygons(mask, self.names, 0.9)
+            for _, number, points in polygons(mask, self.names, _LABELME_INSET)
         ]
         content: dict[str, Any] = {
             "version": "5.4.1",
@@ -221,7 +146,7 @@ class CocoFolder(LabelMeFolder):
 
     def add(self, name: str, image: Path, mask: np.ndarray, origin: Origin) -> None:
         annotations = []
-        for area, number, points in polygons(mask, self.names, 0.5, holes=True):
+        for area, number, points in polygons(mask, self.names, holes=True):
             box = [*points.min(0).tolist(), *np.ptp(points, axis=0).round(1).tolist()]
             shape = dict(zip(_SHAPE, (0, [points.ravel().tolist()], area, box), strict=True))
             annotations.append((self.names[number], json.dumps(shape)))

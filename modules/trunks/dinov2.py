@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from unite.modules.precision import Precision
+from unite.modules.resampling import resampled
 from unite.modules.tracing import is_compiling
 from unite.modules.trunks.base import TrunkWithEps
 from unite.modules.trunks.frozen_blocks import FrozenBlocks
@@ -125,7 +126,7 @@ class _Embedding(nn.Module):
             token = torch.cat([token, self.registers], dim=1)
         # A CPU cannot antialias in half precision.
         wide = positions.float() if smooth and positions.itemsize < 4 else positions
-        resized = F.interpolate(wide, grid, mode="bicubic", antialias=smooth)
+        resized = resampled(wide, grid, "bicubic", antialias=smooth)
         x = self.patches(image) + resized.to(positions.dtype)
         return x, token.expand(x.shape[0], -1, -1)
 

@@ -94,8 +94,8 @@ def test_a_damaged_file_is_refused(made, tmp_path, name):
 @pytest.mark.parametrize(
     ("own", "operator"),
     [
-        ({}, "QuantizeLinear"),
-        ({"MTL.BACKBONE_TYPE": "DINOv2S", "MODEL.FROZEN_STAGES": -1}, "MatMulInteger"),
+        ({}, "Conv"),
+        ({"MTL.BACKBONE_TYPE": "DINOv2S", "MODEL.FROZEN_STAGES": -1}, "MatMul"),
     ],
     ids=["convs", "transformer"],
 )
@@ -109,7 +109,11 @@ def test_int8_is_smaller_and_its_printed_score_is_the_files_own(
     command(*TRAIN, "--out", run, *sets(own | {"MTL.WEIGHT_PER_TASK": "random"}))
     table = command("export", run, "--out", path, "--int8", "--input", "rgb8", *SIZE).stdout
     assert list(path.parent.iterdir()) == [path]
-    assert operator in {node.op_type for node in onnx.load(path).graph.node}
+    nodes = onnx.load(path).graph.node
+    restored = {node.output[0] for node in nodes if node.op_type == "DequantizeLinear"}
+    assert operator in {
+        node.op_type for node in nodes if node.input and set(node.input[:2]) <= restored
+    }
     session = onnxruntime.InferenceSession(path)
     images = [np.asarray(ROOMS.image(index))[None] for index in range(5)]
     said = np.concatenate([session.run(["seg"], {"image": x})[0].argmax(1) for x in images])

@@ -19,6 +19,7 @@ from tests.support.commands import unite as command
 from tests.support.datasets import TIMES, film, frame, save, settings, validation_set
 from tests.support.oracles import seg_metrics
 from unite.inference.predict import images
+from unite.inference.predict.outlines import polygons
 from unite.inference.predict.polygons import POLYGON_FORMATS
 from unite.inference.predict.written_files import Journal, Origin
 
@@ -101,7 +102,7 @@ def test_a_point_cloud(tiny_run, tmp_path):
 @pytest.mark.parametrize("form", POLYGON_FORMATS)
 @hypothesis.settings(max_examples=6)
 @given(seed=st.integers(0, 999), first=st.sampled_from(["background", "wall"]))
-def test_polygons_are_read_back_within_two_points(tmp_path_factory, form, seed, first):
+def test_polygons_are_read_back_within_a_few_points(tmp_path_factory, form, seed, first):
     """Blobs, with holes, and islands in the holes."""
     noise = np.random.default_rng(seed).normal(size=(4, 240, 320))
     mask = ndimage.gaussian_filter(noise, (0, 14, 14)).argmax(0).astype("B")
@@ -114,7 +115,26 @@ def test_polygons_are_read_back_within_two_points(tmp_path_factory, form, seed, 
     writer.close()
     read = validation_set(root, tasks=["seg"]).load(0)["seg"].numpy()
     assert (read == 255).mean() < 0.01
-    assert seg_metrics(mask, read)["mIoU"] > 98
+    assert seg_metrics(mask, read)["mIoU"] > 95
+
+
+def test_polygons_are_few_and_simple_but_small_things_stay():
+    rng, (rows, columns) = np.random.default_rng(0), np.mgrid[:480, :640]
+    rough = ndimage.gaussian_filter(rng.normal(size=rows.shape), 1.5)
+    scene = (np.hypot(rows - 240, columns - 320) + 6 * rough < 150).astype("B")
+    for row, column in rng.integers(20, 80, (8, 2)):
+        scene[row : row + 5, 7 * column : 7 * column + 9] = 2
+    (disc,) = polygons(scene, ["background", "disc", "speck"])
+    assert len(disc.points) <= 32
+    assert np.abs(np.hypot(*(disc.points - [320.5, 240.5]).T) - 150).max() < 4
+
+    thirds = np.digitize(columns + 20 * rough + 30 * np.sin(rows / 40), [200, 400]).astype("B")
+    x, y = zip(*(p.points.T for p in polygons(thirds, "abc")), strict=True)
+    areas = [abs(a @ np.roll(b, 1) - b @ np.roll(a, 1)) / 2 for a, b in zip(x, y, strict=True)]
+    assert sum(areas) == pytest.approx(thirds.size, abs=1)  # so no gap opens between them
+
+    cells = (np.hypot(rows % 60 - 30, columns % 80 - 40) < 5).astype("B")
+    assert len(polygons(cells, ["background", "cell"])) >= 63
 
 
 def test_the_commands_polygons_open_in_cocos_library_and_train_the_next_run(tiny_run, tmp_path):

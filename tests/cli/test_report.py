@@ -72,7 +72,7 @@ def test_the_page_in_a_browser(runs, tmp_path, page):
     assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
 
     assert page.inner_text("h1") == f"{JOINT}, stitched"
-    assert list(table(page, "classes"))[1:] == HOSTILE
+    assert list(table(page, "classes"))[2:] == HOSTILE
     assert page.locator("script").count() == 0
     assert "val/images/<b>&10" in page.inner_text("body")
     assert table(page, "differing")["MODEL.FUSION"][:2] == ["unite", "cross-stitch"]
@@ -83,13 +83,39 @@ def test_the_page_in_a_browser(runs, tmp_path, page):
     assert page.locator("img[alt=error]").count() == 2 * 3 * 6
     assert page.locator("img[alt^='seg_weight'], img[alt^='% of pixels']").count() == 3
 
-    captions = page.locator("p.caption").all_inner_texts()[:18]
+    captions = page.locator("details:not(.changed) p.caption").all_text_contents()[:18]
     errors = np.reshape([float(re.search(r": ([\d.]+)", text)[1]) for text in captions], (3, 6))
     assert (np.diff(errors) >= 0).all()
-    picture = page.locator("img[alt=prediction]").first
-    assert picture.evaluate("image => [image.naturalHeight, image.naturalWidth]") == [40, 48]
-    picture.click()
-    assert picture.evaluate("image => getComputedStyle(image).position") == "fixed"
+
+    assert page.locator("h2").first.inner_text() == f"stitched against {JOINT}"
+    assert page.evaluate("document.documentElement.scrollHeight") < 6000
+    both = json.loads(
+        unite("evaluate", runs / JOINT, runs / "stitched", "--per-frame", "--json").stdout
+    )
+    (gaps,) = json.loads(unite("evaluate", runs / JOINT, runs / "stitched", "--json").stdout)[
+        "differences"
+    ].values()
+    assert [row.split("\t")[:4] for row in page.locator(".verdicts tr").all_inner_texts()[1:]] == [
+        [
+            key,
+            gap["verdict"],
+            f"{gap['difference']:+.3g}",
+            f"{gap['low']:+.3g} to {gap['high']:+.3g}",
+        ]
+        for key, gap in gaps.items()
+    ]
+    before, after = (run["frames"] for run in both["runs"].values())
+    gains = {name: after[name]["pixel_acc"] - before[name]["pixel_acc"] for name in before}
+    shown = page.locator(".changed[open] .caption").all_inner_texts()
+    assert max(gains, key=lambda name: abs(gains[name])) in " ".join(shown)
+
+    label = page.locator("figure:has(img[alt=label])").first
+    assert label.inner_text() == "label"
+    label.click()
+    assert label.bounding_box()["width"] > 1000
+    assert all(part in label.inner_text() for part in (shown[0].partition(" ")[2], HOSTILE[1]))
+    page.keyboard.press("Escape")
+    assert label.bounding_box()["width"] < 300
 
     joint, (seg, normal, depth) = metrics(runs / JOINT), (metrics(runs / t) for t in TASKS)
     gain = joint["mIoU"] / seg["mIoU"] - joint["mean"] / normal["mean"]

@@ -7,6 +7,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
+from sklearn.metrics import precision_score, recall_score
 
 import unite
 from tests.support.commands import CONST, TINY, TINY_SETTINGS, history, sets
@@ -48,6 +49,13 @@ def test_each_class_and_each_frame(trained):
     wall = [np.equal(own, 1) for own in (said, true)]
     iou = 100 * (wall[0] & wall[1]).sum() / (wall[0] | wall[1]).sum()
     assert found["class_iou"]["seg"]["wall"] == pytest.approx(iou)
+    scores, flat = found["classes"]["seg"]["wall"], [own.ravel() for own in wall[::-1]]
+    expected = [
+        100 * precision_score(*flat),
+        100 * recall_score(*flat),
+        wall[0].sum() / wall[1].sum(),
+    ]
+    assert [scores[key] for key in ("precision", "recall", "area")] == pytest.approx(expected)
     assert found["mIoU"] == pytest.approx(seg_metrics(np.stack(said), np.stack(true))["mIoU"])
     assert {name: own["mIoU"] for name, own in found["frames"].items()} == pytest.approx(
         {ROOMS.name(i): seg_metrics(said[i], true[i])["mIoU"] for i in range(5)}
@@ -55,8 +63,13 @@ def test_each_class_and_each_frame(trained):
     again = json.loads(command("train", CONST, "--out", run, "--resume", "--json").stdout)
     assert (again["step"], again["never_predicted"]) == (9, found["never_predicted"])
     for text in (printed, command("evaluate", run).stdout):
-        assert f"Never predicted: {', '.join(never)}" in text
-        assert re.search(r"^ +[\d.]+  wall$", text, re.M)
+        assert (
+            re.findall(r"^(\w+) +0.0 +- +0.0 +0.00 .* pixels +never predicted", text, re.M) == never
+        )
+        figures = [f"{scores[key]:.1f}" for key in ("iou", "precision", "recall")]
+        assert ["wall", *figures, f"{scores['area']:.2f}", f"{wall[1].sum():,}", "pixels"] in map(
+            str.split, text.splitlines()
+        )
         assert re.search(r"^rmse +[\d.]+ +normal +degrees", text, re.M)
         assert re.search(r"^30 +[\d.]+ +normal +% of pixels within 30°", text, re.M)
         assert re.search(r"^depth_rmse +[\d.]+ +depth +metres", text, re.M)
@@ -148,4 +161,4 @@ def test_check_warns_of_rare_and_absent_classes(tmp_path):
     found = "\n".join(unite.check(CONST, settings=settings(root))["warnings"])
     assert re.search(r"too rare to learn: mouse \(1 image, 2.6% of pixels\)", found)
     assert "absent from train, so they cannot be learned: unicorn" in found
-    assert "absent from val, so they are not scored: mouse, unicorn" in found
+    assert re.search("absent from val, so the mIoU leaves each out, or .*: mouse, unicorn", found)

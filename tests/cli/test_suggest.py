@@ -1,46 +1,34 @@
-"""Choosing points, and answering about them in a browser."""
+"""Choosing points to label."""
 
 import csv
-import os
+import json
 import shutil
-from contextlib import contextmanager
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
-from playwright.sync_api import sync_playwright
 from sklearn.linear_model import LogisticRegression
 
 import unite
-from tests.support.commands import CONST, ROOT, SMALL_OWN_DATA, refusal, sets
+from tests.support.commands import CONST, ROOT, refusal, sets
 from tests.support.commands import unite as command
-from tests.support.datasets import add_line, save, write_folder
-from unite.data.points import read_points
+from tests.support.datasets import add_line, write_folder
+from tests.support.labelling import COLOURS, SMALL, truth, write_photos
 from unite.labelling import choosing, pool
 from unite.training.feature_cache import FeatureCache
 
 RECIPE = ROOT / "experiments/folder/dinov2.yaml"
-COLOURS = {"red": (200, 0, 0), "green": (0, 200, 0), "blue": (0, 0, 200)}
-SMALL = SMALL_OWN_DATA | {"INPUT_SHORT_SIDE": 97}
-HOSTILE = '</script><b>"a", b; 壁'
-
-
-def truth(image, x):
-    return list(COLOURS)[(int(image.rpartition("/")[2][0]) + (x >= 64)) % 3]
 
 
 @pytest.fixture
 def photos(tmp_path):
-    """Each has two halves, of two of three colours."""
-    for name in (f"{number} <i>&,.png" for number in range(8)):
-        row = np.array([COLOURS[truth(name, x)] for x in range(129)], "B")
-        save(tmp_path / "data/images" / name, np.tile(row, (97, 1, 1)))
-    return tmp_path / "data"
+    return write_photos(tmp_path / "data")
 
 
 def suggest(root, count=6, run=None, **more):
     own = SMALL | {"DATASET_DIR": root} | more
-    return unite.suggest(RECIPE, root.parent / "q.html", count=count, run=run, settings=own)
+    return unite.suggest(RECIPE, count=count, run=run, settings=own)
 
 
 def answer(root, questions):
@@ -86,17 +74,19 @@ def test_the_loop_from_no_labels_to_a_run_and_on(photos, tmp_path, monkeypatch):
 def test_masks_teach_and_are_not_asked_about(tmp_path):
     root = write_folder(tmp_path / "data", [(97, 129)] * 3)
     given = sets(SMALL | {"DATASET_DIR": root})
-    assert "labelled already" in refusal("suggest", RECIPE, "--out", tmp_path / "q.html", *given)
+    assert "labelled already" in refusal("suggest", RECIPE, *given)
     (root / "train/seg/1.png").unlink()
-    result = command("suggest", RECIPE, "--count", 999, "--out", tmp_path / "q.html", *given)
+    result = command("suggest", RECIPE, "--count", 999, "--out", tmp_path / "q.json", *given)
     assert "leave only" in result.stderr
-    assert "points in 1 images" in result.stdout
+    assert (
+        f"{len(json.loads((tmp_path / 'q.json').read_text()))} points in 1 images" in result.stdout
+    )
     assert all(q["classes"] and q["image"] == "train/images/1.png" for q in suggest(root))
 
 
 def test_what_it_cannot_work_on_is_refused(photos, tmp_path):
-    out = ["--out", tmp_path / "q.html"]
-    assert "your data set's folder" in refusal("suggest", CONST, *out)
+    assert "your data set's folder" in refusal("suggest", CONST)
+    assert "run `unite label`" in refusal("suggest", photos, "--out", tmp_path / "q.html")
     (photos / "images/bad.png").write_text("no picture")
     with pytest.raises(unite.UserError, match=r"bad\.png cannot be read"):
         suggest(photos)
@@ -111,7 +101,7 @@ def test_the_probe_is_scikit_learns_logistic_regression():
     features = torch.randn(300, 6) + torch.eye(6)[classes]
     weights = ((classes.bincount() + 1.0) ** -0.5)[classes].numpy()
     theirs = LogisticRegression(C=1 / 40, tol=1e-8).fit(features, classes, weights / weights.mean())
-    ours = choosing.probe(features, classes, 3, features)
+    ours = choosing.fit_probe(features, classes, 3)(features)
     assert np.abs(ours.numpy() - theirs.predict_proba(features)).max() < 2e-3
 
 
@@ -125,96 +115,16 @@ def test_it_asks_where_the_doubt_is_and_covers_that():
 
 
 def test_of_many_frames_it_looks_at_the_same_few_in_every_round():
-    class Many(list):
-        name = list.__getitem__
-
-        def labelled(self, index):
-            return {"seg": "points.csv"} if index in answered else {}
-
-    frames, answered = Many(f"{n}.jpg" for n in range(100_000)), set()
-    first = [member.number for member in pool.members(frames, None, 500)]
-    answered = {*first[::3], 7}
-    second = {member.number for member in pool.members(frames, None, 1000)}
+    frames = SimpleNamespace(labelled=lambda _: {})
+    members = [pool.Member(f"{n}.jpg", frames, n, True) for n in range(100_000)]
+    first = [member.name for member in pool.chosen(members, (), 500)]
+    second = {member.name for member in pool.chosen(members, {*first[::3], "7.jpg"}, 1000)}
     assert len(first) == len(second) == 1000
-    assert second - set(first) == {7}
+    assert second - set(first) == {"7.jpg"}
 
 
-@contextmanager
-def browser(folder):
-    """With a profile on disk, as a user's has."""
-    if not (chromium := shutil.which("chromium")):
-        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)("needs chromium on PATH")
-    with sync_playwright() as playwright:
-        own = playwright.chromium.launch_persistent_context(folder / "me", executable_path=chromium)
-        page, events = own.new_page(), []
-        page.on("request", lambda request: events.append(request.url))
-        for kind in ("console", "pageerror", "dialog"):
-            page.on(kind, lambda event: events.append(str(event)))
-        page.goto((folder / "q.html").as_uri())
-        yield page
-        own.close()
-    assert [e for e in events if not e.startswith(("data:", "file:", "blob:"))] == []
-
-
-def saved(page, path):
-    with page.expect_download() as download:
-        page.keyboard.press("Control+s")
-    assert download.value.suggested_filename == "points.csv"
-    download.value.save_as(path)
-    with path.open(encoding="utf-8-sig", newline="") as file:
-        return list(csv.reader(file, delimiter=";"))
-
-
-def test_the_page_saves_names_that_a_spreadsheet_leaves_alone(photos, tmp_path):
-    add_line(photos / "points.csv", "image;x;y;class")
-    names = ["=1+1", "007", "May 5", "'+a", "sofa"]
-    suggest(photos, len(names))
-    with browser(tmp_path) as page:
-        for name in names:
-            page.keyboard.press("/")
-            page.keyboard.insert_text(name)
-            page.keyboard.press("Enter")
-        rows = saved(page, photos / "points.csv")
-    assert [row[3] for row in rows[1:]] == ["'=1+1", "'007", "'May 5", "''+a", "sofa"]
-    assert [row.point.name for row in read_points(photos / "points.csv").rows] == names
-
-
-def test_the_page_in_a_browser(photos, tmp_path):
-    earlier = [["who", "Class", "x", "y", "image"], ["me", "red", "5", "5", "0 <i>&,.png"]]
-    add_line(photos / "points.csv", "\n".join(map(";".join, earlier)))
-    asked = suggest(photos, 7)
-    with browser(tmp_path) as page:
-        keys = page.keyboard
-        assert page.inner_text("#name") == asked[0]["image"]
-        ring, frame = (page.locator(name).bounding_box() for name in ("#ring", "#frame"))
-        for axis, side, pixels in (("x", "width", 129), ("y", "height", 97)):
-            share = (ring[axis] + ring[side] / 2 - frame[axis]) / frame[side]
-            assert share * pixels == pytest.approx(asked[0][axis] + 0.5, abs=0.3)
-        keys.press("1")
-        keys.type("green 2\n")
-        keys.press("Space")
-        keys.press("/")
-        keys.insert_text(HOSTILE)
-        keys.press("Enter")
-        keys.type("GRE\n")
-        keys.press("ArrowLeft")
-        assert page.inner_text("#count") == "4 of 7"
-        assert page.locator("#choices b").count() == 0
-    with browser(tmp_path) as page:
-        assert page.inner_text("#count") == "4 of 7"
-        page.keyboard.type("reen\n")
-        page.get_by_role("button", name="red").click()
-        page.click("#skip")
-        assert page.is_visible("#done")
-        assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
-
-        saved(page, tmp_path / "left among the downloads.csv")
-
-    later = suggest(photos, 2, **{"MTL.LOSS_FACTORS": [1, 2]})
-    with browser(tmp_path) as page:
-        rows = saved(page, photos / "points.csv")
-    names = ["red", "green 2", "", HOSTILE, "green 2", "red", ""]
-    given = zip(names, asked, strict=True)
-    assert rows == earlier + [["", n, str(q["x"]), str(q["y"]), q["image"]] for n, q in given]
-    assert len(later) == 2
-    assert set(suggest(photos)[0]["classes"]) == {"red", "green 2", HOSTILE}
+def test_a_round_with_little_time_asks_about_the_images_that_it_saw(photos):
+    suggester = unite.api._suggester(photos, None, SMALL)
+    first = suggester.next_round(50, (), seconds=0)
+    assert (len(first), len({place.image for place in first})) == (4, 1)
+    assert not set(first) & set(suggester.next_round(50, first, seconds=0))

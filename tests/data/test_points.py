@@ -22,7 +22,7 @@ from unite.data.augment import Augmentation
 from unite.data.frames import Frame
 from unite.data.labels import ClassMap
 from unite.data.point_masks import Cell, Footprint, paint, pixel_weights, spread
-from unite.data.points import read_points
+from unite.data.points import read_points, with_classes
 from unite.data.rooms import CLASS_NAMES
 from unite.settings.layers import Layer
 from unite.tasks import KINDS
@@ -124,7 +124,7 @@ def test_names_stay_text_in_a_spreadsheet_and_read_back(tmp_path):
     risky, plain = ["=1+1", "-wall", "@a", "007", "1-2", "May 5", "TRUE"], ["sofa", "'s", "maybe"]
     rows = "".join(f"=a.png,3,3,{name}\n" for name in risky + plain)
     (tmp_path / "a.csv").write_text(f"image,x,y,class\n{rows}")
-    text = read_points(tmp_path / "a.csv").text  # which the page saves
+    text = with_classes(read_points(tmp_path / "a.csv"), {})  # which `unite label` writes
     expected = [["'=a.png", "3", "3", name] for name in [f"'{name}" for name in risky] + plain]
     assert list(csv.reader(text.splitlines()))[1:] == expected
     (tmp_path / "b.csv").write_text(text)
@@ -132,7 +132,7 @@ def test_names_stay_text_in_a_spreadsheet_and_read_back(tmp_path):
     assert [(row.image, row.point.name) for row in table.rows] == [
         ("=a.png", name) for name in risky + plain
     ]
-    assert table.text == text
+    assert with_classes(table, {}) == text
 
 
 def test_another_programs_file_is_left_alone(tmp_path, caplog):

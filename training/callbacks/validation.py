@@ -7,6 +7,7 @@ from determined.pytorch import MetricReducer, PyTorchCallback
 from torch import nn
 
 from unite.building import build
+from unite.tasks.class_scores import with_point_counts
 from unite.tasks.evaluator import Evaluator
 from unite.training.state import TrialState
 
@@ -27,7 +28,8 @@ class ValidationScores(MetricReducer):
     def cross_slot_reduce(self, per_slot_metrics: list[Any]) -> dict[str, float]:
         self.evaluator.merge(per_slot_metrics)
         scores = self.evaluator.compute()
-        self._state.details = scores.details
+        state = self._state
+        state.details = with_point_counts(scores.details, state.tasks, state.validation.frames)
         return scores.metrics
 
 

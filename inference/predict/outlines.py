@@ -1,0 +1,150 @@
+"""A mask's regions as polygons that are few and simple enough to correct by hand.
+
+Two neighbours share their border's vertices, so simplifying it opens no gap between them.
+"""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+from contourpy import contour_generator
+from scipy import ndimage
+
+from unite.data.formats.base import BACKGROUND
+
+# A border may move by a share of the thinner neighbour's width, so that a crack keeps its area, and
+# at most by a share of the image's diagonal, or by a pixel in a small image.
+_OF_THE_WIDTH, _OF_THE_DIAGONAL = 0.15, 0.005
+_LEAST_AREA = 6  # pixels
+_SPECK = 0.001  # of the image. A region under this may go to its neighbours
+_ALL_SPECKS = 0.02  # of all but the commonest class, so that a mask of small things keeps them
+_N_SIDES = 4  # each side of the image counts as a region, so that its corners stay
+_AROUND = np.ones((3, 3))
+
+
+class Polygon(NamedTuple):
+    area: float
+    number: int  # the class id
+    points: np.ndarray  # N×2: x and y, with the first pixel's corner at 0
+
+
+def polygons(
+    mask: np.ndarray, names: Sequence[str], inset: float = 0, holes: bool = False
+) -> list[Polygon]:
+    """Return each region's outline, largest first. It goes round the holes only with `holes`.
+
+    Drawn in that order, a hole is covered by the region that fills it. So the background has
+    polygons only where it is a hole. An outline runs between the pixels, or `inset` inside that.
+    """
+    mask = _without_specks(mask)
+    borders, outlines = _Borders(regions := _regions(mask)), []
+    for region, (rows, columns) in enumerate(ndimage.find_objects(regions), start=1):
+        outermost = 0 in (rows.start, columns.start) or rows.stop == mask.shape[0]
+        outermost = outermost or columns.stop == mask.shape[1]
+        inside, corner = regions[rows, columns] == region, np.array([columns.start, rows.start])
+        number = int(mask[rows, columns][inside][0])
+        if inside.sum() < _LEAST_AREA or (outermost and names[number].lower() == BACKGROUND):
+            continue
+        filled = ndimage.binary_fill_holes(inside, _AROUND)
+        points, area = borders.around(filled, corner, inset), filled.sum()
+        if holes:
+            points, area = _with_holes(points, filled & ~inside, corner, borders), inside.sum()
+        if len(points) > 2:
+            outlines.append(Polygon(float(area), number, points.round(1)))
+    return sorted(outlines, key=lambda polygon: -polygon.area)
+
+
+def _regions(mask: np.ndarray) -> np.ndarray:
+    """Number the connected areas of one class, from 1."""
+    regions, count = np.zeros(mask.shape, np.int32), 0
+    for number in np.unique(mask):
+        of_class, n_regions = ndimage.label(inside := mask == number)
+        regions[inside], count = of_class[inside] + count, count + n_regions
+    return regions
+
+
+def _without_specks(mask: np.ndarray) -> np.ndarray:
+    """Give each pixel of the smallest regions the class of the nearest larger region."""
+    areas = np.bincount((regions := _regions(mask)).ravel())
+    order, allowed = areas.argsort(), _ALL_SPECKS * (mask.size - np.bincount(mask.ravel()).max())
+    specks = order[(areas[order] < _SPECK * mask.size) & (areas[order].cumsum() <= allowed)]
+    if not (is_speck := np.isin(regions, specks)).any():
+        return mask
+    nearest = ndimage.distance_transform_edt(is_speck, return_distances=False, return_indices=True)
+    return mask[tuple(nearest)]
+
+
+class _Borders:
+    """Simplifies the stretch between two regions alike, from whichever side it is followed."""
+
+    def __init__(self, regions: np.ndarray) -> None:
+        sides = regions.max() + 1 + np.arange(_N_SIDES).reshape(2, 2)
+        self._regions = padded = np.pad(regions, 1, constant_values=sides)
+        areas, lengths = np.bincount(padded.ravel()), np.ones(sides.max() + 1)
+        for first, second in ((padded[1:], padded[:-1]), (padded[:, 1:], padded[:, :-1])):
+            differs = first != second
+            lengths += np.bincount(np.append(first[differs], second[differs]), None, len(lengths))
+        coarsest = max(_OF_THE_DIAGONAL * np.hypot(*regions.shape), 1)
+        self._tolerances = np.minimum(_OF_THE_WIDTH * 2 * areas / lengths, coarsest)
+
+    def around(
+        self, filled: np.ndarray, corner: np.ndarray, inset: float = 0, level: float = 0.5
+    ) -> np.ndarray:
+        """Return the outline of an area with no holes, whose box starts at `corner`'s x and y."""
+        padded = np.pad(filled, 1).astype(float)
+        lines: Any = contour_generator(z=padded, corner_mask=False).lines(level)
+        ring = max(lines, key=len)[:-1].round(1)  # each point lies between two pixels
+        low, high = np.floor(ring).astype(int), np.ceil(ring).astype(int)
+        inwards = (high - low) * (2 * padded[high[:, 1], high[:, 0], None] - 1)
+        pairs = np.sort([self._regions[tuple((at + corner).T[::-1])] for at in (low, high)], 0).T
+        tolerances, ring = self._tolerances[pairs].min(1), ring + corner - 0.5
+
+        starts = np.flatnonzero((pairs != np.roll(pairs, 1, 0)).any(1))
+        if len(starts):  # each stretch runs from one junction of regions to the next
+            ring = np.insert(ring, starts, ((ring[starts - 1] + ring[starts]) / 2).round(), 0)
+            inwards = np.insert(inwards, starts, np.sign(inwards[starts - 1] + inwards[starts]), 0)
+            ends, tolerances = starts + np.arange(len(starts)), tolerances[starts]
+        else:
+            ends = np.lexsort(ring.T)[:1]
+        kept = []
+        for (start, end), tolerance in zip(
+            pairwise([*ends, ends[0] + len(ring)]), tolerances, strict=False
+        ):
+            places = np.arange(start, end + 1) % len(ring)
+            is_reversed = ring[places[:2]].tolist() > ring[places[:-3:-1]].tolist()
+            step = -1 if is_reversed else 1
+            kept += places[::step][_simplified(ring[places[::step]], tolerance)][::step][
+                :-1
+            ].tolist()
+        return (ring + inset * inwards)[kept]
+
+
+def _with_holes(
+    points: np.ndarray, gaps: np.ndarray, corner: np.ndarray, borders: _Borders
+) -> np.ndarray:
+    """Lead an outline round each hole, by a cut of no width, since COCO's polygons only add up."""
+    holes, _ = ndimage.label(gaps, _AROUND)
+    for number, (rows, columns) in enumerate(ndimage.find_objects(holes), start=1):
+        if (hole := holes[rows, columns] == number).sum() >= _LEAST_AREA:
+            # Just below 0.5, pixels that touch at a corner have one outline.
+            start = corner + np.array([columns.start, rows.start])
+            ring = borders.around(hole, start, level=0.499)[::-1]
+            ring = np.roll(ring, -ring[:, 1].argmin(), axis=0)
+            nearest = np.square(points - ring[0]).sum(1).argmin()
+            points = np.concatenate([points[: nearest + 1], ring, ring[:1], points[nearest:]])
+    return points
+
+
+def _simplified(line: np.ndarray, tolerance: float) -> list[int]:
+    """Return the indices of the points that the Douglas-Peucker algorithm keeps."""
+    kept, spans = {0, len(line) - 1}, [(0, len(line) - 1)]
+    while spans:
+        start, end = spans.pop()
+        offsets, chord = line[start:end] - line[start], line[end] - line[start]
+        along = (offsets @ chord / max(chord @ chord, 1e-9)).clip(0, 1)
+        distances = np.hypot(*(offsets - along[:, None] * chord).T)
+        if distances.max(initial=0) > tolerance:
+            kept.add(middle := start + int(distances.argmax()))
+            spans += [(start, middle), (middle, end)]
+    return sorted(kept)

@@ -1,0 +1,88 @@
+"""An exported file gives what `predict` does in each runtime, and TensorRT's list allows it."""
+
+from dataclasses import replace
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+
+import unite
+from tests.support.commands import CONST, TINY_SETTINGS
+from unite.data.photos import stretched
+from unite.inference.export import export_check
+from unite.inference.export.deployable import Form
+from unite.inference.export.exported import onnx_runner
+from unite.modules import BACKBONES
+from unite.modules.resampling import filter_matrix
+from unite.modules.trunks.dinov2 import DINOv2
+
+pytestmark = pytest.mark.skipif(torch.__version__ < "2.9", reason="exporting needs torch 2.9")
+pytest.importorskip("onnx")
+
+from benchmarks.runtimes import openvino_runner  # noqa: E402
+from tests.support.tensorrt import objections  # noqa: E402
+from tests.support.web_runtime import web_runner  # noqa: E402
+
+FROZEN = {"MODEL.FROZEN_STAGES": -1, "MODEL.N_ADAPTERS": 2, "MODEL.FUSION": "cross-stitch"}
+BYTES = {"input": "bgr8", "class_ids": True, "size": (90, 120)}
+CASES = {  # the trunk, further settings, and the export's options
+    "dinov2-int8": ("DINOv2S", FROZEN | {"MTL.TASKS": ["seg"]}, BYTES | {"int8": True}),
+    "convs-int8": ("Mini", {"MODEL.FUSION": "shared"}, BYTES | {"int8": True}),
+    "free-dinov2": ("DINOv2S", FROZEN | {"MTL.TASKS": ["seg", "normal", "depth"]}, {}),
+    "free-registers": ("DINOv2SReg", FROZEN | {"MTL.TASKS": ["seg"], "MODEL.HEAD": "detail"}, {}),
+    "free-mini": ("Mini", {"MODEL.SHARED_STAGES": 3, "INPUT_STRETCH": True}, {}),
+    "fixed-resnet": ("R18V3P", {"INFERENCE.MIRROR": True, "MODEL.SHARED_STAGES": 3}, BYTES),
+    "fixed-vgg": ("VGG16V1", {"MTL.TASKS": ["seg"]}, BYTES | {"input": "rgb8"}),
+    "fixed-convnext": ("timm:convnext_atto.d2_in1k", {"MODEL.FUSION": "shared"}, BYTES),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+@pytest.mark.slow("free", "fixed", "convs")
+def test_each_runtime_gives_what_predict_does(tmp_path, monkeypatch, page, case):
+    for name, registers in (("DINOv2S", 0), ("DINOv2SReg", 4)):
+        trunk = partial(DINOv2, 64, 4, registers=registers)
+        monkeypatch.setitem(BACKBONES, name, replace(BACKBONES[name], trunk=trunk))
+    trunk, settings, options = CASES[case]
+    settings = settings | {"MTL.BACKBONE_TYPE": trunk, "MTL.WEIGHT_PER_TASK": "random"}
+    run = unite.train(
+        CONST, tmp_path / "run", settings=TINY_SETTINGS | settings, batches=8, batch_size=2
+    )
+    unite.export(run, path := tmp_path / "m.onnx", **options)
+    assert objections(path) == []
+
+    trained, form = unite.load(run)._trained, Form(**options)
+    batches = export_check.as_batches(export_check.rendered_frames(), form.size)
+
+    def model(image):
+        return trained.predictor(stretched(image) if trained.cfg.INPUT_STRETCH else image)
+
+    with web_runner(page, path) as in_chromium:
+        for runner in (onnx_runner(path), openvino_runner(path), in_chromium):
+            if not form.int8:  # this raises if a difference is over the export's own limits
+                print(export_check.disagreements(model, runner, trained.tasks, form, batches))
+                continue
+            said = torch.cat([runner(form.encoded(image))["seg"] for image in batches])
+            assert (said != model(torch.cat(batches))["seg"].argmax(1)).float().mean() < 0.05
+
+
+@given(
+    st.integers(1, 60), st.integers(1, 60), st.sampled_from(["bilinear", "bicubic"]), st.booleans()
+)
+def test_the_matrices_are_torchs_filters(old, new, mode, antialias):
+    lines = torch.eye(old).double()[None, None]
+    expected = F.interpolate(lines, (new, old), mode=mode, antialias=antialias)[0, 0]
+    found = filter_matrix(old, new, mode, antialias, torch.device("cpu"))
+    torch.testing.assert_close(found.double(), expected, rtol=0, atol=2e-5)
+
+
+def test_the_list_rules_out_an_antialiased_resize(tmp_path):
+    class Shrink(torch.nn.Module):
+        def forward(self, image):
+            return F.interpolate(image, (3, 3), mode="bicubic", antialias=True)
+
+    torch.onnx.export(Shrink().eval(), (torch.rand(1, 3, 9, 9),), tmp_path / "m.onnx")
+    assert objections(tmp_path / "m.onnx") == ["Resize antialias", "Resize mode"]
