@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from unite.modules.resampling import resampled
+from unite.modules.resampling import mixed_rows, resampled
 from unite.modules.tracing import is_compiling
 from unite.modules.unite_net import UNITENet, resize
 from unite.modules.windows import Window, cover
@@ -188,7 +188,7 @@ def _enlarged(x: Tensor, size: Sequence[int]) -> Tensor:
         resize(torch.eye(old, dtype=x.dtype, device=x.device)[None, None], (old, new))[0, 0]
         for old, new in zip(x.shape[2:], size, strict=True)
     )
-    return rows.T @ (x @ columns)
+    return mixed_rows(rows.T, x @ columns)
 
 
 def _blend(windows: Sequence[tuple[Window, Window, Tensor]], band: range, width: int) -> Tensor:

@@ -13,6 +13,8 @@ from torch import Tensor
 from unite.modules.tracing import is_compiling
 
 _REACH = 2  # of a cubic filter, to each side
+_MOST_BLOCK = 48  # rows
+_MOST_REREAD = 3  # times that the blocks together may read the old rows
 
 
 def resampled(x: Tensor, size: Sequence[int], mode: str, antialias: bool) -> Tensor:
@@ -23,7 +25,26 @@ def resampled(x: Tensor, size: Sequence[int], mode: str, antialias: bool) -> Ten
         filter_matrix(old, new, mode, antialias, x.device).to(x.dtype)
         for old, new in zip(x.shape[2:], size, strict=True)
     )
-    return rows @ x @ columns.T
+    return (mixed_rows(rows, x) if mode == "bilinear" else rows @ x) @ columns.T
+
+
+def mixed_rows(matrix: Tensor, x: Tensor) -> Tensor:
+    """Return `matrix @ x`, for the matrix of a bilinear resize, which is zero off a narrow band.
+
+    At a fixed size, each block of new rows reads only the old rows near it.
+    """
+    new, old = matrix.shape
+    if not (isinstance(new, int) and isinstance(old, int)):
+        return matrix @ x
+    block, reach = max(n for n in range(1, _MOST_BLOCK + 1) if new % n == 0), old // new + 2
+    if (
+        width := block * old // new + 2 * reach
+    ) * new > _MOST_REREAD * block * old or 2 * width > old:
+        return matrix @ x
+    starts = (min(max(row * old // new - reach, 0), old - width) for row in range(0, new, block))
+    near = torch.tensor([list(range(start, start + width)) for start in starts], device=x.device)
+    blocks = matrix.unflatten(0, (-1, block)).gather(2, near[:, None].expand(-1, block, -1))
+    return (blocks @ x.index_select(2, near.flatten()).unflatten(2, near.shape)).flatten(2, 3)
 
 
 def filter_matrix(old: int, new: int, mode: str, antialias: bool, device: torch.device) -> Tensor:

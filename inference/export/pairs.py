@@ -22,7 +22,7 @@ def insert_pairs(model: Any, layers: Sequence[Any], feeds: Iterable[Mapping[str,
 
     graph, reaches = model.graph, _reaches(model, [layer.input[0] for layer in layers], feeds)
     stored = {tensor.name: tensor for tensor in graph.initializer}
-    names, nodes = {layer.name for layer in layers}, []
+    products, nodes = {layer.output[0] for layer in layers}, []
 
     def constant(name: str, values: np.ndarray) -> str:
         graph.initializer.append(numpy_helper.from_array(values, name))
@@ -33,7 +33,8 @@ def insert_pairs(model: Any, layers: Sequence[Any], feeds: Iterable[Mapping[str,
         return output
 
     for node in list(graph.node):
-        if (name := node.name) in names:
+        name = node.name
+        if node.output[0] in products:
             weight, reach = numpy_helper.to_array(stored[node.input[1]]), reaches[node.input[0]]
             factors, step = _smoothing(reach, np.abs(weight).max(1))
             weight = weight / factors[:, None]
@@ -51,6 +52,10 @@ def insert_pairs(model: Any, layers: Sequence[Any], feeds: Iterable[Mapping[str,
             x = add("QuantizeLinear", [x, *of_input], f"{name}.quantised")
             node.input[0] = add("DequantizeLinear", [x, *of_input], f"{name}.input")
             node.input[1] = add("DequantizeLinear", of_weight, f"{name}.weights", axis=1)
+        elif node.op_type == "Add" and node.input[0] in products and node.input[1] in stored:
+            # With a flat bias, ONNX Runtime would fuse the two into a Gemm, and run that in floats.
+            bias = numpy_helper.to_array(stored[node.input[1]])
+            node.input[1] = constant(f"{name}.bias", bias.reshape(1, 1, -1))
         nodes.append(node)
     used = {name for node in nodes for name in node.input}
     kept = [tensor for tensor in graph.initializer if tensor.name in used]

@@ -16,7 +16,7 @@ from unite.inference.export import export_check
 from unite.inference.export.deployable import Form
 from unite.inference.export.exported import onnx_runner
 from unite.modules import BACKBONES
-from unite.modules.resampling import filter_matrix
+from unite.modules.resampling import filter_matrix, mixed_rows
 from unite.modules.trunks.dinov2 import DINOv2
 
 pytestmark = pytest.mark.skipif(torch.__version__ < "2.9", reason="exporting needs torch 2.9")
@@ -77,6 +77,17 @@ def test_the_matrices_are_torchs_filters(old, new, mode, antialias):
     expected = F.interpolate(lines, (new, old), mode=mode, antialias=antialias)[0, 0]
     found = filter_matrix(old, new, mode, antialias, torch.device("cpu"))
     torch.testing.assert_close(found.double(), expected, rtol=0, atol=2e-5)
+
+
+@pytest.mark.parametrize(
+    "sizes", [(480, 224), (65, 480), (33, 720), (1080, 336), (200, 199), (97, 96)]
+)
+def test_blocks_give_the_whole_product(sizes):
+    (old, new), x = sizes, torch.rand(1, 2, sizes[0], 3)
+    centred = filter_matrix(old, new, "bilinear", True, torch.device("cpu"))
+    cornered = F.interpolate(torch.eye(old)[None], new, mode="linear", align_corners=True)[0].T
+    for matrix in (centred, cornered):
+        torch.testing.assert_close(mixed_rows(matrix, x), matrix @ x)
 
 
 def test_the_list_rules_out_an_antialiased_resize(tmp_path):
