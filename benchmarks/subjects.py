@@ -23,6 +23,8 @@ from PIL import Image, ImageDraw, ImageFont
 import unite
 from benchmarks.timing import machine
 from benchmarks.unet import predict_with, train_unet
+from unite.inference.predict.images import read_input
+from unite.tasks.overlays import overlay
 from unite.tasks.seg import Seg
 from unite.utils.memory import own_the_process, reuse_freed_memory
 from unite.utils.yaml_files import read_yaml
@@ -96,8 +98,8 @@ def pictures(data: Path, out: Path) -> list[Image.Image]:
     model = unite.load(out / "seed-0")
     masks = [np.array(Image.open(f / f"seg/{path.stem}.png")) for f in (data / "val", out / "unet")]
     masks.insert(1, model.predict(path)["seg"])
-    colours = (Seg("seg", model.class_names).picture(torch.from_numpy(mask)) for mask in masks)
-    return [photo, *(Image.blend(photo, Image.fromarray(values), 0.7) for values in colours)]
+    task, pixels = Seg("seg", model.class_names), read_input(photo)
+    return [photo, *(overlay(task, pixels, torch.from_numpy(mask)) for mask in masks)]
 
 
 def draw(rows: list[list[Image.Image]]) -> Image.Image:
@@ -122,7 +124,9 @@ def main() -> None:
     print(f"{machine()}\n\n| Subject | unite's mIoU | Areas | Minutes, GB | The U-Net's mIoU |")
     for data, out in places:
         print(row(data, out), flush=True)
-    draw([pictures(*place) for place in places]).save(given.out / "subjects.jpg", quality=88)
+    draw([pictures(*place) for place in places]).save(
+        given.out / "subjects.jpg", quality=88, subsampling=0
+    )
 
 
 if __name__ == "__main__":

@@ -57,7 +57,7 @@ class Answers:
                 if answers.get(place) != before:
                     raise UserError(
                         f"That point was changed in another tab or in {self.path.name}, so nothing "
-                        "was written. The page now shows what the file says."
+                        "was written."
                     )
                 if before is not None:
                     edits |= {row.line: after for row in self._rows[place]}

@@ -106,7 +106,9 @@ def _verdict(look: "_Look", task: Task, judge: Judge, pixels: _Pixels) -> _Verdi
     if rows and pixels.feature_map is not None:
         places = torch.tensor([(int(row.point.y), int(row.point.x)) for row in rows]) + 0.5
         features = features_at(pixels.feature_map, places / torch.tensor(frames.header(index).size))
-        labels = torch.tensor(places_of_classes((row.point.name for row in rows), task.class_names))
+        labels = torch.tensor(
+            [places_of_classes([row.point.name], task.class_names)[0] for row in rows]
+        )
         judged = zip(judge.disputed_points(features, labels), rows, strict=True)
         for (odds, opinion), (_, (x, y, name), line) in sorted(judged, reverse=True):
             if odds:

@@ -39,6 +39,7 @@ class Session:
     def __init__(self, suggester: Suggester) -> None:
         self._suggester, self._answers = suggester, suggester.answers
         self._asked = suggester.first_round(_ROUND, _FIRST_LOOK)
+        suggester.skips_bad_images = True  # since the user is at work from now on
         self._is_exhausted, self._trouble = False, ""
         self._taught = self._answers.read()
         self._guesser = suggester.guesser(self._taught)
@@ -71,16 +72,24 @@ class Session:
             self._asked, self._is_exhausted = [*dict.fromkeys([*self._asked, *places])], not places
 
     def _open(self, answers: Mapping[Place, str]) -> list[Place]:
-        return [place for place in self._asked if place not in answers]
+        unreadable = self._suggester.unreadable
+        return [at for at in self._asked if at not in answers and at.image not in unreadable]
+
+    def _is_readable(self, place: Place) -> bool:
+        try:
+            self._image(place.image)
+        except UserError as error:
+            self._suggester.leave_out(place.image, error)
+        return place.image not in self._suggester.unreadable
 
     def state(self, wanted: Place | None = None) -> dict[str, Any]:
         """Return all that the page shows. It asks about `wanted`, or else the next open place."""
         answers = self._answers.read()
         wait([self._fitting.submit(self._learn)], _FIT_WAIT)
-        colours, listed = self._colours(answers), self._suggester.listed_classes
+        colours, listed = self._colours(answers), self._fixed_names()
         counts = Counter(name.casefold() for name in answers.values())
         recent = (place for place in reversed(answers) if place.image in self._suggester.members)
-        place = wanted or next(iter(self._open(answers)), None)
+        place = wanted or next(filter(self._is_readable, self._open(answers)), None)
         return {
             "file": str(self._answers.path),
             "n_answers": len(answers),
@@ -99,10 +108,12 @@ class Session:
         if (answers := self._answers.read()) != self._taught:
             self._guesser, self._taught = self._suggester.guesser(answers), answers
 
+    def _fixed_names(self) -> list[str]:
+        return [*self._suggester.listed_classes, *self._suggester.model_classes]
+
     def _colours(self, answers: Mapping[Place, str]) -> dict[str, Colour]:
         """Return every class that can be chosen, with its colour."""
-        suggester = self._suggester
-        names = distinct([*suggester.listed_classes, *answers.values(), *suggester.model_classes])
+        names = distinct([*self._fixed_names(), *answers.values()])
         return dict(zip(names, class_colours(names), strict=True))
 
     def _question(
@@ -133,6 +144,10 @@ class Session:
             raise UserError(
                 f"The data set's class list has {old!r}. Rename it there, start unite label again, "
                 "and then merge the old name into the new one."
+            )
+        if old in self._suggester.model_classes:
+            raise UserError(
+                f"The model has {old!r}. To rename it, start unite label without --run."
             )
         if not (new := class_name(typed)):
             raise UserError("A class needs a name. Type one.")

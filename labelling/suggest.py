@@ -63,6 +63,8 @@ class Suggester:
         members: Every image, by its name.
         listed_classes: The classes that the masks, the class list or the settings name.
         model_classes: The trained model's classes, if there is one.
+        skips_bad_images: Whether an image that cannot be read is left out, in place of an error.
+        unreadable: The images that were left out so.
         pixels: What is known of each place that was answered or asked about.
     """
 
@@ -71,12 +73,14 @@ class Suggester:
     ) -> None:
         reuse_freed_memory()
         cfg, self._folder, cache_settings = _opened(experiment, start, settings)
-        self._task, self._skip_bad = build.tasks(cfg)["seg"], cfg.SKIP_BAD_FRAMES
+        self._task, self.skips_bad_images = build.tasks(cfg)["seg"], cfg.SKIP_BAD_FRAMES
         self.listed_classes = self._folder.classes
         self.members = _members(self._folder, cfg)
         self.answers = Answers(self._folder.points_file, self.members.keys())
         self.answers.read()  # so that a broken file is refused before any network loads
         self.pixels: dict[Place, Pixel] = {}
+        self.unreadable: set[str] = set()
+        self._last_looks: dict[str, float] = {}  # by image
         self._from_masks: dict[str, list[tuple[Tensor, str]]] = {}  # by image
         self._prediction = Prediction(checkpoint, cache_settings) if checkpoint else None
         self.model_classes = self._prediction.names if self._prediction else []
@@ -150,23 +154,32 @@ class Suggester:
         for place in taken:
             by_image.setdefault(place.image, []).append(place)
         members = pool.chosen(self.members.values(), by_image, len(taken) + count)
-        per_frame = math.ceil(max(_N_CANDIDATES, 8 * count) / len(members))
-        found, errors, deadline = _Candidates(), list[UserError](), math.inf
+        members = [member for member in members if member.name not in self.unreadable]
+        # The images with answers that are new to it come first, whatever time they take.
+        needed = {place.image for place in taken if place not in self.pixels}
+        members.sort(key=lambda m: (m.name not in needed, self._last_looks.get(m.name, 0)))
+        per_frame = math.ceil(max(_N_CANDIDATES, 8 * count) / max(len(members), 1))
+        found, deadline = _Candidates(), math.inf
         for member in track(members, "looking", "image"):
-            if member.name not in by_image:  # the others come first, and are always seen
+            if member.name not in needed:
                 if found.places and time.monotonic() > deadline:
                     found.is_hurried = True
                     break
                 deadline = min(deadline, time.monotonic() + seconds)
             try:
                 self._look_at(member, by_image.get(member.name, []), per_frame, found, rng)
+                self._last_looks[member.name] = time.monotonic()
             except UserError as error:
-                if not self._skip_bad or len(errors) + 1 == len(members):
+                if not self.skips_bad_images or len(self.unreadable) + 1 == len(self.members):
                     raise
-                errors.append(error)
-        if errors:
-            log.warning("Skipped %d frames as bad. The first: %s", len(errors), errors[0])
+                self.leave_out(member.name, error)
         return found
+
+    def leave_out(self, image: str, error: UserError) -> None:
+        """Ask no more about an image that cannot be read."""
+        if image not in self.unreadable:
+            log.warning("Skipped a frame as bad. %s", error)
+        self.unreadable.add(image)
 
     def _look_at(
         self,

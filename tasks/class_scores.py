@@ -45,18 +45,22 @@ def class_scores(details: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
     labelled, predicted = (np.bincount(ids, pixels, n).tolist() for ids in (labels, predictions))
     hits = np.bincount(labels, pixels * (labels == predictions), n).tolist()
     points = details.get("points", [0] * n)
-    only_points = 0 < sum(labelled) <= _POINT_PIXELS * sum(points)
+    all_points = 0 < sum(labelled) <= _POINT_PIXELS * sum(points)
     scores = {}
     for i, (name, iou) in enumerate(details["class_iou"].items()):
         counts = iou is not None and not math.isnan(iou)
+        only_points = all_points or 0 < labelled[i] <= _POINT_PIXELS * points[i]
+        note = _note(labelled[i] > 0, predicted[i] > 0, only_points)
         scores[name] = {
             "iou": iou if counts else math.nan,
             "precision": 100 * _ratio(hits[i], predicted[i]) if counts else math.nan,
             "recall": 100 * _ratio(hits[i], labelled[i]),
             "area": math.nan if only_points else _ratio(predicted[i], labelled[i]),
             "pixels": int(labelled[i]),
-            "points": points[i] if 0 < labelled[i] <= _POINT_PIXELS * points[i] else 0,
-            "note": _note(counts, labelled[i] > 0, predicted[i] > 0, only_points),
+            "points": points[i] if only_points and labelled[i] else 0,
+            "note": "a model lacks it, so it is left out"
+            if i in details.get("unscored", ())
+            else note,
         }
     return scores
 
@@ -65,12 +69,13 @@ def _ratio(part: float, whole: float) -> float:
     return part / whole if whole else math.nan
 
 
-def _note(counts: bool, is_labelled: bool, is_predicted: bool, only_points: bool) -> str:
-    if not counts:
-        cause = "a model lacks it" if is_predicted else "no scored pixel has it"
-        return f"{cause}, so the mIoU leaves it out"
+def _note(is_labelled: bool, is_predicted: bool, only_points: bool) -> str:
     if not is_labelled:
-        return "predicted but never labelled, so it counts as 0"
+        return (
+            "predicted but never labelled, so it counts as 0"
+            if is_predicted
+            else "no scored pixel has it, so it is left out"
+        )
     notes = ["never predicted"] * (not is_predicted) + ["points give no area"] * only_points
     return ", and ".join(notes)
 

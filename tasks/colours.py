@@ -13,10 +13,10 @@ Colour = tuple[int, int, int]
 
 _GREY = (150, 150, 150)  # the background's
 _RESERVED = (_GREY, (0, 0, 0), (255, 255, 255))  # black is for pixels that have no label
-_TIER = 24  # classes take the first so many colours of the palette, and only then the next
-_N_COLOURS = 24 * _TIER
+_TIER = 16  # classes take the first so many colours of the palette, and only then the next
+_N_COLOURS = 32 * _TIER
 _LEAST_LIGHTNESS = 30
-_VIVID = 38  # the least chroma in the first tier, whose colours must show on a grey photo
+_VIVID = 50  # the least chroma in the first tier, whose colours must show on a grey photo
 _TO_XYZ = np.array([[0.4339, 0.3762, 0.1899], [0.2126, 0.7152, 0.0722], [0.0177, 0.1095, 0.8728]])
 
 

@@ -24,7 +24,12 @@ _Point = tuple[int, int]  # a row and a column
 def overlay(task: Task, image: Tensor, values: Tensor, height: int = 0) -> Image.Image:
     """Draw a label or a prediction over its image, at `height` or at their own size."""
     photo, small = photo_tile(image, height), shrunk(values, height) if height else values
-    drawn = Image.blend(_grey(photo), Image.fromarray(task.picture(small)), _OPACITY)
+    colours = task.picture(small)
+    if task.class_names:  # a dark border shows a thin shape, even beside a colour as light
+        ids = small.cpu().numpy()
+        border = np.diff(ids, axis=0, prepend=ids[:1]) | np.diff(ids, axis=1, prepend=ids[:, :1])
+        colours[border != 0] //= 3
+    drawn = Image.blend(_grey(photo), Image.fromarray(colours), _OPACITY)
     if not is_sparse(task, values):
         return drawn
     drawn = Image.composite(drawn, photo, Image.fromarray(task.valid(small[None])[0].cpu().numpy()))

@@ -153,6 +153,7 @@ class Seg(Task):
     def details(self, state: Mapping[str, Tensor]) -> dict[str, Any]:
         iou = _iou(state["confusion"].double(), self.unscored).tolist()
         details: dict[str, Any] = {"class_iou": dict(zip(self.class_names, iou, strict=True))}
+        details |= {"unscored": list(self.unscored)} if self.unscored else {}
         if self.n_outputs <= _MOST_DENSE:
             return details | {"confusion": state["confusion"].tolist()}
         rows, columns = state["confusion"].nonzero(as_tuple=True)

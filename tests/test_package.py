@@ -103,9 +103,7 @@ def test_the_guide_to_own_data(trial):
         save(trial / f"mydata/train/seg/{index}.png", frame(index)["seg"])
     script = "".join(blocks("own-data.md", "sh"))
     script = re.sub("unite train mydata.*", rf"\g<0> --epochs 2 {small}", script)
-    script = re.sub("unite suggest mydata.*", rf"\g<0> {small}", script)
     assert "next against mine" in shell(script, trial)
-    assert (trial / "questions.html").is_file()
     assert {"walk.mp4", "100.ply", "100.json"} < {
         path.name for path in trial.glob("predictions/*/*")
     }

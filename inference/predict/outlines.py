@@ -17,8 +17,9 @@ from unite.data.formats.base import BACKGROUND
 # at most by a share of the image's diagonal, or by a pixel in a small image.
 _OF_THE_WIDTH, _OF_THE_DIAGONAL = 0.15, 0.005
 _LEAST_AREA = 6  # pixels
-_SPECK = 0.001  # of the image. A region under this may go to its neighbours
-_ALL_SPECKS = 0.02  # of all but the commonest class, so that a mask of small things keeps them
+# A speck has under _SPECK pixels, and under _OF_TYPICAL of a typical region's, so that a mask of
+# small things keeps them. Together, specks are at most a share of all but the commonest class.
+_SPECK, _OF_TYPICAL, _ALL_SPECKS = 200, 0.1, 0.02
 _N_SIDES = 4  # each side of the image counts as a region, so that its corners stay
 _AROUND = np.ones((3, 3))
 
@@ -67,8 +68,10 @@ def _regions(mask: np.ndarray) -> np.ndarray:
 def _without_specks(mask: np.ndarray) -> np.ndarray:
     """Give each pixel of the smallest regions the class of the nearest larger region."""
     areas = np.bincount((regions := _regions(mask)).ravel())
-    order, allowed = areas.argsort(), _ALL_SPECKS * (mask.size - np.bincount(mask.ravel()).max())
-    specks = order[(areas[order] < _SPECK * mask.size) & (areas[order].cumsum() <= allowed)]
+    if not len(others := areas[regions[mask != np.bincount(mask.ravel()).argmax()]]):
+        return mask
+    order, limit = areas.argsort(), min(_SPECK, _OF_TYPICAL * np.median(others))
+    specks = order[(areas[order] < limit) & (areas[order].cumsum() <= _ALL_SPECKS * len(others))]
     if not (is_speck := np.isin(regions, specks)).any():
         return mask
     nearest = ndimage.distance_transform_edt(is_speck, return_distances=False, return_indices=True)

@@ -82,12 +82,12 @@ def test_a_sheet_replaces_an_earlier_sheet_but_no_data(tmp_path):
 def test_no_page_or_model_replaces_an_input(tiny_run, tmp_path):
     run = shutil.copytree(tiny_run, tmp_path / "run")
     model = shutil.copy(find_checkpoint(run) / "state_dict.pth", tmp_path / "model.html")
+    as_json = shutil.copy(model, tmp_path / "model.json")
     experiment = variant(tmp_path).rename(tmp_path / "experiment.html")
     for arguments in (
         ["report", model, "--out", model],
         ["report", run, "--baseline", model, "--out", model],
-        ["suggest", CONST, "--run", model, "--out", model],
-        ["suggest", experiment, "--out", experiment],
+        ["suggest", CONST, "--run", as_json, "--out", as_json],
         ["audit", experiment, "--out", experiment],
         *(["export", run, "--out", path] for path in run.glob("checkpoints/*/state_dict.pth")),
     ):

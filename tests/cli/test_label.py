@@ -59,6 +59,13 @@ def test_only_the_page_with_the_token_reads_or_writes(tmp_path):
         assert (tmp_path / "points.csv").read_text() == broken
 
 
+def test_an_image_that_is_gone_is_left_out(tmp_path):
+    with labelling(write_photos(tmp_path, 2)) as launch:
+        address = call(launch)[1]
+        (tmp_path / "images/1 <i>&,.png").unlink()  # which comes first
+        assert question(address)["place"][0] == "images/0 <i>&,.png"
+
+
 def test_a_port_that_is_taken_is_refused(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as mine:
         assert "another --port" in refusal("label", tmp_path, "--port", mine.getsockname()[1])

@@ -1,6 +1,7 @@
 """The labelling page, with real key events in Chromium and in Firefox."""
 
 import io
+import threading
 import time
 
 import numpy as np
@@ -107,15 +108,30 @@ def test_a_name_is_one_answer_and_is_what_was_typed(user, photos):
 
 def test_a_double_click_and_a_held_key_are_one_answer(user, photos):
     user.answer("a")
-    for pause in (0, 150):  # so that the second click falls on the next question too
-        user.click("#choices button", count=2, pause=pause)
-        user.click("h1")
-    assert names(photos) == ["a"] * 3
+    user.click("#choices button", count=2)
+    user.click("h1")
+    user.click("#choices button", count=2, pause=300)  # the second falls on the next question
+    user.press(" ")
+    assert names(photos) == ["a", "a", "a", ""]
     for _ in range(3):
         user.tab.keys(("down", "Enter"))
         user.wait()
     user.tab.keys(("up", "Enter"))
-    assert names(photos) == ["a"] * 4
+    assert names(photos) == ["a", "a", "a", "", "a"]
+
+
+def test_nothing_is_taken_for_a_point_that_is_not_shown_yet(user, photos, monkeypatch):
+    user.answer("a")
+    released, state = threading.Event(), session.Session.state
+    monkeypatch.setattr(session.Session, "state", lambda *given: released.wait() and state(*given))
+    for name in "bc":
+        user.type(name)
+        user.tab.keys(("down", "Enter"), ("up", "Enter"))
+    released.set()
+    user.wait()
+    assert "was not taken" in user.text("#message")
+    user.answer("d")
+    assert names(photos) == ["a", "b", "d"]
 
 
 def test_the_file_is_the_only_store(user, photos, open_tab):
@@ -132,13 +148,17 @@ def test_the_file_is_the_only_store(user, photos, open_tab):
     user.answer("rug")  # about the point that the other tab has answered
     assert "another tab" in user.text("#message")
     assert names(photos) == ["table", "chair", "sofa", "lamp", "bed"]
-    user.press("Enter")  # what was typed is still there
+    assert "Change “lamp”" in user.text("#title")
+    user.press("Escape")
+    user.press("Escape")
+    user.answer("rug")
     user.press("Control", "s")
     assert names(photos) == ["table", "chair", "sofa", "lamp", "bed", "rug"]
 
     path.write_text(path.read_text().replace("rug", "mat"))
-    user.press("Control", "z")
-    assert names(photos)[-1] == "mat"
+    for _ in range(2):
+        user.press("Control", "z")
+    assert names(photos) == ["table", "chair", "sofa", "lamp", "bed", "mat"]
 
     path.unlink()
     user.reload()

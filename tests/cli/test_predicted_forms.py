@@ -134,7 +134,7 @@ def test_polygons_are_few_and_simple_but_small_things_stay():
     assert sum(areas) == pytest.approx(thirds.size, abs=1)  # so no gap opens between them
 
     cells = (np.hypot(rows % 60 - 30, columns % 80 - 40) < 5).astype("B")
-    assert len(polygons(cells, ["background", "cell"])) >= 63
+    assert len(polygons(cells, ["background", "cell"])) == 64
 
 
 def test_the_commands_polygons_open_in_cocos_library_and_train_the_next_run(tiny_run, tmp_path):

@@ -35,6 +35,7 @@ def root(tmp_path):
         save(tmp_path / "data" / image, (row + noise).astype("B"))
         for x, y in PLACES:
             name = "red" if (number, x) == (1, 40) else truth(image, x)
+            name = name.title() if number == 5 else name
             add_line(tmp_path / "data/points.csv", f"{image},{x},{y},{name}")
     return tmp_path / "data"
 

@@ -49,7 +49,11 @@ def test_each_runtime_gives_what_predict_does(tmp_path, monkeypatch, page, case)
     trunk, settings, options = CASES[case]
     settings = settings | {"MTL.BACKBONE_TYPE": trunk, "MTL.WEIGHT_PER_TASK": "random"}
     run = unite.train(
-        CONST, tmp_path / "run", settings=TINY_SETTINGS | settings, batches=8, batch_size=2
+        CONST,
+        tmp_path / "run",
+        settings=TINY_SETTINGS | settings,
+        batches=30 if "int8" in case else 8,
+        batch_size=2,
     )
     unite.export(run, path := tmp_path / "m.onnx", **options)
     assert objections(path) == []

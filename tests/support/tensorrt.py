@@ -41,6 +41,8 @@ def objections(path):
     model = onnx.load(path)
     stored = {tensor.name: numpy_helper.to_array(tensor) for tensor in model.graph.initializer}
     stored |= {node.output[0]: None for node in model.graph.node if node.op_type == "Constant"}
+    inferred = onnx.shape_inference.infer_shapes(model).graph.value_info
+    types = {value.name: value.type.tensor_type.elem_type for value in inferred}
     outputs = {output.name for output in model.graph.output}
     found = [
         f"opset {s.version}" for s in model.opset_import if not s.domain and s.version > LAST_OPSET
@@ -62,4 +64,6 @@ def objections(path):
             found.append(f"{kind} zero point")
         if stated.get("to") == TensorProto.UINT8 and node.output[0] not in outputs:
             found.append("uint8 inside the graph")
+        if stated.get("to") == TensorProto.UINT8 and types[inputs[0]] != TensorProto.FLOAT:
+            found.append("uint8 from no float")
     return sorted(set(found))
