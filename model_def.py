@@ -39,7 +39,7 @@ from unite.training.callbacks.skips import Skips
 from unite.training.callbacks.start import Start
 from unite.training.callbacks.stopping import Patience
 from unite.training.callbacks.validation import SharedStatistics, ValidationScores
-from unite.training.head_crops import network_inputs
+from unite.training.head_crops import cropped_batch
 from unite.training.optimiser import current_rates
 from unite.training.state import TrialState
 from unite.training.tensorboard_names import tensorboard_names
@@ -165,7 +165,7 @@ class UNITETrial(pytorch.PyTorchTrial):
         torch.manual_seed(int(entropy.generate_state(1)[0]))
         self._skips.training.note(batch)
         torch.backends.cudnn.benchmark = True
-        stack, frozen = network_inputs(
+        stack, frozen = cropped_batch(
             self.net, batch, state.device, self.cfg.TRAIN.HEAD_CROP, self._caching.features
         )
         outputs = self._model(network_input(stack), coarse=True, frozen=frozen)

@@ -24,8 +24,9 @@ from unite.utils.errors import UserError
 log = logging.getLogger("unite")
 
 _ROUND = 100  # questions
-_FEW_LEFT = 60  # questions, which last about as long as it takes to choose the next round
-_FIRST_LOOK, _LATER_LOOK = 10, 45  # seconds, for images that have no answer yet
+_FEW_LEFT = 60  # questions, at which the next round is chosen
+_FIRST_LOOK = 10  # seconds, for images that have no answer yet
+_LEAST_LOOK, _PER_QUESTION = 5, 0.75  # seconds. A later look ends before the open questions do
 _FIT_WAIT = 0.3  # seconds for which a question waits for a guess that knows the latest answer
 _N_RECENT = 8
 _PHOTO_SIDE, _CLOSE_SIDE = 1400, 320  # at most, in pixels
@@ -66,9 +67,8 @@ class Session:
     def _top_up(self) -> None:
         pending = self._open(self._answers.read())
         if len(pending) <= _FEW_LEFT and not self._is_exhausted:
-            places = self._suggester.next_round(
-                _ROUND, pending, _LATER_LOOK if pending else _FIRST_LOOK
-            )
+            seconds = max(_LEAST_LOOK, _PER_QUESTION * len(pending))
+            places = self._suggester.next_round(_ROUND, pending, seconds)
             self._asked, self._is_exhausted = [*dict.fromkeys([*self._asked, *places])], not places
 
     def _open(self, answers: Mapping[Place, str]) -> list[Place]:

@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 from zlib import crc32
@@ -37,7 +38,7 @@ log = logging.getLogger("unite")
 
 _N_CANDIDATES = 40_000  # of all frames together
 _N_LIKELY = 10
-_MOST_FOR_A_HURRIED_FRAME = 4  # questions, in a round that had no time for all the frames
+_MOST_FOR_A_HURRIED_FRAME = 6  # questions, in a round that had no time for all the frames
 
 
 class Pixel(NamedTuple):
@@ -160,7 +161,8 @@ class Suggester:
         members.sort(key=lambda m: (m.name not in needed, self._last_looks.get(m.name, 0)))
         per_frame = math.ceil(max(_N_CANDIDATES, 8 * count) / max(len(members), 1))
         found, deadline = _Candidates(), math.inf
-        for member in track(members, "looking", "image"):
+        n_sure = len(members) if math.isinf(seconds) else len(needed)
+        for member in chain(track(members[:n_sure], "looking", "image"), members[n_sure:]):
             if member.name not in needed:
                 if found.places and time.monotonic() > deadline:
                     found.is_hurried = True

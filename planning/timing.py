@@ -15,7 +15,7 @@ from unite.planning.measure import Measures
 from unite.planning.rules import Draft
 from unite.tasks.losses import mean_losses
 from unite.training.callbacks.areas import N_AREA_VIEWS
-from unite.training.head_crops import network_inputs
+from unite.training.head_crops import cropped_batch
 from unite.utils.devices import default_device
 from unite.utils.errors import UserError
 
@@ -54,7 +54,7 @@ def time_costs(cfg: CfgNode, data: Measures, batch_size: int) -> Costs:
         return [x.repeat_interleave(len(images), 0) for x in features] or None
 
     def step() -> None:
-        stack, frozen = network_inputs(net, batch, device, cfg.TRAIN.HEAD_CROP, cached)
+        stack, frozen = cropped_batch(net, batch, device, cfg.TRAIN.HEAD_CROP, cached)
         outputs = net(network_input(stack), coarse=True, frozen=frozen)
         mean_losses(tasks, outputs, stack, stride=cfg.LOSS.STRIDE).sum().backward()
 

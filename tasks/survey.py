@@ -183,7 +183,7 @@ class Survey:
                 f"Only the first class, {names[0]}, is absent from training. If the masks count "
                 f"from 1, set LABELS.OFFSET to 1; if it is a heading, remove it."
             )
-        elif missing := [n for n in absent if n.lower() != "background" or split != "train"]:
+        elif missing := [name for name in absent if name.lower() != "background"]:
             effect = "they cannot be learned" if split == "train" else _UNLABELLED_IN_MIOU
             self.warnings.append(
                 f"These classes of {task.name} are absent from {split}, so {effect}: "

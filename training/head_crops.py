@@ -11,7 +11,7 @@ from unite.modules import UNITENet
 FrozenSource = Callable[[Tensor], Sequence[Tensor] | None]
 
 
-def network_inputs(
+def cropped_batch(
     net: UNITENet, batch: Batch, device: torch.device, side: int, source: FrozenSource
 ) -> tuple[Sample, Sequence[Tensor] | None]:
     """Return a training batch and its frozen features, both cropped if `side` is not 0.

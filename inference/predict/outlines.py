@@ -36,16 +36,18 @@ def polygons(
     """Return each region's outline, largest first. It goes round the holes only with `holes`.
 
     Drawn in that order, a hole is covered by the region that fills it. So the background has
-    polygons only where it is a hole. An outline runs between the pixels, or `inset` inside that.
+    polygons only where it is a hole. An outline runs between the pixels, or `inset` inside that
+    wherever no later polygon covers it.
     """
     mask = _without_specks(mask)
-    borders, outlines = _Borders(regions := _regions(mask)), []
+    is_background = np.array([name.lower() == BACKGROUND for name in names])
+    borders, outlines = _Borders(regions := _regions(mask), is_background[mask]), []
     for region, (rows, columns) in enumerate(ndimage.find_objects(regions), start=1):
         outermost = 0 in (rows.start, columns.start) or rows.stop == mask.shape[0]
         outermost = outermost or columns.stop == mask.shape[1]
         inside, corner = regions[rows, columns] == region, np.array([columns.start, rows.start])
         number = int(mask[rows, columns][inside][0])
-        if inside.sum() < _LEAST_AREA or (outermost and names[number].lower() == BACKGROUND):
+        if inside.sum() < _LEAST_AREA or (outermost and is_background[number]):
             continue
         filled = ndimage.binary_fill_holes(inside, _AROUND)
         points, area = borders.around(filled, corner, inset), filled.sum()
@@ -81,13 +83,15 @@ def _without_specks(mask: np.ndarray) -> np.ndarray:
 class _Borders:
     """Simplifies the stretch between two regions alike, from whichever side it is followed."""
 
-    def __init__(self, regions: np.ndarray) -> None:
+    def __init__(self, regions: np.ndarray, is_background: np.ndarray) -> None:
         sides = regions.max() + 1 + np.arange(_N_SIDES).reshape(2, 2)
         self._regions = padded = np.pad(regions, 1, constant_values=sides)
         areas, lengths = np.bincount(padded.ravel()), np.ones(sides.max() + 1)
         for first, second in ((padded[1:], padded[:-1]), (padded[:, 1:], padded[:, :-1])):
             differs = first != second
             lengths += np.bincount(np.append(first[differs], second[differs]), None, len(lengths))
+        self._drawn_areas = areas.astype(float)  # by which the polygons are put in order
+        self._drawn_areas[np.append(sides, regions[is_background])] = np.inf
         coarsest = max(_OF_THE_DIAGONAL * np.hypot(*regions.shape), 1)
         self._tolerances = np.minimum(_OF_THE_WIDTH * 2 * areas / lengths, coarsest)
 
@@ -99,8 +103,14 @@ class _Borders:
         lines: Any = contour_generator(z=padded, corner_mask=False).lines(level)
         ring = max(lines, key=len)[:-1].round(1)  # each point lies between two pixels
         low, high = np.floor(ring).astype(int), np.ceil(ring).astype(int)
-        inwards = (high - low) * (2 * padded[high[:, 1], high[:, 0], None] - 1)
-        pairs = np.sort([self._regions[tuple((at + corner).T[::-1])] for at in (low, high)], 0).T
+        is_high = padded[high[:, 1], high[:, 0], None] > 0
+        own, other = (
+            self._regions[tuple((np.where(is_high, *sides) + corner).T[::-1])]
+            for sides in ((high, low), (low, high))
+        )
+        is_covered = self._drawn_areas[other] < filled.sum()
+        inwards = (high - low) * (2 * is_high - 1) * ~is_covered[:, None]
+        pairs = np.sort([own, other], 0).T
         tolerances, ring = self._tolerances[pairs].min(1), ring + corner - 0.5
 
         starts = np.flatnonzero((pairs != np.roll(pairs, 1, 0)).any(1))
@@ -120,7 +130,31 @@ class _Borders:
             kept += places[::step][_simplified(ring[places[::step]], tolerance)][::step][
                 :-1
             ].tolist()
-        return (ring + inset * inwards)[kept]
+        moves = (
+            _area_restoring_moves(ring, np.array(kept))
+            * ~np.isin(kept, ends[: len(starts)])[:, None]
+        )
+        size = np.array(self._regions.shape[::-1]) - 2
+        return ((ring + inset * inwards)[kept] + moves).clip(0, size)
+
+
+def _area_restoring_moves(ring: np.ndarray, kept: np.ndarray) -> np.ndarray:
+    """Return how to move the `kept` points to make up for the area that their chords cut off.
+
+    Without that, every small round thing would shrink by a tenth.
+    """
+
+    def cross(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        return a[:, 0] * b[:, 1] - a[:, 1] * b[:, 0]
+
+    swept = np.append(0, cross(ring, np.roll(ring, -1, 0)).cumsum())
+    points, following = ring[kept], np.roll(kept, -1)
+    along = swept[following] - swept[kept] + swept[-1] * (following <= kept)
+    cut_off = (along - cross(points, ring[following])) / 2  # by the chord after each point
+    span = ring[following] - np.roll(points, 1, 0)
+    lengths = np.hypot(*span.T).clip(min=1)
+    distances = ((cut_off + np.roll(cut_off, 1)) / lengths).clip(-lengths / 4, lengths / 4)
+    return span[:, ::-1] * [1, -1] * (distances / lengths)[:, None]
 
 
 def _with_holes(

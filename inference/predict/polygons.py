@@ -16,7 +16,7 @@ from unite.utils.errors import UserError
 
 log = logging.getLogger("unite")
 
-_LABELME_INSET = 0.4  # pixels, since LabelMe counts an outline as part of its region
+_LABELME_INSET = 0.5  # pixels, since LabelMe counts an outline as part of its region
 _SHAPE = ("iscrowd", "segmentation", "area", "bbox")  # the fields of a COCO annotation but its ids
 
 

@@ -25,12 +25,16 @@ class Head(nn.Module):
     # Whether it takes cells that tile the image, and returns points that run from corner to corner.
     upsamples_tiles = False
 
+    def output_bias(self) -> nn.Parameter | None:
+        """Return the bias of the last conv, if there is one."""
+        return getattr(getattr(self, self.output_layer, None), "bias", None)
+
     @torch.no_grad()
     def start_at(self, value: float) -> None:
         """Make the head give nearly `value` everywhere, until it has learned."""
-        if (last := getattr(self, self.output_layer, None)) is not None and last.bias is not None:
-            last.weight.mul_(0.01)
-            last.bias.fill_(value)
+        if (bias := self.output_bias()) is not None:
+            getattr(self, self.output_layer).weight.mul_(0.01)
+            bias.fill_(value)
 
     def parameter_groups(self) -> dict[str, list[nn.Parameter]]:
         """Return every parameter, by learning-rate group."""

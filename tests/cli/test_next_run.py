@@ -116,7 +116,7 @@ def test_runs_are_scored_over_the_classes_and_tasks_that_they_share(week, tmp_pa
     other = ("--set", f"DATASET_DIR={week / 'later'}")
     unite("report", week / "old", "--out", tmp_path / "r.html", *other)
     page.goto((tmp_path / "r.html").as_uri())
-    shown = page.locator("#results tr", has_text="mIoU").locator("td").inner_text()
+    shown = page.locator("#results tr", has_text="mIoU").locator("td").first.inner_text()
     assert float(shown) == pytest.approx(old["mIoU"], abs=0.01)
     assert "do not count: lamp." in page.inner_text("body")
     assert page.locator("img[alt=error]").count() == 12

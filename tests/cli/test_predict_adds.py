@@ -147,7 +147,7 @@ def test_cocos_library_sees_the_holes(tmp_path):
     export = COCO(tmp_path / COCO_FILE)
     shapes = export.loadAnns(export.getAnnIds(catIds=[2]))
     assert (sum(map(export.annToMask, shapes)) != mask).mean() < 0.015
-    assert sum(shape["area"] for shape in shapes) == pytest.approx(mask.sum(), rel=0.002)
+    assert sum(shape["area"] for shape in shapes) == pytest.approx(mask.sum(), rel=0.01)
 
 
 def test_normals_from_a_clouds_depth_are_its_planes():

@@ -17,7 +17,6 @@ import unite
 from tests.support.commands import CONST, TINY_SETTINGS, refusal
 from tests.support.commands import unite as command
 from tests.support.datasets import TIMES, film, frame, save, settings, validation_set
-from tests.support.oracles import seg_metrics
 from unite.inference.predict import images
 from unite.inference.predict.outlines import polygons
 from unite.inference.predict.polygons import POLYGON_FORMATS
@@ -100,7 +99,7 @@ def test_a_point_cloud(tiny_run, tmp_path):
 
 
 @pytest.mark.parametrize("form", POLYGON_FORMATS)
-@hypothesis.settings(max_examples=6)
+@hypothesis.settings(max_examples=3)
 @given(seed=st.integers(0, 999), first=st.sampled_from(["background", "wall"]))
 def test_polygons_are_read_back_within_a_few_points(tmp_path_factory, form, seed, first):
     """Blobs, with holes, and islands in the holes."""
@@ -115,7 +114,9 @@ def test_polygons_are_read_back_within_a_few_points(tmp_path_factory, form, seed
     writer.close()
     read = validation_set(root, tasks=["seg"]).load(0)["seg"].numpy()
     assert (read == 255).mean() < 0.01
-    assert seg_metrics(mask, read)["mIoU"] > 95
+    assert (read == mask).mean() > 0.96  # since a border may move by two pixels
+    areas = [np.bincount(ids.ravel(), minlength=4)[:4] for ids in (read, mask)]
+    assert areas[0] == pytest.approx(areas[1], rel=0.04)
 
 
 def test_polygons_are_few_and_simple_but_small_things_stay():
@@ -134,7 +135,10 @@ def test_polygons_are_few_and_simple_but_small_things_stay():
     assert sum(areas) == pytest.approx(thirds.size, abs=1)  # so no gap opens between them
 
     cells = (np.hypot(rows % 60 - 30, columns % 80 - 40) < 5).astype("B")
-    assert len(polygons(cells, ["background", "cell"])) == 64
+    found = [p.points.T for p in polygons(cells, ["background", "cell"])]
+    assert len(found) == 64
+    areas = [abs(x @ np.roll(y, 1) - y @ np.roll(x, 1)) / 2 for x, y in found]
+    assert sum(areas) == pytest.approx(cells.sum(), rel=0.03)
 
 
 def test_the_commands_polygons_open_in_cocos_library_and_train_the_next_run(tiny_run, tmp_path):

@@ -126,5 +126,5 @@ def test_of_many_frames_it_looks_at_the_same_few_in_every_round():
 def test_a_round_with_little_time_asks_about_the_images_that_it_saw(photos):
     suggester = unite.api._suggester(photos, None, SMALL)
     first = suggester.next_round(50, (), seconds=0)
-    assert (len(first), len({place.image for place in first})) == (4, 1)
+    assert (len(first), len({place.image for place in first})) == (6, 1)
     assert not set(first) & set(suggester.next_round(50, first, seconds=0))

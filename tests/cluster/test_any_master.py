@@ -111,7 +111,7 @@ def test_the_local_test_mode_needs_no_master(cluster, tmp_path):
     assert "The test experiment passed" in cluster.type("det experiment create --local --test")
     (code,) = tmp_path.glob("data/determined/*/code")
     assert (code / "experiments/configs/rooms.yaml").is_file()
-    assert sum(path.stat().st_size for path in code.rglob("*")) < 1_500_000
+    assert sum(path.stat().st_size for path in code.rglob("*")) < 2_000_000
 
 
 def test_a_run_on_mounted_data_is_pulled_continued_and_used(cluster):

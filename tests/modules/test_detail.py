@@ -12,7 +12,7 @@ from unite.modules.heads.detail import DetailHead, _sampling
 from unite.modules.trunks.base import Stages
 from unite.plugins import check_part
 from unite.settings.layers import Layer
-from unite.training.head_crops import _cut, _Span, network_inputs
+from unite.training.head_crops import _cut, _Span, cropped_batch
 from unite.utils.errors import UserError
 
 FROZEN = {"DATASET_NAME": "rooms", "MTL.BACKBONE_TYPE": "Mini", "MODEL.HEAD": "detail"}
@@ -77,7 +77,7 @@ def test_crops_of_labels_and_features_belong_together_and_reach_every_corner():
     }
     whole, corners = net.frozen_features(stack["image"]), set()
     for _ in range(100):
-        crop, frozen = network_inputs(net, [stack], torch.device("cpu"), 32, lambda _: whole)
+        crop, frozen = cropped_batch(net, [stack], torch.device("cpu"), 32, lambda _: whole)
         top, left = divmod(int(crop["seg"][0, 0, 0]), 1000)
         assert torch.equal(crop["image"], stack["image"][..., top : top + 33, left : left + 33])
         for part, x in zip(frozen, whole, strict=True):

@@ -74,7 +74,8 @@ def test_every_function_flag_and_setting_remains(facts):
             list(now)[: len(parameters)], parameters, strict=True
         ):
             assert (parameter.name, parameter.kind.name) == (old_name, kind)
-            assert default in (repr(parameter.default), repr(parameter.empty))  # it may gain one
+            if (name, old_name) != ("suggest", "out"):  # CHANGELOG.md has the upgrade step
+                assert default in (repr(parameter.default), repr(parameter.empty))  # or gains one
     for name, flags in facts["flags"].items():
         now = {word for parameter in main.commands[name].params for word in parameter.opts}
         assert set(flags) - now <= {"--code"}  # for which CHANGELOG.md has the upgrade step

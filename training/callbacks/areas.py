@@ -70,8 +70,7 @@ class MatchAreas(PyTorchCallback):
         """Return the output bias of each segmentation whose head has one."""
         biases = {}
         for name, task in self._state.tasks.items():
-            head = self._net.branch(name).head
-            bias = getattr(getattr(head, head.output_layer, None), "bias", None)
+            bias = self._net.branch(name).head.output_bias()
             if isinstance(task, Seg) and bias is not None:
                 biases[name] = bias
         return biases

@@ -7,7 +7,7 @@ from torch import nn
 from unite.data.bands import network_input
 from unite.data.samples import collate
 from unite.modules import UNITENet
-from unite.training.head_crops import FrozenSource, network_inputs
+from unite.training.head_crops import FrozenSource, cropped_batch
 from unite.training.state import TrialState
 
 _LAGGING_STEPS = 200  # after which a running mean has forgotten its start
@@ -43,7 +43,7 @@ class PreciseBN(PyTorchCallback):
         for count, keys in enumerate(recent, start=1):
             batch = collate([state.training[key] for key in keys])
             torch.manual_seed(state.step + count)  # for the crops. Each training step seeds anew
-            stack, frozen = network_inputs(
+            stack, frozen = cropped_batch(
                 net, batch, state.device, state.cfg.TRAIN.HEAD_CROP, self._features
             )
             for norm in norms:
