@@ -68,7 +68,7 @@ class MatchAreas(PyTorchCallback):
 
     def _biases(self) -> dict[str, Tensor]:
         """Return the output bias of each segmentation whose head has one."""
-        biases = {}
+        biases: dict[str, Tensor] = {}
         for name, task in self._state.tasks.items():
             bias = self._net.branch(name).head.output_bias()
             if isinstance(task, Seg) and bias is not None:
