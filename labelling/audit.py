@@ -156,6 +156,9 @@ class _Look:
         small = task.predict(resize(judge.outputs(features), [max(n // step, 1) for n in size]))[0]
         rows, columns = (torch.from_numpy(nearest_pixels(max(n // step, 1), n)) for n in size)
         opinion = small[..., rows[:, None], columns]
+        for point in points:  # which was judged by its own patch, and not by a blend of several
+            y, x = (slice(max(int(point[axis]) - 3, 0), int(point[axis]) + 4) for axis in "yx")
+            opinion[y, x] = task.class_names.index(point["looks_like"])
         frame = FramePictures(task, sample["image"], sample[task.name], _LONGEST)
         lines = {(int(point["y"]), int(point["x"])): str(point["line"]) for point in points}
         differing = frame.error("where they differ", opinion, lines)

@@ -70,7 +70,12 @@ def test_each_runtime_gives_what_predict_does(tmp_path, monkeypatch, page, case)
                 print(export_check.disagreements(model, runner, trained.tasks, form, batches))
                 continue
             said = torch.cat([runner(form.encoded(image))["seg"] for image in batches])
-            assert (said != model(torch.cat(batches))["seg"].argmax(1)).float().mean() < 0.05
+            (first, second), (best, _) = (
+                x.unbind(1) for x in model(torch.cat(batches))["seg"].topk(2, 1)
+            )
+            is_sure = first - second > (first - second).median()  # rounding may flip the rest
+            print(changed := (said != best)[is_sure].float().mean())
+            assert changed < 0.02
 
 
 @given(
