@@ -195,13 +195,18 @@ def standing(rows: Iterable[Row]) -> list[Row]:
     return list({(int(row.point.x), int(row.point.y)): row for row in rows}.values())
 
 
+def distinct(names: Iterable[str]) -> list[str]:
+    """Return each class once, in its first spelling. An empty name is no class."""
+    spellings: dict[str, str] = {}
+    for name in filter(None, names):
+        spellings.setdefault(name.casefold(), name)
+    return list(spellings.values())
+
+
 def with_classes_of(rows: Iterable[Row], known: Sequence[str]) -> tuple[str, ...]:
     """Return `known`, then the new classes as they first occur, so more rows renumber nothing."""
-    taken, new = {name.casefold() for name in known}, dict[str, str]()
-    for name in (row.point.name for row in rows):
-        if name and name.casefold() not in taken:
-            new.setdefault(name.casefold(), name)
-    return (*known, *new.values())
+    taken, named = {name.casefold() for name in known}, distinct(row.point.name for row in rows)
+    return (*known, *(name for name in named if name.casefold() not in taken))
 
 
 def by_image(

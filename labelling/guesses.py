@@ -1,10 +1,11 @@
 """Guess the class of any pixel, from the labels so far and from a trained model if there is one."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
+from unite.data.points import distinct
 from unite.labelling.choosing import fit_probe
 
 
@@ -45,11 +46,3 @@ class Guesser:
         shares = self(features[None], None if opinion is None else opinion[None])
         order = [] if shares is None else shares[0].argsort(descending=True, stable=True).tolist()
         return [self.names[number] for number in order]
-
-
-def distinct(names: Iterable[str]) -> list[str]:
-    """Return each class once, in its first spelling. An empty name is no class."""
-    spellings: dict[str, str] = {}
-    for name in filter(None, names):
-        spellings.setdefault(name.casefold(), name)
-    return list(spellings.values())

@@ -15,8 +15,8 @@ import torch
 import torch.nn.functional as F
 from PIL import Image
 
+from unite.data.points import distinct
 from unite.labelling.answers import Change, Place, class_name
-from unite.labelling.guesses import distinct
 from unite.labelling.suggest import Suggester
 from unite.tasks.colours import Colour, class_colours
 from unite.utils.errors import UserError
@@ -111,10 +111,12 @@ class Session:
     def _fixed_names(self) -> list[str]:
         return [*self._suggester.listed_classes, *self._suggester.model_classes]
 
+    def _names(self, answers: Mapping[Place, str]) -> list[str]:
+        """Return every class that can be chosen."""
+        return distinct([*self._fixed_names(), *answers.values()])
+
     def _colours(self, answers: Mapping[Place, str]) -> dict[str, Colour]:
-        """Return every class that can be chosen, with its colour."""
-        names = distinct([*self._fixed_names(), *answers.values()])
-        return dict(zip(names, class_colours(names), strict=True))
+        return dict(zip(names := self._names(answers), class_colours(names), strict=True))
 
     def _question(
         self, place: Place, answers: Mapping[Place, str], names: Sequence[str]
@@ -152,7 +154,7 @@ class Session:
         if not (new := class_name(typed)):
             raise UserError("A class needs a name. Type one.")
         others = {
-            name.casefold(): name for name in self._colours(self._answers.read()) if name != old
+            name.casefold(): name for name in self._names(self._answers.read()) if name != old
         }
         return self._answers.rename(old, others.get(new.casefold(), new))
 

@@ -35,7 +35,7 @@ def render_page(
     classes = {
         name: {run.name: class_scores(run.details[name]) for run in runs if name in run.details}
         for name, task in tasks.items()
-        if "class_iou" in next(run for run in runs if name in run.details).details[name]
+        if task.class_names
     }
     return render(
         "page.html",

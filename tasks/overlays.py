@@ -30,7 +30,7 @@ def overlay(task: Task, image: Tensor, values: Tensor, height: int = 0) -> Image
         border = np.diff(ids, axis=0, prepend=ids[:1]) | np.diff(ids, axis=1, prepend=ids[:, :1])
         colours[border != 0] //= 3
     drawn = Image.blend(_grey(photo), Image.fromarray(colours), _OPACITY)
-    if not is_sparse(task, values):
+    if not is_mostly_unlabelled(task, values):
         return drawn
     drawn = Image.composite(drawn, photo, Image.fromarray(task.valid(small[None])[0].cpu().numpy()))
     marks = {at: task.picture(values[at][None, None])[0, 0] for at in points_in(task, values)}
@@ -50,14 +50,14 @@ def painted(
     return with_marks(picture, {at: colours[at] for at in points}, opacity.shape)
 
 
-def is_sparse(task: Task, values: Tensor) -> bool:
+def is_mostly_unlabelled(task: Task, values: Tensor) -> bool:
     """Return whether `values` is a segmentation's label that leaves out most of its image."""
     return bool(task.class_names and task.valid(values[None, ::2, ::2]).float().mean() < _SPARSE)
 
 
 def points_in(task: Task, label: Tensor) -> Iterator[_Point]:
     """Yield the middle of each piece of a sparse label that is smaller than a mark."""
-    if is_sparse(task, label):
+    if is_mostly_unlabelled(task, label):
         widest = 2 * max(_MARK * min(label.shape), _LEAST_MARK)
         for rows, columns in pieces(label.cpu().numpy(), task.label_kind.invalid):
             if max(np.ptp(rows), np.ptp(columns)) < widest:

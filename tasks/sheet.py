@@ -7,7 +7,7 @@ from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
 
 from unite.tasks.colours import Colour
-from unite.tasks.overlays import is_sparse, overlay, photo_tile, shrunk
+from unite.tasks.overlays import is_mostly_unlabelled, overlay, photo_tile, shrunk
 from unite.tasks.task import Task
 
 _GAP, _LINE, _SWATCH = 4, 22, 14
@@ -34,9 +34,10 @@ def draw_sheet(
         for name, task in tasks.items():
             for role, values in shown.items():
                 small = shrunk(values[name], height)
-                row[f"{name} {role}"] = Image.fromarray(task.picture(small))
-                if overlays or is_sparse(task, values[name]):
+                if overlays or is_mostly_unlabelled(task, values[name]):
                     row[f"{name} {role}"] = overlay(task, image, values[name], height)
+                else:
+                    row[f"{name} {role}"] = Image.fromarray(task.picture(small))
                 drawn[name].append(
                     (values[name].unique() if task.class_names else small.flatten(-2)).cpu()
                 )

@@ -73,9 +73,8 @@ class Deployable(nn.Module):
         finished: dict[str, Tensor] = {}
         for name, task in self._tasks.items():
             if self._form.class_ids and task.class_names:
-                ids = (
-                    outputs[name].argmax(1).float().to(_id_type(task))
-                )  # TensorRT casts only floats to bytes
+                # TensorRT casts only floats to bytes.
+                ids = outputs[name].argmax(1).float().to(_id_type(task))
                 finished |= {name: ids, f"{name}_confidence": task.confidence(outputs[name])}
             else:
                 finished[name] = task.postprocess(outputs[name])

@@ -127,13 +127,10 @@ class _Borders:
             places = np.arange(start, end + 1) % len(ring)
             is_reversed = ring[places[:2]].tolist() > ring[places[:-3:-1]].tolist()
             step = -1 if is_reversed else 1
-            kept += places[::step][_simplified(ring[places[::step]], tolerance)][::step][
-                :-1
-            ].tolist()
-        moves = (
-            _area_restoring_moves(ring, np.array(kept))
-            * ~np.isin(kept, ends[: len(starts)])[:, None]
-        )
+            simplified = places[::step][_simplified(ring[places[::step]], tolerance)]
+            kept += simplified[::step][:-1].tolist()
+        is_junction = np.isin(kept, ends[: len(starts)])
+        moves = _area_restoring_moves(ring, np.array(kept)) * ~is_junction[:, None]
         size = np.array(self._regions.shape[::-1]) - 2
         return ((ring + inset * inwards)[kept] + moves).clip(0, size)
 
