@@ -1,7 +1,7 @@
 """The table of backbones: which trunk and which head a name stands for."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -86,9 +86,6 @@ BACKBONES = {
     **_dinov2(),
     "Mini": Backbone(Mini, "deeplab-v3-plus", head_options={"width": 32}),
     **_dinov2("Reg", "with-registers-", 4),
-    "DINOv2SMerged": replace(
-        _dinov2()["DINOv2S"], trunk=partial(dinov2.DINOv2, *_DINOV2_SIZES["small"], merges=True)
-    ),
 }
 
 

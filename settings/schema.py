@@ -253,7 +253,7 @@ SECTIONS = {
         "MTL.BACKBONE_TYPE": Setting("VGG16V1", text,
             "The backbone, which is a trunk with its usual head: `VGG16V1`; `R18`, `R50` or "
             "`R101`, followed by `V1`, `V3` or `V3P`; `DINOv2S`, `DINOv2B` or `DINOv2L`, followed "
-            "by `Reg` for those with registers; `DINOv2SMerged`; `Mini`; `timm:NAME` for [a timm "
+            "by `Reg` for those with registers; `Mini`; `timm:NAME` for [a timm "
             "model](model.md#any-timm-model); or a plug-in's trunk", FIXED),
         "MODEL.HEAD": Setting("", text,
             "The head of every task: `large-fov`, `deeplab-v3`, `deeplab-v3-plus`, `pyramid`, "

@@ -13,7 +13,6 @@ from unite.modules.resampling import resampled
 from unite.modules.tracing import is_compiling
 from unite.modules.trunks.base import TrunkWithEps
 from unite.modules.trunks.frozen_blocks import FrozenBlocks
-from unite.modules.trunks.merging import biased_blocks, group_shares, run_merged
 from unite.utils.errors import UserError
 from unite.utils.extras import require
 
@@ -52,24 +51,18 @@ _FROM_TIMM = {
 
 
 class DINOv2(TrunkWithEps):
-    """A DINOv2 trunk. Each stage has a quarter of the blocks, and passes on the extra tokens.
-
-    If it `merges`, the stages after the first run on merged patches. The first then takes one of
-    the second's blocks, since patches that are merged any earlier lose far more.
-    """
+    """A DINOv2 trunk. Each stage has a quarter of the blocks, and passes on the extra tokens."""
 
     is_transformer = tiles_image = True
 
-    def __init__(
-        self, width: int, depth: int, output_stride: int, registers: int = 0, merges: bool = False
-    ) -> None:
+    def __init__(self, width: int, depth: int, output_stride: int, registers: int = 0) -> None:
         require("timm", needed_by="A DINOv2 trunk")
-        counts = [depth // N_STAGES + moved * merges for moved in (1, -1, 0, 0)]
-        stages = [_Stage(width, count, registers, i, merges) for i, count in enumerate(counts)]
-        super().__init__(stages, [width] * N_STAGES, _PATCH)
-        self._block_names = [
-            f"stages.{i}.blocks.{block}" for i, count in enumerate(counts) for block in range(count)
+        stages = [
+            _Stage(width, depth // N_STAGES, registers, first=i == 0, last=i == N_STAGES - 1)
+            for i in range(N_STAGES)
         ]
+        super().__init__(stages, [width] * N_STAGES, _PATCH)
+        self._blocks_a_stage = depth // N_STAGES
 
     def fit(self, x: Tensor) -> Tensor:
         return x  # the embedding resizes the image to whole patches
@@ -94,8 +87,8 @@ class DINOv2(TrunkWithEps):
                 tensor = F.pad(tensor, (0, 0, 1, 0))  # timm has added this row to the class token
             if key.startswith("blocks."):
                 _, number, rest = key.split(".", 2)
-                if int(number) < len(self._block_names):
-                    key = f"{self._block_names[int(number)]}.{rest}"
+                stage, block = divmod(int(number), self._blocks_a_stage)
+                key = f"stages.{stage}.blocks.{block}.{rest}"
             renamed[_FROM_TIMM.get(key, key)] = tensor
         return renamed
 
@@ -139,33 +132,24 @@ class _Embedding(nn.Module):
 
 
 class _Stage(nn.Module):
-    """Transforms a B×C×H×W map and B×N×C class and register tokens. The first takes the image.
+    """Transforms a B×C×H×W map and B×N×C class and register tokens. The first takes the image."""
 
-    If the trunk merges patches, the first stage groups them, and each hands on their shares too.
-    """
-
-    def __init__(self, width: int, n_blocks: int, registers: int, index: int, merges: bool) -> None:
+    def __init__(self, width: int, n_blocks: int, registers: int, first: bool, last: bool) -> None:
         from timm.models.vision_transformer import Block
 
         super().__init__()
-        self.embedding = _Embedding(width, registers) if index == 0 else None
+        self.embedding = _Embedding(width, registers) if first else None
         self.blocks = nn.Sequential()
         for _ in range(n_blocks):
             heads = width // _HEAD_WIDTH
             self.blocks.append(Block(width, heads, qkv_bias=True, init_values=1, norm_layer=_norm))
-        self.norm = _norm(width) if index == N_STAGES - 1 else nn.Identity()
-        self._groups_patches = merges and index == 0
+        self.norm = _norm(width) if last else nn.Identity()
         self.faster: FrozenBlocks | None = None
 
-    def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
-        x, token, *shares = inputs if self.embedding is None else self.embedding(*inputs)
+    def forward(self, *inputs: Tensor) -> tuple[Tensor, Tensor]:
+        x, token = inputs if self.embedding is None else self.embedding(*inputs)
         tokens = torch.cat([token, x.flatten(2).mT], dim=1)
-        tokens = self.norm(run_merged(self._run, tokens, *shares) if shares else self._run(tokens))
+        fits = tokens.is_cpu and not is_compiling() and not tokens.requires_grad
+        tokens = self.norm(self.faster(tokens) if self.faster and fits else self.blocks(tokens))
         n_prefix = token.shape[1]
-        x = tokens[:, n_prefix:].mT.unflatten(2, x.shape[2:])
-        return x, tokens[:, :n_prefix], *([group_shares(x)] if self._groups_patches else shares)
-
-    def _run(self, tokens: Tensor, bias: Tensor | None = None) -> Tensor:
-        if self.faster and tokens.is_cpu and not is_compiling() and not tokens.requires_grad:
-            return self.faster(tokens, bias)
-        return self.blocks(tokens) if bias is None else biased_blocks(self.blocks, tokens, bias)
+        return tokens[:, n_prefix:].mT.unflatten(2, x.shape[2:]), tokens[:, :n_prefix]

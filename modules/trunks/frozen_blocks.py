@@ -24,13 +24,11 @@ class FrozenBlocks:
         """Copy or pickle this without oneDNN's packed weights, which cannot be copied."""
         return FrozenBlocks, (self._blocks, self._products, self._attention)
 
-    def __call__(self, tokens: Tensor, bias: Tensor | None = None) -> Tensor:
-        """Run the blocks on B×N×C tokens. The B×N `bias` adds to the attention that each draws."""
+    def __call__(self, tokens: Tensor) -> Tensor:
         with torch.no_grad(), torch.autocast("cpu", enabled=False):
             if (versions := [p._version for p in self._blocks.parameters()]) != self._versions:
                 self._versions, self._layers = versions, list(map(self._converted, self._blocks))
-            biases = [None] * len(tokens) if bias is None else bias[:, None].to(self._attention)
-            return torch.stack(list(map(self._run, tokens.float(), biases)))
+            return torch.stack([self._run(x) for x in tokens.float()])
 
     def _converted(self, block: Any) -> list["_Packed | _Int8 | _UInt8"]:
         kinds: dict[torch.dtype, Any] = {torch.int8: _Int8, torch.uint8: _UInt8}
@@ -45,22 +43,21 @@ class FrozenBlocks:
             )
         ]
 
-    def _run(self, x: Tensor, bias: Tensor | None) -> Tensor:
+    def _run(self, x: Tensor) -> Tensor:
         """Run the blocks on one image's N×C tokens, which fit CPU caches better than a batch."""
         for block, (qkv, proj, fc1, fc2) in zip(self._blocks, self._layers, strict=True):
             parts = qkv(block.norm1(x)).to(self._attention)
-            query, key, value = parts.unflatten(1, (3, block.attn.num_heads, -1)).movedim(0, 2)
-            x = x + proj(_attend(query, key, value, bias).transpose(0, 1).flatten(1))
+            heads = parts.unflatten(1, (3, block.attn.num_heads, -1)).permute(1, 2, 0, 3)
+            x = x + proj(_attend(*heads).transpose(0, 1).flatten(1))
             x += fc2(fc1(block.norm2(x), gelu=True))
         return x
 
 
-def _attend(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None) -> Tensor:
+def _attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     if query.dtype == torch.float32:
-        return F.scaled_dot_product_attention(query[None], key[None], value[None], bias)[0]
+        return F.scaled_dot_product_attention(query[None], key[None], value[None])[0]
     # The fused kernel gains nothing from bfloat16.
-    scores = (query * query.shape[2] ** -0.5) @ key.mT
-    return (scores if bias is None else scores + bias).softmax(2) @ value
+    return ((query * query.shape[2] ** -0.5) @ key.mT).softmax(2) @ value
 
 
 class _Packed:

@@ -29,10 +29,9 @@ from tests.support.web_runtime import web_runner  # noqa: E402
 FROZEN = {"MODEL.FROZEN_STAGES": -1, "MODEL.N_ADAPTERS": 2, "MODEL.FUSION": "cross-stitch"}
 BYTES = {"input": "bgr8", "class_ids": True, "size": (90, 120)}
 CASES = {  # the trunk, further settings, and the export's options
-    "merged-int8": ("DINOv2SMerged", FROZEN | {"MTL.TASKS": ["seg"]}, BYTES | {"int8": True}),
+    "dinov2-int8": ("DINOv2S", FROZEN | {"MTL.TASKS": ["seg"]}, BYTES | {"int8": True}),
     "convs-int8": ("Mini", {"MODEL.FUSION": "shared"}, BYTES | {"int8": True}),
     "free-dinov2": ("DINOv2S", FROZEN | {"MTL.TASKS": ["seg", "normal", "depth"]}, {}),
-    "free-merged": ("DINOv2SMerged", FROZEN | {"MTL.TASKS": ["seg"]}, {}),
     "free-registers": ("DINOv2SReg", FROZEN | {"MTL.TASKS": ["seg"], "MODEL.HEAD": "detail"}, {}),
     "free-mini": ("Mini", {"MODEL.SHARED_STAGES": 3, "INPUT_STRETCH": True}, {}),
     "fixed-resnet": ("R18V3P", {"INFERENCE.MIRROR": True, "MODEL.SHARED_STAGES": 3}, BYTES),
@@ -44,9 +43,8 @@ CASES = {  # the trunk, further settings, and the export's options
 @pytest.mark.parametrize("case", CASES)
 @pytest.mark.slow("free", "fixed", "convs")
 def test_each_runtime_gives_what_predict_does(tmp_path, monkeypatch, page, case):
-    kinds = {"DINOv2S": {}, "DINOv2SReg": {"registers": 4}, "DINOv2SMerged": {"merges": True}}
-    for name, kind in kinds.items():
-        trunk = partial(DINOv2, 64, 8 if "merges" in kind else 4, **kind)
+    for name, registers in (("DINOv2S", 0), ("DINOv2SReg", 4)):
+        trunk = partial(DINOv2, 64, 4, registers=registers)
         monkeypatch.setitem(BACKBONES, name, replace(BACKBONES[name], trunk=trunk))
     trunk, settings, options = CASES[case]
     settings = settings | {"MTL.BACKBONE_TYPE": trunk, "MTL.WEIGHT_PER_TASK": "random"}

@@ -9,8 +9,6 @@ from safetensors.torch import load_file, save_file
 
 from tests.support.commands import CONST, refusal
 from tests.support.models import as_if_trained, network
-from unite.data.rooms import Rooms
-from unite.inference.predict.images import read_input
 from unite.modules import BACKBONES, UNITENet, build_branch
 from unite.modules.heads.guided import GuidedUpsampling
 from unite.modules.unite_net import resize
@@ -55,16 +53,6 @@ def test_the_hubs_weights_give_the_features_of_transformers(hub_file, backbone):
         assert flow[0].shape == (2, 384, 5, 8)
         tokens = torch.cat([flow[1], flow[0].flatten(2).mT], dim=1)
         assert (tokens - expected).norm() < 1e-4 * expected.norm()
-
-
-@torch.no_grad()
-def test_merging_keeps_the_blocks_and_the_features_of_a_scene(hub_file):
-    whole, merging = (started(hub_file, name).eval() for name in ("DINOv2S", "DINOv2SMerged"))
-    pairs = zip(whole.first_trunk().parameters(), merging.first_trunk().parameters(), strict=True)
-    assert all(torch.equal(*pair) for pair in pairs)
-    image = read_input(Rooms("val", 1, (168, 224)).image(0))[None]
-    expected, found = (net.frozen_features(image)[0] for net in (whole, merging))
-    assert 0.8 < F.cosine_similarity(expected, found).mean() < 0.999
 
 
 @pytest.mark.parametrize(
