@@ -153,12 +153,11 @@ class _Look:
         sample, features = self._seen(index)
         size = sample["image"].shape[1:]
         step = max(max(size) // _LONGEST, 1)
-        small = task.predict(resize(judge.outputs(features), [max(n // step, 1) for n in size]))[0]
-        rows, columns = (torch.from_numpy(nearest_pixels(max(n // step, 1), n)) for n in size)
-        opinion = small[..., rows[:, None], columns]
-        for point in points:  # which was judged by its own patch, and not by a blend of several
-            y, x = (slice(max(int(point[axis]) - 3, 0), int(point[axis]) + 4) for axis in "yx")
-            opinion[y, x] = task.class_names.index(point["looks_like"])
+        outputs = judge.outputs(features)
+        if not points:  # a point is judged by its own patch, and not by a blend of several
+            outputs = resize(outputs, [max(side // step, 1) for side in size])
+        rows, columns = map(torch.from_numpy, map(nearest_pixels, outputs.shape[2:], size))
+        opinion = task.predict(outputs)[0][..., rows[:, None], columns]
         frame = FramePictures(task, sample["image"], sample[task.name], _LONGEST)
         lines = {(int(point["y"]), int(point["x"])): str(point["line"]) for point in points}
         differing = frame.error("where they differ", opinion, lines)
