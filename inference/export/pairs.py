@@ -1,4 +1,4 @@
-"""Putting a transformer's linear layers between quantise and dequantise pairs.
+"""Placing quantise and dequantise pairs, so that every runtime computes them alike.
 
 The ranges are fixed, symmetric and one for each tensor, since TensorRT takes no others. A few of a
 transformer's channels are far larger than the rest, so each channel is first scaled down, and its
@@ -60,6 +60,33 @@ def insert_pairs(model: Any, layers: Sequence[Any], feeds: Iterable[Mapping[str,
     used = {name for node in nodes for name in node.input}
     kept = [tensor for tensor in graph.initializer if tensor.name in used]
     graph.CopyFrom(helper.make_graph(nodes, graph.name, graph.input, graph.output, kept))
+
+
+def part_pairs_from_concats(model: Any) -> None:
+    """Put a Max that changes no value between each Concat and the pair after it.
+
+    OpenVINO 2026.5 moves such a pair before the Concat, and then rounds the dequantised values to
+    whole numbers. It sees through a Relu, a Clip or a Mul, but not through a Max.
+    """
+    from onnx import helper, numpy_helper
+
+    graph, joined, nodes = model.graph, set[str](), []
+    makers = {name: node for node in graph.node for name in node.output}
+    for node in graph.node:
+        maker = makers.get(node.input[0]) if node.op_type == "QuantizeLinear" else None
+        while maker and maker.op_type in ("Relu", "Clip", "Mul"):
+            maker = makers.get(maker.input[0])
+        if maker and maker.op_type == "Concat":
+            joined.add(maker.output[0])
+    for node in graph.node:
+        nodes.append(node)
+        if (name := node.output[0]) in joined:
+            node.output[0], floor = f"{name}.joined", f"{name}.floor"
+            graph.initializer.append(numpy_helper.from_array(np.finfo(np.float32).min, floor))
+            nodes.append(helper.make_node("Max", [node.output[0], floor], [name], f"{name}.max"))
+    graph.CopyFrom(
+        helper.make_graph(nodes, graph.name, graph.input, graph.output, graph.initializer)
+    )
 
 
 def _smoothing(reach: np.ndarray, weight_reach: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

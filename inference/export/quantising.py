@@ -18,7 +18,7 @@ from unite.data.separation import Seen
 from unite.inference.export.deployable import Form
 from unite.inference.export.export_check import as_batches
 from unite.inference.export.exported import Runner, onnx_runner
-from unite.inference.export.pairs import insert_pairs
+from unite.inference.export.pairs import insert_pairs, part_pairs_from_concats
 from unite.inference.trained import Trained, exported_predictor
 from unite.utils.errors import UserError
 from unite.utils.logs import quiet_log
@@ -84,6 +84,8 @@ def quantise(source: Path, target: Path, trained: Trained, form: Form) -> None:
         reduce_range=True,  # a CPU without VNNI holds the sum of two products in 16 bits
         extra_options=_AS_TENSORRT_NEEDS,
     )
+    part_pairs_from_concats(model := onnx.load(target))
+    onnx.save(model, target)
 
 
 @torch.no_grad()

@@ -21,6 +21,7 @@ from unite.modules.trunks.dinov2 import DINOv2
 
 pytestmark = pytest.mark.skipif(torch.__version__ < "2.9", reason="exporting needs torch 2.9")
 pytest.importorskip("onnx")
+onnxruntime = pytest.importorskip("onnxruntime")
 
 from benchmarks.runtimes import openvino_runner  # noqa: E402
 from tests.support.tensorrt import objections  # noqa: E402
@@ -28,15 +29,18 @@ from tests.support.web_runtime import web_runner  # noqa: E402
 
 FROZEN = {"MODEL.FROZEN_STAGES": -1, "MODEL.N_ADAPTERS": 2, "MODEL.FUSION": "cross-stitch"}
 BYTES = {"input": "bgr8", "class_ids": True, "size": (90, 120)}
+CONVNEXT = "timm:convnext_atto.d2_in1k"
 CASES = {  # the trunk, further settings, and the export's options
     "dinov2-int8": ("DINOv2S", FROZEN | {"MTL.TASKS": ["seg"]}, BYTES | {"int8": True}),
     "convs-int8": ("Mini", {"MODEL.FUSION": "shared"}, BYTES | {"int8": True}),
+    "convs-resnet-int8": ("R18V3P", {"MODEL.SHARED_STAGES": 3}, BYTES | {"int8": True}),
+    "convs-convnext-int8": (CONVNEXT, {"MODEL.FUSION": "shared"}, BYTES | {"int8": True}),
     "free-dinov2": ("DINOv2S", FROZEN | {"MTL.TASKS": ["seg", "normal", "depth"]}, {}),
     "free-registers": ("DINOv2SReg", FROZEN | {"MTL.TASKS": ["seg"], "MODEL.HEAD": "detail"}, {}),
     "free-mini": ("Mini", {"MODEL.SHARED_STAGES": 3, "INPUT_STRETCH": True}, {}),
     "fixed-resnet": ("R18V3P", {"INFERENCE.MIRROR": True, "MODEL.SHARED_STAGES": 3}, BYTES),
     "fixed-vgg": ("VGG16V1", {"MTL.TASKS": ["seg"]}, BYTES | {"input": "rgb8"}),
-    "fixed-convnext": ("timm:convnext_atto.d2_in1k", {"MODEL.FUSION": "shared"}, BYTES),
+    "fixed-convnext": (CONVNEXT, {"MODEL.FUSION": "shared"}, BYTES),
 }
 
 
@@ -64,18 +68,34 @@ def test_each_runtime_gives_what_predict_does(tmp_path, monkeypatch, page, case)
     def model(image):
         return trained.predictor(stretched(image) if trained.cfg.INPUT_STRETCH else image)
 
+    def classes_of(runner, flipped_bits=0):
+        return torch.cat([runner(form.encoded(x) ^ flipped_bits)["seg"] for x in batches])
+
     with web_runner(page, path) as in_chromium:
         for runner in (onnx_runner(path), openvino_runner(path), in_chromium):
             if not form.int8:  # this raises if a difference is over the export's own limits
                 print(export_check.disagreements(model, runner, trained.tasks, form, batches))
                 continue
-            said = torch.cat([runner(form.encoded(image))["seg"] for image in batches])
-            (first, second), (best, _) = (
-                x.unbind(1) for x in model(torch.cat(batches))["seg"].topk(2, 1)
-            )
-            is_sure = first - second > (first - second).median()  # rounding may flip the rest
-            print(changed := (said != best)[is_sure].float().mean())
-            assert changed < 0.02
+            said, literal = classes_of(runner), literal_runner(path)
+            from_predict = share_changed(said, model(torch.cat(batches))["seg"].argmax(1))
+            from_standard = share_changed(said, classes_of(literal))
+            # Rounding grows with depth. Flipping the input's lowest bit shows about how much.
+            noise = share_changed(classes_of(literal, flipped_bits=1), classes_of(literal))
+            print(f"{from_predict=:.2%} {from_standard=:.2%} {noise=:.2%}")
+            assert from_standard < 1.5 * noise + 0.01
+            assert from_predict < (0.1 if trunk == "R18V3P" else 0.05)  # whose noise is about 5%
+
+
+def share_changed(classes, others):
+    return float((classes != others).float().mean())
+
+
+def literal_runner(path):
+    """Computes each operator as ONNX defines it, with no int8 kernels and no rewriting."""
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    session = onnxruntime.InferenceSession(path, options)
+    return lambda x: {"seg": torch.from_numpy(session.run(["seg"], {"image": x.numpy()})[0])}
 
 
 @given(
