@@ -1,5 +1,5 @@
 # A small model for `unite export --int8`: DINOv2-small at 224 pixels, whose last stage is
-# fine-tuned. docs/results.md says how these were chosen.
+# fine-tuned, since that scored better on NYUv2 than a frozen trunk.
 DATASET_NAME: nyud
 INPUT_SHORT_SIDE: 224
 TRAIN:
