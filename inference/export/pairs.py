@@ -78,11 +78,12 @@ def part_pairs_from_concats(model: Any) -> None:
             maker = makers.get(maker.input[0])
         if maker and maker.op_type == "Concat":
             joined.add(maker.output[0])
+    lowest = np.array(np.finfo(np.float32).min)
     for node in graph.node:
         nodes.append(node)
         if (name := node.output[0]) in joined:
             node.output[0], floor = f"{name}.joined", f"{name}.floor"
-            graph.initializer.append(numpy_helper.from_array(np.finfo(np.float32).min, floor))
+            graph.initializer.append(numpy_helper.from_array(lowest, floor))
             nodes.append(helper.make_node("Max", [node.output[0], floor], [name], f"{name}.max"))
     graph.CopyFrom(
         helper.make_graph(nodes, graph.name, graph.input, graph.output, graph.initializer)
