@@ -71,16 +71,20 @@ def test_each_runtime_gives_what_predict_does(tmp_path, monkeypatch, page, case)
     def classes_of(runner, flipped_bits=0):
         return torch.cat([runner(form.encoded(x) ^ flipped_bits)["seg"] for x in batches])
 
+    if form.int8:
+        predicted = model(torch.cat(batches))["seg"].argmax(1)
+        standard = classes_of(literal := literal_runner(path))
+        # Rounding grows with depth. Flipping the input's lowest bit shows about how much.
+        noise = share_changed(classes_of(literal, flipped_bits=1), standard)
+
     with web_runner(page, path) as in_chromium:
         for runner in (onnx_runner(path), openvino_runner(path), in_chromium):
             if not form.int8:  # this raises if a difference is over the export's own limits
                 print(export_check.disagreements(model, runner, trained.tasks, form, batches))
                 continue
-            said, literal = classes_of(runner), literal_runner(path)
-            from_predict = share_changed(said, model(torch.cat(batches))["seg"].argmax(1))
-            from_standard = share_changed(said, classes_of(literal))
-            # Rounding grows with depth. Flipping the input's lowest bit shows about how much.
-            noise = share_changed(classes_of(literal, flipped_bits=1), classes_of(literal))
+            said = classes_of(runner)
+            from_predict = share_changed(said, predicted)
+            from_standard = share_changed(said, standard)
             print(f"{from_predict=:.2%} {from_standard=:.2%} {noise=:.2%}")
             assert from_standard < 1.5 * noise + 0.01
             assert from_predict < (0.1 if trunk == "R18V3P" else 0.05)  # whose noise is about 5%
