@@ -22,40 +22,66 @@ log = logging.getLogger("unite")
 
 Mounts = Sequence[Mapping[str, Any]]
 
+_ROUTES = {client.DownloadMode.DIRECT: "directly", client.DownloadMode.MASTER: "through the master"}
 
-def download_new(trial: client.Trial, run: RunFolder, mounts: Mounts) -> tuple[int, list[str]]:
-    """Download the checkpoints that the master still has and `run` lacks, the newest first.
 
-    Returns:
-        How many were downloaded, and the reason for each one that could not be.
+class Downloader:
+    """A downloader tries the storage and then the master, and remembers which one worked.
+
+    The SDK's own fallback knows only a few errors, such as missing credentials.
     """
-    stored = [c for c in trial.list_checkpoints() if c.state == client.CheckpointState.COMPLETED]
-    wanted = [c for c in stored if not (run.checkpoints / c.uuid).exists()]
-    wanted.sort(key=_step, reverse=True)
-    n_downloaded, reasons = 0, []
-    for checkpoint in track(wanted, f"trial {trial.id}", "checkpoint"):
-        try:
-            _download(checkpoint, run, mounts)
-        except Exception as error:  # each cloud's library has errors of its own
-            if any(f"[Errno {code}]" in f"{error} {error.__cause__}" for code in DISK_FULL):
-                raise RunError(
-                    f"The disk of {run.path} is full. Make room, and give the same command."
-                ) from None
-            if not _is_deleted_by_now(checkpoint):
-                reasons.append(str(error) if isinstance(error, UserError) else type(error).__name__)
-        else:
-            n_downloaded += 1
-            log.info("Trial %d: pulled the checkpoint of step %d.", trial.id, _step(checkpoint))
-    return n_downloaded, reasons
+
+    def __init__(self, mounts: Mounts) -> None:
+        self._mounts, self._modes = mounts, list(_ROUTES)
+
+    def download_new(self, trial: client.Trial, run: RunFolder) -> tuple[int, list[str]]:
+        """Download the checkpoints that the master still has and `run` lacks, the newest first.
+
+        Returns:
+            How many were downloaded, and the reasons for each one that could not be.
+        """
+        completed = client.CheckpointState.COMPLETED
+        stored = [c for c in trial.list_checkpoints() if c.state == completed]
+        wanted = [c for c in stored if not (run.checkpoints / c.uuid).exists()]
+        wanted.sort(key=_step, reverse=True)
+        n_downloaded, reasons = 0, []
+        for checkpoint in track(wanted, f"trial {trial.id}", "checkpoint"):
+            if not (failures := self._try_each_route(checkpoint, run)):
+                n_downloaded += 1
+                log.info("Trial %d: pulled the checkpoint of step %d.", trial.id, _step(checkpoint))
+            elif not _is_deleted_by_now(checkpoint):
+                reasons.append("; ".join(failures))
+        return n_downloaded, reasons
+
+    def _try_each_route(self, checkpoint: client.Checkpoint, run: RunFolder) -> list[str]:
+        """Download a checkpoint. Return nothing if that worked, and else each route's failure."""
+        failures = []
+        for mode in self._modes:
+            try:
+                _download(checkpoint, run, self._mounts, mode)
+            except Exception as error:  # each cloud's library has errors of its own
+                if any(f"[Errno {code}]" in f"{error} {error.__cause__}" for code in DISK_FULL):
+                    raise RunError(
+                        f"The disk of {run.path} is full. Make room, and give the same command."
+                    ) from None
+                cause = str(error) if isinstance(error, UserError) else type(error).__name__
+                failures.append(f"{_ROUTES[mode]}: {cause}")
+            else:
+                # A storage that is out of reach may take minutes to fail each time.
+                self._modes = sorted(self._modes, key=lambda other: other != mode)
+                return []
+        return failures
 
 
 def _step(checkpoint: client.Checkpoint) -> int:
     return int((checkpoint.metadata or {}).get("steps_completed", 0))
 
 
-def _download(checkpoint: client.Checkpoint, run: RunFolder, mounts: Mounts) -> None:
+def _download(
+    checkpoint: client.Checkpoint, run: RunFolder, mounts: Mounts, mode: client.DownloadMode
+) -> None:
     with tempfile.TemporaryDirectory(prefix=PARTIAL, dir=run.path) as staging:
-        folder = Path(checkpoint.download(str(Path(staging, checkpoint.uuid))))
+        folder = Path(checkpoint.download(str(Path(staging, checkpoint.uuid)), mode))
         for path in (folder, *folder.rglob("*")):  # copies of read-only storage are read-only too
             path.chmod(path.stat().st_mode | 0o200)
         state = read_tensors(folder / STATE)

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from unite.pulling.checkpoints import Downloader
 from unite.pulling.master import master_address, open_experiment
 from unite.pulling.search import write_search
 from unite.pulling.trial import PulledTrial, pull_trial
@@ -29,12 +30,13 @@ def pull_experiment(number: int, out: Path, master: str | None) -> dict[str, Any
         config = experiment.config or {}
         read_plan(config, f"Experiment {number} is not one of unite's")
         is_search = config["searcher"]["name"] != "single"
+        downloader = Downloader(config.get("bind_mounts") or [])
         with _claimed(out, origin):
             trials, pulled = experiment.list_trials(), list[PulledTrial]()
             for trial in trials:
                 log.info("Pulling trial %d, %d of %d.", trial.id, len(pulled) + 1, len(trials))
                 run = RunFolder(out / folder_name(trial.id) if is_search else out)
-                pulled.append(pull_trial(trial, config, run, origin))
+                pulled.append(pull_trial(trial, config, run, origin, downloader))
             search = write_search(config, pulled, out) if is_search and pulled else None
     result = {
         "experiment": number,
@@ -66,8 +68,8 @@ def _unreachable(storage: Mapping[str, Any], reasons: list[str]) -> str:
         remedy = "Give this machine the credentials for it"
     count = "One checkpoint" if len(reasons) == 1 else f"{len(reasons)} checkpoints"
     return (
-        f"{count} could not be fetched from {place}, directly or through the master "
-        f"({reasons[0]}). {remedy}, with the same command. Everything else has been pulled."
+        f"{count} could not be fetched from {place} ({reasons[0]}). "
+        f"{remedy}, with the same command. Everything else has been pulled."
     )
 
 

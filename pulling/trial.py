@@ -12,7 +12,7 @@ from determined.experimental import client
 
 from unite.building import build
 from unite.inference.trained import stored_settings
-from unite.pulling.checkpoints import download_new
+from unite.pulling.checkpoints import Downloader
 from unite.pulling.history import Entry, read_history, steps_per_epoch
 from unite.searching.study import CANCELLED, DIVERGED, FAILED, FINISHED, RUNNING, STOPPED
 from unite.settings.plan import Plan, read_plan
@@ -52,7 +52,11 @@ class PulledTrial:
 
 
 def pull_trial(
-    trial: client.Trial, config: Mapping[str, Any], run: RunFolder, origin: Mapping[str, Any]
+    trial: client.Trial,
+    config: Mapping[str, Any],
+    run: RunFolder,
+    origin: Mapping[str, Any],
+    downloader: Downloader,
 ) -> PulledTrial:
     """Bring `run` up to date with `trial`.
 
@@ -61,11 +65,12 @@ def pull_trial(
         config: Its experiment's config.
         run: The folder, which may hold an earlier pull of the same trial.
         origin: The master and the experiment, which mark the folder.
+        downloader: What fetches the experiment's checkpoints.
     """
     if not (run.path / PULLED).exists():
         write_text(run.path / PULLED, json.dumps(origin))
     run.discard_incomplete()
-    n_new, failed_downloads = download_new(trial, run, config.get("bind_mounts") or [])
+    n_new, failed_downloads = downloader.download_new(trial, run)
     saves, plan = run.saves(), read_plan(config)
     checkpoint = read_without_weights(saves[-1][1]) if saves else None
     history = read_history(trial, checkpoint.record if checkpoint else None)

@@ -2,11 +2,20 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
+from determined.common import storage
 
-from tests.support.commands import history, metrics, offline_environment, refusal, unite
+from tests.support.commands import (
+    assert_same_weights,
+    history,
+    metrics,
+    offline_environment,
+    refusal,
+    unite,
+)
 from tests.support.loopback import RecordedMaster
 from tests.support.submitting import submit
 from unite.building.experiment import Overrides, load_experiment
@@ -136,6 +145,45 @@ def test_a_running_trial_is_pulled_bit_by_bit_and_an_interruption_loses_nothing(
     assert not list(run.glob(".unite-*"))
     master.experiments.append(master.experiments[0])
     assert "holds experiment 1 of" in refusal("pull", 2, "--out", run)
+
+
+@pytest.mark.parametrize("fault", [ConnectionError, None])
+def test_whatever_fails_in_the_storage_the_master_is_tried(
+    master, tiny_run, tmp_path, monkeypatch, fault
+):
+    log_in(master, monkeypatch)
+    trial, run, tries = submit(master, "const.yaml"), tmp_path / "run", []
+    trial.checkpoints = [(step, folder.name) for step, folder in RunFolder(tiny_run).saves()]
+    trial.experiment.config["checkpoint_storage"] = {"type": "s3", "bucket": "models"}
+
+    class Bucket(storage.S3StorageManager):
+        def __init__(self, *_, **__):  # so that boto3 is never asked for anything
+            pass
+
+        def download(self, name, folder):
+            tries.append(name)
+            for file in ("metadata.json", "state_dict.pth", "half-written"):
+                Path(folder, file).write_text("{")
+            if fault:
+                raise fault
+
+    monkeypatch.setattr(storage, "build", Bucket)
+    message = refusal("pull", 1, "--out", run)
+    assert f"directly: {fault.__name__ if fault else ''}" in message
+    assert "through the master: NotFoundException" in message
+
+    def answer(method, address, body, usual=master.answer):
+        if not address.startswith("/checkpoints/"):
+            return usual(method, address, body)
+        archive = shutil.make_archive(tmp_path / "sent", "gztar", tiny_run / address[1:])
+        return Path(archive).read_bytes()
+
+    monkeypatch.setattr(master, "answer", answer)
+    tries.clear()
+    assert "New checkpoints: 2." in unite("pull", 1, "--out", run).stdout
+    assert len(tries) == 1
+    assert not list(run.rglob("half-written"))
+    assert_same_weights(run, tiny_run)
 
 
 def test_paths_are_mapped_through_the_innermost_mount_that_holds_them(tmp_path):

@@ -28,6 +28,9 @@ class _Handler(BaseHTTPRequestHandler):
         self.send_response(status)
         self.send_header("Content-Type", "application/json")
         self.end_headers()
+        if isinstance(reply, bytes):  # an archive
+            self.wfile.write(reply)
+            return
         for line in reply if isinstance(reply, list) else [reply]:  # a list is a stream
             self.wfile.write(json.dumps(line).encode() + b"\n")
 
