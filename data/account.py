@@ -10,14 +10,14 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from unite.data.files import IMAGE_SUFFIXES, LABEL_SUFFIXES, files_under
+from unite.data.files import IMAGE_SUFFIXES, LABEL_SUFFIXES, VIDEO_SUFFIXES, files_under
 from unite.data.frames import Frames
 
 _TASKS = ("seg", "normal", "depth", "edge")
 _REASONS = {
     LABEL_SUFFIXES: "images or masks that the layout has no place for",
     (".json", ".xml", ".txt", ".csv", ".yaml", ".yml"): "text that the layout does not read",
-    (".avi", ".mkv", ".mov", ".mp4", ".webm"): "videos, which train only once saved as images",
+    VIDEO_SUFFIXES: "videos, which train only once saved as images",
     (".7z", ".gz", ".rar", ".tar", ".zip"): "archives, which are read only once unpacked",
 }
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from unite.data import tiff
 from unite.data.files import LABEL_SUFFIXES, read_tiff
 from unite.data.labels import DepthMap, LabelKind
-from unite.data.photos import Raw, is_alpha, read_header, read_raw, white_level
+from unite.data.photos import Raw, is_alpha, read_header, read_raw, white_level, without_spikes
 from unite.utils.errors import UserError
 
 BANDS = "input bands"
@@ -122,4 +122,4 @@ def _band(raw: Raw | None, number: int, name: Path) -> np.ndarray:
         )
     band = np.nan_to_num(values[..., number - 1], posinf=0, neginf=0).clip(min=0)
     white = 255 if values.dtype == np.uint8 else white_level(values[..., :3])
-    return band.astype(np.float32) * np.float32(255 / white)
+    return without_spikes(band) * np.float32(255 / white)

@@ -1,6 +1,7 @@
 """Read images, arrays and text, with errors that name the file."""
 
 import os
+import re
 import warnings
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
@@ -21,6 +22,11 @@ IMAGE_SUFFIXES = frozenset(
     ".avif .bmp .gif .jfif .jpeg .jpg .pfm .pgm .png .ppm .tif .tiff .webp .exr .heic .heif".split()  # noqa: SIM905
 )
 LABEL_SUFFIXES = IMAGE_SUFFIXES | {".npy", ".npz"}  # .npz is here to be refused, not overlooked
+VIDEO_SUFFIXES = frozenset(
+    ".264 .265 .3g2 .3gp .asf .avi .divx .dv .f4v .flv .h264 .h265 .hevc .ivf .m2t .m2ts "  # noqa: SIM905
+    ".m2v .m4v .mjpeg .mjpg .mkv .mov .mp4 .mpe .mpeg .mpg .mts .mxf .ogv .qt .ts .vob .webm "
+    ".wmv .y4m".split()
+)
 # The packages that are installed only for data with such files.
 READERS = {".exr": "OpenEXR", ".heic": "pillow-heif", ".heif": "pillow-heif"}
 READERS |= dict.fromkeys(tiff.SUFFIXES, "tifffile")
@@ -153,6 +159,9 @@ def read_tiff(path: Path, exact: bool = False) -> Image.Image | np.ndarray:
                     image.seek(page.index)
                     image.load()
                     ImageOps.exif_transpose(image, in_place=True)
+                    lost_bytes = plain and several and deep
+                    if lost_bytes and np.percentile(np.asarray(image)[..., :3], 99) < 64:
+                        raise _needs_codecs(path)  # the picture is in the bytes that were dropped
                     return image
             except Image.UnidentifiedImageError:
                 if plain:
@@ -227,6 +236,26 @@ def read_picture(path: Path, exact: bool = False) -> Image.Image:
         ImageOps.exif_transpose(image, in_place=True)
         image.load()
         return image
+
+
+def has_deep_colours(image: Image.Image) -> bool:
+    """Return whether an image that is not yet decoded is a PNG with 16-bit colours."""
+    return image.format == "PNG" and bool(re.search("RGBA?;16B", str(getattr(image, "tile", ""))))
+
+
+def read_photo(path: Path) -> Image.Image | np.ndarray:
+    """Return an upright picture, or H×W×C integers for a PNG with 16-bit colours."""
+    with open_picture(path) as image:
+        if is_deep := has_deep_colours(image):
+            # Pillow keeps one byte of each value. Read in the other byte order, it is the low one.
+            tiles: list[Any] = getattr(image, "tile", [])
+            make = getattr(tiles[0], "_make", tuple)  # Pillow 10 has plain tuples
+            tiles[0] = make([*tiles[0][:3], tiles[0][3].replace("16B", "16L")])
+        ImageOps.exif_transpose(image, in_place=True)
+        image.load()
+    if is_deep:
+        return np.asarray(read_picture(path), np.uint16) << 8 | np.asarray(image)
+    return image
 
 
 def read_channels(path: Path) -> np.ndarray:

@@ -1,5 +1,6 @@
 """Convert a camera's file to the 8-bit RGB that the network sees."""
 
+import math
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,11 +12,12 @@ from torch import Tensor
 from unite.data import tiff
 from unite.data.files import (
     MAX_PIXELS,
+    has_deep_colours,
     is_array,
     open_picture,
     open_tiff,
     read_array,
-    read_picture,
+    read_photo,
     read_tiff,
     three_channels,
 )
@@ -27,6 +29,7 @@ Size = tuple[int, int]  # height, width
 Raw = Image.Image | np.ndarray  # with the file's own bands and range
 
 _SPREADS = 4  # standard deviations, beyond which a pixel does not widen a stretched range
+_SPIKE = 100  # times the range of an image's other values, beyond which a value is a fault
 _GLIMPSE = 256  # pixels a side, which are enough to judge an image by
 
 
@@ -76,12 +79,13 @@ def _noted_headers() -> dict[str, tuple[bytes, Header]]:
 
 def header_of(image: Image.Image) -> Header:
     """Return the header of a picture that is open."""
+    deep = image.mode.startswith(("I", "F")) or has_deep_colours(image)
     late = image.format == "PNG" and "exif" not in image.info  # Pillow would decode it to look
     orientation = 1 if late else image.getexif().get(ExifTags.Base.Orientation, 1)
     orientation = orientation if orientation in range(1, 9) else 1
     swapped = orientation > 4 and image.format != "TIFF"  # whose size Pillow gives upright
     size = image.size if swapped else (image.height, image.width)
-    return Header(size, orientation, image.mode.startswith(("I", "F")))
+    return Header(size, orientation, deep)
 
 
 def read_raw(path: Path) -> Raw:
@@ -92,7 +96,7 @@ def read_raw(path: Path) -> Raw:
     if path.suffix.lower() == ".exr":
         raise UserError(f"{path} cannot be read as an image, only as a label. Save it as PNG.")
     if not is_array(path):
-        return read_picture(path)
+        return read_photo(path)
     values = read_array(path)
     if values.ndim == 3 and values.shape[0] == 3 and values.shape[2] > 4:
         return values.transpose(1, 2, 0)
@@ -107,7 +111,9 @@ def _usual_bands(bands: np.ndarray) -> np.ndarray:
     if bands.dtype.kind == "f" or bands.dtype in ("B", "H"):
         return bands
     # Signed bands mark the pixels that have no data with a negative value.
-    return bands.clip(min=0).astype(np.uint16 if int(bands.max()) <= 65535 else np.float32)
+    if _usual_range(bands)[1] <= 65535:
+        return bands.clip(0, min(65535, np.iinfo(bands.dtype).max)).astype(np.uint16)
+    return bands.clip(min=0).astype(np.float32)
 
 
 def read_rgb(path: Path, stretch: bool = False) -> Image.Image:
@@ -117,7 +123,8 @@ def read_rgb(path: Path, stretch: bool = False) -> Image.Image:
 def as_rgb(raw: Raw, path: Path, stretch: bool = False) -> Image.Image:
     """Convert an image to 8-bit RGB.
 
-    Floats may span 0..1 or 0..255, or any range with `stretch`. `path` is for error messages.
+    Floats may span 0..1 or 0..255, or any range with `stretch`. Highlights and hot pixels are
+    clipped, and NaN is black. `path` is for error messages.
     """
     if isinstance(raw, np.ndarray):
         grey = raw.ndim == 2 and raw.size and (raw.dtype.kind == "f" or raw.dtype in ("B", "H"))
@@ -136,14 +143,26 @@ def as_rgb(raw: Raw, path: Path, stretch: bool = False) -> Image.Image:
         if not stretch:
             return image
         values = np.asarray(image)
-    if stretch and np.isfinite(values).all():
-        flat = torch.from_numpy(values.astype(np.float32)).reshape(1, -1)
+    if values.dtype.kind == "f" and not np.isfinite(values).any():
+        raise UserError(f"{path} holds only NaN or infinity. Save it again, as 8-bit RGB.")
+    if stretch:
+        flat = torch.from_numpy(without_spikes(values)).reshape(1, -1)
         values = stretched(flat).round().byte().numpy().reshape(values.shape)
     elif values.dtype != np.uint8:
-        low, high, white = values.min(), values.max(), white_level(values)
-        if not -0.1 * white < low <= high < 1.1 * white:  # resampling may overshoot a little
-            raise UserError(f"{path} holds values from {low} to {high}. Save it as 8-bit RGB.")
-        values = (values * np.float32(255 / white)).round().clip(0, 255).astype(np.uint8)
+        white = white_level(values)
+        shares = _sample(values) / white
+        if (
+            (shares < -0.25).mean() > 0.01
+            or (shares > 1.1).mean() > 1 / 3
+            or (white > 1 and (shares > 2).mean() > 0.05)
+        ):
+            low, high = _usual_range(values)
+            raise UserError(
+                f"{path} holds values from {low:g} to {high:g}, which fit neither 0..1 nor "
+                f"0..{max(white, 255)}. Save it as 8-bit RGB, or train with INPUT_STRETCH."
+            )
+        levels = np.nan_to_num(values.astype(np.float32), copy=False).clip(0, white)
+        values = (levels * np.float32(255 / white)).round().astype(np.uint8)
     return Image.fromarray(values).convert("RGB")
 
 
@@ -171,8 +190,12 @@ def is_narrow(raw: Raw) -> bool:
     values = np.asarray(raw)
     if values.dtype == np.uint8 or (values.ndim == 3 and values.dtype.kind == "f"):
         return False
-    low, high = np.percentile(values[..., :3] if values.ndim == 3 else values, [0.1, 99.9])
-    return bool(high - low < white_level(values) / 4)
+    values = values[..., :3] if values.ndim == 3 else values
+    sample = _sample(values)
+    inner = sample[(sample > sample.min()) & (sample < sample.max())]
+    # A hot or dead column is at an end of the range, and so are a drawing's large areas.
+    low, high = _usual_range(inner if inner.size > 0.95 * sample.size else sample)
+    return high - low < white_level(values) / 4
 
 
 def photo_doubts(
@@ -216,9 +239,46 @@ def _has_a_fourth_band(raw: Raw) -> bool:
 
 def is_alpha(band: np.ndarray) -> bool:
     """Return whether a band is mostly at its least or its greatest value, as transparency is."""
-    return bool(((band > band.min()) & (band < band.max())).mean() <= 0.5)
+    return bool(((band > np.nanmin(band)) & (band < np.nanmax(band))).mean() <= 0.5)
 
 
 def white_level(values: np.ndarray) -> int:
-    """Return the value of white in an image that has more than 8 bits."""
-    return 65535 if values.dtype.kind != "f" else 1 if values.max() < 1.1 else 255
+    """Return the value of white in an image that has more than 8 bits.
+
+    Floats span 0..1 if far more pixels show in that range than it would clip, and else 0..255.
+    """
+    if values.dtype.kind != "f":
+        return 65535
+    sample = _sample(values)
+    # Exactly 1 is also a level of a dark image in 0..255, so it speaks for neither range.
+    shown = np.count_nonzero((sample > 1 / 32) & (sample < 2) & (sample != 1))
+    clipped = np.count_nonzero(sample >= 2)
+    # A few bright objects on a dark and noisy ground are the picture, and no highlight.
+    bright = np.count_nonzero((sample > 32) & (sample < 280))
+    return 1 if shown >= 2 * clipped + 100 * bright else 255
+
+
+def without_spikes(values: np.ndarray) -> np.ndarray:
+    """Return float32 values with NaN at their low end, and infinity and faulty pixels limited."""
+    if values.dtype == np.uint8:
+        return values.astype(np.float32)
+    low, high = _usual_range(values)
+    reach = _SPIKE * (high - low) or np.inf  # a flat image has only its outliers to show
+    finite = np.nan_to_num(values.astype(np.float32), False, nan=low, neginf=low, posinf=high)
+    return finite.clip(low - reach, high + reach, out=finite)
+
+
+def _usual_range(values: np.ndarray) -> tuple[float, float]:
+    """Return the least and the greatest value, apart from a thousandth at each end."""
+    sample = np.sort(_sample(values))
+    n_outliers = min(math.ceil(sample.size / 1000), (sample.size - 1) // 3)
+    return float(sample[n_outliers]), float(sample[-1 - n_outliers])
+
+
+def _sample(values: np.ndarray) -> np.ndarray:
+    """Return the finite values of evenly spaced pixels, or one zero if there are none."""
+    if values.ndim > 1:
+        step = max(math.isqrt(values.shape[0] * values.shape[1]) // _GLIMPSE, 1)
+        values = values[::step, ::step]
+    finite = values[np.isfinite(values)].astype(np.float64)
+    return finite if finite.size else np.zeros(1)

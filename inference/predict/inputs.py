@@ -8,8 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from unite.data import tiff
-from unite.data.files import IMAGE_SUFFIXES, refuse_unlistable
-from unite.inference.predict.video import VIDEO_SUFFIXES
+from unite.data.files import IMAGE_SUFFIXES, VIDEO_SUFFIXES, refuse_unlistable
 from unite.inference.predict.written_files import WrittenFiles
 from unite.utils.atomic import PARTIAL, write_text
 from unite.utils.errors import UserError
@@ -77,8 +76,8 @@ def _inputs_under(folder: Path, skipped: Skipped) -> list[Path]:
         if path in written:
             skipped[_WRITTEN].append(path)
             has_predictions = True
-        elif path.exists() and not path.is_file():  # reading a pipe would wait for ever
-            skipped[_OTHER].append(path)
+        elif (path.exists() and not path.is_file()) or _is_typescript(path):
+            skipped[_OTHER].append(path)  # reading a pipe would wait for ever
         else:
             by_suffix.get(path.suffix.lower(), skipped[_OTHER]).append(path)
     if pictures:
@@ -90,6 +89,14 @@ def _inputs_under(folder: Path, skipped: Skipped) -> list[Path]:
             f"{folder} holds only files that unite wrote. To predict them, name the files."
         )
     raise UserError(f"{folder} holds no image. These count: {' '.join(sorted(by_suffix))}.")
+
+
+def _is_typescript(path: Path) -> bool:
+    """Return whether a file is text, under a suffix that MPEG transport streams have too."""
+    if path.suffix.lower() in (".ts", ".mts"):
+        with suppress(OSError), path.open("rb") as file:  # reported when the video is read
+            return b"\0" not in file.read(4096)
+    return False
 
 
 def _visible_files(folder: Path, skipped: Skipped) -> Iterator[Path]:

@@ -1,5 +1,6 @@
 """Reading a video frame by frame, and writing one."""
 
+import heapq
 from collections.abc import Iterator
 from contextlib import contextmanager
 from fractions import Fraction
@@ -9,12 +10,12 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
+from unite.data.files import VIDEO_SUFFIXES as VIDEO_SUFFIXES
 from unite.data.files import optional, reading
 from unite.utils.errors import UserError
 
-VIDEO_SUFFIXES = frozenset({".avi", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".webm"})
-
 _TICK = Fraction(1, 90_000)  # of a second
+_LONGEST_PAUSE = 10  # in seconds. In an MPEG stream, a longer one is a jump of its clock
 
 # The numbers that H.273 gives to colour tags, and FFmpeg's for the range 16..235.
 _BT709, _UNSPECIFIED, _BT2020, _PQ, _HLG = 1, 2, 9, 16, 18
@@ -52,30 +53,51 @@ class Video:
             yield container, container.streams.video[0]
 
     def __iter__(self) -> Iterator[tuple[float, np.ndarray]]:
-        """Yield each frame's time in seconds and its RGB pixels, as a player shows them.
+        """Yield each frame's seconds since the first, and its RGB pixels, as a player shows them.
 
         Raises:
             UserError: If the file is damaged or cut short, after the frames that it has.
         """
         with self._opened() as (container, stream):
-            matrix = None
+            matrix, seconds, offset = None, float(-1 / self.rate), None
+            may_jump = container.format.name in ("mpegts", "mpeg")  # where recordings are joined
             for number, frame in enumerate(self._frames(container, stream)):
                 if not number:
                     matrix = frame.side_data.get("DISPLAYMATRIX")
-                seconds = float(number / self.rate) if frame.time is None else frame.time
+                expected = seconds + float(1 / self.rate)
+                if frame.time is None:
+                    seconds = expected
+                elif offset is None or (
+                    may_jump and not 0 < frame.time + offset - seconds < _LONGEST_PAUSE
+                ):
+                    seconds, offset = expected, expected - frame.time
+                else:
+                    seconds = frame.time + offset
                 yield seconds, _displayed(_rgb(frame, stream), matrix)
 
     def _frames(self, container: Any, stream: Any) -> Iterator[Any]:
         with self.path.open("rb") as file:
             stated, size = _stated_size(file), self.path.stat().st_size
+        # These containers stamp packets in the order of decoding, which B-frames are not shown in.
+        unordered = container.format.name in ("avi", "asf")
+        stamps: list[int] = []
+
+        def shown(frames: list[Any]) -> Iterator[Any]:
+            for frame in frames:
+                frame.time_base = stream.time_base
+                if stamps:
+                    frame.pts = heapq.heappop(stamps)
+                yield frame
+
         try:
-            yield from container.decode(stream)
+            for packet in container.demux(stream):
+                if unordered and packet.size and packet.pts is not None:
+                    heapq.heappush(stamps, packet.pts)
+                yield from shown(packet.decode())
         except self._av.FFmpegError:
             if size >= stated:
                 raise
-            for frame in stream.codec_context.decode(None):  # those that it held back to reorder
-                frame.time_base = stream.time_base
-                yield frame
+            yield from shown(stream.codec_context.decode(None))  # which it held back to reorder
         if size < stated:
             raise UserError(
                 f"{self.path} is cut short: it has {size:,} of its {stated:,} bytes. "

@@ -7,6 +7,7 @@ import av
 import numpy as np
 import pytest
 
+from unite.inference.predict.inputs import find_inputs, is_video
 from unite.inference.predict.video import Video, VideoWriter
 from unite.utils.errors import UserError
 
@@ -119,6 +120,40 @@ def test_a_cut_file_is_an_error_after_its_frames(tmp_path, name, options):
     with pytest.raises(UserError, match=f"{name} is cut short"):
         frames.extend(Video(path))
     assert 15 < len(frames) < 30
+
+
+def moving_bar(path, codec="h264"):
+    """Twelve frames at 25 a second, with B-frames. Frame n has its bar in the nth place."""
+    with av.open(path, "w") as container:
+        stream = container.add_stream(codec, 25, options={"bf": "3", "b_strategy": "0"})
+        stream.width, stream.height = 96, 32
+        for bar in 255 * np.eye(12, dtype=np.uint8).repeat(8, 1):
+            container.mux(stream.encode(rgb(np.tile(bar[:, None], (32, 1, 3)))))
+        container.mux(stream.encode())
+    return path
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *(f"h264.{suffix}" for suffix in ("avi", "asf", "ts", "MTS", "m2ts", "flv", "3gp", "h264")),
+        *("h264.mpg", "h264.mp4", "mpeg4.avi", "mpeg2video.vob", "mpeg2video.mxf"),
+    ],
+)
+def test_frames_come_in_order_and_evenly_from_time_zero(tmp_path, name):
+    path = moving_bar(tmp_path / name, name.partition(".")[0])
+    assert is_video(path)
+    times, frames = zip(*Video(path), strict=True)
+    assert [pixels[16, 4::8, 0].argmax() for pixels in frames] == list(range(12))
+    np.testing.assert_allclose(times, np.arange(12) / 25, atol=1e-6)
+
+
+def test_joined_recordings_have_one_clock_and_typescript_is_no_video(tmp_path):
+    path = moving_bar(tmp_path / "a.ts")
+    path.write_bytes(2 * path.read_bytes())
+    np.testing.assert_allclose([time for time, _ in Video(path)], np.arange(24) / 25, atol=1e-6)
+    (tmp_path / "viewer.ts").write_text("Gallery.show();")
+    assert find_inputs([tmp_path])[0] == [path]
 
 
 def test_a_live_recording_states_no_size(tmp_path):
