@@ -10,7 +10,7 @@ from torch import nn
 
 from unite.building.datasets import DATASETS, Values, root_of
 from unite.building.parts import options_of
-from unite.data.formats.base import tidy_names
+from unite.data.formats.base import as_unquoted, tidy_names
 from unite.data.labels import MAX_CLASSES
 from unite.data.layouts.folder import class_file
 from unite.tasks import KINDS, LOSSES, Task
@@ -169,7 +169,7 @@ def check_class_names(values: Values) -> None:
         if infers_classes(values, name):
             expected = expected[: len(stated)]
         for index, (in_data, in_settings) in enumerate(zip_longest(stated, expected)):
-            if in_data != in_settings:
+            if in_data != in_settings and not (in_data and as_unquoted(in_data) == in_settings):
                 raise UserError(
                     f"Class {index} of this {values['DATASET_NAME']} data set is {in_data!r}, but "
                     f"{key} has {in_settings!r}. Use data with the model's classes; if only the "

@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from fractions import Fraction
+from textwrap import indent
 from typing import Any
 
 from PIL import ImageColor
@@ -142,8 +143,10 @@ def of_option(option: Option) -> Parser:
     return list_of(item) if is_list else item
 
 
-def _load(text: str, expected: str) -> Any:
+def _load(text: str, expected: str, as_typed: bool = False) -> Any:
     try:
+        if as_typed:
+            return load_yaml(f"list:\n{indent(text, ' ')}", "the value", text_keys=["list"])["list"]
         return load_yaml(text, "the value")
     except (YAMLError, TypeError):
         raise ValueError(expected) from None
@@ -161,7 +164,7 @@ def _as_list(value: Any, nested: bool) -> list[Any]:
             value = value.replace("(", "[").replace(")", "]")
         elif value[0] + value[-1] == "()":
             value = f"[{value[1:-1]}]"
-        value = _load(value, "a list such as [a, b]")
+        value = _load(value, "a list such as [a, b]", as_typed=not nested)
     return list(value) if isinstance(value, list | tuple) else [value]
 
 

@@ -3,6 +3,7 @@
 import logging
 from pathlib import Path
 
+from unite.data.formats import yolo_yaml
 from unite.data.formats.base import Export, names_in, role_of
 from unite.data.formats.coco import Coco
 from unite.data.formats.cvat_cityscapes import CvatCityscapes
@@ -48,8 +49,13 @@ def recognise(root: Path, chosen: str = "auto") -> Export:
         exports = {
             n: form(folder, s) for n, form in forms.items() if (s := form.find_splits(folder))
         }
+        if masks := exports.get("ultralytics"):
+            if yolo_yaml.stated_masks(folder):  # as Ultralytics decides
+                return masks
+            if exports.keys() & {"yolo", "coco", "labelme"}:
+                del exports["ultralytics"]
         labelme = exports.get("labelme")
-        if len(exports) > 1 and isinstance(labelme, LabelMe) and not labelme.labels_an_image():
+        if len(exports) > 1 and isinstance(labelme, LabelMe) and labelme.is_stray():
             del exports["labelme"]  # a stray file, which the account of the files then lists
         plain = exports.pop("masks", None)
         if isinstance(plain, Plain) and (not exports or plain.has_own_masks()):

@@ -5,10 +5,11 @@ import re
 import unicodedata
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -19,6 +20,7 @@ from unite.data.labels import ClassMap
 from unite.data.labels.class_map import VOID, InColoursError, Palette
 from unite.data.photos import Size
 from unite.utils.errors import UserError
+from unite.utils.yaml_files import load_yaml
 
 BACKGROUND, IGNORED = "background", "__ignore__"
 
@@ -148,6 +150,10 @@ class Export(ABC):
         """Return the points of a label file that holds only points. Its mask is then all void."""
         return []
 
+    def outlines(self, image: str, path: Path, size: Size) -> Iterable[Any]:
+        """Return the x, y points of each of an entry's shapes, in pixels, without drawing them."""
+        return ()
+
     def part(self, image: str, path: Path) -> bytes | None:
         """Return this image's part of a label file that several images share; else None."""
         return None
@@ -221,8 +227,23 @@ def tidy_name(name: object) -> str:
     return BACKGROUND if text.strip("_") == BACKGROUND else text
 
 
+def name_of_class(name: object, number: object) -> str:
+    """Return the name that a file gives a class, or `class_NUMBER` if it gives none."""
+    return ("" if name is None else str(name).strip()) or f"class_{number}"
+
+
+def as_unquoted(name: str) -> str:
+    """Return what a class name becomes where YAML reads it unquoted, as a master does: 007 is 7."""
+    if re.fullmatch(r"class_\d+", name):  # it had no name
+        return "None"
+    if re.fullmatch(r"(?i)[-+.]?\d[\w.+-]{0,30}|true|false|null|~", name):
+        with suppress(ValueError):
+            return str(load_yaml(name, "A class name"))
+    return name
+
+
 def places_of_classes(names: Iterable[str], among: Sequence[str]) -> list[int | None]:
-    """Return each name's index in `among`, or None. Match exactly first, then ignoring case.
+    """Return each name's index in `among`, or None. Match exactly first, then loosely.
 
     A stored run may hold the lines of a numbered list, whose numbers then give the order.
     """
@@ -231,8 +252,15 @@ def places_of_classes(names: Iterable[str], among: Sequence[str]) -> list[int | 
         among = list(numbered_classes(among).values()) or among
     exact = {tidy_name(name): place for place, name in enumerate(among)}
     tidy = list(map(tidy_name, names))
-    loose = {name.casefold(): place for name, place in exact.items() if name not in tidy}
-    return [exact[name] if name in exact else loose.pop(name.casefold(), None) for name in tidy]
+    places = [exact.get(name) for name in tidy]
+    for respell, respell_among in ((str.casefold,) * 2, (as_unquoted, str), (str, as_unquoted)):
+        taken = set(places)
+        free = {respell_among(name): at for name, at in exact.items() if at not in taken}
+        places = [
+            free.pop(respell(name), None) if place is None else place
+            for name, place in zip(tidy, places, strict=True)
+        ]
+    return places
 
 
 def listed_names(path: Path) -> tuple[str, ...]:

@@ -16,7 +16,7 @@ import numpy as np
 
 from unite.data.files import read_text, reading
 from unite.data.formats import shapes
-from unite.data.formats.base import Entry, joined, names_in, role_of, split_suffix
+from unite.data.formats.base import Entry, joined, name_of_class, names_in, role_of, split_suffix
 from unite.data.formats.matching import as_on_disk, is_set_aside, report_undrawn
 from unite.data.index import FileIndex
 from unite.data.photos import Size
@@ -50,6 +50,8 @@ class _File:
         ):
             self._check_entries(key, content[key], needs)
         self.categories = {str(category["id"]): category for category in content["categories"]}
+        for number, category in self.categories.items():
+            category["name"] = name_of_class(category["name"], number)
         self.images = [
             (str(image["file_name"]), image.get("height"), image.get("width"))
             for image in content["images"]
@@ -272,6 +274,13 @@ class Coco(shapes.Shapes):
             ]
         ).encode()
 
+    def outlines(self, image: str, path: Path, size: Size) -> Iterable[Any]:
+        for file, row in self._listings(image, path):
+            if _is_stated_size(file, row, size):  # else `patches` has the better message
+                for _, _, outline, box in file.annotations(row):
+                    if (outline or box) and not isinstance(outline, dict):
+                        yield from _polygons(outline, box)
+
     def patches(self, image: str, path: Path, size: Size) -> Iterable[shapes.Patch]:
         listings = self._listings(image, path)
         return shapes.smallest_on_top(
@@ -279,8 +288,18 @@ class Coco(shapes.Shapes):
         )
 
 
+def _is_stated_size(file: _File, row: int, size: Size) -> bool:
+    return not all(stated := file.images[row][1:]) or list(map(float, stated)) == list(size)
+
+
+def _polygons(outline: Any, box: Any) -> Any:
+    outline = outline or shapes.box_outline(*box)
+    return outline if isinstance(outline[0], list) else [outline]
+
+
 def _patches(file: _File, row: int, image: str, size: Size) -> Iterator[shapes.Patch]:
-    if all(stated := file.images[row][1:]) and list(map(float, stated)) != list(size):
+    if not _is_stated_size(file, row, size):
+        stated = file.images[row][1:]
         raise UserError(
             f"{file.path} says that {image} is {stated[0]}×{stated[1]}, but it is {size[0]}×"
             f"{size[1]}. Use the images that were labelled. If the tool ignored their EXIF "
@@ -294,9 +313,7 @@ def _patches(file: _File, row: int, image: str, size: Size) -> Iterator[shapes.P
             if isinstance(outline, dict):
                 patch = shapes.from_run_lengths(name, outline, size)
             else:
-                outline = outline or shapes.box_outline(*box)
-                polygons: Any = outline if isinstance(outline[0], list) else [outline]
-                patch = shapes.from_polygons(name, polygons, size)
+                patch = shapes.from_polygons(name, _polygons(outline, box), size)
         yield patch
 
 

@@ -78,8 +78,12 @@ def _drawing(image: Element, label: str, split: str) -> Drawing:
     for element in image:
         if shape := _shape(element):
             drawing.add(shape)
+        elif element.tag in _UNPAINTED:
+            drawing.unused.append(_UNPAINTED[element.tag])
+        elif "label" in element.attrib:
+            drawing.unknown.append(element.tag)
         else:
-            drawing.unused.append(_UNPAINTED.get(element.tag, f"<{element.tag}> elements"))
+            drawing.unused.append(f"<{element.tag}> elements")
     return drawing
 
 

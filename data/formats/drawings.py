@@ -1,5 +1,6 @@
 """Share what CVAT, Label Studio, VIA and Supervisely need once their files are parsed."""
 
+import io
 import json
 import math
 import re
@@ -15,9 +16,10 @@ from urllib.parse import unquote
 import numpy as np
 from PIL import Image, ImageDraw
 
-from unite.data.files import reading
+from unite.data.files import MAX_PIXELS, reading
 from unite.data.formats import shapes
 from unite.data.formats.base import (
+    IGNORED,
     Entry,
     images_in,
     joined,
@@ -37,6 +39,7 @@ AGAIN = "Correct it, or export again"
 _N_TRIED = 20  # files of a folder that are opened to detect the format
 _START = 2**16  # bytes of a file that are enough to detect the format
 _ELLIPSE_CORNERS = 360
+_LOWEST_LAYER = -(2**31)
 _UPLOAD_PREFIX = re.compile(r"^[0-9a-f]{8}-")
 
 
@@ -59,12 +62,14 @@ class Drawing:
     size: Size | None = None  # if the file states it
     shapes: list[Shape] = field(default_factory=list)
     unused: list[str] = field(default_factory=list)  # what each other annotation is, in the plural
+    unknown: list[str] = field(default_factory=list)  # the types that may cover an unknown area
 
     def add(self, shape: Shape) -> None:
-        """Add a shape, or count it as unused if it has no class or too few points."""
+        """Add a shape, unless it has too few points. One with no class is void, under the rest."""
         if not shape.name.strip():
-            self.unused.append("shapes with no class")
-        elif shape.form in ("polygon", "line") and len(shape.values) < (
+            self.unused.append("shapes with no class, whose pixels are left unlabelled")
+            shape = shape._replace(name=IGNORED, layer=_LOWEST_LAYER)
+        if shape.form in ("polygon", "line") and len(shape.values) < (
             6 if shape.form == "polygon" else 4
         ):
             self.unused.append(f"{shape.form}s with too few points")
@@ -90,6 +95,7 @@ class _Split:
     forms: Counter[str] = field(default_factory=Counter)
     unused: Counter[str] = field(default_factory=Counter)
     first_unused: dict[str, _Packed] = field(default_factory=dict)
+    first_unknown: dict[str, _Packed] = field(default_factory=dict)  # by type
 
 
 @dataclass
@@ -114,6 +120,8 @@ class Project:
         split.unused.update(drawing.unused)
         for what in drawing.unused:
             split.first_unused.setdefault(what, packed)
+        for form in drawing.unknown:
+            split.first_unknown.setdefault(form, packed)
 
 
 class Drawings(shapes.Shapes):
@@ -147,10 +155,12 @@ class Drawings(shapes.Shapes):
         return bool(listed_names(self.root / "class_names.txt") or self._project.classes)
 
     def own_classes(self) -> Iterable[str]:
+        self._refuse_unknown_shapes(self.splits_in_use)
         drawn = {name for split in self.splits_in_use for name in self._project.splits[split].names}
         return [*self._project.classes, *sorted(drawn)]
 
     def entries(self, split: str, index: FileIndex) -> Iterable[Entry]:
+        self._refuse_unknown_shapes([split])
         self._warn(split, index)
         finder = ImageFinder(self.root)
         chosen: dict[str, tuple[str, _Packed]] = {}  # the key and drawing, by image
@@ -185,6 +195,15 @@ class Drawings(shapes.Shapes):
         folders = [joined(beside, name) for name in inner]
         folders += [joined("images", split), joined(split, "images"), split, "images", ""]
         return finder.find(image, list(dict.fromkeys(folders)), folders[1])
+
+    def _refuse_unknown_shapes(self, splits: Iterable[str]) -> None:
+        for split in splits:
+            for form, drawing in self._project.splits[split].first_unknown.items():
+                raise UserError(
+                    f"{self.root / drawing.label} has shapes of the type {form}, which unite "
+                    f"cannot draw, first on {drawing.image}. Convert them to polygons or masks, or "
+                    "delete them if their area is background."
+                )
 
     def _warn(self, name: str, index: FileIndex) -> None:
         """Report a split's boxes, lines, unused annotations, and images with no shapes."""
@@ -228,6 +247,20 @@ class Drawings(shapes.Shapes):
             with reading(path, f"{self.title} at a {shape.name} of {image}", AGAIN):
                 layers.setdefault(shape.layer, []).append(self.draw(shape, size))
         return [patch for at in sorted(layers) for patch in shapes.smallest_on_top(layers[at])]
+
+    def outlines(self, image: str, path: Path, size: Size) -> Iterable[Any]:
+        drawing = self._drawings[path, image]
+        if drawing.size in (None, size):  # else `patches` has the better message
+            for _, form, values, _ in json.loads(drawing.shapes):
+                if form in ("polygon", "box", "line"):
+                    yield values
+                elif form == "rings":
+                    yield values[0]
+                elif form in ("ellipse", "bitmap"):  # its centre, or its first corner
+                    yield values[:2]
+                elif form == "mask":
+                    top, left, height, width, _ = values
+                    yield shapes.box_outline(left, top, width, height)
 
     def draw(self, shape: Shape, size: Size) -> shapes.Patch:
         """Return a shape's pixels. A format overrides this for the forms that only it has."""
@@ -308,6 +341,18 @@ def label_files(
                 words = [folder, *re.split(r"[\W_]+", name)]
                 unnamed = "" if folder == "annotations" else folder
                 yield joined(folder, name), next(filter(role_of, words), unnamed)
+
+
+def png_mask(content: bytes) -> np.ndarray:
+    """Decode a mask from the bytes of a PNG file. Its alpha, if it has any, is the mask."""
+    with Image.open(io.BytesIO(content), formats=["PNG"]) as image:
+        if image.width * image.height > MAX_PIXELS:
+            raise ValueError(f"its bitmap is {image.height}×{image.width}")
+        if "A" in image.getbands() or "transparency" in image.info:
+            values = np.asarray(image.convert("RGBA").getchannel("A"))
+        else:
+            values = np.asarray(image.convert("L"))
+    return values > values.max() // 2
 
 
 def start_of(path: Path) -> bytes:

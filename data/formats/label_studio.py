@@ -1,8 +1,10 @@
 """Read Label Studio's JSON export: a list of tasks, each with an image and its annotations."""
 
+import base64
 import json
 import re
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
@@ -19,6 +21,7 @@ from unite.data.formats.drawings import (
     Project,
     Shape,
     label_files,
+    png_mask,
     turned,
 )
 from unite.data.photos import Size
@@ -27,7 +30,18 @@ from unite.utils.errors import UserError
 _LIST = re.compile(rb"(\xef\xbb\xbf)?\s*\[\s*\{")
 _KEYS = re.compile(rb'"(original_width|was_cancelled|file_upload|total_annotations)"\s*:')
 _LOCAL_FILES = re.compile(r".*/local-files/?\?d=")
-_FORMS = {"polygon": "polygon", "rectangle": "box", "ellipse": "ellipse", "brush": "brush"}
+# By a result's type, without the ending `labels`.
+_FORMS = {
+    "polygon": "polygon",
+    "vector": "polygon",
+    "rectangle": "box",
+    "ellipse": "ellipse",
+    "brush": "brush",
+    "magicwand": "brush",
+    "bitmask": "png",
+}
+_WITHOUT_AREA = {"keypoint", "choices", "taxonomy", "textarea", "number", "rating", "datetime"}
+_WITHOUT_AREA |= {"relation", "pairwise", "ranker"}
 
 
 class LabelStudio(Drawings):
@@ -53,6 +67,10 @@ class LabelStudio(Drawings):
         return project
 
     def draw(self, shape: Shape, size: Size) -> shapes.Patch:
+        if shape.form == "png":
+            if (pixels := png_mask(base64.b64decode(shape.values))).shape != size:
+                raise ValueError(f"its bitmask is {pixels.shape[0]}×{pixels.shape[1]}")
+            return shapes.from_pixels(shape.name, 0, 0, pixels, size)
         if shape.form != "brush":
             return super().draw(shape, size)
         alpha = _decoded(bytes.fromhex(shape.values), 4 * size[0] * size[1])[3::4].reshape(size)
@@ -99,23 +117,46 @@ def _drawing(task: Mapping[str, Any], label: str, split: str) -> Drawing:
 
 
 def _add_region(drawing: Drawing, results: Sequence[Mapping[str, Any]]) -> None:
-    drawn = [result for result in results if result["type"].removesuffix("labels") in _FORMS]
-    if not drawn:
-        drawing.unused.append(f"of the type {results[0]['type']}")
-    for result in drawn:
-        form, value = _FORMS[result["type"].removesuffix("labels")], result["value"]
-        lists = [value.get(result["type"]), *(part["value"].get("labels") for part in results)]
-        name, *more = next(filter(None, lists), [""])
+    """Add the shape that the results of one region describe. Any of them may have its class."""
+    kinds = [result["type"].removesuffix("labels") for result in results]
+    lists = (r["value"].get(r["type"]) for r in results if r["type"].endswith("labels"))
+    shared_names = next(filter(None, lists), [""])
+    if not _FORMS.keys() & kinds:
+        unknown = [kind for kind in kinds if kind not in _WITHOUT_AREA]
+        if unknown and "keypoint" not in kinds and any("original_width" in r for r in results):
+            drawing.unknown.append(max(unknown) or "labels")
+        else:
+            drawing.unused.append(f"of the type {results[0]['type']}")
+    for kind, result in zip(kinds, results, strict=True):
+        if not (form := _FORMS.get(kind)):
+            continue
+        value = result["value"]
+        name, *more = value.get(result["type"]) or value.get("labels") or shared_names
         drawing.unused += ["further classes of one shape"] * len(more)
+        if kind == "vector":
+            if not _is_straight_chain(vertices := value["vertices"]):
+                drawing.unknown.append("vector with curves or branches")
+            form = "polygon" if value.get("closed") else "line"
+            value = {"points": [(vertex["x"], vertex["y"]) for vertex in vertices]}
         height, width = drawing.size = result["original_height"], result["original_width"]
         drawing.add(Shape(str(name), form, _values(form, value, width / 100, height / 100)))
+
+
+def _is_straight_chain(vertices: Sequence[Mapping[str, Any]]) -> bool:
+    """Return whether straight lines join a vector's vertices in the order of their list."""
+    return not any(vertex.get("isBezier") for vertex in vertices) and all(
+        vertex.get("prevPointId") in (None, before.get("id"))
+        for before, vertex in pairwise(vertices)
+    )
 
 
 def _values(form: str, value: Mapping[str, Any], across: float, down: float) -> Any:
     """Return a shape's values in pixels. `across` and `down` are the pixels in one percent."""
     if form == "brush":
         return bytes(value["rle"]).hex()
-    if form == "polygon":
+    if form == "png":
+        return value["imageDataURL"].rpartition(",")[2]
+    if form in ("polygon", "line"):
         return (np.reshape(value["points"], (-1, 2)) * (across, down)).ravel().tolist()
     x, y, degrees = value["x"] * across, value["y"] * down, value.get("rotation") or 0
     if form == "ellipse":

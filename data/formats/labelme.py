@@ -101,10 +101,12 @@ class LabelMe(Shapes):
             inner = image.removeprefix(f"{split}/").removeprefix("images/")
             yield Entry(image, split_suffix(inner)[0], label)
 
-    def labels_an_image(self) -> bool:
-        """Return whether any of the JSON files belongs to an image that is there."""
+    def is_stray(self) -> bool:
+        """Return whether no JSON file is in a folder seg, or belongs to an image that is there."""
+        if any(any(files_under(self.root / split / "seg", {".json"})) for split in self.splits):
+            return False
         index = FileIndex(self.root)
-        return any(entry.label for split in self.splits for entry in self.entries(split, index))
+        return not any(entry.label for split in self.splits for entry in self.entries(split, index))
 
     def _image_of(self, label: str, index: FileIndex) -> str:
         """Return the image that a label file's imagePath names, or "" if it is missing."""
@@ -137,10 +139,15 @@ class LabelMe(Shapes):
                 for x, y in shape["points"]
             ]
 
+    def outlines(self, image: str, path: Path, size: Size) -> Iterable[Any]:
+        content = _read(path)
+        if _stated_size(content, size) == size:  # else `patches` has the better message
+            for shape in content["shapes"]:
+                yield shape["points"][: 1 if shape.get("shape_type") == "circle" else None]
+
     def patches(self, image: str, path: Path, size: Size) -> Iterable[Patch]:
         content = _read(path)
-        stated = content.get("imageHeight") or size[0], content.get("imageWidth") or size[1]
-        if stated != size:
+        if (stated := _stated_size(content, size)) != size:
             raise UserError(
                 f"{path} is for an image of {stated[0]}×{stated[1]}, but {image} is "
                 f"{size[0]}×{size[1]}. Use the image that was labelled."
@@ -149,6 +156,10 @@ class LabelMe(Shapes):
             with reading(path, f"LabelMe JSON at shape {number}", _AGAIN):
                 patch = _drawn(shape, size)
             yield patch
+
+
+def _stated_size(content: Mapping[str, Any], size: Size) -> Size:
+    return content.get("imageHeight") or size[0], content.get("imageWidth") or size[1]
 
 
 def _drawn(shape: Mapping[str, Any], size: Size) -> Patch:
@@ -190,7 +201,7 @@ def _read(path: Path, parse_float: Callable[[str], float] = float) -> dict[str, 
     with reading(path, "LabelMe JSON", "Save it again in LabelMe, or remove it"):
         content = json.loads(read_text(path), parse_float=parse_float)
         for number, shape in enumerate(content["shapes"], start=1):
-            if "label" not in shape:
+            if shape.get("label") in (None, ""):
                 raise ValueError(f"shape {number} has no label")
         return content
 

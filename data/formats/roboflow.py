@@ -9,7 +9,15 @@ from pathlib import Path
 import numpy as np
 
 from unite.data.files import read_lines, reading
-from unite.data.formats.base import Entry, Export, by_stem, images_in, joined, split_folders
+from unite.data.formats.base import (
+    Entry,
+    Export,
+    by_stem,
+    images_in,
+    joined,
+    name_of_class,
+    split_folders,
+)
 from unite.data.formats.matching import match_labels, report_orphans
 from unite.data.index import FileIndex
 from unite.data.labels import ClassMap
@@ -67,5 +75,5 @@ def _read(path: Path) -> dict[int, str]:
             raise UserError(f"{path} gives whole images a class. Export masks or polygons.")
         if any(row) and not row[0].lower().startswith("pixel value"):
             with reading(path, f"CSV at line {number}", "Write it as `1, name`, with a comma"):
-                names[int(row[0])] = ", ".join(filter(None, row[1:])).strip()
+                names[int(row[0])] = name_of_class(", ".join(filter(None, row[1:])), row[0])
     return dict(sorted(names.items()))

@@ -1,8 +1,8 @@
 """Read a Supervisely project: a meta.json, and data sets that each have img/ and ann/."""
 
 import base64
-import io
 import json
+import math
 import zlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -21,13 +21,16 @@ from unite.data.formats.drawings import (
     ImageFinder,
     Project,
     Shape,
+    png_mask,
     start_of,
+    turned,
 )
 from unite.data.photos import Size
 
 _META = "meta.json"
 _BITMAPS = ("bitmap", "alpha_mask")
-_PAINTED = ("polygon", "rectangle", "line", "any", *_BITMAPS)
+_PAINTED = ("polygon", "multipolygon", "rectangle", "oriented_bbox", "line", "any", *_BITMAPS)
+_UNPAINTED = ("point", "graph", "cuboid", "cuboid_2d")
 
 
 class Supervisely(Drawings):
@@ -107,32 +110,32 @@ def _fill(drawing: Drawing, content: Mapping[str, Any], forms: Mapping[str, str]
         if form in _BITMAPS:
             left, top = map(int, entry["bitmap"]["origin"])
             drawing.add(Shape(name, "bitmap", [left, top, entry["bitmap"]["data"]], layer))
-        elif form == "polygon" and len(points["exterior"]) < 3:
-            drawing.unused.append("polygons with too few points")
-        elif form == "polygon":
-            drawing.add(
-                Shape(name, "rings", [points["exterior"], *points.get("interior", ())], layer)
-            )
-        elif form == "rectangle":
-            (left, top), (right, bottom) = np.sort(points["exterior"], axis=0).tolist()
+        elif form in ("polygon", "multipolygon"):
+            for part in [points] if form == "polygon" else entry["parts"]:
+                if len(part["exterior"]) < 3:
+                    drawing.unused.append("polygons with too few points")
+                else:
+                    rings = [part["exterior"], *part.get("interior", ())]
+                    drawing.add(Shape(name, "rings", rings, layer))
+        elif form in ("rectangle", "oriented_bbox"):
+            corners = points["exterior"] if isinstance(points, dict) else points
+            (left, top), (right, bottom) = np.sort(corners, axis=0).tolist()
             outline = shapes.box_outline(left, top, right - left + 1, bottom - top + 1)
+            if radians := entry.get("angle"):
+                centre = (left + right + 1) / 2, (top + bottom + 1) / 2
+                outline = turned(outline, math.degrees(radians), *centre)
             drawing.add(Shape(name, "box", outline, layer))
         elif form == "line":
             drawing.add(Shape(name, "line", np.ravel(points["exterior"]).tolist(), layer))
-        else:
+        elif form in _UNPAINTED:
             drawing.unused.append(f"of the type {form}")
+        else:
+            drawing.unknown.append(str(form))
 
 
 def _bitmap(text: str) -> np.ndarray:
-    """Decode a PNG file in base64, which zlib may have packed. Its alpha, if any, is the mask."""
+    """Decode a PNG file in base64, which zlib may have packed."""
     packed = base64.b64decode(text)
     if not packed.startswith(b"\x89PNG"):
         packed = zlib.decompressobj().decompress(packed, MAX_PIXELS)
-    with Image.open(io.BytesIO(packed), formats=["PNG"]) as image:
-        if image.width * image.height > MAX_PIXELS:
-            raise ValueError(f"its bitmap is {image.height}×{image.width}")
-        if "A" in image.getbands() or "transparency" in image.info:
-            values = np.asarray(image.convert("RGBA").getchannel("A"))
-        else:
-            values = np.asarray(image.convert("L"))
-    return values > values.max() // 2
+    return png_mask(packed)

@@ -10,9 +10,9 @@ import numpy as np
 from unite.data.files import IMAGE_SUFFIXES, files_under, reading
 from unite.data.formats import yolo_yaml
 from unite.data.formats.base import BACKGROUND, Entry, Export, joined, listed_names
-from unite.data.formats.yolo import Yolo, holds_json_shapes
 from unite.data.index import FileIndex
 from unite.data.labels import VOID, ClassMap
+from unite.utils.errors import UserError
 
 
 class UltralyticsMasks(Export):
@@ -25,8 +25,7 @@ class UltralyticsMasks(Export):
         if not yolo_yaml.content(root).keys() & {"names", "masks_dir"}:
             return {}
         splits = yolo_yaml.find_splits(root)
-        fits = yolo_yaml.masks_name(root, splits) and not Yolo.find_splits(root)
-        return splits if fits and not holds_json_shapes(root) else {}
+        return splits if yolo_yaml.stated_masks(root) or yolo_yaml.masks_name(root, splits) else {}
 
     @cached_property
     def _description(self) -> str:
@@ -34,7 +33,14 @@ class UltralyticsMasks(Export):
 
     @cached_property
     def _masks(self) -> str:
-        return yolo_yaml.masks_name(self.root, self.splits)
+        if not (name := yolo_yaml.masks_name(self.root, self.splits)):
+            stated = yolo_yaml.stated_masks(self.root)
+            folders = yolo_yaml.label_folders(self.root, self.splits, stated) or [stated]
+            raise UserError(
+                f"{self.root / self._description} has masks_dir, but {self.root / folders[0]} "
+                "holds no masks. Put them there, or to read other labels, remove masks_dir."
+            )
+        return name
 
     @cached_property
     def _names(self) -> dict[int, str]:

@@ -92,5 +92,7 @@ def _add_region(drawing: Drawing, names: list[str], fields: Mapping[str, Any]) -
         radii = [fields["r"], fields["r"]] if form == "circle" else [fields["rx"], fields["ry"]]
         degrees = math.degrees(fields.get("theta", 0))
         drawing.add(Shape(name, "ellipse", [fields["cx"], fields["cy"], *radii, degrees]))
+    elif form == "point":
+        drawing.unused.append("of the type point")
     else:
-        drawing.unused.append(f"of the type {form}")
+        drawing.unknown.append(form)

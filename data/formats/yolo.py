@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -38,7 +38,7 @@ class Yolo(shapes.Shapes):
         splits = yolo_yaml.find_splits(root)
         folders = [root / f for f in yolo_yaml.label_folders(root, splits, "labels")]
         if any(any(files_under(folder, {".txt"})) for folder in folders):
-            return splits if described or not holds_json_shapes(root) else {}
+            return splits if described or not _holds_json_shapes(root) else {}
         # An empty folder of labels gets this format's error, unless there are masks to read.
         empty = any(f.is_dir() and not any(files_under(f, LABEL_SUFFIXES)) for f in folders)
         return splits if described and empty and not yolo_yaml.masks_name(root, splits) else {}
@@ -92,10 +92,19 @@ class Yolo(shapes.Shapes):
         report_undrawn(index, source, undrawn, len(entries))
         return [Entry(image, key, label or self._description) for image, key, label in entries]
 
+    def outlines(self, image: str, path: Path, size: Size) -> Iterable[list[float]]:
+        return (polygon for _, polygon in self._polygons(path, size))
+
     def patches(self, image: str, path: Path, size: Size) -> Iterable[shapes.Patch]:
+        return shapes.smallest_on_top(
+            shapes.from_polygons(name, [polygon], size)
+            for name, polygon in self._polygons(path, size)
+        )
+
+    def _polygons(self, path: Path, size: Size) -> Iterator[tuple[str, list[float]]]:
+        """Yield each line's class, and its outline in pixels."""
         if path == self.root / self._description:
-            return []
-        patches = []
+            return
         for number, line in read_lines(path).items():
             remedy = "A line is CLASS x y x y ..., in fractions of the image's size"
             with reading(path, f"YOLO at line {number}", remedy):
@@ -109,12 +118,12 @@ class Yolo(shapes.Shapes):
                 if len(numbers) == 4:
                     x, y, width, height = numbers
                     numbers = shapes.box_outline(x - width / 2, y - height / 2, width, height)
-                polygon = (np.reshape(numbers, (-1, 2)) * size[::-1]).ravel().tolist()
-                patches.append(shapes.from_polygons(self._names[int(first)], [polygon], size))
-        return shapes.smallest_on_top(patches)
+                points = np.reshape(numbers, (-1, 2)) * size[::-1]
+                shapes.check_outline(points, size, reach=4)
+            yield self._names[int(first)], points.ravel().tolist()
 
 
-def holds_json_shapes(root: Path) -> bool:
+def _holds_json_shapes(root: Path) -> bool:
     """Return whether `root` is a COCO or LabelMe export, whose other files are only by-products."""
     return bool(Coco.find_splits(root) or LabelMe.find_splits(root))
 

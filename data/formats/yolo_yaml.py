@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from unite.data.files import IMAGE_SUFFIXES, files_under, read_lines, read_text, reading
-from unite.data.formats.base import Entry, Export, by_stem, joined, names_in, role_of
+from unite.data.formats.base import Entry, Export, by_stem, joined, name_of_class, names_in, role_of
 from unite.data.formats.matching import as_on_disk, is_set_aside, match_labels, report_orphans
 from unite.data.formats.plain import MASK_FOLDERS, beside_images, image_folders
 from unite.data.index import FileIndex
@@ -16,6 +16,7 @@ from unite.utils.errors import UserError
 from unite.utils.yaml_files import read_yaml
 
 _ROLES = ("train", "val", "test")
+_TEXT_KEYS = (*_ROLES, "valid", "path", "masks_dir", "names")
 
 
 def description(root: Path) -> str:
@@ -29,16 +30,16 @@ def content(root: Path) -> dict[str, Any]:
     """Return what the YAML file holds. A broken one gives nothing, and `class_names` reports it."""
     with suppress(UserError):
         if name := description(root):
-            return read_yaml(root / name)
+            return read_yaml(root / name, _TEXT_KEYS)
     return {}
 
 
 def class_names(path: Path) -> dict[int, str]:
     """Return the classes of a YAML file by their numbers, in order."""
     with reading(path, "YAML with the classes' names", "Give them as names: [cat, dog]"):
-        names = read_yaml(path)["names"]
+        names = read_yaml(path, _TEXT_KEYS)["names"]
         pairs = enumerate(names) if isinstance(names, list) else names.items()
-        return dict(sorted((int(number), str(name)) for number, name in pairs))
+        return dict(sorted((int(number), name_of_class(name, number)) for number, name in pairs))
 
 
 def is_list(source: str) -> bool:
@@ -71,11 +72,17 @@ def label_folders(root: Path, splits: Mapping[str, str], name: str) -> list[str]
     return list(dict.fromkeys(beside_images(folder, name) for folder in folders))
 
 
+def stated_masks(root: Path) -> str:
+    """Return the folder that the YAML file's `masks_dir` names, or "" if it has none."""
+    stated = str(content(root).get("masks_dir") or "").replace("\\", "/")
+    return stated and posixpath.normpath(stated).strip("/")
+
+
 def masks_name(root: Path, splits: Mapping[str, str]) -> str:
     """Return the name of the folder that holds masks in place of `images`, or "" if none does."""
-    stated = content(root).get("masks_dir")
+    stated = stated_masks(root)
     images = label_folders(root, splits, "images")
-    for name in [str(stated).strip("/")] if stated else MASK_FOLDERS[1:]:
+    for name in [stated] if stated else MASK_FOLDERS[1:]:
         folders = (f for f in label_folders(root, splits, name) if f not in images)
         if any(any(files_under(root / folder, IMAGE_SUFFIXES)) for folder in folders):
             return name

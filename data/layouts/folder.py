@@ -15,7 +15,7 @@ from unite.data.account import what_it_holds
 from unite.data.camera import CAMERA_SUFFIXES, Camera, given_camera, read_camera
 from unite.data.derived_normals import normals_from_depth
 from unite.data.files import IMAGE_SUFFIXES, LABEL_SUFFIXES, READERS, files_under, read_text
-from unite.data.formats import FORMATS, recognise
+from unite.data.formats import FORMATS, overhang, recognise
 from unite.data.formats.base import (
     Entry,
     Export,
@@ -27,6 +27,7 @@ from unite.data.formats.base import (
 )
 from unite.data.formats.matching import UNLABELLED, report_orphans
 from unite.data.formats.plain import label_folders
+from unite.data.formats.shapes import Shapes
 from unite.data.frames import FileFrames, Frames, spread
 from unite.data.index import FileIndex
 from unite.data.labels import ClassMap, DepthMap, LabelKind, NormalMap
@@ -36,9 +37,12 @@ from unite.data.photos import Size, is_narrow, upright
 from unite.data.point_masks import Cell, Footprint, cells_of, paint
 from unite.data.point_masks import spread as spread_points
 from unite.utils.errors import UserError
+from unite.utils.isolation import cached_for_the_call
 
 _N_TRIED = 5
 _GEOMETRY = ("normal", "depth")
+
+_cached_extent = cached_for_the_call(overhang.extent_of)  # a command opens a split many times
 
 
 @dataclass(frozen=True)
@@ -97,7 +101,7 @@ class Folder:
         """Return whether most sampled training images have over 8 bits but a narrow range."""
         with suppress(UserError):  # raised later, when a run opens the folder
             frames = self.open("train", [])
-            tried = spread(frames, _N_TRIED)
+            tried = spread(frames, min(_N_TRIED, len(frames)))
             narrow = [frames.header(i).deep and is_narrow(frames.raw(i)) for i in tried]
             return 2 * sum(narrow) > len(narrow)
         return False
@@ -129,6 +133,11 @@ class Folder:
             self._add(index, role, split, entries, labels, tasks)
         if not (len(index) or index.problems or index.missing):
             raise UserError(self._nothing(role))
+        if not (len(index) or index.problems):
+            index.problems.append(
+                f"No {role} label of {self.path}, read as {export.title}, has its image. "
+                f"{index.missing[0]} The folder holds {what_it_holds(self.path)}."
+            )
         return _Frames(index, self, derived, clicked)
 
     def _entries(self, split: str, index: FileIndex) -> list[Entry]:
@@ -295,6 +304,8 @@ class Folder:
         if self.to_label:
             return
         for task in tasks:
+            if task == "seg" and self.export.has_masks and index.missing and not len(index):
+                continue  # `open` says that no label has its image
             if entries and not labels[task] and (role == "train" or not any(labels.values())):
                 hint = ", give depth and a camera.json" if task == "normal" else ""
                 index.problems.append(
@@ -359,6 +370,22 @@ class _Frames(FileFrames):
             self.format += f", and {points.FILE}"
         if derived:
             self.format += ", with normals derived from depth"
+        extents = self._sampled_extents() if isinstance(self._export, Shapes) else []
+        self._has_uncut_shapes = overhang.are_uncut(extents)
+        self.problems = [*self.problems, *overhang.problems_of_split(extents)]
+
+    def _sampled_extents(self) -> list[overhang.Extent]:
+        extents = []
+        for index in spread(self, min(overhang.N_TRIED, len(self))):
+            label = self.labelled(index).get("seg")
+            with suppress(UserError):  # reported when the frame is read
+                if label and not label.endswith(points.FILE):
+                    size, orientation, _ = self.header(index)
+                    if self._folder.orientation == "stored" and orientation > 4:
+                        size = size[::-1]
+                    name = self.name(index)
+                    extents.append(_cached_extent(self._export, name, self.root / label, size))
+        return [extent for extent in extents if extent]
 
     def files(self, index: int) -> list[Path]:
         files = super().files(index)
@@ -416,6 +443,8 @@ class _Frames(FileFrames):
         if path.name != points.FILE:
             stored = size[::-1] if turn > 4 else size
             mask = self._export.read(image, path, kind, stored, folder.void_uncovered)
+            if not self._has_uncut_shapes:
+                overhang.refuse_far(overhang.extent_of(self._export, image, path, stored))
             mask = mask if turn == 1 else upright(mask, turn)
             drawn = cells_of(self._export.points(path), self._classes, stored, str(path))
             if drawn and turn != 1:

@@ -239,7 +239,8 @@ def test_each_of_vias_shapes_in_a_project_and_a_second_file(tmp_path):
     np.testing.assert_equal(
         [masks["f2"], masks["f3"]], 2 * [distance("box", 17, 17, 13, 13, 0) < 1]
     )
-    assert_warnings(index, "only boxes", "Type is taken", "type point", "no class", "1 of 5 images")
+    assert_warnings(index, "only boxes", "Type is taken", "type point", "no class")
+    np.testing.assert_equal(masks["f4"], 255 * (distance("box", 5, 5, 4, 4, 0) < 1))
 
 
 def test_vias_regions_with_no_attribute_are_one_class(tmp_path):
