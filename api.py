@@ -69,7 +69,7 @@ class Run:
     Attributes:
         path: The run folder.
         metrics: What the run's metrics.json holds.
-        results: The metrics and the other results, such as `class_iou`, as `evaluate` returns them.
+        results: The metrics and the other results, such as `intervals`, as `evaluate` returns them.
     """
 
     path: Path
@@ -299,7 +299,8 @@ def evaluate(
         trust: Whether to open a .pt2 file. That can run any code that its author put in it.
 
     Returns:
-        For one model, its metrics, `classes`, `class_iou`, `never_predicted`, `tasks` and `step`.
+        For one model, its metrics, `classes`, `class_iou`, `never_predicted`, `tasks` and `step`,
+        and as `intervals` the `low` and `high` of each headline metric's 95% interval.
         For a list, each model's results as `runs`, and their `differences` from the first.
 
     Raises:
@@ -460,8 +461,8 @@ def export(
 
     Returns:
         Each task's `differences` from the trained model, their `units`, and what they were
-        `checked_on`. With `int8`, also the figures of both `files`, and what they were `scored_on`
-        and `timed_on`.
+        `checked_on`. With `int8`, also the figures of both `files`, their `intervals`, and what
+        they were `scored_on` and `timed_on`.
 
     Raises:
         UserError: If an argument, a setting or a file is wrong.
@@ -507,12 +508,15 @@ def report(
 ) -> dict[str, float]:
     """Write one self-contained HTML page on a run, or on several runs side by side.
 
+    Each run is scored as `evaluate` scores it. If its data is out of reach, the page has the scores
+    that training stored, and says so.
+
     Args:
         runs: A run folder or a checkpoint, or a list of them.
         out: The .html file to write.
         baselines: One single-task run for each task, to compute the multi-task gain Δm against.
         best: Whether to use a run's best checkpoint, and not its latest.
-        settings: Settings that override the stored ones. With any, every run is scored again.
+        settings: Settings that override the stored ones. They cannot change the trained network.
         split: `train`, `val`, `test` or `all`, to score in place of the validation set.
 
     Returns:
@@ -632,7 +636,7 @@ def pull(experiment: int, out: _Place, *, master: str | None = None) -> dict[str
 def audit(
     experiment: _Place, out: _Place = "audit.html", *, count: int = 20, settings: _Settings = None
 ) -> dict[str, list[dict[str, Any]]]:
-    """Find the training labels that are probably wrong, and write a page that shows them.
+    """Find the labels that are probably wrong, in every split, and write a page that shows them.
 
     Args:
         experiment: A data set's folder, a run that was planned from one, a Determined YAML file, or

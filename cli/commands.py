@@ -278,7 +278,7 @@ def _pulled_text(out: Path, result: dict[str, Any]) -> str:
 @options.settings
 @options.as_json
 def audit(as_json: bool, **arguments: Any) -> None:
-    """List the training labels that are probably wrong, and write a page that shows them."""
+    """List the labels that are probably wrong, in every split, and show them on a page."""
     suspects = unite.audit(**arguments)
     click.echo(to_json(suspects) if as_json else "\n".join(audit_lines(suspects)))
     click.echo(f"Page: {arguments['out']}", err=as_json)

@@ -8,7 +8,7 @@ from unite.cli.tables import in_columns
 from unite.tasks import KINDS
 from unite.tasks.class_scores import COLUMNS, labelled_in_words
 from unite.tasks.overall import OVERALL, UNIT
-from unite.utils.text import short
+from unite.utils.text import interval_in_words, short
 
 _NONE = "-"
 
@@ -19,11 +19,12 @@ def as_table(results: Mapping[str, Any]) -> str:
     flat = {name: value for name, value in results.items() if not isinstance(value, Mapping)}
     width = max(16, *map(len, flat))
     task_width = max(map(len, results["tasks"]))
-    rows = [
-        f"{name:<{width}} {short(value):<9} {task:<{task_width}}  {unit}".rstrip()
-        for name, value in flat.items()
-        for task, unit in [meanings.get(name, ("", ""))]
-    ]
+    rows = []
+    for name, value in flat.items():
+        task, unit = meanings.get(name, ("", ""))
+        if name in results["intervals"]:
+            unit += f" ({interval_in_words(results['intervals'][name])})"
+        rows.append(f"{name:<{width}} {short(value):<9} {task:<{task_width}}  {unit}".rstrip())
     if any(value != value for value in flat.values()):
         rows.append("A figure is nan if no pixel has a label for it.")
     return "\n".join([*rows, *_class_lines(results), *_frame_lines(results.get("frames", {}))])
@@ -40,6 +41,8 @@ def side_by_side(results: Mapping[str, Any]) -> str:
             unit = meanings.get(key, ("", ""))[1]
             lacking = "" if all(key in run for run in runs.values()) else ", if the file gives one"
             rows.append([key, *values, unit + lacking])
+        if key in first_run["intervals"]:
+            rows.append(["", *(interval_in_words(r["intervals"][key]) for r in runs.values()), ""])
     lines = [in_columns(rows)]
     for task in first_run["classes"]:
         by_run = {name: run["classes"][task] for name, run in runs.items()}

@@ -6,7 +6,7 @@ from typing import Any
 from tabulate import tabulate
 
 from unite.utils.cache_folder import as_size
-from unite.utils.text import short
+from unite.utils.text import interval_in_words, short
 
 _NAMES_SHOWN = 5
 
@@ -76,7 +76,10 @@ def cache_lines(contents: Mapping[str, Any]) -> Iterator[str]:
 
 def quantised_lines(result: Mapping[str, Any]) -> Iterator[str]:
     """Yield the lines that compare an int8 export with the float one."""
-    files = result["files"]
-    rows = [[key, *(short(figures[key]) for figures in files.values())] for key in files["int8"]]
+    files, intervals, rows = result["files"], result["intervals"], []
+    for key in files["int8"]:
+        rows.append([key, *(short(figures[key]) for figures in files.values())])
+        if key in intervals["int8"]:
+            rows.append(["", *(interval_in_words(intervals[name][key]) for name in files)])
     yield "\n" + in_columns([["", *files], *rows])
     yield f"Scored on {result['scored_on']} validation frames, and timed at {result['timed_on']}."

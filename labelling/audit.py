@@ -1,4 +1,4 @@
-"""Find the training labels that the other frames' labels contradict."""
+"""Find the labels, in every split, that the other frames' labels contradict."""
 
 import logging
 from collections.abc import Iterator, Mapping, Sequence

@@ -65,6 +65,6 @@ def _row(name: str, index: int, first: Contender, later: Contender) -> dict[str,
     pictures = map(frame.values, (first.name, later.name), predictions)
     return {
         "name": samples.frames.name(index),
-        "errors": list(map(frame.mean_error, predictions)),
+        "errors": [side.scored.errors[name][index] for side in (first, later)],
         "pictures": [frame.photo(), frame.label(), *pictures, frame.change(*predictions)],
     }

@@ -20,7 +20,7 @@ def colour(position: int) -> str:
     return to_hex(colormaps["tab10"](position % 10))
 
 
-def curves(runs: Sequence[Run]) -> dict[str, str]:
+def curves(runs: Sequence[Run], validated_alike: bool) -> dict[str, str]:
     """Return the training and validation curves as data URLs, by title."""
     tasks = all_tasks(runs)
     wanted = [("training", f"{name}_loss") for name in tasks]
@@ -35,12 +35,19 @@ def curves(runs: Sequence[Run]) -> dict[str, str]:
         for position, run in enumerate(runs):
             if entries := [entry for entry in run.reports(kind) if key in entry]:
                 lines[position] = ([e["epoch"] for e in entries], [e[key] for e in entries])
-        if lines:
-            charts[f"{key}, {kind}{units.get(key, '')}"] = _chart(lines, "epoch")
+        for whose, part in _together(runs, lines, validated_alike or kind == "training").items():
+            charts[f"{key}, {kind}{whose}{units.get(key, '')}"] = _chart(part, "epoch")
     return charts
 
 
-def distributions(runs: Sequence[Run]) -> dict[str, str]:
+def _together(runs: Sequence[Run], lines: Lines, alike: bool) -> dict[str, Lines]:
+    """Return the lines of each chart, by an addition to its title. Unlike scores share none."""
+    if alike and lines:
+        return {"": lines}
+    return {f" of {runs[position].name}": {position: line} for position, line in lines.items()}
+
+
+def distributions(runs: Sequence[Run], scored_alike: bool) -> dict[str, str]:
     """Return the charts of each normal task's angular errors as data URLs, by title."""
     charts = {}
     degrees = list(range(1, 181))
@@ -51,13 +58,11 @@ def distributions(runs: Sequence[Run]) -> dict[str, str]:
             if "pixels_per_degree" in (details := run.details.get(name, {}))
             and details["valid_pixels"]
         }
-        if not shares:
-            continue
         for title, count in (("a degree", np.array), ("within", np.cumsum)):
             lines = {position: (degrees, count(row).tolist()) for position, row in shares.items()}
-            charts[f"% of {name + ' ' if task.prefix else ''}pixels {title}"] = _chart(
-                lines, "degrees"
-            )
+            pixels = f"{name} pixels" if task.prefix else "pixels"
+            for whose, part in _together(runs, lines, scored_alike).items():
+                charts[f"% of {pixels}{whose} {title}"] = _chart(part, "degrees")
     return charts
 
 

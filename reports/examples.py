@@ -1,6 +1,5 @@
 """Pictures of a model's best and worst images, and of what its fusion layers attend to."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,14 +8,12 @@ from PIL import Image
 from torch import Tensor
 
 from unite.data.bands import network_input
-from unite.data.samples import Samples
 from unite.inference.predict.images import predict_image
 from unite.modules import Predictor, UNITENet
 from unite.modules.fusion.mixing import FusionLayer
+from unite.reports.changes import Contender
 from unite.reports.pictures import FramePictures, Picture, as_address, heat
-from unite.tasks import Task
 from unite.tasks.overlays import photo_tile
-from unite.utils.errors import UserError
 
 _HEIGHT = 360  # of the attention pictures, in pixels
 _ATTENTION_SIDE = 1024  # larger views are cropped to this
@@ -26,7 +23,7 @@ _ATTENTION_SIDE = 1024  # larger views are cropped to this
 class Examples:
     """The pictures and fusion statistics that the report shows for one run."""
 
-    shares: dict[str, dict[int, float]]  # see `mixing_shares`
+    shares: dict[str, dict[int, float]] = field(default_factory=dict)  # see `mixing_shares`
     extremes: dict[str, list[dict[str, Any]]] = field(default_factory=dict)  # by task
     attention: dict[str, list[Picture]] = field(default_factory=dict)  # by pair of tasks
     first_shares: dict[str, dict[int, float]] = field(default_factory=dict)  # before training
@@ -67,30 +64,24 @@ def influence(predictor: Predictor, image: Tensor) -> dict[str, dict[int, float]
     return percents
 
 
-def draw_examples(
-    predictor: Predictor,
-    tasks: Mapping[str, Task],
-    samples: Samples,
-    details: Mapping[str, Any],
-    device: torch.device,
-) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Return the `extremes` (best and worst images) and the `attention` for `Examples`."""
-    extremes: dict[str, list[dict[str, Any]]] = {}
-    for name, task in tasks.items():
-        rows = []
-        for index in dict.fromkeys([*details[name]["best"], *details[name]["worst"]]):
-            sample = samples.load(index)
-            if not task.valid(sample[name][None]).any():
-                raise UserError(f"{samples.frames.name(index)} has lost its {name} label.")
-            prediction = predict_image(predictor, {name: task}, network_input(sample), device)[name]
-            frame = FramePictures(task, sample["image"], sample[name])
-            pictures = [frame.photo(), frame.label(), frame.values("prediction", prediction)]
-            rows.append(
-                {"name": samples.frames.name(index), "error": frame.mean_error(prediction)}
-                | {"pictures": [*pictures, frame.error("error", prediction)]}
-            )
-        extremes[name] = _ranked(rows, task.error_scale[0])
-    return extremes, _attention(predictor, network_input(samples.load(0)), device)
+def best_and_worst(contender: Contender, name: str) -> list[dict[str, Any]]:
+    """Return the pictures of the images with the least and the most error in a task."""
+    _, trained, samples, scored = contender
+    task, details, rows = trained.tasks[name], scored.scores.details[name], []
+    for index in dict.fromkeys([*details["best"], *details["worst"]]):
+        sample = samples.load(index)
+        image, label = network_input(sample), sample[name]
+        prediction = predict_image(trained.predictor, {name: task}, image, trained.device)[name]
+        frame = FramePictures(task, sample["image"], label)
+        pictures = [frame.photo(), frame.label(), frame.values("prediction", prediction)]
+        row = {"name": samples.frames.name(index), "error": scored.errors[name][index]}
+        row["pictures"] = [*pictures, frame.error("error", prediction)]
+        if "class_iou" in details:  # count each class's pixels that were missed or falsely marked
+            wrong = task.valid(label[None])[0] & (prediction != label)
+            classes = torch.cat([label[wrong], prediction[wrong]]).long()
+            row["confused"] = classes.bincount(minlength=task.n_outputs).tolist()
+        rows.append(row)
+    return _ranked(rows, task.error_scale[0])
 
 
 def _ranked(rows: list[dict[str, Any]], top: float) -> list[dict[str, Any]]:
@@ -104,10 +95,11 @@ def _ranked(rows: list[dict[str, Any]], top: float) -> list[dict[str, Any]]:
 
 
 @torch.no_grad()
-def _attention(predictor: Predictor, image: Tensor, device: torch.device) -> dict[str, Any]:
+def attention_pictures(predictor: Predictor, image: Tensor) -> dict[str, list[Picture]]:
+    """Return, by pair of tasks, a picture of what each fusion stage attends to."""
     net = predictor.net
     seen = []
-    view = predictor.view(image[None].to(device))[..., :_ATTENTION_SIDE, :_ATTENTION_SIDE]
+    view = predictor.view(image[None])[..., :_ATTENTION_SIDE, :_ATTENTION_SIDE]
     hooks = [
         layer.register_forward_pre_hook(lambda layer, maps: seen.append(layer.attended(*maps)))
         for layer in net.fusions

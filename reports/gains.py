@@ -23,6 +23,7 @@ class Run:
     record: Mapping[str, Any]  # the checkpoint's record
     n_parameters: int
     n_trained: int  # the parameters that are not frozen
+    n_scored: int = 0  # the images that the scores are of
     scored_on: str = ""  # names the data, if the run was scored again after training
 
     @property
@@ -32,6 +33,11 @@ class Run:
     @property
     def details(self) -> Mapping[str, Any]:
         return self.record["details"]
+
+    @property
+    def scored_step(self) -> int:
+        """The step of the model that the scores are of. Stored ones are the last validation's."""
+        return self.record["step"] if self.scored_on else self.reports("validation")[-1]["step"]
 
     def reports(self, kind: str) -> list[dict[str, Any]]:
         """Return the history's entries of one kind: "training" or "validation"."""

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from datetime import datetime
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,14 +11,24 @@ from unite.reports import charts
 from unite.reports.changes import Changes
 from unite.reports.examples import Examples
 from unite.reports.gains import Run, all_tasks
+from unite.reports.opening import opening
 from unite.reports.templates import render
 from unite.tasks import Task
 from unite.tasks.class_scores import COLUMNS, class_scores, labelled_in_words
 from unite.tasks.colours import class_colours
+from unite.tasks.intervals import stored_intervals
 from unite.tasks.overall import OVERALL, UNIT, overall
 from unite.tasks.seg import confusion_cells
+from unite.utils.text import interval_in_words
 
 _MOST_CLASSES = 150
+
+
+class Stored(NamedTuple):
+    """Why a page has to show the scores that training stored, and when each run was saved."""
+
+    reason: str
+    saved_at: Mapping[str, datetime]
 
 
 def render_page(
@@ -25,40 +36,57 @@ def render_page(
     gains: Mapping[str, Mapping[str, float]],
     examples: Mapping[str, Examples],
     changes: Mapping[str, Changes],
+    mismatch: str,
+    stored: Stored | None,
 ) -> str:
-    """Return the report's HTML. A run that has no entry in `examples` is shown as a baseline."""
+    """Return the report's HTML. A run that has no entry in `examples` is shown as a baseline.
+
+    `mismatch` says how the runs' own validations differ, if they do. Scores from those then share
+    no table and no chart.
+    """
     tasks = all_tasks(runs)
     settings = _by_key(run.record["run"] | run.settings for run in runs)
     differing = {key: row for key, row in settings.items() if row.count(row[0]) < len(row)}
     # Class names have a table of their own.
     differing = {key: row for key, row in differing.items() if not key.endswith("CLASS_NAMES")}
-    classes = {
-        name: {run.name: class_scores(run.details[name]) for run in runs if name in run.details}
-        for name, task in tasks.items()
-        if task.class_names
-    }
+    groups = [[run] for run in runs] if stored and mismatch else [runs]
     return render(
         "page.html",
         runs=runs,
         tasks=tasks,
+        stored=stored,
+        mismatch=mismatch,
+        colours={run.name: charts.colour(position) for position, run in enumerate(runs)},
         colour=charts.colour,
+        openings={
+            r.name: opening(r, examples[r.name].extremes) for r in runs if r.name in examples
+        },
+        groups=list(map(_score_tables, groups)),
         gains=_by_key(gains.get(run.name, {}) for run in runs),
-        metrics=list(_metric_rows(runs)),
         settings=settings,
         differing=differing,
-        classes=classes,
-        classes_by_name={name: _by_key(by_run.values()) for name, by_run in classes.items()},
         class_colours=class_colours,
         class_columns=COLUMNS,
         labelled_in_words=labelled_in_words,
         changes=changes,
         units=_units(tasks),
         confusion=_confusion,
-        curves=charts.curves(runs),
-        distributions=charts.distributions(runs),
+        curves=charts.curves(runs, validated_alike=not mismatch),
+        distributions=charts.distributions(runs, scored_alike=len(groups) == 1),
         examples=examples,
         mixing=charts.mixing,
     )
+
+
+def _score_tables(runs: Sequence[Run]) -> dict[str, Any]:
+    """Return the rows of metrics and of classes, for runs that were scored alike."""
+    classes = {}
+    for name, task in all_tasks(runs).items():
+        if task.class_names:
+            with_task = [run for run in runs if name in run.details]
+            rows = _by_key(class_scores(run.details[name]) for run in with_task)
+            classes[name] = (with_task, rows)
+    return {"runs": runs, "metrics": list(_metric_rows(runs)), "classes": classes}
 
 
 def _units(tasks: Mapping[str, Task]) -> dict[str, str]:
@@ -90,14 +118,24 @@ def _metric_rows(runs: Sequence[Run]) -> Iterable[dict[str, Any]]:
     for name, task in tasks.items():
         for metric in (*task.reported, f"{name}_loss"):
             values = [run.metrics.get(metric) for run in runs]
-            yield _row(name, metric, values, metric in task.larger_is_better)
+            intervals = [_interval(run, metric) for run in runs]
+            yield _row(name, metric, values, intervals, metric in task.larger_is_better)
     common = {name: task for name, task in tasks.items() if all(name in r.tasks for r in joint)}
     if joint[1:] and len(common) > 1:
         values = [overall(common.values(), r.metrics) if len(r.tasks) > 1 else None for r in runs]
-        yield _row(", ".join(common), OVERALL, values, larger=True)
+        intervals = [_interval(r, OVERALL) if r.tasks.keys() == common.keys() else "" for r in runs]
+        yield _row(", ".join(common), OVERALL, values, intervals, larger=True)
 
 
-def _row(task: str, metric: str, values: Sequence[Any], larger: bool) -> dict[str, Any]:
+def _interval(run: Run, metric: str) -> str:
+    ends = stored_intervals(run.details).get(metric)
+    return interval_in_words(ends) if ends else ""
+
+
+def _row(
+    task: str, metric: str, values: Sequence[Any], intervals: Sequence[str], larger: bool
+) -> dict[str, Any]:
     known = [value for value in values if value is not None and math.isfinite(value)]
     best = (max if larger else min)(known) if len(known) > 1 else math.nan
-    return {"task": task, "name": metric, "larger": larger, "cells": values, "best": best}
+    row = {"task": task, "name": metric, "larger": larger, "best": best}
+    return row | {"cells": values, "intervals": intervals}

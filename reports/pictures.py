@@ -47,9 +47,6 @@ class FramePictures:
         shown = values if self._task.class_names else shrunk(values, self._height)
         return Picture(title, as_address(picture), self._task.legend(shown))
 
-    def mean_error(self, prediction: Tensor) -> float:
-        return self._errors(prediction)[self._valid].mean().item()
-
     def error(
         self, title: str, prediction: Tensor, notes: Mapping[tuple[int, int], str] | None = None
     ) -> Picture:

@@ -18,10 +18,11 @@ from unite.storage.checkpoint import (
 )
 from unite.storage.run_folder import RunFolder
 from unite.tasks import Task
+from unite.tasks.intervals import stored_intervals
 from unite.tasks.overall import OVERALL
 from unite.utils.atomic import write_text
 from unite.utils.errors import UserError
-from unite.utils.text import as_line
+from unite.utils.text import as_line, interval_in_words, short
 
 log = logging.getLogger("unite")
 
@@ -124,12 +125,16 @@ def tell_choice(path: Path, chosen: Path, best: bool, tasks: Mapping[str, Task])
             "--best chooses by this benchmark's test frames, so its score there is too good to "
             "publish. Use the latest checkpoint, or train with TRAIN.HOLDOUT."
         )
-    log.info("Using %s%s. %s", steps, how, scores_line(record["history"], tasks))
+    log.info("Using %s%s. %s", steps, how, _scores_with_intervals(record, tasks))
     if not best:
         return
     latest = read_without_weights(find_checkpoint(path)).record
     if latest["step"] != record["step"]:
-        log.info("The latest is step %d. %s", latest["step"], scores_line(latest["history"], tasks))
+        log.info("The latest is step %d. %s", latest["step"], _scores_with_intervals(latest, tasks))
+
+
+def _scores_with_intervals(record: Mapping[str, Any], tasks: Mapping[str, Task]) -> str:
+    return scores_line(record["history"], tasks, stored_intervals(record["details"]))
 
 
 def _was_validated_on_a_test_set(settings: Mapping[str, Any]) -> bool:
@@ -145,14 +150,16 @@ def write_listing(
     best = next((step for step in run.ranked_steps(history) if step in saved), None)
     for step, folder in saved.items():
         marks = [mark for mark, at in (("latest", max(saved)), ("best", best)) if at == step]
-        scores = scores_line([entry for entry in history if entry["step"] <= step], tasks)
+        scores = scores_line([entry for entry in history if entry["step"] <= step], tasks, {})
         place = folder.relative_to(run.path)
         lines.append(f"step {step:<7} {', '.join(marks):<12}  {place}  {scores}\n")
     if lines:
         write_text(run.listing, "".join(lines))
 
 
-def scores_line(history: Sequence[Mapping[str, Any]], tasks: Mapping[str, Task]) -> str:
+def scores_line(
+    history: Sequence[Mapping[str, Any]], tasks: Mapping[str, Task], intervals: Mapping[str, Any]
+) -> str:
     """Return the scores of the last validation in `history`, as one line of text."""
     entry = next((entry for entry in reversed(history) if entry["kind"] == "validation"), None)
     if entry is None:
@@ -160,4 +167,6 @@ def scores_line(history: Sequence[Mapping[str, Any]], tasks: Mapping[str, Task])
     shown = {name: entry[name] for task in tasks.values() for name in task.summary}
     if OVERALL in entry and len(tasks) > 1:
         shown[OVERALL] = entry[OVERALL]
+    for name in shown.keys() & intervals:
+        shown[name] = f"{short(shown[name])} ({interval_in_words(intervals[name])})"
     return f"At step {entry['step']}: {as_line(shown)}"

@@ -1,8 +1,7 @@
-"""Metrics over a whole validation set, in constant memory."""
+"""Metrics over a whole validation set, from sums and two numbers an image."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,13 +13,11 @@ from unite.tasks.task import MetricState, Task
 
 MetricStates = dict[str, MetricState]
 
-_RANKS = "ranks"  # rows of an image's mean error and its index, sorted
+_ERRORS = "image_errors"  # a row for each labelled image: its mean error and its index
 _N_EXTREMES = 3
-_RANKED_STEP = 3  # every third row and column is enough to rank the images
 
 
-@dataclass(frozen=True)
-class Scores:
+class Scores(NamedTuple):
     """The results of an evaluation: the metrics, and the results that are not single numbers."""
 
     metrics: dict[str, float]
@@ -37,12 +34,8 @@ class Evaluator:
     def reset(self) -> None:
         self._tallies: MetricStates = {}
 
-    def update_from(self, predictor: Predictor, stack: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """Predict and count a batch, and remember the samples with the least and most error.
-
-        Return for each task the labelled samples' rows of a mean error and an index.
-        """
-        by_task = {}
+    def update_from(self, predictor: Predictor, stack: Mapping[str, Tensor]) -> None:
+        """Predict and count a batch, and remember each labelled sample's mean error."""
         sums: Any = 0
         held: dict[str, list[Tensor]] = {
             n: [] for n, t in self.tasks.items() if t.scores_whole_images
@@ -53,10 +46,8 @@ class Evaluator:
         self.update_predictions({name: torch.cat(bands, -2) for name, bands in held.items()}, stack)
         image_sum = stack["image"][..., ::4, ::4].sum()
         for name, (errors, pixels) in zip(self.tasks, sums, strict=True):
-            ranks = torch.stack([errors / pixels, stack["index"]], dim=1)
-            by_task[name] = ranks[pixels > 0]
-            self._add(name, {_RANKS: by_task[name], "image_sum": image_sum})
-        return by_task
+            rows_of_errors = torch.stack([errors / pixels, stack["index"]], dim=1)[pixels > 0]
+            self._add(name, {_ERRORS: rows_of_errors, "image_sum": image_sum})
 
     def update(
         self,
@@ -73,12 +64,11 @@ class Evaluator:
         for name, task in self.tasks.items():
             label = labels[name]
             losses = task.validation_losses(outputs[name], label).sum(2).sum(1, dtype=torch.float64)
-            pixels = task.valid(label).sum((1, 2))
+            pixels = (valid := task.valid(label)).sum((1, 2))
             checksum = label.abs().sum(-1).sum(dtype=torch.float64)
             self._add(name, {"loss": losses.sum(), "pixels": pixels.sum(), "checksum": checksum})
-            sampled = [x[..., ::_RANKED_STEP, ::_RANKED_STEP] for x in (predictions[name], label)]
-            errors = task.errors(*sampled).where(valid := task.valid(sampled[1]), 0)
-            per_image.append(torch.stack([errors.sum((1, 2)), valid.sum((1, 2))]).double())
+            errors = task.errors(predictions[name], label).where(valid, 0)
+            per_image.append(torch.stack([errors.sum(2).sum(1, dtype=torch.float64), pixels]))
         for name, bands in (held or {}).items():
             bands.append(predictions.pop(name))
         self.update_predictions(predictions, labels)
@@ -102,7 +92,12 @@ class Evaluator:
             for name, task_state in state.items():
                 self._add(name, task_state)
 
-    def compute(self) -> Scores:
+    def image_errors(self, name: str) -> dict[int, float]:
+        """Return each labelled image's mean error in a task, by its index, from least to most."""
+        rows = self._tallies[name][_ERRORS].tolist()
+        return {int(index): error for error, index in sorted(rows)}
+
+    def metrics(self) -> dict[str, float]:
         states = self.state()
         losses = {
             name: state["loss"].item() / max(state["pixels"].item(), 1)
@@ -116,10 +111,14 @@ class Evaluator:
         for name, task in self.tasks.items():
             metrics |= {task.prefix + k: v for k, v in task.metrics(states[name]).items()}
         metrics[OVERALL] = overall(self.tasks.values(), metrics)
+        return metrics
+
+    def compute(self) -> Scores:
+        states = self.state()
         details = {name: task.details(states[name]) for name, task in self.tasks.items()}
         for name, state in states.items():
-            if _RANKS in state:
-                ranked = [int(index) for _, index in state[_RANKS].tolist()]
+            if _ERRORS in state:
+                ranked = list(self.image_errors(name))
                 details[name] |= {
                     "best": ranked[:_N_EXTREMES],
                     "worst": ranked[::-1][:_N_EXTREMES],
@@ -127,15 +126,13 @@ class Evaluator:
                     "image_sum": int(state["image_sum"]),
                     "label_sum": float(state["checksum"]),
                 }
-        return Scores(metrics, details)
+        return Scores(self.metrics(), details)
 
     def _add(self, name: str, state: MetricState) -> None:
         sums = self._tallies.setdefault(name, {})
         for key, value in state.items():
-            if key == _RANKS:
-                ranks = torch.cat([sums.get(key, value[:0]), value])
-                ranks = ranks[ranks[:, 0].argsort()]
-                sums[key] = torch.cat([ranks[:_N_EXTREMES], ranks[_N_EXTREMES:][-_N_EXTREMES:]])
+            if key == _ERRORS:
+                sums[key] = torch.cat([sums.get(key, value[:0]), value])
             else:
                 sums[key] = sums[key] + value if key in sums else value
 

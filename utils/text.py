@@ -26,6 +26,15 @@ def short(value: Any) -> str:
     return f"{value:.4g}" if isinstance(value, float) else str(value)
 
 
+def interval_in_words(ends: Mapping[str, float] | None) -> str:
+    """Describe an interval, or say why there is none. Earlier releases stored none."""
+    if ends is None:
+        return "no interval was stored"
+    if math.isnan(ends["low"]):
+        return "too few differing images for an interval"
+    return f"95% interval {short(ends['low'])} to {short(ends['high'])}"
+
+
 def _finite(value: Any) -> Any:
     if isinstance(value, Mapping):
         return {key: _finite(inner) for key, inner in value.items()}

@@ -11,9 +11,18 @@ from unite.storage.run_folder import RunFolder
 from unite.storage.selection import find_checkpoint
 from unite.tasks import Task
 from unite.tasks.class_scores import class_scores
+from unite.tasks.intervals import stored_intervals
 
 
-def by_class(details: Mapping[str, Any]) -> dict[str, Any]:
+def as_results(
+    metrics: Mapping[str, Any], details: Mapping[str, Any], tasks: Mapping[str, Task]
+) -> dict[str, Any]:
+    """Return a model's scores in the format that `evaluate` returns."""
+    kinds = {name: task.kind for name, task in tasks.items()}
+    return {**metrics, "intervals": stored_intervals(details), "tasks": kinds, **_by_class(details)}
+
+
+def _by_class(details: Mapping[str, Any]) -> dict[str, Any]:
     """Return each segmentation's figures by class, and the labelled classes it never predicts."""
     results: dict[str, Any] = {"class_iou": {}, "never_predicted": {}, "classes": {}}
     for name, task_details in details.items():
@@ -26,14 +35,8 @@ def by_class(details: Mapping[str, Any]) -> dict[str, Any]:
     return results
 
 
-def task_kinds(tasks: Mapping[str, Task]) -> dict[str, Any]:
-    """Return the `tasks` entry of a result, which maps each task's name to its kind."""
-    return {"tasks": {name: task.kind for name, task in tasks.items()}}
-
-
 def last_results(run: RunFolder) -> dict[str, Any]:
     """Return the scores of a run that has just ended, in the format that `evaluate` returns."""
     checkpoint = read_without_weights(find_checkpoint(run.path))
     record, tasks = checkpoint.record, build.tasks(stored_settings(checkpoint))
-    results = record["metrics"] | task_kinds(tasks) | by_class(record["details"])
-    return results | {"step": record["step"]}
+    return as_results(record["metrics"], record["details"], tasks) | {"step": record["step"]}

@@ -20,6 +20,7 @@ from unite.inference.export.export_check import as_batches
 from unite.inference.export.exported import Runner, onnx_runner
 from unite.inference.export.pairs import insert_pairs, part_pairs_from_concats
 from unite.inference.trained import Trained, exported_predictor
+from unite.tasks.intervals import BlockEvaluator, stored_intervals
 from unite.utils.errors import UserError
 from unite.utils.logs import quiet_log
 from unite.utils.progress import track
@@ -96,7 +97,8 @@ def compare_files(
     cfg = trained.cfg
     runners = {name: onnx_runner(path) for name, path in files.items()}
     predictors = {name: exported_predictor(cfg, run, form) for name, run in runners.items()}
-    evaluators = {name: build.evaluator(cfg) for name in files}
+    factors = build.loss_factors(cfg)
+    evaluators = {name: BlockEvaluator(trained.tasks, factors, len(samples)) for name in files}
     chosen = spread(samples.frames, _N_SCORED)
     for index in track(chosen, "scoring both files", "image"):
         (stack,) = unpack(collate([samples[0, index]]), trained.device)
@@ -104,14 +106,15 @@ def compare_files(
             evaluator.update_from(predictors[name], stack)
     image = as_batches([network_input(stack)[0]], form.size)[0]
     times = _milliseconds(runners, form.encoded(image))
-    rows = {}
+    rows, intervals = {}, {}
     for name, evaluator in evaluators.items():
-        metrics = evaluator.compute().metrics
+        metrics, details = evaluator.compute()
+        intervals[name] = stored_intervals(details)
         rows[name] = {key: metrics[key] for task in trained.tasks.values() for key in task.summary}
         rows[name] |= {"milliseconds": times[name], "megabytes": files[name].stat().st_size / 1e6}
     _warn_of_losses(trained, *rows.values())
     timed = f"{image.shape[2]}×{image.shape[3]} pixels on {torch.get_num_threads()} threads"
-    return {"files": rows, "scored_on": len(chosen), "timed_on": timed}
+    return {"files": rows, "intervals": intervals, "scored_on": len(chosen), "timed_on": timed}
 
 
 def _milliseconds(runners: Mapping[str, Runner], image: torch.Tensor) -> dict[str, float]:

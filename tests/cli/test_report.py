@@ -133,7 +133,7 @@ def test_the_best_and_worst_images_are_those_by_relative_error(runs):
     losses = []
     for maps in map(frame, range(100, 107)):
         output = predictor(torch.from_numpy(maps["image"]).permute(2, 0, 1)[None])["depth"][0, 0]
-        losses.append(np.abs(output.numpy()[:-1] / maps["depth"][:-1] - 1)[::3, ::3].mean())
+        losses.append(np.abs(output.numpy()[:-1] / maps["depth"][:-1] - 1).mean())
     details = json.loads((runs / "depth" / "details.json").read_text())["depth"]
     order = np.argsort(losses).tolist()
     assert (details["best"], details["worst"]) == (order[:3], order[::-1][:3])

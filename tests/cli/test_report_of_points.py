@@ -55,7 +55,7 @@ def test_points_are_counted_and_drawn_as_marks_on_the_photo(root, tmp_path):
     assert {name: of["points"] for name, of in scores.items()} == counts
 
     unite.report(tmp_path / "run", page := tmp_path / "report.html")
-    image = re.search(r"val/images/\d.png", page.read_text())[0]
+    image = re.search(r"</b> (val/images/\d.png)", page.read_text())[1]
     label, colours = (
         first_picture(page, "label"),
         dict(zip(scores, class_colours([*scores]), strict=True)),

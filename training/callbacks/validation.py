@@ -1,5 +1,6 @@
 """Share validation among the slots: Determined's processes, one for each GPU."""
 
+from functools import cached_property
 from typing import Any
 
 import torch.distributed as dist
@@ -8,7 +9,7 @@ from torch import nn
 
 from unite.building import build
 from unite.tasks.class_scores import with_point_counts
-from unite.tasks.evaluator import Evaluator
+from unite.tasks.intervals import BlockEvaluator
 from unite.training.state import TrialState
 
 
@@ -17,7 +18,12 @@ class ValidationScores(MetricReducer):
 
     def __init__(self, state: TrialState) -> None:
         self._state = state
-        self.evaluator = Evaluator(state.tasks, build.loss_factors(state.cfg))
+
+    @cached_property
+    def evaluator(self) -> BlockEvaluator:
+        """The counts so far. They are made at first use, since opening a checkpoint has no data."""
+        state = self._state
+        return BlockEvaluator(state.tasks, build.loss_factors(state.cfg), len(state.validation))
 
     def reset(self) -> None:
         self.evaluator.reset()
