@@ -26,6 +26,7 @@ class Branch(nn.Module):
         self.trunk = trunk
         self.adapters = adapters
         self.head = head
+        head.keep_output_in_float32()
 
     def forward(self, image: Tensor) -> Tensor:
         """Run this branch alone, with no fusion.

@@ -1,11 +1,29 @@
 """The base class of heads."""
 
+from collections.abc import Callable
 from typing import ClassVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from unite.utils.parts import Option
+
+
+def in_float32(function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+    """Call `function` in float32, also where the network around it computes in half precision.
+
+    A head's last layer needs that on every device: bfloat16 rounds 5 m of depth to steps of 3 cm.
+    """
+    # A GPU's autocast also hands on float32, from the layers that it does not trust to half.
+    if inputs[0].element_size() > 2 and not torch.is_autocast_enabled():
+        return function(*inputs)
+    with torch.autocast(inputs[0].device.type, enabled=False):
+        return function(*(x.float() for x in inputs))
+
+
+class _Float32Conv(nn.Conv2d):
+    def forward(self, x: Tensor) -> Tensor:
+        return in_float32(super().forward, x)
 
 
 class Head(nn.Module):
@@ -19,8 +37,8 @@ class Head(nn.Module):
 
     options: ClassVar[tuple[Option, ...]] = ()
     reads: tuple[int, ...] = ()
-    # The attribute that holds its last conv, if it has one. That lets depth start at the labels'
-    # scale, and `--from` keep the classes that two runs share.
+    # The attribute that holds its last conv, if it has one. That conv then stays in float32, depth
+    # starts at the labels' scale, and `--from` keeps the classes that two runs share.
     output_layer = "output"
     # Whether it takes cells that tile the image, and returns points that run from corner to corner.
     upsamples_tiles = False
@@ -28,6 +46,11 @@ class Head(nn.Module):
     def output_bias(self) -> nn.Parameter | None:
         """Return the bias of the last conv, if there is one."""
         return getattr(getattr(self, self.output_layer, None), "bias", None)
+
+    def keep_output_in_float32(self) -> None:
+        """Make the last conv compute in float32, whatever the precision of the other layers."""
+        if type(layer := getattr(self, self.output_layer, None)) is nn.Conv2d:
+            layer.__class__ = _Float32Conv
 
     @torch.no_grad()
     def start_at(self, value: float) -> None:

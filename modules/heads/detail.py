@@ -1,13 +1,14 @@
 """A head that sees the image's own pixels, for structures finer than the trunk's cells."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from unite.modules.blocks import ConvNormReLU, batch_norm
-from unite.modules.heads.base import Head
+from unite.modules.heads.base import Head, in_float32
 from unite.modules.trunks.base import Stages
 
 _WIDTHS = (16, 32, 64)  # of the U-Net's levels, at 1/2, 1/4 and 1/8 of the image's resolution
@@ -73,11 +74,7 @@ class DetailHead(Head):
         for level in (1, 0):
             y = F.interpolate(self.narrow[level](y), scale_factor=2.0, mode="bilinear")
             y = self.up[level](levels[level] + y)
-
-        if y.is_cpu and y.dtype == torch.bfloat16:  # bfloat16 would round depth to steps of 0.4%
-            with torch.autocast("cpu", enabled=False):
-                return self._sum(context.float(), y.float(), height, width)
-        return self._sum(context, y, height, width)
+        return in_float32(partial(self._sum, height=height, width=width), context, y)
 
     def _sum(self, context: Tensor, first_level: Tensor, height: int, width: int) -> Tensor:
         of_context, of_level = self.output.weight.split([_CONTEXT_WIDTH, 4 * _WIDTHS[0]], 1)

@@ -2,12 +2,11 @@
 
 from collections.abc import Mapping
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from unite.modules.blocks import ConvNormReLU
-from unite.modules.heads.base import Head
+from unite.modules.heads.base import Head, in_float32
 from unite.modules.heads.guided import GuidedUpsampling
 from unite.modules.pooling import AveragePool
 from unite.modules.trunks.base import Stages
@@ -45,10 +44,7 @@ class PyramidHead(Head):
             level = shrink(level)
             x = x + F.interpolate(level, x.shape[2:], mode="bilinear")
         x = self.refine(x)
-        if x.is_cpu and x.dtype == torch.bfloat16:  # bfloat16 would round depth to steps of 0.4%
-            with torch.autocast("cpu", enabled=False):
-                return self.upsample(self.output(x := x.float()), x, image)
-        return self.upsample(self.output(x), x, image)
+        return in_float32(lambda x: self.upsample(self.output(x), x, image), x)
 
 
 def _starting_at_zero(width: int) -> nn.Conv2d:

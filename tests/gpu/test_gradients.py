@@ -16,6 +16,7 @@ from torch import nn
 from tests.support.device import CHOSEN, DEVICE
 from tests.support.models import network
 from unite.modules import BACKBONES
+from unite.modules.backbones import HEADS
 from unite.modules.fusion.similarity import SIMILARITIES, Additive
 from unite.modules.fusion.table import FUSIONS
 from unite.modules.pooling import AveragePool
@@ -116,3 +117,16 @@ def test_the_comparison_finds_a_pool_whose_gradient_is_shifted():
             module.register_forward_pre_hook(lambda _, inputs: inputs[0].clone())
             module.register_forward_pre_hook(shift)
     assert max(errors(net, exact, "float64").values()) > 100 * LIMITS["float64"]
+
+
+@pytest.mark.parametrize("head", HEADS)
+@torch.no_grad()
+def test_depth_is_not_rounded_to_the_steps_of_half_precision(head):
+    net = network("Mini", **{"MODEL.HEAD": head, "MTL.TASKS": ["depth"]}).eval()
+    net.branch("depth").head.start_at(5.0)
+    image = 255 * torch.rand(1, 3, 33, 41)
+    exact = net.head_outputs(image)["depth"]
+    net = Speed("bfloat16").prepare(net, DEVICE, training=False)
+    depth = net.head_outputs(image.to(DEVICE))["depth"].cpu()
+    assert (depth - exact).abs().max() < 0.002  # bfloat16 has a value every 0.03 m there
+    assert len(depth.unique()) > depth.numel() / 4
