@@ -143,7 +143,7 @@ class Augmentation:
         box = (columns.edges[0], rows.edges[0], columns.edges[1], rows.edges[1])
         image = frame.image.resize(
             (len(columns.kept), len(rows.kept)), Image.Resampling.BILINEAR, box
-        )
+        ).convert("RGB")
         if self.jitter:
             image = adjust_hue(image, _JITTER * (2 * hue - 1))
             image = adjust_saturation(image, 1 + _JITTER * (2 * saturation - 1))

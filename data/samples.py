@@ -1,6 +1,7 @@
 """Present frames as a torch data set, and collate its batches."""
 
 import logging
+import math
 import os
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
@@ -14,6 +15,7 @@ from torch.utils.data import Dataset, get_worker_info
 from unite.data.augment import Augmentation, View
 from unite.data.bands import BANDS
 from unite.data.batches import common_sizes
+from unite.data.decoded import DecodedOnce
 from unite.data.frames import Frame, Frames, spread
 from unite.data.labels import ClassMap, LabelKind
 from unite.data.photos import Size
@@ -58,6 +60,9 @@ class Samples(Dataset[Sample | UserError]):
         self.frames, self.kinds, self.augmentation, self.seed = frames, kinds, augmentation, seed
         self._maps = {**kinds, BANDS: frames.bands} if frames.bands else kinds
         self.views, self._skip_bad, self._scored = views, skip_bad, scored
+        # Twice the resolution of the largest view loses nothing that a view would show.
+        short_side = math.ceil(2 * augmentation.short_side * augmentation.scale_range[1])
+        self._decoded = frames if scored else DecodedOnce(frames, short_side=short_side)
         self._kept, self._room = dict[tuple[int, ...], tuple[View, int]](), _KEPT_BYTES
 
     def __len__(self) -> int:
@@ -115,7 +120,7 @@ class Samples(Dataset[Sample | UserError]):
         for step in steps:
             read = (index + step) % len(self)
             try:
-                return self.frames.read(read, self._maps), read
+                return self._decoded.read(read, self._maps), read
             except UserError as error:
                 errors.append(error)
         raise errors[0]

@@ -1,30 +1,24 @@
 """Cut large frames into tiles, without resizing them."""
 
 import math
-import tempfile
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 from PIL import Image
 
 from unite.data import points
 from unite.data.camera import Camera
+from unite.data.decoded import DecodedOnce
 from unite.data.frames import Frames, Subset
 from unite.data.labels import LabelKind
 from unite.data.photos import Header, Size
-from unite.utils.atomic import replacing
 from unite.utils.errors import UserError
 
 
 class Tiles(Subset):
-    """Present each frame as the fewest evenly spaced tiles that cover it.
-
-    A frame is decoded once, into a temporary file from which any process reads only its tile.
-    """
+    """Present each frame as the fewest evenly spaced tiles that cover it."""
 
     def __init__(
         self, frames: Frames, sizes: Iterable[Size], tile: Size, kinds: Mapping[str, LabelKind]
@@ -39,8 +33,7 @@ class Tiles(Subset):
                 if wanted is None or wanted[top : top + tile[0], left : left + tile[1]].any()
             ]
         self._places = np.array(places)
-        self._scratch = tempfile.TemporaryDirectory(prefix="unite-")
-        super().__init__(frames, self._places[:, 0])
+        super().__init__(DecodedOnce(frames, least_pixels=0), self._places[:, 0])
 
     def name(self, index: int) -> str:
         return f"{super().name(index)} at {self._places[index, 1]}, {self._places[index, 2]}"
@@ -52,23 +45,13 @@ class Tiles(Subset):
         return (camera := super().camera(index)) and replace(camera, size=None)
 
     def image(self, index: int) -> Image.Image:
-        return Image.fromarray(self._cut(index, "image", self.frames.image))
+        _, top, left, height, width = self._places[index].tolist()
+        return super().image(index).crop((left, top, left + width, top + height)).convert("RGB")
 
     def label(self, index: int, task: str, kind: LabelKind, size: Size | None) -> np.ndarray:
-        frames = self.frames
-        return self._cut(index, task, lambda i: frames.label(i, task, kind, frames.header(i).size))
-
-    def _cut(self, index: int, part: str, read: Callable[[int], object]) -> np.ndarray:
-        frame, top, left, height, width = self._places[index].tolist()
-        if not (path := Path(self._scratch.name, f"{frame}-{part}.npy")).exists():
-            values = np.asarray(read(frame))
-            with replacing(path) as partial:
-                np.save(partial, values)
-        return np.array(np.load(path, mmap_mode="r")[top : top + height, left : left + width])
-
-    def __getstate__(self) -> Mapping[str, object]:
-        """Pickle only the temporary folder's name, so that a spawned worker cannot remove it."""
-        return vars(self) | {"_scratch": SimpleNamespace(name=self._scratch.name)}
+        _, top, left, height, width = self._places[index].tolist()
+        label = super().label(index, task, kind, None)
+        return label[top : top + height, left : left + width].copy()
 
 
 def _near_points(
