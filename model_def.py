@@ -22,6 +22,7 @@ from unite.modules.blocks import sync_batch_norms
 from unite.modules.speed import described
 from unite.settings.hyperparameters import read_hyperparameters
 from unite.settings.plan import check_one_length, read_plan
+from unite.tasks.gaps import gap_gradients
 from unite.tasks.losses import mean_losses
 from unite.training import from_settings
 from unite.training.callbacks.areas import MatchAreas
@@ -95,6 +96,9 @@ class UNITETrial(pytorch.PyTorchTrial):
             cfg, self._tasks, plan, seed, batch_size, rank, slots, device, optimiser
         )
         self._caching = Caching(self.state, self.net)
+        self._areas = MatchAreas(
+            self.state, self.net, self._caching.features, context.distributed.allgather
+        )
         self._bars = Bars(self.state, self._caching.filling)
         self._skips = Skips(self.state, context.distributed.allgather)
         self.predictor = build.predictor(cfg, self.net, frozen_source=self._caching.features)
@@ -113,9 +117,7 @@ class UNITETrial(pytorch.PyTorchTrial):
             "caching": self._caching,
             "norms": PreciseBN(state, self.net, self._caching.features),
             "statistics": SharedStatistics(self.net, state.slots),
-            "areas": MatchAreas(
-                state, self.net, self._caching.features, context.distributed.allgather
-            ),
+            "areas": self._areas,  # before "portable", which copies the weights
             "guard": Guard(state, self.net, self._losses, context.distributed.allgather, give_up),
             "record": Record(state, self.net),  # before "start", so it can refuse a checkpoint
             "data": DataWatch(state),
@@ -164,12 +166,14 @@ class UNITETrial(pytorch.PyTorchTrial):
         entropy = np.random.SeedSequence(state.seed, spawn_key=(batch_idx, state.rank))
         torch.manual_seed(int(entropy.generate_state(1)[0]))
         self._skips.training.note(batch)
+        self._areas.undo()
         torch.backends.cudnn.benchmark = True
         stack, frozen = cropped_batch(
             self.net, batch, state.device, self.cfg.TRAIN.HEAD_CROP, self._caching.features
         )
         outputs = self._model(network_input(stack), coarse=True, frozen=frozen)
         losses = mean_losses(self._tasks, outputs, stack, state.slots, self.cfg.LOSS.STRIDE)
+        losses = losses + gap_gradients(self._tasks, outputs, stack)
         total, weights = self._weighting(self._factors * losses, epoch_idx)
         rates = current_rates(state.optimiser)
         self._updates.run(self.context, state.optimiser, total)

@@ -175,8 +175,9 @@ SECTIONS = {
             "of the time: any of `brightness`, `contrast`, `blur` and `noise`, and a plug-in's "
             "transforms", TRAINING),
         "TRAIN.MATCH_AREAS": Setting(False, switch,
-            "Whether to shift each class's logit after the last step, so that its [predicted "
-            "area](plan.md#areas) in the training images equals its labelled area", TRAINING),
+            "Whether each validation and checkpoint shifts the classes' logits, so that their "
+            "[predicted areas](plan.md#areas) in the training images equal the labelled ones",
+            TRAINING),
         "TRAIN.VIEWS": Setting(0, integer(0),
             "The number of [fixed views](frozen.md#views) (draws of the augmentation) that each "
             "training image takes in turn. 0 draws a new view every epoch", TRAINING),

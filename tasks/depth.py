@@ -26,6 +26,7 @@ class Depth(Task):
 
     kind = "depth"
     default_loss_factor = 1.0
+    fills_gaps = True
     metric_names = ("depth_rmse", "depth_abs_rel", "depth_delta1")
     larger_is_better = ("depth_delta1",)
     also_shown = larger_is_better

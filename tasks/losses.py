@@ -29,12 +29,12 @@ def mean_losses(
     """
     losses = []
     for name, task in tasks.items():  # each output is at full size only while its loss is taken
-        label = _thinned(labels[name], stride)
+        label = thinned(labels[name], stride)
         output, valid = resize(outputs[name], label.shape[-2:]), task.valid(label)
         unweighted = task.training_losses(output, label)
         weighted = task.balanced(unweighted, label)
         if weight_key(name) in labels:
-            weights = _thinned(labels[weight_key(name)], stride)
+            weights = thinned(labels[weight_key(name)], stride)
             # Point labels already have equal weights, and a balance by area would undo that.
             sparse = valid.float().mean((1, 2), keepdim=True) < DENSE
             weighted = torch.where(sparse, unweighted, weighted)
@@ -55,7 +55,7 @@ def _over_slots(sums: Tensor, slots: int) -> Tensor:
     return totals + slots * (sums - sums.detach())
 
 
-def _thinned(label: Tensor, stride: int) -> Tensor:
+def thinned(label: Tensor, stride: int) -> Tensor:
     """Keep about every `stride`-th row and column, from corner to corner as `resize` samples."""
     if stride <= 1:
         return label

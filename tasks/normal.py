@@ -44,6 +44,7 @@ class Normal(Task):
 
     kind = "normal"
     default_loss_factor = 20.0
+    fills_gaps = True
     metric_names = ("mean", "median", "rmse", *_THRESHOLDS)
     larger_is_better = tuple(_THRESHOLDS)
     units: ClassVar = {

@@ -39,6 +39,7 @@ class Task(ABC):
     n_outputs: int
     void: Any = -1.0  # the label of an unlabelled pixel: a number, or one for each channel
     default_loss_factor: ClassVar[float] = 1.0
+    fills_gaps: ClassVar[bool] = False  # whether unlabelled pixels learn from the labels near them
 
     metric_names: tuple[str, ...] = ()  # if empty, KIND_error. A task puts its `prefix` first
     larger_is_better: tuple[str, ...] = ()  # the metrics for which a larger value is better

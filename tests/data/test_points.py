@@ -26,7 +26,7 @@ from unite.data.points import read_points, with_classes
 from unite.data.rooms import CLASS_NAMES
 from unite.settings.layers import Layer
 from unite.tasks import KINDS
-from unite.tasks.losses import _thinned, mean_losses
+from unite.tasks.losses import mean_losses, thinned
 from unite.utils.isolation import isolated
 
 VOID = np.array(255, np.uint8)
@@ -180,7 +180,7 @@ def test_no_resize_or_stride_loses_or_moves_a_point(side, short_side, stride, le
     whole = Frame(Image.new("RGB", tuple(size[::-1])), {"seg": mask})
     view = Augmentation(short_side=short_side, scale_range=(least, 1)).view(whole, rng, None, ())
     label = torch.from_numpy(view.decoded({"seg": ClassMap(2)})["seg"].copy())
-    assert (_thinned(label, stride) == 1).any()
+    assert (thinned(label, stride) == 1).any()
     row, column = ((place + 0.5) / size * (view.rows.scaled, view.columns.scaled)).astype(int)
     assert label[row - view.rows.start, column - view.columns.start] == 1
 
