@@ -12,6 +12,7 @@ from unite.data import points
 from unite.data.bands import extra_band_numbers
 from unite.data.frames import Frames, spread
 from unite.data.labels import ClassMap
+from unite.data.point_masks import is_sparse
 from unite.tasks import Task
 from unite.utils.errors import UserError
 
@@ -49,8 +50,7 @@ def measure(cfg: CfgNode) -> Measures:
             bands.append(extra_band_numbers(frames.root / frames.name(index)))
             for name, file in frames.labelled(index).items():
                 if name in shapes and not file.endswith(points.FILE):
-                    shapes[name].add(frames, index, size)
-                    has_masks = True
+                    has_masks |= shapes[name].add(frames, index, size)
         except UserError:
             if not cfg.SKIP_BAD_FRAMES:
                 raise
@@ -83,11 +83,14 @@ class _Shapes:
         self._areas = np.zeros((2, n))  # in the upper half, and in the lower
         self._outlines, self._n_images = np.zeros(n), np.zeros(n)
 
-    def add(self, frames: Frames, index: int, size: tuple[int, int]) -> None:
+    def add(self, frames: Frames, index: int, size: tuple[int, int]) -> bool:
+        """Measure one frame's label. Return False if it holds only points, which have no shape."""
         kind, n, shorter = self._task.label_kind, len(self._outlines), min(size)
         if not isinstance(kind, ClassMap):
-            return
+            return True
         mask = kind.decode(frames.label(index, self._task.name, kind, size))
+        if frames.may_hold_points and is_sparse(mask, kind.invalid):
+            return False
         top, left = (max(side - _MOST_SIDE, 0) // 2 for side in size)
         mask = np.minimum(mask[top : size[0] - top, left : size[1] - left].astype(np.uint16), n)
 
@@ -100,6 +103,7 @@ class _Shapes:
         for first, second in ((mask[1:], mask[:-1]), (mask[:, 1:], mask[:, :-1])):
             differs = first != second
             self._outlines += (count(first[differs]) + count(second[differs])) / shorter
+        return True
 
     def _common(self) -> np.ndarray:
         least = np.clip(self._n_images.max(), 1, _LEAST_IMAGES)

@@ -3,6 +3,7 @@
 import logging
 import math
 import textwrap
+import time
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -31,6 +32,7 @@ def plan_run(folder: Path, overrides: Overrides, minutes: float | None, slots: i
 
     Whatever `overrides` states stays as it is, and the file holds it too.
     """
+    started = time.perf_counter()
     given = overrides.settings | {"DATASET_DIR": str(folder)}
     recipe = read_experiment(INSTALLED / OWN_DATA_RECIPE)
     with quiet_log():  # the run gives each warning about the data once
@@ -48,7 +50,8 @@ def plan_run(folder: Path, overrides: Overrides, minutes: float | None, slots: i
             draft.steps = Length(unit, count).batches(per_epoch, batch_size)
             draft.reasons["Length"] = f"You set {count} {unit}."
         cfg = _resolved(recipe, draft, overrides).cfg
-        costs = time_costs(cfg, data, max(batch_size // slots, 1) if on_gpu else batch_size)
+        per_slot = max(batch_size // slots, 1) if on_gpu else batch_size
+        costs = time_costs(cfg, data, per_slot, draft.n_workers, started)
     if minutes:
         fit_to_minutes(draft, data, costs, batch_size, minutes)
     seconds = costs.total(data.n_training, draft.settings["TRAIN.VIEWS"], draft.steps, batch_size)

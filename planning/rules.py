@@ -104,7 +104,7 @@ def _plan_for_masks(draft: Draft, data: Measures, on_gpu: bool) -> None:
     draft.choose(
         "Loss",
         "Cross-entropy plus Dice, with no class weights, which would make rare classes too large. "
-        "At the end, each class's predicted area is matched to its labelled one.",
+        "Each class's predicted area is matched to its labelled one.",
         {"LOSS.DICE": 1, "LOSS.CLASS_BALANCE": 0},
     )
     _choose_resolution(draft, data, is_upright)

@@ -1,20 +1,30 @@
 """Time a plan's work on this machine, and fit the plan to a number of minutes."""
 
 import math
+import tempfile
 import time
+from bisect import bisect
 from collections.abc import Callable
-from typing import NamedTuple
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 from yacs.config import CfgNode
 
 from unite.building import build, splits
 from unite.data.bands import network_input
-from unite.data.samples import collate
+from unite.data.samples import Samples, collate, unpack
 from unite.planning.measure import Measures
 from unite.planning.rules import Draft
+from unite.tasks.evaluator import Evaluator
 from unite.tasks.losses import mean_losses
+from unite.training import from_settings
 from unite.training.callbacks.areas import N_AREA_VIEWS
+from unite.training.callbacks.precise_bn import LAGGING_STEPS, N_BATCHES
+from unite.training.callbacks.previews import N_PREVIEWS
+from unite.training.feature_cache import FeatureCache
 from unite.training.head_crops import cropped_batch
 from unite.utils.devices import default_device
 from unite.utils.errors import UserError
@@ -22,61 +32,106 @@ from unite.utils.errors import UserError
 N_VALIDATIONS = 4
 
 _LEAST_STEPS = 40
-_START_AND_END = 15  # seconds, for loading the weights, and for checkpoints and pictures
-_LOOP_FACTOR = 1.25  # for what a step does besides the network: loading, updating and recording
+_START_AND_END = 8  # seconds, for importing torch and for the last results
+_FORWARD_SHARE = 0.35  # of a step
 
 
 class Costs(NamedTuple):
     """The seconds that each piece of a run takes."""
 
-    view: float  # the frozen stages on one training view, if they are cached
+    start: float  # planning, and then building the network and opening the data again
+    image: float  # decoding one training image, if that is done only once
+    view: float  # one new training view: cutting it out, and the frozen stages if they are cached
     step: float
-    first_validation: float  # which also fills the cache. Matching the areas is counted here too
-    later_validation: float
+    first_validation: float  # which also fills the cache
+    later_validation: float  # with its matching of areas, its preview and its checkpoint
 
     def total(self, n_training: int, views: int, steps: int, batch_size: int) -> float:
         """Return the seconds of a run that finds nothing in the cache."""
-        filling = self.view * min(n_training * views, steps * batch_size)
+        filling = self.view * min(n_training * views, steps * batch_size) + self.image * n_training
         validating = self.first_validation + (N_VALIDATIONS - 1) * self.later_validation
-        return _START_AND_END + filling + validating + steps * self.step
+        period = math.ceil(steps / N_VALIDATIONS)
+        n_early = sum(k * period <= LAGGING_STEPS for k in range(1, N_VALIDATIONS + 1))
+        refreshing = n_early * min(N_BATCHES, math.ceil(n_training / batch_size)) * _FORWARD_SHARE
+        return self.start + filling + validating + (steps + refreshing) * self.step
 
 
-def time_costs(cfg: CfgNode, data: Measures, batch_size: int) -> Costs:
-    """Time the real network, with random weights, on one training view."""
+def time_costs(
+    cfg: CfgNode, data: Measures, batch_size: int, n_workers: int, started: float
+) -> Costs:
+    """Time the real network, with random weights, on one training view and one validation image.
+
+    `started` is the `time.perf_counter` at which the planning began.
+    """
+    opening = time.perf_counter()
     device, tasks = default_device(), build.tasks(cfg)
     net = build.speed(cfg).prepare(build.network(cfg), device, training=True)
-    sample = splits.training_samples(cfg, seed=0).load(0)
-    view, batch = network_input(sample)[None].to(device), collate([sample] * batch_size)
-    is_cached = cfg.CACHE.ENABLED
-    features = net.frozen_features(view) if is_cached else []  # which also warms the trunk up
+    optimiser = from_settings.optimiser(cfg, net, from_settings.weighting(cfg).to(device))
+    training, validation = splits.training_samples(cfg, seed=0), splits.validation_samples(cfg)
+    with tempfile.TemporaryDirectory(prefix="unite-") as scratch:
+        cache = FeatureCache(net, Path(scratch), device) if cfg.CACHE.ENABLED else None
+        opening = time.perf_counter() - opening
 
-    def cached(images: torch.Tensor) -> list[torch.Tensor] | None:
-        return [x.repeat_interleave(len(images), 0) for x in features] or None
+        def features(images: Tensor) -> list[Tensor] | None:
+            return cache(images) if cache else None
 
-    def step() -> None:
-        stack, frozen = cropped_batch(net, batch, device, cfg.TRAIN.HEAD_CROP, cached)
-        outputs = net(network_input(stack), coarse=True, frozen=frozen)
-        mean_losses(tasks, outputs, stack, stride=cfg.LOSS.STRIDE).sum().backward()
+        # A fixed view is cut out once, and read from memory from then on.
+        first, second, again = (_seconds(training.load, 0, epoch) for epoch in (0, 1, 1))
+        sample = training.load(0)
+        view = network_input(sample)[None].to(device)
+        features(view[:, :3].flip(2))  # which warms the trunk up
+        trunk = min(_seconds(features, image[:, :3]) for image in (view, view.flip(3)))
 
-    step()
-    step_seconds = _LOOP_FACTOR * min(_seconds(step) for _ in range(3))
-    net.eval()
-    with torch.no_grad():
-        trunk = _seconds(lambda: net.frozen_features(view)) if is_cached else 0.0
-        rest = min(_seconds(lambda: net(view, frozen=cached(view))) for _ in range(2))
+        def step() -> None:
+            batch = collate([sample] * batch_size)
+            stack, frozen = cropped_batch(net, batch, device, cfg.TRAIN.HEAD_CROP, features)
+            outputs = net(network_input(stack), coarse=True, frozen=frozen)
+            mean_losses(tasks, outputs, stack, stride=cfg.LOSS.STRIDE).sum().backward()
+            optimiser.step()
+
+        step()
+        stepping, loading = _mean_seconds(step), batch_size * again
+        stepping = max(stepping, loading / n_workers) if n_workers else stepping + loading
+        saving = _seconds(torch.save, net.state_dict(), Path(scratch, "weights"))
+        net.eval()
+        with torch.no_grad():
+            outputs = net.head_outputs(view, features(view[:, :3]))
+            head = _mean_seconds(lambda: net.head_outputs(view, features(view[:, :3])))
+            scoring = _seconds(_score_one_image, cfg, validation, outputs)
+
     pixels = build.predictor(cfg, net).pixels_seen(torch.zeros(1, 1, *data.size))
-    n_views = data.n_validation * pixels / view[0, 0].numel()
-    later = _LOOP_FACTOR * n_views * rest
-    matching = min(data.n_training, N_AREA_VIEWS) * rest * cfg.TRAIN.MATCH_AREAS
-    return Costs(trunk, step_seconds, n_views * trunk + later + matching, later)
+    n_views = pixels / view[0, 0].numel()
+    n_images = data.n_validation + min(data.n_validation, N_PREVIEWS)
+    matching = min(data.n_training, N_AREA_VIEWS) * head * cfg.TRAIN.MATCH_AREAS
+    later = n_images * (n_views * head + scoring) + matching + 2 * saving
+    return Costs(
+        start=_START_AND_END + time.perf_counter() - started + opening,
+        image=max(first - second, 0) / max(n_workers, 1),
+        view=trunk + max(second - again, 0),
+        step=stepping,
+        first_validation=data.n_validation * n_views * trunk + later,
+        later_validation=later,
+    )
 
 
-def _seconds(work: Callable[[], object]) -> float:
+def _score_one_image(cfg: CfgNode, validation: Samples, outputs: dict[str, Tensor]) -> None:
+    """Do all that validating one image takes, except that `outputs` stand in for the network's."""
+    stand_in: Any = SimpleNamespace(head_outputs=lambda *_: dict(outputs))
+    (stack,) = unpack(collate([validation[0, 0]]), default_device())
+    evaluator = Evaluator(build.tasks(cfg), build.loss_factors(cfg))
+    evaluator.update_from(build.predictor(cfg, stand_in), stack)
+
+
+def _seconds(work: Callable[..., object], *arguments: object) -> float:
     started = time.perf_counter()
-    work()
+    work(*arguments)
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()
     return time.perf_counter() - started
+
+
+def _mean_seconds(work: Callable[[], object], repeats: int = 3) -> float:
+    return sum(_seconds(work) for _ in range(repeats)) / repeats
 
 
 def fit_to_minutes(
@@ -100,8 +155,7 @@ def fit_to_minutes(
             f"The shortest run on this data takes about {math.ceil(needed)} minutes on this "
             "machine. Raise --minutes, or lower INPUT_SHORT_SIDE with --set."
         )
-    left = 60 * minutes - fixed
-    # Steps are slower until the cache is full, which a short run may never reach.
-    while_filling = left / (costs.step + batch_size * costs.view)
-    draft.steps = int(max((left - costs.view * n * views) / costs.step, while_filling, least))
+    lengths = range(least, least + math.ceil(60 * minutes / costs.step))
+    n_fitting = bisect(lengths, 60 * minutes, key=lambda s: costs.total(n, views, s, batch_size))
+    draft.steps = lengths[n_fitting - 1]
     draft.reasons["Length"] = f"{draft.steps} steps, to fit your {minutes:g} minutes."

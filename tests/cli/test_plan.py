@@ -4,44 +4,23 @@ import json
 import math
 from dataclasses import replace
 
-import numpy as np
 import pytest
-import torch
-import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image
 
 import unite as api
 from tests.support.commands import ROOT, refusal, sets, unite
-from tests.support.datasets import add_line, save, write_folder
+from tests.support.datasets import write_folder
+from tests.support.exports import labelme_json, photo, write_json
+from tests.support.stripes import LABELS, SMALL, write_stripes
 from unite.building.experiment import Overrides, experiment_from, load_experiment, read_experiment
 from unite.planning.measure import Measures, measure
 from unite.planning.rules import draft_plan
 from unite.planning.timing import Costs, fit_to_minutes
-from unite.training.callbacks.areas import area_shifts
 from unite.utils.trial_folders import OWN_DATA_RECIPE
 from unite.utils.yaml_files import read_yaml
 
-SMALL = {"MTL.BACKBONE_TYPE": "Mini", "MTL.WEIGHT_PER_TASK": "random", "INPUT_SHORT_SIDE": 48}
-SMALL |= {"TRAIN.HEAD_CROP": 32, "CACHE.DIR": "cache", "SPEED.CPU": "float32"}
 LEAVES = Measures(40, 20, (483, 648), [], False, "leaf", 0.013, 0.05)
-
-
-def write_stripes(root, rows=range(44), n_images=8):
-    """Each image has one bright stripe, 4 pixels high. Its mask value is 255."""
-    rng = np.random.default_rng(0)
-    for index in range(n_images):
-        mask = np.zeros((48, 64), "B")
-        mask[rows[index * len(rows) // n_images] :][:4] = 255
-        background = np.kron(rng.integers(120, size=(6, 8, 3), dtype="B"), np.ones((8, 8, 1), "B"))
-        save(root / f"train/images/{index}.png", background | mask[..., None])
-        save(root / f"train/seg/{index}.png", mask)
-    add_line(root / "class_names.txt", "ground\nstripe")
-    return root
-
-
-LABELS = {"LABELS.VALUE_MAP": "{255: 1}"}
 
 
 def measured(root, **settings):
@@ -58,6 +37,19 @@ def test_the_measures_are_those_of_the_drawing(tmp_path):
     at_the_top = measured(write_stripes(tmp_path / "b", range(1, 17)), **LABELS)
     assert at_the_top.uprightness == pytest.approx((1 + 4 / 44) / 2)
     assert measured(write_folder(tmp_path / "c")).geometry == ["normal", "depth"]
+
+
+@pytest.mark.parametrize("shape", ["point", "rectangle"])
+def test_labelme_files_of_points_alone_get_the_plan_for_points(tmp_path, shape):
+    for number in range(4):
+        photo(tmp_path / f"f{number}.png", number)
+        corners = {"crate": [[2, 3], [9, 9]], "pallet": [[15, 13], [20, 19]]}
+        shapes = [
+            {"label": name, "shape_type": shape, "points": points[: 1 + (shape != "point")]}
+            for name, points in corners.items()
+        ]
+        write_json(tmp_path / f"f{number}.json", labelme_json(number) | {"shapes": shapes})
+    assert measured(tmp_path).has_only_points == (shape == "point")
 
 
 @given(
@@ -99,10 +91,12 @@ def test_large_images_of_thin_things_are_tiled_and_the_users_settings_stay():
 
 @pytest.mark.parametrize("minutes", [2, 5, 60])
 def test_a_plan_fits_its_minutes(minutes):
-    draft, costs = draft_plan(LEAVES, {}, on_gpu=False), Costs(0.8, 0.15, 20, 2)
+    draft, costs = draft_plan(LEAVES, {}, on_gpu=False), Costs(11, 0.1, 0.8, 0.15, 20, 2)
     fit_to_minutes(draft, LEAVES, costs, 8, minutes)
     filling = 0.8 * min(40 * draft.settings["TRAIN.VIEWS"], 8 * draft.steps)
-    assert 15 + 20 + 3 * 2 + filling + 0.15 * draft.steps == pytest.approx(60 * minutes, abs=1)
+    early = sum(k * math.ceil(draft.steps / 4) <= 200 for k in range(1, 5))
+    stepping = 0.15 * (draft.steps + early * 5 * 0.35)  # with the five batches that refresh norms
+    assert 11 + 40 * 0.1 + 20 + 3 * 2 + filling + stepping == pytest.approx(60 * minutes, abs=1)
     with pytest.raises(api.UserError, match="shortest run on this data takes about 2 minutes"):
         fit_to_minutes(draft_plan(LEAVES, {}, on_gpu=False), LEAVES, costs, 8, 1)
 
@@ -162,32 +156,3 @@ def test_refusals_leave_nothing(tmp_path, monkeypatch):
     assert "Train on it" in refusal("search", ".", "--out", tmp_path / "search")
     assert not (data / "runs").exists()
     assert not list(tmp_path.glob("runs/*"))
-
-
-def test_shifted_logits_give_each_class_its_area():
-    labels = torch.multinomial(torch.tensor([0.9, 0.08, 0.02]), 50_000, replacement=True)
-    logits = 3 * F.one_hot(labels, 4) + torch.randn(50_000, 4) + torch.tensor([0, 1, 0, -9])
-    before = logits.argmax(1).bincount() / labels.bincount()
-    shifts = area_shifts(logits, labels)
-    after = (logits + shifts).argmax(1).bincount() / labels.bincount()
-    assert before[1:].min() > 1.3
-    assert (after - 1).abs().max() < 0.025
-    assert shifts[3] == 0  # which has no labels
-
-
-@pytest.mark.parametrize("slots", [1, pytest.param(2, marks=pytest.mark.slow)])
-def test_a_run_that_favours_the_rare_class_still_ends_with_true_areas(tmp_path, slots):
-    """Half of a stripe's pixels are labelled, at random. The class balance would claim all."""
-    data = write_stripes(tmp_path / "data", n_images=20)
-    for path in data.glob("train/seg/*.png"):
-        mask = np.array(Image.open(path))
-        save(
-            path, mask * np.random.default_rng(int(path.stem)).integers(2, size=(48, 64), dtype="B")
-        )
-    values = SMALL | LABELS | {"CACHE.ENABLED": False, "LOSS.CLASS_BALANCE": 1}
-    run = api.train(data, tmp_path / "run", settings=values, batches=20, slots=slots)
-    masks = list(data.glob("train/seg/*.png"))
-    model = api.load(run)
-    predicted = sum(model.predict(data / "train/images" / m.name)["seg"].sum() for m in masks)
-    labelled = sum((np.array(Image.open(mask)) > 0).sum() for mask in masks)
-    assert predicted / labelled == pytest.approx(1, abs=0.3)

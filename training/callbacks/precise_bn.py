@@ -10,8 +10,8 @@ from unite.modules import UNITENet
 from unite.training.head_crops import FrozenSource, cropped_batch
 from unite.training.state import TrialState
 
-_LAGGING_STEPS = 200  # after which a running mean has forgotten its start
-_N_BATCHES = 8
+LAGGING_STEPS = 200  # after which a running mean has forgotten its start
+N_BATCHES = 8
 
 
 class PreciseBN(PyTorchCallback):
@@ -31,7 +31,7 @@ class PreciseBN(PyTorchCallback):
     @torch.no_grad()
     def on_validation_start(self) -> None:
         state, net = self._state, self._net
-        if not (state.cfg.TRAIN.REFRESH_BN and 0 < state.step <= _LAGGING_STEPS):
+        if not (state.cfg.TRAIN.REFRESH_BN and 0 < state.step <= LAGGING_STEPS):
             return
         kinds = (nn.BatchNorm2d, nn.SyncBatchNorm)
         # Frozen norms stay in eval mode after train(), so this finds those that learn.
@@ -39,7 +39,7 @@ class PreciseBN(PyTorchCallback):
             m: m.momentum for m in net.train().modules() if isinstance(m, kinds) and m.training
         }
         net.eval()
-        recent = state.recent_batches()[-_N_BATCHES:] if norms else []
+        recent = state.recent_batches()[-N_BATCHES:] if norms else []
         for count, keys in enumerate(recent, start=1):
             batch = collate([state.training[key] for key in keys])
             torch.manual_seed(state.step + count)  # for the crops. Each training step seeds anew

@@ -12,7 +12,7 @@ from unite.modules import Predictor
 from unite.tasks.sheet import draw_sheet
 from unite.training.state import TrialState
 
-_N_IMAGES = 4
+N_PREVIEWS = 4
 
 
 class Previews(PyTorchCallback):
@@ -24,7 +24,7 @@ class Previews(PyTorchCallback):
     def on_validation_end(self, metrics: dict[str, Any]) -> None:
         if (state := self._state).rank != 0:
             return
-        labels = [state.validation.load(i) for i in spread(state.validation.frames, _N_IMAGES)]
+        labels = [state.validation.load(i) for i in spread(state.validation.frames, N_PREVIEWS)]
         images, tasks = [sample["image"] for sample in labels], state.tasks
         predictions = [
             predict_image(self._predictor, tasks, network_input(sample), state.device)
