@@ -289,7 +289,9 @@ class Coco(shapes.Shapes):
 
 
 def _is_stated_size(file: _File, row: int, size: Size) -> bool:
-    return not all(stated := file.images[row][1:]) or list(map(float, stated)) == list(size)
+    name, *stated = file.images[row]
+    with reading(file.path, f"COCO JSON at the size of {name}", _AGAIN):
+        return not all(stated) or list(map(float, stated)) == list(size)
 
 
 def _polygons(outline: Any, box: Any) -> Any:

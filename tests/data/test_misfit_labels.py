@@ -56,6 +56,14 @@ def test_shrunken_images_are_refused_though_the_file_states_their_new_size(tmp_p
     )
 
 
+def test_a_stated_size_that_is_no_number_is_named(tmp_path):
+    exports.coco_roboflow(tmp_path)
+    path = tmp_path / "train/_annotations.coco.json"
+    path.write_text(path.read_text().replace(f'"height": {HEIGHT}', '"height": "n/a"'))
+    with pytest.raises(unite.UserError, match=r"coco\.json.*size of f0\.png.*n/a"):
+        first_mask(tmp_path)
+
+
 def test_yolo_fractions_of_a_smaller_size_are_refused(tmp_path):
     exports.yolo(tmp_path)
     for path in tmp_path.glob("train/labels/*"):
