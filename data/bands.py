@@ -122,4 +122,4 @@ def _band(raw: Raw | None, number: int, name: Path) -> np.ndarray:
         )
     band = np.nan_to_num(values[..., number - 1], posinf=0, neginf=0).clip(min=0)
     white = 255 if values.dtype == np.uint8 else white_level(values[..., :3])
-    return without_spikes(band) * np.float32(255 / white)
+    return without_spikes(band, 100) * np.float32(255 / white)

@@ -29,7 +29,6 @@ Size = tuple[int, int]  # height, width
 Raw = Image.Image | np.ndarray  # with the file's own bands and range
 
 _SPREADS = 4  # standard deviations, beyond which a pixel does not widen a stretched range
-_SPIKE = 100  # times the range of an image's other values, beyond which a value is a fault
 _GLIMPSE = 256  # pixels a side, which are enough to judge an image by
 
 
@@ -146,7 +145,7 @@ def as_rgb(raw: Raw, path: Path, stretch: bool = False) -> Image.Image:
     if values.dtype.kind == "f" and not np.isfinite(values).any():
         raise UserError(f"{path} holds only NaN or infinity. Save it again, as 8-bit RGB.")
     if stretch:
-        flat = torch.from_numpy(without_spikes(values)).reshape(1, -1)
+        flat = torch.from_numpy(without_spikes(values, 1e5)).reshape(1, -1)
         values = stretched(flat).round().byte().numpy().reshape(values.shape)
     elif values.dtype != np.uint8:
         white = white_level(values)
@@ -179,6 +178,14 @@ def stretched(images: Tensor) -> Tensor:
         mean = values.mean(1, keepdim=True)
         reach = _SPREADS * (values - mean).square().mean(1, keepdim=True).sqrt()
         values = values.maximum(mean - reach).minimum(mean + reach)
+    # If a few pixels still dwarf the picture, the spread of the others sets the range.
+    usual = ((values - mean).abs() < 0.99 * reach).to(values.dtype)
+    share = usual.mean(1, keepdim=True).clamp(min=0.5)
+    centre = (values * usual).mean(1, keepdim=True) / share
+    spread = (((values - centre) * usual).square().mean(1, keepdim=True) / share).sqrt()
+    dwarfed = (share > 0.999) & (reach > 3 * _SPREADS * spread) & (spread > 1e-5 * reach)
+    clipped = values.maximum(centre - _SPREADS * spread).minimum(centre + _SPREADS * spread)
+    values = torch.where(dwarfed, clipped, values)
     low, high = values.amin(1, keepdim=True), values.amax(1, keepdim=True)
     return (255 * (values - low) / (high - low).clamp(min=1e-9)).view_as(images)
 
@@ -258,12 +265,12 @@ def white_level(values: np.ndarray) -> int:
     return 1 if shown >= 2 * clipped + 100 * bright else 255
 
 
-def without_spikes(values: np.ndarray) -> np.ndarray:
-    """Return float32 values with NaN at their low end, and infinity and faulty pixels limited."""
+def without_spikes(values: np.ndarray, most: float) -> np.ndarray:
+    """Return finite float32 values, at most `most` times their usual range beyond that range."""
     if values.dtype == np.uint8:
         return values.astype(np.float32)
     low, high = _usual_range(values)
-    reach = _SPIKE * (high - low) or np.inf  # a flat image has only its outliers to show
+    reach = most * (high - low) or np.inf  # a flat image has only its outliers to show
     finite = np.nan_to_num(values.astype(np.float32), False, nan=low, neginf=low, posinf=high)
     return finite.clip(low - reach, high + reach, out=finite)
 

@@ -6,11 +6,12 @@ import zlib
 import numpy as np
 import pytest
 import tifffile
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 from unite.data.bands import Bands, extra_band_numbers
-from unite.data.photos import as_rgb, is_narrow, read_header, read_raw, read_rgb
+from unite.data.photos import as_rgb, is_narrow, read_header, read_raw, read_rgb, stretched
 from unite.utils.errors import UserError
 
 RGB = np.random.default_rng(0).integers(0, 256, (48, 64, 3), np.uint8)
@@ -63,6 +64,15 @@ def test_a_hot_pixel_in_32_bits(tmp_path, bands):
     values[0, 0] = 2**31 - 1
     tifffile.imwrite(path := tmp_path / "a.tif", values, photometric="rgb" if bands else None)
     assert (np.asarray(read_rgb(path))[1:, :, bands] == RGB[1:, :, bands]).all()
+
+
+def test_the_stretch_that_is_exported_clips_a_hot_pixel_too():
+    values = torch.tensor(RGB / 255).permute(2, 0, 1)[None].float().contiguous()
+    values[..., 0, 0] = 65504
+    assert stretched(values).std() > 40
+    dot = torch.zeros_like(values)
+    dot[..., 0, 0] = 1
+    torch.testing.assert_close(stretched(dot + 7000), 255 * dot)
 
 
 def test_a_hot_column_does_not_hide_a_narrow_range():

@@ -121,6 +121,14 @@ def test_what_pillow_compresses(path, request, codecs, mode, compression):
             ClassMap(256).read(page(path, 0))
 
 
+def test_deep_colours_are_not_read_as_black_without_the_codecs(path, no_codecs):
+    tifffile.imwrite(path, RGB.astype("H") * 257, compression=8)
+    assert (np.asarray(read_rgb(path)) == RGB).all()
+    tifffile.imwrite(path, RGB.astype("H") * 16, compression=8)
+    with pytest.raises(UserError, match="pip install imagecodecs"):
+        read_raw(path)
+
+
 def test_a_missing_package_is_named(path, no_codecs, monkeypatch):
     tifffile.imwrite(path, BANDS, photometric="minisblack", planarconfig="contig", compression=8)
     with pytest.raises(UserError, match=r"a\.tif.*pip install imagecodecs"):
