@@ -1,7 +1,9 @@
 """Write a search's results: its table, its best recipe, and which settings mattered."""
 
 import json
+import logging
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
@@ -16,9 +18,14 @@ from unite.searching.search_file import SearchFile
 from unite.searching.spaces import Space
 from unite.searching.study import CANCELLED, FINISHED, RUNNING, STOPPED
 from unite.settings.plan import Plan
+from unite.storage.checkpoint import read_without_weights
+from unite.storage.selection import find_checkpoint
+from unite.tasks.intervals import stored_intervals
 from unite.utils.atomic import write_text
-from unite.utils.errors import RunError
-from unite.utils.text import short, to_json
+from unite.utils.errors import RunError, UserError
+from unite.utils.text import interval_in_words, short, to_json
+
+log = logging.getLogger("unite")
 
 _LEAST_TRIALS, _GOOD_SHARE = 8, 0.25  # for estimating the settings' importance
 Trial = Mapping[str, Any]
@@ -88,7 +95,10 @@ def write_summary(
     }
     write_text(out / "search.json", to_json(summary, indent=2))
     scales = {key: getattr(space.distribution, "log", None) for key, space in search.spaces.items()}
-    write_text(out / "search.html", render_search(summary, table_rows(summary), scales))
+    if intervals := _with_intervals(rows[0], plan.metric, out):
+        log.info("%s", intervals)
+    page = render_search(summary | {"intervals": intervals}, table_rows(summary), scales)
+    write_text(out / "search.html", page)
     return json.loads(to_json(summary))
 
 
@@ -108,6 +118,19 @@ def write_best(summary: Mapping[str, Any], recipe: str, frees_hold_out: bool, ou
     if frees_hold_out:
         comment += "# This recipe trains on those images too.\n"
     write_text(out / "best.yaml", comment + recipe)
+
+
+def _with_intervals(row: Trial, metric: str, out: Path) -> str:
+    """Describe a trial's headline scores with their intervals, if it still has that checkpoint."""
+    with suppress(UserError):
+        record = read_without_weights(find_checkpoint(out / row["run"], best=True)).record
+        scores = [
+            f"{key} {short(record['metrics'][key])} ({interval_in_words(ends)})"
+            for key, ends in stored_intervals(record["details"]).items()
+        ]
+        if scores and record["metrics"].get(metric) == row["metrics"][metric]:
+            return f"Trial {row['trial']} scores {', '.join(scores)}."
+    return ""
 
 
 def _row(trial: Trial, shown: Sequence[str]) -> dict[str, Any]:

@@ -45,6 +45,8 @@ def test_trials_are_runs_that_end_where_asha_stops_them(whole, page):
     page.goto((out / "search.html").as_uri())
     assert page.inner_text("h1") == "<b>a search</b>"
     assert page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True] * 2
+    score = found["trials"][0]["metrics"]["mIoU"]
+    assert f"scores mIoU {score:.4g} (too few differing images" in page.inner_text("body")
     assert page.inner_text("#trials .total td") == str(found["trials"][0]["trial"])
 
 
