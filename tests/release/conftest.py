@@ -1,6 +1,8 @@
 """What the released code makes, made anew from git."""
 
+import fcntl
 import os
+import shutil
 import subprocess
 import sys
 
@@ -8,12 +10,12 @@ import pytest
 
 from tests.support.commands import ROOT, offline_environment
 
-COMMITS = {1: "86e7d35", 2: "3a996fc"}  # by format
+COMMITS = {1: "86e7d35", 2: "3a996fc", 3: "bcc8297"}  # by format
 
 
-def made_by(version, folder):
+def make(version, folder):
     """Fill `folder` with a release's `code`, and all that `make_format_N.py` has it write."""
-    (folder / "code").mkdir()
+    (folder / "code").mkdir(parents=True)
     archive = subprocess.run(["git", "archive", COMMITS[version]], cwd=ROOT, capture_output=True)
     if archive.returncode:
         (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(
@@ -29,14 +31,32 @@ def made_by(version, folder):
         text=True,
     )
     assert result.returncode == 0, result.stderr
-    return folder
 
 
 @pytest.fixture(scope="session")
-def release(tmp_path_factory):
-    return made_by(1, tmp_path_factory.mktemp("format-1"))
+def made_by(tmp_path_factory):
+    """Gives the folder of a format's release, which is made once for all of pytest's workers."""
+    root = tmp_path_factory.getbasetemp()
+    root = root.parent if "PYTEST_XDIST_WORKER" in os.environ else root
+
+    def folder_of(version):
+        folder = root / f"format-{version}"
+        with folder.with_suffix(".lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if not (folder / "done").exists():
+                shutil.rmtree(folder, ignore_errors=True)
+                make(version, folder)
+                (folder / "done").touch()
+        return folder
+
+    return folder_of
 
 
 @pytest.fixture(scope="session")
-def latest_release(tmp_path_factory):
-    return made_by(2, tmp_path_factory.mktemp("format-2"))
+def release(made_by):
+    return made_by(1)
+
+
+@pytest.fixture(scope="session")
+def latest_release(made_by):
+    return made_by(max(COMMITS))

@@ -1,36 +1,21 @@
-"""A program that was written against release 0.2 keeps working."""
+"""A program that was written against the latest release keeps working."""
 
 import inspect
 import json
 import re
+import shutil
 import subprocess
-import sys
+from functools import partial
 
 import pytest
 
 import unite
-from tests.support.commands import BIN, ROOT, TINY, offline_environment
+from tests.release.public_names import describe_public_names
+from tests.support.commands import BIN, ROOT, SMALL_OWN_DATA, TINY, offline_environment
 from unite.building.experiment import Overrides, load_experiment
 from unite.building.resolve import resolve
 from unite.cli.main import main
 from unite.settings.layers import Layer, flatten
-
-# It prints each public class's public parameters, and what the released example computes.
-PROGRAM = """
-import inspect, json, sys, torch, modules, model_def
-torch.manual_seed(0)
-exec(sys.argv[1])
-found = {"outputs": outputs["seg"].flatten()[::997].tolist(), "backbones": list(modules.BACKBONES)}
-for name in sys.argv[2:]:
-    public = eval(name)
-    for call in (public, vars(public).get("forward")) if callable(public) else ():
-        if call:
-            own = inspect.signature(call).parameters.values()
-            found[call.__qualname__] = [
-                (p.name, p.kind.name, repr(p.default)) for p in own if not p.name.startswith("_")
-            ]
-print(json.dumps(found))
-"""
 
 SUBCLASS = """
 from model_def import UNITETrial
@@ -44,27 +29,27 @@ class Mine(UNITETrial):
 """
 
 
-NAMES = ["model_def.UNITETrial", "modules.BACKBONES"]
-NAMES += [f"modules.{name}" for name in ("UNITELayer", "NDDRLayer", "CrossStitch", "build_branch")]
-NAMES += [f"modules.{name}" for name in ("Branch", "UNITENet", "Predictor")]
-
-
 @pytest.fixture
 def facts(latest_release):
     return json.loads((latest_release / "facts.json").read_text())
 
 
-def test_the_public_names_take_the_same_arguments_and_compute_the_same(latest_release):
-    page = (latest_release / "code/docs/python.md").read_text()
-    example = re.findall(r"```python\n(.*?)```", page, re.S)[1]
-    before, now = (
-        json.loads(
-            subprocess.check_output([sys.executable, "-c", PROGRAM, example, *NAMES], cwd=at)
-        )
-        for at in (latest_release / "code", ROOT)
-    )
+def test_the_public_names_take_the_same_arguments_and_compute_the_same(latest_release, facts):
+    before, now = facts["public names"], describe_public_names(latest_release / "code")
     assert now.pop("outputs") == pytest.approx(before.pop("outputs"), abs=1e-4)
     assert {key: now[key][: len(value)] for key, value in before.items()} == before
+
+
+def test_the_manuals_first_program_runs(latest_release, tmp_path, monkeypatch):
+    """Its plug-ins are trained in `test_formats_2_and_3.py`."""
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(latest_release / "set", "mydata")
+    shutil.copy(latest_release / "photos/images/p0.jpg", "photo.jpg")
+    train = partial(unite.train, settings=SMALL_OWN_DATA, batches=2, batch_size=2)
+    monkeypatch.setattr(unite, "train", train)
+    page = (latest_release / "code/docs/python.md").read_text()
+    exec(re.findall(r"```python\n(.*?)```", page, re.S)[0], names := {})
+    assert names["result"]["normal"].shape == (48, 64, 3)
 
 
 def test_every_function_flag_and_setting_remains(facts):
@@ -74,11 +59,10 @@ def test_every_function_flag_and_setting_remains(facts):
             list(now)[: len(parameters)], parameters, strict=True
         ):
             assert (parameter.name, parameter.kind.name) == (old_name, kind)
-            if (name, old_name) != ("suggest", "out"):  # CHANGELOG.md has the upgrade step
-                assert default in (repr(parameter.default), repr(parameter.empty))  # or gains one
+            assert default in (repr(parameter.default), repr(parameter.empty))  # or gains one
     for name, flags in facts["flags"].items():
         now = {word for parameter in main.commands[name].params for word in parameter.opts}
-        assert set(flags) - now <= {"--code"}  # for which CHANGELOG.md has the upgrade step
+        assert set(flags) <= now
     defaults = facts["defaults"]
     assert flatten(resolve([])).items() >= defaults.items()
     assert flatten(resolve([Layer(defaults, "the release")])).items() >= defaults.items()

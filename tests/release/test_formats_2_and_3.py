@@ -1,0 +1,93 @@
+"""What users stored in formats 2 and 3 opens, whole, and gives the same results."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from tests.release.making import WorkerThread
+from tests.support.commands import CONST, assert_same_update, figures, history, unite
+
+pytestmark = pytest.mark.skipif(torch.__version__ < "2.9", reason="exporting needs a recent torch")
+
+
+@pytest.fixture(params=["2-named", "2-frozen", "3-planned", "3-timm", "3-plugins"])
+def old(request, made_by, no_plugins):
+    """The folder of one stored run, as `making.store_run` leaves it."""
+    version, name = request.param.split("-")
+    return made_by(int(version)) / name
+
+
+def its_plugins(old):
+    return ["--set", f"PLUGINS={old.parent}/my_parts.py"] if old.name == "plugins" else []
+
+
+def read(path):
+    return np.load(path) if path.suffix == ".npy" else np.asarray(Image.open(path))
+
+
+def assert_scores_alike(model, stored, *options):
+    """The same images are scored, which for a run with a hold-out are the ones that it held out."""
+    scores = json.loads(unite("evaluate", model, "--json", "--per-frame", *options).stdout)
+    expected = json.loads(stored.read_text())
+    assert list(scores["frames"]) == list(expected["frames"])
+    assert figures(scores) == pytest.approx(figures(expected), abs=1e-4, nan_ok=True)
+
+
+def test_it_evaluates_predicts_and_reports_alike(old, tmp_path):
+    assert_scores_alike(old / "whole", old / "scores.json", *its_plugins(old))
+    unite("predict", old / "whole", (old / "images").resolve(), "--out", tmp_path / "new")
+    files = [path.relative_to(old / "predictions") for path in old.glob("predictions/*/*")]
+    assert {path.relative_to(tmp_path / "new") for path in tmp_path.glob("new/*/*")} == set(files)
+    for file in (file for file in files if file.parent.name != "preview"):
+        new = read(tmp_path / "new" / file)
+        np.testing.assert_allclose(new, read(old / "predictions" / file), atol=1e-4)
+    unite("report", old / "whole", "--out", tmp_path / "report.html", "--best")
+    assert 'alt="error"' in (tmp_path / "report.html").read_text()
+
+
+def test_a_half_finished_run_resumes_to_the_same_end(old, tmp_path):
+    run = shutil.copytree(old / "run", tmp_path / "run")
+    experiment = old.parent / "photos" if old.name == "planned" else CONST
+    result = unite("train", experiment, "--out", run, "--resume", *its_plugins(old))
+    assert "Resuming" in result.stderr
+    assert_same_update(run, old / "whole", old / "run", within=1e-4)
+    ours, theirs = history(run), history(old / "whole")
+    if old.name == "planned":  # the release matched areas only for the last validation
+        ours, theirs = (
+            [e for e in h if e["kind"] == "training" or e is h[-1]] for h in (ours, theirs)
+        )
+    assert ours == [pytest.approx(entry, abs=1e-4) for entry in theirs]
+    if old.name in ("planned", "timm"):  # the new checkpoint has to carry the hold-out on
+        assert_scores_alike(run, old / "scores.json")
+
+
+@pytest.mark.parametrize(
+    ("version", "suffix"), [(2, "onnx"), (2, "pt2"), (2, "pth"), (3, "onnx"), (3, "pth")]
+)
+def test_an_exported_file_scores_alike(made_by, version, suffix):
+    file, trust = made_by(version) / f"model.{suffix}", ["--trust"] if suffix == "pt2" else []
+    data = ["--set", f"DATASET_DIR={file.parent}/photos"] if version == 3 else []
+    assert_scores_alike(file, file.with_name(f"{file.name}.json"), *trust, *data)
+
+
+@pytest.mark.parametrize(("version", "n_trials"), [(2, 4), (3, 3)])
+def test_a_half_finished_search_ends_with_the_same_table(
+    made_by, tmp_path, monkeypatch, version, n_trials
+):
+    release = made_by(version)
+    monkeypatch.setattr("unite.searching.driver.Worker", WorkerThread)
+    out = shutil.copytree(release / "search/half", tmp_path / "search")
+    result = unite("search", release / "search.yaml", "--out", out, "--json")
+    assert f"1 of the {n_trials} trials have ended already" in result.stderr
+    summary = json.loads(result.stdout)
+    expected = json.loads((release / "search/whole/search.json").read_text())
+    for row, old in zip(summary.pop("trials"), expected.pop("trials"), strict=True):
+        assert row.pop("metrics") == pytest.approx(old.pop("metrics"), abs=1e-3)
+        np.testing.assert_allclose(row.pop("curve"), old.pop("curve"), atol=1e-3)
+        assert row == old
+    assert summary == expected
+    unite("train", release / "search/whole/best.yaml", "--out", tmp_path / "best")
