@@ -2,32 +2,39 @@
 
 import logging
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 from PIL import Image
 from yacs.config import CfgNode
 
 from unite.building import augmentation, build
-from unite.building.datasets import DATASETS
-from unite.building.named_tasks import check_class_names, labels_of
+from unite.building.classes_by_image import classes_by_image
+from unite.building.datasets import DATASETS, own_folder
+from unite.building.named_tasks import check_class_names, class_name_keys, labels_of
 from unite.data.account import Account, account_for
 from unite.data.augment import Augmentation
 from unite.data.bands import DEPTH
 from unite.data.camera import given_camera
 from unite.data.frames import ForTasks, Frames, Joined, Subset, hold_out, spread
+from unite.data.hold_out import hold_out_scenes
+from unite.data.inventory import Inventory, short_hash
 from unite.data.labels import LabelKind
+from unite.data.near_copies import repeats
 from unite.data.preflight import (
     check_hold_out,
-    refuse_ignored_foreground,
+    refuse_one_class,
     refuse_problems,
     skipped_as_incomplete,
     try_some,
 )
 from unite.data.samples import Samples, image_sizes
-from unite.data.separation import Seen, hold_out_scenes, repeats, without_trained
+from unite.data.seen import Record, Seen
 from unite.data.tiles import Tiles
 from unite.settings.layers import flatten
+from unite.settings.migrations import upgrade_settings
 from unite.settings.schema import ENCODING, has, setting_of
 from unite.tasks.sheet import draw_sheet
 from unite.tasks.survey import Survey
@@ -41,6 +48,7 @@ SPLITS = ("train", "val", "test", "all")
 HELD_OUT = 0.15  # the share held out where there is no validation split, and in a search
 
 _SHEET_ROWS = 8
+_MOST_LISTED = 1000  # images of a public data set's split, which may have millions
 _NOTHING = Seen()
 
 # With these settings, point labels cover only what was labelled, however the run trains.
@@ -66,7 +74,11 @@ def training_frames(cfg: CfgNode, seen: Seen = _NOTHING) -> tuple[Frames, Frames
     frames, repeated = _without_repeats(cfg, frames)
     if repeated:
         log.warning(repeated)
-    return _hold_out(cfg, frames, seen) if share_held_out(cfg) else (frames, None)
+    parts = _hold_out(cfg, frames, seen) if share_held_out(cfg) else (frames, None)
+    if is_split_by_content(cfg) and (gap := _gap(frames, *parts)):
+        log.warning(*gap)
+    _refuse_one_class(cfg, parts[0], trained_on=True)
+    return parts
 
 
 def training_samples(cfg: CfgNode, seed: int, frames: Frames | None = None) -> Samples:
@@ -100,19 +112,45 @@ def validation_samples(cfg: CfgNode, split: str | None = None, seen: Seen = _NOT
 
 
 def training_as_labelled(cfg: CfgNode) -> Samples:
-    """Return the whole training split with its hold-out, with no augmentation or spread points."""
-    _warn(frames := _sound_split(cfg, "train"), "train")
+    """Return every split's frames, with no augmentation or spread points."""
+    _warn(_split(cfg, "train"), "train")
+    frames = _named_split(cfg, "all", _NOTHING)
     _try(cfg, frames)
     return Samples(frames, _kinds(cfg), Augmentation(), skip_bad=cfg.SKIP_BAD_FRAMES, scored=True)
+
+
+def seen_by(record: Record, may_grow: bool = False) -> Seen:
+    """Return what a model has seen. Looks that its record lacks are taken from its data, if any."""
+    seen = Seen.from_record(record, may_grow)
+    if not seen.everything.rows["look"].any() and len(seen.everything):
+        with suppress(UserError):
+            frames = own_folder(upgrade_settings(flatten(record["settings"]))).open("train", [])
+            return seen.with_looks_of(Inventory.of(frames))
+    return seen
+
+
+def listed(cfg: CfgNode, frames: Frames) -> Frames:
+    """Return the frames that a checkpoint lists. Of a public data set, that is a sample."""
+    return frames if cfg.DATASET_NAME == "folder" else Subset(frames, spread(frames, _MOST_LISTED))
+
+
+def summary(cfg: CfgNode, frames: Frames) -> dict[str, Any]:
+    """Return the entries of a record that tell which images and labels its scores are of."""
+    images = Inventory.of(listed(cfg, frames), with_labels=True)
+    return {
+        "validation_set": f"{len(frames)} images, {short_hash(images.rows['digest'])}",
+        "validation_labels": {name: short_hash(sums) for name, sums in images.labels.items()},
+    }
 
 
 def _validation_frames(cfg: CfgNode, seen: Seen) -> Frames:
     if not share_held_out(cfg):
         return _named_split(cfg, "val", seen)
-    rest, frames = _hold_out(cfg, _without_repeats(cfg, _sound_split(cfg, "train"))[0], seen)
+    frames, _ = _without_repeats(cfg, _sound_split(cfg, "train"))
+    _, held = _hold_out(cfg, frames, seen)
     if not cfg.TRAIN.HOLDOUT:
-        log.warning(_no_validation(rest, frames))
-    return frames
+        log.warning(_no_validation(frames, held))
+    return held
 
 
 def _named_split(cfg: CfgNode, split: str, seen: Seen) -> Frames:
@@ -138,7 +176,7 @@ def _named_split(cfg: CfgNode, split: str, seen: Seen) -> Frames:
     if split == "train":
         frames, _ = _without_repeats(cfg, frames)
         return _hold_out(cfg, frames, seen)[0] if share_held_out(cfg) else frames
-    unseen = without_trained(frames, seen) if cfg.DATASET_NAME == "folder" else frames
+    unseen = seen.without_trained(frames) if cfg.DATASET_NAME == "folder" else frames
     if not len(unseen):
         raise UserError(
             f"The model has trained on every image of the {split} split. Put new images there, or "
@@ -238,13 +276,27 @@ def survey(cfg: CfgNode) -> Survey:
                 findings.account = account(cfg, frames) if cfg.DATASET_DIR else None
             if held_out and len(frames):
                 rest, held = _hold_out(cfg, parts[split], _NOTHING)
+                findings.warnings += _gap(parts[split], rest, held)
                 parts = {"val": held, "train": rest}
                 if not cfg.TRAIN.HOLDOUT:
-                    findings.warnings.append(_no_validation(rest, held))
-            refuse_ignored_foreground(frames, _kinds(cfg))
+                    findings.warnings.append(_no_validation(frames, held))
+            elif split == "train" and not is_split_by_content(cfg):
+                findings.warnings += _leaks(frames, _split(cfg, "val"))
+            _refuse_one_class(cfg, parts[split], trained_on=split == "train")
         for name, part in parts.items():
             findings.add(name, part)
     return findings
+
+
+def _leaks(training: Frames, validation: Frames) -> list[str]:
+    """Return a warning if images are in both splits."""
+    repeated = repeats(training, validation)
+    pairs = [f"{training.name(i)} ({validation.name(twin)})" for i, twin in repeated.items()]
+    warning = (
+        f"In {len(pairs)} of {len(training)} train frames the image is also in the validation set, "
+        f"which flatters the scores. Remove one copy. See {', '.join(pairs[:3])}."
+    )
+    return [warning] if pairs else []
 
 
 def share_held_out(cfg: CfgNode) -> float:
@@ -252,20 +304,30 @@ def share_held_out(cfg: CfgNode) -> float:
     return cfg.TRAIN.HOLDOUT or (0 if has_split(cfg, "val") else HELD_OUT)
 
 
-def _no_validation(rest: Frames, held: Frames) -> str:
+def _no_validation(frames: Frames, held: Frames) -> str:
     """Return the warning that frames are held out because there is no validation split."""
     return (
-        f"There is no validation split, so {len(held)} of the {len(rest) + len(held)} images are "
-        "held out for it, with their near-copies. TRAIN.HOLDOUT sets the share."
+        f"There is no validation split, so {len(held)} of the {len(frames)} images are held out "
+        "for it, with their near-copies. TRAIN.HOLDOUT sets the share."
     )
+
+
+def _gap(frames: Frames, rest: Frames, held: Frames | None) -> list[str]:
+    """Return a warning if some frames are in neither part."""
+    count = len(frames) - len(rest) - len(held or ())
+    warning = f"{count} frames are not trained on, since they are next to held-out ones in a clip."
+    return [warning] if count else []
 
 
 def _hold_out(cfg: CfgNode, frames: Frames, seen: Seen) -> tuple[Frames, Frames]:
     if is_split_by_content(cfg):
-        rest, held = hold_out_scenes(frames, share_held_out(cfg), seen)
+        classes = partial(classes_by_image, flatten(cfg) | _POINTS_AS_SCORED, frames)
+        rest, held = hold_out_scenes(
+            frames, share_held_out(cfg), seen, classes if cfg.TRAIN.SPLIT_BY_CLASS else None
+        )
     else:
         rest, held = hold_out(frames, share_held_out(cfg))
-        held = without_trained(held, seen) if cfg.DATASET_NAME == "folder" else held
+        held = seen.without_trained(held) if cfg.DATASET_NAME == "folder" else held
     check_hold_out({"training": rest, "validation": held}, cfg.MTL.TASKS)
     return rest, held
 
@@ -291,8 +353,15 @@ def _split(cfg: CfgNode, split: str, trained_on: bool = False) -> Frames:
 def _sound_split(cfg: CfgNode, split: str, trained_on: bool = False) -> Frames:
     """Open a split, and refuse it if it has a known problem."""
     refuse_problems(frames := _split(cfg, split, trained_on), cfg.SKIP_BAD_FRAMES)
-    refuse_ignored_foreground(frames, _kinds(cfg))
+    _refuse_one_class(cfg, frames, trained_on=False)
     return frames
+
+
+def _refuse_one_class(cfg: CfgNode, frames: Frames, trained_on: bool) -> None:
+    values = flatten(cfg)
+    names = {task: values[key] for task, key in class_name_keys(values).items()}
+    by_task = {name: names.get(task.reads, ()) for name, task in build.tasks(cfg).items()}
+    refuse_one_class(frames, _kinds(cfg), by_task | names, trained_on)
 
 
 def _warn(frames: Frames, split: str) -> None:

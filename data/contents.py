@@ -1,21 +1,26 @@
-"""What images hold, in brief: a digest that identifies each, and a thumbnail to compare it by."""
+"""What images hold, in brief, and which of them are the same image.
+
+Two files are the same image if their bytes are equal, or if one is the other saved again, in
+another quality, format or size. A *look* tells the second: it is an image's mean grey level, and 15
+sums over its thumbnail with random signs. Looks are about as far apart as their thumbnails, but
+they are small enough to store in a checkpoint, and no picture can be made from one.
+"""
 
 import io
 import os
 import time
-from collections.abc import Sequence
 from contextlib import suppress
-from hashlib import sha256
+from hashlib import sha256, shake_128
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 from zipfile import BadZipFile
 
 import numpy as np
 import torch
 from appdirs import user_cache_dir
 from PIL import Image, ImageOps
-from torch.utils.data import DataLoader
 
+from unite.data.frames import Frames
 from unite.data.photos import (
     Header,
     as_rgb,
@@ -26,82 +31,127 @@ from unite.data.photos import (
     read_raw,
 )
 from unite.data.tiff import file_of
+from unite.data.workers import read_each
 from unite.utils.atomic import replacing
 from unite.utils.errors import RunError, UserError
 from unite.utils.isolation import cached_for_the_call
-from unite.utils.progress import track
 
 SIDE = 16  # of a thumbnail
+LOOK = 16  # numbers in a look. All are 0 where the look is not known
 
-_ROW = 8 + 1 + SIDE**2  # bytes: the digest, whether the image could be read, and the thumbnail
-_CHUNK = 64  # images that one process reads at a time
-_MOST_WORKERS = 8
+_ROW = np.dtype([("digest", "<u8"), ("look", "<i2", LOOK), ("thumbnail", "u1", SIDE**2)])
 _SECONDS_WORTH_SAVING = 2
+_LOOK_SIDE = 24
+_BITS = np.unpackbits(np.frombuffer(shake_128(b"look").digest(2 * _LOOK_SIDE**2), np.uint8))
+_SIGNS = 2.0 * _BITS.reshape(LOOK, -1)[1:] - 1
+# Resizing changes the outermost cells most, so they count for less.
+_WEIGHTS = np.pad(np.ones((_LOOK_SIDE - 2,) * 2), 1, constant_values=0.2)
+_STEPS = 100  # of a look's numbers, in one grey level
+# Saving again moves a look by at most these grey levels, plus this share of the image's contrast.
+_NOISE, _NOISE_BY_CONTRAST = 1.0, 0.07
+_CROWD, _CLEAR = 4, 3  # an original is three times as near as the fourth nearest image
+_NAMED = 0.2  # of that noise. Within it, the image that has the same name is taken
+_N_COMPARED = 2**23  # pairs of looks at a time
 
 
 class Contents(NamedTuple):
     """One row for each image."""
 
     digests: np.ndarray  # uint64, of the file's bytes, and so the same wherever it lies
-    readable: np.ndarray
+    looks: np.ndarray
     thumbnails: np.ndarray  # N×256 grey levels
 
 
-def contents_of(paths: Sequence[Path]) -> Contents:
+def paths_of(frames: Frames) -> list[Path]:
+    return [frames.root / frames.name(index) for index in range(len(frames))]
+
+
+def contents_of(frames: Frames) -> Contents:
     """Read the images, except those that this call, or a slow earlier one, has read unchanged."""
-    keys, known = list(map(_key, paths)), _known()
-    folder = _digest(os.fsencode(paths[0].parent)).hex()
-    store = Path(user_cache_dir("unite"), "images", f"{folder}.npz")
+    paths, known = paths_of(frames), _known()
+    keys = list(map(_key, paths))
     if not all(key in known for key in keys):
+        folder = _digest(os.fsencode(paths[0].parent))
+        store = Path(user_cache_dir("unite"), "images", f"looks-{folder:016x}.npz")
         with suppress(OSError, ValueError, KeyError, BadZipFile), np.load(store) as saved:
             known.update(zip(saved["keys"].tolist(), map(bytes, saved["rows"]), strict=True))
-    started = time.monotonic()
-    new = [(key, path) for key, path in zip(keys, paths, strict=True) if key not in known]
-    # Processes, since a small image's time is spent in Python, which threads cannot share.
-    loader: Any = DataLoader(
-        [path for _, path in new],  # type: ignore[arg-type]
-        _CHUNK,
-        num_workers=min(os.cpu_count() or 1, _MOST_WORKERS, len(new) // (2 * _CHUNK)),
-        collate_fn=_rows_and_headers,
-        generator=torch.Generator(),  # so that it draws nothing from the run's
-    )
-    results = (result for chunk in loader for result in chunk)
-    for (key, path), (row, header) in zip(
-        track(new, "looking for copies", "image"), results, strict=True
-    ):
-        known[key] = row
-        if header:
-            note_header(path, header)
-    rows = np.frombuffer(b"".join(known[key] for key in keys), np.uint8).reshape(-1, _ROW)
-    if time.monotonic() - started > _SECONDS_WORTH_SAVING:
-        with suppress(UserError, RunError), replacing(store) as partial:
-            np.savez(partial, keys=np.array(keys, np.uint64), rows=rows)
-    return Contents(rows[:, :8].copy().view("<u8")[:, 0], rows[:, 8] > 0, rows[:, 9:])
+        started = time.monotonic()
+        new = {path: key for key, path in zip(keys, paths, strict=True) if key not in known}
+        results = read_each(_row_and_header, list(new), "looking for copies")
+        for (path, key), (row, header) in zip(new.items(), results, strict=True):
+            known[key] = row
+            if header:
+                note_header(path, header)
+        if time.monotonic() - started > _SECONDS_WORTH_SAVING:
+            with suppress(UserError, RunError), replacing(store) as partial:
+                rows = np.stack([np.frombuffer(known[key], np.uint8) for key in keys])
+                np.savez(partial, keys=np.array(keys, np.uint64), rows=rows)
+    table = np.frombuffer(b"".join(known[key] for key in keys), _ROW)
+    return Contents(table["digest"], table["look"], table["thumbnail"])
 
 
-def thumbnail(path: Path, side: int) -> np.ndarray | None:
-    """Return the upright image as `side`×`side` grey levels, or None if it cannot be read."""
-    return _glance(path, side)[0]
+def nearest_looks(
+    looks: np.ndarray, originals: np.ndarray, stems: np.ndarray, original_stems: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Find the original that each look may be a copy of.
+
+    Return its index or -1, the distance to it, and whether it is sure. It is not sure among many
+    originals that look about as alike, as a fixed camera's do. An equal name counts as evidence.
+    """
+    index, distance = np.full(len(looks), -1), np.full(len(looks), np.inf)
+    is_sure = np.zeros(len(looks), bool)
+    queries, candidates = (_by_brightness(rows) for rows in (looks, originals))
+    a, b = looks / _STEPS, originals[candidates] / _STEPS
+    noise = _NOISE + _NOISE_BY_CONTRAST * np.linalg.norm(a[:, 1:], axis=1)
+    step = max(_N_COMPARED // max(len(b), 1), 1)
+    for part in (queries[start : start + step] for start in range(0, len(queries), step)):
+        reach = _CLEAR * noise[part].max()
+        low, high = b[:, 0].searchsorted([a[part[0], 0] - reach, a[part[-1], 0] + reach])
+        if low == high:
+            continue
+        distances = torch.cdist(torch.from_numpy(a[part]), torch.from_numpy(b[low:high])).numpy()
+        named = np.nonzero(stems[part, None] == original_stems[candidates[low:high]])
+        distances[named] /= np.where(distances[named] < _NAMED * noise[part][named[0]], 100, 1)
+        near, places = torch.from_numpy(distances).topk(min(_CROWD, high - low), largest=False)
+        distance[part] = least = near[:, 0].numpy()
+        index[part] = np.where(least <= noise[part], candidates[low + places[:, 0].numpy()], -1)
+        is_sure[part] = (_CLEAR * least <= near[:, -1].numpy()) | (high - low < _CROWD)
+    return index, distance, is_sure & (index >= 0)
 
 
-def _glance(path: Path, side: int, content: bytes = b"") -> tuple[np.ndarray | None, Header | None]:
-    """Return `thumbnail`, and the image's header if that came at no cost."""
-    header = None
-    try:
-        if content[:2] == b"\xff\xd8":  # a JPEG, which decodes far faster at a smaller size
-            image: Image.Image = Image.open(io.BytesIO(content), formats=["JPEG"])
-            header = header_of(image)
-            image.draft("L", (3 * side, 3 * side))
-            if header.orientation != 1:
-                ImageOps.exif_transpose(image, in_place=True)
-        else:
-            raw = read_raw(path)
-            is_deep = isinstance(raw, np.ndarray) or read_header(path).deep
-            image = as_rgb(raw, path, stretch=is_deep)
-        grey = image if image.mode == "L" else image.convert("L")
-        return np.asarray(grey.resize((side, side), Image.Resampling.BILINEAR)), header
-    except Exception:  # which is reported when the frame is read
-        return None, None
+def _by_brightness(looks: np.ndarray) -> np.ndarray:
+    known = np.flatnonzero(looks.any(1))
+    return known[looks[known, 0].argsort(kind="stable")]
+
+
+def thumbnail(path: Path, side: int) -> np.ndarray:
+    """Return a readable image, upright, as `side`×`side` grey levels."""
+    return np.asarray(_in_grey(path)[0].resize((side, side), Image.Resampling.BILINEAR))
+
+
+def _in_grey(path: Path, content: bytes = b"") -> tuple[Image.Image, Image.Image, Header | None]:
+    """Return the upright image in grey, a small exact copy, and its header if that came free."""
+    header = box = None
+    if content[:2] == b"\xff\xd8":  # a JPEG, which decodes far faster at a smaller size
+        image: Image.Image = Image.open(io.BytesIO(content), formats=["JPEG"])
+        header = header_of(image)
+        # The smaller size is rounded up, and `box` is the part of it that the image covers.
+        box = (image.draft("L", (3 * SIDE, 3 * SIDE)) or (None, None))[1]
+    else:
+        raw = read_raw(path)
+        image = as_rgb(raw, path, stretch=isinstance(raw, np.ndarray) or read_header(path).deep)
+    grey = image if image.mode == "L" else image.convert("L")
+    small = grey.resize((3 * _LOOK_SIDE,) * 2, Image.Resampling.BILINEAR, box)
+    if header and header.orientation != 1:
+        grey, small = map(ImageOps.exif_transpose, (grey, small))
+    return grey, small, header
+
+
+def _look(small: Image.Image) -> np.ndarray:
+    levels = np.asarray(small.convert("F").resize((_LOOK_SIDE,) * 2, Image.Resampling.BILINEAR))
+    mean = np.average(levels, weights=_WEIGHTS)
+    sums = _SIGNS @ (_WEIGHTS * (levels - mean)).ravel() / np.sqrt(_SIGNS.size)
+    return (_STEPS * np.array([1 + mean, *sums])).round().clip(-(2**15), 2**15 - 1)
 
 
 @cached_for_the_call
@@ -111,26 +161,24 @@ def _known() -> dict[int, bytes]:
 
 def _key(path: Path) -> int:
     """Return a number that changes whenever the file may have."""
-    return int.from_bytes(_digest(os.fsencode(path) + file_version(path)), "little")
-
-
-def _rows_and_headers(paths: Sequence[Path]) -> list[tuple[bytes, Header | None]]:
-    return list(map(_row_and_header, paths))
+    return _digest(os.fsencode(path) + file_version(path))
 
 
 def _row_and_header(path: Path) -> tuple[bytes, Header | None]:
-    content = b""
-    if file_of(path) == path:
-        with suppress(OSError):
+    content, row = b"", np.zeros((), _ROW)
+    try:
+        if file_of(path) == path:
             content = path.read_bytes()
-    else:  # a page is identified by its pixels, since its stack may be very large
-        with suppress(UserError):
+        else:  # a page is identified by its pixels, since its stack may be very large
             content = b"page" + np.asarray(read_raw(path)).tobytes()
-    small, header = _glance(path, SIDE, content)
-    if small is None:
-        return _digest(content + os.fsencode(path.name)) + bytes(1 + SIDE**2), None
-    return _digest(content) + b"\1" + small.tobytes(), header
+        grey, small, header = _in_grey(path, content)
+        row["thumbnail"] = np.ravel(grey.resize((SIDE, SIDE), Image.Resampling.BILINEAR))
+        row["look"] = _look(small)
+    except Exception:  # which is reported when the frame is read
+        content, header = content + os.fsencode(path.name), None
+    row["digest"] = _digest(content)
+    return row.tobytes(), header
 
 
-def _digest(content: bytes) -> bytes:
-    return sha256(content).digest()[:8]
+def _digest(content: bytes) -> int:
+    return int.from_bytes(sha256(content).digest()[:8], "little")

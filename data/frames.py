@@ -3,7 +3,7 @@
 import os
 from abc import ABC, abstractmethod
 from bisect import bisect
-from collections.abc import Iterable, Mapping, Sequence, Sized
+from collections.abc import Mapping, Sequence, Sized
 from dataclasses import dataclass
 from hashlib import sha256
 from itertools import accumulate
@@ -90,8 +90,9 @@ class Frames(ABC):
         present = {task: kind for task, kind in kinds.items() if task in labelled or task == BANDS}
         return Frame(image, {t: self.label(index, t, kind, size) for t, kind in present.items()})
 
-    def label_files(self, index: int) -> Iterable[str]:
-        return self.labelled(index).values()
+    def label_files(self, index: int) -> dict[str, list[Path]]:
+        """Return the files that each label is read from, by the data set's name for the label."""
+        return {}
 
     def files(self, index: int) -> list[Path]:
         """Return the image's file, and then every file that its labels are read from."""
@@ -104,14 +105,6 @@ class Frames(ABC):
     def point_rows(self, index: int) -> Sequence["Row"]:
         """Return the rows of points.csv that label this frame."""
         return ()
-
-    def fingerprint(self, with_labels: bool = True) -> str:
-        """Return a hash of the files' names and order. It ignores where they are mounted."""
-        digest = sha256()
-        for index in range(len(self)):
-            labels = sorted(self.label_files(index)) if with_labels else []
-            digest.update(os.fsencode("\0".join([self.name(index), *labels, "\n"])))
-        return f"{len(self)} images, {digest.hexdigest()[:12]}"
 
 
 class FileFrames(Frames):
@@ -135,9 +128,13 @@ class FileFrames(Frames):
     def labelled(self, index: int) -> Mapping[str, str]:
         return {task: names[0] for task, names in self.index.labels(index).items()}
 
+    def label_files(self, index: int) -> dict[str, list[Path]]:
+        labels = sorted(self.index.labels(index).items())
+        return {task: [file_of(self.root / name) for name in names] for task, names in labels}
+
     def files(self, index: int) -> list[Path]:
-        labels = (name for _, names in sorted(self.index.labels(index).items()) for name in names)
-        return [file_of(self.index.root / name) for name in (self.name(index), *labels)]
+        labels = (path for paths in self.label_files(index).values() for path in paths)
+        return [file_of(self.root / self.name(index)), *labels]
 
     def image(self, index: int) -> Image.Image:
         return as_rgb(self.raw(index), self.index.root / self.name(index))
@@ -187,7 +184,7 @@ class Subset(Frames):
     def labelled(self, index: int) -> Mapping[str, str]:
         return self.frames.labelled(int(self.indices[index]))
 
-    def label_files(self, index: int) -> Iterable[str]:
+    def label_files(self, index: int) -> dict[str, list[Path]]:
         return self.frames.label_files(int(self.indices[index]))
 
     def files(self, index: int) -> list[Path]:
@@ -279,7 +276,7 @@ class Joined(Frames):
 
     def __init__(self, parts: Sequence[Frames]) -> None:
         self._parts, self._starts = parts, list(accumulate(map(len, parts), initial=0))
-        self.bands = parts[0].bands
+        self.bands, self.root = parts[0].bands, parts[0].root
 
     def _place(self, index: int) -> tuple[Frames, int]:
         part = bisect(self._starts, index) - 1
@@ -295,6 +292,14 @@ class Joined(Frames):
     def labelled(self, index: int) -> Mapping[str, str]:
         part, offset = self._place(index)
         return part.labelled(offset)
+
+    def label_files(self, index: int) -> dict[str, list[Path]]:
+        part, offset = self._place(index)
+        return part.label_files(offset)
+
+    def parts(self, index: int) -> dict[Path, bytes]:
+        part, offset = self._place(index)
+        return part.parts(offset)
 
     def header(self, index: int) -> Header:
         part, offset = self._place(index)
@@ -331,4 +336,4 @@ def hold_out(frames: Frames, share: float) -> tuple[Frames, Frames]:
 
 def spread(frames: Sized, count: int) -> list[int]:
     """Return up to `count` evenly spaced indices, since neighbours often show the same scene."""
-    return sorted({k * len(frames) // count for k in range(count)})
+    return sorted({k * len(frames) // count for k in range(count) if len(frames)})

@@ -2,11 +2,12 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
 import numpy as np
 
-from unite.data.contents import SIDE, Contents, thumbnail
+from unite.data.contents import SIDE, Contents, contents_of, paths_of, thumbnail
+from unite.data.frames import Frames
+from unite.data.inventory import Inventory
 
 # The part of a name that tells the copies, frames, tiles or pages of one source apart.
 _ROBOFLOW_COPY = re.compile(r"\.rf\.[0-9a-z]+\.\w+$", re.I)
@@ -20,7 +21,7 @@ _PIECE = re.compile(
 # In grey levels. Saving again or resizing moves no cell of a thumbnail by more than the first, and
 # no pixel of a closer look by more than the second. The next frame of a video differs by at most
 # the third on average.
-_ALIKE, _ALIKE_CLOSE_UP, _NEXT_FRAME = 5, 16, 6
+_ALIKE, _ALIKE_CLOSE_UP, NEXT_FRAME = 5, 16, 6
 _CLOSE_UP = 128
 _N_GRIDS, _GRID_STEP, _N_NEIGHBOURS = 8, 16, 2
 
@@ -31,16 +32,25 @@ def copy_groups(names: Sequence[str], contents: Contents) -> np.ndarray:
     return _components(len(names), [*_same(sources), *_alike_pairs(contents)])
 
 
-def scene_groups(names: Sequence[str], contents: Contents, copies: np.ndarray) -> np.ndarray:
+def piece_sources(names: Sequence[str]) -> list[str]:
+    """Return the source that each name shows its image to be a frame, tile or page of, or ""."""
+    pieces = (_PIECE.subn("\0", _ROBOFLOW_COPY.sub("", name)) for name in names)
+    return [source if count else "" for source, count in pieces]
+
+
+def scene_groups(
+    names: Sequence[str], contents: Contents, copies: np.ndarray, continues: np.ndarray
+) -> np.ndarray:
     """Join the `copies` further: frames of one video, tiles of one image and pages of one stack.
 
     Their names tell those, or else that neighbours in the order of the names look alike.
+    `continues` marks more such neighbours.
     """
-    sources = [_PIECE.sub("\0", _ROBOFLOW_COPY.sub("", name)) for name in names]
+    sources = [source or index for index, source in enumerate(piece_sources(names))]
     order = natural_order(names)
     small = contents.thumbnails[order].astype(np.int16)
-    follows = np.abs(small[1:] - small[:-1]).mean(1) <= _NEXT_FRAME
-    follows &= contents.readable[order][1:]
+    follows = continues | (np.abs(small[1:] - small[:-1]).mean(1) <= NEXT_FRAME)
+    follows &= contents.looks.any(1)[order][1:]
     neighbours = zip(order[:-1][follows].tolist(), order[1:][follows].tolist(), strict=True)
     return _components(len(names), [*_same(copies.tolist()), *_same(sources), *neighbours])
 
@@ -51,34 +61,29 @@ def natural_order(names: Sequence[str]) -> np.ndarray:
     return np.array(sorted(range(len(names)), key=padded.__getitem__))
 
 
-def copies_of(paths: Sequence[Path], contents: Contents, n_originals: int) -> dict[int, int]:
-    """Return, for each later image that repeats one of the first `n_originals`, that one's index.
+def repeats(training: Frames, validation: Frames) -> dict[int, int]:
+    """Return, for each training frame whose image is also in validation, its index there.
 
-    A fixed camera's images may differ only in a small object, so each pair gets a closer look.
+    Both files are at hand, so a pair that looks alike gets a closer look: a fixed camera's images
+    may differ only in a small object.
     """
-    digests = contents.digests.tolist()
-    original_of = {digest: index for index, digest in enumerate(digests[:n_originals])}
-    later = range(n_originals, len(paths))
-    copies = {i: original_of[digests[i]] for i in later if digests[i] in original_of}
-    groups = _components(len(paths), list(_alike_pairs(contents))).tolist()
-    originals: dict[int, list[int]] = {}
-    for index in range(n_originals):
-        originals.setdefault(groups[index], []).append(index)
-    for index in later:
-        if index not in copies and (candidates := originals.get(groups[index], [])[:64]):
-            small = contents.thumbnails[[index, *candidates]].astype(np.int16)
-            gaps = np.abs(small[1:] - small[0])
-            nearest = candidates[int(gaps.sum(1).argmin())]
-            if _are_alike_close_up(paths[index], paths[nearest]):
-                copies[index] = nearest
-    return copies
+    rows = Inventory.of(validation).find(Inventory.of(training)).alike.tolist()
+    a, b = contents_of(training), contents_of(validation)
+    paths, originals = paths_of(training), paths_of(validation)
+
+    def is_copy(index: int, row: int) -> bool:
+        if a.digests[index] == b.digests[row]:
+            return True
+        if _largest_gap(a.thumbnails[index], b.thumbnails[row]) > _ALIKE:
+            return False
+        close_ups = (thumbnail(path, _CLOSE_UP) for path in (paths[index], originals[row]))
+        return _largest_gap(*close_ups) <= _ALIKE_CLOSE_UP
+
+    return {index: row for index, row in enumerate(rows) if row >= 0 and is_copy(index, row)}
 
 
-def _are_alike_close_up(first: Path, second: Path) -> bool:
-    a, b = thumbnail(first, _CLOSE_UP), thumbnail(second, _CLOSE_UP)
-    if a is None or b is None:
-        return False
-    return bool(np.abs(a.astype(np.int16) - b).max() <= _ALIKE_CLOSE_UP)
+def _largest_gap(first: np.ndarray, second: np.ndarray) -> int:
+    return int(np.abs(first.astype(np.int16) - second).max())
 
 
 def _same(keys: Sequence[object]) -> Iterator[tuple[int, int]]:
@@ -94,7 +99,7 @@ def _alike_pairs(contents: Contents) -> Iterator[tuple[int, int]]:
     Alike images nearly always share a cell of one of several grids over their 4×4 block means, so
     only neighbours within a cell are compared.
     """
-    readable = np.flatnonzero(contents.readable)
+    readable = np.flatnonzero(contents.looks.any(1))
     small = contents.thumbnails[readable].astype(np.int16)
     blocks = small.reshape(-1, 4, SIDE // 4, 4, SIDE // 4).mean((2, 4)).reshape(-1, 16)
     rng = np.random.default_rng(0)

@@ -8,6 +8,7 @@ from typing import Any
 
 from scipy.special import stdtrit
 
+from unite.data.seen import training_difference
 from unite.reports.gains import Run, first_difference, multi_task_gains
 from unite.utils.errors import UserError
 
@@ -72,7 +73,7 @@ def _refuse_other_training(runs: Sequence[Run]) -> None:
     first: dict[tuple[str, ...], Run] = {}
     for run in runs:
         reference = first.setdefault(tuple(run.tasks), run)
-        if reference.record["training_set"] != run.record["training_set"]:
+        if training_difference(reference.record, run.record).differs:
             raise UserError(
                 f"{reference.name} and {run.name} were trained on different files. "
                 "Give --out a new folder."

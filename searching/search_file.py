@@ -14,7 +14,6 @@ from unite.building import splits
 from unite.building.datasets import DATASETS
 from unite.building.experiment import Experiment, Overrides, experiment_from, read_experiment
 from unite.building.named_tasks import involved
-from unite.data.checksums import checksums
 from unite.searching.around import search_around
 from unite.searching.searcher import read_searcher
 from unite.searching.spaces import check_ranges, filled, find_spaces
@@ -70,7 +69,7 @@ class SearchFile:
         self.share = splits.share_held_out(cfg)
         self.frees_hold_out = bool(self.share) and splits.has_split(cfg, "val")
         self.scored_on = f"a {self.share:.0%} hold-out" if self.share else "the validation split"
-        self._data = [frames.fingerprint(with_labels=False), sum(checksums(frames).values())]
+        self._data = {"the number of images": len(frames), "the data": splits.summary(cfg, frames)}
         log.info("Trials are scored on %s, of %d images.", self.scored_on, len(frames))
 
     def check_as_a_master_would(self) -> None:
@@ -118,7 +117,7 @@ class SearchFile:
         facts["global_batch_size"] = self.example.config["hyperparameters"]["global_batch_size"]
         facts["the rungs"] = [bracket.rungs for bracket in self.searcher.brackets]
         facts |= {"time_metric": self.searcher.time_metric, "divisor": self.searcher.divisor}
-        return json.loads(json.dumps(facts | {"the data": self._data}))
+        return json.loads(json.dumps(facts | self._data))
 
     def recipe(self, values: Mapping[str, Any], as_trial: bool) -> str:
         """Return the YAML recipe for `values`.
@@ -134,8 +133,8 @@ class SearchFile:
                 stated["TRAIN.PATIENCE"] = 0
             config.setdefault("checkpoint_storage", {"save_trial_best": 1})
         else:
-            stated.pop(HOLDOUT, None)
-            stated.pop("TRAIN.SPLIT_BY_CONTENT", None)
+            for key in (HOLDOUT, "TRAIN.SPLIT_BY_CONTENT", "TRAIN.SPLIT_BY_CLASS"):
+                stated.pop(key, None)
         trial_hparams = {k: v for k, v in config["hyperparameters"].items() if k.islower()}
         config["hyperparameters"] = trial_hparams | nest(stated)
         kept = ("metric", "smaller_is_better", "max_length")

@@ -14,6 +14,7 @@ from optuna.storages.journal import BaseJournalBackend, JournalStorage
 from optuna.trial import TrialState
 
 from unite.searching.search_file import SearchFile
+from unite.settings.migrations import upgrade_identity
 from unite.utils.atomic import write_text
 from unite.utils.errors import UserError
 
@@ -64,7 +65,7 @@ class Study:
             for number in range(len(search.searcher.brackets))
         ]
         now, first = search.identity() | {"--tpe": tpe}, self._studies[0]
-        before = first.user_attrs.get("identity", now)
+        before = upgrade_identity(first.user_attrs.get("identity", now))
         if changed := [key for key in before if before[key] != now.get(key)]:
             raise UserError(
                 f"{path.parent} holds another search: {changed[0]} was {before[changed[0]]} and is "

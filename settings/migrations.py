@@ -7,22 +7,24 @@ date as it is.
 |--------|---------|-----------------------------------------------------------------------------|
 | 1      | 0.1     | The settings in `_AS_IT_WAS`, the metric `overall`, and more of the record  |
 | 2      | 0.2     | Plug-ins, the images that a run has seen, and splitting by content          |
+| 3      | 0.3     | Images' looks, labels' checksums by image, and splitting by class           |
 """
 
 import math
+from base64 import b64encode
 from collections.abc import Callable, Mapping
 from statistics import geometric_mean
 from typing import Any
 
 from unite.settings.schema import FREE, RESULT, RUN_SECTION, SCHEMA, has, setting_of
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 
 Values = Mapping[str, Any]
 
 # The main metric of each task of format 1, with its baseline and its power in `overall`.
 _FIRST_HEADLINES = {"mIoU": (50.0, 1), "mean": (20.0, -1), "depth_rmse": (0.5, -1)}
-_ADDED_IN_FORMAT_3 = {"plugins": {}, "images": {"trained": "", "held_out": ""}}
+_ADDED_IN_FORMAT_3: dict[str, Any] = {"plugins": {}, "images": {"trained": "", "held_out": ""}}
 _FIRST_BACKBONES = ("VGG16V1", "R18V", "R50V", "R101V", "DINOv2", "Mini")
 
 
@@ -40,6 +42,7 @@ _AS_IT_WAS: dict[str, Callable[[Values], Any]] = {
     "MODEL.FIT_INPUT": _was_trained_unshifted,
     "TRAIN.REFRESH_BN": lambda _: False,
     "TRAIN.SPLIT_BY_CONTENT": lambda _: False,
+    "TRAIN.SPLIT_BY_CLASS": lambda _: False,
 }
 
 
@@ -82,23 +85,57 @@ def upgrade_checkpoint(record: dict[str, Any], weights: dict[str, Any]) -> None:
             for key in [key for key in weights if key.endswith(".trunk._extra_state")]:
                 del weights[key]
         record["run"].setdefault("accumulation", None)
-        record.update(
-            {key: record.get(key) for key in ("checksums", "focal_length", "normal_axes")}
-        )
+        record.update({key: record.get(key) for key in ("focal_length", "normal_axes")})
         record.update(_ADDED_IN_FORMAT_3)
+    if record["format_version"] < 4:
+        record.pop("checksums", None)
+        record["training_set"] = record["training_set"].partition(",")[0]
+        settings, digests = record["settings"]["TRAIN"], record["images"]["trained"]
+        record["images"] = _as_inventories(record["images"], settings.get("START_FROM"))
+        n_tiled = len(digests) // 16 if settings.get("TILES") else 0  # the other count is of tiles
+        record["images"]["n_training"] = n_tiled or int(record["training_set"].split()[0])
+        record["validation_labels"] = {}
     record["format_version"] = FORMAT_VERSION
+
+
+def _as_inventories(images: Values, began_elsewhere: bool) -> dict[str, Any]:
+    """Convert format 3's lists of digests in hex to rows that have no look and no stem."""
+
+    def inventory(text: str) -> dict[str, Any]:
+        rows = (bytes.fromhex(text[at : at + 16]) + bytes(36) for at in range(0, len(text), 16))
+        return {"rows": b64encode(b"".join(rows)).decode(), "labels": {}}
+
+    # The digests of a run that began from another include that one's.
+    parts = {"training": "", "earlier": "", "validation": images["held_out"]}
+    parts["earlier" if began_elsewhere else "training"] = images["trained"]
+    return {part: inventory(text) for part, text in parts.items()}
 
 
 def upgrade_metadata(metadata: Values) -> dict[str, Any]:
     """Return an exported file's metadata, with the entries that came later."""
-    return _ADDED_IN_FORMAT_3 | dict(metadata)
+    upgraded = _ADDED_IN_FORMAT_3 | dict(metadata)
+    if "trained" in upgraded["images"]:
+        upgraded["images"] = _as_inventories(upgraded["images"], began_elsewhere=False)
+    return upgraded
+
+
+def upgrade_identity(identity: Values) -> dict[str, Any]:
+    """Return what must stay the same in a begun search, as far as it can still be compared."""
+    upgraded = dict(identity)
+    if isinstance(upgraded.get("the data"), list):
+        upgraded["the number of images"] = int(upgraded.pop("the data")[0].split()[0])
+    return upgraded
 
 
 def settings_of_a_begun_search(identity: Values) -> dict[str, Any]:
     """Return the settings by which a search goes on with the hold-out that it began with."""
+    kept = {} if identity.get("TRAIN.SPLIT_BY_CLASS") else {"TRAIN.SPLIT_BY_CLASS": False}
     if identity.get("TRAIN.SPLIT_BY_CONTENT"):
-        return {}
-    return {"TRAIN.SPLIT_BY_CONTENT": False, "TRAIN.HOLDOUT": identity.get("TRAIN.HOLDOUT", 0)}
+        return kept
+    return kept | {
+        "TRAIN.SPLIT_BY_CONTENT": False,
+        "TRAIN.HOLDOUT": identity.get("TRAIN.HOLDOUT", 0),
+    }
 
 
 def _ratios_to_the_baselines(scores: Values) -> list[float]:

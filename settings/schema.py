@@ -189,6 +189,10 @@ SECTIONS = {
             "Whether [near-copies](data.md#what-is-scored) stay on one side of a hold-out, and "
             "validation images out of training. False goes by the files' names alone",
             needs=[need.OWN_DATA]),
+        "TRAIN.SPLIT_BY_CLASS": Setting(True, switch,
+            "Whether a hold-out [leaves each class its training images](data.md#what-is-scored), "
+            "and a gap beside a clip's held-out frames. It needs `TRAIN.SPLIT_BY_CONTENT`",
+            needs=[need.OWN_DATA]),
         "TEST.OUTPUT_SIZE": Setting([-1, -1], list_of(side(original_size=-1), 2),
             "The height and width of a crop of each validation image, in the image's original "
             "pixels. `INPUT_SHORT_SIDE` then applies to the crop. -1 does not crop", SCORING),

@@ -1,30 +1,25 @@
 """Reading every file of a data set, for `unite check`."""
 
-import os
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from hashlib import sha256
 from typing import Any
 
 import numpy as np
-from torch.utils.data import DataLoader, Dataset
 
 from unite.data.account import Account
 from unite.data.frames import Frames
 from unite.data.labels import ClassMap, LabelKind
 from unite.data.preflight import skipped_as_incomplete
+from unite.data.workers import read_each
 from unite.tasks import Task
 from unite.utils.errors import UserError
-from unite.utils.progress import Progress
 
-_MAX_WORKERS = 16
 _FEW_IMAGES = 5
 _FEW_PIXELS = 0.05  # in percent
 _FREQUENT = 0.01
 _UNLABELLED_IN_MIOU = "the mIoU leaves each out, or counts it as 0 if a model predicts it there"
-_LEAK = "the image is also in the validation set, which flatters the scores. Remove one copy"
 
 
 @dataclass
@@ -32,28 +27,23 @@ class _Reading:
     """The problems and pixel counts that reading one frame gave."""
 
     problems: list[str] = field(default_factory=list)
-    digest: bytes = b""
     pixels: int = 0
     counts: dict[str, np.ndarray] = field(default_factory=dict)
     overlooked: Counter[str] = field(default_factory=Counter)  # pixels that no value map names
     doubts: list[tuple[str, str]] = field(default_factory=list)  # a warning, and its file's name
 
 
-class _Readings(Dataset[_Reading]):
+class _Reader:
     def __init__(self, frames: Frames, kinds: Mapping[str, LabelKind]) -> None:
         self._frames, self._kinds = frames, kinds
 
-    def __len__(self) -> int:
-        return len(self._frames)
-
-    def __getitem__(self, index: int) -> _Reading:
+    def __call__(self, index: int) -> _Reading:
         reading = _Reading()
         size = None
         names = self._frames.labelled(index)
         try:
             image, doubts = self._frames.examine(index)
             size, reading.pixels = (image.height, image.width), image.height * image.width
-            reading.digest = sha256(image.tobytes()).digest()
             reading.doubts += [(doubt, self._frames.name(index)) for doubt in doubts]
         except UserError as error:
             reading.problems.append(str(error))
@@ -76,17 +66,13 @@ class _Readings(Dataset[_Reading]):
 
 
 class Survey:
-    """Reads a data set's splits, and collects their problems, warnings and statistics.
-
-    Add the validation split first: only its images are remembered, to find them in training.
-    """
+    """Reads a data set's splits, and collects their problems, warnings and statistics."""
 
     def __init__(self, tasks: Mapping[str, Task], skip_bad: bool = False) -> None:
         self._tasks, self._skip_bad = tasks, skip_bad
         self.format = ""
         self.account: Account | None = None
         self._kinds = {name: task.label_kind for name, task in tasks.items()}
-        self._validation_images: dict[bytes, str] = {}
         self.problems: list[str] = []
         self.warnings: list[str] = []
         self.splits: dict[str, dict[str, Any]] = {}
@@ -118,7 +104,8 @@ class Survey:
         doubts: dict[str, list[str]] = {}
         overlooked = Counter[str]()
         bad_frames: list[list[str]] = []  # the problems of each
-        for index, reading in enumerate(self._read(split, frames)):
+        read = _Reader(frames, self._kinds)
+        for reading in read_each(read, range(len(frames)), f"checking {split}", chunk=8):
             if reading.problems:
                 bad_frames.append(reading.problems)
             pixels += reading.pixels
@@ -128,10 +115,6 @@ class Survey:
                 counts[task], seen[task] = counts[task] + count, seen[task] + (count > 0)
             for doubt, name in reading.doubts:
                 doubts.setdefault(doubt, []).append(name)
-            if split == "val" and reading.digest:
-                self._validation_images[reading.digest] = frames.name(index)
-            elif twin := self._validation_images.get(reading.digest):
-                doubts.setdefault(_LEAK, []).append(f"{frames.name(index)} ({twin})")
         if self._skip_bad and 0 < len(bad_frames) < len(frames):
             causes = " ".join(problems[0] for problems in bad_frames[:3])
             self.warnings.append(
@@ -162,14 +145,6 @@ class Survey:
             for name, task in self._tasks.items()
         }
         self.splits = {split: {"images": len(frames), "tasks": tasks}, **self.splits}
-
-    def _read(self, split: str, frames: Frames) -> Iterator[_Reading]:
-        workers = min(os.cpu_count() or 1, _MAX_WORKERS, len(frames) // 8)
-        readings = _Readings(frames, self._kinds)
-        with closing(Progress(f"checking {split}", len(frames), "image")) as progress:
-            for batch in DataLoader(readings, batch_size=8, num_workers=workers, collate_fn=list):
-                yield from batch
-                progress.advance(len(batch))
 
     def _classes(
         self, split: str, task: Task, counts: np.ndarray, seen: np.ndarray, n_images: int

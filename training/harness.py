@@ -20,7 +20,8 @@ import determined as det
 import torch
 from determined import core
 
-from unite.storage.checkpoint import read_checkpoint
+from unite.building.splits import seen_by
+from unite.storage.checkpoint import read_checkpoint, read_without_weights
 from unite.training import failures
 from unite.utils.devices import default_device, usable_gpus
 from unite.utils.errors import Diverged
@@ -272,6 +273,14 @@ class _UntilStopped(torch.utils.data.DataLoader[Any]):
 
 class _Loop(pytorch._PyTorchTrialController):
     """This is Determined's loop, changed so that the last checkpoint holds the last validation."""
+
+    def run(self) -> None:
+        """Let the checkpoint fix the hold-out. Determined loads it only once it has the data."""
+        state = self.trial.state  # type: ignore[attr-defined]
+        if self.latest_checkpoint and state.cfg.DATASET_NAME == "folder":
+            with self.core_context.checkpoint.restore_path(self.latest_checkpoint) as folder:
+                state.seen_before = seen_by(read_without_weights(folder).record, may_grow=True)
+        super().run()
 
     def _finished(self) -> bool:
         return self._steps_until_complete(self.max_length) <= 0

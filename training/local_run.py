@@ -15,11 +15,9 @@ from typing import Any
 
 from unite.building.experiment import Experiment, Overrides, load_experiment
 from unite.building.unused import warn_of_unused
-from unite.data.separation import Seen
 from unite.settings.layers import flatten
 from unite.settings.plan import Length, check_one_length
 from unite.settings.schema import RUN_SECTION
-from unite.storage.checkpoint import read_without_weights
 from unite.storage.run_config import check_resume, describe, earlier_overrides, settings_to_keep
 from unite.storage.run_folder import RunFolder
 from unite.storage.selection import resume_point
@@ -151,9 +149,6 @@ def _train(
         ) as context,
     ):
         trial = trial_class(context)
-        if checkpoint:  # whose own record then fixes the split, wherever the earlier run now is
-            record = read_without_weights(checkpoint).record
-            trial.state.seen_before = Seen.from_record(record, may_grow=True)
         more: dict[str, Any] = {}
         if not slot.rank:
             more["run"] = RunWriter(trial.state, run, config)

@@ -12,8 +12,9 @@ from yacs.config import CfgNode
 from unite.building import splits
 from unite.data.batches import Keys, TrainingBatches, validation_batches
 from unite.data.frames import Frames
+from unite.data.inventory import Inventory
 from unite.data.samples import Samples
-from unite.data.separation import Seen, digests_of
+from unite.data.seen import Seen
 from unite.settings.plan import Length, Plan
 from unite.tasks import Task
 from unite.training import earlier_run, from_settings
@@ -46,23 +47,35 @@ class TrialState:
 
     @cached_property
     def seen_before(self) -> Seen:
-        """The images that the model had seen when this process began. A local resume sets it."""
+        """The images that the model had seen when this process began. A resume sets it."""
         if not self.cfg.TRAIN.START_FROM:
             return Seen()
-        return Seen.from_record(earlier_run.record_of(self.cfg), may_grow=True)
+        return splits.seen_by(earlier_run.record_of(self.cfg), may_grow=True)
 
     @cached_property
     def _frames(self) -> tuple[Frames, Frames | None]:
         return splits.training_frames(self.cfg, self.seen_before)
 
+    @property
+    def n_training_images(self) -> int:
+        return len(self._frames[0])
+
+    @cached_property
+    def listed(self) -> dict[str, Frames]:
+        """The frames of `training` and of `validation` that a checkpoint lists."""
+        training, held_out = self._frames
+        parts = {"training": training, "validation": held_out or self.validation.frames}
+        return {name: splits.listed(self.cfg, frames) for name, frames in parts.items()}
+
     @cached_property
     def seen(self) -> Seen:
-        """The images that the model trains on, or has trained on before, and its hold-out."""
-        if self.cfg.DATASET_NAME != "folder":
-            return self.seen_before
-        training, held_out = self._frames
-        trained = self.seen_before.trained | digests_of(training)
-        return Seen(trained, digests_of(held_out) if held_out else frozenset())
+        """The images that the model trains on, or has trained on before, and is validated on."""
+        parts = (Inventory.of(frames, with_labels=True) for frames in self.listed.values())
+        return self.seen_before.followed_by(*parts)
+
+    @cached_property
+    def scored_set(self) -> dict[str, Any]:
+        return splits.summary(self.cfg, self.validation.frames)
 
     @cached_property
     def training(self) -> Samples:

@@ -17,7 +17,7 @@ from unite.building.resolve import resolve
 from unite.data.formats.base import places_of_classes
 from unite.data.frames import WithoutClasses
 from unite.data.samples import Samples
-from unite.data.separation import Seen
+from unite.data.seen import Seen
 from unite.inference.trained import Trained, load_trained, record_at, settings_at
 from unite.settings.layers import Layer, flatten
 from unite.settings.schema import FIXED, TRAINING, has
@@ -91,6 +91,7 @@ def find_evaluation_set(
         data[_HOLDOUT] = min(shares)
     values = stored | overrides
     seen = _seen_by_any(list(places.values()), keeps_hold_out=_HOLDOUT not in overrides)
+    data["TRAIN.SPLIT_BY_CLASS"] = True  # for all models alike. A stored hold-out stays as it is
     if not all(cfg.TRAIN.SPLIT_BY_CONTENT for cfg in models.values()):
         data["TRAIN.SPLIT_BY_CONTENT"] = False  # only its names tell what that model trained on
     tasks = {name: build.tasks(cfg) for name, cfg in models.items()}
@@ -131,9 +132,10 @@ def _has_validation(values: Mapping[str, Any]) -> bool:
 
 
 def _seen_by_any(places: Sequence[Path], keeps_hold_out: bool) -> Seen:
-    each = [Seen.from_record(record_at(place)) for place in places]
-    trained = frozenset().union(*(seen.trained for seen in each))
-    return Seen(trained, each[-1].held_out if keeps_hold_out else frozenset())
+    each = [splits.seen_by(record_at(place)) for place in places]
+    if keeps_hold_out:
+        return replace(each[-1], rivals=tuple(each[:-1]))
+    return Seen(rivals=tuple(each))
 
 
 def _names_classes(key: str) -> bool:

@@ -14,7 +14,6 @@ from unite.building import build, splits
 from unite.data.bands import network_input
 from unite.data.frames import spread
 from unite.data.samples import Samples, collate, unpack
-from unite.data.separation import Seen
 from unite.inference.export.deployable import Form
 from unite.inference.export.export_check import as_batches
 from unite.inference.export.exported import Runner, onnx_runner
@@ -36,7 +35,7 @@ def scored_samples(trained: Trained) -> Samples:
     """Return the validation samples that the int8 file is scored on."""
     try:
         with quiet_log():
-            return splits.validation_samples(trained.cfg, seen=Seen.from_record(trained.record))
+            return splits.validation_samples(trained.cfg, seen=splits.seen_by(trained.record))
     except UserError as error:
         raise UserError(f"--int8 scores the file, and so needs the data set. {error}") from None
 

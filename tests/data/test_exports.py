@@ -19,9 +19,8 @@ from tests.support.commands import CONST, ROOT, SMALL_OWN_DATA, sets
 from tests.support.commands import unite as command
 from tests.support.datasets import add_line, save, settings, validation_set
 from tests.support.exports import HEIGHT, NAMES, WIDTH, WRITERS, mask
-from unite.data.checksums import checksums
 from unite.data.formats.shapes import from_polygons
-from unite.data.frames import Subset
+from unite.data.inventory import Inventory
 from unite.utils.isolation import isolated
 
 RECIPE = ROOT / "experiments/folder/dinov2.yaml"
@@ -178,7 +177,8 @@ def test_with_no_validation_split_a_share_is_held_out_and_the_run_says_so(tmp_pa
     log = command("train", RECIPE, "--out", tmp_path / "run", "--batches", 1, *own).stderr
     assert "read as COCO JSON" in log
     assert "no validation split, so 2 of the 14 images are held out" in log
-    assert "Training on 12 images" in log
+    assert "2 frames are not trained on" in log  # since the boxes drift, as in a clip
+    assert "Training on 10 images" in log
     shown = command("check", RECIPE, *own).stdout
     assert "Format: COCO JSON" in shown
     assert "2 of the 14" in shown
@@ -340,7 +340,7 @@ def test_an_edit_to_a_file_for_all_images_shows_only_in_its_images_checksum(tmp_
     def each():
         with isolated():
             frames = validation_set(tmp_path, tasks=["seg"]).frames
-            return [checksums(Subset(frames, [index])) for index in range(2)]
+            return Inventory.of(frames, with_labels=True).labels["seg"].tolist()
 
     exports.coco_roboflow(tmp_path)
     (tmp_path / "points.csv").write_text("image,x,y,class\nf2.png,1,1,crate\nf3.png,1,1,crate\n")
@@ -356,7 +356,7 @@ def test_so_does_a_new_point_above_the_export_by_a_roundabout_path(tmp_path):
     def each():
         with isolated():
             frames = validation_set(tmp_path / "data" / ".." / "data", tasks=["seg"]).frames
-            return [checksums(Subset(frames, [index])) for index in range(2)]
+            return Inventory.of(frames, with_labels=True).labels["seg"].tolist()
 
     for name in ("train/images/a", "val/images/b", "val/images/c"):
         save(tmp_path / "data" / "inner" / f"{name}.png", np.zeros((HEIGHT, WIDTH, 3), np.uint8))

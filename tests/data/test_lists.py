@@ -15,6 +15,10 @@ from unite.utils.errors import UserError
 KINDS = {"seg": ClassMap(40), "normal": NormalMap(), "depth": DepthMap()}
 
 
+def names(frames):
+    return [(frames.name(index), frames.labelled(index)) for index in range(len(frames))]
+
+
 def load(root, index=0, kinds=KINDS, split="train"):
     refuse_problems(frames := open_nyud(root, split, list(kinds)))
     return Samples(frames, kinds, Augmentation()).load(index)
@@ -74,7 +78,7 @@ def test_lists_as_people_save_them(root, resave):
     path = root / "list" / "training_seg.txt"
     path.write_bytes(resave(path.read_text()).encode())
     saved = open_nyud(root, "train", list(KINDS))
-    assert (saved.fingerprint(), saved.problems) == (clean.fingerprint(), [])
+    assert (names(saved), saved.problems) == (names(clean), [])
 
 
 @pytest.mark.parametrize(

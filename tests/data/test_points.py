@@ -27,6 +27,7 @@ from unite.data.rooms import CLASS_NAMES
 from unite.settings.layers import Layer
 from unite.tasks import KINDS
 from unite.tasks.losses import mean_losses, thinned
+from unite.utils.errors import UserError
 from unite.utils.isolation import isolated
 
 VOID = np.array(255, np.uint8)
@@ -69,7 +70,8 @@ def test_the_file_as_programs_save_it(tmp_path, text):
     expected = np.full((40, 48), 255)
     expected[18:23, 8:13], expected[3:8, 28:33] = 0, 1
     assert (samples.load(0)["seg"].numpy() == expected).all()
-    assert len(training_set(tmp_path)) == 1
+    with pytest.raises(UserError, match="only one class, sofa"):  # so the third row was read
+        training_set(tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -265,7 +267,7 @@ def test_all_tasks_hold_out_the_same_images(tmp_path):
     rows = "".join(f"{n}.png,5,5,{'ab'[n % 4 // 2]}\n" for n in range(0, 12, 2))
     only_points(tmp_path, f"image,x,y,class\n{rows}", [(40, 48)] * 12)
     own = (validation_set(tmp_path, tasks=t, TRAIN__HOLDOUT=0.5) for t in (["seg"], ["depth"]))
-    assert len({samples.frames.fingerprint(with_labels=False) for samples in own}) == 1
+    assert len({tuple(map(samples.frames.name, range(len(samples)))) for samples in own}) == 1
 
 
 @pytest.mark.parametrize("write", [exports.coco_roboflow, exports.yolo, exports.voc])

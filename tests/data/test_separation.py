@@ -6,45 +6,26 @@ from itertools import product
 
 import numpy as np
 import pytest
-from PIL import Image
 
 import unite
 from tests.support.commands import ROOT, SMALL_OWN_DATA, refusal, sets
 from tests.support.commands import unite as command
-from tests.support.datasets import save
-from unite.building import splits
-from unite.building.resolve import resolve
-from unite.settings.layers import Layer
+from tests.support.photos import add, photo, sides
+from unite.data.seen import training_difference
+from unite.storage.checkpoint import read_without_weights
 from unite.storage.run_folder import RunFolder
-from unite.utils.isolation import isolated
+from unite.storage.selection import find_checkpoint
 
 RECIPE = ROOT / "experiments/folder/cpu.yaml"
-
-
-def photo(seed, size=(96, 64)):
-    colours = np.random.default_rng(seed).integers(256, size=(5, 6, 3), dtype=np.uint8)
-    return Image.fromarray(colours).resize(size, Image.Resampling.BICUBIC)
-
-
-def add(root, name, image, split="train"):
-    save(root / split / "images" / name, image)
-    mask = np.asarray(image.convert("L")) > 128
-    save((root / split / "seg" / name).with_suffix(".png"), mask.astype(np.uint8))
-    (root / "class_names.txt").write_text("dark\nlight\n")
-
-
-@isolated()
-def sides(root, **changes):
-    """Return the names of the images that are trained on, and of those that validate."""
-    values = {"DATASET_NAME": "folder", "DATASET_DIR": str(root), "MTL.TASKS": ["seg"]}
-    cfg = resolve([Layer(values | changes, "test")])
-    parts = splits.training_frames(cfg)[0], splits.validation_samples(cfg).frames
-    return [[part.name(i).rpartition("/")[2] for i in range(len(part))] for part in parts]
 
 
 def train(root, out, **options):
     settings = SMALL_OWN_DATA | {"DATASET_DIR": root} | options.pop("settings", {})
     return unite.train(RECIPE, out, settings=settings, batches=1, batch_size=2, **options)
+
+
+def record(run):
+    return read_without_weights(find_checkpoint(run.path)).record
 
 
 def scored(*runs, **options):
@@ -146,6 +127,18 @@ def test_no_model_is_scored_on_what_it_trained_on_unless_told(trained, tmp_path)
     for name, folder in product(held, ("images", "seg")):
         (data / "val" / folder / name).unlink()
     assert "--split all" in refusal("evaluate", run.path)
+
+
+def test_a_second_export_is_scored_on_the_same_photos(trained, tmp_path):
+    _, run = trained
+    for index in range(20):
+        add(tmp_path / "again", f"export {99 - index}.jpg", photo(index).resize((144, 96)))
+    again = scored(run, settings={"DATASET_DIR": tmp_path / "again"})
+    assert {f"{99 - int(name[7:-4])}.png" for name in again} == scored(run)
+
+    later = train(tmp_path / "again", tmp_path / "later", start_from=run)
+    assert scored(later) == scored(run, later) == again
+    assert training_difference(record(run), record(later)) == (17, 17, True, 17, 0, 0, 17)
 
 
 def test_a_run_from_another_keeps_its_resolution_and_label_settings(tmp_path):

@@ -1,12 +1,12 @@
 """Notice on resume that data files were edited since the checkpoint."""
 
 import logging
-from functools import cached_property
 from typing import Any
 
+import numpy as np
 from determined.pytorch import PyTorchCallback
 
-from unite.data.checksums import checksums
+from unite.data.seen import Seen
 from unite.storage.checkpoint import RECORD_KEY
 from unite.training.state import TrialState
 
@@ -19,19 +19,9 @@ class DataWatch(PyTorchCallback):
     def __init__(self, state: TrialState) -> None:
         self._state = state
 
-    @cached_property
-    def _now(self) -> dict[str, dict[str, int]]:
-        splits = {"training": self._state.training, "validation": self._state.validation}
-        return {split: checksums(samples.frames) for split, samples in splits.items()}
-
     def on_training_start(self) -> None:
-        log.debug("Watching %d files.", sum(map(len, self._now.values())))  # before any is edited
-
-    def on_checkpoint_save_start(self, checkpoint: dict[str, Any]) -> None:
-        checkpoint[RECORD_KEY]["checksums"] = {
-            split: " ".join(f"{value:x}" for value in by_file.values())
-            for split, by_file in self._now.items()
-        }
+        state = self._state  # which reads the files here, before any is edited
+        log.debug("Watching %d images, and %s.", len(state.seen.training), state.scored_set)
 
     def on_checkpoint_load_start(self, checkpoint: dict[str, Any]) -> None:
         state, record = self._state, checkpoint[RECORD_KEY]
@@ -44,11 +34,10 @@ class DataWatch(PyTorchCallback):
                 "schedule on the new labels, train into a new folder with --from this run.",
                 *(state.step, edited),
             )
-        images = state.validation.frames.fingerprint(with_labels=False)
-        if record["validation_set"] not in ("", images):
-            edited = f"it was ({record['validation_set']}) and is now ({images})"
-        else:
-            edited = self._edited(record, "validation")
+        edited = self._edited(record, "validation")
+        before, now = record["validation_set"], state.scored_set["validation_set"]
+        if before and before.split()[0] != now.split()[0]:
+            edited = f"it was ({before}) and is now ({now})"
         if edited and (scored := [e for e in state.history if e["kind"] == "validation"]):
             log.warning(
                 "The validation data has changed since step %d: %s. Earlier scores no longer "
@@ -61,11 +50,19 @@ class DataWatch(PyTorchCallback):
 
     def _edited(self, record: dict[str, Any], split: str) -> str:
         """Say in words which files of `split` have been edited, as far as the record tells."""
-        if not record["checksums"]:
+        before, now = (
+            getattr(seen, split) for seen in (Seen.from_record(record), self._state.seen)
+        )
+        if not before.rows["stem"].any():
             return ""
-        before, now = record["checksums"][split].split(), self._now[split]
-        if len(before) != len(now):
-            return "its images have other label files"
-        names = [name for name, old in zip(now, before, strict=True) if now[name] != int(old, 16)]
-        more = f" and {len(names) - 1} more files were" if names[1:] else " was"
-        return f"{names[0]}{more} edited" if names else ""
+        if len(before) != len(now) or before.listing() != now.listing():
+            return "it has other images or labels"
+        frames = self._state.listed[split]
+        rows = np.flatnonzero(before.rows["digest"] != now.rows["digest"])
+        files = [frames.root / frames.name(row) for row in rows]
+        for name, checksums in before.labels.items():
+            rows = np.flatnonzero(checksums != now.labels[name])
+            files += [frames.label_files(row)[name][0] for row in rows]
+        files = list(dict.fromkeys(files))
+        more = f" and {len(files) - 1} more files were" if files[1:] else " was"
+        return f"{files[0]}{more} edited" if files else ""

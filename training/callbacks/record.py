@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Mapping
-from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -10,7 +9,6 @@ from determined.pytorch import PyTorchCallback
 
 from unite.building import splits
 from unite.building.datasets import normal_axes
-from unite.data.separation import Seen
 from unite.modules import UNITENet
 from unite.settings.layers import flatten, plain
 from unite.settings.migrations import FORMAT_VERSION
@@ -32,11 +30,12 @@ _FIXED = {
 class Record(PyTorchCallback):
     def __init__(self, state: TrialState, net: UNITENet) -> None:
         self._state, self._net, self._settings = state, net, plain(state.cfg)
-        self._scored_set = ""  # the validation set's fingerprint, when the metrics were taken
+        # What the validation set was when the metrics were taken.
+        self._scored_set: dict[str, Any] = {"validation_set": "", "validation_labels": {}}
 
     @cached_property
     def _training_set(self) -> str:
-        return self._state.training.frames.fingerprint()
+        return f"{len(self._state.training)} images, {self._state.seen.training.listing()}"
 
     @cached_property
     def _of_the_camera(self) -> dict[str, Any]:
@@ -59,7 +58,7 @@ class Record(PyTorchCallback):
 
     def on_validation_end(self, metrics: dict[str, Any]) -> None:
         self._state.metrics = with_protocol(metrics, self._settings["NORMAL_PROTOCOL"])
-        self._scored_set = self._state.validation.frames.fingerprint(with_labels=False)
+        self._scored_set = self._state.scored_set
         self._note("validation", self._state.metrics)
 
     def _note(self, kind: str, results: Mapping[str, Any]) -> None:
@@ -73,9 +72,9 @@ class Record(PyTorchCallback):
             "settings": self._settings,
             "class_names": self._settings["CLASS_NAMES"],
             "training_set": self._training_set,
-            "validation_set": self._scored_set,
+            **self._scored_set,
             "run": self._run,
-            "images": self._state.seen.as_record(),
+            "images": self._state.seen.as_record() | {"n_training": self._state.n_training_images},
             **describe_plugins(self._state.cfg, self._net),
             **self._of_the_camera,
             **{key: getattr(self._state, key) for key in ("step", "history", "metrics", "details")},
@@ -83,12 +82,11 @@ class Record(PyTorchCallback):
 
     def on_checkpoint_load_start(self, checkpoint: dict[str, Any]) -> None:
         record, state = read_record(checkpoint, "The checkpoint"), self._state
-        trained = state.seen.trained | Seen.from_record(record).trained
-        state.seen = replace(state.seen, trained=trained)
         if state.step > 0:  # else the checkpoint is another trial's, and only its weights count
             self._check_resume(record)
             state.history, state.metrics = record["history"], record["metrics"]
-            state.details, self._scored_set = record["details"], record["validation_set"]
+            state.details = record["details"]
+            self._scored_set = {key: record[key] for key in self._scored_set}
 
     def _check_resume(self, record: Mapping[str, Any]) -> None:
         """Refuse changes that break a resume, since `det experiment continue` allows any."""
@@ -104,7 +102,7 @@ class Record(PyTorchCallback):
                 "so continue once more with the earlier value. Or start a new trial from this "
                 "one's checkpoint, with TRAIN.START_FROM."
             )
-        if record["training_set"] != self._training_set:
+        if not self._training_set.startswith(record["training_set"]):  # which may be only a count
             raise UserError(
                 f"Cannot resume: the training set was ({record['training_set']}) and is now "
                 f"({self._training_set}). To learn from the data as it is now, train into a new "

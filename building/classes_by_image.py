@@ -1,0 +1,63 @@
+"""Find which classes and labels each training image of the user's data has."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from unite.building.datasets import Values, own_folder
+from unite.building.named_tasks import complete_tasks, make_task
+from unite.data.frames import Frames
+from unite.data.labels import VOID, ClassMap
+from unite.data.workers import read_each
+from unite.utils.errors import UserError
+from unite.utils.isolation import cached_for_the_call
+
+
+def classes_by_image(values: Values, frames: Frames) -> np.ndarray:
+    """Return a boolean row for each frame: which labels it has, and then which classes.
+
+    All of the folder's labels count, so that runs of different tasks hold out the same images.
+    """
+    folder = own_folder(values)
+    named = [key.split(".")[1] for key in values if key.startswith("TASKS.")]
+    labels = sorted(filter(folder.has_labels, {"seg", "normal", "depth", *named}))
+    kinds = {name: kind for name in labels if (kind := _class_map(values, name))}
+    every = folder.open("train", labels)
+    row_of = {every.name(index): index for index in range(len(every))}
+    if (key := (repr((folder, labels, kinds)), *row_of)) not in (known := _known()):
+        read = partial(_row, every, labels, kinds)
+        known[key] = np.array(list(read_each(read, range(len(every)), "counting classes", 16)))
+    return known[key][[row_of[frames.name(index)] for index in range(len(frames))]]
+
+
+@cached_for_the_call
+def _known() -> dict[Any, np.ndarray]:
+    return {}
+
+
+def _class_map(values: Values, name: str) -> ClassMap | None:
+    """Return the reader of a label's classes, if it has any. The run need not have that task."""
+    if values.get(f"TASKS.{name}.KIND", name) != "seg":
+        return None
+    alone = {**values, "MTL.TASKS": [name], "MTL.N_OUTPUT_PER_TASK": [VOID]}  # if none are named
+    with suppress(UserError):  # which a run of that task reports
+        complete_tasks(alone)
+        if isinstance(kind := make_task(alone, name).label_kind, ClassMap):
+            return kind
+    return None
+
+
+def _row(
+    frames: Frames, labels: list[str], kinds: Mapping[str, ClassMap], index: int
+) -> np.ndarray:
+    labelled = frames.labelled(index)
+    columns = [np.array([name in labelled for name in labels], bool)]
+    for name, kind in kinds.items():
+        columns.append(np.zeros(kind.n_classes, bool))
+        with suppress(UserError):  # reported or skipped later, when the frame is read
+            if name in labelled:
+                columns[-1] = kind.count(frames.label(index, name, kind, None)) > 0
+    return np.concatenate(columns)
