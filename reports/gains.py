@@ -8,6 +8,7 @@ from itertools import combinations
 from statistics import fmean
 from typing import Any
 
+from unite.data.seen import scored_alike
 from unite.settings.schema import SCHEMA, SCORING, has
 from unite.tasks import Task
 from unite.utils.errors import UserError
@@ -76,7 +77,8 @@ def _difference(a: Run, b: Run) -> str | None:
         for key in ("valid_pixels", "label_sum"):
             if not math.isclose(a.details[name][key], b.details[name][key], rel_tol=1e-6):
                 return f"the {name} labels differ"
-    return None
+    # The sums miss labels that were swapped or moved, but earlier releases stored only those.
+    return None if scored_alike(a.record, b.record) else "the label files differ"
 
 
 def multi_task_gains(runs: Sequence[Run], baselines: Sequence[Run]) -> dict[str, dict[str, float]]:

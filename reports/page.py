@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from unite.data.seen import training_difference
 from unite.reports import charts
 from unite.reports.changes import Changes
 from unite.reports.examples import Examples
@@ -65,6 +66,7 @@ def render_page(
         gains=_by_key(gains.get(run.name, {}) for run in runs),
         settings=settings,
         differing=differing,
+        training_data=[_training_data(runs[0], run) for run in runs[1:]],
         class_colours=class_colours,
         class_columns=COLUMNS,
         labelled_in_words=labelled_in_words,
@@ -76,6 +78,23 @@ def render_page(
         examples=examples,
         mixing=charts.mixing,
     )
+
+
+def _training_data(first: Run, later: Run) -> str:
+    """Say how a run's training images and labels differ from the first run's."""
+    found = training_difference(first.record, later.record)
+    if not found.differs and found.relabelled is not None:
+        both = f"{later.name} and {first.name}"
+        return f"{both} trained on the same {found.n_first:,} images and labels."
+    counts = (
+        f"{later.name} trained on {found.n_second:,} images, and {first.name} on {found.n_first:,}."
+    )
+    if found.common is None:
+        known = "The data differs, but the" if found.differs else "The"
+        return f"{counts} {known} checkpoints do not record which images and labels they share."
+    changes = f"In common: {found.common:,}. Added: {found.added:,}. Removed: {found.removed:,}."
+    relabelled = "not known" if found.relabelled is None else f"{found.relabelled:,}"
+    return f"{counts} {changes} In common, but with other labels: {relabelled}."
 
 
 def _score_tables(runs: Sequence[Run]) -> dict[str, Any]:

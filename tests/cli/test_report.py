@@ -76,6 +76,7 @@ def test_the_page_in_a_browser(runs, tmp_path, page):
     assert page.locator("script").count() == 0
     assert "val/images/<b>&10" in page.inner_text("body")
     assert table(page, "differing")["MODEL.FUSION"][:2] == ["unite", "cross-stitch"]
+    assert page.inner_text("#training-data").count("the same 7 images and labels") == 4
     assert "BASE_LR" not in table(page, "differing")
     assert page.locator(".attention img").count() == 6 * 5
     for chart in ("dashed, at the start", "turned upside down"):
@@ -157,7 +158,7 @@ def test_a_lone_checkpoint_without_its_data(runs, tmp_path):
         ({"LABELS__DEPTH_UNIT": "cm"}, "the depth labels differ"),
         ({"INFERENCE__MIRROR": True}, "INFERENCE.MIRROR is False and True"),
         ({"image": "new.png"}, "the validation sets are (7 images"),
-        ({"image": "<b>&100.png"}, "the same names but other pixels"),
+        ({"image": "<b>&100.png"}, "the validation sets are (7 images"),
     ],
 )
 @pytest.mark.slow("change1", "change2", "change5", "change6")

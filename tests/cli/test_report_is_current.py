@@ -36,19 +36,21 @@ def swap(first, second):
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    """`small` trained on 4 images while two validation masks were swapped, and `large` on all 8."""
+    """`small` trained on 4 images while each split had two masks swapped, and `large` on all 8."""
     folder = tmp_path_factory.mktemp("current")
     root = write_folder(folder / "set", [(40, 48)] * 8)
     for path in list(root.glob("val/*/*")):
         path.rename(path.with_stem(ROBOFLOW + path.stem))
-    masks = sorted(root.glob("val/seg/*"))[:2]
+    pairs = [sorted(root.glob(f"{split}/seg/*"))[:2] for split in ("train", "val")]
     later = [path for path in root.glob("train/*/*") if int(path.stem) >= 4]
     aside = {path: path.read_bytes() for path in later}
-    swap(*masks)
+    for pair in pairs:
+        swap(*pair)
     for path in later:
         path.unlink()
     train(root, folder / "small", batches=1)
-    swap(*masks)
+    for pair in pairs:
+        swap(*pair)
     for path, contents in aside.items():
         path.write_bytes(contents)
     with pytest.MonkeyPatch.context() as patch:  # so that step 3 is saved, and is never validated
@@ -111,8 +113,20 @@ def test_with_no_data_the_page_says_when_it_was_scored(folder):
         text_of(unvalidated)
 
 
+@pytest.mark.usefixtures("no_data")
+def test_stored_scores_on_other_labels_share_no_table_or_chart(folder):
+    text = text_of(folder / "small", folder / "large")
+    assert "their scores do not compare" in text
+    assert len(re.findall(r"mIoU ↑ seg [\d.]+ %", text)) == 2
+    assert re.findall(r"mIoU, validation of (\w+)", text) == ["small", "large"]
+    with pytest.raises(unite.UserError, match="is not a folder"):
+        text_of(folder / "small", baselines=[folder / "large"])
+
+
 def test_two_runs_on_a_phone(folder, page):
     text = text_of(folder / "small", folder / "large")
+    assert "large trained on 8 images, and small on 4. In common: 4. Added: 4. Removed: 0." in text
+    assert "In common, but with other labels: 2." in text
     assert all(f"{term} is " in text for term in ("Precision", "Recall", "area", "union)"))
     page.set_viewport_size({"width": 360, "height": 700})
     page.goto((folder / "report.html").as_uri())
