@@ -66,7 +66,7 @@ def render_page(
         gains=_by_key(gains.get(run.name, {}) for run in runs),
         settings=settings,
         differing=differing,
-        training_data=[_training_data(runs[0], run) for run in runs[1:]],
+        training_data=_training_data(*runs),
         class_colours=class_colours,
         class_columns=COLUMNS,
         labelled_in_words=labelled_in_words,
@@ -80,21 +80,27 @@ def render_page(
     )
 
 
-def _training_data(first: Run, later: Run) -> str:
-    """Say how a run's training images and labels differ from the first run's."""
-    found = training_difference(first.record, later.record)
-    if not found.differs and found.relabelled is not None:
-        both = f"{later.name} and {first.name}"
-        return f"{both} trained on the same {found.n_first:,} images and labels."
-    counts = (
-        f"{later.name} trained on {found.n_second:,} images, and {first.name} on {found.n_first:,}."
-    )
-    if found.common is None:
-        known = "The data differs, but the" if found.differs else "The"
-        return f"{counts} {known} checkpoints do not record which images and labels they share."
-    changes = f"In common: {found.common:,}. Added: {found.added:,}. Removed: {found.removed:,}."
-    relabelled = "not known" if found.relabelled is None else f"{found.relabelled:,}"
-    return f"{counts} {changes} In common, but with other labels: {relabelled}."
+def _training_data(first: Run, *others: Run) -> list[str]:
+    """Say how each later run's training images and labels differ from the first run's."""
+    differences = {run.name: training_difference(first.record, run.record) for run in others}
+    lines = []
+    for name, found in differences.items():
+        line = f"{name} trained on {found.n_second:,} images, "
+        line += f"and {first.name} on {found.n_first:,}."
+        if found.common is not None:
+            relabelled = "not known" if found.relabelled is None else f"{found.relabelled:,}"
+            line += (
+                f" In common: {found.common:,}. Added: {found.added:,}. Removed: "
+                f"{found.removed:,}. In common, but with other labels: {relabelled}."
+            )
+        elif found.differs:
+            line += " The data differs, but the checkpoints do not record where."
+        elif found.relabelled is None:
+            line += " The checkpoints do not record whether those are the same."
+        lines.append(line)
+    if lines and all(not d.differs and d.relabelled == 0 for d in differences.values()):
+        return [f"Every run trained on the same {found.n_first:,} images and labels."]
+    return lines
 
 
 def _score_tables(runs: Sequence[Run]) -> dict[str, Any]:
@@ -148,7 +154,7 @@ def _metric_rows(runs: Sequence[Run]) -> Iterable[dict[str, Any]]:
 
 def _interval(run: Run, metric: str) -> str:
     ends = stored_intervals(run.details).get(metric)
-    return interval_in_words(ends) if ends else ""
+    return interval_in_words(ends).removeprefix("95% interval ") if ends else ""
 
 
 def _row(

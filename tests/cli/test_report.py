@@ -11,7 +11,8 @@ from tests.support.datasets import frame, save, settings, write_folder
 from tests.support.models import network
 from unite.inference.trained import load_trained
 from unite.modules import Predictor
-from unite.reports.examples import influence
+from unite.reports import assemble, charts
+from unite.reports.examples import Examples, influence
 from unite.storage.selection import find_checkpoint
 
 HOSTILE = ["<script>alert(1)</script>", "a & b", 'say "hi"', "$\\x$", "it's", "{{ 7 * 7 }} 壁"]
@@ -47,6 +48,13 @@ def runs(tmp_path_factory):
     return folder
 
 
+@pytest.fixture
+def no_drawing(monkeypatch):
+    """Leaves out the charts and the pictures, which take most of a small report's time."""
+    monkeypatch.setattr(charts, "_chart", lambda *_: "data:,")
+    monkeypatch.setattr(assemble, "_examples", lambda *_: Examples())
+
+
 def baselines(folder, tasks=TASKS):
     return [word for task in tasks for word in ("--baseline", folder / task)]
 
@@ -76,7 +84,7 @@ def test_the_page_in_a_browser(runs, tmp_path, page):
     assert page.locator("script").count() == 0
     assert "val/images/<b>&10" in page.inner_text("body")
     assert table(page, "differing")["MODEL.FUSION"][:2] == ["unite", "cross-stitch"]
-    assert page.inner_text("#training-data").count("the same 7 images and labels") == 4
+    assert "Every run trained on the same 7 images" in page.inner_text("#training-data")
     assert "BASE_LR" not in table(page, "differing")
     assert page.locator(".attention img").count() == 6 * 5
     for chart in ("dashed, at the start", "turned upside down"):
@@ -162,26 +170,29 @@ def test_a_lone_checkpoint_without_its_data(runs, tmp_path):
     ],
 )
 @pytest.mark.slow("change1", "change2", "change5", "change6")
+@pytest.mark.usefixtures("no_drawing")
 def test_runs_that_were_scored_differently_are_scored_anew(runs, tmp_path, change, cause):
     root = shutil.copytree(runs / "set", tmp_path / "moved")
     if "image" in change:
-        save(root / "val/images" / change.pop("image"), frame(0)["image"])
+        save(root / "val/images" / change.pop("image"), frame(50)["image"])
     other = train(root, tmp_path / "other", ["normal", "depth"], **change)
     report = ("report", runs / JOINT, other, "--out", tmp_path / "r.html")
     if "NORMAL_PROTOCOL" in change:
         assert cause in refusal(*report)
         return
     assert cause in unite(*report).stderr
-    own = sets({key.replace("__", "."): v for key, v in change.items() if "MIRROR" not in key})
-    alone = unite("evaluate", runs / JOINT, "--set", f"DATASET_DIR={root}", *own, "--json").stdout
     cells = re.search(r"depth_rmse <.*?<td.*?>(.*?)<.*?<td.*?>(.*?)<", report[-1].read_text(), re.S)
-    expected = [json.loads(alone)["depth_rmse"], metrics(other)["depth_rmse"]]
     if "TRAIN__HOLDOUT" in change:  # on which the first run trained
         val = json.loads(unite("evaluate", other, "--split", "val", "--json").stdout)
         expected = [metrics(runs / JOINT)["depth_rmse"], val["depth_rmse"]]
+    else:
+        own = {key.replace("__", "."): v for key, v in change.items() if "MIRROR" not in key}
+        alone = unite("evaluate", runs / JOINT, *sets(own | {"DATASET_DIR": root}), "--json")
+        expected = [json.loads(alone.stdout)["depth_rmse"], metrics(other)["depth_rmse"]]
     assert list(map(float, cells.groups())) == pytest.approx(expected, abs=0.006)
 
 
+@pytest.mark.usefixtures("no_drawing")
 def test_mistakes(runs, tmp_path):
     report = ("report", runs / JOINT, "--out", tmp_path / "r.html")
     assert "has the task normal, and no baseline" in refusal(*report, *baselines(runs, TASKS[:1]))
