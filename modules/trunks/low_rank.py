@@ -1,6 +1,7 @@
 """Low-rank fine-tuning (LoRA, by Hu et al., 2022)."""
 
 from collections.abc import Mapping
+from typing import cast
 
 import torch
 import torch.nn.functional as F
@@ -13,13 +14,20 @@ class LowRankLinear(nn.Linear):
     """Computes x (W + up · down)ᵀ + b. It keeps the keys of `layer`, and starts equal to it."""
 
     def __init__(self, layer: nn.Linear, rank: int) -> None:
-        super().__init__(layer.in_features, layer.out_features, device="meta")
-        self.weight, self.bias = layer.weight, layer.bias
+        nn.Module.__init__(self)  # nn.Linear's would make and fill a weight of its own
+        self.in_features, self.out_features = layer.in_features, layer.out_features
+        self._parameters.update(weight=layer.weight, bias=layer.bias)
         self.lora_down = nn.Parameter(torch.randn(rank, self.in_features) / self.in_features**0.5)
         self.lora_up = nn.Parameter(torch.zeros(self.out_features, rank))
 
+    @property
+    def weight(self) -> Tensor:  # type: ignore[override]
+        """Return W with its update, for a model that reads this in place of calling the layer."""
+        return self._parameters["weight"] + self.lora_up @ self.lora_down
+
     def forward(self, x: Tensor) -> Tensor:
-        return super().forward(x) + F.linear(F.linear(x, self.lora_down), self.lora_up)
+        frozen = F.linear(x, cast(Tensor, self._parameters["weight"]), self.bias)
+        return frozen + F.linear(F.linear(x, self.lora_down), self.lora_up)
 
 
 def train_low_rank_only(stage: nn.Module, rank: int) -> None:
@@ -38,8 +46,7 @@ def merge_low_rank(net: nn.Module) -> None:
         for name, layer in parent.named_children():
             if isinstance(layer, LowRankLinear):
                 merged = nn.Linear(layer.in_features, layer.out_features, device="meta")
-                weight = layer.weight + layer.lora_up @ layer.lora_down
-                merged.weight, merged.bias = nn.Parameter(weight, False), layer.bias
+                merged.weight, merged.bias = nn.Parameter(layer.weight, False), layer.bias
                 setattr(parent, name, merged)
 
 

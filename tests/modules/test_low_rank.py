@@ -1,12 +1,13 @@
 import copy
 
 import pytest
+import timm
 import torch
 
 import unite
 from tests.support.commands import CONST, TINY_SETTINGS
 from tests.support.models import network
-from unite.modules.trunks.low_rank import LowRankLinear, merge_low_rank
+from unite.modules.trunks.low_rank import LowRankLinear, merge_low_rank, train_low_rank_only
 from unite.modules.weights import load_trunk
 from unite.storage.checkpoint import read_checkpoint
 from unite.storage.selection import find_checkpoint
@@ -41,6 +42,22 @@ def test_it_starts_as_the_pretrained_trunk_and_merges_into_one():
     torch.testing.assert_close(plain.state_dict(), merged.state_dict())
     assert not torch.allclose(net(image)["depth"], start, atol=1e-3)
     torch.testing.assert_close(plain(image)["depth"], net(image)["depth"], atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("reads_weights", [True, False])
+def test_swinv2_trains_qkv_whether_it_calls_that_layer_or_reads_its_weight(reads_weights):
+    attention = timm.models.swin_transformer_v2.WindowAttention(
+        8, (2, 2), num_heads=2, qkv_bias_separate=not reads_weights
+    ).double()
+    plain, x = copy.deepcopy(attention), torch.randn(3, 4, 8).double()
+    train_low_rank_only(attention, 2)
+    qkv = attention.double().qkv
+    qkv.lora_up.data.normal_()
+    plain.qkv.weight.data += (qkv.lora_up @ qkv.lora_down).detach()
+    torch.testing.assert_close(attention(x), plain(x))
+    for module in (attention, plain):
+        module(x).square().sum().backward()
+    torch.testing.assert_close(qkv.lora_up.grad, plain.qkv.weight.grad @ qkv.lora_down.T)
 
 
 def test_a_run_learns_them_and_scores_alike_once_they_are_merged(tmp_path):
