@@ -106,7 +106,7 @@ def load_trained(
     whole, cfg = _changed(stored_layer(checkpoint.record, place), list(layers))
     net = build.network(whole)
     net.load_state_dict(checkpoint.weights)
-    check_probe(checkpoint.record, net, place)
+    check_probe(checkpoint.record, whole, net, place)
     prepare_for_inference(net, cfg, device, fast)
     predictor = build.predictor(cfg, net).to(device).eval()
     return Trained(cfg, build.tasks(cfg), predictor, checkpoint.record, device)

@@ -35,15 +35,15 @@ def describe_plugins(cfg: CfgNode, net: UNITENet) -> dict[str, Any]:
     }
     is_foreign = any(plugin["role"] in _OF_THE_NETWORK for plugin in plugins.values())
     if is_foreign or cfg.MTL.BACKBONE_TYPE not in BACKBONES:
-        return {"plugins": plugins, "probe": _probe(net)}
+        return {"plugins": plugins, "probe": _probe(cfg, net)}
     return {"plugins": plugins}
 
 
-def check_probe(record: Mapping[str, Any], net: UNITENet, source: object) -> None:
+def check_probe(record: Mapping[str, Any], cfg: CfgNode, net: UNITENet, source: object) -> None:
     """Refuse a reloaded network that does not compute what the trained one did."""
     if "probe" not in record:
         return
-    for task, output in _probe(net).items():
+    for task, output in _probe(cfg, net).items():
         expected = record["probe"][task]
         if (gap := float((output - expected).norm() / expected.norm())) > _PROBE_TOLERANCE:
             culprit = " or ".join(record["plugins"]) or "timm"
@@ -55,9 +55,10 @@ def check_probe(record: Mapping[str, Any], net: UNITENet, source: object) -> Non
 
 
 @torch.no_grad()
-def _probe(net: UNITENet) -> dict[str, Tensor]:
+def _probe(cfg: CfgNode, net: UNITENet) -> dict[str, Tensor]:
     device = next(net.parameters()).device
-    image = (torch.arange(3 * 64 * 80) ** 2 // 97 % 256).view(1, 3, 64, 80).to(device).float()
+    values = torch.arange((3 + len(cfg.INPUT_BANDS)) * 64 * 80) ** 2 // 97 % 256
+    image = values.view(1, -1, 64, 80).to(device).float()
     was_training = net.training
     with net.eval().in_float32(), torch.random.fork_rng([]):
         outputs = net.head_outputs(image)

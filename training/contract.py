@@ -46,6 +46,7 @@ def check_contract(name: str, settings: Mapping[str, Any]) -> list[str]:
     torch.manual_seed(0)
     cfg = resolve([Layer(_SMALL_MODEL | _choosing(name), "check_part"), layer])
     net, tasks, passed = build.network(cfg), build.tasks(cfg), list[str]()
+    channels = 3 + len(cfg.INPUT_BANDS)
 
     @contextmanager
     def checking(check: str) -> Iterator[None]:
@@ -60,18 +61,18 @@ def check_contract(name: str, settings: Mapping[str, Any]) -> list[str]:
             _check_transform(transforms(cfg)[0])
         return passed
     with checking("shapes"):
-        _check_shapes(net, tasks, _SIZES[:1])
+        _check_shapes(net, tasks, _SIZES[:1], channels)
     with checking("odd sizes"):
-        _check_shapes(net, tasks, _SIZES[1:])
+        _check_shapes(net, tasks, _SIZES[1:], channels)
     with checking("gradients"):
-        _check_gradients(net, tasks)
+        _check_gradients(net, tasks, channels)
     with checking("no shift"):
         _check_no_shift(net)
     with checking("save and load"):
-        reloaded = _check_reloading(cfg, net)
+        reloaded = _check_reloading(cfg, net, channels)
     with tempfile.TemporaryDirectory() as folder:
         with checking("scores and files"):
-            _check_tasks(net, tasks, Path(folder))
+            _check_tasks(net, tasks, Path(folder), channels)
         with checking("export"):
             predictor = build.predictor(cfg, reloaded, windows=False)
             export_model(predictor, tasks, {}, Path(folder, "model.pt2"), Form(size=(65, 97)))
@@ -101,8 +102,8 @@ def _require(condition: Any, otherwise: str) -> None:
         raise ValueError(otherwise)
 
 
-def _images(count: int, height: int, width: int) -> Tensor:
-    return 255 * torch.rand(count, 3, height, width)
+def _images(count: int, height: int, width: int, channels: int = 3) -> Tensor:
+    return 255 * torch.rand(count, channels, height, width)
 
 
 def _labels(task: Task, count: int, height: int, width: int) -> Tensor:
@@ -125,15 +126,15 @@ def _check_transform(transform: Transform) -> None:
 
 
 @torch.no_grad()
-def _check_shapes(net: UNITENet, tasks: Mapping[str, Task], sizes: Any) -> None:
+def _check_shapes(net: UNITENet, tasks: Mapping[str, Task], sizes: Any, channels: int) -> None:
     trunk = net.eval().first_trunk()
     for count, height, width in sizes:
-        flow = (trunk.scale_input(image := _images(count, height, width)),)
-        for index, channels in enumerate(trunk.channels):
+        flow = (trunk.scale_input(image := _images(count, height, width, channels)),)
+        for index, declared in enumerate(trunk.channels):
             flow = trunk.run_stage(index, *flow)  # type: ignore[assignment]
             _require(
-                flow[0].ndim == 4 and flow[0].shape[1] == channels,
-                f"stage {index} gives {list(flow[0].shape)}, but declares {channels} channels.",
+                flow[0].ndim == 4 and flow[0].shape[1] == declared,
+                f"stage {index} gives {list(flow[0].shape)}, but declares {declared} channels.",
             )
         for name, output in net(image).items():
             expected = [count, tasks[name].n_outputs, height, width]
@@ -144,14 +145,15 @@ def _check_shapes(net: UNITENet, tasks: Mapping[str, Task], sizes: Any) -> None:
             _require(losses.shape == (count, height, width), f"the losses are {losses.shape}.")
 
 
-def _check_gradients(net: UNITENet, tasks: Mapping[str, Task]) -> None:
+def _check_gradients(net: UNITENet, tasks: Mapping[str, Task], channels: int) -> None:
     """Train for a few steps, which also moves the weights and statistics from where they start."""
     trained = {name: p for name, p in net.train().named_parameters() if p.requires_grad}
     optimiser = torch.optim.AdamW(trained.values(), lr=1e-3)
     for _ in range(_STEPS):
         labels = {name: _labels(task, *_SIZES[0]) for name, task in tasks.items()}
         optimiser.zero_grad()
-        mean_losses(tasks, net(_images(*_SIZES[0]), coarse=True), labels).sum().backward()
+        outputs = net(_images(*_SIZES[0], channels), coarse=True)
+        mean_losses(tasks, outputs, labels).sum().backward()
         for name, parameter in trained.items():
             _require(
                 parameter.grad is not None and parameter.grad.isfinite().all(),
@@ -197,9 +199,9 @@ def _mirrored(x: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def _check_reloading(cfg: CfgNode, net: UNITENet) -> UNITENet:
+def _check_reloading(cfg: CfgNode, net: UNITENet, channels: int) -> UNITENet:
     """Load the state into a new network, as every command does, and return that one."""
-    reloaded, image = build.network(cfg), _images(*_SIZES[2])
+    reloaded, image = build.network(cfg), _images(*_SIZES[2], channels)
     reloaded.load_state_dict(net.state_dict())
     prepare_for_inference(reloaded, cfg, _CPU, fast=True)
     outputs = reloaded.eval()(image)
@@ -214,9 +216,9 @@ def _check_reloading(cfg: CfgNode, net: UNITENet) -> UNITENet:
 
 
 @torch.no_grad()
-def _check_tasks(net: UNITENet, tasks: Mapping[str, Task], folder: Path) -> None:
+def _check_tasks(net: UNITENet, tasks: Mapping[str, Task], folder: Path, channels: int) -> None:
     count, height, width = _SIZES[2]
-    for name, output in net.eval()(_images(count, height, width)).items():
+    for name, output in net.eval()(_images(count, height, width, channels)).items():
         task = tasks[name]
         prediction, label = task.predict(output), _labels(task, count, height, width)
         valid = task.valid(label)

@@ -10,8 +10,10 @@ from unite.modules import UNITENet
 from unite.training import from_settings
 from unite.training.earlier_run import start_from
 from unite.training.optimiser import fit_state
+from unite.training.rehearsal import rehearse
 from unite.training.schedules import move_to
 from unite.training.state import TrialState
+from unite.utils.errors import UserError
 
 _N_LABELS = 8
 
@@ -27,11 +29,24 @@ class Start(PyTorchCallback):
 
     def on_trial_startup(self, first_batch_idx: int, checkpoint_uuid: str | None) -> None:
         if checkpoint_uuid is None:
+            self._refuse_an_untrained_trunk()
             self._start_at_the_labels_scale()  # first, since a run's weights bring their own heads
             if (cfg := self._state.cfg).TRAIN.START_FROM:
                 start_from(cfg, self._net)
             else:
                 from_settings.starting_weights(cfg).load_into(self._net)
+            rehearse(self._state, self._net)
+
+    def _refuse_an_untrained_trunk(self) -> None:
+        """Refuse low-rank updates that found no linear layer, and so have only frozen the trunk."""
+        cfg, trunk = self._state.cfg, self._net.first_trunk()
+        stages = trunk.stages[self._net.frozen_stages :]
+        is_trained = any(parameter.requires_grad for parameter in stages.parameters())
+        if cfg.MODEL.LORA_RANK and trunk.is_transformer and len(stages) and not is_trained:
+            raise UserError(
+                f"MODEL.LORA_RANK: the unfrozen stages of {cfg.MTL.BACKBONE_TYPE} have no linear "
+                "layer to update. Set it to 0, to train their weights."
+            )
 
     def _start_at_the_labels_scale(self) -> None:
         """Start each head at the output that its task suggests from a few training labels."""
