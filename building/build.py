@@ -11,7 +11,7 @@ from unite.building.parts import options_of
 from unite.data.bands import DEPTH, Bands
 from unite.data.labels import DepthMap
 from unite.modules import Branch, Predictor, UNITENet
-from unite.modules.backbones import HEADS, backbone_named
+from unite.modules.backbones import HEADS, TIMM_PREFIX, backbone_named
 from unite.modules.blocks import pad_with
 from unite.modules.fusion.table import FUSIONS, Stage
 from unite.modules.heads.base import Head
@@ -50,7 +50,10 @@ def evaluator(cfg: CfgNode) -> Evaluator:
 
 def _trunk(cfg: CfgNode) -> Trunk:
     backbone = backbone_named(name := cfg.MTL.BACKBONE_TYPE)
-    trunk = backbone.trunk(cfg.MODEL.OUTPUT_STRIDE, **options_of(flatten(cfg), name))
+    options = options_of(flatten(cfg), name)
+    if name.startswith(TIMM_PREFIX):  # aligned layers need an image that fits their grid
+        options = {"aligned": cfg.MODEL.ALIGN_LAYERS and cfg.MODEL.FIT_INPUT}
+    trunk = backbone.trunk(cfg.MODEL.OUTPUT_STRIDE, **options)
     if len(trunk.stages) != backbone.n_stages:
         raise UserError(
             f"The trunk {name} has {len(trunk.stages)} stages with these settings, and "

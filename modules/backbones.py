@@ -34,7 +34,7 @@ class Backbone:
 
     trunk: Callable[..., Trunk]  # takes the output stride and the trunk's options
     head: str
-    imagenet: str = ""  # the Hugging Face repository of the trunk's ImageNet weights, if any
+    imagenet: str = ""  # the Hugging Face repository or the URL of its ImageNet weights, if any
     n_stages: int = 5
     default_weights: str = "imagenet"  # an entry of MTL.WEIGHT_PER_TASK
     packages: tuple[str, ...] = ()  # the optional packages that this backbone needs
@@ -96,12 +96,13 @@ def backbone_named(name: str) -> Backbone:
             raise unknown("Backbone", name, BACKBONES)
         return BACKBONES[name]
     model = timm_models.describe(name := name.removeprefix(TIMM_PREFIX))
+    otherwise = "imagenet" if model.url else "random"
     return Backbone(
         partial(timm_models.TimmTrunk, name),
         "pyramid" if model.has_one_scale else "deeplab-v3-plus",
-        model.repository,
+        model.repository or model.url,
         model.n_stages,
-        default_weights=f"hf:{model.repository}" if model.repository else "random",
+        default_weights=f"hf:{model.repository}" if model.repository else otherwise,
         packages=("timm",),
         is_transformer=model.is_transformer,
         has_fixed_stride=model.tiles_image,

@@ -69,6 +69,10 @@ OTHER_HEAD = Condition("with a V1 head", lambda v: v["head"] != "large-fov")
 DROPOUT = Condition("with the pyramid head", lambda v: v["head"] != "pyramid")
 TRANSFORMER = Condition("with a convolutional trunk", lambda v: v["is_transformer"])
 DILATED = Condition("with a trunk that cuts patches", lambda v: not v["has_fixed_stride"])
+FITTED_TIMM = Condition(
+    "without a timm trunk and MODEL.FIT_INPUT",
+    lambda v: v["MTL.BACKBONE_TYPE"].startswith("timm:") and v["MODEL.FIT_INPUT"],
+)
 OWN_CONVS = Condition(
     "without adapters, the pyramid head or the detail head",
     lambda v: ADAPTERS.holds(v) or v["head"] in ("pyramid", "detail"),

@@ -7,7 +7,7 @@ date as it is.
 |--------|---------|-----------------------------------------------------------------------------|
 | 1      | 0.1     | The settings in `_AS_IT_WAS`, the metric `overall`, and more of the record  |
 | 2      | 0.2     | Plug-ins, the images that a run has seen, and splitting by content          |
-| 3      | 0.3     | Images' looks, labels' checksums by image, and splitting by class           |
+| 3      | 0.3     | Images' looks, labels' checksums, splitting by class, aligning timm's layers|
 """
 
 import math
@@ -40,6 +40,7 @@ def _was_trained_unshifted(values: Values) -> bool:
 _AS_IT_WAS: dict[str, Callable[[Values], Any]] = {
     "MODEL.PADDING": lambda _: "zeros",
     "MODEL.FIT_INPUT": _was_trained_unshifted,
+    "MODEL.ALIGN_LAYERS": lambda values: not values["MTL.BACKBONE_TYPE"].startswith("timm:"),
     "TRAIN.REFRESH_BN": lambda _: False,
     "TRAIN.SPLIT_BY_CONTENT": lambda _: False,
     "TRAIN.SPLIT_BY_CLASS": lambda _: False,
@@ -128,8 +129,11 @@ def upgrade_identity(identity: Values) -> dict[str, Any]:
 
 
 def settings_of_a_begun_search(identity: Values) -> dict[str, Any]:
-    """Return the settings by which a search goes on with the hold-out that it began with."""
+    """Return the settings by which a search goes on with the hold-out and trunk that it had."""
     kept = {} if identity.get("TRAIN.SPLIT_BY_CLASS") else {"TRAIN.SPLIT_BY_CLASS": False}
+    trunks = identity.get("MTL.BACKBONE_TYPE") or identity.get("the range of MTL.BACKBONE_TYPE", "")
+    if "timm:" in trunks and "the range of MODEL.ALIGN_LAYERS" not in identity:
+        kept["MODEL.ALIGN_LAYERS"] = identity.get("MODEL.ALIGN_LAYERS", False)
     if identity.get("TRAIN.SPLIT_BY_CONTENT"):
         return kept
     return kept | {

@@ -306,6 +306,10 @@ SECTIONS = {
         "MODEL.FIT_INPUT": Setting(True, switch,
             "Whether to resize the input by a few pixels, so that [outputs are not "
             "shifted](model.md). The published code does not", FIXED, needs=[need.DILATED]),
+        "MODEL.ALIGN_LAYERS": Setting(True, switch,
+            "Whether to correct the layers of a [timm model](model.md#any-timm-model) that would "
+            "shift the image. With false, the trunk computes exactly what timm does",
+            FIXED, needs=[need.FITTED_TIMM]),
         "MODEL.N_PATCHES": Setting([4, 4, 4, 4, 4], list_of(patches),
             "The grid of patches of the UNITE layer at each stage of the trunk: `n` for n × n, or "
             "`[rows, columns]`. Only the fused stages' entries count",

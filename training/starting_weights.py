@@ -4,12 +4,14 @@ import json
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
+from http.client import HTTPException
 from pathlib import Path
 
+import torch
 from torch import Tensor, nn
 
 from unite.modules import Branch, UNITENet, weights
-from unite.modules.backbones import backbone_named
+from unite.modules.backbones import TIMM_PREFIX, backbone_named
 from unite.settings.layers import PUBLISHED_WEIGHTS, is_path
 from unite.storage.checkpoint import RECORD_KEY, read_checkpoint, read_tensors
 from unite.storage.selection import find_checkpoint
@@ -36,6 +38,9 @@ class StartingWeights:
 
     def load_into(self, net: UNITENet) -> None:
         seen = set()
+        is_random = self.backbone.startswith(TIMM_PREFIX) and "random" in self.entries.values()
+        if is_random and not backbone_named(self.backbone).imagenet:
+            log.warning("timm has no pretrained weights for %s.", self.backbone)
         for task, entry in self.entries.items():
             if entry == "random":
                 log.info("%s starts from random weights.", task)
@@ -57,7 +62,9 @@ class StartingWeights:
             if not (repository := for_adamw or backbone.imagenet):
                 usual = backbone.default_weights.replace("imagenet", "random")
                 raise UserError(f"{_KEY}: {self.backbone} has no ImageNet weights. Use {usual}.")
-            return weights.load_trunk(branch.trunk, _hub_weights(repository), repository)
+            is_url = "://" in repository
+            state = _timm_weights(self.backbone, repository) if is_url else _hub_weights(repository)
+            return weights.load_trunk(branch.trunk, state, repository)
         if entry.startswith("hf:"):
             repository = entry.removeprefix("hf:")
             state = _hub_weights(repository)
@@ -169,6 +176,23 @@ def _hub_weights(repository: str) -> dict[str, Tensor]:
     if path := _download(repository, "model.safetensors"):
         return _state_dict(path)
     raise UserError(f"{_KEY}: {repository} has no model.safetensors. Give a weights file's path.")
+
+
+def _timm_weights(backbone: str, url: str) -> dict[str, Tensor]:
+    """Have timm fetch a model's weights from `url`, since it knows the keys of their publisher."""
+    import timm
+
+    try:
+        return timm.create_model(backbone.removeprefix(TIMM_PREFIX), pretrained=True).state_dict()
+    except MemoryError:
+        raise
+    except Exception as error:  # the network, the disk and a damaged file each have their own
+        is_passing = isinstance(error, OSError | HTTPException)
+        raise (TemporaryError if is_passing else UserError)(
+            f"{_KEY}: cannot load the weights of {backbone} from {url} ({type(error).__name__}). "
+            f"Check the network and timm's cache, {Path(torch.hub.get_dir(), 'checkpoints')}, or "
+            "give a file's path, or random."
+        ) from None
 
 
 def _hub_scaling(repository: str) -> dict[str, list[float]]:

@@ -13,8 +13,10 @@ from functools import cache
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
+from unite.modules.trunks.alignment import Grid, align
 from unite.modules.trunks.base import Trunk
 from unite.utils.errors import UserError
 from unite.utils.extras import require
@@ -34,6 +36,7 @@ class Description(NamedTuple):
     tiles_image: bool
     has_one_scale: bool  # as a plain ViT has
     repository: str  # of its pretrained weights on the Hugging Face hub, if it has any
+    url: str  # of its pretrained weights, which some models have in place of a repository
 
 
 @cache
@@ -43,29 +46,35 @@ def describe(name: str) -> Description:
         model = _create(name, output_stride=32)
         is_vit = _is_vit(model)
         n_stages = _VIT_STAGES if is_vit else len(_cut_pyramid(model)[0])
-    repository = model.pretrained_cfg.get("hf_hub_id") or ""
-    return Description(n_stages, _is_transformer(model), _tiles_image(model), is_vit, repository)
+    sources = (model.pretrained_cfg.get(key) or "" for key in ("hf_hub_id", "url"))
+    return Description(n_stages, _is_transformer(model), _tiles_image(model), is_vit, *sources)
 
 
 class TimmTrunk(Trunk):
     """A timm model without its classifier, with the input scaling that its weights expect.
 
     A model with centred kernels is dilated to `output_stride` if timm can do that. Any other keeps
-    its own stride.
+    its own stride. If `aligned`, layers that would shift the image are moved onto the others' grid.
     """
 
-    def __init__(self, name: str, output_stride: int) -> None:
+    def __init__(self, name: str, output_stride: int, aligned: bool = True) -> None:
         with _refusing(name):
-            model = _create(name, output_stride).eval()
+            model = _create(name, output_stride, aligned).eval()
+            for module in model.modules():  # calling qkv costs less than merging a low-rank update
+                if hasattr(module, "qkv_bias_separate"):
+                    module.qkv_bias_separate = True
             published_names = {id(t): key for key, t in model.state_dict(keep_vars=True).items()}
             scaling, is_transformer = model.pretrained_cfg, _is_transformer(model)
-            tiles_image = _tiles_image(model)
+            grid = Grid(_tiles_image(model), 0)
             stride = model.feature_info[-1]["reduction"]
             image = torch.linspace(-2, 2, 3 * 6 * stride**2).view(1, 3, 2 * stride, 3 * stride)
             stages, expected = (_vit_stages if _is_vit(model) else _pyramid_stages)(model, image)
             super().__init__(stages, [], stride)
             self.channels = self._prove(image, expected)
-        self.tiles_image, self.is_transformer = tiles_image, is_transformer
+            self.tiles_image, self._translation = align(stages, image) if aligned else grid
+            if aligned and not self.tiles_image:  # it will get other sizes than the proof gave it
+                self._maps(self.fit(image), (3, 4))
+        self.is_transformer = is_transformer
         self.mean, self.std = (255 * torch.tensor(scaling[key]) for key in ("mean", "std"))
         self._published_names = {
             published_names[id(tensor)]: key
@@ -75,17 +84,31 @@ class TimmTrunk(Trunk):
         self.train()
 
     @torch.no_grad()
-    def _prove(self, image: Tensor, expected: Tensor) -> tuple[int, ...]:
-        """Check that the stages give `expected`, and return their channel counts."""
-        flow, channels = (image,), []
+    def _maps(self, image: Tensor, last_size: tuple[int, int]) -> list[Tensor]:
+        """Return each stage's map, after checking the size of the last one."""
+        flow, maps = (image,), []
         for index in range(len(self.stages)):
             flow = self.run_stage(index, *flow)  # type: ignore[assignment]
-            channels.append(flow[0].shape[1])
-        if flow[0].shape != expected.shape or flow[0].shape[2:] != (2, 3):
+            maps.append(flow[0])
+        if maps[-1].shape[2:] != last_size:
             raise ValueError("its last map does not have the expected size")
-        if not (image.is_meta or torch.allclose(flow[0], expected, rtol=1e-3, atol=1e-5)):
+        return maps
+
+    def _prove(self, image: Tensor, expected: Tensor) -> tuple[int, ...]:
+        """Check that the stages give `expected`, and return their channel counts."""
+        *_, last = maps = self._maps(image, (2, 3))
+        if last.shape != expected.shape or not (
+            image.is_meta or torch.allclose(last, expected, rtol=1e-3, atol=1e-5)
+        ):
             raise ValueError("its layers do not run one after another")
-        return tuple(channels)
+        return tuple(x.shape[1] for x in maps)
+
+    def fit(self, x: Tensor) -> Tensor:
+        """Resize the image, and move it by the pixel that the stem would shift it by, if any."""
+        x = super().fit(x)
+        if self._translation > 0:
+            return F.pad(x[..., :-1, :-1], (1, 0, 1, 0), mode="replicate")
+        return F.pad(x[..., 1:, 1:], (0, 1, 0, 1), mode="replicate") if self._translation else x
 
     def rename_pretrained(self, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Rename timm's keys to this trunk's, and leave out the classifier's."""
@@ -116,7 +139,7 @@ def _refusing(name: str) -> Iterator[None]:
         ) from None
 
 
-def _create(name: str, output_stride: int) -> Any:
+def _create(name: str, output_stride: int, aligned: bool = True) -> Any:
     import timm
 
     with torch.device("meta"):  # which is quick, and shows the model's class
@@ -124,7 +147,8 @@ def _create(name: str, output_stride: int) -> Any:
     parameters = inspect.signature(type(outline).__init__).parameters
     options: Any = next((option for option in _ANY_SIZE if option.keys() <= parameters.keys()), {})
     # timm dilates a 2×2 kernel with padding on one side, which shifts the map by half a cell.
-    if "output_stride" in parameters and not _tiles_image(outline):
+    has_patches = any(_cuts_patches(module) for module in outline.modules())
+    if "output_stride" in parameters and not (_tiles_image(outline) or (aligned and has_patches)):
         with suppress(AssertionError):  # from a family that takes only its own stride
             return timm.create_model(name, output_stride=output_stride, **options)
     return timm.create_model(name, **options)
@@ -133,6 +157,10 @@ def _create(name: str, output_stride: int) -> Any:
 def _tiles_image(model: nn.Module) -> bool:
     first = next(module for module in model.modules() if isinstance(module, nn.Conv2d))
     return first.kernel_size == first.stride
+
+
+def _cuts_patches(module: nn.Module) -> bool:
+    return isinstance(module, nn.Conv2d) and module.kernel_size == module.stride != (1, 1)
 
 
 def _is_vit(model: Any) -> bool:
@@ -231,9 +259,6 @@ def _vit_stages(model: Any, image: Tensor) -> tuple[list[nn.Module], Tensor]:
     """Return a quarter of a ViT's blocks as each stage, and its last map for `image`."""
     expected, _ = _VitStart(model)(image)
     blocks, rope = list(model.blocks), getattr(model, "rope", None)
-    for module in model.modules():
-        if hasattr(module, "qkv_bias_separate"):  # else it bypasses its layer's low-rank update
-            module.qkv_bias_separate = True
     cuts = [len(blocks) * stage // _VIT_STAGES for stage in range(_VIT_STAGES + 1)]
     stages: list[nn.Module] = [_VitStart(model)]
     for stage in range(1, _VIT_STAGES):

@@ -1,6 +1,7 @@
 """timm's models as trunks, against timm's own features."""
 
 import json
+from dataclasses import replace
 
 import huggingface_hub
 import pytest
@@ -9,13 +10,17 @@ import torch
 import transformers
 
 from tests.support.commands import CONST, TINY, figures, metrics, refusal, sets, unite
+from tests.support.models import last_map
 from unite import UserError
+from unite.building.resolve import resolve
 from unite.modules import UNITENet, build_branch, weights
 from unite.modules.backbones import HEADS
 from unite.modules.blocks import sync_batch_norms
-from unite.modules.trunks.timm_models import TimmTrunk
+from unite.modules.trunks.timm_models import TimmTrunk, describe
 from unite.plugins import check_part
+from unite.settings.layers import Layer
 from unite.training.starting_weights import StartingWeights
+from unite.utils.errors import TemporaryError
 
 FAMILIES = {
     "resnet18": {"output_stride": 16},
@@ -27,13 +32,6 @@ FAMILIES = {
     "vit_small_patch16_dinov3": {"dynamic_img_size": True},
 }
 QUICK = ("test_vit",)
-
-
-def last_map(trunk, x):
-    flow = (x,)
-    for index in range(len(trunk.stages)):
-        flow = trunk.run_stage(index, *flow)
-    return flow[0]
 
 
 @pytest.mark.parametrize("name", FAMILIES)
@@ -98,6 +96,28 @@ def test_the_pretrained_weights_and_their_scaling_come_from_the_hub():
     expected = reference.forward_features((image / 255 - mean) / std)
     features = last_map(branch.trunk, branch.trunk.scale_input(image))
     torch.testing.assert_close(features, expected, atol=1e-3, rtol=1e-3)
+
+
+def test_weights_at_a_url_are_loaded_by_default_or_the_run_stops(tmp_path, monkeypatch):
+    name, file = "test_byobnet", tmp_path / "published.pth"
+    at_a_url = replace(timm.get_pretrained_cfg(name), hf_hub_id=None, url=file.as_uri())
+    monkeypatch.setitem(timm.models._registry._model_pretrained_cfgs, name, at_a_url)
+    monkeypatch.setattr("unite.modules.trunks.timm_models.describe", describe.__wrapped__)
+    monkeypatch.setenv("TORCH_HOME", str(tmp_path / "torch"))
+    cfg = resolve([Layer({"MTL.BACKBONE_TYPE": f"timm:{name}"}, "test")])
+    start = StartingWeights({"seg": cfg.MTL.WEIGHT_PER_TASK[0]}, f"timm:{name}")
+    net = UNITENet({"seg": build_branch(f"timm:{name}", 2)})
+    with pytest.raises(TemporaryError, match=f"cannot load the weights .* from {file.as_uri()}"):
+        start.load_into(net)
+
+    reference = timm.create_model(name)
+    torch.save(reference.state_dict(), file)
+    start.load_into(net)
+    for ours, theirs in zip(net.first_trunk().parameters(), reference.parameters(), strict=False):
+        assert torch.equal(ours, theirs)
+    (tmp_path / "torch/hub/checkpoints/published.pth").write_text("<html>Sign in</html>")
+    with pytest.raises(UserError, match="timm's cache"):
+        start.load_into(net)
 
 
 @pytest.mark.parametrize(

@@ -21,3 +21,10 @@ def as_if_trained(net):
             module.momentum = 1.0
     net.train()(255 * torch.rand(4, 3, 65, 65, dtype=next(net.parameters()).dtype))
     return net.eval()
+
+
+def last_map(trunk, x):
+    flow = (x,)
+    for index in range(len(trunk.stages)):
+        flow = trunk.run_stage(index, *flow)
+    return flow[0]
