@@ -25,7 +25,7 @@ def continues(thumbnails: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     steady = (np.abs(np.diff(shift, axis=0)).max(1) <= 1) & (match[1:] > _WEAKLY)
     steady &= match[:-1] > _WEAKLY
     clear = match > max(unrelated + _CLEARLY * (1 - unrelated), _WEAKLY)
-    return clear | np.append(steady, False) | np.append(False, steady), shift.any(1)
+    return clear | np.append(steady, False) | np.append(False, steady), abs(shift).sum(1) > 0
 
 
 def is_in_order(thumbnails: np.ndarray, n_images: int) -> bool:

@@ -172,7 +172,7 @@ def _row_and_header(path: Path) -> tuple[bytes, Header | None]:
         else:  # a page is identified by its pixels, since its stack may be very large
             content = b"page" + np.asarray(read_raw(path)).tobytes()
         grey, small, header = _in_grey(path, content)
-        row["thumbnail"] = np.ravel(grey.resize((SIDE, SIDE), Image.Resampling.BILINEAR))
+        row["thumbnail"] = np.asarray(grey.resize((SIDE, SIDE), Image.Resampling.BILINEAR)).ravel()
         row["look"] = _look(small)
     except Exception:  # which is reported when the frame is read
         content, header = content + os.fsencode(path.name), None

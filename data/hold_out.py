@@ -131,7 +131,7 @@ class _Split:
         self._n_held = 0
 
     def hold(self, images: np.ndarray) -> None:
-        self._n_held += np.count_nonzero(~self.held[images])
+        self._n_held += int((~self.held[images]).sum())
         self.held[images] = True
         near = self._near(images)
         self.gap[near] = ~self._trained[near]
@@ -177,7 +177,7 @@ class _Split:
                 take(group, 2 * self._wanted)
         groups = [group for group in groups if len(group) < n_images]
         if groups and not self._n_held:  # every group is large, or has a class to itself
-            n_lost = [np.count_nonzero((cost(group) == left) & (left > 0)) for group in groups]
+            n_lost = [int(((cost(group) == left) & (left > 0)).sum()) for group in groups]
             self.hold(groups[np.lexsort((list(map(len, groups)), n_lost))[0]])
             if min(n_lost):
                 log.warning(

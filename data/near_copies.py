@@ -50,7 +50,7 @@ def scene_groups(
     order = natural_order(names)
     small = contents.thumbnails[order].astype(np.int16)
     follows = continues | (np.abs(small[1:] - small[:-1]).mean(1) <= NEXT_FRAME)
-    follows &= contents.looks.any(1)[order][1:]
+    follows &= contents.looks[order[1:]].any(1)
     neighbours = zip(order[:-1][follows].tolist(), order[1:][follows].tolist(), strict=True)
     return _components(len(names), [*_same(copies.tolist()), *_same(sources), *neighbours])
 

@@ -10,7 +10,8 @@ from torch.utils.data import DataLoader
 
 from unite.utils.progress import track
 
-Item, Result = TypeVar("Item"), TypeVar("Result")
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 _MOST_WORKERS = 16
 

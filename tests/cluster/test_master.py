@@ -17,6 +17,7 @@ from tests.support.commands import EXPERIMENTS, ROOT, unite
 from tests.support.datasets import settings, write_folder
 from tests.support.loopback import TOKEN
 from tests.support.oracles import one_cycle_rates
+from tests.support.photos import add, photo, sides
 from tests.support.stub_experiment import DEFAULTS, merged
 from tests.support.stub_searcher import Searcher
 from tests.support.submitting import det, submit
@@ -205,6 +206,22 @@ def test_another_trials_checkpoint_gives_its_weights_and_a_fresh_schedule(master
     assert [entry["step"] for entry in last.record["history"]] == [2, 3, 3, 4, 6, 6]
     key = "branches.seg.trunk.stages.0.0.conv.weight"
     assert last.weights[key].equal(read_checkpoint(source).weights[key])
+
+
+@pytest.mark.slow
+def test_a_continued_trial_keeps_its_hold_out_when_a_held_out_mask_gains_a_class(master):
+    root, names = master.home / "set", ("dark", "light", "rare")
+    for index in range(7):
+        add(root, f"{index}.png", photo(index), names=names)
+    trial = master.run(submit(master, "const.yaml", hyperparameters=settings(root, tasks=["seg"])))
+    before = read_checkpoint(last_checkpoint(master, trial)).record
+    (held,) = sides(root)[1]
+    add(root, held, photo(int(held[0])), classes=[0, 2], names=names)
+    assert held in sides(root)[0]
+    det(master, "experiment", "continue", 1, *(f"--config=searcher.{c}" for c in LONGER))
+    assert master.run(trial).state == "COMPLETED", trial.log
+    after = read_checkpoint(last_checkpoint(master, trial)).record
+    assert (after["step"], after["validation_set"]) == (12, before["validation_set"])
 
 
 def test_a_checkpoint_of_the_users_data_opens_without_that_data(master):

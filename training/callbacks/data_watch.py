@@ -58,10 +58,10 @@ class DataWatch(PyTorchCallback):
         if len(before) != len(now) or before.listing() != now.listing():
             return "it has other images or labels"
         frames = self._state.listed[split]
-        rows = np.flatnonzero(before.rows["digest"] != now.rows["digest"])
+        rows = np.flatnonzero(before.rows["digest"] != now.rows["digest"]).tolist()
         files = [frames.root / frames.name(row) for row in rows]
         for name, checksums in before.labels.items():
-            rows = np.flatnonzero(checksums != now.labels[name])
+            rows = np.flatnonzero(checksums != now.labels[name]).tolist()
             files += [frames.label_files(row)[name][0] for row in rows]
         files = list(dict.fromkeys(files))
         more = f" and {len(files) - 1} more files were" if files[1:] else " was"
