@@ -315,7 +315,7 @@ def _no_validation(frames: Frames, held: Frames) -> str:
 def _gap(frames: Frames, rest: Frames, held: Frames | None) -> list[str]:
     """Return a warning if some frames are in neither part."""
     count = len(frames) - len(rest) - len(held or ())
-    warning = f"{count} frames are not trained on, since they are next to held-out ones in a clip."
+    warning = f"As a gap beside the held-out frames of a clip, training leaves out {count} more."
     return [warning] if count else []
 
 

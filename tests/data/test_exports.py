@@ -177,7 +177,7 @@ def test_with_no_validation_split_a_share_is_held_out_and_the_run_says_so(tmp_pa
     log = command("train", RECIPE, "--out", tmp_path / "run", "--batches", 1, *own).stderr
     assert "read as COCO JSON" in log
     assert "no validation split, so 2 of the 14 images are held out" in log
-    assert "2 frames are not trained on" in log  # since the boxes drift, as in a clip
+    assert "training leaves out 2 more" in log  # since the boxes drift, as in a clip
     assert "Training on 10 images" in log
     shown = command("check", RECIPE, *own).stdout
     assert "Format: COCO JSON" in shown
