@@ -47,7 +47,7 @@ class DecodedOnce(Subset):
             return np.asarray(image.convert("RGBX"))
 
         pixels = self._kept(f"{index}", decode)
-        return Image.frombuffer("RGBX", size[::-1], pixels.data, "raw", "RGBX", 0, 1)
+        return Image.frombuffer("RGBX", size[::-1], pixels, "raw", "RGBX", 0, 1)
 
     def label(self, index: int, task: str, kind: LabelKind, size: Size | None) -> np.ndarray:
         if not (kept_size := self._kept_size(index)):

@@ -62,7 +62,7 @@ class Samples(Dataset[Sample | UserError]):
         self.views, self._skip_bad, self._scored = views, skip_bad, scored
         # Twice the resolution of the largest view loses nothing that a view would show.
         short_side = math.ceil(2 * augmentation.short_side * augmentation.scale_range[1])
-        self._decoded = frames if scored else DecodedOnce(frames, short_side=short_side)
+        self._decoded = None if scored else DecodedOnce(frames, short_side=short_side)
         self._kept, self._room = dict[tuple[int, ...], tuple[View, int]](), _KEPT_BYTES
 
     def __len__(self) -> int:
@@ -120,7 +120,7 @@ class Samples(Dataset[Sample | UserError]):
         for step in steps:
             read = (index + step) % len(self)
             try:
-                return self._decoded.read(read, self._maps), read
+                return (self._decoded or self.frames).read(read, self._maps), read
             except UserError as error:
                 errors.append(error)
         raise errors[0]
