@@ -14,16 +14,17 @@ def in_float32(function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
 
     A head's last layer needs that on every device: bfloat16 rounds 5 m of depth to steps of 3 cm.
     """
-    # A GPU's autocast also hands on float32, from the layers that it does not trust to half.
-    if inputs[0].element_size() > 2 and not torch.is_autocast_enabled():
+    if inputs[0].element_size() > 2:
         return function(*inputs)
     with torch.autocast(inputs[0].device.type, enabled=False):
         return function(*(x.float() for x in inputs))
 
 
-class _Float32Conv(nn.Conv2d):
-    def forward(self, x: Tensor) -> Tensor:
-        return in_float32(super().forward, x)
+def _redo_in_float32(layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
+    if output.element_size() > 2:
+        return output
+    with torch.autocast(output.device.type, enabled=False):
+        return layer.forward(inputs[0].float())
 
 
 class Head(nn.Module):
@@ -49,8 +50,8 @@ class Head(nn.Module):
 
     def keep_output_in_float32(self) -> None:
         """Make the last conv compute in float32, whatever the precision of the other layers."""
-        if type(layer := getattr(self, self.output_layer, None)) is nn.Conv2d:
-            layer.__class__ = _Float32Conv
+        if isinstance(layer := getattr(self, self.output_layer, None), nn.Conv2d):
+            layer.register_forward_hook(_redo_in_float32)
 
     @torch.no_grad()
     def start_at(self, value: float) -> None:
