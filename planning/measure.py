@@ -36,6 +36,7 @@ class Measures:
     # From 0, if each class is as common in the images' upper halves as in the lower, to 1.
     uprightness: float
     bands: tuple[int, ...] = ()  # the numbers of the bands beyond RGB that every image has
+    class_widths: tuple[float, ...] = ()  # of every measured class, as `thinnest_width`
 
 
 def measure(cfg: CfgNode) -> Measures:
@@ -72,6 +73,7 @@ def measure(cfg: CfgNode) -> Measures:
         thinnest_width=width,
         uprightness=float(np.mean(imbalances)) if imbalances else 0.0,
         bands=tuple(sorted(set.intersection(*bands))) if bands else (),
+        class_widths=tuple(class_width for class_width, _ in widths),
     )
 
 

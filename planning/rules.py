@@ -16,6 +16,9 @@ _MOST_ASPECT = 1.8  # of an image that the trunk sees whole
 _WANTED_WIDTH = 6  # pixels across the thinnest class
 _UPRIGHT = 0.25
 _WANTED_VIEWS = 240  # of all images together, where each has few
+_MANY_CLASSES, _FEW_THIN = 10, 0.1  # a count, and a share of the classes
+_MATCHED = "Each class's predicted area is matched to its labelled one."
+_MIRRORED = "Each prediction is averaged with that of the mirror image."
 _STEPS, _STEPS_FOR_SCENES, _EPOCHS = 800, 1000, 6
 
 
@@ -48,6 +51,8 @@ def draft_plan(data: Measures, given: Mapping[str, Any], on_gpu: bool) -> Draft:
     draft = Draft(given)
     if data.geometry or data.has_only_points:
         _plan_for_surfaces(draft, data)
+    elif _needs_recognition(data) and not (data.bands or given.get("INPUT_BANDS")):
+        _plan_for_recognition(draft, data)
     else:
         _plan_for_masks(draft, data, on_gpu)
     if data.bands or given.get("INPUT_BANDS"):
@@ -61,13 +66,8 @@ def draft_plan(data: Measures, given: Mapping[str, Any], on_gpu: bool) -> Draft:
     return draft
 
 
-def _plan_for_surfaces(draft: Draft, data: Measures) -> None:
-    """Choose the settings that were tuned on NYUv2's rooms."""
-    cause = (
-        f"{' and '.join(data.geometry).capitalize()} labels need the whole scene"
-        if data.geometry
-        else "Points do not say where edges are"
-    )
+def _choose_pyramid(draft: Draft, cause: str) -> None:
+    """Choose the network that was tuned on NYUv2's rooms."""
     draft.choose("Head", f"The pyramid head, on whole images. {cause}.", {"MODEL.HEAD": "pyramid"})
     draft.choose(
         "Trunk",
@@ -81,11 +81,43 @@ def _plan_for_surfaces(draft: Draft, data: Measures) -> None:
     )
     draft.chosen["TRAIN.MATCH_AREAS"] = True
     draft.choose("Views", "Each image as it is, and mirrored.", {"TRAIN.VIEWS": 2})
+
+
+def _plan_for_surfaces(draft: Draft, data: Measures) -> None:
+    cause = (
+        f"{' and '.join(data.geometry).capitalize()} labels need the whole scene"
+        if data.geometry
+        else "Points do not say where edges are"
+    )
+    _choose_pyramid(draft, cause)
     if data.has_only_points and not data.geometry:
         draft.steps = 300
         draft.reasons["Length"] = "300 steps, since a longer run learns the points by heart."
     else:
         _choose_length(draft, data.n_training, least_steps=500, epochs=20)
+
+
+def _needs_recognition(data: Measures) -> bool:
+    """Return whether the masks have many classes, of which hardly any is too thin for a patch."""
+    n_thin = sum(_USUAL_SIDE * width < _PATCH / 2 for width in data.class_widths)
+    is_compact = max(data.size) <= _MOST_ASPECT * min(data.size)
+    n_classes = len(data.class_widths)
+    return is_compact and n_classes >= _MANY_CLASSES and n_thin <= _FEW_THIN * n_classes
+
+
+def _plan_for_recognition(draft: Draft, data: Measures) -> None:
+    """Spend the time on a larger trunk, since telling the classes apart is what is hard."""
+    _choose_pyramid(draft, f"The {len(data.class_widths)} measured classes are many, and wide")
+    draft.choose(
+        "Loss",
+        "Cross-entropy plus Dice, with some weight for the small classes. " + _MATCHED,
+        {"LOSS.DICE": 0.5, "LOSS.CLASS_BALANCE": 0.125},
+    )
+    draft.chosen |= {"BASE_LR": 0.0067, "WEIGHT_DECAY": 0.01}
+    if data.n_training > _WANTED_VIEWS:
+        draft.choose("Views", "Each image as it is, since there are many.", {"TRAIN.VIEWS": 1})
+    draft.choose("Prediction", _MIRRORED, {"INFERENCE.MIRROR": True})
+    _choose_length(draft, data.n_training, least_steps=500, epochs=10)
 
 
 def _plan_for_masks(draft: Draft, data: Measures, on_gpu: bool) -> None:
@@ -104,7 +136,7 @@ def _plan_for_masks(draft: Draft, data: Measures, on_gpu: bool) -> None:
     draft.choose(
         "Loss",
         "Cross-entropy plus Dice, with no class weights, which would make rare classes too large. "
-        "Each class's predicted area is matched to its labelled one.",
+        + _MATCHED,
         {"LOSS.DICE": 1, "LOSS.CLASS_BALANCE": 0},
     )
     _choose_resolution(draft, data, is_upright)
@@ -114,8 +146,7 @@ def _plan_for_masks(draft: Draft, data: Measures, on_gpu: bool) -> None:
         reason = "Mirrors and quarter turns, since the classes do not depend on which way is up."
     draft.choose("Augmentation", reason, {"TRAIN.RANDOM_TURN": not is_upright})
     if not is_upright:  # a scene may be enlarged already, and is slow enough
-        reason = "Each prediction is averaged with that of the mirror image."
-        draft.choose("Prediction", reason, {"INFERENCE.MIRROR": True})
+        draft.choose("Prediction", _MIRRORED, {"INFERENCE.MIRROR": True})
     parts = _choose_views(draft, data)
     if not on_gpu and draft.settings.get("MODEL.FROZEN_STAGES", -1) == -1:
         crop = 224 if is_upright else 140

@@ -30,9 +30,10 @@ def measured(root, **settings):
 
 def test_the_measures_are_those_of_the_drawing(tmp_path):
     anywhere = measured(write_stripes(tmp_path / "a", range(1, 44), 16), **LABELS)
-    assert (anywhere.n_training, anywhere.n_validation, anywhere.size) == (14, 2, (48, 64))
+    assert (anywhere.n_training, anywhere.n_validation, anywhere.size) == (13, 3, (48, 64))
     assert anywhere.thinnest_class == "stripe"
     assert 48 * anywhere.thinnest_width == pytest.approx(4)
+    assert 48 * min(anywhere.class_widths) == pytest.approx(4)
     assert anywhere.uprightness < 0.15
     at_the_top = measured(write_stripes(tmp_path / "b", range(1, 17)), **LABELS)
     assert at_the_top.uprightness == pytest.approx((1 + 4 / 44) / 2)
@@ -59,11 +60,13 @@ def test_labelme_files_of_points_alone_get_the_plan_for_points(tmp_path, shape):
     n_training=st.integers(1, 10**5),
     geometry=st.sampled_from([[], ["depth"]]),
     on_gpu=st.booleans(),
+    n_classes=st.sampled_from([2, 40]),
 )
 def test_every_plan_resolves_and_bounds_the_trunks_input(
-    size, width, uprightness, n_training, geometry, on_gpu
+    size, width, uprightness, n_training, geometry, on_gpu, n_classes
 ):
     data = Measures(n_training, 5, size, geometry, False, "a", width, uprightness)
+    data = replace(data, class_widths=(width,) * n_classes)
     draft = draft_plan(data, {"MTL.TASKS": ["seg", *geometry], "CLASS_NAMES": ["a", "b"]}, on_gpu)
     config = read_experiment(ROOT / OWN_DATA_RECIPE)
     config["hyperparameters"] = {"global_batch_size": 8, "config": draft.base, **draft.settings}
@@ -77,6 +80,21 @@ def test_every_plan_resolves_and_bounds_the_trunks_input(
         )
         assert view <= 1.81 * 504**2
         assert side * width >= 5 or side >= min(size) - 7
+
+
+@pytest.mark.parametrize(
+    ("widths", "head", "trunk"),
+    [
+        ([11, 13, 20, 30] * 9, "pyramid", "DINOv2B"),  # in pixels of 336, as in NYUv2
+        ([2, 5, *[20] * 38], "pyramid", "DINOv2B"),
+        ([2, 5, 8, 9, 11, 13, 14, 15, 22, 31, 87], "detail", "DINOv2S"),  # CamVid's streets
+        ([57, 289], "detail", "DINOv2S"),
+    ],
+)
+def test_many_wide_classes_get_the_larger_trunk(widths, head, trunk):
+    data = replace(LEAVES, uprightness=0.6, class_widths=tuple(width / 336 for width in widths))
+    chosen = draft_plan(data, {}, on_gpu=False).settings
+    assert (chosen["MODEL.HEAD"], chosen["MTL.BACKBONE_TYPE"]) == (head, trunk)
 
 
 def test_large_images_of_thin_things_are_tiled_and_the_users_settings_stay():
