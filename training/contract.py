@@ -75,7 +75,8 @@ def check_contract(name: str, settings: Mapping[str, Any]) -> list[str]:
             _check_tasks(net, tasks, Path(folder), channels)
         with checking("export"):
             predictor = build.predictor(cfg, reloaded, windows=False)
-            export_model(predictor, tasks, {}, Path(folder, "model.pt2"), Form(size=(65, 97)))
+            metadata = {"input_bands": cfg.INPUT_BANDS}
+            export_model(predictor, tasks, metadata, Path(folder, "model.pt2"), Form(size=(65, 97)))
     return passed
 
 

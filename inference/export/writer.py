@@ -125,7 +125,9 @@ def export_model(
             program = _traced(model, example, free)
             program.example_inputs = None
             run = write(program, list(described["outputs"]), texts, file, form)
-        batches = export_check.as_batches(frames or export_check.rendered_frames(), form.size)
+        batches = export_check.as_batches(
+            frames or export_check.rendered_frames(n_bands), form.size
+        )
         return export_check.disagreements(
             lambda image: predictor(stretched(image) if stretch else image),
             run,

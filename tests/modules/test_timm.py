@@ -54,7 +54,8 @@ def test_the_stages_give_timms_features_from_its_state_dict(name):
     "name", [pytest.param(n, marks=[] if n in QUICK else pytest.mark.slow) for n in FAMILIES]
 )
 def test_every_family_keeps_the_contract(name):
-    assert check_part(f"timm:{name}")[-1] == "export"
+    bands = {"INPUT_BANDS": [4]} if name in QUICK else {}
+    assert check_part(f"timm:{name}", settings=bands)[-1] == "export"
 
 
 @pytest.mark.parametrize("head", HEADS)
