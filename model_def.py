@@ -173,7 +173,7 @@ class UNITETrial(pytorch.PyTorchTrial):
         )
         outputs = self._model(network_input(stack), coarse=True, frozen=frozen)
         losses = mean_losses(self._tasks, outputs, stack, state.slots, self.cfg.LOSS.STRIDE)
-        losses = losses + gap_gradients(self._tasks, outputs, stack)
+        losses = losses + gap_gradients(self._tasks, outputs, stack, self.cfg.LOSS.GAPS)
         total, weights = self._weighting(self._factors * losses, epoch_idx)
         rates = current_rates(state.optimiser)
         self._updates.run(self.context, state.optimiser, total)

@@ -41,6 +41,7 @@ _AS_IT_WAS: dict[str, Callable[[Values], Any]] = {
     "MODEL.PADDING": lambda _: "zeros",
     "MODEL.FIT_INPUT": _was_trained_unshifted,
     "MODEL.ALIGN_LAYERS": lambda values: not values["MTL.BACKBONE_TYPE"].startswith("timm:"),
+    "LOSS.GAPS": lambda _: 0.0,
     "TRAIN.REFRESH_BN": lambda _: False,
     "TRAIN.SPLIT_BY_CONTENT": lambda _: False,
     "TRAIN.SPLIT_BY_CLASS": lambda _: False,
@@ -129,11 +130,16 @@ def upgrade_identity(identity: Values) -> dict[str, Any]:
 
 
 def settings_of_a_begun_search(identity: Values) -> dict[str, Any]:
-    """Return the settings by which a search goes on with the hold-out and trunk that it had."""
-    kept = {} if identity.get("TRAIN.SPLIT_BY_CLASS") else {"TRAIN.SPLIT_BY_CLASS": False}
+    """Return the settings by which a search goes on with its hold-out, its loss and its trunk."""
+    earlier: dict[str, Any] = {"TRAIN.SPLIT_BY_CLASS": False, "LOSS.GAPS": 0.0}
     trunks = identity.get("MTL.BACKBONE_TYPE") or identity.get("the range of MTL.BACKBONE_TYPE", "")
-    if "timm:" in trunks and "the range of MODEL.ALIGN_LAYERS" not in identity:
-        kept["MODEL.ALIGN_LAYERS"] = identity.get("MODEL.ALIGN_LAYERS", False)
+    if "timm:" in trunks:
+        earlier["MODEL.ALIGN_LAYERS"] = False
+    kept = {
+        key: value
+        for key, value in earlier.items()
+        if not (identity.get(key) or f"the range of {key}" in identity)
+    }
     if identity.get("TRAIN.SPLIT_BY_CONTENT"):
         return kept
     return kept | {

@@ -255,6 +255,9 @@ SECTIONS = {
         "LOSS.STRIDE": Setting(1, integer(1),
             "The spacing of the label pixels in the training loss: n uses about every n-th row "
             "and column, which is faster. 1 uses all pixels", TRAINING),
+        "LOSS.GAPS": Setting(0.1, number(0),
+            "The weight with which unlabelled pixels of depth and normals learn from [the labels "
+            "near them](sensors.md#blind-strips)", TRAINING),
         "MTL.BACKBONE_TYPE": Setting("VGG16V1", text,
             "The backbone, which is a trunk with its usual head: `VGG16V1`; `R18`, `R50` or "
             "`R101`, followed by `V1`, `V3` or `V3P`; `DINOv2S`, `DINOv2B` or `DINOv2L`, followed "

@@ -14,27 +14,30 @@ from unite.modules.unite_net import resize
 from unite.tasks import Task
 from unite.tasks.losses import thinned
 
-_WEIGHT = 0.1  # of a pixel in a gap, against a labelled one
 _STRIDE = 4
 
 
 def gap_gradients(
-    tasks: Mapping[str, Task], outputs: Mapping[str, Tensor], labels: Mapping[str, Tensor]
+    tasks: Mapping[str, Task],
+    outputs: Mapping[str, Tensor],
+    labels: Mapping[str, Tensor],
+    weight: float,
 ) -> Tensor:
     """Return a zero for each task, whose gradient pulls unlabelled pixels towards nearby labels.
 
-    Added to the tasks' losses, it changes what is learned and not what is reported.
+    Added to the tasks' losses, it changes what is learned and not what is reported. `weight` is
+    that of a pixel in a gap, against a labelled one.
     """
     terms = []
     for name, task in tasks.items():
         loss = outputs[name].new_zeros(())
-        if task.fills_gaps:
+        if weight and task.fills_gaps:
             label = thinned(labels[name], _STRIDE)
             valid = task.valid(label)
             planes = label if label.ndim == 4 else label[:, None]
             target = filled(planes, valid[:, None].to(label.dtype)).reshape(label.shape)
             losses = task.training_losses(resize(outputs[name], label.shape[-2:]), target)
-            loss = _WEIGHT * (losses * ~valid).mean()
+            loss = weight * (losses * ~valid).mean()
         terms.append(loss - loss.detach())
     return torch.stack(terms)
 

@@ -40,7 +40,7 @@ def test_a_blind_strip_continues_the_walls_below_it(task, left, right, limit):
     for step in range(120):
         optimiser.param_groups[0]["lr"] = 0.2 * (1 - step / 120)
         optimiser.zero_grad()
-        zeros = gap_gradients(tasks, outputs, labels)
+        zeros = gap_gradients(tasks, outputs, labels, 0.1)
         (mean_losses(tasks, outputs, labels) + zeros).sum().backward()
         optimiser.step()
     assert zeros.tolist() == [0]
@@ -54,6 +54,6 @@ def test_classes_labelled_pixels_and_images_with_no_label_get_no_gradient():
     labels = {"seg": torch.full((2, 8, 8), 255), "depth": torch.zeros(2, 8, 8)}
     labels["depth"][0] = 3
     outputs["seg"].requires_grad_()
-    gap_gradients(tasks, outputs, labels).sum().backward()
+    gap_gradients(tasks, outputs, labels, 0.1).sum().backward()
     assert outputs["seg"].grad is None
     assert not outputs["depth"].grad.any()
