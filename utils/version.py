@@ -1,3 +1,3 @@
 """The version of unite. A container has only the code, and no package metadata to read it from."""
 
-VERSION = "0.3.0"
+VERSION = "0.4.0"
