@@ -54,7 +54,14 @@ def test_it_evaluates_predicts_and_reports_alike(release, tmp_path, name):
         )  # less two newer plots
 
     unite("report", old / "stored", "--out", tmp_path / "report.html")
-    assert cells(tmp_path / "report.html") == cells(old / "report.html")
+    ours, theirs = cells(tmp_path / "report.html"), cells(old / "report.html")
+    if name != "adapters":
+        assert ours == theirs
+    else:  # the release's page had scores from cached features, and today's has `evaluate`'s
+        assert (len(ours[0]), ours[1]) == (len(theirs[0]), theirs[1])
+        scores = json.loads((old / "scores.json").read_text())
+        shown = [value for key, value in scores.items() if not key.endswith(("loss", "protocol"))]
+        assert {float(f"{value:.4g}") for value in shown} <= set(map(float, ours[0]))
 
 
 @each_run
@@ -71,7 +78,8 @@ def test_it_resumes_to_the_same_end(release, tmp_path, name):
 @each_run
 @pytest.mark.slow("half", "adapters")
 def test_its_export_predicts_as_the_release_did(release, tmp_path, name):
-    unite("export", release / name / "stored", "--out", tmp_path / "model.pt2", *AS_GIVEN)
+    size = ["--size", 33, 49] if name == "three" else []  # the slow cases trace every size
+    unite("export", release / name / "stored", "--out", tmp_path / "model.pt2", *AS_GIVEN, *size)
     stored = {"class_names": "", "tasks": "", "normal_protocol": ""}
     model = torch.export.load(tmp_path / "model.pt2", extra_files=stored).module()
     image = torch.tensor(read(release / "set/val/images/102.png")).permute(2, 0, 1)
@@ -112,7 +120,9 @@ def test_determined_still_opens_its_checkpoint(release):
     assert output.strip() == b"['seg', 'normal', 'depth']"
 
 
-def test_its_recipes_mean_the_same(release):
+@pytest.mark.parametrize("version", [1, 2])  # test_programs.py has the latest release's
+def test_its_recipes_mean_the_same(made_by, version):
+    release = made_by(version)
     code, data = release / "code", Overrides({"CLASS_NAMES": ["a", "b"]})
     for path, settings in json.loads((release / "recipes.json").read_text()).items():
         assert flatten(load_experiment(code / path, code, data).cfg).items() >= settings.items()
