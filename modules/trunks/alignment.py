@@ -123,7 +123,8 @@ def _window(layer: Any, before: int, after: int) -> _Window:
     """Describe `layer`, which has turned a map that is `before` cells wide into one of `after`."""
     kernel = layer.filt_size if hasattr(layer, "filt_size") else layer.kernel_size
     sizes = kernel, layer.stride, layer.padding, getattr(layer, "dilation", 1)
-    kernel, stride, padding, dilation = (v if isinstance(v, int | str) else v[-1] for v in sizes)
+    across: list[Any] = [size if isinstance(size, int | str) else size[-1] for size in sizes]
+    kernel, stride, padding, dilation = across
     if padding == "same" or type(layer).__name__.endswith("Same"):
         padding = None
     is_padded_before = stride == 1 and before == after + 1

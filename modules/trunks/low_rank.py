@@ -16,14 +16,14 @@ class LowRankLinear(nn.Linear):
     def __init__(self, layer: nn.Linear, rank: int) -> None:
         nn.Module.__init__(self)  # nn.Linear's would make and fill a weight of its own
         self.in_features, self.out_features = layer.in_features, layer.out_features
-        self._parameters.update(weight=layer.weight, bias=layer.bias)
+        self._parameters.update(weight=cast(nn.Parameter, layer.weight), bias=layer.bias)
         self.lora_down = nn.Parameter(torch.randn(rank, self.in_features) / self.in_features**0.5)
         self.lora_up = nn.Parameter(torch.zeros(self.out_features, rank))
 
     @property
     def weight(self) -> Tensor:  # type: ignore[override]
         """Return W with its update, for a model that reads this in place of calling the layer."""
-        return self._parameters["weight"] + self.lora_up @ self.lora_down
+        return cast(Tensor, self._parameters["weight"]) + self.lora_up @ self.lora_down
 
     def forward(self, x: Tensor) -> Tensor:
         frozen = F.linear(x, cast(Tensor, self._parameters["weight"]), self.bias)
