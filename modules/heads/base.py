@@ -9,22 +9,22 @@ from torch import Tensor, nn
 from unite.utils.parts import Option
 
 
-def in_float32(function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
-    """Call `function` in float32, also where the network around it computes in half precision.
+def without_autocast(layer: nn.Conv2d, function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+    """Call `function` in the type of `layer`'s weights, also if the `inputs` are in half precision.
 
     A head's last layer needs that on every device: bfloat16 rounds 5 m of depth to steps of 3 cm.
     """
-    if inputs[0].element_size() > 2:
+    if inputs[0].dtype == layer.weight.dtype:
         return function(*inputs)
     with torch.autocast(inputs[0].device.type, enabled=False):
-        return function(*(x.float() for x in inputs))
+        return function(*(x.to(layer.weight.dtype) for x in inputs))
 
 
-def _redo_in_float32(layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
-    if output.element_size() > 2:
+def _redo_without_autocast(layer: nn.Conv2d, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
+    if output.dtype == layer.weight.dtype:
         return output
     with torch.autocast(output.device.type, enabled=False):
-        return layer.forward(inputs[0].float())
+        return layer.forward(inputs[0].to(layer.weight.dtype))
 
 
 class Head(nn.Module):
@@ -51,7 +51,7 @@ class Head(nn.Module):
     def keep_output_in_float32(self) -> None:
         """Make the last conv compute in float32, whatever the precision of the other layers."""
         if isinstance(layer := getattr(self, self.output_layer, None), nn.Conv2d):
-            layer.register_forward_hook(_redo_in_float32)
+            layer.register_forward_hook(_redo_without_autocast)
 
     @torch.no_grad()
     def start_at(self, value: float) -> None:

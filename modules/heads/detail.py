@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from unite.modules.blocks import ConvNormReLU, batch_norm
-from unite.modules.heads.base import Head, in_float32
+from unite.modules.heads.base import Head, without_autocast
 from unite.modules.trunks.base import Stages
 
 _WIDTHS = (16, 32, 64)  # of the U-Net's levels, at 1/2, 1/4 and 1/8 of the image's resolution
@@ -74,7 +74,8 @@ class DetailHead(Head):
         for level in (1, 0):
             y = F.interpolate(self.narrow[level](y), scale_factor=2.0, mode="bilinear")
             y = self.up[level](levels[level] + y)
-        return in_float32(partial(self._sum, height=height, width=width), context, y)
+        last_layer = partial(self._sum, height=height, width=width)
+        return without_autocast(self.output, last_layer, context, y)
 
     def _sum(self, context: Tensor, first_level: Tensor, height: int, width: int) -> Tensor:
         of_context, of_level = self.output.weight.split([_CONTEXT_WIDTH, 4 * _WIDTHS[0]], 1)

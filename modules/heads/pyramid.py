@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from unite.modules.blocks import ConvNormReLU
-from unite.modules.heads.base import Head, in_float32
+from unite.modules.heads.base import Head, without_autocast
 from unite.modules.heads.guided import GuidedUpsampling
 from unite.modules.pooling import AveragePool
 from unite.modules.trunks.base import Stages
@@ -44,7 +44,7 @@ class PyramidHead(Head):
             level = shrink(level)
             x = x + F.interpolate(level, x.shape[2:], mode="bilinear")
         x = self.refine(x)
-        return in_float32(lambda x: self.upsample(self.output(x), x, image), x)
+        return without_autocast(self.output, lambda x: self.upsample(self.output(x), x, image), x)
 
 
 def _starting_at_zero(width: int) -> nn.Conv2d:

@@ -113,7 +113,8 @@ def test_a_non_finite_loss_stops_the_run_and_reaches_no_checkpoint(tmp_path, mon
         return losses(self, output, label) * (torch.nan if len(calls) == 5 else 1)
 
     monkeypatch.setattr(Normal, "training_losses", poisoned)
-    result = unite("train", CONST, "--out", tmp_path / "run", *TINY, status=1)
+    once_a_step = ("--set", "LOSS.GAPS=0")
+    result = unite("train", CONST, "--out", tmp_path / "run", *TINY, *once_a_step, status=1)
     assert "Training diverged. The normal loss is not finite at step 5" in result.stderr
     assert list(RunFolder(tmp_path / "run").complete_checkpoints()) == [3]
 

@@ -130,3 +130,7 @@ def test_depth_is_not_rounded_to_the_steps_of_half_precision(head):
     depth = net.head_outputs(image.to(DEVICE))["depth"].cpu()
     assert (depth - exact).abs().max() < 0.002  # bfloat16 has a value every 0.03 m there
     assert len(depth.unique()) > depth.numel() / 4
+    if torch.__version__ >= "2.9":  # as in a float16 export, whose weights are halved too
+        net = Speed("float32").prepare(net, DEVICE, training=False).half()
+        depth = net.head_outputs(image.to(DEVICE).half())["depth"].cpu()
+        assert (depth - exact).abs().max() < 0.02
