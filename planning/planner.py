@@ -11,7 +11,7 @@ from typing import Any
 from unite.building.experiment import Experiment, Overrides, experiment_from, read_experiment
 from unite.planning.measure import measure
 from unite.planning.rules import BATCH_SIZE, Draft, draft_plan
-from unite.planning.timing import N_VALIDATIONS, fit_to_minutes, time_costs
+from unite.planning.timing import fit_to_minutes, time_costs
 from unite.settings.layers import nest
 from unite.settings.plan import Length
 from unite.settings.schema import FOLDER, has
@@ -53,7 +53,7 @@ def plan_run(folder: Path, overrides: Overrides, minutes: float | None, slots: i
         per_slot = max(batch_size // slots, 1) if on_gpu else batch_size
         costs = time_costs(cfg, data, per_slot, draft.n_workers, started)
     if minutes:
-        fit_to_minutes(draft, data, costs, batch_size, minutes)
+        costs = fit_to_minutes(draft, data, costs, batch_size, minutes)
     seconds = costs.total(data.n_training, draft.settings["TRAIN.VIEWS"], draft.steps, batch_size)
     draft.reasons["Time"] = f"About {max(round(seconds / 60), 1)} min on this machine."
 
@@ -63,7 +63,8 @@ def plan_run(folder: Path, overrides: Overrides, minutes: float | None, slots: i
         first_line = f"  {topic}".ljust(len(_INDENT))
         lines += textwrap.wrap(reason, 98, initial_indent=first_line, subsequent_indent=_INDENT)
     log.info("%s", "\n".join(lines))
-    config = _as_experiment(recipe, draft, overrides) | {"name": f"unite-{folder.name}"}
+    config = _as_experiment(recipe, draft, overrides, costs.n_validations)
+    config |= {"name": f"unite-{folder.name}"}
     return "".join(f"# {line}\n" for line in lines) + to_yaml(config)
 
 
@@ -72,9 +73,11 @@ def _resolved(recipe: dict[str, Any], draft: Draft, overrides: Overrides) -> Exp
     return experiment_from(config, _SOURCE, INSTALLED, replace(overrides, settings={}))
 
 
-def _as_experiment(recipe: dict[str, Any], draft: Draft, overrides: Overrides) -> dict[str, Any]:
+def _as_experiment(
+    recipe: dict[str, Any], draft: Draft, overrides: Overrides, n_validations: int = 1
+) -> dict[str, Any]:
     """Return the recipe's keys for Determined, with the plan's settings, length and mounts."""
-    period = {"batches": math.ceil(draft.steps / N_VALIDATIONS)}
+    period = {"batches": math.ceil(draft.steps / n_validations)}
     paths = [
         v for key, v in draft.settings.items() if has(key, FOLDER) and isinstance(v, str) and v
     ]

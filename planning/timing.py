@@ -33,6 +33,7 @@ N_VALIDATIONS = 4
 
 _LEAST_STEPS = 40
 _START_AND_END = 8  # seconds, for importing torch and for the last results
+_MOST_VALIDATING = 0.25  # of the minutes, beyond which a run is validated only at its end
 _FORWARD_SHARE = 0.35  # of a step
 
 
@@ -45,13 +46,14 @@ class Costs(NamedTuple):
     step: float
     first_validation: float  # which also fills the cache
     later_validation: float  # with its matching of areas, its preview and its checkpoint
+    n_validations: int = N_VALIDATIONS
 
     def total(self, n_training: int, views: int, steps: int, batch_size: int) -> float:
         """Return the seconds of a run that finds nothing in the cache."""
         filling = self.view * min(n_training * views, steps * batch_size) + self.image * n_training
-        validating = self.first_validation + (N_VALIDATIONS - 1) * self.later_validation
-        period = math.ceil(steps / N_VALIDATIONS)
-        n_early = sum(k * period <= LAGGING_STEPS for k in range(1, N_VALIDATIONS + 1))
+        validating = self.first_validation + (self.n_validations - 1) * self.later_validation
+        period = math.ceil(steps / self.n_validations)
+        n_early = min(LAGGING_STEPS // max(period, 1), self.n_validations)
         refreshing = n_early * min(N_BATCHES, math.ceil(n_training / batch_size)) * _FORWARD_SHARE
         return self.start + filling + validating + (steps + refreshing) * self.step
 
@@ -136,8 +138,13 @@ def _mean_seconds(work: Callable[[], object], repeats: int = 3) -> float:
 
 def fit_to_minutes(
     draft: Draft, data: Measures, costs: Costs, batch_size: int, minutes: float
-) -> None:
-    """Scale the number of views and of steps alike, so that the run takes about `minutes`."""
+) -> Costs:
+    """Scale the number of views and of steps alike, so that the run takes about `minutes`.
+
+    Returns the costs of the fitted run, which may be validated less often.
+    """
+    if costs.n_validations * costs.later_validation > _MOST_VALIDATING * 60 * minutes:
+        costs = costs._replace(n_validations=1)
     views, n = draft.settings["TRAIN.VIEWS"], data.n_training
     fixed = costs.total(n, 0, 0, batch_size)
     factor = (60 * minutes - fixed) / (costs.total(n, views, draft.steps, batch_size) - fixed)
@@ -159,3 +166,4 @@ def fit_to_minutes(
     n_fitting = bisect(lengths, 60 * minutes, key=lambda s: costs.total(n, views, s, batch_size))
     draft.steps = lengths[n_fitting - 1]
     draft.reasons["Length"] = f"{draft.steps} steps, to fit your {minutes:g} minutes."
+    return costs

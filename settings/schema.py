@@ -255,7 +255,7 @@ SECTIONS = {
         "LOSS.STRIDE": Setting(1, integer(1),
             "The spacing of the label pixels in the training loss: n uses about every n-th row "
             "and column, which is faster. 1 uses all pixels", TRAINING),
-        "LOSS.GAPS": Setting(0.1, number(0),
+        "LOSS.GAPS": Setting(0.5, number(0),
             "The weight with which unlabelled pixels of depth and normals learn from [the labels "
             "near them](sensors.md#blind-strips)", TRAINING),
         "MTL.BACKBONE_TYPE": Setting("VGG16V1", text,

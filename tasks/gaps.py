@@ -1,7 +1,7 @@
 """Keep depth and normals sound where a sensor never gives a label.
 
 Most sensors are blind in the same strip of every frame. A network can tell where a pixel is, so
-nothing holds its output there, and it drifts. A weak pull towards the nearby labels stops that.
+nothing holds its output there, and it drifts. A pull towards the nearby labels stops that.
 """
 
 from collections.abc import Mapping

@@ -119,6 +119,14 @@ def test_a_plan_fits_its_minutes(minutes):
         fit_to_minutes(draft_plan(LEAVES, {}, on_gpu=False), LEAVES, costs, 8, 1)
 
 
+def test_slow_validations_leave_their_time_to_training():
+    draft, costs = draft_plan(LEAVES, {}, on_gpu=False), Costs(11, 0, 0.1, 0.1, 20, 15)
+    fitted = fit_to_minutes(draft, LEAVES, costs, 8, 1)
+    assert fitted.n_validations == 1
+    filling = 0.1 * 40 * draft.settings["TRAIN.VIEWS"]
+    assert 11 + 20 + filling + 0.1 * draft.steps == pytest.approx(60, abs=1)
+
+
 def test_from_a_folder_to_a_run_that_later_commands_need_no_settings_for(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     data, run = write_stripes(tmp_path / "my data"), tmp_path / "runs" / "my data"
