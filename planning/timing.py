@@ -18,7 +18,6 @@ from unite.data.bands import network_input
 from unite.data.samples import Samples, collate, unpack
 from unite.planning.measure import Measures
 from unite.planning.rules import Draft
-from unite.tasks.evaluator import Evaluator
 from unite.tasks.losses import mean_losses
 from unite.training import from_settings
 from unite.training.callbacks.areas import N_AREA_VIEWS
@@ -120,8 +119,7 @@ def _score_one_image(cfg: CfgNode, validation: Samples, outputs: dict[str, Tenso
     """Do all that validating one image takes, except that `outputs` stand in for the network's."""
     stand_in: Any = SimpleNamespace(head_outputs=lambda *_: dict(outputs))
     (stack,) = unpack(collate([validation[0, 0]]), default_device())
-    evaluator = Evaluator(build.tasks(cfg), build.loss_factors(cfg))
-    evaluator.update_from(build.predictor(cfg, stand_in), stack)
+    build.evaluator(cfg).update_from(build.predictor(cfg, stand_in), stack)
 
 
 def _seconds(work: Callable[..., object], *arguments: object) -> float:
