@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from unite.data.transforms import TRANSFORMS, Transform
+from unite.data.sampling.transforms import TRANSFORMS, Transform
 from unite.modules.backbones import BACKBONES, HEADS, Backbone
 from unite.modules.fusion.mixing import FusionLayer
 from unite.modules.fusion.table import FUSIONS, Fusion

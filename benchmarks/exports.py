@@ -19,7 +19,7 @@ from PIL import Image
 _SHAPES, _POINTS, _CLASSES = 7, 28, 80
 _OPEN = """
 import sys, pathlib
-from unite.data.batches import TrainingBatches
+from unite.data.sampling.batches import TrainingBatches
 from unite.building import splits
 from unite.building.experiment import Overrides, load_experiment
 from unite.utils.isolation import isolated

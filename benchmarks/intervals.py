@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from unite.data.samples import collate, unpack
+from unite.data.sampling.samples import collate, unpack
 from unite.inference.evaluate.evaluation_set import find_evaluation_set
 from unite.settings.layers import Layer
 from unite.storage.selection import find_checkpoint

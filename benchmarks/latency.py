@@ -16,7 +16,7 @@ from torchvision.models.segmentation import deeplabv3_mobilenet_v3_large
 
 from benchmarks.runtimes import openvino_runner
 from benchmarks.timing import Work, machine, race
-from unite.data.rooms import Rooms
+from unite.data.synthetic.rooms import Rooms
 from unite.inference.export.deployable import Form
 from unite.inference.export.exported import Runner, onnx_runner, open_exported
 from unite.inference.predict.images import read_input

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 import unite
-from unite.data import points
+from unite.data.points import table as points
 from unite.data.frames import Frames, hold_out
 from unite.data.labels import ClassMap
 from unite.data.layouts import nyud

@@ -13,8 +13,8 @@ from torch.utils.data import DataLoader
 from benchmarks.loader import files, training_samples
 from benchmarks.models import BATCH, ON_GPU, REHEARSAL, own_step, plain_step
 from benchmarks.timing import Rivals, Row, race
-from unite.data.batches import TrainingBatches
-from unite.data.samples import collate
+from unite.data.sampling.batches import TrainingBatches
+from unite.data.sampling.samples import collate
 
 _LEAST_GAIN, _MOST_WAITING = 3, 5
 _WORKERS = 4  # as in the recipe

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageOps
 
-from unite.data import tiff
+from unite.data.sources import tiff
 from unite.utils.errors import UserError
 from unite.utils.extras import require
 

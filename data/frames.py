@@ -13,16 +13,16 @@ from typing import TYPE_CHECKING
 import numpy as np
 from PIL import Image
 
-from unite.data.bands import BANDS, DEPTH, Bands, all_bands
-from unite.data.camera import Camera
+from unite.data.sources.bands import BANDS, DEPTH, Bands, all_bands
+from unite.data.geometry.camera import Camera
 from unite.data.index import FileIndex
 from unite.data.labels import LabelKind
-from unite.data.photos import Header, Raw, Size, as_rgb, photo_doubts, read_header, read_raw
-from unite.data.tiff import file_of
+from unite.data.sources.photos import Header, Raw, Size, as_rgb, photo_doubts, read_header, read_raw
+from unite.data.sources.tiff import file_of
 from unite.utils.errors import UserError
 
 if TYPE_CHECKING:
-    from unite.data.points import Row
+    from unite.data.points.table import Row
 
 
 @dataclass(frozen=True)

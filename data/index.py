@@ -7,7 +7,7 @@ from itertools import chain
 from pathlib import Path
 
 from unite.data.files import refuse_unlistable
-from unite.data.tiff import file_of
+from unite.data.sources.tiff import file_of
 
 _KEY = "\0"  # where a pattern has the frame's key; no path can hold it
 _Pattern = tuple[str, tuple[tuple[str, tuple[str, ...]], ...]]  # the image; each task's files

@@ -14,7 +14,7 @@ from unite.building.datasets import normal_axes
 from unite.building.named_tasks import value_in_use
 from unite.building.resolve import resolve
 from unite.building.unused import warn_of_unused
-from unite.data.bands import Bands
+from unite.data.sources.bands import Bands
 from unite.inference.export.deployable import Form
 from unite.inference.export.exported import ExportedNet, Runner, open_exported
 from unite.modules import Predictor, UNITENet

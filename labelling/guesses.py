@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from unite.data.points import distinct
+from unite.data.points.table import distinct
 from unite.labelling.choosing import fit_probe
 
 

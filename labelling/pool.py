@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from unite.data.frames import Frames
-from unite.data.point_masks import WORTH_A_FRAME, is_sparse, pieces
+from unite.data.points.masks import WORTH_A_FRAME, is_sparse, pieces
 
 _LEAST_FRAMES, _MOST_MASKS = 1000, 300
 _ON_BORDERS = 0.3  # the share of patches, least like their neighbours, that are never asked about

@@ -15,7 +15,7 @@ import torch
 import torch.nn.functional as F
 from PIL import Image
 
-from unite.data.points import distinct
+from unite.data.points.table import distinct
 from unite.labelling.answers import Change, Place, class_name
 from unite.labelling.suggest import Suggester
 from unite.tasks.colours import Colour, class_colours

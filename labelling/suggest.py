@@ -22,7 +22,7 @@ from unite.building.datasets import own_folder
 from unite.building.experiment import Overrides, load_experiment
 from unite.data.frames import ForTasks
 from unite.data.layouts.folder import UNLABELLED, Folder
-from unite.data.point_masks import is_sparse
+from unite.data.points.masks import is_sparse
 from unite.data.preflight import refuse_problems
 from unite.labelling import choosing, pool
 from unite.labelling.answers import Answers, Place, fits_a_cell

@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from unite.building import build, splits
-from unite.data.bands import network_input
+from unite.data.sources.bands import network_input
 from unite.inference.evaluate.evaluation_set import EvaluationSet, find_evaluation_set
 from unite.inference.evaluate.scoring import score_model
 from unite.inference.trained import load_trained, settings_at, stored_settings

@@ -7,7 +7,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from unite.data.bands import network_input
+from unite.data.sources.bands import network_input
 from unite.inference.predict.images import predict_image
 from unite.modules import Predictor, UNITENet
 from unite.modules.fusion.mixing import FusionLayer

@@ -8,7 +8,7 @@ from itertools import combinations
 from statistics import fmean
 from typing import Any
 
-from unite.data.seen import scored_alike
+from unite.data.splits.seen import scored_alike
 from unite.settings.schema import SCHEMA, SCORING, has
 from unite.tasks import Task
 from unite.utils.errors import UserError

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from unite.data.seen import training_difference
+from unite.data.splits.seen import training_difference
 from unite.reports import charts
 from unite.reports.changes import Changes
 from unite.reports.examples import Examples

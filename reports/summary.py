@@ -8,7 +8,7 @@ from typing import Any
 
 from scipy.special import stdtrit
 
-from unite.data.seen import training_difference
+from unite.data.splits.seen import training_difference
 from unite.reports.gains import Run, first_difference, multi_task_gains
 from unite.utils.errors import UserError
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from unite.data.bands import network_input
+from unite.data.sources.bands import network_input
 from unite.modules import Predictor
 from unite.tasks.overall import OVERALL, overall
 from unite.tasks.task import MetricState, Task

@@ -7,8 +7,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from unite.data.point_masks import DENSE
-from unite.data.samples import weight_key
+from unite.data.points.masks import DENSE
+from unite.data.sampling.samples import weight_key
 from unite.modules.unite_net import resize
 from unite.tasks import Task
 

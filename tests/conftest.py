@@ -7,7 +7,7 @@ from hypothesis import settings
 from tests.support import browsers
 from tests.support.commands import CONST, ROOT, TINY, unite
 from tests.support.stub_master import StubMaster
-from unite.data.transforms import TRANSFORMS
+from unite.data.sampling.transforms import TRANSFORMS
 from unite.modules.backbones import BACKBONES, HEADS
 from unite.modules.fusion.table import FUSIONS
 from unite.tasks import KINDS, LOSSES

@@ -14,7 +14,7 @@ from yacs.config import CfgNode
 from unite.building import build
 from unite.building.augmentation import transforms
 from unite.building.resolve import resolve
-from unite.data.transforms import TRANSFORMS, Transform, checked_result
+from unite.data.sampling.transforms import TRANSFORMS, Transform, checked_result
 from unite.inference.export.deployable import Form
 from unite.inference.export.writer import export_model
 from unite.inference.trained import prepare_for_inference

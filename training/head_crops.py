@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from unite.data.samples import Batch, Sample, unpack
+from unite.data.sampling.samples import Batch, Sample, unpack
 from unite.modules import UNITENet
 
 FrozenSource = Callable[[Tensor], Sequence[Tensor] | None]

@@ -18,7 +18,7 @@ from unite.data.formats.palettes import colours_message, first_palettes, reorder
 from unite.data.index import FileIndex
 from unite.data.labels import ClassMap
 from unite.data.labels.class_map import VOID, InColoursError, Palette
-from unite.data.photos import Size
+from unite.data.sources.photos import Size
 from unite.utils.errors import UserError
 from unite.utils.yaml_files import load_yaml
 

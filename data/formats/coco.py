@@ -19,7 +19,7 @@ from unite.data.formats import shapes
 from unite.data.formats.base import Entry, joined, name_of_class, names_in, role_of, split_suffix
 from unite.data.formats.matching import as_on_disk, is_set_aside, report_undrawn
 from unite.data.index import FileIndex
-from unite.data.photos import Size
+from unite.data.sources.photos import Size
 from unite.utils.errors import UserError
 
 _MOST_FILES = 20  # a folder with more JSON files has one for each image

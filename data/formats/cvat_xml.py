@@ -20,7 +20,7 @@ from unite.data.formats.drawings import (
     label_files,
     turned,
 )
-from unite.data.photos import Size
+from unite.data.sources.photos import Size
 from unite.utils.errors import UserError
 
 _START = re.compile(rb"<annotations[^>]*>\s*<(version|meta|image|track)\b")

@@ -30,7 +30,7 @@ from unite.data.formats.base import (
     tidy_name,
 )
 from unite.data.index import FileIndex
-from unite.data.photos import Size
+from unite.data.sources.photos import Size
 from unite.utils.errors import UserError
 from unite.utils.isolation import cached_for_the_call
 

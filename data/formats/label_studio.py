@@ -24,7 +24,7 @@ from unite.data.formats.drawings import (
     png_mask,
     turned,
 )
-from unite.data.photos import Size
+from unite.data.sources.photos import Size
 from unite.utils.errors import UserError
 
 _LIST = re.compile(rb"(\xef\xbb\xbf)?\s*\[\s*\{")

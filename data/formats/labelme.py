@@ -39,7 +39,7 @@ from unite.data.formats.shapes import (
 )
 from unite.data.index import FileIndex
 from unite.data.labels import ClassMap
-from unite.data.photos import Size
+from unite.data.sources.photos import Size
 from unite.utils.errors import UserError
 from unite.utils.isolation import cached_for_the_call
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from unite.data.formats.base import Export
-from unite.data.photos import Size
+from unite.data.sources.photos import Size
 from unite.utils.errors import UserError
 
 N_TRIED = 100  # images of a split that are judged together

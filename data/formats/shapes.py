@@ -15,7 +15,7 @@ from unite.data.formats.base import BACKGROUND, IGNORED, Export, listed_names, t
 from unite.data.formats.base import tidy_names as tidied
 from unite.data.index import FileIndex
 from unite.data.labels import ClassMap
-from unite.data.photos import Size
+from unite.data.sources.photos import Size
 from unite.utils.errors import UserError
 
 LINE_WIDTH = 10  # in pixels, as LabelMe draws a line

@@ -25,7 +25,7 @@ from unite.data.formats.drawings import (
     start_of,
     turned,
 )
-from unite.data.photos import Size
+from unite.data.sources.photos import Size
 
 _META = "meta.json"
 _BITMAPS = ("bitmap", "alpha_mask")

@@ -16,7 +16,7 @@ from unite.data.formats.coco import Coco
 from unite.data.formats.labelme import LabelMe
 from unite.data.formats.matching import report_undrawn
 from unite.data.index import FileIndex
-from unite.data.photos import Size
+from unite.data.sources.photos import Size
 from unite.utils.errors import UserError
 
 _N_TRIED = 200  # label files that are read to detect an export of boxes or poses

@@ -10,10 +10,11 @@ from pathlib import Path
 
 import numpy as np
 
-from unite.data import points, tiff
+from unite.data.points import table as points
+from unite.data.sources import tiff
 from unite.data.account import what_it_holds
-from unite.data.camera import CAMERA_SUFFIXES, Camera, given_camera, read_camera
-from unite.data.derived_normals import normals_from_depth
+from unite.data.geometry.camera import CAMERA_SUFFIXES, Camera, given_camera, read_camera
+from unite.data.geometry.derived_normals import normals_from_depth
 from unite.data.files import IMAGE_SUFFIXES, LABEL_SUFFIXES, READERS, files_under, read_text
 from unite.data.formats import FORMATS, overhang, recognise
 from unite.data.formats.base import (
@@ -33,9 +34,9 @@ from unite.data.index import FileIndex
 from unite.data.labels import ClassMap, DepthMap, LabelKind, NormalMap
 from unite.data.labels.depth_map import read_depth_values
 from unite.data.layouts.beside import labels_beside, orphans_of
-from unite.data.photos import Size, is_narrow, upright
-from unite.data.point_masks import Cell, Footprint, cells_of, paint
-from unite.data.point_masks import spread as spread_points
+from unite.data.sources.photos import Size, is_narrow, upright
+from unite.data.points.masks import Cell, Footprint, cells_of, paint
+from unite.data.points.masks import spread as spread_points
 from unite.utils.errors import UserError
 from unite.utils.isolation import cached_for_the_call
 

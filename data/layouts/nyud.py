@@ -10,7 +10,7 @@ from unite.data.frames import FileFrames, Frames
 from unite.data.index import FileIndex
 from unite.data.labels import ClassMap, LabelKind
 from unite.data.layouts.stems import read_stems
-from unite.data.photos import Size
+from unite.data.sources.photos import Size
 from unite.utils.errors import UserError
 
 TASKS = ("seg", "normal", "depth")

@@ -11,7 +11,7 @@ from unite.data.frames import FileFrames, Frames
 from unite.data.index import FileIndex
 from unite.data.labels import ClassMap, DepthMap, LabelKind
 from unite.data.labels.depth_map import read_depth_values
-from unite.data.photos import Size
+from unite.data.sources.photos import Size
 from unite.utils.errors import UserError
 
 TASKS = ("seg", "normal", "depth")

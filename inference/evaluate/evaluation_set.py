@@ -16,8 +16,8 @@ from unite.building.named_tasks import class_name_keys, infers_classes, labels_o
 from unite.building.resolve import resolve
 from unite.data.formats.base import places_of_classes
 from unite.data.frames import WithoutClasses
-from unite.data.samples import Samples
-from unite.data.seen import Seen
+from unite.data.sampling.samples import Samples
+from unite.data.splits.seen import Seen
 from unite.inference.trained import Trained, load_trained, record_at, settings_at
 from unite.settings.layers import Layer, flatten
 from unite.settings.schema import FIXED, TRAINING, has

@@ -10,9 +10,9 @@ from torch.utils.data import DataLoader
 from yacs.config import CfgNode
 
 from unite.building import build, splits
-from unite.data.augment import Augmentation
-from unite.data.batches import validation_batches
-from unite.data.samples import Samples, Skipped, collate, count_images, unpack
+from unite.data.sampling.augment import Augmentation
+from unite.data.sampling.batches import validation_batches
+from unite.data.sampling.samples import Samples, Skipped, collate, count_images, unpack
 from unite.inference.evaluate.differences import differences
 from unite.inference.evaluate.evaluation_set import EvaluationSet
 from unite.inference.evaluate.results import as_results

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from unite.data.photos import stretched
+from unite.data.sources.photos import stretched
 from unite.modules import Predictor
 from unite.tasks import Task
 from unite.utils.extras import require

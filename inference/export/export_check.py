@@ -8,9 +8,9 @@ from torch import Tensor
 from yacs.config import CfgNode
 
 from unite.building import splits
-from unite.data.bands import network_input
+from unite.data.sources.bands import network_input
 from unite.data.frames import spread
-from unite.data.rooms import Rooms
+from unite.data.synthetic.rooms import Rooms
 from unite.inference.export.deployable import Form
 from unite.inference.export.exported import Runner, resized_to_levels
 from unite.inference.predict.images import read_input

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from unite.building import build
-from unite.data.photos import stretched
+from unite.data.sources.photos import stretched
 from unite.inference.export import export_check, quantising
 from unite.inference.export.deployable import Deployable, Form, InHalf, need_onnx
 from unite.inference.export.exported import Runner, onnx_runner, save_onnx

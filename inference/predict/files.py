@@ -6,8 +6,8 @@ from contextlib import closing, suppress
 from functools import cache
 from pathlib import Path
 
-from unite.data.bands import DEPTH, depth_beside
-from unite.data.tiff import file_of
+from unite.data.sources.bands import DEPTH, depth_beside
+from unite.data.sources.tiff import file_of
 from unite.inference.predict.folder_writer import FolderWriter, Unreadable
 from unite.inference.predict.inputs import find_inputs, tell_skipped
 from unite.inference.predict.output_folder import name_beside_earlier

@@ -10,8 +10,8 @@ import numpy as np
 from PIL import Image
 from torch import Tensor
 
-from unite.data.camera import given_camera
-from unite.data.photos import read_header
+from unite.data.geometry.camera import given_camera
+from unite.data.sources.photos import read_header
 from unite.inference.predict.images import predict_image, read_input
 from unite.inference.predict.inputs import is_video
 from unite.inference.predict.output_folder import prediction_files

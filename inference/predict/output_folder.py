@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import count
 from pathlib import Path, PurePosixPath
 
-from unite.data.tiff import file_of
+from unite.data.sources.tiff import file_of
 from unite.inference.predict.inputs import is_video
 from unite.inference.predict.written_files import PREVIEWS, Origin
 from unite.utils.errors import UserError

@@ -7,7 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from unite.building.datasets import USUAL_AXES
-from unite.data.derived_normals import normals_from_depth
+from unite.data.geometry.derived_normals import normals_from_depth
 from unite.data.labels import NormalMap
 from unite.tasks import Task
 

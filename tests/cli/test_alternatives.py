@@ -18,7 +18,7 @@ from tests.support.commands import (
     variant,
     weights,
 )
-from unite.data.rooms import Rooms, render
+from unite.data.synthetic.rooms import Rooms, render
 from unite.modules.fusion.table import FUSIONS
 from unite.tasks.balancing import WEIGHTINGS
 

@@ -6,7 +6,7 @@ import torch
 
 from tests.support.commands import ROOT, SMALL_OWN_DATA, refusal, sets, unite
 from tests.support.datasets import frame, frames, normal_bytes, save, write_folder
-from unite.data.rooms import CLASS_NAMES
+from unite.data.synthetic.rooms import CLASS_NAMES
 from unite.labelling import audit, judges
 
 RECIPE = ROOT / "experiments/folder/dinov2.yaml"

@@ -12,7 +12,7 @@ import unite as api
 from tests.support.datasets import add_line, save, settings
 from unite.building import splits
 from unite.building.resolve import resolve
-from unite.data.bands import BANDS
+from unite.data.sources.bands import BANDS
 from unite.modules.predictor import resized_input
 from unite.settings.layers import Layer
 

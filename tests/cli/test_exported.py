@@ -16,7 +16,7 @@ from tests.support.commands import CONST, TINY, figures, metrics, refusal, sets
 from tests.support.commands import unite as command
 from tests.support.datasets import frame, save, settings, write_folder
 from tests.support.oracles import seg_metrics
-from unite.data.rooms import Rooms
+from unite.data.synthetic.rooms import Rooms
 from unite.modules import BACKBONES
 from unite.modules.trunks.dinov2 import DINOv2
 

@@ -26,7 +26,7 @@ from tests.support.commands import (
     unite,
     variant,
 )
-from unite.data.photos import read_rgb
+from unite.data.sources.photos import read_rgb
 from unite.storage.checkpoint import read_checkpoint
 from unite.storage.run_folder import RunFolder
 from unite.storage.selection import find_checkpoint

@@ -12,7 +12,7 @@ import unite
 from tests.support.browsers import tabs_of
 from tests.support.datasets import add_line
 from tests.support.labelling import COLOURS, SMALL, labelling, rows, truth, write_photos
-from unite.data.points import parse_points, read_points
+from unite.data.points.table import parse_points, read_points
 from unite.labelling import session
 from unite.tasks.colours import class_colours
 

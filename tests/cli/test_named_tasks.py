@@ -13,7 +13,7 @@ import unite
 from tests.support.commands import CONST, TINY_SETTINGS, assert_same_weights, figures, history
 from tests.support.datasets import SIZES, frames, save, settings, write_folder
 from unite.building.resolve import resolve
-from unite.data.rooms import CLASS_NAMES
+from unite.data.synthetic.rooms import CLASS_NAMES
 from unite.settings.layers import Layer
 
 TASKS = ["objects", "floor", "depth", "edge"]

@@ -13,7 +13,7 @@ import unite as api
 from tests.support.commands import CONST, TINY, history, metrics, refusal, sets, unite
 from tests.support.datasets import frame, save, settings, write_folder
 from tests.support.searches import ASHA, write_search
-from unite.data.rooms import CLASS_NAMES
+from unite.data.synthetic.rooms import CLASS_NAMES
 from unite.inference.trained import load_trained
 from unite.storage.run_folder import RunFolder
 from unite.storage.selection import find_checkpoint

@@ -13,7 +13,7 @@ import unite
 from tests.support.commands import refusal
 from tests.support.commands import unite as command
 from tests.support.datasets import film, frame, save
-from unite.data import tiff
+from unite.data.sources import tiff
 from unite.inference.predict import folder_writer
 from unite.inference.predict.point_cloud import _normals_of
 from unite.inference.predict.polygons import CocoFolder

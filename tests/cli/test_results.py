@@ -14,7 +14,7 @@ from tests.support.commands import CONST, TINY, TINY_SETTINGS, history, sets
 from tests.support.commands import unite as command
 from tests.support.datasets import add_line, frame, save, settings, write_folder
 from tests.support.oracles import seg_metrics
-from unite.data.rooms import CLASS_NAMES, Rooms
+from unite.data.synthetic.rooms import CLASS_NAMES, Rooms
 from unite.storage.checkpoint import read_checkpoint
 from unite.storage.run_folder import RunFolder
 from unite.storage.selection import find_checkpoint

@@ -14,7 +14,7 @@ from tests.support.commands import (
 )
 from tests.support.datasets import write_list_layout
 from tests.support.oracles import one_cycle_rates
-from unite.data.samples import Samples
+from unite.data.sampling.samples import Samples
 from unite.storage.run_folder import RunFolder
 
 

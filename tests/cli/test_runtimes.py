@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import unite
 from tests.support.commands import CONST, TINY_SETTINGS
-from unite.data.photos import stretched
+from unite.data.sources.photos import stretched
 from unite.inference.export import export_check
 from unite.inference.export.deployable import Form
 from unite.inference.export.exported import onnx_runner

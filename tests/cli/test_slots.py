@@ -19,7 +19,7 @@ from tests.support.commands import (
     variant,
 )
 from tests.support.datasets import write_list_layout
-from unite.data.batches import TrainingBatches
+from unite.data.sampling.batches import TrainingBatches
 from unite.storage.selection import find_checkpoint
 
 PLAIN = {"TRAIN.FREEZE_BN": True, "TRAIN.DROPOUT": False, "SCHEDULER": "Step"}

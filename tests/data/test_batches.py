@@ -4,9 +4,9 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from unite.data.batches import TrainingBatches, common_sizes, validation_batches
+from unite.data.sampling.batches import TrainingBatches, common_sizes, validation_batches
 from unite.data.frames import hold_out
-from unite.data.rooms import Rooms
+from unite.data.synthetic.rooms import Rooms
 
 
 @given(n=st.integers(1, 30), per_slot=st.integers(1, 4), slots=st.integers(1, 3))

@@ -20,7 +20,7 @@ from tests.support.commands import unite as command
 from tests.support.datasets import add_line, save, settings, validation_set
 from tests.support.exports import HEIGHT, NAMES, WIDTH, WRITERS, mask
 from unite.data.formats.shapes import from_polygons
-from unite.data.inventory import Inventory
+from unite.data.splits.inventory import Inventory
 from unite.utils.isolation import isolated
 
 RECIPE = ROOT / "experiments/folder/dinov2.yaml"

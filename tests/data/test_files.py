@@ -12,7 +12,7 @@ from PIL import Image
 from tests.support.datasets import frame, normal_bytes, save, steps
 from unite.data.files import read_array
 from unite.data.labels import ClassMap, DepthMap, NormalMap
-from unite.data.photos import read_rgb
+from unite.data.sources.photos import read_rgb
 from unite.utils.errors import UserError
 
 IMAGE, SEG, NORMAL, DEPTH = (frame(0)[key] for key in ("image", "seg", "normal", "depth"))

@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.commands import CONST, TINY, figures, history, metrics, refusal, sets, unite
 from tests.support.datasets import arrays, frame, save, settings, validation_set, write_folder
-from unite.data.rooms import CLASS_NAMES
+from unite.data.synthetic.rooms import CLASS_NAMES
 from unite.utils.errors import UserError
 
 

@@ -10,8 +10,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from unite.data.bands import Bands, extra_band_numbers
-from unite.data.photos import as_rgb, is_narrow, read_header, read_raw, read_rgb, stretched
+from unite.data.sources.bands import Bands, extra_band_numbers
+from unite.data.sources.photos import as_rgb, is_narrow, read_header, read_raw, read_rgb, stretched
 from unite.utils.errors import UserError
 
 RGB = np.random.default_rng(0).integers(0, 256, (48, 64, 3), np.uint8)

@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.datasets import save
 from tests.support.photos import add, photo, record_of, sides
-from unite.data.seen import Seen
+from unite.data.splits.seen import Seen
 
 NAMES = ("background", "crate", "pallet", "drum", "sack")
 AS_BEFORE = {"TRAIN.SPLIT_BY_CLASS": False}

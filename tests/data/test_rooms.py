@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from unite.data.rooms import CLASS_NAMES, FOCAL_LENGTH, Rooms, render
+from unite.data.synthetic.rooms import CLASS_NAMES, FOCAL_LENGTH, Rooms, render
 
 ROOMS = Rooms("train", 20, (96, 128))
 

@@ -8,8 +8,8 @@ from PIL import Image
 
 from tests.support.photos import add, config, file_names, photo, record_of, sides
 from unite.building import splits
-from unite.data.contents import LOOK, nearest_looks
-from unite.data.seen import Seen, scored_alike, training_difference
+from unite.data.splits.contents import LOOK, nearest_looks
+from unite.data.splits.seen import Seen, scored_alike, training_difference
 from unite.settings.migrations import upgrade_metadata
 from unite.utils.errors import UserError
 from unite.utils.isolation import isolated
@@ -109,7 +109,7 @@ def test_photos_that_looks_cannot_tell_apart_go_by_name_or_are_not_scored(tmp_pa
 
 
 def test_the_search_by_brightness_finds_what_comparing_every_pair_does(monkeypatch):
-    monkeypatch.setattr("unite.data.contents._N_COMPARED", 5000)
+    monkeypatch.setattr("unite.data.splits.contents._N_COMPARED", 5000)
     rng = np.random.default_rng(0)
     originals = np.c_[rng.uniform(100, 25000, 500), rng.normal(0, 900, (500, LOOK - 1))].round()
     looks = np.r_[originals[::-2] + rng.normal(0, 30, (250, LOOK)), originals[:50] + 600]

@@ -27,10 +27,10 @@ from tests.support.datasets import (
     write_taskonomy,
 )
 from unite.building.resolve import resolve
-from unite.data.camera import Camera, read_camera
-from unite.data.derived_normals import normals_from_depth
-from unite.data.photos import read_header, read_rgb, upright
-from unite.data.rooms import FOCAL_LENGTH, Rooms, render
+from unite.data.geometry.camera import Camera, read_camera
+from unite.data.geometry.derived_normals import normals_from_depth
+from unite.data.sources.photos import read_header, read_rgb, upright
+from unite.data.synthetic.rooms import FOCAL_LENGTH, Rooms, render
 from unite.settings.layers import Layer
 
 RECIPE = ROOT / "experiments/folder/dinov2.yaml"

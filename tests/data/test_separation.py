@@ -11,7 +11,7 @@ import unite
 from tests.support.commands import ROOT, SMALL_OWN_DATA, refusal, sets
 from tests.support.commands import unite as command
 from tests.support.photos import add, photo, sides
-from unite.data.seen import training_difference
+from unite.data.splits.seen import training_difference
 from unite.storage.checkpoint import read_without_weights
 from unite.storage.run_folder import RunFolder
 from unite.storage.selection import find_checkpoint

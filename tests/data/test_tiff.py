@@ -10,8 +10,8 @@ from PIL import Image
 
 from unite.data.files import open_picture, read_picture
 from unite.data.labels import ClassMap, DepthMap, NormalMap
-from unite.data.photos import is_narrow, photo_doubts, read_header, read_raw, read_rgb
-from unite.data.tiff import count_pages, page_name
+from unite.data.sources.photos import is_narrow, photo_doubts, read_header, read_raw, read_rgb
+from unite.data.sources.tiff import count_pages, page_name
 from unite.utils.errors import UserError
 
 BANDS = np.random.default_rng(0).integers(0, 256, (32, 48, 6), np.uint8)

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from PIL import Image
 from torch import nn
 
-from unite.data.augment import Augmentation
+from unite.data.sampling.augment import Augmentation
 from unite.data.frames import Frame
 from unite.data.labels import NormalMap
 from unite.inference.export import writer as export

@@ -9,7 +9,7 @@ from scipy.io import savemat
 
 from unite.building import splits
 from unite.building.resolve import resolve
-from unite.data.rooms import CLASS_NAMES, Rooms, render
+from unite.data.synthetic.rooms import CLASS_NAMES, Rooms, render
 from unite.settings.layers import Layer
 from unite.utils.isolation import isolated
 

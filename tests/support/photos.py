@@ -6,8 +6,8 @@ from PIL import Image
 from tests.support.datasets import save
 from unite.building import splits
 from unite.building.resolve import resolve
-from unite.data.inventory import Inventory
-from unite.data.seen import Seen
+from unite.data.splits.inventory import Inventory
+from unite.data.splits.seen import Seen
 from unite.settings.layers import Layer
 from unite.utils.isolation import isolated
 

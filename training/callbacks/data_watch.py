@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from determined.pytorch import PyTorchCallback
 
-from unite.data.seen import Seen
+from unite.data.splits.seen import Seen
 from unite.storage.checkpoint import RECORD_KEY
 from unite.training.state import TrialState
 

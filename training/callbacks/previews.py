@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from determined.pytorch import PyTorchCallback, PyTorchTrialContext
 
-from unite.data.bands import network_input
+from unite.data.sources.bands import network_input
 from unite.data.frames import spread
 from unite.inference.predict.images import predict_image
 from unite.modules import Predictor

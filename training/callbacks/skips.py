@@ -5,7 +5,7 @@ from typing import Any
 
 from determined.pytorch import PyTorchCallback
 
-from unite.data.samples import Skipped
+from unite.data.sampling.samples import Skipped
 from unite.training.state import TrialState
 
 

@@ -11,11 +11,11 @@ from functools import lru_cache
 import numpy as np
 from PIL import Image
 
-from unite.data.camera import Camera
+from unite.data.geometry.camera import Camera
 from unite.data.frames import Frames
 from unite.data.labels import LabelKind
-from unite.data.photos import Header, Size
-from unite.data.raycast import Box, Cylinder, Plane, Shape, Sphere, cast, turn
+from unite.data.sources.photos import Header, Size
+from unite.data.synthetic.raycast import Box, Cylinder, Plane, Shape, Sphere, cast, turn
 
 CLASS_NAMES = ("floor", "wall", "ceiling", "box", "ball", "column")
 TASKS = ("seg", "normal", "depth")

@@ -9,7 +9,7 @@ import torch
 from PIL import ExifTags, Image
 from torch import Tensor
 
-from unite.data import tiff
+from unite.data.sources import tiff
 from unite.data.files import (
     MAX_PIXELS,
     has_deep_colours,

@@ -13,7 +13,7 @@ from torchvision.transforms.functional import adjust_hue, adjust_saturation
 
 from unite.data.frames import Frame
 from unite.data.labels import LabelKind
-from unite.data.transforms import Transform, transformed
+from unite.data.sampling.transforms import Transform, transformed
 
 _JITTER = 0.05
 _PADDING_COLOUR = np.array([124, 116, 104], np.uint8)  # ImageNet's mean

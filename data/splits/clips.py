@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from unite.data.contents import SIDE
-from unite.data.near_copies import NEXT_FRAME
+from unite.data.splits.contents import SIDE
+from unite.data.splits.near_copies import NEXT_FRAME
 
 _REACH = SIDE // 2  # cells that the view may move by from one frame to the next
 _LEAST_OVERLAP = 100  # cells

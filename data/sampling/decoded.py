@@ -10,10 +10,10 @@ from types import SimpleNamespace
 import numpy as np
 from PIL import Image
 
-from unite.data.augment import nearest_pixels
+from unite.data.sampling.augment import nearest_pixels
 from unite.data.frames import Frames, Subset
 from unite.data.labels import LabelKind
-from unite.data.photos import Size
+from unite.data.sources.photos import Size
 from unite.utils.atomic import replacing
 
 LARGE = 2**22  # pixels, from which decoding a frame costs more than training on a view of it

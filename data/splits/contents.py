@@ -21,7 +21,7 @@ from appdirs import user_cache_dir
 from PIL import Image, ImageOps
 
 from unite.data.frames import Frames
-from unite.data.photos import (
+from unite.data.sources.photos import (
     Header,
     as_rgb,
     file_version,
@@ -30,7 +30,7 @@ from unite.data.photos import (
     read_header,
     read_raw,
 )
-from unite.data.tiff import file_of
+from unite.data.sources.tiff import file_of
 from unite.data.workers import read_each
 from unite.utils.atomic import replacing
 from unite.utils.errors import RunError, UserError

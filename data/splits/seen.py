@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from unite.data.frames import Frames, Subset
-from unite.data.inventory import Inventory
+from unite.data.splits.inventory import Inventory
 
 Record = Mapping[str, Any]
 

@@ -8,12 +8,12 @@ from dataclasses import replace
 import numpy as np
 from PIL import Image
 
-from unite.data import points
-from unite.data.camera import Camera
-from unite.data.decoded import DecodedOnce
+from unite.data.points import table as points
+from unite.data.geometry.camera import Camera
+from unite.data.sampling.decoded import DecodedOnce
 from unite.data.frames import Frames, Subset
 from unite.data.labels import LabelKind
-from unite.data.photos import Header, Size
+from unite.data.sources.photos import Header, Size
 from unite.utils.errors import UserError
 
 

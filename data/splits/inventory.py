@@ -13,7 +13,7 @@ from zlib import crc32
 
 import numpy as np
 
-from unite.data.contents import LOOK, contents_of, nearest_looks
+from unite.data.splits.contents import LOOK, contents_of, nearest_looks
 from unite.data.frames import Frames
 
 # A row has 44 bytes. `stem` is a hash of the file's name, less what a second export changes in it.

@@ -1,0 +1,1 @@
+"""This package reads labels that are single points, and turns them into masks."""

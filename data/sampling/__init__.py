@@ -1,0 +1,1 @@
+"""This package turns frames into augmented samples, and those into batches."""

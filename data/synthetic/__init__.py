@@ -1,0 +1,1 @@
+"""This package renders the built-in data set."""
