@@ -16,8 +16,8 @@ from unite.building import build
 from unite.building.experiment import check_metric
 from unite.building.resolve import resolve
 from unite.building.unused import warn_of_unused
-from unite.data.sources.bands import network_input
 from unite.data.sampling.samples import Samples, collate, count_images, unpack
+from unite.data.sources.bands import network_input
 from unite.modules.blocks import sync_batch_norms
 from unite.modules.speed import described
 from unite.settings.hyperparameters import read_hyperparameters

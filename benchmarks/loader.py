@@ -13,10 +13,10 @@ from torch import Tensor
 
 from benchmarks.models import CROP, FRAME, OWN_TASKS
 from benchmarks.timing import Row, Work, race
-from unite.data.sampling.augment import Augmentation
 from unite.data.layouts.nyud import open_nyud
-from unite.data.synthetic.rooms import Rooms, render
+from unite.data.sampling.augment import Augmentation
 from unite.data.sampling.samples import Samples
+from unite.data.synthetic.rooms import Rooms, render
 
 _N_SAMPLES = 100
 

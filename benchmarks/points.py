@@ -16,10 +16,10 @@ from typing import Any
 import numpy as np
 
 import unite
-from unite.data.points import table as points
 from unite.data.frames import Frames, hold_out
 from unite.data.labels import ClassMap
 from unite.data.layouts import nyud
+from unite.data.points import table as points
 from unite.utils.memory import own_the_process
 
 _RECIPE = "experiments/folder/dinov2.yaml"

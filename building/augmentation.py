@@ -7,8 +7,8 @@ from yacs.config import CfgNode
 from unite.building import build
 from unite.building.datasets import USUAL_AXES, normal_axes
 from unite.building.parts import options_of
-from unite.data.sampling.augment import Augmentation
 from unite.data.labels import NormalMap
+from unite.data.sampling.augment import Augmentation
 from unite.data.sampling.transforms import TRANSFORMS, Transform
 from unite.settings.layers import flatten
 from unite.utils.errors import UserError, unknown

@@ -8,8 +8,8 @@ from yacs.config import CfgNode
 
 from unite.building.named_tasks import make_task
 from unite.building.parts import options_of
-from unite.data.sources.bands import DEPTH, Bands
 from unite.data.labels import DepthMap
+from unite.data.sources.bands import DEPTH, Bands
 from unite.modules import Branch, Predictor, UNITENet
 from unite.modules.backbones import HEADS, TIMM_PREFIX, backbone_named
 from unite.modules.blocks import pad_with

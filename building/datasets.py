@@ -5,12 +5,12 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from unite.data.synthetic import rooms
 from unite.data.frames import Frames
 from unite.data.labels import DepthMap
 from unite.data.layouts import cityscapes, nyud, pascal_context, taskonomy
 from unite.data.layouts.folder import Folder
 from unite.data.points.masks import Footprint
+from unite.data.synthetic import rooms
 from unite.utils.errors import UserError
 
 Values = Mapping[str, Any]

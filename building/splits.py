@@ -15,14 +15,9 @@ from unite.building.classes_by_image import classes_by_image
 from unite.building.datasets import DATASETS, own_folder
 from unite.building.named_tasks import check_class_names, class_name_keys, labels_of
 from unite.data.account import Account, account_for
-from unite.data.sampling.augment import Augmentation
-from unite.data.sources.bands import DEPTH
-from unite.data.geometry.camera import given_camera
 from unite.data.frames import ForTasks, Frames, Joined, Subset, hold_out, spread
-from unite.data.splits.hold_out import hold_out_scenes
-from unite.data.splits.inventory import Inventory, short_hash
+from unite.data.geometry.camera import given_camera
 from unite.data.labels import LabelKind
-from unite.data.splits.near_copies import repeats
 from unite.data.preflight import (
     check_hold_out,
     refuse_one_class,
@@ -30,9 +25,14 @@ from unite.data.preflight import (
     skipped_as_incomplete,
     try_some,
 )
+from unite.data.sampling.augment import Augmentation
 from unite.data.sampling.samples import Samples, image_sizes
-from unite.data.splits.seen import Record, Seen
 from unite.data.sampling.tiles import Tiles
+from unite.data.sources.bands import DEPTH
+from unite.data.splits.hold_out import hold_out_scenes
+from unite.data.splits.inventory import Inventory, short_hash
+from unite.data.splits.near_copies import repeats
+from unite.data.splits.seen import Record, Seen
 from unite.settings.layers import flatten
 from unite.settings.migrations import upgrade_settings
 from unite.settings.schema import ENCODING, has, setting_of

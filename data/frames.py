@@ -13,10 +13,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 from PIL import Image
 
-from unite.data.sources.bands import BANDS, DEPTH, Bands, all_bands
 from unite.data.geometry.camera import Camera
 from unite.data.index import FileIndex
 from unite.data.labels import LabelKind
+from unite.data.sources.bands import BANDS, DEPTH, Bands, all_bands
 from unite.data.sources.photos import Header, Raw, Size, as_rgb, photo_doubts, read_header, read_raw
 from unite.data.sources.tiff import file_of
 from unite.utils.errors import UserError

@@ -7,9 +7,9 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from unite.data.points import table as points
 from unite.data.files import read_text
 from unite.data.formats.base import IGNORED, tidy_name
+from unite.data.points import table as points
 from unite.utils.atomic import replacing, sync
 from unite.utils.errors import UserError
 

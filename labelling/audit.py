@@ -12,10 +12,10 @@ from torch import Tensor
 from yacs.config import CfgNode
 
 from unite.building import build, splits
-from unite.data.sampling.augment import nearest_pixels
 from unite.data.formats.base import places_of_classes
 from unite.data.frames import spread
 from unite.data.points.table import FILE as POINTS_FILE
+from unite.data.sampling.augment import nearest_pixels
 from unite.data.sampling.samples import Samples
 from unite.labelling.features import Features
 from unite.labelling.judges import N_FOLDS, Judge, fold_of

@@ -13,8 +13,8 @@ from yacs.config import CfgNode
 
 from unite.building import build
 from unite.building.resolve import resolve
-from unite.data.sampling.augment import Augmentation
 from unite.data.frames import Frame
+from unite.data.sampling.augment import Augmentation
 from unite.data.sampling.samples import channels_first
 from unite.inference.trained import load_trained
 from unite.modules import UNITENet

@@ -8,11 +8,11 @@ import numpy as np
 from yacs.config import CfgNode
 
 from unite.building import build, splits
-from unite.data.points import table as points
-from unite.data.sources.bands import extra_band_numbers
 from unite.data.frames import Frames, spread
 from unite.data.labels import ClassMap
+from unite.data.points import table as points
 from unite.data.points.masks import is_sparse
+from unite.data.sources.bands import extra_band_numbers
 from unite.tasks import Task
 from unite.utils.errors import UserError
 

@@ -14,8 +14,8 @@ from torch import Tensor
 from yacs.config import CfgNode
 
 from unite.building import build, splits
-from unite.data.sources.bands import network_input
 from unite.data.sampling.samples import Samples, collate, unpack
+from unite.data.sources.bands import network_input
 from unite.planning.measure import Measures
 from unite.planning.rules import Draft
 from unite.tasks.losses import mean_losses

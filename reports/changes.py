@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from unite.building import build
-from unite.data.sources.bands import network_input
 from unite.data.sampling.samples import Samples
+from unite.data.sources.bands import network_input
 from unite.inference.evaluate.differences import differences
 from unite.inference.evaluate.scoring import Scored
 from unite.inference.predict.images import predict_image

@@ -8,8 +8,8 @@ import torch
 from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
 
-from unite.data.sampling.augment import nearest_pixels
 from unite.data.points.masks import pieces
+from unite.data.sampling.augment import nearest_pixels
 from unite.tasks.colours import Colour
 from unite.tasks.task import Task
 

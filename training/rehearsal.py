@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from unite.building import build
-from unite.data.sources.bands import network_input
 from unite.data.sampling.samples import collate, unpack
+from unite.data.sources.bands import network_input
 from unite.inference.predict.images import predict_image
 from unite.modules import UNITENet
 from unite.storage.plugin_record import check_probe, describe_plugins

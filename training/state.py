@@ -10,10 +10,10 @@ from torch.optim.lr_scheduler import LRScheduler
 from yacs.config import CfgNode
 
 from unite.building import splits
-from unite.data.sampling.batches import Keys, TrainingBatches, validation_batches
 from unite.data.frames import Frames
-from unite.data.splits.inventory import Inventory
+from unite.data.sampling.batches import Keys, TrainingBatches, validation_batches
 from unite.data.sampling.samples import Samples
+from unite.data.splits.inventory import Inventory
 from unite.data.splits.seen import Seen
 from unite.settings.plan import Length, Plan
 from unite.tasks import Task

@@ -10,11 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from unite.data.points import table as points
-from unite.data.sources import tiff
 from unite.data.account import what_it_holds
-from unite.data.geometry.camera import CAMERA_SUFFIXES, Camera, given_camera, read_camera
-from unite.data.geometry.derived_normals import normals_from_depth
 from unite.data.files import IMAGE_SUFFIXES, LABEL_SUFFIXES, READERS, files_under, read_text
 from unite.data.formats import FORMATS, overhang, recognise
 from unite.data.formats.base import (
@@ -30,13 +26,17 @@ from unite.data.formats.matching import UNLABELLED, report_orphans
 from unite.data.formats.plain import label_folders
 from unite.data.formats.shapes import Shapes
 from unite.data.frames import FileFrames, Frames, spread
+from unite.data.geometry.camera import CAMERA_SUFFIXES, Camera, given_camera, read_camera
+from unite.data.geometry.derived_normals import normals_from_depth
 from unite.data.index import FileIndex
 from unite.data.labels import ClassMap, DepthMap, LabelKind, NormalMap
 from unite.data.labels.depth_map import read_depth_values
 from unite.data.layouts.beside import labels_beside, orphans_of
-from unite.data.sources.photos import Size, is_narrow, upright
+from unite.data.points import table as points
 from unite.data.points.masks import Cell, Footprint, cells_of, paint
 from unite.data.points.masks import spread as spread_points
+from unite.data.sources import tiff
+from unite.data.sources.photos import Size, is_narrow, upright
 from unite.utils.errors import UserError
 from unite.utils.isolation import cached_for_the_call
 

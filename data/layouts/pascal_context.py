@@ -5,12 +5,12 @@ from pathlib import Path
 
 import numpy as np
 
-from unite.data.sampling.augment import nearest_pixels
 from unite.data.files import read_picture, reading
 from unite.data.frames import FileFrames, Frames
 from unite.data.index import FileIndex
 from unite.data.labels import VOID, ClassMap, LabelKind
 from unite.data.layouts.stems import read_stems
+from unite.data.sampling.augment import nearest_pixels
 from unite.data.sources.photos import Size
 
 CLASS_NAMES = (

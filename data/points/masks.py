@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from unite.data.geometry.derived_normals import depth_edges, normals_from_depth
 from unite.data.formats.base import Point
+from unite.data.geometry.derived_normals import depth_edges, normals_from_depth
 from unite.data.labels import NormalMap
 from unite.utils.errors import UserError
 

@@ -10,9 +10,9 @@ from types import SimpleNamespace
 import numpy as np
 from PIL import Image
 
-from unite.data.sampling.augment import nearest_pixels
 from unite.data.frames import Frames, Subset
 from unite.data.labels import LabelKind
+from unite.data.sampling.augment import nearest_pixels
 from unite.data.sources.photos import Size
 from unite.utils.atomic import replacing
 

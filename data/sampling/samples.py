@@ -12,14 +12,14 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset, get_worker_info
 
-from unite.data.sampling.augment import Augmentation, View
-from unite.data.sources.bands import BANDS
-from unite.data.sampling.batches import common_sizes
-from unite.data.sampling.decoded import DecodedOnce
 from unite.data.frames import Frame, Frames, spread
 from unite.data.labels import ClassMap, LabelKind
-from unite.data.sources.photos import Size
 from unite.data.points.masks import pixel_weights
+from unite.data.sampling.augment import Augmentation, View
+from unite.data.sampling.batches import common_sizes
+from unite.data.sampling.decoded import DecodedOnce
+from unite.data.sources.bands import BANDS
+from unite.data.sources.photos import Size
 from unite.utils.errors import UserError
 from unite.utils.progress import track
 

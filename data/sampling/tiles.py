@@ -8,11 +8,11 @@ from dataclasses import replace
 import numpy as np
 from PIL import Image
 
-from unite.data.points import table as points
-from unite.data.geometry.camera import Camera
-from unite.data.sampling.decoded import DecodedOnce
 from unite.data.frames import Frames, Subset
+from unite.data.geometry.camera import Camera
 from unite.data.labels import LabelKind
+from unite.data.points import table as points
+from unite.data.sampling.decoded import DecodedOnce
 from unite.data.sources.photos import Header, Size
 from unite.utils.errors import UserError
 

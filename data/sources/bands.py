@@ -11,10 +11,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from unite.data.sources import tiff
 from unite.data.files import LABEL_SUFFIXES, read_tiff
 from unite.data.labels import DepthMap, LabelKind
-from unite.data.sources.photos import Raw, is_alpha, read_header, read_raw, white_level, without_spikes
+from unite.data.sources import tiff
+from unite.data.sources.photos import (
+    Raw,
+    is_alpha,
+    read_header,
+    read_raw,
+    white_level,
+    without_spikes,
+)
 from unite.utils.errors import UserError
 
 BANDS = "input bands"

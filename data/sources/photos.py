@@ -9,7 +9,6 @@ import torch
 from PIL import ExifTags, Image
 from torch import Tensor
 
-from unite.data.sources import tiff
 from unite.data.files import (
     MAX_PIXELS,
     has_deep_colours,
@@ -22,6 +21,7 @@ from unite.data.files import (
     three_channels,
 )
 from unite.data.files import upright as upright
+from unite.data.sources import tiff
 from unite.utils.errors import UserError
 from unite.utils.isolation import cached_for_the_call
 

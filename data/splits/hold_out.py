@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from unite.data.frames import Frames, Subset
 from unite.data.splits.clips import continues, is_in_order
 from unite.data.splits.contents import Contents, contents_of
-from unite.data.frames import Frames, Subset
 from unite.data.splits.inventory import Inventory
 from unite.data.splits.near_copies import copy_groups, natural_order, piece_sources, scene_groups
 from unite.data.splits.seen import Seen

@@ -13,8 +13,8 @@ from zlib import crc32
 
 import numpy as np
 
-from unite.data.splits.contents import LOOK, contents_of, nearest_looks
 from unite.data.frames import Frames
+from unite.data.splits.contents import LOOK, contents_of, nearest_looks
 
 # A row has 44 bytes. `stem` is a hash of the file's name, less what a second export changes in it.
 _ROW = np.dtype([("digest", "<u8"), ("look", "<i2", LOOK), ("stem", "<u4")])

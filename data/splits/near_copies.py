@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from unite.data.splits.contents import SIDE, Contents, contents_of, paths_of, thumbnail
 from unite.data.frames import Frames
+from unite.data.splits.contents import SIDE, Contents, contents_of, paths_of, thumbnail
 from unite.data.splits.inventory import Inventory
 
 # The part of a name that tells the copies, frames, tiles or pages of one source apart.

@@ -11,8 +11,8 @@ from functools import lru_cache
 import numpy as np
 from PIL import Image
 
-from unite.data.geometry.camera import Camera
 from unite.data.frames import Frames
+from unite.data.geometry.camera import Camera
 from unite.data.labels import LabelKind
 from unite.data.sources.photos import Header, Size
 from unite.data.synthetic.raycast import Box, Cylinder, Plane, Shape, Sphere, cast, turn

@@ -8,8 +8,8 @@ from torch import Tensor
 from yacs.config import CfgNode
 
 from unite.building import splits
-from unite.data.sources.bands import network_input
 from unite.data.frames import spread
+from unite.data.sources.bands import network_input
 from unite.data.synthetic.rooms import Rooms
 from unite.inference.export.deployable import Form
 from unite.inference.export.exported import Runner, resized_to_levels

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 
 from unite.building import build, splits
-from unite.data.sources.bands import network_input
 from unite.data.frames import spread
 from unite.data.sampling.samples import Samples, collate, unpack
+from unite.data.sources.bands import network_input
 from unite.inference.export.deployable import Form
 from unite.inference.export.export_check import as_batches
 from unite.inference.export.exported import Runner, onnx_runner

@@ -12,9 +12,9 @@ import torch
 from PIL import Image, ImageOps
 from torch import Tensor
 
+from unite.data.sampling.samples import channels_first
 from unite.data.sources.bands import BANDS, DEPTH, Bands, network_input
 from unite.data.sources.photos import Raw, as_rgb, photo_doubts, read_raw
-from unite.data.sampling.samples import channels_first
 from unite.modules import Predictor
 from unite.tasks import Task
 from unite.utils.errors import RunError, UserError

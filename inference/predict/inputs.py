@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from unite.data.sources import tiff
 from unite.data.files import IMAGE_SUFFIXES, VIDEO_SUFFIXES, refuse_unlistable
+from unite.data.sources import tiff
 from unite.inference.predict.written_files import WrittenFiles
 from unite.utils.atomic import PARTIAL, write_text
 from unite.utils.errors import UserError

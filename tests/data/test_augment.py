@@ -7,12 +7,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from unite.data.sampling.augment import Augmentation
 from unite.data.frames import Frame, Subset
 from unite.data.labels import ClassMap, DepthMap, NormalMap
+from unite.data.sampling.augment import Augmentation
+from unite.data.sampling.samples import Samples
 from unite.data.synthetic.raycast import Box, Cylinder, Plane, Sphere
 from unite.data.synthetic.rooms import Rooms, render
-from unite.data.sampling.samples import Samples
 
 KINDS = {"seg": ClassMap(6), "normal": NormalMap()}
 ROOMS = Rooms("train", 8, (48, 64))

@@ -4,8 +4,8 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from unite.data.sampling.batches import TrainingBatches, common_sizes, validation_batches
 from unite.data.frames import hold_out
+from unite.data.sampling.batches import TrainingBatches, common_sizes, validation_batches
 from unite.data.synthetic.rooms import Rooms
 
 

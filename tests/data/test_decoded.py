@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from unite.data.sampling.augment import Augmentation
 from unite.data.frames import Frames
 from unite.data.labels import ClassMap
-from unite.data.sources.photos import Header
+from unite.data.sampling.augment import Augmentation
 from unite.data.sampling.samples import Samples
+from unite.data.sources.photos import Header
 
 KINDS = {"seg": ClassMap(2)}
 SIZE = (1800, 2400)

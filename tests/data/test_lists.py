@@ -5,10 +5,10 @@ import pytest
 from PIL import Image
 
 from tests.support.datasets import write_list_layout
-from unite.data.sampling.augment import Augmentation
 from unite.data.labels import ClassMap, DepthMap, NormalMap
 from unite.data.layouts.nyud import CLASS_NAMES, open_nyud
 from unite.data.preflight import refuse_problems
+from unite.data.sampling.augment import Augmentation
 from unite.data.sampling.samples import Samples
 from unite.utils.errors import UserError
 

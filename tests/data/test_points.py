@@ -18,11 +18,11 @@ from tests.support.commands import ROOT, SMALL_OWN_DATA
 from tests.support.datasets import add_line, frame, save, settings, validation_set, write_folder
 from unite.building import splits
 from unite.building.resolve import resolve
-from unite.data.sampling.augment import Augmentation
 from unite.data.frames import Frame
 from unite.data.labels import ClassMap
 from unite.data.points.masks import Cell, Footprint, paint, pixel_weights, spread
 from unite.data.points.table import read_points, with_classes
+from unite.data.sampling.augment import Augmentation
 from unite.data.synthetic.rooms import CLASS_NAMES
 from unite.settings.layers import Layer
 from unite.tasks import KINDS

@@ -10,9 +10,9 @@ from PIL import Image
 from tests.support.datasets import settings, write_folder
 from unite.building import splits
 from unite.building.resolve import resolve
-from unite.data.sampling.augment import Augmentation
 from unite.data.frames import Frame
 from unite.data.labels import ClassMap, NormalMap
+from unite.data.sampling.augment import Augmentation
 from unite.data.sampling.transforms import TRANSFORMS
 from unite.plugins import Option, Transform, check_part, register
 from unite.settings.layers import Layer

@@ -15,9 +15,9 @@ from hypothesis import strategies as st
 from PIL import Image
 from torch import nn
 
-from unite.data.sampling.augment import Augmentation
 from unite.data.frames import Frame
 from unite.data.labels import NormalMap
+from unite.data.sampling.augment import Augmentation
 from unite.inference.export import writer as export
 from unite.modules import BACKBONES, Branch, Predictor, UNITENet
 from unite.modules.heads.base import Head

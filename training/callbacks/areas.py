@@ -7,8 +7,8 @@ import torch
 from determined.pytorch import PyTorchCallback
 from torch import Tensor
 
-from unite.data.sources.bands import network_input
 from unite.data.sampling.samples import Sample, collate, unpack, weight_key
+from unite.data.sources.bands import network_input
 from unite.modules import UNITENet
 from unite.modules.unite_net import resize
 from unite.tasks.seg import Seg

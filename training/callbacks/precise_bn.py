@@ -4,8 +4,8 @@ import torch
 from determined.pytorch import PyTorchCallback
 from torch import nn
 
-from unite.data.sources.bands import network_input
 from unite.data.sampling.samples import collate
+from unite.data.sources.bands import network_input
 from unite.modules import UNITENet
 from unite.training.head_crops import FrozenSource, cropped_batch
 from unite.training.state import TrialState

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 from determined.pytorch import PyTorchCallback, PyTorchTrialContext
 
-from unite.data.sources.bands import network_input
 from unite.data.frames import spread
+from unite.data.sources.bands import network_input
 from unite.inference.predict.images import predict_image
 from unite.modules import Predictor
 from unite.tasks.sheet import draw_sheet
