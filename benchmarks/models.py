@@ -116,8 +116,8 @@ def evaluation(backbone: str, plain: bool) -> Work:
         predictor = Predictor(Speed().prepare(net, device, training=False))
 
         def predict() -> object:
-            bands = predictor.bands(image)
-            return [task.predict(band[k]) for _, band in bands for k, task in OWN_TASKS.items()]
+            strips = predictor.strips(image)
+            return [task.predict(strip[k]) for _, strip in strips for k, task in OWN_TASKS.items()]
 
     return torch.no_grad()(predict)
 

@@ -93,10 +93,10 @@ class Prediction:
         view = _view(image, self._short_side).to(self._device)
         rows, columns = (places * torch.tensor(view.shape[2:])).long().T
         logits = torch.zeros(len(places), len(self.names))
-        for band, outputs in self._predictor.bands(view):
-            in_band = (band.start <= rows) & (rows < band.stop)
-            logits[in_band] = outputs["seg"][0][
-                :, rows[in_band] - band.start, columns[in_band]
+        for strip, outputs in self._predictor.strips(view):
+            in_strip = (strip.start <= rows) & (rows < strip.stop)
+            logits[in_strip] = outputs["seg"][0][
+                :, rows[in_strip] - strip.start, columns[in_strip]
             ].T.cpu()
         return logits.softmax(1)
 

@@ -16,8 +16,8 @@ from unite.modules.windows import Window, cover
 MIN_SIDE = 32
 
 _LONGEST = 32  # no side is enlarged beyond this many times the shorter side
-_BAND_PIXELS = 2**19
-_CACHED_PIXELS = 2**15  # the logits of a band of this size stay in a CPU's cache
+_STRIP_PIXELS = 2**19
+_CACHED_PIXELS = 2**15  # the logits of a strip of this size stay in a CPU's cache
 _FEW_ROWS = 80
 Outputs = dict[str, Tensor]
 
@@ -34,7 +34,7 @@ class Predictor(nn.Module):
         mirror: Whether the outputs for the mirrored image are averaged in too.
         mirror_signs: By task, the factor for each output channel of a mirrored image.
         zoom_powers: By task, a power p. The output at the scale s is multiplied by s ** p.
-        n_outputs: The output channels of all tasks together. With hundreds, `bands` are thinner.
+        n_outputs: The output channels of all tasks together. With hundreds, `strips` are thinner.
         frozen_source: A cache that returns `net.frozen_features` of an image, or None.
     """
 
@@ -77,8 +77,8 @@ class Predictor(nn.Module):
             A B×n_outputs×H×W tensor for each task, by name.
         """
         if max(self._window) > 0:
-            bands = [outputs for _, outputs in self.bands(image)]
-            return {task: torch.cat([band[task] for band in bands], dim=2) for task in bands[0]}
+            strips = [outputs for _, outputs in self.strips(image)]
+            return {task: torch.cat([strip[task] for strip in strips], dim=2) for task in strips[0]}
         total: Outputs = {}  # with no loop over sizes, so that it exports
         for scale in self._scales:
             for task, output in self._coarse(self.view(image, scale), scale).items():
@@ -86,18 +86,18 @@ class Predictor(nn.Module):
                 total[task] = total[task] + output if task in total else output
         return total
 
-    def bands(self, image: Tensor) -> Iterator[tuple[slice, Outputs]]:
+    def strips(self, image: Tensor) -> Iterator[tuple[slice, Outputs]]:
         """Yield the outputs a few rows at a time, so that none is ever held at full size."""
         height, width = image.shape[2:]
         cached = image.is_cpu and not is_compiling()
-        pixels = min(_BAND_PIXELS, _CACHED_PIXELS) if cached else _BAND_PIXELS
+        pixels = min(_STRIP_PIXELS, _CACHED_PIXELS) if cached else _STRIP_PIXELS
         step = max(pixels // self._thinning // width, 1)
-        bands = [range(top, min(top + step, height)) for top in range(0, height, step)]
-        streams = [self._bands_at(scale, image, bands) for scale in self._scales]
-        for band, (total, *other_scales) in zip(bands, zip(*streams, strict=True), strict=True):
+        strips = [range(top, min(top + step, height)) for top in range(0, height, step)]
+        streams = [self._strips_at(scale, image, strips) for scale in self._scales]
+        for strip, (total, *other_scales) in zip(strips, zip(*streams, strict=True), strict=True):
             for outputs in other_scales:
                 total = {task: output + outputs[task] for task, output in total.items()}
-            yield slice(band.start, band.stop), total
+            yield slice(strip.start, strip.stop), total
 
     def view(self, image: Tensor, scale: float = 1.0) -> Tensor:
         """Resize the image to the size that the network sees at `scale`."""
@@ -142,23 +142,23 @@ class Predictor(nn.Module):
         gains = {t: scale ** self._zoom_powers.get(t, 0) / len(self._scales) for t in outputs}
         return {task: output * gains[task] for task, output in outputs.items()}
 
-    def _bands_at(self, scale: float, image: Tensor, bands: Sequence[range]) -> Iterator[Outputs]:
+    def _strips_at(self, scale: float, image: Tensor, strips: Sequence[range]) -> Iterator[Outputs]:
         view = self.view(image, scale)
         rows, columns = (
             cover(view.shape[axis], image.shape[axis], length, self._overlap)
             for axis, length in zip((2, 3), self._window, strict=True)
         )
         held: list[tuple[Window, Window, Outputs]] = []
-        for band in bands:
-            held = [entry for entry in held if entry[0].target.stop > band.start]
-            while rows and rows[0].target.start < band.stop:
+        for strip in strips:
+            held = [entry for entry in held if entry[0].target.stop > strip.start]
+            while rows and rows[0].target.start < strip.stop:
                 row = rows.pop(0)
                 held += [
                     (row, c, self._coarse(view[..., row.source, c.source], scale)) for c in columns
                 ]
             yield {
                 task: _blend(
-                    [(r, c, outputs[task]) for r, c, outputs in held], band, image.shape[3]
+                    [(r, c, outputs[task]) for r, c, outputs in held], strip, image.shape[3]
                 )
                 for task in held[0][2]
             }
@@ -191,15 +191,15 @@ def _enlarged(x: Tensor, size: Sequence[int]) -> Tensor:
     return mixed_rows(rows.T, x @ columns)
 
 
-def _blend(windows: Sequence[tuple[Window, Window, Tensor]], band: range, width: int) -> Tensor:
-    """Resize each window's output to its target, and blend them over the rows of `band`."""
+def _blend(windows: Sequence[tuple[Window, Window, Tensor]], strip: range, width: int) -> Tensor:
+    """Resize each window's output to its target, and blend them over the rows of `strip`."""
     if len(windows) == 1:
-        return _resize_rows(*windows[0], band)
-    total = windows[0][2].new_zeros(*windows[0][2].shape[:2], len(band), width)
+        return _resize_rows(*windows[0], strip)
+    total = windows[0][2].new_zeros(*windows[0][2].shape[:2], len(strip), width)
     for row, column, output in windows:
-        rows = range(max(band.start, row.target.start), min(band.stop, row.target.stop))
+        rows = range(max(strip.start, row.target.start), min(strip.stop, row.target.stop))
         weights = row.weights[rows.start - row.target.start :][: len(rows), None] * column.weights
-        place = total.narrow(2, rows.start - band.start, len(rows))
+        place = total.narrow(2, rows.start - strip.start, len(rows))
         place = place.narrow(3, column.target.start, len(column.target))
         place.addcmul_(_resize_rows(row, column, output, rows), weights.to(total))
     return total

@@ -40,10 +40,12 @@ class Evaluator:
         held: dict[str, list[Tensor]] = {
             n: [] for n, t in self.tasks.items() if t.scores_whole_images
         }
-        for rows, outputs in predictor.bands(network_input(stack)):
+        for rows, outputs in predictor.strips(network_input(stack)):
             labels = {name: stack[name][..., rows, :] for name in self.tasks}
             sums += self.update(outputs, labels, held)
-        self.update_predictions({name: torch.cat(bands, -2) for name, bands in held.items()}, stack)
+        self.update_predictions(
+            {name: torch.cat(strips, -2) for name, strips in held.items()}, stack
+        )
         image_sum = stack["image"][..., ::4, ::4].sum()
         for name, (errors, pixels) in zip(self.tasks, sums, strict=True):
             rows_of_errors = torch.stack([errors / pixels, stack["index"]], dim=1)[pixels > 0]
@@ -69,8 +71,8 @@ class Evaluator:
             self._add(name, {"loss": losses.sum(), "pixels": pixels.sum(), "checksum": checksum})
             errors = task.errors(predictions[name], label).where(valid, 0)
             per_image.append(torch.stack([errors.sum(2).sum(1, dtype=torch.float64), pixels]))
-        for name, bands in (held or {}).items():
-            bands.append(predictions.pop(name))
+        for name, strips in (held or {}).items():
+            strips.append(predictions.pop(name))
         self.update_predictions(predictions, labels)
         return torch.stack(per_image)
 

@@ -38,7 +38,7 @@ def predict_image(
     With `confidence`, each segmentation task NAME also gets the entry NAME_confidence.
     """
     predictions: dict[str, Tensor] = {}
-    for rows, outputs in predictor.bands(image[None].to(device)):
+    for rows, outputs in predictor.strips(image[None].to(device)):
         bands = {}
         for name, task in tasks.items():
             bands[name] = task.predict(outputs[name])[0]

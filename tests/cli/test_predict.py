@@ -60,7 +60,7 @@ def test_scoring_the_predictions_equals_evaluating(tiny_run, tmp_path):
 
 @pytest.mark.parametrize("tasks", [("depth", "normal", "seg"), ("depth",)])
 def test_they_are_equal_with_windows_mirrors_scales_and_mixed_sizes(tmp_path, monkeypatch, tasks):
-    monkeypatch.setattr(predictor, "_BAND_PIXELS", 1000)
+    monkeypatch.setattr(predictor, "_STRIP_PIXELS", 1000)
     root, run = write_folder(tmp_path / "set", [(40, 48), (77, 53), (40, 48)]), tmp_path / "run"
     data = sets(settings(root, "folder", tasks))
     unite("train", CONST, "--out", run, "--epochs", 2, *TINY, *data)

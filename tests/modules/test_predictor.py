@@ -47,11 +47,11 @@ def test_windows_cover_every_pixel_once(source, target, length, overlap):
         assert left.source.stop - right.source.start > overlap * length - 1
 
 
-@given(size=st.tuples(st.integers(32, 99), st.integers(32, 99)), band=st.integers(1, 9999))
-def test_windows_and_bands_put_every_pixel_in_its_place(size, band):
+@given(size=st.tuples(st.integers(32, 99), st.integers(32, 99)), strip=st.integers(1, 9999))
+def test_windows_and_strips_put_every_pixel_in_its_place(size, strip):
     net, image = Pixelwise(), 255 * torch.rand(2, 3, *size)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(predictor, "_BAND_PIXELS", band)
+        patch.setattr(predictor, "_STRIP_PIXELS", strip)
         output = Predictor(net, window=(32, 40), mirror=True)(image)["x"]
     torch.testing.assert_close(output.float(), image, atol=1e-3, rtol=0)
     assert set(net.seen) == {(32, min(size[1], 40))}
@@ -68,7 +68,7 @@ def test_windows_of_a_resized_image_stay_in_place():
 @pytest.mark.parametrize(("protocol", "channel"), [("geometric", 0), ("geometric", 2), ("nddr", 0)])
 @torch.no_grad()
 def test_mirrors_and_scales_are_averaged_as_each_task_needs(protocol, channel, window, monkeypatch):
-    monkeypatch.setattr(predictor, "_BAND_PIXELS", 300)
+    monkeypatch.setattr(predictor, "_STRIP_PIXELS", 300)
     settings = {"MTL.TASKS": ["seg", "normal", "depth"], "NORMAL_PROTOCOL": protocol}
     settings |= {"INFERENCE": {"MIRROR": True, "SCALES": [1, 1.5], "WINDOW": window}}
     settings["LABELS.NORMAL_X_CHANNEL"] = channel
