@@ -21,7 +21,7 @@ from unite.data.sources.bands import network_input
 from unite.modules.blocks import sync_batch_norms
 from unite.modules.speed import described
 from unite.settings.hyperparameters import read_hyperparameters
-from unite.settings.plan import check_one_length, read_plan
+from unite.settings.loop import check_one_length, read_loop_config
 from unite.tasks.gaps import gap_gradients
 from unite.tasks.losses import mean_losses
 from unite.training import from_settings
@@ -65,9 +65,9 @@ class UNITETrial(pytorch.PyTorchTrial):
         slots = context.distributed.size
         self._hparams = read_hyperparameters(context.get_hparams(), Path(__file__).resolve().parent)
         self.cfg = cfg = resolve(self._hparams.layers)
-        plan = read_plan(context.get_experiment_config())
+        loop = read_loop_config(context.get_experiment_config())
         self._tasks = build.tasks(cfg)
-        check_metric(plan, self._tasks)
+        check_metric(loop, self._tasks)
         harness.rename_curves(context, tensorboard_names(self._tasks))
         if not harness.is_local_run(context):  # a local run has made these checks already
             check_one_length(context.get_experiment_config())
@@ -77,7 +77,7 @@ class UNITETrial(pytorch.PyTorchTrial):
             log.setLevel(logging.DEBUG)
         log.debug("Settings:\n%s", cfg)
 
-        torch.manual_seed(seed := harness.seed_of(context, plan.seed))
+        torch.manual_seed(seed := harness.seed_of(context, loop.seed))
         self.net = build.network(cfg)
         device = context.device
         if cfg.TRAIN.SYNC_BN and slots > 1:
@@ -93,7 +93,7 @@ class UNITETrial(pytorch.PyTorchTrial):
 
         batch_size, rank = self._hparams.global_batch_size, context.distributed.rank
         self.state = TrialState(
-            cfg, self._tasks, plan, seed, batch_size, rank, slots, device, optimiser
+            cfg, self._tasks, loop, seed, batch_size, rank, slots, device, optimiser
         )
         self._caching = Caching(self.state, self.net)
         self._areas = MatchAreas(

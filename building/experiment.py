@@ -14,7 +14,7 @@ from unite.building.resolve import resolve
 from unite.settings.determined_keys import check_keys
 from unite.settings.hyperparameters import read_hyperparameters
 from unite.settings.layers import Layer, plain
-from unite.settings.plan import Plan, read_plan
+from unite.settings.loop import LoopConfig, read_loop_config
 from unite.tasks import KINDS, Task
 from unite.tasks.evaluator import metric_names
 from unite.tasks.overall import is_larger_better
@@ -43,7 +43,7 @@ class Experiment:
     """An experiment with its overrides applied and its settings resolved."""
 
     cfg: CfgNode
-    plan: Plan
+    loop: LoopConfig
     config: dict[str, Any]  # for Determined; its hyperparameters hold every setting, resolved
     lacking_metric: str | None  # searcher.metric if no task has it; validation_loss is then used
     layers: list[Layer]  # the layers that `cfg` was made from
@@ -87,25 +87,27 @@ def experiment_from(
         "debug": hparams.debug,
         **plain(cfg),
     }
-    plan = read_plan(config, source)
+    loop = read_loop_config(config, source)
     tasks = build.tasks(cfg)
     known = tuple(name for kind in KINDS.values() for name in ("_loss", *kind.metric_names))
-    if lacking := plan.metric not in metric_names(tasks) and plan.metric.endswith(known):
+    if lacking := loop.metric not in metric_names(tasks) and loop.metric.endswith(known):
         config["searcher"] |= {"metric": "validation_loss", "smaller_is_better": True}
-    check_metric(final := read_plan(config, source), tasks, source)
-    return Experiment(cfg, final, config, plan.metric if lacking else None, layers)
+    check_metric(final := read_loop_config(config, source), tasks, source)
+    return Experiment(cfg, final, config, loop.metric if lacking else None, layers)
 
 
-def check_metric(plan: Plan, tasks: Mapping[str, Task], source: str = "the experiment") -> None:
+def check_metric(
+    loop: LoopConfig, tasks: Mapping[str, Task], source: str = "the experiment"
+) -> None:
     """Refuse a `searcher.metric` that no task reports, or that has the wrong direction.
 
     The wrong direction would keep the worst checkpoints and trials, and delete the best.
     """
-    if plan.metric not in metric_names(tasks):
-        raise UserError(f"{source}: {unknown('searcher.metric', plan.metric, metric_names(tasks))}")
-    smaller = not is_larger_better(plan.metric, tasks.values())
-    if plan.smaller_is_better != smaller and not plan.is_test:  # test mode drops the direction
+    if loop.metric not in metric_names(tasks):
+        raise UserError(f"{source}: {unknown('searcher.metric', loop.metric, metric_names(tasks))}")
+    smaller = not is_larger_better(loop.metric, tasks.values())
+    if loop.smaller_is_better != smaller and not loop.is_test:  # test mode drops the direction
         raise UserError(
-            f"{source}: a {'smaller' if smaller else 'larger'} {plan.metric} is better. "
+            f"{source}: a {'smaller' if smaller else 'larger'} {loop.metric} is better. "
             f"Set searcher.smaller_is_better to {str(smaller).lower()}."
         )

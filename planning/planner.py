@@ -13,7 +13,7 @@ from unite.planning.measure import measure
 from unite.planning.rules import BATCH_SIZE, Draft, draft_plan
 from unite.planning.timing import fit_to_minutes, time_costs
 from unite.settings.layers import nest
-from unite.settings.plan import Length
+from unite.settings.loop import Length
 from unite.settings.schema import FOLDER, has
 from unite.training.earlier_run import inherited_settings
 from unite.utils.devices import default_device

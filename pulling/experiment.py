@@ -12,7 +12,7 @@ from unite.pulling.master import master_address, open_experiment
 from unite.pulling.search import write_search
 from unite.pulling.trial import PulledTrial, pull_trial
 from unite.searching.outcome import folder_name
-from unite.settings.plan import read_plan
+from unite.settings.loop import read_loop_config
 from unite.storage.run_folder import PULLED, RunFolder
 from unite.utils.atomic import PARTIAL, write_text
 from unite.utils.errors import UserError
@@ -28,7 +28,7 @@ def pull_experiment(number: int, out: Path, master: str | None) -> dict[str, Any
     origin = {"master": (address := master_address(master)), "experiment": number}
     with open_experiment(address, number) as experiment:
         config = experiment.config or {}
-        read_plan(config, f"Experiment {number} is not one of unite's")
+        read_loop_config(config, f"Experiment {number} is not one of unite's")
         is_search = config["searcher"]["name"] != "single"
         downloader = Downloader(config.get("bind_mounts") or [])
         with _claimed(out, origin):

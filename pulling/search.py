@@ -21,7 +21,7 @@ from unite.searching.search_file import HOLDOUT
 from unite.searching.spaces import find_spaces
 from unite.settings.hyperparameters import read_hyperparameters
 from unite.settings.layers import flatten, nest
-from unite.settings.plan import Plan, read_plan
+from unite.settings.loop import LoopConfig, read_loop_config
 from unite.settings.schema import SCHEMA
 from unite.utils.errors import UserError
 from unite.utils.yaml_files import to_yaml
@@ -37,19 +37,19 @@ def write_search(
     config: Mapping[str, Any], trials: Sequence[PulledTrial], out: Path
 ) -> dict[str, Any]:
     """Write the files that `unite search` leaves, and return what search.json holds."""
-    plan, is_grid = read_plan(config), config["searcher"]["name"] == "grid"
+    loop, is_grid = read_loop_config(config), config["searcher"]["name"] == "grid"
     spaces = find_spaces(config["hyperparameters"], is_grid, "the experiment")
     cfg = _example_settings(config, trials)
     share = cfg.TRAIN.HOLDOUT if cfg else 0
     description = outcome.Description(
         name=str(config["name"]),
-        plan=plan,
+        loop=loop,
         headlines=[task.headline for task in build.tasks(cfg).values()] if cfg else [],
         scored_on=f"a {share:.0%} hold-out" if share else "the validation set",
         spaces=spaces,
     )
-    rows = [_as_local_trial(trial, plan, list(spaces)) for trial in trials]
-    lengths = [full_length(trial.hyperparameters, plan, trial.history) for trial in trials]
+    rows = [_as_local_trial(trial, loop, list(spaces)) for trial in trials]
+    lengths = [full_length(trial.hyperparameters, loop, trial.history) for trial in trials]
     mean_length = fmean([length for length in lengths if length < math.inf] or [0])
     with quiet_optuna():
         summary = outcome.write_summary(description, rows, mean_length, out)
@@ -75,9 +75,11 @@ def _mapped(config: Mapping[str, Any], trial: PulledTrial) -> dict[str, Any]:
     return on_the_host(trial.hyperparameters, config.get("bind_mounts") or [])
 
 
-def _as_local_trial(trial: PulledTrial, plan: Plan, searched: Sequence[str]) -> dict[str, Any]:
-    values, sign = flatten(trial.hyperparameters), 1 if plan.smaller_is_better else -1
-    scored = [entry for entry in trial.scores if math.isfinite(entry.get(plan.metric, math.nan))]
+def _as_local_trial(
+    trial: PulledTrial, loop: LoopConfig, searched: Sequence[str]
+) -> dict[str, Any]:
+    values, sign = flatten(trial.hyperparameters), 1 if loop.smaller_is_better else -1
+    scored = [entry for entry in trial.scores if math.isfinite(entry.get(loop.metric, math.nan))]
     return {
         "trial": trial.number,
         "state": trial.state,
@@ -85,7 +87,7 @@ def _as_local_trial(trial: PulledTrial, plan: Plan, searched: Sequence[str]) -> 
         "settings": {key: values[key] for key in searched},
         "curve": trial.scores,
         "last_report": trial.history[-1] if trial.history else None,
-        "best": min(scored, key=lambda entry: sign * entry[plan.metric], default={}),
+        "best": min(scored, key=lambda entry: sign * entry[loop.metric], default={}),
     }
 
 

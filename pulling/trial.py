@@ -15,7 +15,7 @@ from unite.inference.trained import stored_settings
 from unite.pulling.checkpoints import Downloader
 from unite.pulling.history import Entry, read_history, steps_per_epoch
 from unite.searching.study import CANCELLED, DIVERGED, FAILED, FINISHED, RUNNING, STOPPED
-from unite.settings.plan import Plan, read_plan
+from unite.settings.loop import LoopConfig, read_loop_config
 from unite.settings.schema import RUN_SECTION
 from unite.storage.checkpoint import Checkpoint, read_without_weights
 from unite.storage.run_folder import PULLED, RunFolder
@@ -71,14 +71,14 @@ def pull_trial(
         write_text(run.path / PULLED, json.dumps(origin))
     run.discard_incomplete()
     n_new, failed_downloads = downloader.download_new(trial, run)
-    saves, plan = run.saves(), read_plan(config)
+    saves, loop = run.saves(), read_loop_config(config)
     checkpoint = read_without_weights(saves[-1][1]) if saves else None
     history = read_history(trial, checkpoint.record if checkpoint else None)
     run.write_history(history)
     _write_results(run, history, checkpoint)
     if checkpoint:
         run.write_config(
-            checkpoint.settings | {RUN_SECTION: _run_section(checkpoint, plan, origin)}
+            checkpoint.settings | {RUN_SECTION: _run_section(checkpoint, loop, origin)}
         )
         write_listing(run, history, build.tasks(stored_settings(checkpoint, with_network=False)))
     log_lines = []
@@ -86,7 +86,7 @@ def pull_trial(
         log_lines = [line.rstrip("\n") for line in trial.iter_logs()]
     if log_lines:
         write_text(run.log, "\n".join(log_lines) + "\n")
-    state, reason = _fate(trial, plan, history, log_lines)
+    state, reason = _fate(trial, loop, history, log_lines)
     hyperparameters = trial.hparams or {}
     return PulledTrial(
         trial.id, hyperparameters, state, reason, history, checkpoint, n_new, failed_downloads
@@ -103,7 +103,9 @@ def _write_results(run: RunFolder, history: list[Entry], checkpoint: Checkpoint 
         run.write_results(metrics, {})
 
 
-def _run_section(checkpoint: Checkpoint, plan: Plan, origin: Mapping[str, Any]) -> dict[str, Any]:
+def _run_section(
+    checkpoint: Checkpoint, loop: LoopConfig, origin: Mapping[str, Any]
+) -> dict[str, Any]:
     """Describe the run from its checkpoint, since a master also stores refused changes."""
     run = checkpoint.record["run"]
     return {
@@ -111,9 +113,9 @@ def _run_section(checkpoint: Checkpoint, plan: Plan, origin: Mapping[str, Any]) 
         "seed": run["seed"],
         "global_batch_size": run["global_batch_size"],
         "length": f"{run['steps']} batches",
-        "accumulation": run["accumulation"] or plan.accumulation,
-        "metric": plan.metric,
-        "smaller_is_better": plan.smaller_is_better,
+        "accumulation": run["accumulation"] or loop.accumulation,
+        "metric": loop.metric,
+        "smaller_is_better": loop.smaller_is_better,
         "pulled_from": dict(origin),
         "overrides": {},
         "versions": {},
@@ -121,7 +123,7 @@ def _run_section(checkpoint: Checkpoint, plan: Plan, origin: Mapping[str, Any]) 
 
 
 def _fate(
-    trial: client.Trial, plan: Plan, history: list[Entry], log_lines: list[str]
+    trial: client.Trial, loop: LoopConfig, history: list[Entry], log_lines: list[str]
 ) -> tuple[str, str]:
     """Return the trial's state in a local search's terms, and the reason if it ended badly.
 
@@ -140,18 +142,20 @@ def _fate(
         return FAILED, said or "Its train.log has the cause."
     if state != FINISHED:
         return state, ""
-    scores = [entry.get(plan.metric) for entry in history if entry["kind"] == "validation"]
+    scores = [entry.get(loop.metric) for entry in history if entry["kind"] == "validation"]
     if not any(score is not None and math.isfinite(score) for score in scores):
-        return FAILED, f"Its {plan.metric} is not a number."
-    if plan.is_halving and last_step < full_length(trial.hparams or {}, plan, history):
+        return FAILED, f"Its {loop.metric} is not a number."
+    if loop.is_halving and last_step < full_length(trial.hparams or {}, loop, history):
         return STOPPED, ""
     return FINISHED, ""
 
 
-def full_length(hyperparameters: Mapping[str, Any], plan: Plan, history: list[Entry]) -> float:
+def full_length(
+    hyperparameters: Mapping[str, Any], loop: LoopConfig, history: list[Entry]
+) -> float:
     """Return a trial's number of steps if nothing stops it, or infinity if that is not known."""
     per_epoch, batch_size = steps_per_epoch(history), int(hyperparameters["global_batch_size"])
-    return plan.length.batches(per_epoch, batch_size) or math.inf
+    return loop.length.batches(per_epoch, batch_size) or math.inf
 
 
 def _last_message(log_lines: list[str], start: str) -> str:

@@ -132,7 +132,7 @@ class _Driver:
             self._end(trial, DIVERGED if kind == worker.DIVERGED else FAILED, reason=content)
 
     def _end(self, trial: dict[str, Any], state: str = "", **more: Any) -> None:
-        ended, metric = self._study.end(trial["trial"], state, **more), self._search.plan.metric
+        ended, metric = self._study.end(trial["trial"], state, **more), self._search.loop.metric
         how = ended.get("reason") or f"Its best {metric} is {ended['best'][metric]:.4g}."
         log.info("Trial %d %s. %s", trial["trial"], ended["state"], how)
 

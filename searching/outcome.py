@@ -17,7 +17,7 @@ from unite.reports.search_page import render_search
 from unite.searching.search_file import SearchFile
 from unite.searching.spaces import Space
 from unite.searching.study import CANCELLED, FINISHED, RUNNING, STOPPED
-from unite.settings.plan import Plan
+from unite.settings.loop import LoopConfig
 from unite.storage.checkpoint import read_without_weights
 from unite.storage.selection import find_checkpoint
 from unite.tasks.intervals import stored_intervals
@@ -49,7 +49,7 @@ class Description:
     """This holds what a search's table and page need to know besides its trials."""
 
     name: str
-    plan: Plan
+    loop: LoopConfig
     headlines: Sequence[str]  # each task's main metric
     scored_on: str
     spaces: Mapping[str, Space]
@@ -58,7 +58,7 @@ class Description:
 def conclude(search: SearchFile, trials: Sequence[Trial], out: Path) -> dict[str, Any]:
     """Write the files of a local search that has ended, and return what search.json holds."""
     headlines = [task.headline for task in build.tasks(search.example.cfg).values()]
-    description = Description(search.name, search.plan, headlines, search.scored_on, search.spaces)
+    description = Description(search.name, search.loop, headlines, search.scored_on, search.spaces)
     lengths = [_full_length(search, trial) for trial in trials if "length" in trial]
     summary = write_summary(description, trials, fmean(lengths or [0]), out)
     if not (best := winner(summary)):
@@ -79,14 +79,14 @@ def write_summary(
 
     `full_length` is the mean number of steps of a trial that nothing stops.
     """
-    plan = search.plan
-    rows = [_row(trial, list(dict.fromkeys([plan.metric, *search.headlines]))) for trial in trials]
-    rows.sort(key=lambda row: _rank(row, plan.metric, plan.smaller_is_better))
+    loop = search.loop
+    rows = [_row(trial, list(dict.fromkeys([loop.metric, *search.headlines]))) for trial in trials]
+    rows.sort(key=lambda row: _rank(row, loop.metric, loop.smaller_is_better))
     ended = [row for row in rows if row["state"] not in (RUNNING, CANCELLED)]
     summary = {
         "name": search.name,
-        "metric": plan.metric,
-        "smaller_is_better": plan.smaller_is_better,
+        "metric": loop.metric,
+        "smaller_is_better": loop.smaller_is_better,
         "scored_on": search.scored_on,
         "steps": sum(row["steps"] for row in rows),
         "steps_in_full": round(len(rows) * full_length),
@@ -95,7 +95,7 @@ def write_summary(
     }
     write_text(out / "search.json", to_json(summary, indent=2))
     scales = {key: getattr(space.distribution, "log", None) for key, space in search.spaces.items()}
-    if intervals := _with_intervals(rows[0], plan.metric, out):
+    if intervals := _with_intervals(rows[0], loop.metric, out):
         log.info("%s", intervals)
     page = render_search(summary | {"intervals": intervals}, table_rows(summary), scales)
     write_text(out / "search.html", page)

@@ -19,7 +19,7 @@ from unite.searching.searcher import read_searcher
 from unite.searching.spaces import check_ranges, filled, find_spaces
 from unite.settings.determined_keys import check_searcher_keys
 from unite.settings.layers import flatten, nest
-from unite.settings.plan import check_one_length
+from unite.settings.loop import check_one_length
 from unite.settings.schema import FREE, RESULT, has
 from unite.training.earlier_run import refuse_other_models
 from unite.utils.errors import UserError
@@ -55,7 +55,7 @@ class SearchFile:
             )
         self.name = str(self._config.get("name") or path.stem)
         self.example = self._first_sound()
-        self.plan, cfg = self.example.plan, self.example.cfg
+        self.loop, cfg = self.example.loop, self.example.cfg
         if cfg.TRAIN.START_FROM:
             refuse_other_models(cfg, self.spaces, settings)
         tasks = involved(flatten(cfg))
@@ -113,7 +113,7 @@ class SearchFile:
         for key, value in flatten(self.example.cfg).items():
             if key not in self.spaces and (has(key, RESULT) or not has(key, FREE)):
                 facts[key] = value
-        facts |= {key: str(value) for key, value in vars(self.plan).items()}
+        facts |= {key: str(value) for key, value in vars(self.loop).items()}
         facts["global_batch_size"] = self.example.config["hyperparameters"]["global_batch_size"]
         facts["the rungs"] = [bracket.rungs for bracket in self.searcher.brackets]
         facts |= {"time_metric": self.searcher.time_metric, "divisor": self.searcher.divisor}
@@ -127,9 +127,9 @@ class SearchFile:
         """
         resolved = flatten((loaded := self._loaded(values)).cfg)
         stated = {key: resolved[key] for layer in loaded.layers for key in layer.parsed()}
-        config, plan = dict(loaded.config), loaded.plan
+        config, loop = dict(loaded.config), loaded.loop
         if as_trial:
-            if plan.is_halving:
+            if loop.is_halving:
                 stated["TRAIN.PATIENCE"] = 0
             config.setdefault("checkpoint_storage", {"save_trial_best": 1})
         else:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from unite.settings.plan import HALVING_SEARCHERS
+from unite.settings.loop import HALVING_SEARCHERS
 from unite.settings.values import Parser, integer, list_of, number, one_of, parse
 from unite.utils.errors import UserError
 

@@ -59,7 +59,7 @@ class Study:
             optuna.create_study(
                 storage=self._storage,
                 study_name=f"bracket-{number}",
-                direction="minimize" if search.plan.smaller_is_better else "maximize",
+                direction="minimize" if search.loop.smaller_is_better else "maximize",
                 load_if_exists=True,
             )
             for number in range(len(search.searcher.brackets))
@@ -96,7 +96,7 @@ class Study:
         return trial.user_attrs
 
     def _sampler(self, number: int) -> BaseSampler:
-        seed = int(np.random.SeedSequence([self._search.plan.seed, number]).generate_state(1)[0])
+        seed = int(np.random.SeedSequence([self._search.loop.seed, number]).generate_state(1)[0])
         spaces, first = self._search.spaces, self._search.first_trial
         if number == 1 and first:
             params = {key: space.param(first[key]) for key, space in spaces.items()}
@@ -120,9 +120,9 @@ class Study:
         return reasons.get(verdict, "")
 
     def _score(self, entry: Mapping[str, Any]) -> float:
-        plan = self._search.plan
-        worst = math.inf if plan.smaller_is_better else -math.inf
-        return score if math.isfinite(score := entry.get(plan.metric, worst)) else worst
+        loop = self._search.loop
+        worst = math.inf if loop.smaller_is_better else -math.inf
+        return score if math.isfinite(score := entry.get(loop.metric, worst)) else worst
 
     def _loses(self, trial: optuna.Trial, n_rungs: int, score: float) -> bool:
         """Enter the trial in the first `n_rungs` rungs, and return whether it loses in a new one.
@@ -130,7 +130,7 @@ class Study:
         As on a master, it goes on if it is among the best `1 / divisor` that have entered so far.
         Optuna's own pruner takes no divisor below 2.
         """
-        sign = 1 if self._search.plan.smaller_is_better else -1
+        sign = 1 if self._search.loop.smaller_is_better else -1
         divisor = self._search.searcher.divisor
         for rung in range(trial.user_attrs.get("rungs", 0), n_rungs):
             step = math.ceil(max(divisor, 2) ** rung)  # under which the journal holds this rung
@@ -150,13 +150,13 @@ class Study:
     def end(self, number: int, state: str = "", **more: Any) -> dict[str, Any]:
         """End a trial and return it. A `state` marks a bad end, ranked last on its next rung."""
         trial, rungs = self._open(number)
-        known, plan = trial.user_attrs, self._search.plan
+        known, loop = trial.user_attrs, self._search.loop
         if state and known.get("verdict") != STOPPED:
             self._loses(trial, min(known.get("rungs", 0) + 1, len(rungs) - 1), self._score({}))
-        pick: Any = min if plan.smaller_is_better else max
+        pick: Any = min if loop.smaller_is_better else max
         best = pick(known["curve"], key=self._score, default={})
         if not state and not math.isfinite(self._score(best)):
-            state, more["reason"] = FAILED, f"Its {plan.metric} is not a number."
+            state, more["reason"] = FAILED, f"Its {loop.metric} is not a number."
         elif not state:
             cut = known["verdict"] == STOPPED and known["curve"][-1]["step"] < more["length"]
             state = STOPPED if cut else FINISHED

@@ -21,20 +21,20 @@ _FIXED_IN_RUN = ("seed", "global_batch_size", "accumulation")
 
 
 def describe(experiment: Experiment, overrides: Overrides) -> dict[str, Any]:
-    """Return the content of a run's config.yaml: its settings, plan and package versions."""
-    plan = experiment.plan
+    """Return the content of a run's config.yaml: its settings, length and package versions."""
+    loop = experiment.loop
     installed = {
         name: d.version for name in _PACKAGES for d in islice(metadata.distributions(name=name), 1)
     }
     return plain(experiment.cfg) | {
         RUN_SECTION: {
             "format": migrations.FORMAT_VERSION,
-            "seed": plan.seed,
+            "seed": loop.seed,
             "global_batch_size": experiment.config["hyperparameters"]["global_batch_size"],
-            "length": f"{plan.length.count} {plan.length.unit}",
-            "accumulation": plan.accumulation,
-            "metric": plan.metric,
-            "smaller_is_better": plan.smaller_is_better,
+            "length": f"{loop.length.count} {loop.length.unit}",
+            "accumulation": loop.accumulation,
+            "metric": loop.metric,
+            "smaller_is_better": loop.smaller_is_better,
             "overrides": vars(overrides),
             "versions": {"python": platform.python_version(), "unite": VERSION} | installed,
         }

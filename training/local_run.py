@@ -16,7 +16,7 @@ from typing import Any
 from unite.building.experiment import Experiment, Overrides, load_experiment
 from unite.building.unused import warn_of_unused
 from unite.settings.layers import flatten
-from unite.settings.plan import Length, check_one_length
+from unite.settings.loop import Length, check_one_length
 from unite.settings.schema import RUN_SECTION
 from unite.storage.run_config import check_resume, describe, earlier_overrides, settings_to_keep
 from unite.storage.run_folder import RunFolder
@@ -138,14 +138,14 @@ def _train(
     """Train on one slot. Return the step at which a signal stopped it, or None."""
     if not experiment.cfg.SPEED.RECOMPUTE:  # which asks for less memory, at a cost in time
         reuse_freed_memory(default_device().type)
-    plan = experiment.plan
+    loop = experiment.loop
     trial_class, trial_folder = _entrypoint(experiment.config.get("entrypoint"), folder)
     folders = (run.checkpoints, run.tensorboard)
     with (
         _standing_in_code(trial_folder),
         catching_signals() as stop,
         local_context(
-            slot, experiment.config, *folders, plan.seed, plan.accumulation, step
+            slot, experiment.config, *folders, loop.seed, loop.accumulation, step
         ) as context,
     ):
         trial = trial_class(context)
@@ -158,11 +158,11 @@ def _train(
         loop = LocalLoop(
             trial,
             context,
-            length=_unit(plan.length, batch_size),
-            validation_period=_unit(plan.validation_period or _NEVER, batch_size),
-            checkpoint_period=_unit(plan.checkpoint_period or Length("epochs", 1), batch_size),
-            report_every=plan.report_every,
-            initial_validation=plan.initial_validation,
+            length=_unit(loop.length, batch_size),
+            validation_period=_unit(loop.validation_period or _NEVER, batch_size),
+            checkpoint_period=_unit(loop.checkpoint_period or Length("epochs", 1), batch_size),
+            report_every=loop.report_every,
+            initial_validation=loop.initial_validation,
             resume_from=checkpoint.name if checkpoint else None,
             stop=stop,
             more_callbacks=more,

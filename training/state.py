@@ -15,7 +15,7 @@ from unite.data.sampling.batches import Keys, TrainingBatches, validation_batche
 from unite.data.sampling.samples import Samples
 from unite.data.splits.inventory import Inventory
 from unite.data.splits.seen import Seen
-from unite.settings.plan import Length, Plan
+from unite.settings.loop import Length, LoopConfig
 from unite.tasks import Task
 from unite.training import earlier_run, from_settings
 
@@ -26,7 +26,7 @@ class TrialState:
 
     cfg: CfgNode
     tasks: dict[str, Task]
-    plan: Plan
+    loop: LoopConfig
     seed: int
     stated_batch_size: int  # the global one, as the experiment states it
     rank: int
@@ -98,7 +98,7 @@ class TrialState:
 
     @cached_property
     def steps(self) -> int:
-        return self.in_steps(self.plan.length)
+        return self.in_steps(self.loop.length)
 
     def in_steps(self, length: Length) -> int:
         """Convert a length to steps, as Determined's training loop does."""
@@ -106,7 +106,7 @@ class TrialState:
 
     @cached_property
     def schedule(self) -> LRScheduler:
-        return from_settings.schedule(self.cfg, self.optimiser, self.plan.updates(self.steps))
+        return from_settings.schedule(self.cfg, self.optimiser, self.loop.updates(self.steps))
 
     def recent_batches(self) -> list[Keys]:
         """Return the batches of this slot's last steps, up to an epoch of them."""

@@ -26,7 +26,7 @@ RECIPES = ROOT / "experiments/folder"
 def epoch(recipe, root, **more):
     """Its batches of samples, and the frames."""
     loaded = load_experiment(RECIPES / recipe, ROOT, Overrides({"DATASET_DIR": str(root), **more}))
-    state = TrialState(loaded.cfg, {}, loaded.plan, 0, 4, 0, 1, None, None)
+    state = TrialState(loaded.cfg, {}, loaded.loop, 0, 4, 0, 1, None, None)
     batches = [[state.training[key] for key in keys] for keys in state.training_batches.of_epoch(0)]
     return batches, loaded.cfg
 

@@ -172,8 +172,8 @@ def test_every_recipe_takes_the_searcher_of_the_test_mode(path, shared):
     config = read_yaml(path) | {"description": real["description"]}
     config["searcher"] = real["searcher"] | {"metric": config["searcher"]["metric"]}
     config["optimizations"] = {"aggregation_frequency": 4}
-    plan = experiment_from(config, "", ROOT, Overrides({"DATASET_NAME": "rooms"})).plan
-    assert plan.updates(1) == 1
+    loop = experiment_from(config, "", ROOT, Overrides({"DATASET_NAME": "rooms"})).loop
+    assert loop.updates(1) == 1
     assert failures.is_final(read_yaml(path), f"{failures.MISTAKE} A setting is unknown.")
 
 

@@ -75,7 +75,7 @@ def test_each_trial_of_the_real_search_has_its_true_fate(recorded, tmp_path):
     assert best["metrics"] == pytest.approx({"overall": 63.1545, "mIoU": 34.8454, "mean": 34.94596})
     assert history(out / "trial-022")[0]["loss"] is None
     recipe = load_experiment(out / "best.yaml", out, Overrides())
-    assert (recipe.cfg.BASE_LR, recipe.cfg.ROOMS.N_TRAIN, recipe.plan.length.count) == (0.02, 32, 9)
+    assert (recipe.cfg.BASE_LR, recipe.cfg.ROOMS.N_TRAIN, recipe.loop.length.count) == (0.02, 32, 9)
     assert "/srv" not in (out / "best.yaml").read_text()
 
 

@@ -34,7 +34,7 @@ def test_full_size_recipes_start_from_their_single_task_runs(name):
 
     joint = load(name)
     assert (name.upper(), [321, 321]) == (joint.cfg.MTL.BACKBONE_TYPE, joint.cfg.TRAIN.OUTPUT_SIZE)
-    assert (joint.plan.length.count, joint.config["hyperparameters"]["global_batch_size"]) == (
+    assert (joint.loop.length.count, joint.config["hyperparameters"]["global_batch_size"]) == (
         200,
         8,
     )

@@ -46,7 +46,7 @@ class Record(PyTorchCallback):
     def _run(self) -> dict[str, int]:
         state = self._state
         run = {"seed": state.seed, "global_batch_size": state.batch_size, "steps": state.steps}
-        return run | {"accumulation": state.plan.accumulation}
+        return run | {"accumulation": state.loop.accumulation}
 
     def on_trial_startup(self, first_batch_idx: int, checkpoint_uuid: str | None) -> None:
         self._state.step = first_batch_idx

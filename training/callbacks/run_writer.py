@@ -49,5 +49,5 @@ class RunWriter(PyTorchCallback):
         self._prune()
 
     def _prune(self) -> None:
-        self._run.prune(self._state.plan.keep_best, self._state.history)
+        self._run.prune(self._state.loop.keep_best, self._state.history)
         write_listing(self._run, self._state.history, self._state.tasks)

@@ -39,15 +39,15 @@ class Patience(Stopping):
 
     def __init__(self, state: TrialState, context: PyTorchTrialContext) -> None:
         super().__init__(state, context, self._is_spent)
-        self._patience = 0 if state.plan.is_halving else state.cfg.TRAIN.PATIENCE
+        self._patience = 0 if state.loop.is_halving else state.cfg.TRAIN.PATIENCE
 
     def on_training_start(self) -> None:
-        state, period = self._state, self._state.plan.validation_period
-        if state.cfg.TRAIN.PATIENCE and state.plan.is_halving:
+        state, period = self._state, self._state.loop.validation_period
+        if state.cfg.TRAIN.PATIENCE and state.loop.is_halving:
             log.warning("TRAIN.PATIENCE has no effect under ASHA, which stops the trials itself.")
         elif self._patience:
             every = state.in_steps(period) if period else state.steps
-            if (self._patience + 1 - state.plan.initial_validation) * every >= state.steps:
+            if (self._patience + 1 - state.loop.initial_validation) * every >= state.steps:
                 log.warning(
                     "The run has too few validations for a TRAIN.PATIENCE of %d to end it. "
                     "Shorten min_validation_period, or train for longer.",
@@ -56,14 +56,14 @@ class Patience(Stopping):
         super().on_training_start()
 
     def _is_spent(self, scored: Sequence[Mapping[str, Any]]) -> str:
-        plan = self._state.plan
-        known = [entry for entry in scored if entry[plan.metric] == entry[plan.metric]]
+        loop = self._state.loop
+        known = [entry for entry in scored if entry[loop.metric] == entry[loop.metric]]
         if not (self._patience and known):
             return ""
-        best = (min if plan.smaller_is_better else max)(known, key=lambda e: e[plan.metric])
+        best = (min if loop.smaller_is_better else max)(known, key=lambda e: e[loop.metric])
         if sum(entry["step"] > best["step"] for entry in scored) < self._patience:
             return ""
         return (
-            f"The best {plan.metric} is still that of step {best['step']}, which --best takes. "
+            f"The best {loop.metric} is still that of step {best['step']}, which --best takes. "
             "To go on, raise TRAIN.PATIENCE."
         )

@@ -1,4 +1,4 @@
-"""What an experiment file says about the course of training, as opposed to the settings."""
+"""What an experiment file says about the training loop, as opposed to the settings."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -30,7 +30,7 @@ class Length:
 
 
 @dataclass(frozen=True)
-class Plan:
+class LoopConfig:
     """How long a run trains, when it validates and saves, and how it ranks its checkpoints."""
 
     length: Length
@@ -58,8 +58,8 @@ class Plan:
         return batches // self.accumulation
 
 
-def read_plan(config: Mapping[str, Any], source: str = "the experiment") -> Plan:
-    """Read the plan from an experiment's `config`, which need not have defaults filled in."""
+def read_loop_config(config: Mapping[str, Any], source: str = "the experiment") -> LoopConfig:
+    """Read the training loop's part of an experiment's `config`, which may lack defaults."""
 
     def get(path: str, parser: Any, default: Any) -> Any:
         value: Any = config
@@ -70,7 +70,7 @@ def read_plan(config: Mapping[str, Any], source: str = "the experiment") -> Plan
     length = get("searcher.max_length", _length, None)
     if length is None:
         raise UserError(f"{source}: searcher.max_length is missing or 0. Give it as {{epochs: N}}.")
-    return Plan(
+    return LoopConfig(
         length=length,
         validation_period=get("min_validation_period", _length, None),
         checkpoint_period=get("min_checkpoint_period", _length, None),
@@ -94,11 +94,11 @@ def check_one_length(config: Mapping[str, Any], source: str = "the experiment") 
     report the search as complete. A trial that it ends before `max_length` would leave its
     schedule unfinished.
     """
-    plan = read_plan(config, source)
+    loop = read_loop_config(config, source)
     searcher = config["searcher"]
-    if not plan.is_halving:
+    if not loop.is_halving:
         return
-    unit, count = plan.length.unit, plan.length.count
+    unit, count = loop.length.unit, loop.length.count
     if unit == "records":
         raise UserError(
             f"{source}: ASHA cannot count records. Give searcher.max_length in epochs or batches, "
@@ -111,7 +111,7 @@ def check_one_length(config: Mapping[str, Any], source: str = "the experiment") 
             f"{searcher.get('time_metric')}. A trial has one length. Set max_time: {count} and "
             f"time_metric: {unit}, or change max_length."
         )
-    if not plan.validation_period:
+    if not loop.validation_period:
         raise UserError(
             f"{source}: ASHA stops trials at their validations. Add min_validation_period: "
             "{epochs: 1}."
