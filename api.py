@@ -123,10 +123,12 @@ class Model:
         Raises:
             UserError: If the image cannot be read.
         """
-        from unite.inference.predict.images import predict_image, read_input
+        from unite.data.sources import as_source
+        from unite.data.sources.inputs import read_input
+        from unite.inference.predict.images import predict_image
 
         trained = self._trained
-        pixels = read_input(image, trained.cfg.INPUT_STRETCH, trained.bands, depth)
+        pixels = read_input(as_source(image), trained.cfg.INPUT_STRETCH, trained.bands, depth)
         outputs = predict_image(trained.predictor, trained.tasks, pixels, self.device, confidence)
         arrays = {name: task.as_array(outputs.pop(name)) for name, task in trained.tasks.items()}
         return arrays | {name: values.numpy() for name, values in outputs.items()}

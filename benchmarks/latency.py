@@ -16,10 +16,10 @@ from torchvision.models.segmentation import deeplabv3_mobilenet_v3_large
 
 from benchmarks.runtimes import openvino_runner
 from benchmarks.timing import Work, machine, race
+from unite.data.sources.inputs import read_input
 from unite.data.synthetic.rooms import Rooms
 from unite.inference.export.deployable import Form
 from unite.inference.export.exported import Runner, onnx_runner, open_exported
-from unite.inference.predict.images import read_input
 
 _FRAME = (480, 640)
 _RUNTIMES: dict[str, Callable[[Path], Runner]] = {
@@ -29,7 +29,7 @@ _RUNTIMES: dict[str, Callable[[Path], Runner]] = {
 
 
 def _photo() -> torch.Tensor:
-    return read_input(Rooms("val", 1, _FRAME).image(0))[None]
+    return read_input(Rooms("val", 1, _FRAME).source(0))[None]
 
 
 def write_mobilenet(path: Path) -> None:

@@ -23,7 +23,8 @@ from PIL import Image, ImageDraw, ImageFont
 import unite
 from benchmarks.timing import machine
 from benchmarks.unet import predict_with, train_unet
-from unite.inference.predict.images import read_input
+from unite.data.sources import as_source
+from unite.data.sources.inputs import read_input
 from unite.tasks.overlays import overlay
 from unite.tasks.seg import Seg
 from unite.utils.memory import own_the_process, reuse_freed_memory
@@ -98,7 +99,7 @@ def pictures(data: Path, out: Path) -> list[Image.Image]:
     model = unite.load(out / "seed-0")
     masks = [np.array(Image.open(f / f"seg/{path.stem}.png")) for f in (data / "val", out / "unet")]
     masks.insert(1, model.predict(path)["seg"])
-    task, pixels = Seg("seg", model.class_names), read_input(photo)
+    task, pixels = Seg("seg", model.class_names), read_input(as_source(photo))
     return [photo, *(overlay(task, pixels, torch.from_numpy(mask)) for mask in masks)]
 
 

@@ -16,9 +16,9 @@ from PIL import Image
 from unite.data.geometry.camera import Camera
 from unite.data.index import FileIndex
 from unite.data.labels import LabelKind
-from unite.data.sources.bands import BANDS, DEPTH, Bands, all_bands
-from unite.data.sources.photos import Header, Raw, Size, as_rgb, photo_doubts, read_header, read_raw
-from unite.data.sources.tiff import file_of
+from unite.data.sources import ArraySource, Header, Size, Source, source_at
+from unite.data.sources.bands import BANDS, DEPTH, Bands
+from unite.data.sources.photos import examine_rgb, read_rgb
 from unite.utils.errors import UserError
 
 if TYPE_CHECKING:
@@ -65,9 +65,9 @@ class Frames(ABC):
     @abstractmethod
     def image(self, index: int) -> Image.Image: ...
 
-    def raw(self, index: int) -> Raw:
+    def source(self, index: int) -> Source:
         """Return the image as its file holds it, before conversion to 8-bit RGB."""
-        return self.image(index)
+        return ArraySource(self.image(index), self.name(index))
 
     def camera(self, index: int) -> Camera | None:
         return None
@@ -130,20 +130,22 @@ class FileFrames(Frames):
 
     def label_files(self, index: int) -> dict[str, list[Path]]:
         labels = sorted(self.index.labels(index).items())
-        return {task: [file_of(self.root / name) for name in names] for task, names in labels}
+        return {
+            task: [source_at(self.root / name).file for name in names] for task, names in labels
+        }
 
     def files(self, index: int) -> list[Path]:
         labels = (path for paths in self.label_files(index).values() for path in paths)
-        return [file_of(self.root / self.name(index)), *labels]
+        return [source_at(self.root / self.name(index)).file, *labels]
 
     def image(self, index: int) -> Image.Image:
-        return as_rgb(self.raw(index), self.index.root / self.name(index))
+        return read_rgb(self.source(index))
 
     def header(self, index: int) -> Header:
-        return read_header(self.index.root / self.name(index))
+        return self.source(index).header
 
-    def raw(self, index: int) -> Raw:
-        return read_raw(self.index.root / self.name(index))
+    def source(self, index: int) -> Source:
+        return source_at(self.index.root / self.name(index))
 
     def label(self, index: int, task: str, kind: LabelKind, size: Size | None) -> np.ndarray:
         paths = [self.index.root / name for name in self.index.labels(index)[task]]
@@ -196,6 +198,9 @@ class Subset(Frames):
     def point_rows(self, index: int) -> Sequence["Row"]:
         return self.frames.point_rows(int(self.indices[index]))
 
+    def source(self, index: int) -> Source:
+        return self.frames.source(int(self.indices[index]))
+
     def image(self, index: int) -> Image.Image:
         return self.frames.image(int(self.indices[index]))
 
@@ -232,15 +237,13 @@ class ForTasks(Subset):
         self.missing, self.n_incomplete = frames.missing, frames.n_incomplete
 
     def image(self, index: int) -> Image.Image:
-        return as_rgb(self.frames.raw(index), Path(self.name(index)), self._stretch)
+        return read_rgb(self.frames.source(index), self._stretch)
 
     def examine(self, index: int) -> tuple[Image.Image, list[str]]:
-        raw = self.frames.raw(index)
         reads_bands = bool(self.bands and self.bands.reads_the_image)
-        doubts = photo_doubts(raw, self._stretch, reads_bands=reads_bands)
+        image, doubts = examine_rgb(self.frames.source(index), self._stretch, reads_bands)
         if self.bands:
             self._read_bands(index, self.bands)  # for its errors
-        image = as_rgb(raw, Path(self.name(index)), self._stretch)
         return image, doubts + self.frames.doubts(index)
 
     def labelled(self, index: int) -> Mapping[str, str]:
@@ -253,10 +256,10 @@ class ForTasks(Subset):
         return self.frames.label(index, self._labels_of[task], kind.stored_as, size)
 
     def _read_bands(self, index: int, bands: Bands) -> np.ndarray:
-        path, size = self.root / self.name(index), self.header(index).size
+        size = self.header(index).size
         has_depth = DEPTH in bands.names and DEPTH in self.frames.labelled(index)
         metres = self.frames.label(index, DEPTH, bands.depth, size) if has_depth else None
-        return bands.stacked(all_bands(path) if bands.reads_the_image else None, metres, path, size)
+        return bands.stacked(self.frames.source(index), metres)
 
 
 class WithoutClasses(Subset):

@@ -7,7 +7,7 @@ from itertools import chain
 from pathlib import Path
 
 from unite.data.files import refuse_unlistable
-from unite.data.sources.tiff import file_of
+from unite.data.sources import source_at
 
 _KEY = "\0"  # where a pattern has the frame's key; no path can hold it
 _Pattern = tuple[str, tuple[tuple[str, tuple[str, ...]], ...]]  # the image; each task's files
@@ -82,7 +82,7 @@ class FileIndex:
 
     def exists(self, name: str) -> bool:
         folder, _, file = name.rpartition("/")
-        return file in self.listing(folder) or os.path.isfile(file_of(self.root / name))
+        return file in self.listing(folder) or os.path.isfile(source_at(self.root / name).file)
 
     def require(self, name: str, where: str = "") -> bool:
         """Return whether the file exists. If it does not, record it in `missing`."""

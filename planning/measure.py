@@ -48,7 +48,7 @@ def measure(cfg: CfgNode) -> Measures:
     for index in (labelled[place] for place in spread(labelled, _N_MEASURED) if labelled):
         try:
             sizes.append(size := frames.header(index).size)
-            bands.append(extra_band_numbers(frames.root / frames.name(index)))
+            bands.append(extra_band_numbers(frames.source(index)))
             for name, file in frames.labelled(index).items():
                 if name in shapes and not file.endswith(points.FILE):
                     has_masks |= shapes[name].add(frames, index, size)

@@ -4,9 +4,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+from PIL import Image
 
-from unite.data.files import read_channels
 from unite.data.labels.kind import LabelKind
+from unite.data.sources import FileSource, source_at
+from unite.data.sources.arrays import has_channels_first, three_channels
+from unite.data.sources.tiff import TiffPage
 
 NORMAL_PROTOCOLS = ("geometric", "nddr")
 
@@ -33,7 +36,7 @@ class NormalMap(LabelKind):
         return [-1.0 if flips and channel == self.x_channel else 1.0 for channel in range(3)]
 
     def read(self, path: Path) -> np.ndarray:
-        stored = read_channels(path)
+        stored = read_channels(source_at(path))
         if stored.dtype != np.uint16:
             return stored
         vectors = stored / np.float32(32767.5) - 1
@@ -74,6 +77,19 @@ class NormalMap(LabelKind):
                 "Bytes should be 127.5 × (n + 1), and floats n itself"
             )
         return None
+
+
+def read_channels(source: FileSource) -> np.ndarray:
+    """Return H×W×3 bytes or floats, or 16-bit integers from a TIFF file."""
+    values = source.stored(exact=False)
+    if isinstance(values, Image.Image):
+        values = np.asarray(values.convert("RGBA") if values.mode == "P" else values)
+    elif isinstance(source, TiffPage):
+        if values.dtype == np.uint16 and values.shape[2] in (3, 4):
+            return values[..., :3]
+    elif has_channels_first(values):
+        values = values.transpose(1, 2, 0)
+    return three_channels(values, source)
 
 
 def _vectors(stored: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -11,7 +11,14 @@ from pathlib import Path
 import numpy as np
 
 from unite.data.account import what_it_holds
-from unite.data.files import IMAGE_SUFFIXES, LABEL_SUFFIXES, READERS, files_under, read_text
+from unite.data.files import (
+    IMAGE_SUFFIXES,
+    LABEL_SUFFIXES,
+    READERS,
+    TIFF_SUFFIXES,
+    files_under,
+    read_text,
+)
 from unite.data.formats import FORMATS, overhang, recognise
 from unite.data.formats.base import (
     Entry,
@@ -35,8 +42,9 @@ from unite.data.layouts.beside import labels_beside, orphans_of
 from unite.data.points import table as points
 from unite.data.points.masks import Cell, Footprint, cells_of, paint
 from unite.data.points.masks import spread as spread_points
-from unite.data.sources import tiff
-from unite.data.sources.photos import Size, is_narrow, upright
+from unite.data.sources import Size, sources_in
+from unite.data.sources.arrays import upright
+from unite.data.sources.photos import is_narrow
 from unite.utils.errors import UserError
 from unite.utils.isolation import cached_for_the_call
 
@@ -103,7 +111,7 @@ class Folder:
         with suppress(UserError):  # raised later, when a run opens the folder
             frames = self.open("train", [])
             tried = spread(frames, min(_N_TRIED, len(frames)))
-            narrow = [frames.header(i).deep and is_narrow(frames.raw(i)) for i in tried]
+            narrow = [frames.header(i).deep and is_narrow(frames.source(i).decode()) for i in tried]
             return 2 * sum(narrow) > len(narrow)
         return False
 
@@ -321,22 +329,28 @@ class Folder:
 
 def _add_pages(index: FileIndex, key: str, image: str, labels: Mapping[str, list[str]]) -> None:
     """Add one frame, or one for each page of a TIFF stack, whose labels must be stacks as long."""
-    is_tiff = image.lower().endswith(tiff.SUFFIXES)
+    if not image.lower().endswith(TIFF_SUFFIXES):
+        return index.add(key, image, labels)
+
+    def pages(name: str) -> list[str]:
+        path = index.root / name
+        return [name + page.name.removeprefix(str(path)) for page in sources_in(path)]
+
     try:
-        n_pages = tiff.count_pages(index.root / image) if is_tiff else 1
-        if n_pages == 1:
+        if len(images := pages(image)) == 1:
             return index.add(key, image, labels)
-        for label, *_ in labels.values():
-            if (n_labelled := tiff.count_pages(index.root / label)) != n_pages:
-                return index.problems.append(
-                    f"{index.root / image} has {n_pages} pages, but {label} has {n_labelled}. "
-                    "Save the labels as a stack with a page for each, or each page as a file."
-                )
+        stacks = {task: pages(files[0]) for task, files in labels.items()}
     except UserError:  # a damaged file, which is reported or skipped when its frame is read
         return index.add(key, image, labels)
-    for page in range(n_pages):
-        paged = {t: [tiff.page_name(files[0], page), *files[1:]] for t, files in labels.items()}
-        index.add(key, tiff.page_name(image, page), paged)
+    for task, stack in stacks.items():
+        if len(stack) != len(images):
+            return index.problems.append(
+                f"{index.root / image} has {len(images)} pages, but {labels[task][0]} has "
+                f"{len(stack)}. Save the labels as a stack with a page for each, or each page as a "
+                "file."
+            )
+    for number, page in enumerate(images):
+        index.add(key, page, {t: [stacks[t][number], *files[1:]] for t, files in labels.items()})
 
 
 def class_file(task: str) -> str:
@@ -381,7 +395,7 @@ class _Frames(FileFrames):
             label = self.labelled(index).get("seg")
             with suppress(UserError):  # reported when the frame is read
                 if label and not label.endswith(points.FILE):
-                    size, orientation, _ = self.header(index)
+                    size, orientation, *_ = self.header(index)
                     if self._folder.orientation == "stored" and orientation > 4:
                         size = size[::-1]
                     name = self.name(index)

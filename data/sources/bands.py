@@ -3,7 +3,7 @@
 A sample holds them as n×H×W floats under the key `BANDS`. The network takes them after the RGB.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,17 +11,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from unite.data.files import LABEL_SUFFIXES, read_tiff
+from unite.data.files import LABEL_SUFFIXES
 from unite.data.labels import DepthMap, LabelKind
-from unite.data.sources import tiff
-from unite.data.sources.photos import (
-    Raw,
-    is_alpha,
-    read_header,
-    read_raw,
-    white_level,
-    without_spikes,
-)
+from unite.data.sources import FileSource, Source, source_at
+from unite.data.sources.photos import is_alpha, white_level, without_spikes
+from unite.data.sources.tiff import TiffPage
 from unite.utils.errors import UserError
 
 BANDS = "input bands"
@@ -42,34 +36,24 @@ class Bands(LabelKind):
     def invalid(self) -> np.ndarray:  # type: ignore[override]
         return np.zeros(len(self.names), np.float32)
 
-    def read(self, path: Path, depth: Path | np.ndarray | None = None) -> np.ndarray:
-        """Read the bands of the image `path`. Its `depth` is by default in a folder beside it."""
-        raw, size = all_bands(path) if self.reads_the_image else None, read_header(path).size
-        source = depth_beside(path) if depth is None and DEPTH in self.names else depth
-        return self.stacked(raw, self.metres(source), path, size)
+    def read(self, path: Path) -> np.ndarray:
+        return self.stacked(source_at(path), None)
 
-    def metres(self, depth: Path | np.ndarray | None) -> np.ndarray | None:
-        """Convert a depth file, or a sensor's array, to metres."""
-        if isinstance(depth, np.ndarray):
-            return self.depth.in_metres(depth, Path("The depth"))
-        return self.depth.read(depth) if depth else None
-
-    def stacked(
-        self, raw: Raw | None, metres: np.ndarray | None, name: Path, size: Sequence[int]
-    ) -> np.ndarray:
-        """Join the wanted bands of the image `raw` and its depth. `name` is for error messages."""
+    def stacked(self, source: Source, metres: np.ndarray | None) -> np.ndarray:
+        """Join the wanted bands of an image and its depth."""
+        values = np.atleast_3d(source.read().values) if self.reads_the_image else np.empty(0)
         planes = []
         for band in self.names:
             if band != DEPTH:
-                planes.append(_band(raw, int(band), name))
+                planes.append(_band(values, int(band), source))
             elif metres is None:
                 raise UserError(
-                    f"{name} has no depth, which INPUT_BANDS takes. Put a file that is named as "
+                    f"{source} has no depth, which INPUT_BANDS takes. Put a file that is named as "
                     "the image in the folder `depth`, or give `Model.predict` its `depth`."
                 )
-            elif metres.shape != tuple(size):
+            elif metres.shape != (size := source.size):
                 raise UserError(
-                    f"{name} is {size[0]}×{size[1]}, but its depth has the shape {metres.shape}. "
+                    f"{source} is {size[0]}×{size[1]}, but its depth has the shape {metres.shape}. "
                     "Align the depth to the image, and save both at one size."
                 )
             else:
@@ -90,42 +74,33 @@ def network_input(sample: Mapping[str, Tensor]) -> Tensor:
     return torch.cat([image.float(), sample[BANDS]], -3) if BANDS in sample else image
 
 
-def all_bands(path: Path) -> np.ndarray:
-    """Return an image with every band that its file holds."""
-    return np.asarray(read_tiff(path) if tiff.is_tiff(path) else read_raw(path))
-
-
-def extra_band_numbers(path: Path) -> set[int]:
+def extra_band_numbers(source: Source) -> set[int]:
     """Return the numbers of a TIFF's bands after the third, except for an alpha band."""
-    if not tiff.is_tiff(path) or (values := all_bands(path)).ndim < 3:
+    if not (isinstance(source, TiffPage) and source.has_plain_values()):
         return set()
-    with tiff.open_page(path) as page:
-        if not tiff.holds_plain_values(page):
-            return set()
+    values = np.atleast_3d(source.read().values)
     return {n + 1 for n in range(3, values.shape[2]) if not is_alpha(values[..., n])}
 
 
-def depth_beside(image: Path) -> Path:
+def depth_beside(image: FileSource) -> FileSource:
     """Return depth/NAME for the image FOLDER/NAME. NAME may hold folders, and any ending."""
-    is_page = tiff.file_of(image) != image
-    file = tiff.file_of(image).absolute()
+    file = image.file.absolute()
     for folder in file.parents[:-1]:
         for suffix in sorted(LABEL_SUFFIXES):
             depth = folder.with_name(DEPTH) / file.relative_to(folder).with_suffix(suffix)
             if depth != file and depth.is_file():
-                return depth / image.name if is_page else depth
+                return source_at(depth) if image.page is None else TiffPage(depth, image.page)
     raise UserError(
         f"This model takes depth as an input, and {image} has none. Save it as "
         f"{file.parent.parent / DEPTH / file.stem}.png, or as .tif or .npy."
     )
 
 
-def _band(raw: Raw | None, number: int, name: Path) -> np.ndarray:
-    values = np.atleast_3d(np.asarray(raw))
+def _band(values: np.ndarray, number: int, source: Source) -> np.ndarray:
     if values.shape[2] < number:
         raise UserError(
-            f"INPUT_BANDS takes band {number}, but {name} has {values.shape[2]}. Give images with "
-            "the same bands throughout."
+            f"INPUT_BANDS takes band {number}, but {source} has {values.shape[2]}. Give images "
+            "with the same bands throughout."
         )
     band = np.nan_to_num(values[..., number - 1], posinf=0, neginf=0).clip(min=0)
     white = 255 if values.dtype == np.uint8 else white_level(values[..., :3])

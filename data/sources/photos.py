@@ -1,108 +1,51 @@
-"""Convert a camera's file to the 8-bit RGB that the network sees."""
+"""Convert an image of any range to the 8-bit RGB that the network sees."""
 
 import math
-from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 import torch
 from PIL import ExifTags, Image
 from torch import Tensor
 
-from unite.data.files import (
-    MAX_PIXELS,
-    has_deep_colours,
-    is_array,
-    open_picture,
-    open_tiff,
-    read_array,
-    read_photo,
-    read_tiff,
-    three_channels,
-)
-from unite.data.files import upright as upright
-from unite.data.sources import tiff
+from unite.data.sources.arrays import three_channels
+from unite.data.sources.source import Header as Header
+from unite.data.sources.source import Raw, Source, is_deep
+from unite.data.sources.source import Size as Size
 from unite.utils.errors import UserError
-from unite.utils.isolation import cached_for_the_call
-
-Size = tuple[int, int]  # height, width
-Raw = Image.Image | np.ndarray  # with the file's own bands and range
 
 _SPREADS = 4  # standard deviations, beyond which a pixel does not widen a stretched range
 _GLIMPSE = 256  # pixels a side, which are enough to judge an image by
 
 
-class Header(NamedTuple):
-    """A header holds what is known about an image without decoding it."""
-
-    size: Size  # once upright
-    orientation: int = 1  # EXIF's number. 1 is upright, and from 5 on the sides are swapped
-    deep: bool = False  # whether it may have over 8 bits
+def read_rgb(source: Source, stretch: bool = False) -> Image.Image:
+    """Read an image as 8-bit RGB. With `stretch`, it fills the range of a byte."""
+    return as_rgb(source.decode(), source, stretch)
 
 
-def read_header(path: Path) -> Header:
-    """Return an image's size, orientation and bit depth. Only array files are read whole."""
-    if (noted := _noted_headers().get(str(path))) and noted[0] == file_version(path):
-        return noted[1]
-    if is_array(path):
-        height, width = read_raw(path).shape[:2]  # type: ignore[union-attr]
-        return Header((height, width), deep=True)
-    if tiff.is_tiff(path):
-        with open_tiff(path) as page:
-            orientation, size = tiff.orientation_of(page), (page.imagelength, page.imagewidth)
-            deep = bool(np.max(page.bitspersample) > 8)
-            return Header(size[::-1] if orientation > 4 else size, orientation, deep)
-    with open_picture(path) as image:
-        return header_of(image)
+def examine_rgb(
+    source: Source, stretch: bool, reads_bands: bool = False, dark_too: bool = True
+) -> tuple[Image.Image, list[str]]:
+    """Return `read_rgb`'s image, and its likely mistakes with remedies that fit any file.
+
+    With `reads_bands`, further bands are expected. `dark_too` also doubts an almost black image.
+    """
+    raw = source.decode()
+    if reads_bands and isinstance(raw, np.ndarray) and raw.ndim == 3:
+        raw = raw[..., :3]
+    image, doubts = as_rgb(raw, source, stretch), []
+    if not reads_bands and _has_a_fourth_band(raw):
+        doubts.append(
+            "the image has a fourth band that is not alpha. Only three are used, unless the model "
+            "is trained with INPUT_BANDS"
+        )
+    if not stretch and is_narrow(raw):
+        doubts.append("the image uses little of its range of values. Set INPUT_STRETCH to true")
+    elif not stretch and dark_too and _is_almost_black(raw):
+        doubts.append("the image is almost black. If it holds 12 bits in 16, set INPUT_STRETCH")
+    return image, doubts
 
 
-def note_header(path: Path, header: Header) -> None:
-    """Remember a header that has been read, since opening a JPEG again takes long."""
-    if header.size[0] * header.size[1] <= MAX_PIXELS:
-        _noted_headers()[str(path)] = file_version(path), header
-
-
-def file_version(path: Path) -> bytes:
-    """Return bytes that change whenever the file may have. A missing file has none."""
-    try:
-        status = tiff.file_of(path).stat()
-    except OSError:
-        return b""
-    return b"%d %d" % (status.st_size, status.st_ctime_ns)
-
-
-@cached_for_the_call
-def _noted_headers() -> dict[str, tuple[bytes, Header]]:
-    return {}
-
-
-def header_of(image: Image.Image) -> Header:
-    """Return the header of a picture that is open."""
-    deep = image.mode.startswith(("I", "F")) or has_deep_colours(image)
-    late = image.format == "PNG" and "exif" not in image.info  # Pillow would decode it to look
-    orientation = 1 if late else image.getexif().get(ExifTags.Base.Orientation, 1)
-    orientation = orientation if orientation in range(1, 9) else 1
-    swapped = orientation > 4 and image.format != "TIFF"  # whose size Pillow gives upright
-    size = image.size if swapped else (image.height, image.width)
-    return Header(size, orientation, deep)
-
-
-def read_raw(path: Path) -> Raw:
-    """Return an image, or a page of a stack, upright and in the range that it is stored in."""
-    if tiff.is_tiff(path):
-        raw = read_tiff(path)
-        return raw if isinstance(raw, Image.Image) else _usual_bands(raw)
-    if path.suffix.lower() == ".exr":
-        raise UserError(f"{path} cannot be read as an image, only as a label. Save it as PNG.")
-    if not is_array(path):
-        return read_photo(path)
-    values = read_array(path)
-    if values.ndim == 3 and values.shape[0] == 3 and values.shape[2] > 4:
-        return values.transpose(1, 2, 0)
-    return values if values.ndim == 2 else three_channels(values, path, keep_fourth=True)
-
-
-def _usual_bands(bands: np.ndarray) -> np.ndarray:
+def usual_bands(bands: np.ndarray) -> np.ndarray:
     """Return three or four bands as bytes, 16-bit integers or floats. Two get an empty third."""
     bands = bands[..., :4]  # the fourth is kept only to warn of it
     if bands.shape[2] == 2:
@@ -115,35 +58,31 @@ def _usual_bands(bands: np.ndarray) -> np.ndarray:
     return bands.clip(min=0).astype(np.float32)
 
 
-def read_rgb(path: Path, stretch: bool = False) -> Image.Image:
-    return as_rgb(read_raw(path), path, stretch)
-
-
-def as_rgb(raw: Raw, path: Path, stretch: bool = False) -> Image.Image:
+def as_rgb(raw: Raw, source: Source, stretch: bool = False) -> Image.Image:
     """Convert an image to 8-bit RGB.
 
     Floats may span 0..1 or 0..255, or any range with `stretch`. Highlights and hot pixels are
-    clipped, and NaN is black. `path` is for error messages.
+    clipped, and NaN is black. `source` is for error messages.
     """
     if isinstance(raw, np.ndarray):
         grey = raw.ndim == 2 and raw.size and (raw.dtype.kind == "f" or raw.dtype in ("B", "H"))
         if raw.ndim == 3 and raw.size and raw.dtype == "H" and raw.shape[2] in (3, 4):
             values = raw[..., :3]
         else:
-            values = raw if grey else three_channels(raw, path)
-    elif raw.mode.startswith(("I", "F")):  # Pillow would clip these
+            values = raw if grey else three_channels(raw, source)
+    elif is_deep(raw):  # Pillow would clip these
         values = np.asarray(raw)
     else:
         try:
             image = raw.convert("RGBA") if "transparency" in raw.info else raw
             image = image if image.mode == "RGB" else image.convert("RGB")
         except (ValueError, OSError) as error:
-            raise UserError(f"{path} cannot be read as RGB ({error}). Save it as PNG.") from None
+            raise UserError(f"{source} cannot be read as RGB ({error}). Save it as PNG.") from None
         if not stretch:
             return image
         values = np.asarray(image)
     if values.dtype.kind == "f" and not np.isfinite(values).any():
-        raise UserError(f"{path} holds only NaN or infinity. Save it again, as 8-bit RGB.")
+        raise UserError(f"{source} holds only NaN or infinity. Save it again, as 8-bit RGB.")
     if stretch:
         flat = torch.from_numpy(without_spikes(values, 1e5)).reshape(1, -1)
         values = stretched(flat).round().byte().numpy().reshape(values.shape)
@@ -157,7 +96,7 @@ def as_rgb(raw: Raw, path: Path, stretch: bool = False) -> Image.Image:
         ):
             low, high = _usual_range(values)
             raise UserError(
-                f"{path} holds values from {low:g} to {high:g}, which fit neither 0..1 nor "
+                f"{source} holds values from {low:g} to {high:g}, which fit neither 0..1 nor "
                 f"0..{max(white, 255)}. Save it as 8-bit RGB, or train with INPUT_STRETCH."
             )
         levels = np.nan_to_num(values.astype(np.float32), copy=False).clip(0, white)
@@ -192,7 +131,7 @@ def stretched(images: Tensor) -> Tensor:
 
 def is_narrow(raw: Raw) -> bool:
     """Return whether an image has over 8 bits, and uses under a quarter of their range."""
-    if isinstance(raw, Image.Image) and not raw.mode.startswith(("I", "F")):
+    if isinstance(raw, Image.Image) and not is_deep(raw):
         return False
     values = np.asarray(raw)
     if values.dtype == np.uint8 or (values.ndim == 3 and values.dtype.kind == "f"):
@@ -203,25 +142,6 @@ def is_narrow(raw: Raw) -> bool:
     # A hot or dead column is at an end of the range, and so are a drawing's large areas.
     low, high = _usual_range(inner if inner.size > 0.95 * sample.size else sample)
     return high - low < white_level(values) / 4
-
-
-def photo_doubts(
-    raw: Raw, stretch: bool, dark_too: bool = True, reads_bands: bool = False
-) -> list[str]:
-    """Return an image's likely mistakes and their remedies, worded to fit any file."""
-    doubts = []
-    if not reads_bands and _has_a_fourth_band(raw):
-        doubts.append(
-            "the image has a fourth band that is not alpha. Only three are used, unless the model "
-            "is trained with INPUT_BANDS"
-        )
-    if stretch:
-        return doubts
-    if is_narrow(raw):
-        doubts.append("the image uses little of its range of values. Set INPUT_STRETCH to true")
-    elif dark_too and _is_almost_black(raw):
-        doubts.append("the image is almost black. If it holds 12 bits in 16, set INPUT_STRETCH")
-    return doubts
 
 
 def _is_almost_black(raw: Raw) -> bool:

@@ -1,4 +1,4 @@
-"""TIFF files, and the pages of a stack. A page is named as if its stack were a folder."""
+"""Read TIFF files, and the pages of a stack."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,105 +7,164 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from PIL import ExifTags, Image, ImageOps
 
+from unite.data.files import MAX_PIXELS, optional, reading, too_large
+from unite.data.sources.arrays import one_channel, upright
+from unite.data.sources.photos import usual_bands
+from unite.data.sources.source import FileSource, Header, Raw, lossy
 from unite.utils.errors import UserError
 from unite.utils.extras import require
 
-SUFFIXES = (".tif", ".tiff")
-
-_ORIENTATION = 274  # the tag's number
+_LOSSY = ("JPEG", "OJPEG", "JPEG_LOSSY", "ALT_JPEG")
 
 
-def count_pages(path: Path) -> int:
-    """Return how many images a file holds: the pages of a TIFF stack, and 1 for any other file.
+class TiffPage(FileSource):
+    """This source is one page of a TIFF stack, or without `page` a TIFF file of one image."""
 
-    Thumbnails, masks and a pyramid's levels are not pages. A damaged file counts as one image, so
-    that its fault is reported when it is read.
-    """
-    if not is_tiff(path) or file_of(path) != path:
-        return 1
-    require("tifffile", needed_by=path)
-    try:
-        return len(_page_indices(path))
-    except (MemoryError, ImportError):
-        raise
-    except Exception:  # tifffile raises many kinds for a damaged file
-        return 1
+    def __init__(self, file: Path, page: int | None = None) -> None:
+        super().__init__(file)
+        if page is not None:
+            self.name, self.page = f"{file}/{page:04d}.tif", page
 
+    @contextmanager
+    def _opened(self) -> Iterator[Any]:
+        """Open the `tifffile.TiffPage` and check its size, without decoding it."""
+        tifffile = optional("tifffile", self)  # a container installs it only for data that needs it
+        with reading(self.name, "an image", "Save it again as PNG"):
+            indices, number = _page_indices(self.file), self.page or 0
+            if self.page is None and len(indices) > 1:
+                raise UserError(
+                    f"{self} is a stack of {len(indices)} pages, where one image is needed. Name "
+                    f"one page, as in {TiffPage(self.file, 0)}, or save each page as a file."
+                )
+            if number >= len(indices):
+                raise UserError(
+                    f"{self.file} has no page {number:04d}: its pages are 0 to {len(indices) - 1}. "
+                    "Give a stack of images and its labels the same number of pages."
+                )
+            with tifffile.TiffFile(self.file) as stack:
+                page = stack.pages[indices[number]]
+                if page.imagelength * page.imagewidth > MAX_PIXELS or page.size > 4 * MAX_PIXELS:
+                    raise too_large(self.name)
+                yield page
 
-def page_name(name: str, page: int) -> str:
-    """Return the name of one page of the stack `name`, which every reader takes as a path."""
-    return f"{name}/{page:04d}.tif"
+    @property
+    def header(self) -> Header:
+        with self._opened() as page:
+            orientation, size = _orientation(page), (page.imagelength, page.imagewidth)
+            return Header(
+                size[::-1] if orientation > 4 else size,
+                orientation,
+                deep=bool(np.max(page.bitspersample) > 8),
+                n_bands=page.samplesperpixel,
+                has_palette=page.colormap is not None,
+            )
+
+    def has_plain_values(self) -> bool:
+        """Return whether it holds greys, RGB or bands, as opposed to a palette, inks or bits."""
+        with self._opened() as page:
+            return _is_plain(page)
+
+    def decode(self) -> Raw:
+        image = self._with_all_bands()
+        return image if isinstance(image, Image.Image) else usual_bands(image)
+
+    def _with_all_bands(self) -> Raw:
+        return self.stored(exact=False)
+
+    def stored(self, exact: bool = True) -> Raw:
+        """Return a picture. Unless `exact`, return H×W×C bands if no picture can hold them."""
+        with self._opened() as page:
+            if exact and getattr(page.compression, "name", "") in _LOSSY:
+                raise lossy(self, "TIFF")
+            if (values := _decoded(page)) is None:
+                return self._decoded_by_pillow(page, exact)
+            values = upright(values, _orientation(page))
+            if values.shape[2:] == (2,) and any(page.extrasamples) and values.dtype != np.uint8:
+                values = values[..., 0]  # grey with alpha
+            if values.ndim == 2:
+                return _grey_picture(values)
+            n_bands = values.shape[2]
+            n_colours = n_bands - any(page.extrasamples[-1:])  # all bands but alpha
+            if values.dtype == np.uint8 and (n_colours in (1, 3) or (exact and n_bands <= 4)):
+                return Image.fromarray(values)
+            if not exact:
+                return values
+            if n_bands > 2 and (plane := one_channel(values)) is not None:
+                return _grey_picture(plane)
+        raise UserError(
+            f"{self} has {n_bands} channels of {values.dtype}. Save it with one channel."
+        )
+
+    def _decoded_by_pillow(self, page: Any, exact: bool) -> Image.Image:
+        """Decode palettes, inks and single bits, and LZW and JPEG where imagecodecs is missing."""
+        needs_codecs = UserError(
+            f"{self} needs one more package to decompress. Run: pip install imagecodecs"
+        )
+        # Pillow drops the low bytes of colours, and misreads or drops other bands.
+        is_plain = _is_plain(page)
+        loses_bytes = is_plain and page.samplesperpixel > 1 and np.max(page.bitspersample) > 8
+        if loses_bytes and (exact or page.planarconfig != 1):
+            raise needs_codecs
+        try:
+            with Image.open(self.file) as image:
+                image.seek(page.index)
+                image.load()
+                ImageOps.exif_transpose(image, in_place=True)
+        except Image.UnidentifiedImageError:
+            if is_plain:
+                raise needs_codecs from None
+            raise
+        if loses_bytes and np.percentile(np.asarray(image)[..., :3], 99) < 64:
+            raise needs_codecs  # the picture is in the bytes that were dropped
+        return image
 
 
 def file_of(path: Path) -> Path:
-    """Return the file that holds `path`: its stack if it names a page, and else itself."""
-    if not path.name.endswith(".tif"):  # as every `page_name` does
-        return path
-    is_page = path.parent.suffix.lower() in SUFFIXES and path.parent.is_file()
-    return path.parent if is_page else path
+    """Return the file that holds `path`. Its callers are moving to `Source.file`."""
+    return path.parent if path.stem.isdecimal() and path.parent.is_file() else path
 
 
 def is_tiff(path: Path) -> bool:
-    """Return whether `path` is a TIFF file or a page of one, by its name and its first bytes."""
-    if path.suffix.lower() not in SUFFIXES:
-        return False
+    """Return whether a file starts as a TIFF file does."""
     try:
-        with file_of(path).open("rb") as file:
+        with path.open("rb") as file:
             return file.read(2) in (b"II", b"MM")
     except OSError:  # which the reader of other images reports
         return False
 
 
-@contextmanager
-def open_page(path: Path) -> Iterator[Any]:
-    """Open the `tifffile.TiffPage` that `path` names, without decoding it.
-
-    Raises:
-        UserError: If `path` is a whole stack, or names a page that its stack lacks.
-    """
-    require("tifffile", needed_by=path)  # a container installs it only for data that needs it
-    import tifffile
-
-    file = file_of(path)
-    indices = _page_indices(file)
-    if file == path and len(indices) > 1:
-        raise UserError(
-            f"{path} is a stack of {len(indices)} pages, where one image is needed. Name one "
-            f"page, as in {page_name(str(path), 0)}, or save each page as a file."
-        )
-    if file != path and not (path.stem.isdecimal() and int(path.stem) < len(indices)):
-        raise UserError(
-            f"{file} has no page {path.stem}: its pages are 0 to {len(indices) - 1}. Give a stack "
-            "of images and its labels the same number of pages."
-        )
-    with tifffile.TiffFile(file) as stack:
-        yield stack.pages[indices[0 if file == path else int(path.stem)]]
+def count_pages(path: Path) -> int:
+    """Count a TIFF file's images, without thumbnails, masks and a pyramid's levels."""
+    require("tifffile", needed_by=path)
+    try:
+        return len(_page_indices(path))
+    except (MemoryError, ImportError):
+        raise
+    except Exception:  # tifffile raises many kinds for a damaged file, which is reported later
+        return 1
 
 
-def orientation_of(page: Any) -> int:
+def _orientation(page: Any) -> int:
     """Return a page's orientation, as EXIF numbers it."""
-    orientation = page.tags.valueof(_ORIENTATION, 1)
+    orientation = page.tags.valueof(ExifTags.Base.Orientation.value, 1)
     return int(orientation) if orientation in range(1, 9) else 1
 
 
-def holds_plain_values(page: Any) -> bool:
-    """Return whether a page holds greys, RGB or bands, as opposed to a palette, inks or bits."""
+def _is_plain(page: Any) -> bool:
     from tifffile import PHOTOMETRIC
 
     plain = page.photometric in (PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.RGB)
     return bool(plain and np.min(page.bitspersample) >= 8)
 
 
-def is_lossy(page: Any) -> bool:
-    """Return whether a page is compressed as JPEG."""
-    return getattr(page.compression, "name", "") in ("JPEG", "OJPEG", "JPEG_LOSSY", "ALT_JPEG")
-
-
-def decode(page: Any) -> np.ndarray | None:
-    """Return a page's H×W or H×W×C values as stored, or None if that needs imagecodecs."""
+def _decoded(page: Any) -> np.ndarray | None:
+    """Return a page's H×W or H×W×C values as stored, or None if Pillow must decode it."""
     from tifffile import TIFF
 
+    if not _is_plain(page):
+        return None
     if page.imagedepth > 1:
         raise ValueError(f"it is a volume of {page.imagedepth} slices in one page")
     if page.compression not in TIFF.DECOMPRESSORS or page.predictor not in TIFF.UNPREDICTORS:
@@ -115,6 +174,18 @@ def decode(page: Any) -> np.ndarray | None:
     except (ImportError, NotImplementedError):  # as for packed 12-bit values
         return None
     return np.moveaxis(values, 0, -1) if page.axes.startswith("S") else values
+
+
+def _grey_picture(values: np.ndarray) -> Image.Image:
+    """Return H×W values as a picture, in the one of Pillow's modes that holds them."""
+    if values.dtype.kind == "f":
+        return Image.fromarray(values.astype(np.float32, copy=False))
+    if values.dtype.itemsize == 1:
+        return Image.fromarray(values.view(np.uint8))
+    narrowed = values if values.dtype == np.uint16 else values.astype(np.int32, casting="same_kind")
+    if values.dtype.itemsize > 2 and (narrowed != values).any():
+        raise ValueError("its values do not fit in 32 bits")
+    return Image.fromarray(narrowed)
 
 
 def _page_indices(path: Path) -> tuple[int, ...]:

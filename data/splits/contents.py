@@ -21,16 +21,9 @@ from appdirs import user_cache_dir
 from PIL import Image, ImageOps
 
 from unite.data.frames import Frames
-from unite.data.sources.photos import (
-    Header,
-    as_rgb,
-    file_version,
-    header_of,
-    note_header,
-    read_header,
-    read_raw,
-)
-from unite.data.sources.tiff import file_of
+from unite.data.sources import FileSource, Header, source_at
+from unite.data.sources.photos import as_rgb
+from unite.data.sources.pictures import header_of, note_header
 from unite.data.workers import read_each
 from unite.utils.atomic import replacing
 from unite.utils.errors import RunError, UserError
@@ -81,7 +74,7 @@ def contents_of(frames: Frames) -> Contents:
         for (path, key), (row, header) in zip(new.items(), results, strict=True):
             known[key] = row
             if header:
-                note_header(path, header)
+                note_header(source_at(path), header)
         if time.monotonic() - started > _SECONDS_WORTH_SAVING:
             with suppress(UserError, RunError), replacing(store) as partial:
                 rows = np.stack([np.frombuffer(known[key], np.uint8) for key in keys])
@@ -126,10 +119,12 @@ def _by_brightness(looks: np.ndarray) -> np.ndarray:
 
 def thumbnail(path: Path, side: int) -> np.ndarray:
     """Return a readable image, upright, as `side`×`side` grey levels."""
-    return np.asarray(_in_grey(path)[0].resize((side, side), Image.Resampling.BILINEAR))
+    return np.asarray(_in_grey(source_at(path))[0].resize((side, side), Image.Resampling.BILINEAR))
 
 
-def _in_grey(path: Path, content: bytes = b"") -> tuple[Image.Image, Image.Image, Header | None]:
+def _in_grey(
+    source: FileSource, content: bytes = b""
+) -> tuple[Image.Image, Image.Image, Header | None]:
     """Return the upright image in grey, a small exact copy, and its header if that came free."""
     header = box = None
     if content[:2] == b"\xff\xd8":  # a JPEG, which decodes far faster at a smaller size
@@ -138,8 +133,8 @@ def _in_grey(path: Path, content: bytes = b"") -> tuple[Image.Image, Image.Image
         # The smaller size is rounded up, and `box` is the part of it that the image covers.
         box = (image.draft("L", (3 * SIDE, 3 * SIDE)) or (None, None))[1]
     else:
-        raw = read_raw(path)
-        image = as_rgb(raw, path, stretch=isinstance(raw, np.ndarray) or read_header(path).deep)
+        raw = source.decode()
+        image = as_rgb(raw, source, stretch=isinstance(raw, np.ndarray) or source.header.deep)
     grey = image if image.mode == "L" else image.convert("L")
     small = grey.resize((3 * _LOOK_SIDE,) * 2, Image.Resampling.BILINEAR, box)
     if header and header.orientation != 1:
@@ -161,17 +156,17 @@ def _known() -> dict[int, bytes]:
 
 def _key(path: Path) -> int:
     """Return a number that changes whenever the file may have."""
-    return _digest(os.fsencode(path) + file_version(path))
+    return _digest(os.fsencode(path) + source_at(path).version())
 
 
 def _row_and_header(path: Path) -> tuple[bytes, Header | None]:
-    content, row = b"", np.zeros((), _ROW)
+    source, content, row = source_at(path), b"", np.zeros((), _ROW)
     try:
-        if file_of(path) == path:
+        if source.page is None:
             content = path.read_bytes()
         else:  # a page is identified by its pixels, since its stack may be very large
-            content = b"page" + np.asarray(read_raw(path)).tobytes()
-        grey, small, header = _in_grey(path, content)
+            content = b"page" + np.asarray(source.decode()).tobytes()
+        grey, small, header = _in_grey(source, content)
         row["thumbnail"] = np.asarray(grey.resize((SIDE, SIDE), Image.Resampling.BILINEAR)).ravel()
         row["look"] = _look(small)
     except Exception:  # which is reported when the frame is read

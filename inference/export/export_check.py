@@ -10,10 +10,10 @@ from yacs.config import CfgNode
 from unite.building import splits
 from unite.data.frames import spread
 from unite.data.sources.bands import network_input
+from unite.data.sources.inputs import read_input
 from unite.data.synthetic.rooms import Rooms
 from unite.inference.export.deployable import Form
 from unite.inference.export.exported import Runner, resized_to_levels
-from unite.inference.predict.images import read_input
 from unite.tasks import Task
 from unite.utils.errors import RunError, UserError
 from unite.utils.logs import quiet_log
@@ -37,7 +37,7 @@ def real_frames(cfg: CfgNode) -> tuple[list[Tensor], str]:
 def rendered_frames(n_bands: int = 0) -> list[Tensor]:
     """Return a few synthetic images, for use when there is no data set."""
     rooms = Rooms("val", _N_FRAMES, (121, 163))
-    images = (read_input(rooms.image(index)) for index in range(_N_FRAMES))
+    images = (read_input(rooms.source(index)) for index in range(_N_FRAMES))
     return [image[[0, 1, 2] + [1] * n_bands] for image in images]  # green stands in for a band
 
 

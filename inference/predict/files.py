@@ -6,6 +6,7 @@ from contextlib import closing, suppress
 from functools import cache
 from pathlib import Path
 
+from unite.data.sources import source_at
 from unite.data.sources.bands import DEPTH, depth_beside
 from unite.data.sources.tiff import file_of
 from unite.inference.predict.folder_writer import FolderWriter, Unreadable
@@ -93,7 +94,7 @@ def _origins(sources: Sequence[Path], model: str, takes_depth: bool) -> dict[Pat
         made_with = model
         if takes_depth:  # so that a changed depth file gives a new prediction
             with suppress(UserError):  # which is reported when the image is read
-                made_with = digest_of(model, bytes_digest(file_of(depth_beside(source))))
+                made_with = digest_of(model, bytes_digest(depth_beside(source_at(source)).file))
         origins[source] = Origin("", digest_of(str(source)), content, made_with)
     return origins
 

@@ -11,12 +11,14 @@ from PIL import Image
 from torch import Tensor
 
 from unite.data.geometry.camera import given_camera
-from unite.data.sources.photos import read_header
-from unite.inference.predict.images import predict_image, read_input
+from unite.data.sources import source_at
+from unite.data.sources.inputs import read_input
+from unite.data.sources.video import Video
+from unite.inference.predict.images import predict_image
 from unite.inference.predict.inputs import is_video
 from unite.inference.predict.output_folder import prediction_files
 from unite.inference.predict.point_cloud import has_cloud_axes, write_cloud
-from unite.inference.predict.video import Video, VideoWriter
+from unite.inference.predict.video import VideoWriter
 from unite.inference.predict.written_files import PREVIEWS, Journal, Origin, digest_of
 from unite.inference.trained import Trained
 from unite.tasks import Task
@@ -187,7 +189,9 @@ class FolderWriter:
         if is_video(source):
             return self._add_video(source, origin)
         try:
-            image = read_input(source, self._trained.cfg.INPUT_STRETCH, self._trained.bands)
+            image = read_input(
+                source_at(source), self._trained.cfg.INPUT_STRETCH, self._trained.bands
+            )
             rays = self._rays(image, source)
         except UserError as error:
             raise Unreadable(str(error)) from None
@@ -216,7 +220,7 @@ class FolderWriter:
         except UserError as error:
             raise Unreadable(str(error)) from None
         fault, length = None, 0
-        frames, paths = enumerate(video), self._videos(origin)
+        frames, paths = iter(video), self._videos(origin)
         with ExitStack() as files, ExitStack() as stack:
             partials = {task: files.enter_context(replacing(path)) for task, path in paths.items()}
             writers = {
@@ -226,8 +230,8 @@ class FolderWriter:
             progress = stack.enter_context(closing(Progress(source.name, video.length, "frame")))
             while True:
                 try:
-                    number, (seconds, pixels) = next(frames)
-                    image = read_input(pixels, self._trained.cfg.INPUT_STRETCH)
+                    frame = next(frames)
+                    image = read_input(frame, self._trained.cfg.INPUT_STRETCH)
                     rays = self._rays(image, source)
                 except StopIteration:
                     break
@@ -239,9 +243,9 @@ class FolderWriter:
                 predictions = self._predict(source, image)
                 for task_name, task in self._tasks.items():
                     picture = _overlaid(task, image, predictions[task_name])
-                    writers[task_name].write(seconds, np.asarray(picture))
+                    writers[task_name].write(frame.seconds, np.asarray(picture))
                 if self._frames:
-                    name = f"{origin.name}{number:06d}"
+                    name = f"{origin.name}{frame.number:06d}"
                     self._write(name, source, origin, image, predictions, rays)
                 length += 1
                 progress.advance()
@@ -303,7 +307,7 @@ class FolderWriter:
     def _copy(self, source: Path, origin: Origin, image: Tensor, stem: Path) -> Path:
         """Save the image for an annotation tool, unchanged if every tool would show it alike."""
         suffix = source.suffix.lower()
-        plain = suffix in _PLAIN and read_header(source)[1:] == (1, False)
+        plain = suffix in _PLAIN and source_at(source).header[1:3] == (1, False)
         suffix = suffix if plain else ".png" if self._trained.cfg.INPUT_STRETCH else ".jpg"
         with self._journal.writing(copy := stem.with_name(stem.name + suffix), origin) as path:
             if plain:

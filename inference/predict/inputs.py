@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from unite.data.files import IMAGE_SUFFIXES, VIDEO_SUFFIXES, refuse_unlistable
-from unite.data.sources import tiff
+from unite.data.sources import source_at, sources_in
 from unite.inference.predict.written_files import WrittenFiles
 from unite.utils.atomic import PARTIAL, write_text
 from unite.utils.errors import UserError
@@ -37,7 +37,7 @@ def find_inputs(inputs: Iterable[Path]) -> tuple[list[Path], Skipped]:
     files: list[Path] = []
     skipped: Skipped = defaultdict(list)
     for path in (Path(os.path.abspath(entry)) for entry in inputs):
-        if not tiff.file_of(path).exists():
+        if not source_at(path).file.exists():
             raise UserError(f"{path} does not exist. Give images, or folders of them.")
         files += _inputs_under(path, skipped) if path.is_dir() else [path]
     used = dict.fromkeys(files)
@@ -61,8 +61,8 @@ def tell_skipped(skipped: Skipped, out: Path) -> None:
 
 def _pages(path: Path) -> list[Path]:
     with suppress(UserError):  # a damaged file is reported when it is read
-        if path.is_file() and (count := tiff.count_pages(path)) > 1:
-            return [Path(tiff.page_name(str(path), page)) for page in range(count)]
+        if path.is_file():
+            return [Path(page.name) for page in sources_in(path)]
     return [path]
 
 

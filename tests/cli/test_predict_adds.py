@@ -13,7 +13,7 @@ import unite
 from tests.support.commands import refusal
 from tests.support.commands import unite as command
 from tests.support.datasets import film, frame, save
-from unite.data.sources import tiff
+from unite.data.sources import sources_in
 from unite.inference.predict import folder_writer
 from unite.inference.predict.point_cloud import _normals_of
 from unite.inference.predict.polygons import CocoFolder
@@ -128,7 +128,7 @@ def test_every_file_is_used_or_named(tiny_run, tmp_path, predicted):
 def test_each_page_of_a_stack_is_predicted(tiny_run, tmp_path):
     first, *rest = pages = [Image.fromarray(frame(index)["image"]) for index in range(3)]
     first.save(stack := tmp_path / "stack.tif", save_all=True, append_images=rest)
-    assert tiff.count_pages(stack) == 3
+    assert len(sources_in(stack)) == 3
     assert len(unite.predict(tiny_run, tmp_path, tmp_path / "out", formats="labelme")) == 3
     model = unite.load(tiny_run)
     for number, page in enumerate(pages):

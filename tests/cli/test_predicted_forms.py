@@ -17,7 +17,6 @@ import unite
 from tests.support.commands import CONST, TINY_SETTINGS, refusal
 from tests.support.commands import unite as command
 from tests.support.datasets import TIMES, film, frame, save, settings, validation_set
-from unite.inference.predict import images
 from unite.inference.predict.outlines import polygons
 from unite.inference.predict.polygons import POLYGON_FORMATS
 from unite.inference.predict.written_files import Journal, Origin
@@ -163,6 +162,6 @@ def test_the_commands_polygons_open_in_cocos_library_and_train_the_next_run(tiny
 def test_a_large_images_arrays_lie_in_files_and_give_the_same(tiny_run, monkeypatch):
     model, photo = unite.load(tiny_run), frame(0, (90, 70))["image"]
     expected = model.predict(photo)
-    monkeypatch.setattr(images, "_IN_MEMORY", 1)
-    monkeypatch.setattr(images, "_STRIP", 1000)
+    monkeypatch.setattr("unite.utils.paging._IN_MEMORY", 1)
+    monkeypatch.setattr("unite.data.sources.inputs._STRIP", 1000)
     np.testing.assert_equal(model.predict(photo), expected)

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from tests.support.datasets import frame, normal_bytes, save, steps
-from unite.data.files import read_array
 from unite.data.labels import ClassMap, DepthMap, NormalMap
+from unite.data.sources import source_at
 from unite.data.sources.photos import read_rgb
 from unite.utils.errors import UserError
 
@@ -66,13 +66,15 @@ def deep_rgb(path, values):
     ],
 )
 def test_images(tmp_path, name, values, expected):
-    image = read_rgb(save(tmp_path / name, values))
+    image = read_rgb(source_at(save(tmp_path / name, values)))
     assert image.mode == "RGB"
     assert (np.asarray(image) == expected).all()
 
 
 def test_sixteen_bit_colour_is_an_image_and_no_mask(tmp_path):
-    assert np.array_equal(read_rgb(deep_rgb(tmp_path / "a.png", IMAGE.astype(int) * 257)), IMAGE)
+    assert np.array_equal(
+        read_rgb(source_at(deep_rgb(tmp_path / "a.png", IMAGE.astype(int) * 257))), IMAGE
+    )
     with pytest.raises(UserError, match="several 16-bit channels"):
         ClassMap(6).read(deep_rgb(tmp_path / "a.png", np.dstack([SEG] * 3)))
 
@@ -82,26 +84,26 @@ def test_a_phone_photo_is_upright(tmp_path, orientation, turns):
     exif = Image.Exif()
     exif[0x0112] = orientation
     path = save(tmp_path / "a.jpg", np.rot90(IMAGE, turns), exif=exif, quality=100, subsampling=0)
-    np.testing.assert_allclose(read_rgb(path), IMAGE.astype(float), atol=4)
+    np.testing.assert_allclose(read_rgb(source_at(path)), IMAGE.astype(float), atol=4)
 
 
 @pytest.mark.parametrize("side", [11_000, 60_000])
 def test_a_huge_picture_is_refused_from_its_header(tmp_path, side):
     with pytest.raises(UserError, match="over 120 megapixels"):
-        read_rgb(png(tmp_path / "a.png", side, side, 8, 2))
+        read_rgb(source_at(png(tmp_path / "a.png", side, side, 8, 2)))
 
 
 def test_arrays_are_bounded_and_never_unpickled(tmp_path):
     np.lib.format.open_memmap(tmp_path / "a.npy", "w+", np.uint8, (11_000, 11_000))  # sparse
     with pytest.raises(UserError, match="over 120 megapixels"):
-        read_array(tmp_path / "a.npy")
+        source_at(tmp_path / "a.npy").stored()
 
     class Payload:
         def __reduce__(self):
             return open, (str(tmp_path / "unpickled"), "w")
 
     with pytest.raises(UserError, match=r"a\.npy cannot be read"):
-        read_array(save(tmp_path / "a.npy", np.array([Payload()])))
+        source_at(save(tmp_path / "a.npy", np.array([Payload()]))).stored()
     assert not (tmp_path / "unpickled").exists()
 
 
@@ -111,7 +113,7 @@ def test_a_truncated_file_is_named(tmp_path, name, share):
     content = save(tmp_path / name, IMAGE).read_bytes()
     (tmp_path / name).write_bytes(content[: int(share * len(content))])
     with pytest.raises(UserError, match=f"{name} cannot be read"):
-        read_rgb(tmp_path / name)
+        read_rgb(source_at(tmp_path / name))
 
 
 @pytest.mark.parametrize(

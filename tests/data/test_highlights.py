@@ -10,8 +10,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from unite.data.sources import source_at
 from unite.data.sources.bands import Bands, extra_band_numbers
-from unite.data.sources.photos import as_rgb, is_narrow, read_header, read_raw, read_rgb, stretched
+from unite.data.sources.photos import as_rgb, is_narrow, read_rgb, stretched
 from unite.utils.errors import UserError
 
 RGB = np.random.default_rng(0).integers(0, 256, (48, 64, 3), np.uint8)
@@ -63,7 +64,7 @@ def test_a_hot_pixel_in_32_bits(tmp_path, bands):
     values = RGB[..., bands].astype(np.int32) * 257
     values[0, 0] = 2**31 - 1
     tifffile.imwrite(path := tmp_path / "a.tif", values, photometric="rgb" if bands else None)
-    assert (np.asarray(read_rgb(path))[1:, :, bands] == RGB[1:, :, bands]).all()
+    assert (np.asarray(read_rgb(source_at(path)))[1:, :, bands] == RGB[1:, :, bands]).all()
 
 
 def test_the_stretch_that_is_exported_clips_a_hot_pixel_too():
@@ -87,7 +88,7 @@ def test_a_further_band_keeps_its_scale(tmp_path):
     values[0, 0, 0], values[0, 1, 3], values[0, 2, 3] = 1.2, np.nan, 3e38
     path = tmp_path / "a.tif"
     tifffile.imwrite(path, values, photometric="minisblack", planarconfig="contig")
-    assert extra_band_numbers(path) == {4}
+    assert extra_band_numbers(source_at(path)) == {4}
     band = Bands(("4",)).read(path)
     assert np.isfinite(band).all()
     np.testing.assert_allclose(band[1:], RGB[1:, :, :1], atol=1e-3)
@@ -103,6 +104,8 @@ def test_a_png_with_12_bit_colours_keeps_its_low_bytes(tmp_path):
     rows = zlib.compress(b"".join(b"\0" + row.astype(">H").tobytes() for row in values))
     chunks = b"IHDR" + struct.pack(">IIBBBBB", 64, 48, 16, 2, 0, 0, 0), b"IDAT" + rows, b"IEND"
     (path := tmp_path / "a.png").write_bytes(b"\x89PNG\r\n\x1a\n" + b"".join(map(chunk, chunks)))
-    np.testing.assert_array_equal(read_raw(path), values)
-    assert read_header(path).deep
-    assert (np.asarray(read_rgb(path, stretch=is_narrow(read_raw(path)))) == RGB).all()
+    np.testing.assert_array_equal(source_at(path).decode(), values)
+    assert source_at(path).header.deep
+    assert (
+        np.asarray(read_rgb(source_at(path), stretch=is_narrow(source_at(path).decode()))) == RGB
+    ).all()

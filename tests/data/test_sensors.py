@@ -29,7 +29,9 @@ from tests.support.datasets import (
 from unite.building.resolve import resolve
 from unite.data.geometry.camera import Camera, read_camera
 from unite.data.geometry.derived_normals import normals_from_depth
-from unite.data.sources.photos import read_header, read_rgb, upright
+from unite.data.sources import source_at
+from unite.data.sources.arrays import upright
+from unite.data.sources.photos import read_rgb
 from unite.data.synthetic.rooms import FOCAL_LENGTH, Rooms, render
 from unite.settings.layers import Layer
 
@@ -194,7 +196,7 @@ def test_labels_in_a_photos_stored_orientation(tmp_path, orientation):
     exif[0x112] = orientation
     for suffix in ("jpg", "png", "tiff", "webp"):
         path = save(tmp_path / f"a.{suffix}", maps["image"][:50], exif=exif)
-        assert read_header(path).size == read_rgb(path).size[::-1]
+        assert source_at(path).header.size == read_rgb(source_at(path)).size[::-1]
     shown = np.asarray(ImageOps.exif_transpose(Image.open(tmp_path / "a.png")))
     assert (upright(maps["image"][:50], orientation) == shown).all()
 
@@ -310,7 +312,7 @@ def test_heic_photos_and_exr_depth(tmp_path, monkeypatch):
     sample = arrays(validation_set(root).load(0))
     np.testing.assert_allclose(sample["image"], maps["image"].astype(int), atol=4)
     assert (sample["depth"] == maps["depth"]).all()
-    assert read_header(root / "val/images/100.HEIC").size == (40, 48)
+    assert source_at(root / "val/images/100.HEIC").header.size == (40, 48)
     for module, package in (("OpenEXR", "OpenEXR"), ("pillow_heif", "pillow-heif")):
         monkeypatch.setitem(sys.modules, module, None)
         with pytest.raises(unite.UserError, match=f"100.*pip install {package}"):

@@ -1,17 +1,15 @@
 """TIFF files: bits, bands, compression and stacks."""
 
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
 import tifffile
 from PIL import Image
 
-from unite.data.files import open_picture, read_picture
 from unite.data.labels import ClassMap, DepthMap, NormalMap
-from unite.data.sources.photos import is_narrow, photo_doubts, read_header, read_raw, read_rgb
-from unite.data.sources.tiff import count_pages, page_name
+from unite.data.sources import source_at, sources_in
+from unite.data.sources.photos import examine_rgb, is_narrow, read_rgb
 from unite.utils.errors import UserError
 
 BANDS = np.random.default_rng(0).integers(0, 256, (32, 48, 6), np.uint8)
@@ -29,7 +27,7 @@ def no_codecs(monkeypatch):
 
 
 def page(path, number):
-    return Path(page_name(str(path), number))
+    return path / f"{number:04d}.tif"
 
 
 @pytest.mark.parametrize("planes", ["contig", "separate"])
@@ -39,17 +37,20 @@ def test_bands(path, planes, count, dtype, scale):
     bands = BANDS[..., :count].astype(dtype) * scale
     stored = bands if planes == "contig" else bands.transpose(2, 0, 1)
     tifffile.imwrite(path, stored, photometric="minisblack", planarconfig=planes, byteorder=">")
-    assert (count_pages(path), read_header(path)) == (1, ((32, 48), 1, dtype != "B"))
-    assert (np.asarray(read_rgb(path)) == RGB * [1, 1, count > 2]).all()
-    assert any("fourth band" in doubt for doubt in photo_doubts(read_raw(path), True)) == (
+    assert (len(sources_in(path)), source_at(path).header) == (
+        1,
+        ((32, 48), 1, dtype != "B", count, False),
+    )
+    assert (np.asarray(read_rgb(source_at(path))) == RGB * [1, 1, count > 2]).all()
+    assert any("fourth band" in doubt for doubt in examine_rgb(source_at(path), True)[1]) == (
         count > 3
     )
 
 
 def test_colours_keep_their_low_bytes(path):
     tifffile.imwrite(path, RGB.astype("H") + 1024)
-    assert is_narrow(read_raw(path))
-    assert (np.asarray(read_rgb(path, stretch=True)) == RGB).all()
+    assert is_narrow(source_at(path).decode())
+    assert (np.asarray(read_rgb(source_at(path), stretch=True)) == RGB).all()
     with pytest.raises(UserError, match=r"a\.tif has 3 channels"):
         DepthMap().read(path)
 
@@ -66,13 +67,21 @@ def test_every_reader_takes_a_page_and_none_a_whole_stack(path):
         for values in PAGES % 5:
             writer.write(values)
             writer.write(values[::4, ::4], subfiletype=1)
-    assert (count_pages(path), count_pages(page(path, 1))) == (6, 1)
-    readers = [read_raw, read_picture, ClassMap(5).read, DepthMap(1.0).read]
+    assert (len(sources_in(path)), len(sources_in(page(path, 1)))) == (6, 1)
+    readers = [
+        lambda p: source_at(p).decode(),
+        lambda p: source_at(p).stored(),
+        ClassMap(5).read,
+        DepthMap(1.0).read,
+    ]
     for reader in readers:
         assert (np.asarray(reader(page(path, 4))) == PAGES[4] % 5).all()
-    with open_picture(page(path, 5)) as picture:
-        assert picture.size[::-1] == read_header(page(path, 5)).size == (32, 48)
-    for reader in [*readers, read_header, NormalMap().read]:
+    assert (
+        source_at(page(path, 5)).stored().size[::-1]
+        == source_at(page(path, 5)).header.size
+        == (32, 48)
+    )
+    for reader in [*readers, lambda p: source_at(p).header, NormalMap().read]:
         with pytest.raises(UserError, match=r"a\.tif is a stack of 6 pages"):
             reader(path)
         with pytest.raises(UserError, match=r"a\.tif has no page 0006"):
@@ -83,20 +92,20 @@ def test_a_pyramid_is_one_image(path):
     with tifffile.TiffWriter(path) as writer:
         for step in (1, 2):
             writer.write(RGB[::step, ::step], tile=(16, 16))
-    assert count_pages(path) == 1
-    assert (np.asarray(read_rgb(path)) == RGB).all()
+    assert len(sources_in(path)) == 1
+    assert (np.asarray(read_rgb(source_at(path))) == RGB).all()
 
 
 def test_a_stack_with_unlisted_pages_is_refused(path):
     tifffile.imwrite(path, PAGES)
-    assert count_pages(path) == 6
+    assert len(sources_in(path)) == 6
     path.write_bytes(path.read_bytes()[:5000])
-    assert count_pages(path) == 1
+    assert len(sources_in(path)) == 1
     with pytest.raises(UserError, match=r"a\.tif cannot be read.*breaks off"):
-        read_raw(path)
+        source_at(path).decode()
     tifffile.imwrite(path, PAGES, imagej=True, truncate=True)
     with pytest.raises(UserError, match="first of its 6 pages"):
-        read_raw(path)
+        source_at(path).decode()
 
 
 @pytest.mark.parametrize("codecs", [True, False])
@@ -114,8 +123,8 @@ def test_what_pillow_compresses(path, request, codecs, mode, compression):
     with Image.open(path) as image:
         image.seek(1)
         expected = np.asarray(image.convert("RGB"), int)
-    np.testing.assert_allclose(read_rgb(page(path, 1)), expected, atol=2)
-    assert read_header(page(path, 1)).size == expected.shape[:2]
+    np.testing.assert_allclose(read_rgb(source_at(page(path, 1))), expected, atol=2)
+    assert source_at(page(path, 1)).header.size == expected.shape[:2]
     if compression == "jpeg":
         with pytest.raises(UserError, match="lossy TIFF"):
             ClassMap(256).read(page(path, 0))
@@ -123,16 +132,16 @@ def test_what_pillow_compresses(path, request, codecs, mode, compression):
 
 def test_deep_colours_are_not_read_as_black_without_the_codecs(path, no_codecs):
     tifffile.imwrite(path, RGB.astype("H") * 257, compression=8)
-    assert (np.asarray(read_rgb(path)) == RGB).all()
+    assert (np.asarray(read_rgb(source_at(path))) == RGB).all()
     tifffile.imwrite(path, RGB.astype("H") * 16, compression=8)
     with pytest.raises(UserError, match="pip install imagecodecs"):
-        read_raw(path)
+        source_at(path).decode()
 
 
 def test_a_missing_package_is_named(path, no_codecs, monkeypatch):
     tifffile.imwrite(path, BANDS, photometric="minisblack", planarconfig="contig", compression=8)
     with pytest.raises(UserError, match=r"a\.tif.*pip install imagecodecs"):
-        read_raw(path)
+        source_at(path).decode()
     monkeypatch.setitem(sys.modules, "tifffile", None)
     with pytest.raises(UserError, match=r"a\.tif.*pip install tifffile"):
-        count_pages(path)
+        len(sources_in(path))

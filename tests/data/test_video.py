@@ -7,8 +7,9 @@ import av
 import numpy as np
 import pytest
 
+from unite.data.sources.video import Video
 from unite.inference.predict.inputs import find_inputs, is_video
-from unite.inference.predict.video import Video, VideoWriter
+from unite.inference.predict.video import VideoWriter
 from unite.utils.errors import UserError
 
 COLOURS = np.array([[[200, 60, 40], [60, 190, 80]], [[70, 110, 160], [20, 20, 20]]], np.uint8)
@@ -32,7 +33,7 @@ def rgb(pixels):
 
 def quarters(path):
     """Return the first frame's size, and the colours at the centres of its quarters."""
-    ((_, pixels),) = Video(path)
+    (pixels,) = (frame.decode() for frame in Video(path))
     height, width = pixels.shape[:2]
     return (height, width), pixels[height // 4 :: height // 2, width // 4 :: width // 2].astype(int)
 
@@ -143,7 +144,7 @@ def moving_bar(path, codec="h264"):
 def test_frames_come_in_order_and_evenly_from_time_zero(tmp_path, name):
     path = moving_bar(tmp_path / name, name.partition(".")[0])
     assert is_video(path)
-    times, frames = zip(*Video(path), strict=True)
+    times, frames = zip(*((frame.seconds, frame.decode()) for frame in Video(path)), strict=True)
     assert [pixels[16, 4::8, 0].argmax() for pixels in frames] == list(range(12))
     np.testing.assert_allclose(times, np.arange(12) / 25, atol=1e-6)
 
@@ -151,7 +152,9 @@ def test_frames_come_in_order_and_evenly_from_time_zero(tmp_path, name):
 def test_joined_recordings_have_one_clock_and_typescript_is_no_video(tmp_path):
     path = moving_bar(tmp_path / "a.ts")
     path.write_bytes(2 * path.read_bytes())
-    np.testing.assert_allclose([time for time, _ in Video(path)], np.arange(24) / 25, atol=1e-6)
+    np.testing.assert_allclose(
+        [frame.seconds for frame in Video(path)], np.arange(24) / 25, atol=1e-6
+    )
     (tmp_path / "viewer.ts").write_text("Gallery.show();")
     assert find_inputs([tmp_path])[0] == [path]
 

@@ -1,0 +1,95 @@
+"""Read the files that Pillow decodes, such as JPEG, PNG and HEIC."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+from PIL import ExifTags, Image, ImageOps
+
+from unite.data.files import MAX_PIXELS, optional, reading, too_large
+from unite.data.sources.source import FileSource, Header, Raw, is_deep, lossy
+from unite.utils.errors import UserError
+from unite.utils.isolation import cached_for_the_call
+
+
+class PictureFile(FileSource):
+    """This source is a picture's file. It is rotated upright, as a viewer shows it."""
+
+    @contextmanager
+    def opened(self) -> Iterator[Image.Image]:
+        """Open the file and check its size, without decoding it."""
+        heic = self.file.suffix.lower() in (".heic", ".heif")
+        opener = optional("pillow_heif", self).HeifImageFile if heic else Image.open
+        with reading(self.file, "an image", "Save it again as PNG"), opener(self.file) as image:
+            if image.width * image.height > MAX_PIXELS:
+                raise too_large(self.file)
+            yield image
+
+    @property
+    def header(self) -> Header:
+        if (noted := _noted_headers().get(self.name)) and noted[0] == self.version():
+            return noted[1]
+        with self.opened() as image:
+            return header_of(image)
+
+    def decode(self) -> Raw:
+        """Return the picture, or H×W×C integers for a PNG with 16-bit colours."""
+        with self.opened() as image:
+            if not _has_deep_colours(image):
+                return loaded_upright(image)
+            # Pillow keeps one byte of each value. Read in the other byte order, it is the low one.
+            tiles: list[Any] = getattr(image, "tile", [])
+            make = getattr(tiles[0], "_make", tuple)  # Pillow 10 has plain tuples
+            tiles[0] = make([*tiles[0][:3], tiles[0][3].replace("16B", "16L")])
+            low_bytes = np.asarray(loaded_upright(image))
+        return np.asarray(self.stored(exact=False), np.uint16) << 8 | low_bytes
+
+    def stored(self, exact: bool = True) -> Image.Image:
+        with self.opened() as image:
+            if exact and self._is_lossy(image):
+                raise lossy(self, image.format)
+            if exact and len(image.getbands()) > 1 and ";16" in str(getattr(image, "tile", "")):
+                raise UserError(f"{self} has several 16-bit channels. Save it with one channel.")
+            return loaded_upright(image)
+
+    def _is_lossy(self, image: Image.Image) -> bool:
+        if image.format == "WEBP":
+            return b"VP8L" not in self.file.read_bytes()  # the lossless chunk's name
+        is_lossy_format = image.format in ("JPEG", "MPO", "AVIF", "HEIF")
+        return is_lossy_format or image.info.get("compression") == "jpeg"
+
+
+def loaded_upright(image: Image.Image) -> Image.Image:
+    """Decode an open picture, and rotate it in place as its EXIF data says."""
+    ImageOps.exif_transpose(image, in_place=True)
+    image.load()
+    return image
+
+
+def header_of(image: Image.Image) -> Header:
+    """Return the header of a picture that is open."""
+    deep = is_deep(image) or _has_deep_colours(image)
+    late = image.format == "PNG" and "exif" not in image.info  # Pillow would decode it to look
+    orientation = 1 if late else image.getexif().get(ExifTags.Base.Orientation, 1)
+    orientation = orientation if orientation in range(1, 9) else 1
+    swapped = orientation > 4 and image.format != "TIFF"  # whose size Pillow gives upright
+    size = image.size if swapped else (image.height, image.width)
+    return Header(size, orientation, deep, len(image.getbands()), image.mode == "P")
+
+
+def note_header(source: FileSource, header: Header) -> None:
+    """Remember a header that has been read, since opening a JPEG again takes long."""
+    if header.size[0] * header.size[1] <= MAX_PIXELS:
+        _noted_headers()[source.name] = source.version(), header
+
+
+@cached_for_the_call
+def _noted_headers() -> dict[str, tuple[bytes, Header]]:
+    return {}
+
+
+def _has_deep_colours(image: Image.Image) -> bool:
+    """Return whether an image that is not yet decoded is a PNG with 16-bit colours."""
+    return image.format == "PNG" and bool(re.search("RGBA?;16B", str(getattr(image, "tile", ""))))

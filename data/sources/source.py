@@ -1,0 +1,173 @@
+"""Define a source, which stands for one image wherever it comes from."""
+
+from abc import ABC, abstractmethod
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from PIL import Image
+
+from unite.utils.errors import UserError
+
+Size = tuple[int, int]  # height, width
+Raw = Image.Image | np.ndarray  # with the file's own range. A picture keeps its palette and mode
+
+
+class Header(NamedTuple):
+    """A header holds what is known about an image without decoding it."""
+
+    size: Size  # once upright
+    orientation: int = 1  # EXIF's number. 1 is upright, and from 5 on the sides are swapped
+    deep: bool = False  # whether it may have over 8 bits
+    n_bands: int = 3
+    has_palette: bool = False
+
+
+class Window(NamedTuple):
+    """A window is a rectangle inside the upright image, in pixels."""
+
+    top: int
+    left: int
+    height: int
+    width: int
+
+    def cut(self, image: Raw) -> np.ndarray:
+        """Return this window's part of a whole image or label."""
+        bottom, right = self.top + self.height, self.left + self.width
+        if isinstance(image, Image.Image):
+            return np.asarray(image.crop((self.left, self.top, right, bottom)))
+        return image[self.top : bottom, self.left : right]
+
+
+class Pixels(NamedTuple):
+    """These are the pixels of one window."""
+
+    values: np.ndarray  # H×W or H×W×C, with the file's own bands and range
+    valid: np.ndarray  # H×W booleans
+
+
+class Source(ABC):
+    """A source is one upright image, which is read on demand.
+
+    A subclass gives `header`, and `decode` if the image is decoded whole. One that can read a
+    window alone also overrides `read`.
+
+    Args:
+        name: What messages and records call the image.
+        file: The file that holds the image, perhaps with others, or None if no file does.
+    """
+
+    def __init__(self, name: str, file: Path | None = None) -> None:
+        self.name, self.file = name, file
+
+    def __str__(self) -> str:
+        return self.name
+
+    @property
+    @abstractmethod
+    def header(self) -> Header:
+        """Return what is known without decoding, or raise a UserError if the file is damaged."""
+
+    @property
+    def size(self) -> Size:
+        return self.header.size
+
+    @abstractmethod
+    def decode(self) -> Raw:
+        """Return the whole image in its own range, for conversion to RGB.
+
+        Bands after the fourth may be left out. Nothing is cached, so a source takes little memory.
+
+        Raises:
+            UserError: If the image cannot be read.
+        """
+
+    def read(self, window: Window | None = None) -> Pixels:
+        """Read pixels with all their bands.
+
+        Args:
+            window: The part to read. By default it is the whole image.
+
+        Returns:
+            The values, and which pixels are valid: those that have no NaN.
+
+        Raises:
+            UserError: If the image cannot be read.
+        """
+        image = self._with_all_bands()
+        values = window.cut(image) if window else np.asarray(image)
+        if values.dtype.kind != "f":
+            return Pixels(values, np.broadcast_to(True, values.shape[:2]))
+        return Pixels(values, ~np.isnan(np.atleast_3d(values)).any(2))
+
+    def _with_all_bands(self) -> Raw:
+        return self.decode()
+
+
+class ArraySource(Source):
+    """This source is an upright array or PIL image that is already in memory."""
+
+    def __init__(self, image: Raw, name: str = "The array", file: Path | None = None) -> None:
+        super().__init__(name, file)
+        self._image = image
+
+    @property
+    def header(self) -> Header:
+        image = self._image
+        if isinstance(image, Image.Image):
+            size, n_bands = (image.height, image.width), len(image.getbands())
+            return Header(size, 1, is_deep(image), n_bands, image.mode == "P")
+        if image.ndim not in (2, 3):
+            raise wrong_shape(image, self)
+        height, width, n_bands = np.atleast_3d(image).shape
+        return Header((height, width), 1, image.dtype != np.uint8, n_bands)
+
+    def decode(self) -> Raw:
+        return self._image
+
+
+class FileSource(Source):
+    """This source is an image file, or one page of a stack. It may hold a label."""
+
+    file: Path
+    page: int | None = None  # its number in the stack, or None for a file that is one image
+
+    def __init__(self, file: Path) -> None:
+        super().__init__(str(file), file)
+
+    @abstractmethod
+    def stored(self, exact: bool = True) -> Raw:
+        """Return the values as they are stored, which is how a label is read.
+
+        Args:
+            exact: Whether to refuse a file whose values would not come back as they were saved.
+
+        Raises:
+            UserError: If the file cannot be read.
+        """
+
+    def version(self) -> bytes:
+        """Return bytes that change whenever the file may have. A missing file has none."""
+        try:
+            status = self.file.stat()
+        except OSError:
+            return b""
+        return b"%d %d" % (status.st_size, status.st_ctime_ns)
+
+
+def is_deep(image: Image.Image) -> bool:
+    """Return whether a picture's mode has over 8 bits."""
+    return image.mode.startswith(("I", "F"))
+
+
+def wrong_shape(values: np.ndarray, source: Source) -> UserError:
+    """Return the error for an array that is no image."""
+    return UserError(
+        f"{source} holds {values.dtype} of shape {values.shape}. "
+        "Save it as 8-bit RGB, or as H×W×3 floats."
+    )
+
+
+def lossy(source: Source, form: str | None) -> UserError:
+    """Return the error for a label in a lossy format."""
+    return UserError(f"{source} is a lossy {form}, which blurs its values. Export it again as PNG.")
