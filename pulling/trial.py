@@ -159,8 +159,10 @@ def full_length(
 
 
 def _last_message(log_lines: list[str], start: str) -> str:
-    """Return the last message that has `start`, but not from the lines that quote log policies."""
+    """Return the trial's last message that has `start`."""
+    # The master quotes its log policies, and the launcher adds an error of its own.
+    foreign = ("log_policies", "retry policy", "ChildFailedError")
     for line in reversed(log_lines):
-        if start in line and not any(word in line for word in ("log_policies", "retry policy")):
+        if start in line and not any(word in line for word in foreign):
             return line[line.index(start) :]
     return ""

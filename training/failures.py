@@ -1,20 +1,16 @@
-"""End a failed trial's container with one line, which tells the master whether to restart it.
+"""End a failed trial with one line, which tells the master whether to restart it.
 
 A master restarts every failed trial, unless a line of its log matches a log policy whose action is
 `cancel_retries`. The recipes have such a policy for `MISTAKE`, and one for a diverged trial.
 """
 
 import errno
-import os
 import re
 import sys
-import time
 from collections.abc import Mapping
-from contextlib import suppress
 from types import TracebackType
 from typing import Any
 
-import psutil
 from determined.errors import InvalidExperimentException
 
 from unite.utils.errors import RunError, TemporaryError, UserError
@@ -23,7 +19,6 @@ MISTAKE = "Mistake in the experiment:"
 _POLICY = f"{{name: Mistake, pattern: '{MISTAKE}', action: cancel_retries}}"
 # What a file on a network drive raises while the drive is out of reach.
 _LOST_DRIVE = (errno.EIO, errno.ESTALE, errno.ENOTCONN, errno.ETIMEDOUT, errno.EHOSTDOWN)
-_SECONDS_TO_SHIP_A_LINE = 1
 
 
 def report_plainly(config: Mapping[str, Any]) -> None:
@@ -35,14 +30,10 @@ def report_plainly(config: Mapping[str, Any]) -> None:
     print_traceback = sys.excepthook
 
     def report(kind: type[BaseException], error: BaseException, at: TracebackType | None) -> None:
-        if not isinstance(error, UserError | RunError | InvalidExperimentException):
-            return print_traceback(kind, error, at)
-        if int(os.environ.get("LOCAL_RANK", 0)):
-            # If the first slot has met the same error, it reports it and ends this one meanwhile.
-            time.sleep(3 * _SECONDS_TO_SHIP_A_LINE)
-        # torch.distributed wraps this hook, and holds `sys.stderr` back until it returns.
-        print(describe(error, config), file=sys.__stderr__, flush=True)
-        _end_the_launcher()
+        if isinstance(error, UserError | RunError | InvalidExperimentException):
+            print(describe(error, config), file=sys.stderr, flush=True)
+        else:
+            print_traceback(kind, error, at)
 
     sys.excepthook = report
 
@@ -75,21 +66,3 @@ def _may_pass(error: BaseException | None) -> bool:
             return True
         error = error.__context__
     return False
-
-
-def _end_the_launcher() -> None:
-    """Kill the `torch.distributed.run` that started this slot, with all its slots.
-
-    Left alone, it would bury our line under 30 lines of its own traceback. It has no option to be
-    quiet, and it prints a traceback for every signal that it can catch. The container fails either
-    way.
-    """
-    this = psutil.Process()
-    with suppress(psutil.Error):
-        for launcher in this.parents():
-            if launcher.cmdline()[1:3] == ["-m", "torch.distributed.run"]:
-                time.sleep(_SECONDS_TO_SHIP_A_LINE)  # it passes through one of those processes
-                workers = set(launcher.children(recursive=True)) - {this}
-                for process in (launcher, *workers, this):
-                    with suppress(psutil.NoSuchProcess):
-                        process.kill()

@@ -21,7 +21,7 @@ import torch
 from determined import core
 
 from unite.building.splits import seen_by
-from unite.storage.checkpoint import read_checkpoint, read_without_weights
+from unite.storage.checkpoint import read_without_weights
 from unite.training import failures
 from unite.utils.devices import default_device, usable_gpus
 from unite.utils.errors import Diverged
@@ -69,27 +69,14 @@ def _has_master(context: pytorch.PyTorchTrialContext) -> bool:
 
 
 def adapted(context: pytorch.PyTorchTrialContext) -> pytorch.PyTorchTrialContext:
-    """Adapt Determined's context in place: its device and, with a master, its loop and restores."""
+    """Adapt Determined's context in place: its device and, with a master, its loop."""
     if context.device.type == "cuda":  # Determined asked nvidia-smi, not torch
         context.device = default_device()
     context.experimental.disable_auto_to_device()
     if _has_master(context):
         pytorch._PyTorchTrialController = _Loop  # type: ignore[misc]  # which `fit` then makes
         _obey_the_searcher(context)
-        _check_what_is_restored(context._core.checkpoint)
     return context
-
-
-def _check_what_is_restored(checkpoints: Any) -> None:
-    restore = checkpoints.restore_path
-
-    @contextmanager
-    def checked(*arguments: Any, **options: Any) -> Iterator[Path]:
-        with restore(*arguments, **options) as folder:
-            read_checkpoint(folder)
-            yield folder
-
-    checkpoints.restore_path = checked
 
 
 def is_local_run(context: pytorch.PyTorchTrialContext) -> bool:
@@ -281,6 +268,10 @@ class _Loop(pytorch._PyTorchTrialController):
             with self.core_context.checkpoint.restore_path(self.latest_checkpoint) as folder:
                 state.seen_before = seen_by(read_without_weights(folder).record, may_grow=True)
         super().run()
+
+    def _load(self, load_path: Path) -> None:
+        read_without_weights(load_path)  # which refuses a damaged file. Determined would load it
+        super()._load(load_path)
 
     def _finished(self) -> bool:
         return self._steps_until_complete(self.max_length) <= 0

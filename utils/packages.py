@@ -1,6 +1,6 @@
 """Getting the packages that a container or a machine lacks, also where it has no network.
 
-    python3 -m unite.utils.packages install [--all]  what every task needs, or any may need
+    python3 -m unite.utils.packages install [--all]  the dependencies, or the optional ones too
     python3 -m unite.utils.packages bundle FOLDER    wheels, for the hook and make gpu-check
 
 This module runs before those packages are installed. So it imports only `packaging`, which
@@ -18,6 +18,7 @@ from pathlib import Path
 
 from packaging.requirements import Requirement
 
+# No trial or command can start without these.
 ALWAYS = (
     "appdirs",
     "yacs>=0.1.8",
@@ -26,31 +27,30 @@ ALWAYS = (
     "tensorboard>=2.9",
     "tqdm>=4.60",
     "matplotlib>=3.6",
+    "scipy>=1.9",
 )
-# The other dependencies. A trial needs some of them, by its settings, and so does each command.
+# A container that cannot get one of these goes on, since its task may not need it.
 SOMETIMES = (
     "click>=8.1",
     "contourpy>=1.0",
     "huggingface_hub>=0.25",
     "jinja2>=3",
-    "optuna>=5",
     "pycocotools>=2.0.8",
     "safetensors>=0.4",
-    "scipy>=1.9",
     "tabulate",
     "tifffile>=2023.7.10",
 )
-# The optional dependencies, by the name of their module.
-EXTRAS = {
+# A container installs these when they are first needed. The keys are their modules' names.
+ON_DEMAND = {
     "av": "av>=14.1",
     "onnx": "onnx",
     "onnxruntime": "onnxruntime",
     "onnxscript": "onnxscript",
     "OpenEXR": "OpenEXR>=3.3",
+    "optuna": "optuna>=5",
     "pillow_heif": "pillow-heif>=0.18",
     "timm": "timm>=1.0",
 }
-EVERY = (*ALWAYS, *SOMETIMES, *EXTRAS.values())
 
 # The offline bundle's packages and their dependencies, except those of torch, matplotlib and
 # TensorBoard. Determined's clients for clouds, Docker and SSH would fill the bundle, and training
@@ -78,11 +78,6 @@ def missing(requirements: Iterable[str]) -> list[str]:
     ]
 
 
-def requirement(name: str) -> str:
-    """Return a known package's name with the versions that will do, such as `timm>=1.0`."""
-    return next(text for text in EVERY if Requirement(text).name == name)
-
-
 def install(requirements: Iterable[str]) -> str:
     """Install the missing requirements, from the mounted wheels or else from pip's index.
 
@@ -93,7 +88,7 @@ def install(requirements: Iterable[str]) -> str:
     """
     wheels = os.environ.get("UNITE_WHEELS", _WHEELS)
     sources = [["--no-index", "--find-links", wheels]] if os.path.isdir(wheels) else []
-    sources.append(["--retries", "1"])
+    sources.append(["--retries", "1", "--timeout", "5"])
     with tempfile.NamedTemporaryFile("w") as held:
         held.writelines(f"{name}=={_version(name)}\n" for name in _HELD if _version(name))
         held.flush()
@@ -162,10 +157,14 @@ def main() -> None:
     bundle.add_argument("--pythons", nargs="+", required=True)
     bundle.add_argument("--more", nargs="*", default=[])
     arguments = parser.parse_args()
-    if arguments.command == "install":
-        sys.exit(install(EVERY if arguments.all else ALWAYS) or 0)
-    else:
+    if arguments.command == "bundle":
         gather(arguments.folder, arguments.pythons, arguments.more)
+    elif arguments.all:
+        sys.exit(install([*ALWAYS, *SOMETIMES, *ON_DEMAND.values()]) or 0)
+    elif problem := install(ALWAYS):
+        sys.exit(problem)
+    elif problem := install(SOMETIMES):
+        print(f"Some settings and commands will not work. {problem}", file=sys.stderr)
 
 
 if __name__ == "__main__":

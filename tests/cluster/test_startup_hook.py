@@ -9,13 +9,9 @@ import pytest
 from tests.support.commands import ROOT, TINY_SETTINGS, sets
 from tests.support.container import image, launch, run_command
 from tests.support.submitting import submit
-from unite.building.resolve import resolve
-from unite.data.layouts.folder import READERS
-from unite.settings.layers import Layer
-from unite.training.needs import needed_packages
 from unite.utils import packages
 
-LACKING = ("yacs", "timm", "scipy", "safetensors", "huggingface_hub", "__editable__", "unite")
+LACKING = ("yacs", "timm", "safetensors", "huggingface_hub", "__editable__", "unite")
 
 
 def repack(name, folder):
@@ -28,7 +24,7 @@ def repack(name, folder):
 
 
 @pytest.mark.slow
-def test_it_installs_only_what_is_missing_and_needed_or_else_names_it(master, tmp_path):
+def test_it_installs_what_is_missing_or_else_names_it(master, tmp_path):
     trial, python = submit(master, "const.yaml"), image(tmp_path / "image", LACKING)
     (installed,) = tmp_path.glob("image/lib/*/site-packages")
     offline = {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": "", "UNITE_WHEELS": str(tmp_path / "wheels")}
@@ -50,33 +46,29 @@ def test_it_installs_only_what_is_missing_and_needed_or_else_names_it(master, tm
 
 
 @pytest.mark.slow
+def test_two_slots_install_an_optional_package_once(master, tmp_path):
+    trunk = {"MTL.BACKBONE_TYPE": "timm:resnet10t", "MTL.WEIGHT_PER_TASK": "random"}
+    trial = submit(master, "distributed.yaml", hyperparameters=trunk)
+    offline = {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": "", "UNITE_WHEELS": str(tmp_path / "wheels")}
+    python = image(tmp_path / "image", ("timm", "__editable__", "unite"))
+    repack("timm", tmp_path / "wheels")
+    master.run(trial, python=python, hook=True, variables=offline)
+    assert (trial.state, trial.restarts) == ("COMPLETED", 0), trial.log
+
+
+@pytest.mark.slow
 def test_a_command_installs_an_optional_package_when_it_needs_it(master, tmp_path):
     upload = submit(master, "const.yaml").experiment.upload
     offline = {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": "", "UNITE_WHEELS": str(tmp_path / "wheels")}
-    python = image(tmp_path / "image", ("timm", "optuna", "__editable__", "unite"))
+    python = image(tmp_path / "image", ("timm", "pycocotools", "__editable__", "unite"))
     repack("timm", tmp_path / "wheels")
     settings = TINY_SETTINGS | {"MTL.BACKBONE_TYPE": "DINOv2S", "MTL.WEIGHT_PER_TASK": "random"}
     command = ["unite", "train", "const.yaml", f"--out={tmp_path}/run", "--batches=1"]
     config = {"entrypoint": [*command, *sets(settings)]}
     status, log = run_command(master, config, upload, python=python, variables=offline)
     assert status == 0, log
-    assert "Some of unite's commands will not work. This container lacks optuna" in log
+    assert "Some settings and commands will not work. This container lacks pycocotools" in log
     assert list(tmp_path.glob("image/lib/*/site-packages/timm"))
-
-
-@pytest.mark.parametrize(
-    ("settings", "needed"),
-    [
-        ({"MTL.WEIGHT_PER_TASK": "weights.pth"}, []),
-        ({"MTL.WEIGHT_PER_TASK": "model.safetensors"}, ["safetensors"]),
-        ({"CACHE.ENABLED": True, "TRAIN.VIEWS": 1, "MODEL.FROZEN_STAGES": 1}, ["safetensors"]),
-        ({"MTL.WEIGHT_PER_TASK": "imagenet"}, ["huggingface_hub", "safetensors"]),
-        ({"DATASET_NAME": "pascal_context"}, ["scipy"]),
-    ],
-)
-def test_what_an_experiment_needs(settings, needed):
-    cfg = resolve([Layer({"MTL.WEIGHT_PER_TASK": "random"} | settings, "test")])
-    assert [text.partition(">=")[0] for text in needed_packages(cfg)] == needed
 
 
 def test_a_version_that_is_too_old_counts_as_missing():
@@ -95,5 +87,4 @@ def test_the_dockerfile_installs_every_dependency_that_the_image_lacks(monkeypat
         packages.main()
     in_the_image = ("determined", "torch", "numpy")
     assert set(installed) == {text for text in needed if not text.startswith(in_the_image)}
-    assert {packages.requirement(name) for name in READERS.values()} <= set(installed)
     assert next(text for text in needed if text.startswith("determined")) in packages.BUNDLED

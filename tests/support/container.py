@@ -18,10 +18,7 @@ STARTUP = Path(__file__).with_name("startup") / "sitecustomize.py"
 # Determined reads a container's files from fixed paths.
 SITECUSTOMIZE = """
 import os, sys
-READERS = (
-    "determined.exec.harness", "determined.exec.launch", "determined.launch.torch",
-    "unite.training.needs",
-)
+READERS = ("determined.exec.harness", "determined.exec.launch", "determined.launch.torch")
 if any(word.startswith(READERS) for word in sys.orig_argv[:3]):
     from determined import _info, constants
     folder = os.environ["STUB_CONTAINER"]
