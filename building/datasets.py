@@ -29,7 +29,6 @@ class DataSet:
     # Opens the split "train", "val" or "test", with the labels to find.
     open: Opener
     # The packages that only this data set needs.
-    packages: Callable[[Values], Sequence[str]] = lambda _: ()
     has_split: Callable[[Values, str], bool] = lambda _, split: split != "test"
     # Whether a label's classes are only those that happen to be labelled.
     infers_classes: Callable[[Values, str], bool] = lambda *_: False
@@ -146,7 +145,6 @@ DATASETS = {
         lambda _, label: pascal_context.CLASSES[label],
         pascal_context.LABELS,
         _in_files(pascal_context.open_pascal_context),
-        packages=lambda _: ("scipy",),
         derived={"edge": "context"},
         tests_on_val=True,
     ),
@@ -155,7 +153,6 @@ DATASETS = {
         lambda v, label: own_folder(v).class_names(label) if _is_there(v) else (),
         None,
         lambda v, split, labels: own_folder(v).open(split, labels),
-        packages=lambda v: own_folder(v).packages() if _is_there(v) else (),
         has_split=lambda v, split: bool(own_folder(v).export.splits_for(split)),
         infers_classes=lambda v, label: label == "seg" and not own_folder(v).export.lists_classes(),
         has_usual_axes=lambda v: _is_there(v) and own_folder(v).derives_normals(),
