@@ -9,9 +9,10 @@ from unite.building.datasets import USUAL_AXES, normal_axes
 from unite.building.parts import options_of
 from unite.data.labels import NormalMap
 from unite.data.sampling.augment import Augmentation
-from unite.data.sampling.transforms import TRANSFORMS, Transform
+from unite.data.sampling.transforms import Transform
 from unite.settings.layers import flatten
-from unite.utils.errors import UserError, unknown
+from unite.utils.errors import UserError
+from unite.utils.parts import TRANSFORM, part_named
 
 
 def for_training(cfg: CfgNode) -> Augmentation:
@@ -32,13 +33,10 @@ def for_validation(cfg: CfgNode) -> Augmentation:
 
 def transforms(cfg: CfgNode) -> list[Transform]:
     """Return the transforms of TRAIN.AUGMENT. Only training needs their plug-ins."""
-    for name in cfg.TRAIN.AUGMENT:
-        if name not in TRANSFORMS:
-            raise UserError(
-                f"TRAIN.AUGMENT: {unknown('the value', name, TRANSFORMS)} For a transform of your "
-                "own, name its file in PLUGINS."
-            )
-    return [TRANSFORMS[name](**options_of(flatten(cfg), name)) for name in cfg.TRAIN.AUGMENT]
+    return [
+        part_named(TRANSFORM, name, "TRAIN.AUGMENT")(**options_of(flatten(cfg), name))
+        for name in cfg.TRAIN.AUGMENT
+    ]
 
 
 def task_that_cannot_turn(cfg: CfgNode) -> str | None:

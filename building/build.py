@@ -13,7 +13,8 @@ from unite.data.sources.bands import DEPTH, Bands
 from unite.modules import Branch, Predictor, UNITENet
 from unite.modules.backbones import HEADS, TIMM_PREFIX, backbone_named
 from unite.modules.blocks import pad_with
-from unite.modules.fusion.table import FUSIONS, Stage
+from unite.modules.fusion.mixing import FusionLayer
+from unite.modules.fusion.table import FUSIONS, ONE_TRUNK, NoFusion
 from unite.modules.heads.base import Head
 from unite.modules.heads.detail import DetailHead
 from unite.modules.heads.pyramid import PyramidHead
@@ -74,7 +75,7 @@ def _branches(cfg: CfgNode) -> dict[str, Branch]:
     model = cfg.MODEL
     backbone = backbone_named(cfg.MTL.BACKBONE_TYPE)
     n_shared = _stages_in_common(cfg)
-    all_shared = FUSIONS[model.FUSION].one_trunk
+    all_shared = model.FUSION == ONE_TRUNK
     branches: dict[str, Branch] = {}
     for task, n_outputs in zip(cfg.MTL.TASKS, cfg.MTL.N_OUTPUT_PER_TASK, strict=True):
         first = next(iter(branches.values()), None)
@@ -114,11 +115,26 @@ def _count(cfg: CfgNode, key: str) -> int:
     return cfg.MODEL[key] if cfg.MODEL[key] >= 0 else backbone_named(cfg.MTL.BACKBONE_TYPE).n_stages
 
 
+def _fusion_layer(cfg: CfgNode, channels: int, n_patches: int | Sequence[int]) -> FusionLayer:
+    """Build one stage's layer. The options of unite's own layers are settings under MODEL."""
+    model, name = cfg.MODEL, cfg.MODEL.FUSION
+    options = options_of(flatten(cfg), name)
+    if name == "cross-stitch" and model.RESIDUAL:  # a residual layer has to start as the identity
+        options.update(init_method="constant", init_weights=(1, 0))
+    elif name in ("cross-stitch", "nddr", "unite"):
+        options.update(init_method=model.INIT_METHOD, init_weights=model.INIT_WEIGHTS)
+    if name in ("nddr", "unite"):
+        options.update(norm_first=model.BN_BEFORE_ACTIVATION, residual=model.RESIDUAL)
+    if name == "unite":
+        options.update(n_patches=n_patches, similarity=model.SIMILARITY)
+        options.update(reconstruct=model.RECONSTRUCT_SRC, context_from=model.CONTEXT_FROM)
+    return FUSIONS[name](channels, len(cfg.MTL.TASKS), **options)
+
+
 def network(cfg: CfgNode) -> UNITENet:
     """Build the network with random weights. This reads no file and downloads nothing."""
     model = cfg.MODEL
     branches = _branches(cfg)
-    fusion = FUSIONS[model.FUSION]
     first = branches[cfg.MTL.TASKS[0]]
     never_training: tuple[type[nn.Module], ...] = ()
     if cfg.TRAIN.FREEZE_BN:
@@ -128,7 +144,7 @@ def network(cfg: CfgNode) -> UNITENet:
     make = partial(
         UNITENet, frozen_stages=_count(cfg, "FROZEN_STAGES"), never_training=never_training
     )
-    if len(branches) == 1 or fusion.layer is None:
+    if len(branches) == 1 or FUSIONS[model.FUSION] is NoFusion:
         return make(branches).train()
     fused_channels = (
         first.adapters.channels
@@ -136,21 +152,7 @@ def network(cfg: CfgNode) -> UNITENet:
         else first.trunk.channels[_stages_in_common(cfg) :]
     )
     fusions = [
-        fusion.layer(
-            Stage(
-                channels,
-                len(branches),
-                n_patches,
-                similarity=model.SIMILARITY,
-                reconstruct=model.RECONSTRUCT_SRC,
-                context_from=model.CONTEXT_FROM,
-                norm_first=model.BN_BEFORE_ACTIVATION,
-                residual=model.RESIDUAL,
-                init_method=model.INIT_METHOD,
-                init_weights=model.INIT_WEIGHTS,
-            ),
-            **options_of(flatten(cfg), model.FUSION),
-        )
+        _fusion_layer(cfg, channels, n_patches)
         for channels, n_patches in zip(
             fused_channels, model.N_PATCHES[-len(fused_channels) :], strict=True
         )

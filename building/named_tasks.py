@@ -15,7 +15,7 @@ from unite.data.labels import MAX_CLASSES
 from unite.data.layouts.folder import class_file
 from unite.tasks import KINDS, LOSSES, Task
 from unite.utils.errors import UserError, unknown
-from unite.utils.parts import PARTS
+from unite.utils.parts import is_built_in
 
 # Names that no task may have: a sample's keys, the folders beside a task's, and a metric's prefix.
 _TAKEN: tuple[str, ...] = ("image", "images", "index", "skipped", "camera", "preview", "validation")
@@ -121,7 +121,7 @@ def complete_tasks(values: dict[str, Any]) -> None:
             labels_of(values, name)
         if key := option_keys(values, name).get("CLASS_NAMES"):
             values[key] = _class_names(values, name, key, counts.get(name))
-        if kind_of(values, name).kind in PARTS:  # so that a later edit of a default changes no run
+        if not is_built_in(kind_of(values, name)):  # so that editing a default changes no run
             for option in kind_of(values, name).options:
                 values.setdefault(f"TASKS.{name}.{option.name}", option.default)
 

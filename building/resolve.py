@@ -8,13 +8,13 @@ from yacs.config import CfgNode
 
 from unite.building.datasets import DATASETS, labelled_tasks
 from unite.building.named_tasks import complete_tasks, labels_of, make_task
-from unite.building.parts import parts_in_use
+from unite.building.parts import check_options, parts_in_use
 from unite.data.formats import FORMATS
 from unite.data.labels import NORMAL_PROTOCOLS
 from unite.modules.backbones import BACKBONES, HEADS, TIMM_PREFIX, backbone_named
 from unite.modules.fusion.mixing import INIT_METHODS
 from unite.modules.fusion.similarity import SIMILARITIES
-from unite.modules.fusion.table import FUSIONS
+from unite.modules.fusion.table import FUSIONS, ONE_TRUNK
 from unite.modules.fusion.unite_layer import CONTEXT_SOURCES, RECONSTRUCTIONS
 from unite.modules.precision import CPU_PRECISIONS
 from unite.modules.speed import MEMORY_FORMATS, PRECISIONS
@@ -62,6 +62,7 @@ def resolve(layers: Iterable[Layer]) -> CfgNode:
     layers = list(layers)
     plugins = list(dict.fromkeys(p for layer in layers for p in layer.parsed().get("PLUGINS", [])))
     parts.load_plugins(plugins)
+    check_options()
     parsed = [_with_known_names(layer) for layer in layers]
     chosen = {key: value for changes in parsed for key, value in changes.items()}
 
@@ -230,7 +231,7 @@ def _check_sharing(cfg: CfgNode) -> None:
         )
     # Different runs may have the same frozen stages, so paths pass here. Loading them checks it.
     frozen = model.FROZEN_STAGES and not all(map(is_path, cfg.MTL.WEIGHT_PER_TASK))
-    sharing = model.SHARED_STAGES or frozen or FUSIONS[model.FUSION].one_trunk
+    sharing = model.SHARED_STAGES or frozen or model.FUSION == ONE_TRUNK
     if sharing and len(set(cfg.MTL.WEIGHT_PER_TASK)) > 1:
         raise UserError(
             f"The tasks share stages of the trunk, but MTL.WEIGHT_PER_TASK is "

@@ -8,7 +8,7 @@ from yacs.config import CfgNode
 from unite.building.named_tasks import involved, kind_of, option_keys
 from unite.building.parts import parts_in_use
 from unite.modules.backbones import backbone_named
-from unite.modules.fusion.table import FUSIONS
+from unite.modules.fusion.table import FUSIONS, NoFusion
 from unite.settings.layers import AUTO, Layer, flatten
 from unite.settings.schema import SCHEMA, TASK_SETTINGS, TRAINING, has
 from unite.tasks import KINDS
@@ -30,7 +30,7 @@ def warn_of_unused(cfg: CfgNode, layers: Iterable[Layer], trained: bool = False)
         "head": cfg.MODEL.HEAD or backbone.head,
         "is_transformer": backbone.is_transformer,
         "has_fixed_stride": backbone.has_fixed_stride,
-        "has_fusion_layers": FUSIONS[cfg.MODEL.FUSION].layer is not None,
+        "has_fusion_layers": FUSIONS[cfg.MODEL.FUSION] is not NoFusion,
     }
     of_tasks = {key for kind in KINDS.values() for key in kind.run_settings}
     of_tasks |= {option.overrides for kind in KINDS.values() for option in kind.options}

@@ -127,7 +127,7 @@ def _load_exported(path: Path, layers: Sequence[Layer]) -> Trained:
     run, metadata = open_exported(path)
     _, cfg = _changed(stored_layer(metadata, path, with_network=False), layers, _BUILT_IN)
     for name, plugin in metadata["plugins"].items():
-        if plugin["role"] == parts.KIND and name not in parts.PARTS:
+        if plugin["role"] == parts.KIND and name not in parts.plugged_in():
             log.warning(
                 "Tasks of the kind %s are left out, since only %s can read and score them. For "
                 "those too, name that file in --set PLUGINS.",

@@ -2,36 +2,33 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
+import torch
+
 from unite.modules.branch import Branch
+from unite.modules.heads import deeplab, detail, pyramid  # noqa: F401 (they register the heads)
 from unite.modules.heads.base import Head
-from unite.modules.heads.deeplab import DeepLabV3, DeepLabV3Plus, LargeFOV
-from unite.modules.heads.detail import DetailHead
-from unite.modules.heads.pyramid import PyramidHead
 from unite.modules.trunks import dinov2, timm_models
 from unite.modules.trunks.base import Stages, Trunk
 from unite.modules.trunks.mini import Mini
 from unite.modules.trunks.resnet import ResNet
 from unite.modules.trunks.vgg import VGG16
 from unite.utils.errors import unknown
+from unite.utils.parts import HEAD, PARTS, TRUNK, register
 
 TIMM_PREFIX = timm_models.PREFIX
 
-HEADS: dict[str, Callable[..., Head]] = {
-    "large-fov": LargeFOV,
-    "deeplab-v3": DeepLabV3,
-    "deeplab-v3-plus": DeepLabV3Plus,
-    "pyramid": PyramidHead,
-    "detail": DetailHead,
-}
+HEADS: dict[str, Callable[..., Head]] = PARTS[HEAD]
+BACKBONES: dict[str, "Backbone | type[Trunk]"] = PARTS[TRUNK]
 
 
 @dataclass(frozen=True)
 class Backbone:
     """A trunk, with the head and the starting weights that it gets unless the settings differ."""
 
+    role = TRUNK
     trunk: Callable[..., Trunk]  # takes the output stride and the trunk's options
     head: str
     imagenet: str = ""  # the Hugging Face repository or the URL of its ImageNet weights, if any
@@ -55,9 +52,9 @@ _DINOV2_SIZES = {"small": (384, 12), "base": (768, 12), "large": (1024, 24)}  # 
 _RESNET_HEADS = {"V1": "large-fov", "V3": "deeplab-v3", "V3P": "deeplab-v3-plus"}
 
 
-def _dinov2(suffix: str = "", infix: str = "", registers: int = 0) -> dict[str, Backbone]:
-    return {
-        f"DINOv2{size[0].upper()}{suffix}": Backbone(
+def _register_dinov2(suffix: str = "", infix: str = "", registers: int = 0) -> None:
+    for size, shape in _DINOV2_SIZES.items():
+        backbone = Backbone(
             partial(dinov2.DINOv2, *shape, registers=registers),
             "pyramid",
             n_stages=dinov2.N_STAGES,
@@ -66,27 +63,39 @@ def _dinov2(suffix: str = "", infix: str = "", registers: int = 0) -> dict[str, 
             is_transformer=True,
             has_fixed_stride=True,
         )
-        for size, shape in _DINOV2_SIZES.items()
-    }
+        register(f"DINOv2{size[0].upper()}{suffix}")(backbone)
 
 
-# timm's `a1` ResNets were trained with an adaptive optimiser, and SGD does far worse from them.
-BACKBONES = {
-    "VGG16V1": Backbone(VGG16, "large-fov", "timm/vgg16_bn.tv_in1k"),
-    **{
-        f"R{depth}{suffix}": Backbone(
-            partial(ResNet, depth),
-            head,
-            f"timm/resnet{depth}.tv_in1k",
-            imagenet_for_adamw=f"timm/resnet{depth}.a1_in1k",
-        )
-        for depth in (18, 50, 101)
-        for suffix, head in _RESNET_HEADS.items()
-    },
-    **_dinov2(),
-    "Mini": Backbone(Mini, "deeplab-v3-plus", head_options={"width": 32}),
-    **_dinov2("Reg", "with-registers-", 4),
-}
+def _register_resnet(depth: int) -> None:
+    # timm's `a1` ResNets were trained with an adaptive optimiser, and SGD does far worse from them.
+    for_sgd, for_adamw = f"timm/resnet{depth}.tv_in1k", f"timm/resnet{depth}.a1_in1k"
+    for suffix, head in _RESNET_HEADS.items():
+        backbone = Backbone(partial(ResNet, depth), head, for_sgd, imagenet_for_adamw=for_adamw)
+        register(f"R{depth}{suffix}")(backbone)
+
+
+register("VGG16V1")(Backbone(VGG16, "large-fov", "timm/vgg16_bn.tv_in1k"))
+_register_resnet(18)
+_register_resnet(50)
+_register_resnet(101)
+_register_dinov2()
+register("Mini")(Backbone(Mini, "deeplab-v3-plus", head_options={"width": 32}))
+_register_dinov2("Reg", "with-registers-", 4)
+
+
+@cache
+def _backbone_of(cls: Any) -> Backbone:
+    """Describe a subclass of `Trunk` that has been registered without a `Backbone`."""
+    with torch.device("meta"):  # which makes no weights
+        trunk = cls(16, **{option.name.lower(): option.default for option in cls.options})
+    return Backbone(
+        cls,
+        "pyramid" if trunk.is_transformer else "deeplab-v3-plus",
+        n_stages=len(trunk.stages),
+        default_weights=cls.default_weights,
+        is_transformer=trunk.is_transformer,
+        fuses_residually=True,
+    )
 
 
 def backbone_named(name: str) -> Backbone:
@@ -94,7 +103,8 @@ def backbone_named(name: str) -> Backbone:
     if not name.startswith(TIMM_PREFIX):
         if name not in BACKBONES:
             raise unknown("Backbone", name, BACKBONES)
-        return BACKBONES[name]
+        entry = BACKBONES[name]
+        return entry if isinstance(entry, Backbone) else _backbone_of(entry)
     model = timm_models.describe(name := name.removeprefix(TIMM_PREFIX))
     otherwise = "imagenet" if model.url else "random"
     return Backbone(

@@ -99,11 +99,11 @@ def _candidates(key: str) -> list[str]:
     """Return the keys to suggest for an unknown one: those of the same name, or else all."""
     if key.startswith("TASKS."):
         return [
-            f"TASKS.{key.split('.')[1]}.{name}" for name in (*TASK_SETTINGS, *parts.TASK_OPTIONS)
+            f"TASKS.{key.split('.')[1]}.{name}" for name in (*TASK_SETTINGS, *parts.task_options())
         ]
     if key.startswith("OPTIONS."):
         declared = [
-            f"OPTIONS.{n}.{o.name}" for n, part in parts.PARTS.items() for o in part.options
+            f"OPTIONS.{n}.{o.name}" for n, part in parts.plugged_in().items() for o in part.options
         ]
         return declared or ["PLUGINS"]
     name = key.rpartition(".")[2].upper()

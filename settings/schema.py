@@ -477,10 +477,10 @@ def setting_of(key: str) -> Setting | None:
     match key.split("."):
         case ["TASKS", _, name] if name in TASK_SETTINGS:
             return TASK_SETTINGS[name]
-        case ["TASKS", _, name] if option := parts.TASK_OPTIONS.get(name):
+        case ["TASKS", _, name] if option := parts.task_options().get(name):
             declared = Setting(option.default, of_option(option), option.meaning)
             return SCHEMA.get(option.overrides, declared)
-        case ["OPTIONS", part_name, name] if part := parts.PARTS.get(part_name):
+        case ["OPTIONS", part_name, name] if part := parts.plugged_in().get(part_name):
             traits = _TRAITS_OF_OPTIONS.get(part.role, FIXED)
             for option in part.options:
                 if option.name == name:

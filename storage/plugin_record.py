@@ -29,7 +29,7 @@ def describe_plugins(cfg: CfgNode, net: UNITENet) -> dict[str, Any]:
     outside unite.
     """
     plugins = {
-        name: {"role": part.role, "source": Path(part.source).name}
+        name: {"role": part.role, "source": Path(parts.source_of(part)).name}
         for name, part in parts_in_use(flatten(cfg)).items()
         if part.role in (*_OF_THE_NETWORK, parts.KIND)
     }
@@ -80,7 +80,8 @@ def stored_layer(record: Mapping[str, Any], source: object, with_network: bool =
     """
     parts.load_plugins([])
     values = flatten(record["settings"])
-    lacking = {name: entry for name, entry in record["plugins"].items() if name not in parts.PARTS}
+    imported = parts.plugged_in()
+    lacking = {name: entry for name, entry in record["plugins"].items() if name not in imported}
     kinds = {task: values.get(f"TASKS.{task}.KIND", task) for task in values["MTL.TASKS"]}
     kept = [task for task, kind in kinds.items() if kind not in lacking]
     if lacking and (with_network or not kept):
@@ -105,6 +106,6 @@ def _without_training_parts(values: Mapping[str, Any]) -> dict[str, Any]:
     return {
         key: value
         for key, value in values.items()
-        if not (key.startswith("OPTIONS.") and key.split(".")[1] not in parts.PARTS)
+        if not (key.startswith("OPTIONS.") and key.split(".")[1] not in parts.plugged_in())
         if not ((key == "LOSS.NORMAL" or key.endswith(".LOSS")) and value not in LOSSES)
     }

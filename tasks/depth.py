@@ -14,17 +14,17 @@ from unite.data.files import is_array, one_channel, read_array
 from unite.data.labels import DepthMap
 from unite.tasks.task import Colour, MetricState, Task
 from unite.utils.errors import UserError
-from unite.utils.parts import Option
+from unite.utils.parts import Option, register
 
 _LEAST = 1e-3  # a prediction is never 0, which means invalid
 _MARKS = (0.5, 1, 1.5, 2, 3, 4, 6, 10, 25, 80)  # one scale of colours, so that pictures compare
 _TURBO = "3c358b 467df4 25c0e6 29eea0 8bfe4b d4e735 fcb035 f36315 c72803 7a0402"  # at those marks
 
 
+@register("depth")
 class Depth(Task):
     """The task of predicting each pixel's depth, in metres."""
 
-    kind = "depth"
     default_loss_factor = 1.0
     fills_gaps = True
     metric_names = ("depth_rmse", "depth_abs_rel", "depth_delta1")

@@ -16,7 +16,7 @@ from unite.data.files import is_array, one_channel, read_array, read_picture
 from unite.data.labels import VOID, LabelKind
 from unite.tasks.task import MetricState, Task
 from unite.utils.errors import UserError
-from unite.utils.parts import Option
+from unite.utils.parts import Option, register
 
 _LEVELS = 256  # the grey levels of a prediction's file, which are also the thresholds
 _SEAM = 8  # the widest unlabelled gap between classes that is closed, in pixels
@@ -64,10 +64,10 @@ class Boundaries(LabelKind):
         return np.where(unknown & ~edges, self.invalid, edges)
 
 
+@register("edge")
 class Edge(Task):
     """The task of predicting how likely each pixel is to lie on an edge."""
 
-    kind = "edge"
     suffix = ".png"
     n_outputs = 1
     default_loss_factor = 1.0

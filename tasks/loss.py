@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
-from unite.utils.parts import Option
+from unite.utils.parts import LOSS, Option
 
 
 class Loss(ABC):
@@ -15,6 +15,7 @@ class Loss(ABC):
     of its own, a subclass gets each of its options as an attribute in lower case.
     """
 
+    role = LOSS
     options: ClassVar[tuple[Option, ...]] = ()
     kinds: ClassVar[tuple[str, ...]] = ()  # the kinds of task that it suits. Empty means any
 

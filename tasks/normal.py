@@ -14,13 +14,14 @@ from unite.data.labels import NormalMap
 from unite.tasks.loss import Loss
 from unite.tasks.task import MetricState, Task
 from unite.utils.errors import UserError
-from unite.utils.parts import Option
+from unite.utils.parts import Option, register
 
 _THRESHOLDS = {"11.25": 11.25, "22.5": 22.5, "30": 30.0, "45": 45.0}
 _BINS_PER_DEGREE = 200
 _N_BINS = 180 * _BINS_PER_DEGREE
 
 
+@register("cosine")
 class Cosine(Loss):
     """The loss is one minus the cosine of the angle between two vectors."""
 
@@ -30,6 +31,7 @@ class Cosine(Loss):
         return 1 - (_unit(output) * _unit(label)).sum(1)
 
 
+@register("chord")
 class Chord(Loss):
     """The loss is the distance between two unit vectors: nearly their angle, not its square."""
 
@@ -39,10 +41,10 @@ class Chord(Loss):
         return ((_unit(output) - _unit(label)).square().sum(1) + 1e-4).sqrt()
 
 
+@register("normal")
 class Normal(Task):
     """The task of predicting each pixel's surface normal, as a unit vector."""
 
-    kind = "normal"
     default_loss_factor = 20.0
     fills_gaps = True
     metric_names = ("mean", "median", "rmse", *_THRESHOLDS)

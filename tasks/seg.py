@@ -15,17 +15,17 @@ from unite.modules.tracing import is_compiling
 from unite.tasks.colours import Colour, class_colours
 from unite.tasks.task import MetricState, Task
 from unite.utils.errors import UserError
-from unite.utils.parts import Option
+from unite.utils.parts import Option, register
 
 _LEAST_SHARE = 0.004  # of an image, so that a few stray pixels get no huge weight
 _MOST_DENSE = 255  # classes, for which the whole confusion matrix is stored
 _CELL_FIELDS = ("labels", "predictions", "pixels")
 
 
+@register("seg")
 class Seg(Task):
     """The task of predicting each pixel's class."""
 
-    kind = "seg"
     default_loss_factor = 1.0
     metric_names = larger_is_better = ("mIoU", "pixel_acc", "mean_acc")
     units: ClassVar = {

@@ -16,7 +16,7 @@ from unite.data.labels import LabelKind
 from unite.tasks.colours import Colour
 from unite.tasks.loss import Loss
 from unite.utils.errors import UserError
-from unite.utils.parts import Option
+from unite.utils.parts import KIND, Option
 
 # Counts and sums of a fixed size, which add up over batches and slots, and give the metrics.
 MetricState = dict[str, Tensor]
@@ -35,6 +35,7 @@ class Task(ABC):
     """
 
     kind: ClassVar[str]  # `register` sets it
+    role = KIND
     options: ClassVar[tuple[Option, ...]] = ()
     n_outputs: int
     void: Any = -1.0  # the label of an unlabelled pixel: a number, or one for each channel

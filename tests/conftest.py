@@ -7,11 +7,7 @@ from hypothesis import settings
 from tests.support import browsers
 from tests.support.commands import CONST, ROOT, TINY, unite
 from tests.support.stub_master import StubMaster
-from unite.data.sampling.transforms import TRANSFORMS
-from unite.modules.backbones import BACKBONES, HEADS
-from unite.modules.fusion.table import FUSIONS
-from unite.tasks import KINDS, LOSSES
-from unite.utils.parts import PARTS, TASK_OPTIONS
+from unite.utils.parts import PARTS, plugged_in
 
 # The cores go to pytest's workers. Bit-exact results need one thread count in every process.
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -35,13 +31,11 @@ def _seeded():
 @pytest.fixture
 def no_plugins():
     """Forgets the parts that the test registers, and gives a function that does so at once."""
-    tables = (PARTS, TASK_OPTIONS, BACKBONES, HEADS, FUSIONS, LOSSES, KINDS, TRANSFORMS)
-    before = [dict(table) for table in tables]
 
     def forget():
-        for table, entries in zip(tables, before, strict=True):
-            table.clear()
-            table.update(entries)
+        for role, table in PARTS.items():
+            for name in plugged_in([role]):
+                del table[name]
 
     yield forget
     forget()

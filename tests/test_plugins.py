@@ -28,10 +28,10 @@ from tests.support.submitting import submit
 from unite import UserError
 from unite.building import build
 from unite.building.resolve import resolve
-from unite.plugins import FusionLayer, Head, Option, Trunk, check_part, register
+from unite.plugins import FusionLayer, Head, Option, Task, Trunk, check_part, register
 from unite.settings.layers import Layer
 from unite.training import compare_fusions
-from unite.utils.parts import PARTS
+from unite.utils.parts import plugged_in
 
 PARTS_PY, CHECK_PY, NETWORK_PY, TASK_PY, TRANSFORM_PY, CALLBACK_PY = re.findall(
     r"```python\n(.*?)```", (ROOT / "docs/extending.md").read_text(), re.S
@@ -60,7 +60,7 @@ def test_every_kind_of_part_works_in_every_command_once_it_is_named(tmp_path, no
         assert "PLUGINS" in refusal(*command)
     assert "the fusion layer 'gated'" in (message := refusal("evaluate", "run"))
     assert "--set 'PLUGINS=[my_parts.py]'" in message
-    assert not PARTS
+    assert not plugged_in()
     scores = figures(unite("evaluate", "run", "--json", *NAMED).stdout)
     assert scores == pytest.approx(metrics(tmp_path / "run"), abs=0.02)
     assert "OPTIONS.gated.START cannot change" in refusal(
@@ -82,7 +82,7 @@ def test_every_kind_of_part_works_in_every_command_once_it_is_named(tmp_path, no
     result = unite("evaluate", "model.pt2", "--trust", "--json", "--set", f"DATASET_DIR={data}")
     assert json.loads(result.stdout)["mIoU"] == pytest.approx(scores["mIoU"], abs=0.05)
     assert "the kind saliency are left out" in result.stderr
-    assert not PARTS
+    assert not plugged_in()
 
     edited = (tmp_path / "my_parts.py").read_text().replace("nn.ReLU()", "nn.Tanh()")
     (tmp_path / "my_parts.py").write_text(edited)
@@ -141,7 +141,7 @@ def test_a_plugin_beside_the_trial_is_uploaded_and_pulled_without_running(master
     for name, value in master.login.items():
         monkeypatch.setenv(name, value)
     unite("pull", 1, "--out", "run")
-    assert not PARTS
+    assert not plugged_in()
     score = json.loads(unite("evaluate", "run", "--json", *NAMED).stdout)["mean"]
     assert score == pytest.approx(trial.reported("validation")[6]["mean"], rel=1e-3)
 
@@ -246,6 +246,29 @@ def test_a_name_is_not_taken_twice_and_a_notebooks_part_stays_in_its_process():
     train = ["train", CONST, "--batches", 1, *TINY, "--set", "MODEL.FUSION=faulty"]
     assert "a file of its own" in refusal(*train, "--out", "two", "--slots", 2)
     unite(*train, "--out", "one")
+
+
+def test_a_role_outside_training_has_its_names_to_itself():
+    for role in ("first role", "second role"):
+        register("nddr")(type("Part", (), {"role": role}))
+        assert list(plugged_in([role])) == ["nddr"]
+    assert not plugged_in()
+    with pytest.raises(UserError, match="unite already has a part called 'nddr'"):
+        register("nddr")(TooNarrow)
+
+
+@pytest.mark.parametrize(
+    ("base", "option", "message"),
+    [
+        (Head, Option("width", 1), "in capitals"),
+        (Head, Option("WIDTH", 1, minimum=2), "The default in mine"),
+        (Task, Option("BASELINE", 1.0), "Another kind of task has an option BASELINE"),
+    ],
+)
+def test_an_option_that_cannot_become_a_setting_is_refused(base, option, message):
+    register("mine")(type("Mine", (base,), {"options": (option,), "__module__": __name__}))
+    with pytest.raises(UserError, match=message):
+        resolve([])
 
 
 def test_the_manuals_transform_keeps_the_contract(tmp_path):

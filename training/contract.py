@@ -14,7 +14,7 @@ from yacs.config import CfgNode
 from unite.building import build
 from unite.building.augmentation import transforms
 from unite.building.resolve import resolve
-from unite.data.sampling.transforms import TRANSFORMS, Transform, checked_result
+from unite.data.sampling.transforms import Transform, checked_result
 from unite.inference.export.deployable import Form
 from unite.inference.export.writer import export_model
 from unite.inference.trained import prepare_for_inference
@@ -56,7 +56,7 @@ def check_contract(name: str, settings: Mapping[str, Any]) -> list[str]:
             raise UserError(f"{name} fails the check of {check}: {error}") from error
         passed.append(check)
 
-    if name in TRANSFORMS:
+    if name in parts.PARTS[parts.TRANSFORM]:
         with checking("repeatable images"):
             _check_transform(transforms(cfg)[0])
         return passed
@@ -93,9 +93,10 @@ def _choosing(name: str) -> dict[str, Any]:
     if name in LOSSES:
         kind = (*LOSSES[name].kinds, "seg")[0]
         return {"MTL.TASKS": [kind], f"TASKS.{kind}.LOSS": name}
-    if name in TRANSFORMS:
+    if name in parts.PARTS[parts.TRANSFORM]:
         return {"TRAIN.AUGMENT": [name]}
-    raise unknown("The part", name, [*BACKBONES, *HEADS, *FUSIONS, *KINDS, *LOSSES, *TRANSFORMS])
+    roles = (role for role in parts.TRAINING_ROLES if role != parts.CALLBACK)
+    raise unknown("The part", name, [known for role in roles for known in parts.PARTS[role]])
 
 
 def _require(condition: Any, otherwise: str) -> None:

@@ -1,26 +1,35 @@
-"""The record of the parts that plug-ins have added, and importing the plug-ins' files.
+"""The table of parts, `register`, which fills it, and importing the plug-ins' files.
 
-A part is a trunk, a head, a fusion layer, a loss, a kind of task, a transform or a callback.
+A part is a class that users choose by name, such as a head or a loss. Its base class states its
+`role`. unite's own parts and those of plug-ins are registered in the same way.
 """
 
 import importlib
 import importlib.util
 import math
+import re
 import sys
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 from zlib import crc32
 
-from unite.utils.errors import UserError
+from unite.utils.errors import UserError, unknown
 
 TRUNK, HEAD, FUSION = "trunk", "head", "fusion layer"
 LOSS, KIND, CALLBACK = "loss", "kind of task", "callback"
 TRANSFORM = "transform"
+# The parts in these roles are known to `OPTIONS`, to `check_part` and to checkpoints by their name
+# alone, so no two of them may have the same name. Any other role has its names to itself.
+TRAINING_ROLES = (TRUNK, HEAD, FUSION, KIND, LOSS, TRANSFORM, CALLBACK)
 ENTRY_POINTS = "unite.plugins"
+
+PARTS: defaultdict[str, dict[str, Any]] = defaultdict(dict)  # by role, and then by name
+_Part = TypeVar("_Part")
 
 
 @dataclass(frozen=True)
@@ -52,24 +61,68 @@ class Option:
     for_all: bool = True
 
 
-@dataclass(frozen=True)
-class Part:
-    """A class that a plug-in has registered."""
+def register(name: str) -> Callable[[_Part], _Part]:
+    """Return a class decorator that makes a part known under `name`.
 
-    role: str  # TRUNK, HEAD and so on
-    cls: Any
-    source: str  # the plug-in's file or module. Empty if a script or a notebook defined the class
+    Args:
+        name: What the settings call the part. It has letters, digits, `_` and `-`.
 
-    @property
-    def options(self) -> Sequence[Option]:
-        return self.cls.options
+    Returns:
+        A decorator for a subclass of one of the base classes in `unite.plugins`.
+
+    Raises:
+        UserError: If the name is taken, the class has another base, or an option is unsound.
+    """
+    if not (isinstance(name, str) and re.fullmatch(r"[A-Za-z][\w-]*", name)):
+        raise UserError(f'{name!r} cannot name a part. Write, for example, @register("my-part").')
+
+    def add(part: Any) -> Any:
+        if not hasattr(part, "role"):
+            raise UserError(f"{part.__name__} must be a subclass of a class in unite.plugins.")
+        for role in TRAINING_ROLES if part.role in TRAINING_ROLES else [part.role]:
+            earlier = PARTS[role].get(name)
+            # A notebook's cell that runs again may replace its own part.
+            if earlier and (role, source_of(earlier)) != (part.role, source_of(part)):
+                owner = "unite" if is_built_in(earlier) else source_of(earlier) or "this script"
+                raise UserError(f"{owner} already has a part called {name!r}. Choose another name.")
+        if not isinstance(getattr(part, "options", ()), tuple | list):
+            raise UserError(f"The options of {name} must be a tuple. Add a comma: (Option(...),).")
+        if part.role == KIND:
+            part.kind = name
+        PARTS[part.role][name] = part
+        return part
+
+    return add
 
 
-PARTS: dict[str, Part] = {}  # by name
-TASK_OPTIONS: dict[str, Option] = {}  # the options of all kinds of task, built-in too, by name
+def part_named(role: str, name: str, chosen_by: str) -> Any:
+    """Return a registered part, or raise a UserError that names the setting or flag `chosen_by`."""
+    if name not in PARTS[role]:
+        raise UserError(
+            f"{chosen_by}: {unknown('the value', name, PARTS[role])} For a part of your own, name "
+            "its file in PLUGINS."
+        )
+    return PARTS[role][name]
 
 
-def source_of(cls: type) -> str:
+def is_built_in(part: Any) -> bool:
+    """Return whether a part is unite's own, and not a plug-in's."""
+    return part.__module__.startswith("unite.")
+
+
+def plugged_in(roles: Iterable[str] = TRAINING_ROLES) -> dict[str, Any]:
+    """Return the parts that plug-ins have added in these roles, by name."""
+    return {
+        name: part for role in roles for name, part in PARTS[role].items() if not is_built_in(part)
+    }
+
+
+def task_options() -> dict[str, Option]:
+    """Return the options of all kinds of task, by name."""
+    return {option.name: option for kind in PARTS[KIND].values() for option in kind.options}
+
+
+def source_of(cls: Any) -> str:
     """Return what another process must import to get `cls`, or "" if it cannot import it."""
     module = sys.modules.get(cls.__module__)
     path = getattr(module, "__file__", None)
@@ -80,7 +133,8 @@ def source_of(cls: type) -> str:
 
 def sources() -> list[str]:
     """Return the plug-ins that this process has imported."""
-    return list(dict.fromkeys(part.source for part in PARTS.values() if part.source))
+    paths = (source_of(part) for role in PARTS for part in plugged_in([role]).values())
+    return list(dict.fromkeys(filter(None, paths)))
 
 
 def load_plugins(names: Iterable[str]) -> None:

@@ -103,8 +103,9 @@ def share_of_the_machine(seat: int, n_seats: int) -> dict[str, str]:
 
 def refuse_parts_of_this_process(settings: Mapping[str, Any]) -> None:
     """Refuse settings that name a part which no worker could import."""
-    for name, part in parts.PARTS.items():
-        if not part.source and (name in settings.values() or name in settings["MTL.TASKS"]):
+    for name, part in parts.plugged_in().items():
+        is_chosen = name in settings.values() or name in settings["MTL.TASKS"]
+        if is_chosen and not parts.source_of(part):
             raise UserError(
                 f"The {part.role} {name!r} is defined in a script or a notebook, which other "
                 "processes cannot import. Move it to a file of its own, and name that in PLUGINS."

@@ -10,7 +10,7 @@ from torch import Tensor
 from torchvision.transforms import functional
 
 from unite.utils.errors import UserError
-from unite.utils.parts import Option
+from unite.utils.parts import TRANSFORM, Option, register
 
 
 class Transform(ABC):
@@ -20,6 +20,7 @@ class Transform(ABC):
     the feature cache finds a view again. Its `options` become attributes in lower case.
     """
 
+    role = TRANSFORM
     options: ClassVar[tuple[Option, ...]] = ()
 
     def __init__(self, **options: Any) -> None:
@@ -30,6 +31,7 @@ class Transform(ABC):
         """Return a changed copy of `image`, which is 3×H×W RGB bytes."""
 
 
+@register("brightness")
 class Brightness(Transform):
     """Multiplies the image by a factor from 0.35 to 1.5, uniform on a log scale."""
 
@@ -37,6 +39,7 @@ class Brightness(Transform):
         return functional.adjust_brightness(image, 0.35 * (1.5 / 0.35) ** _uniform(0, 1))
 
 
+@register("contrast")
 class Contrast(Transform):
     """Multiplies each pixel's distance from the mean grey by a factor from 0.6 to 1.4."""
 
@@ -44,6 +47,7 @@ class Contrast(Transform):
         return functional.adjust_contrast(image, _uniform(0.6, 1.4))
 
 
+@register("blur")
 class Blur(Transform):
     """Applies a Gaussian blur whose standard deviation is from 0.3 to 2 pixels."""
 
@@ -52,19 +56,12 @@ class Blur(Transform):
         return functional.gaussian_blur(image, 2 * reach + 1, sigma)
 
 
+@register("noise")
 class Noise(Transform):
     """Adds Gaussian noise whose standard deviation is from 2 to 14 levels."""
 
     def __call__(self, image: Tensor) -> Tensor:
         return (image + _uniform(2, 14) * torch.randn(image.shape)).round().clamp(0, 255).byte()
-
-
-TRANSFORMS: dict[str, type[Transform]] = {
-    "brightness": Brightness,
-    "contrast": Contrast,
-    "blur": Blur,
-    "noise": Noise,
-}
 
 
 def transformed(

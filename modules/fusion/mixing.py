@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from unite.modules.blocks import Mix
 from unite.utils.errors import unknown
-from unite.utils.parts import Option
+from unite.utils.parts import FUSION, Option
 
 INIT_METHODS = ("constant", "xavier", "kaiming")
 T = TypeVar("T")
@@ -23,6 +23,7 @@ class FusionLayer(nn.Module):
     methods below are optional.
     """
 
+    role = FUSION
     options: ClassVar[tuple[Option, ...]] = ()
 
     def mixing_weights(self) -> Tensor | None:

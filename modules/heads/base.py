@@ -6,7 +6,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor, nn
 
-from unite.utils.parts import Option
+from unite.utils.parts import HEAD, Option
 
 
 def without_autocast(layer: nn.Conv2d, function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
@@ -36,6 +36,7 @@ class Head(nn.Module):
     the grid of one of those maps.
     """
 
+    role = HEAD
     options: ClassVar[tuple[Option, ...]] = ()
     reads: tuple[int, ...] = ()
     # The attribute that holds its last conv, if it has one. That conv then stays in float32, depth

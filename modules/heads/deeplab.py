@@ -9,8 +9,10 @@ from torch import Tensor, nn
 from unite.modules.blocks import NORM_EPS, ConvNormReLU, kaiming_conv
 from unite.modules.heads.base import Head
 from unite.modules.trunks.base import Stages
+from unite.utils.parts import register
 
 
+@register("large-fov")
 class LargeFOV(Head):
     """The head of DeepLab V1: a dilated 3×3 conv with a large field of view, and two 1×1 convs."""
 
@@ -62,6 +64,7 @@ class ASPP(nn.Module):
         return self.dropout(self.projection(torch.cat(maps, dim=1)))
 
 
+@register("deeplab-v3")
 class DeepLabV3(Head):
     def __init__(self, trunk: Stages, n_outputs: int, width: int = 256) -> None:
         super().__init__()
@@ -73,6 +76,7 @@ class DeepLabV3(Head):
         return self.output(self.refine(self.aspp(x)))
 
 
+@register("deeplab-v3-plus")
 class DeepLabV3Plus(Head):
     reads = (1,)
 

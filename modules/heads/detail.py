@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from unite.modules.blocks import ConvNormReLU, batch_norm
 from unite.modules.heads.base import Head, without_autocast
 from unite.modules.trunks.base import Stages
+from unite.utils.parts import register
 
 _WIDTHS = (16, 32, 64)  # of the U-Net's levels, at 1/2, 1/4 and 1/8 of the image's resolution
 _STRIDE = 8
@@ -18,6 +19,7 @@ _REACH = 3  # pixels to each side, over which the slope of depth is taken
 _SLOPE_GAIN = 25  # which keeps a slanted floor within the range of tanh, and an edge beyond it
 
 
+@register("detail")
 class DetailHead(Head):
     """A small U-Net on the image, whose deepest level also reads the trunk's features.
 

@@ -10,10 +10,12 @@ from unite.modules.heads.base import Head, without_autocast
 from unite.modules.heads.guided import GuidedUpsampling
 from unite.modules.pooling import AveragePool
 from unite.modules.trunks.base import Stages
+from unite.utils.parts import register
 
 _MAX_WIDTH = 256
 
 
+@register("pyramid")
 class PyramidHead(Head):
     """Adds context at 1/2 and 1/4 resolution and from the mean, then upsamples along edges."""
 

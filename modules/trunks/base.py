@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from unite.modules.blocks import NORM_EPS
 from unite.modules.precision import Precision
-from unite.utils.parts import Option
+from unite.utils.parts import TRUNK, Option
 
 IMAGENET_MEAN = (123.675, 116.28, 103.53)
 IMAGENET_STD = (58.395, 57.12, 57.375)
@@ -38,6 +38,7 @@ class Trunk(Stages):
         stride: How many pixels of the image lie between two cells of the last stage's map.
     """
 
+    role = TRUNK
     options: ClassVar[tuple[Option, ...]] = ()
     default_weights: ClassVar[str] = "random"  # an entry of MTL.WEIGHT_PER_TASK
     # Whether its kernels cut the image into patches, as a ViT's and a ConvNeXt's do. Else they are

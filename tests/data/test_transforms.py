@@ -13,10 +13,10 @@ from unite.building.resolve import resolve
 from unite.data.frames import Frame
 from unite.data.labels import ClassMap, NormalMap
 from unite.data.sampling.augment import Augmentation
-from unite.data.sampling.transforms import TRANSFORMS
 from unite.plugins import Option, Transform, check_part, register
 from unite.settings.layers import Layer
 from unite.utils.errors import UserError
+from unite.utils.parts import PARTS, TRANSFORM
 
 PLAIN = {"DATASET_NAME": "rooms", "ROOMS.SIZE": [40, 48], "ROOMS.N_TRAIN": 16}
 PLAIN |= {"TRAIN.OUTPUT_SIZE": [40, 48], "TRAIN.RANDOM_SCALE": False, "TRAIN.VIEWS": 2}
@@ -56,7 +56,7 @@ def test_normals_in_unknown_axes_are_not_turned(tmp_path):
         training_set(settings(write_folder(tmp_path), TRAIN__RANDOM_TURN=True))
 
 
-@pytest.mark.parametrize("name", TRANSFORMS)
+@pytest.mark.parametrize("name", PARTS[TRANSFORM])
 def test_a_transform_changes_the_pixels_of_some_later_views_and_is_the_same_in_every_run(name):
     state = torch.get_rng_state()
     plain, changed = views({}), views({"TRAIN.AUGMENT": [name]})

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from tests.support.commands import CONST, TINY, sets, unite, weights
 from tests.support.models import as_if_trained, network
 from unite.modules import UNITENet, build_branch
-from unite.modules.fusion.table import FUSIONS
+from unite.modules.fusion.table import FUSIONS, NoFusion
 from unite.training.starting_weights import StartingWeights
 from unite.utils.errors import UserError
 
@@ -44,7 +44,7 @@ def test_any_split_runs_each_stage_once_and_trains_all_that_is_not_frozen(
 
     assert len(calls) == common + columns * (5 - common)
     own = 5 - common if common < 5 else n_adapters or 5
-    assert len(net.fusions) == (own if len(tasks) > 1 and FUSIONS[fusion].layer else 0)
+    assert len(net.fusions) == (own if len(tasks) > 1 and FUSIONS[fusion] != NoFusion else 0)
     adapters = {branch.adapters for branch in net.branches.values()} - {None}
     assert len(adapters) == (columns if common == 5 else 0)
     fixed = set(net.first_trunk().stages[:frozen].parameters())

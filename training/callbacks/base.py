@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-from unite.utils.parts import Option
+from unite.utils.parts import CALLBACK, Option
 
 
 class Callback:
@@ -14,6 +14,7 @@ class Callback:
     lower case. Its methods do nothing by default.
     """
 
+    role = CALLBACK
     options: ClassVar[tuple[Option, ...]] = ()
 
     def __init__(self, **options: Any) -> None:

@@ -18,10 +18,10 @@ class PluggedIn(PyTorchCallback):
         self._state, self._callbacks = state, list[Callback]()
 
     def on_training_start(self) -> None:
-        for name, part in PARTS.items():
-            if part.role == CALLBACK and self._state.rank == 0:
+        for name, callback in PARTS[CALLBACK].items():
+            if self._state.rank == 0:
                 settings = flatten(self._state.cfg)
-                self._callbacks.append(part.cls(**options_of(settings, name)))
+                self._callbacks.append(callback(**options_of(settings, name)))
                 self._callbacks[-1].on_start(self._state.step, settings)
 
     def on_training_workload_end(self, avg_metrics: dict[str, Any], batch_metrics: Any) -> None:
