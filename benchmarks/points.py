@@ -87,7 +87,7 @@ class Bench:
         return data
 
     def _any(self, count: int, rng: np.random.Generator) -> list[list[int]]:
-        height, width = self._train.header(0).size
+        height, width = self._train.source(0).size
         return rng.integers((len(self._train), width, height), size=(count, 3)).tolist()
 
     def _chosen(self, data: Path, count: int, draw: int) -> list[list[int]]:

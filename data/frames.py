@@ -3,12 +3,12 @@
 import os
 from abc import ABC, abstractmethod
 from bisect import bisect
-from collections.abc import Mapping, Sequence, Sized
+from collections.abc import Callable, Mapping, Sequence, Sized
 from dataclasses import dataclass
 from hashlib import sha256
 from itertools import accumulate
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from PIL import Image
@@ -16,8 +16,8 @@ from PIL import Image
 from unite.data.geometry.camera import Camera
 from unite.data.index import FileIndex
 from unite.data.labels import LabelKind
-from unite.data.sources import ArraySource, Header, Size, Source, source_at
-from unite.data.sources.bands import BANDS, DEPTH, Bands
+from unite.data.sources import Header, Size, Source, source_at
+from unite.data.sources.bands import BANDS, DEPTH, Bands, reads_bands
 from unite.data.sources.photos import examine_rgb, read_rgb
 from unite.utils.errors import UserError
 
@@ -43,6 +43,7 @@ class Frames(ABC):
     format = ""  # the format's name for the user, if it was recognised
     may_hold_points = False
     bands: Bands | None = None  # the inputs beyond RGB, which `label` reads as the task BANDS
+    stretch = False  # whether `image` fills the range of a byte
     encoded_as_set = False  # True if the label kinds set the files' encoding, not the layout
     root = Path()  # the folder that the names start from
     description_files: Sequence[str] = ()  # that are read besides the frames' own, such as lists
@@ -60,14 +61,15 @@ class Frames(ABC):
         """Return the name of the image's label, for each task that it has one for."""
 
     @abstractmethod
-    def header(self, index: int) -> Header: ...
-
-    @abstractmethod
-    def image(self, index: int) -> Image.Image: ...
-
     def source(self, index: int) -> Source:
-        """Return the image as its file holds it, before conversion to 8-bit RGB."""
-        return ArraySource(self.image(index), self.name(index))
+        """Return the image as its file holds it, without reading it yet."""
+
+    def header(self, index: int) -> Header:
+        return self.source(index).header
+
+    def image(self, index: int) -> Image.Image:
+        """Return the image as the 8-bit RGB that the network sees."""
+        return read_rgb(self.source(index), self.stretch)
 
     def camera(self, index: int) -> Camera | None:
         return None
@@ -82,7 +84,10 @@ class Frames(ABC):
 
     def examine(self, index: int) -> tuple[Image.Image, list[str]]:
         """Return the image, and the likely mistakes in its frame."""
-        return self.image(index), self.doubts(index)
+        image, doubts = examine_rgb(self.source(index), self.stretch, reads_bands(self.bands))
+        if self.bands:
+            self.label(index, BANDS, self.bands, (image.height, image.width))  # for its errors
+        return image, doubts + self.doubts(index)
 
     def read(self, index: int, kinds: Mapping[str, LabelKind]) -> Frame:
         image, labelled = self.image(index), self.labelled(index)
@@ -138,17 +143,11 @@ class FileFrames(Frames):
         labels = (path for paths in self.label_files(index).values() for path in paths)
         return [source_at(self.root / self.name(index)).file, *labels]
 
-    def image(self, index: int) -> Image.Image:
-        return read_rgb(self.source(index))
-
-    def header(self, index: int) -> Header:
-        return self.source(index).header
-
     def source(self, index: int) -> Source:
-        return source_at(self.index.root / self.name(index))
+        return source_at(self.root / self.name(index))
 
     def label(self, index: int, task: str, kind: LabelKind, size: Size | None) -> np.ndarray:
-        paths = [self.index.root / name for name in self.index.labels(index)[task]]
+        paths = [self.root / name for name in self.index.labels(index)[task]]
         label = self.read_files(index, task, kind, paths, size)
         if size and label.shape[:2] != size:
             turned = " once upright as its EXIF data says" if label.shape[1::-1] == size else ""
@@ -170,51 +169,43 @@ class FileFrames(Frames):
         return kind.read(paths[0])
 
 
+def _of_the_original(method: str) -> Callable[..., Any]:
+    """Return a method of `Subset` that asks the frames which it was taken from."""
+
+    def ask(subset: "Subset", index: int, *arguments: Any) -> Any:
+        frames, position = subset.original(index)
+        return getattr(frames, method)(position, *arguments)
+
+    return ask
+
+
 class Subset(Frames):
-    def __init__(self, frames: Frames, indices: Sequence[int] | np.ndarray) -> None:
-        self.frames, self.indices = frames, indices
-        self.may_hold_points, self.bands = frames.may_hold_points, frames.bands
+    """Present the frames at `indices`, or by default all of them, for a subclass to change."""
+
+    def __init__(self, frames: Frames, indices: Sequence[int] | np.ndarray | None = None) -> None:
+        self.frames, self.indices = frames, range(len(frames)) if indices is None else indices
+        self.bands, self.stretch = frames.bands, frames.stretch
         self.root, self.left_out = frames.root, frames.left_out
+        self.may_hold_points = frames.may_hold_points
         self.description_files = frames.description_files
 
     def __len__(self) -> int:
         return len(self.indices)
 
-    def name(self, index: int) -> str:
-        return self.frames.name(int(self.indices[index]))
+    def original(self, index: int) -> tuple[Frames, int]:
+        """Return the frames that one of these was taken from, and its index there."""
+        return self.frames, int(self.indices[index])
 
-    def labelled(self, index: int) -> Mapping[str, str]:
-        return self.frames.labelled(int(self.indices[index]))
-
-    def label_files(self, index: int) -> dict[str, list[Path]]:
-        return self.frames.label_files(int(self.indices[index]))
-
-    def files(self, index: int) -> list[Path]:
-        return self.frames.files(int(self.indices[index]))
-
-    def parts(self, index: int) -> dict[Path, bytes]:
-        return self.frames.parts(int(self.indices[index]))
-
-    def point_rows(self, index: int) -> Sequence["Row"]:
-        return self.frames.point_rows(int(self.indices[index]))
-
-    def source(self, index: int) -> Source:
-        return self.frames.source(int(self.indices[index]))
-
-    def image(self, index: int) -> Image.Image:
-        return self.frames.image(int(self.indices[index]))
-
-    def header(self, index: int) -> Header:
-        return self.frames.header(int(self.indices[index]))
-
-    def camera(self, index: int) -> Camera | None:
-        return self.frames.camera(int(self.indices[index]))
-
-    def examine(self, index: int) -> tuple[Image.Image, list[str]]:
-        return self.frames.examine(int(self.indices[index]))
-
-    def label(self, index: int, task: str, kind: LabelKind, size: Size | None) -> np.ndarray:
-        return self.frames.label(int(self.indices[index]), task, kind, size)
+    name = _of_the_original("name")
+    labelled = _of_the_original("labelled")
+    source = _of_the_original("source")
+    label = _of_the_original("label")
+    camera = _of_the_original("camera")
+    doubts = _of_the_original("doubts")
+    files = _of_the_original("files")
+    label_files = _of_the_original("label_files")
+    parts = _of_the_original("parts")
+    point_rows = _of_the_original("point_rows")
 
 
 class ForTasks(Subset):
@@ -230,43 +221,30 @@ class ForTasks(Subset):
         stretch: bool = False,
         bands: Bands | None = None,
     ) -> None:
-        super().__init__(frames, range(len(frames)))
-        self._labels_of, self._stretch, self.bands = labels_of, stretch, bands
+        super().__init__(frames)
+        self._labels_of, self.stretch, self.bands = labels_of, stretch, bands
         self.format = frames.format
         self.problems, self.warnings = frames.problems, frames.warnings
         self.missing, self.n_incomplete = frames.missing, frames.n_incomplete
-
-    def image(self, index: int) -> Image.Image:
-        return read_rgb(self.frames.source(index), self._stretch)
-
-    def examine(self, index: int) -> tuple[Image.Image, list[str]]:
-        reads_bands = bool(self.bands and self.bands.reads_the_image)
-        image, doubts = examine_rgb(self.frames.source(index), self._stretch, reads_bands)
-        if self.bands:
-            self._read_bands(index, self.bands)  # for its errors
-        return image, doubts + self.frames.doubts(index)
 
     def labelled(self, index: int) -> Mapping[str, str]:
         names = self.frames.labelled(index)
         return {task: names[source] for task, source in self._labels_of.items() if source in names}
 
     def label(self, index: int, task: str, kind: LabelKind, size: Size | None) -> np.ndarray:
-        if isinstance(kind, Bands):
-            return self._read_bands(index, kind)
-        return self.frames.label(index, self._labels_of[task], kind.stored_as, size)
-
-    def _read_bands(self, index: int, bands: Bands) -> np.ndarray:
-        size = self.header(index).size
-        has_depth = DEPTH in bands.names and DEPTH in self.frames.labelled(index)
-        metres = self.frames.label(index, DEPTH, bands.depth, size) if has_depth else None
-        return bands.stacked(self.frames.source(index), metres)
+        if not isinstance(kind, Bands):
+            return self.frames.label(index, self._labels_of[task], kind.stored_as, size)
+        source, metres = self.source(index), None
+        if DEPTH in kind.names and DEPTH in self.frames.labelled(index):
+            metres = self.frames.label(index, DEPTH, kind.depth, size or source.size)
+        return kind.stacked(source, metres)
 
 
 class WithoutClasses(Subset):
     """Present the same frames, with the listed classes of each task made void."""
 
     def __init__(self, frames: Frames, classes: Mapping[str, Sequence[int]]) -> None:
-        super().__init__(frames, range(len(frames)))
+        super().__init__(frames)
         self._classes = classes
 
     def label(self, index: int, task: str, kind: LabelKind, size: Size | None) -> np.ndarray:
@@ -274,51 +252,16 @@ class WithoutClasses(Subset):
         return np.where(np.isin(label, void), kind.invalid, label) if void else label
 
 
-class Joined(Frames):
-    """Concatenate several splits into one."""
+class Joined(Subset):
+    """Concatenate several splits of one data set."""
 
-    def __init__(self, parts: Sequence[Frames]) -> None:
-        self._parts, self._starts = parts, list(accumulate(map(len, parts), initial=0))
-        self.bands, self.root = parts[0].bands, parts[0].root
+    def __init__(self, splits: Sequence[Frames]) -> None:
+        self._splits, self._starts = splits, list(accumulate(map(len, splits), initial=0))
+        super().__init__(splits[0], range(self._starts[-1]))
 
-    def _place(self, index: int) -> tuple[Frames, int]:
-        part = bisect(self._starts, index) - 1
-        return self._parts[part], index - self._starts[part]
-
-    def __len__(self) -> int:
-        return self._starts[-1]
-
-    def name(self, index: int) -> str:
-        part, offset = self._place(index)
-        return part.name(offset)
-
-    def labelled(self, index: int) -> Mapping[str, str]:
-        part, offset = self._place(index)
-        return part.labelled(offset)
-
-    def label_files(self, index: int) -> dict[str, list[Path]]:
-        part, offset = self._place(index)
-        return part.label_files(offset)
-
-    def parts(self, index: int) -> dict[Path, bytes]:
-        part, offset = self._place(index)
-        return part.parts(offset)
-
-    def header(self, index: int) -> Header:
-        part, offset = self._place(index)
-        return part.header(offset)
-
-    def point_rows(self, index: int) -> Sequence["Row"]:
-        part, offset = self._place(index)
-        return part.point_rows(offset)
-
-    def image(self, index: int) -> Image.Image:
-        part, offset = self._place(index)
-        return part.image(offset)
-
-    def label(self, index: int, task: str, kind: LabelKind, size: Size | None) -> np.ndarray:
-        part, offset = self._place(index)
-        return part.label(offset, task, kind, size)
+    def original(self, index: int) -> tuple[Frames, int]:
+        split = bisect(self._starts, index) - 1
+        return self._splits[split], index - self._starts[split]
 
 
 def hold_out(frames: Frames, share: float) -> tuple[Frames, Frames]:

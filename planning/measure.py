@@ -47,7 +47,7 @@ def measure(cfg: CfgNode) -> Measures:
     sizes, bands, has_masks = [], [], False
     for index in (labelled[place] for place in spread(labelled, _N_MEASURED) if labelled):
         try:
-            sizes.append(size := frames.header(index).size)
+            sizes.append(size := frames.source(index).size)
             bands.append(extra_band_numbers(frames.source(index)))
             for name, file in frames.labelled(index).items():
                 if name in shapes and not file.endswith(points.FILE):

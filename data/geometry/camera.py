@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from unite.data.files import read_text, reading
-from unite.data.sources.photos import Size
+from unite.data.sources import Size
 from unite.utils.errors import UserError
 from unite.utils.yaml_files import MAX_CHARACTERS, load_yaml
 

@@ -13,7 +13,7 @@ from PIL import Image
 from unite.data.frames import Frames, Subset
 from unite.data.labels import LabelKind
 from unite.data.sampling.augment import nearest_pixels
-from unite.data.sources.photos import Size
+from unite.data.sources import Size
 from unite.utils.atomic import replacing
 
 LARGE = 2**22  # pixels, from which decoding a frame costs more than training on a view of it
@@ -31,7 +31,7 @@ class DecodedOnce(Subset):
     """
 
     def __init__(self, frames: Frames, least_pixels: int = LARGE, short_side: int = 0) -> None:
-        super().__init__(frames, range(len(frames)))
+        super().__init__(frames)
         self._least_pixels, self._short_side = least_pixels, short_side
         self._scratch = tempfile.TemporaryDirectory(prefix="unite-")
         self._bytes_to_leave = shutil.disk_usage(self._scratch.name).free // 2
@@ -65,7 +65,7 @@ class DecodedOnce(Subset):
     def _kept_size(self, index: int) -> Size | None:
         """Return the size at which a frame is kept, or None if it is too small to be kept."""
         if index not in self._sizes:
-            self._sizes[index] = self.header(index).size
+            self._sizes[index] = self.source(index).size
         if math.prod(size := self._sizes[index]) < self._least_pixels:
             return None
         scale = min(self._short_side / min(size), 1) or 1

@@ -18,8 +18,8 @@ from unite.data.points.masks import pixel_weights
 from unite.data.sampling.augment import Augmentation, View
 from unite.data.sampling.batches import common_sizes
 from unite.data.sampling.decoded import DecodedOnce
+from unite.data.sources import Size
 from unite.data.sources.bands import BANDS
-from unite.data.sources.photos import Size
 from unite.utils.errors import UserError
 from unite.utils.progress import track
 
@@ -161,7 +161,7 @@ def image_sizes(frames: Frames, skip_bad: bool) -> list[Size]:
     sizes = [(480, 640)]
     for index in track(range(len(frames)), "measuring", "image"):
         try:
-            sizes.append(frames.header(index).size)
+            sizes.append(frames.source(index).size)
         except UserError:
             if not skip_bad:
                 raise

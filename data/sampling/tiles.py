@@ -6,14 +6,13 @@ from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
-from PIL import Image
 
 from unite.data.frames import Frames, Subset
 from unite.data.geometry.camera import Camera
 from unite.data.labels import LabelKind
 from unite.data.points import table as points
 from unite.data.sampling.decoded import DecodedOnce
-from unite.data.sources.photos import Header, Size
+from unite.data.sources.source import ComputedSource, Size, Source, Window
 from unite.utils.errors import UserError
 
 
@@ -34,24 +33,24 @@ class Tiles(Subset):
             ]
         self._places = np.array(places)
         super().__init__(DecodedOnce(frames, least_pixels=0), self._places[:, 0])
+        self.stretch = False  # a tile is cut from an image that is stretched already
 
     def name(self, index: int) -> str:
         return f"{super().name(index)} at {self._places[index, 1]}, {self._places[index, 2]}"
 
-    def header(self, index: int) -> Header:
-        return Header((int(self._places[index, 3]), int(self._places[index, 4])))
-
     def camera(self, index: int) -> Camera | None:
         return (camera := super().camera(index)) and replace(camera, size=None)
 
-    def image(self, index: int) -> Image.Image:
-        _, top, left, height, width = self._places[index].tolist()
-        return super().image(index).crop((left, top, left + width, top + height)).convert("RGB")
+    def source(self, index: int) -> Source:
+        frame, top, left, height, width = self._places[index].tolist()
+        box = (left, top, left + width, top + height)
+        return ComputedSource(
+            self.name(index), (height, width), lambda: self.frames.image(frame).crop(box)
+        )
 
     def label(self, index: int, task: str, kind: LabelKind, size: Size | None) -> np.ndarray:
-        _, top, left, height, width = self._places[index].tolist()
-        label = super().label(index, task, kind, None)
-        return label[top : top + height, left : left + width].copy()
+        frame, *window = self._places[index].tolist()
+        return Window(*window).cut(self.frames.label(frame, task, kind, None)).copy()
 
 
 def _near_points(

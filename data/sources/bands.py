@@ -41,7 +41,7 @@ class Bands(LabelKind):
 
     def stacked(self, source: Source, metres: np.ndarray | None) -> np.ndarray:
         """Join the wanted bands of an image and its depth."""
-        values = np.atleast_3d(source.read().values) if self.reads_the_image else np.empty(0)
+        values = np.atleast_3d(source.read().values) if reads_bands(self) else np.empty(0)
         planes = []
         for band in self.names:
             if band != DEPTH:
@@ -63,9 +63,10 @@ class Bands(LabelKind):
     def zoomed(self, decoded: np.ndarray, scale: float) -> np.ndarray:
         return decoded / np.array([scale if band == DEPTH else 1 for band in self.names], "f")
 
-    @property
-    def reads_the_image(self) -> bool:
-        return any(band != DEPTH for band in self.names)
+
+def reads_bands(bands: Bands | None) -> bool:
+    """Return whether a network takes more of an image's own bands than its RGB."""
+    return bands is not None and any(band != DEPTH for band in bands.names)
 
 
 def network_input(sample: Mapping[str, Tensor]) -> Tensor:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from unite.data.sources.bands import BANDS, DEPTH, Bands, depth_beside, network_input
+from unite.data.sources.bands import BANDS, DEPTH, Bands, depth_beside, network_input, reads_bands
 from unite.data.sources.photos import examine_rgb
 from unite.data.sources.source import FileSource, Source, Window
 from unite.utils.errors import UserError
@@ -32,7 +32,7 @@ def read_input(
     """
     if depth is not None and not (bands and DEPTH in bands.names):
         raise UserError("This model was not trained with depth in INPUT_BANDS. Leave out depth.")
-    rgb = _rgb_tensor(source, stretch, reads_bands=bool(bands and bands.reads_the_image))
+    rgb = _rgb_tensor(source, stretch, bands)
     if not bands:
         return rgb
     metres = None
@@ -46,8 +46,8 @@ def read_input(
     return network_input({"image": rgb, BANDS: extra})
 
 
-def _rgb_tensor(source: Source, stretch: bool, reads_bands: bool) -> Tensor:
-    picture, doubts = examine_rgb(source, stretch, reads_bands, dark_too=False)
+def _rgb_tensor(source: Source, stretch: bool, bands: Bands | None) -> Tensor:
+    picture, doubts = examine_rgb(source, stretch, reads_bands(bands), dark_too=False)
     for doubt in doubts:
         log.warning("%s: %s.", source, doubt)
     width, height = picture.size

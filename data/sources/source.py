@@ -1,6 +1,7 @@
 """Define a source, which stands for one image wherever it comes from."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -124,6 +125,21 @@ class ArraySource(Source):
 
     def decode(self) -> Raw:
         return self._image
+
+
+class ComputedSource(Source):
+    """This source is an RGB image of a known size, which `compute` makes when it is read."""
+
+    def __init__(self, name: str, size: Size, compute: Callable[[], Raw]) -> None:
+        super().__init__(name)
+        self._size, self._compute = size, compute
+
+    @property
+    def header(self) -> Header:
+        return Header(self._size)
+
+    def decode(self) -> Raw:
+        return self._compute()
 
 
 class FileSource(Source):

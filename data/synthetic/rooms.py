@@ -6,7 +6,7 @@ Normals are in the axes of NYUv2's: x to the right, y away from the camera, z up
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import numpy as np
 from PIL import Image
@@ -14,7 +14,7 @@ from PIL import Image
 from unite.data.frames import Frames
 from unite.data.geometry.camera import Camera
 from unite.data.labels import LabelKind
-from unite.data.sources.photos import Header, Size
+from unite.data.sources.source import ComputedSource, Size, Source
 from unite.data.synthetic.raycast import Box, Cylinder, Plane, Shape, Sphere, cast, turn
 
 CLASS_NAMES = ("floor", "wall", "ceiling", "box", "ball", "column")
@@ -119,15 +119,13 @@ class Rooms(Frames):
     def scene(self, index: int) -> Scene:
         return _scene(self.split, index)
 
-    def header(self, index: int) -> Header:
-        return Header(self.size)
-
     def camera(self, index: int) -> Camera:
         (height, width), length = self.size, FOCAL_LENGTH * self.size[1]
         return Camera(length, length, (width - 1) / 2, (height - 1) / 2)
 
-    def image(self, index: int) -> Image.Image:
-        return Image.fromarray(_maps(self.split, index, self.size)["image"])
+    def source(self, index: int) -> Source:
+        maps = partial(_maps, self.split, index, self.size)
+        return ComputedSource(self.name(index), self.size, lambda: Image.fromarray(maps()["image"]))
 
     def label(self, index: int, task: str, kind: LabelKind, size: Size | None) -> np.ndarray:
         return _maps(self.split, index, self.size)[task]

@@ -11,7 +11,7 @@ from unite.data.frames import Frames
 from unite.data.labels import ClassMap
 from unite.data.sampling.augment import Augmentation
 from unite.data.sampling.samples import Samples
-from unite.data.sources.photos import Header
+from unite.data.sources.source import ComputedSource
 
 KINDS = {"seg": ClassMap(2)}
 SIZE = (1800, 2400)
@@ -32,10 +32,10 @@ class OnePhoto(Frames):
     def labelled(self, index):
         return {"seg": "photo.png"}
 
-    def header(self, index):
-        return Header(SIZE)
+    def source(self, index):
+        return ComputedSource("photo.jpg", SIZE, lambda: self._decode(index))
 
-    def image(self, index):
+    def _decode(self, index):
         self.n_decoded += 1
         return Image.fromarray(255 * self.label(index, "seg", None, None)).convert("RGB")
 
