@@ -40,7 +40,7 @@ def main() -> None:
     parser.add_argument("run", type=Path)
     place, device = find_checkpoint(parser.parse_args().run), torch.device("cpu")
     evaluation_set = find_evaluation_set({"run": place}, Layer({}, ""), None)
-    samples, images = evaluation_set.samples(trained := evaluation_set.load(place, device)), []
+    (trained, samples), images = evaluation_set.load(place, device), []
     for index in range(len(samples)):
         evaluator = Evaluator(trained.tasks, {})
         evaluator.update_from(trained.predictor, *unpack(collate([samples[0, index]]), device))

@@ -1,11 +1,12 @@
 """Building a run's training and validation sets from the settings."""
 
 import logging
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from statistics import median
-from typing import Any
+from typing import Any, NamedTuple
 
 from PIL import Image
 from yacs.config import CfgNode
@@ -15,7 +16,7 @@ from unite.building.classes_by_image import classes_by_image
 from unite.building.datasets import DATASETS, own_folder
 from unite.building.named_tasks import check_class_names, class_name_keys, labels_of
 from unite.data.account import Account, account_for
-from unite.data.frames import ForTasks, Frames, Joined, Subset, hold_out, spread
+from unite.data.frames import ForTasks, Frames, Joined, Subset, WithoutClasses, hold_out, spread
 from unite.data.geometry.camera import given_camera
 from unite.data.labels import LabelKind
 from unite.data.preflight import (
@@ -60,8 +61,16 @@ _POINTS_AS_SCORED = {
 }
 
 
-def training_frames(cfg: CfgNode, seen: Seen = _NOTHING) -> tuple[Frames, Frames | None]:
-    """Return the frames to train on, and those held out from them, if any are.
+class _Division(NamedTuple):
+    """The parts of the training split, and warnings about the frames that are in neither."""
+
+    training: Frames
+    held_out: Frames  # empty, if the run is validated on the data's validation split
+    warnings: list[str]
+
+
+def training_frames(cfg: CfgNode, seen: Seen = _NOTHING) -> tuple[Frames, Frames]:
+    """Return the frames to train on, and those held out from them, which may be none.
 
     `seen` is what the model that the run starts from has seen.
     """
@@ -71,14 +80,11 @@ def training_frames(cfg: CfgNode, seen: Seen = _NOTHING) -> tuple[Frames, Frames
     _warn(frames, "train")
     if cfg.DATASET_NAME == "folder":
         log.info("%s", account(cfg, frames).as_line())
-    frames, repeated = _without_repeats(cfg, frames)
-    if repeated:
-        log.warning(repeated)
-    parts = _hold_out(cfg, frames, seen) if share_held_out(cfg) else (frames, None)
-    if is_split_by_content(cfg) and (gap := _gap(frames, *parts)):
-        log.warning(*gap)
-    _refuse_one_class(cfg, parts[0], trained_on=True)
-    return parts
+    training, held_out, warnings = _divided(cfg, frames, seen)
+    for warning in warnings:
+        log.warning(warning)
+    _refuse_one_class(cfg, training, trained_on=True)
+    return training, held_out
 
 
 def training_samples(cfg: CfgNode, seed: int, frames: Frames | None = None) -> Samples:
@@ -97,16 +103,23 @@ def training_samples(cfg: CfgNode, seed: int, frames: Frames | None = None) -> S
     return Samples(frames, _kinds(cfg), changes, seed, cfg.TRAIN.VIEWS, cfg.SKIP_BAD_FRAMES)
 
 
-def validation_samples(cfg: CfgNode, split: str | None = None, seen: Seen = _NOTHING) -> Samples:
+def validation_samples(
+    cfg: CfgNode,
+    split: str | None = None,
+    seen: Seen = _NOTHING,
+    unscored: Mapping[str, Sequence[int]] | None = None,
+) -> Samples:
     """Return the validation set, at the labels' resolution and the same for every seed.
 
     `split`, one of SPLITS, replaces the images that a run is validated on. Unless that is `train`
-    or `all`, no image is among them that has been `seen` in training.
+    or `all`, no image is among them that has been `seen` in training. The labels of each task's
+    `unscored` classes become void.
     """
-    frames = _named_split(cfg, split, seen) if split else _validation_frames(cfg, seen)
+    frames = _all_splits(cfg) if split == "all" else _scored_frames(cfg, split, seen)
     if cfg.TEST.LIMIT:
         frames = Subset(frames, range(min(cfg.TEST.LIMIT, len(frames))))
     _try(cfg, frames)
+    frames = WithoutClasses(frames, unscored) if unscored else frames
     changes = augmentation.for_validation(cfg)
     return Samples(frames, _kinds(cfg), changes, skip_bad=cfg.SKIP_BAD_FRAMES, scored=True)
 
@@ -114,8 +127,7 @@ def validation_samples(cfg: CfgNode, split: str | None = None, seen: Seen = _NOT
 def training_as_labelled(cfg: CfgNode) -> Samples:
     """Return every split's frames, with no augmentation or spread points."""
     _warn(_split(cfg, "train"), "train")
-    frames = _named_split(cfg, "all", _NOTHING)
-    _try(cfg, frames)
+    _try(cfg, frames := _all_splits(cfg))
     return Samples(frames, _kinds(cfg), Augmentation(), skip_bad=cfg.SKIP_BAD_FRAMES, scored=True)
 
 
@@ -143,39 +155,37 @@ def summary(cfg: CfgNode, frames: Frames) -> dict[str, Any]:
     }
 
 
-def _validation_frames(cfg: CfgNode, seen: Seen) -> Frames:
-    if not share_held_out(cfg):
-        return _named_split(cfg, "val", seen)
-    frames, _ = _without_repeats(cfg, _sound_split(cfg, "train"))
-    _, held = _hold_out(cfg, frames, seen)
-    if not cfg.TRAIN.HOLDOUT:
-        log.warning(_no_validation(frames, held))
-    return held
+def _present_splits(cfg: CfgNode) -> list[str]:
+    return [name for name in SPLITS[:3] if has_split(cfg, name)]
 
 
-def _named_split(cfg: CfgNode, split: str, seen: Seen) -> Frames:
-    """Return the frames of one of SPLITS. `train` leaves out the hold-out, as training does."""
-    if split not in SPLITS:
+def _all_splits(cfg: CfgNode) -> Frames:
+    parts = list[Frames]()
+    for name in _present_splits(cfg) or ["train"]:
+        try:
+            parts.append(_sound_split(cfg, name))
+        except UserError as error:
+            if name != "test" or not parts:  # a test split often has no labels
+                raise
+            log.warning("The test split is left out. %s", error)
+    return Joined(parts)
+
+
+def _scored_frames(cfg: CfgNode, split: str | None, seen: Seen) -> Frames:
+    """Return one split, or else what a run is validated on. `train` leaves out the hold-out."""
+    if split and split not in SPLITS:
         raise unknown("the split", split, SPLITS)
-    present = [name for name in SPLITS[:3] if has_split(cfg, name)]
-    if split == "all":
-        parts = list[Frames]()
-        for name in present or ["train"]:
-            try:
-                parts.append(_sound_split(cfg, name))
-            except UserError as error:
-                if name != "test" or not parts:  # a test split often has no labels
-                    raise
-                log.warning("The test split is left out. %s", error)
-        return Joined(parts)
-    if split == "val" and split not in present:
-        return _validation_frames(cfg, seen)
-    if split == "test" and split not in present:
+    if split == "test" and split not in (present := _present_splits(cfg)):
         raise UserError(f"The data has no test split. Give --split {', '.join(present)} or all.")
+    if (not split and share_held_out(cfg)) or (split == "val" and not has_split(cfg, split)):
+        held_out = _divided(cfg, frames := _sound_split(cfg, "train"), seen).held_out
+        if not cfg.TRAIN.HOLDOUT:
+            log.warning(_no_validation(frames, held_out))
+        return held_out
+    split = split or "val"
     _warn(frames := _sound_split(cfg, split), split)
     if split == "train":
-        frames, _ = _without_repeats(cfg, frames)
-        return _hold_out(cfg, frames, seen)[0] if share_held_out(cfg) else frames
+        return _divided(cfg, frames, seen).training
     unseen = seen.without_trained(frames) if cfg.DATASET_NAME == "folder" else frames
     if not len(unseen):
         raise UserError(
@@ -190,17 +200,38 @@ def _named_split(cfg: CfgNode, split: str, seen: Seen) -> Frames:
     return unseen
 
 
-def is_split_by_content(cfg: CfgNode) -> bool:
+def _divided(cfg: CfgNode, frames: Frames, seen: Seen) -> _Division:
+    """Take out of the training split the images that validation repeats, and then the hold-out."""
+    frames, warnings = _without_repeats(cfg, frames)
+    if not (share := share_held_out(cfg)):
+        return _Division(frames, Subset(frames, []), warnings)
+    if _is_split_by_content(cfg):
+        classes = partial(classes_by_image, flatten(cfg) | _POINTS_AS_SCORED, frames)
+        rest, held = hold_out_scenes(
+            frames, share, seen, classes if cfg.TRAIN.SPLIT_BY_CLASS else None
+        )
+        if gap := len(frames) - len(rest) - len(held):
+            warnings.append(
+                f"As a gap beside the held-out frames of a clip, training leaves out {gap} more."
+            )
+    else:
+        rest, held = hold_out(frames, share)
+        held = seen.without_trained(held) if cfg.DATASET_NAME == "folder" else held
+    check_hold_out({"training": rest, "validation": held}, cfg.MTL.TASKS)
+    return _Division(rest, held, warnings)
+
+
+def _is_split_by_content(cfg: CfgNode) -> bool:
     """Return whether images are kept apart by content. A benchmark's splits are its publisher's."""
     return cfg.DATASET_NAME == "folder" and cfg.TRAIN.SPLIT_BY_CONTENT
 
 
-def _without_repeats(cfg: CfgNode, frames: Frames) -> tuple[Frames, str]:
-    """Drop the training frames whose images are also in validation, and say so if any are."""
-    if not (is_split_by_content(cfg) and has_split(cfg, "val")):
-        return frames, ""
+def _without_repeats(cfg: CfgNode, frames: Frames) -> tuple[Frames, list[str]]:
+    """Drop the training frames whose images are also in validation, with a warning if any are."""
+    if not (_is_split_by_content(cfg) and has_split(cfg, "val")):
+        return frames, []
     if not (repeated := repeats(frames, validation := _split(cfg, "val"))):
-        return frames, ""
+        return frames, []
     index, original = next(iter(repeated.items()))
     example = f"such as {frames.name(index)}, which repeats {validation.name(original)}"
     if len(repeated) == len(frames):
@@ -208,13 +239,12 @@ def _without_repeats(cfg: CfgNode, frames: Frames) -> tuple[Frames, str]:
             f"Every training image is also in validation, {example}. Remove the validation split, "
             "so that a share is held out, or put other images there."
         )
-    rest = Subset(frames, [index for index in range(len(frames)) if index not in repeated])
-    return rest, f"{len(repeated)} images are in validation too, and are not trained on, {example}."
+    warning = f"{len(repeated)} images are in validation too, and are not trained on, {example}."
+    return Subset(frames, [i for i in range(len(frames)) if i not in repeated]), [warning]
 
 
-def account(cfg: CfgNode, training: Frames | None = None) -> Account:
+def account(cfg: CfgNode, training: Frames) -> Account:
     """Return which files of the data set a run uses, and why it does not use the others."""
-    training = _split(cfg, "train", trained_on=True) if training is None else training
     in_use, set_aside = [rest := _without_repeats(cfg, training)[0]], dict[str, list[Frames]]()
     if rest is not training:
         set_aside["training frames whose images are also in validation"] = [training]
@@ -264,24 +294,21 @@ def survey(cfg: CfgNode) -> Survey:
     """Read every file that a run would read, ignoring TEST.LIMIT, and return the findings."""
     reuse_freed_memory()
     findings = Survey(build.tasks(cfg), cfg.SKIP_BAD_FRAMES)
-    held_out = share_held_out(cfg)
-    for split in ("train",) if held_out else ("val", "train"):
+    for split in ("train",) if share_held_out(cfg) else ("val", "train"):
         parts = {}
         with findings.noting_errors():
             parts[split] = frames = _split(cfg, split, trained_on=split == "train")
             findings.add_listing(split, frames)
-            if split == "train":
-                parts[split], repeated = _without_repeats(cfg, frames)
-                findings.warnings += [repeated] if repeated else []
-                findings.account = account(cfg, frames) if cfg.DATASET_DIR else None
-            if held_out and len(frames):
-                rest, held = _hold_out(cfg, parts[split], _NOTHING)
-                findings.warnings += _gap(parts[split], rest, held)
-                parts = {"val": held, "train": rest}
-                if not cfg.TRAIN.HOLDOUT:
-                    findings.warnings.append(_no_validation(frames, held))
-            elif split == "train" and not is_split_by_content(cfg):
-                findings.warnings += _leaks(frames, _split(cfg, "val"))
+            if split == "train" and cfg.DATASET_DIR:
+                findings.account = account(cfg, frames)
+            if split == "train" and len(frames):
+                training, held_out, warnings = _divided(cfg, frames, _NOTHING)
+                parts = {"val": held_out, "train": training} if held_out else {"train": training}
+                findings.warnings += warnings
+                if held_out and not cfg.TRAIN.HOLDOUT:
+                    findings.warnings.append(_no_validation(frames, held_out))
+                elif not (held_out or _is_split_by_content(cfg)):
+                    findings.warnings += _leaks(frames, _split(cfg, "val"))
             _refuse_one_class(cfg, parts[split], trained_on=split == "train")
         for name, part in parts.items():
             findings.add(name, part)
@@ -310,26 +337,6 @@ def _no_validation(frames: Frames, held: Frames) -> str:
         f"There is no validation split, so {len(held)} of the {len(frames)} images are held out "
         "for it, with their near-copies. TRAIN.HOLDOUT sets the share."
     )
-
-
-def _gap(frames: Frames, rest: Frames, held: Frames | None) -> list[str]:
-    """Return a warning if some frames are in neither part."""
-    count = len(frames) - len(rest) - len(held or ())
-    warning = f"As a gap beside the held-out frames of a clip, training leaves out {count} more."
-    return [warning] if count else []
-
-
-def _hold_out(cfg: CfgNode, frames: Frames, seen: Seen) -> tuple[Frames, Frames]:
-    if is_split_by_content(cfg):
-        classes = partial(classes_by_image, flatten(cfg) | _POINTS_AS_SCORED, frames)
-        rest, held = hold_out_scenes(
-            frames, share_held_out(cfg), seen, classes if cfg.TRAIN.SPLIT_BY_CLASS else None
-        )
-    else:
-        rest, held = hold_out(frames, share_held_out(cfg))
-        held = seen.without_trained(held) if cfg.DATASET_NAME == "folder" else held
-    check_hold_out({"training": rest, "validation": held}, cfg.MTL.TASKS)
-    return rest, held
 
 
 def _split(cfg: CfgNode, split: str, trained_on: bool = False) -> Frames:

@@ -46,7 +46,7 @@ class Answers:
     def read(self) -> dict[Place, str]:
         """Return each answered place's class, in the order of the file."""
         with self._lock:
-            self._take(self._on_disk())
+            self._parse(self._on_disk())
             return {place: rows[-1].point.name for place, rows in self._rows.items()}
 
     def apply(self, changes: Sequence[Change]) -> None:
@@ -78,15 +78,15 @@ class Answers:
     def _on_disk(self) -> str:
         return read_text(self.path) if self.path.exists() else ""
 
-    def _take(self, text: str) -> None:
+    def _parse(self, text: str) -> None:
         if text == self._text:
             return
         table = points.parse_points(text, self.path)
         if not table.has_columns:
             raise UserError(f"{self.path} is where the answers go. Rename that file.")
         if unknown := [row for row in table.rows if row.image not in self._image_of]:
-            found = points.images_of(unknown, self._images, self.path)
-            self._image_of |= {row.image: found.get(row.image, row.image) for row in unknown}
+            matched = points.images_of(unknown, self._images, self.path)
+            self._image_of |= {row.image: matched.get(row.image, row.image) for row in unknown}
         self._text, self._table, self._rows = text, table, {}
         for row in table.rows:
             place = Place(self._image_of[row.image], int(row.point.x), int(row.point.y))

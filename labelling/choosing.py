@@ -33,15 +33,15 @@ def directions(features: Tensor) -> Tensor:
     return F.normalize(features - features.mean(0), dim=1)
 
 
-def choose(unit: Tensor, likelihoods: Tensor | None, count: int, rng: torch.Generator) -> Tensor:
+def choose(unit: Tensor, probabilities: Tensor | None, count: int, rng: torch.Generator) -> Tensor:
     """Return up to `count` indices: the candidate nearest to each centre of a weighted k-means.
 
     A candidate weighs more the less sure its class is, and the rarer. The least sure ones alone
     would be outliers, and similar to each other.
     """
     weights = torch.ones(len(unit))
-    if likelihoods is not None and likelihoods.shape[1] > 1:
-        top = likelihoods.topk(2)
+    if probabilities is not None and probabilities.shape[1] > 1:
+        top = probabilities.topk(2)
         first, second = top.values.T
         classes = top.indices[:, 0]
         weights = (1 - first + second).square() * (classes.bincount() + 20.0)[classes] ** -0.5

@@ -1,6 +1,5 @@
 """Compute a frame's patch features, and a trained model's predictions at chosen pixels."""
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -48,7 +47,7 @@ _STAND_IN = {
 class Features:
     """This computes features with the experiment's frozen trunk, and caches them for training."""
 
-    def __init__(self, cfg: CfgNode, cache_settings: Mapping[str, Any] | None = None) -> None:
+    def __init__(self, cfg: CfgNode, cache_settings: Mapping[str, Any]) -> None:
         frozen = cfg.MODEL.FROZEN_STAGES in (-1, backbone_named(cfg.MTL.BACKBONE_TYPE).n_stages)
         is_tiled = 0 < min(cfg.INFERENCE.WINDOW) < cfg.INPUT_SHORT_SIDE
         if not (frozen and cfg.INPUT_SHORT_SIDE) or is_tiled:
@@ -58,7 +57,7 @@ class Features:
         self._device = default_device()
         from_settings.starting_weights(cfg).load_into(net)
         build.speed(cfg).prepare(net, self._device, training=False).eval()
-        self._source = _cache(cfg, net, cache_settings or {}) or (
+        self._source = _cache(cfg, net, cache_settings) or (
             lambda x: net.frozen_features(x.to(self._device))
         )
         self._last = len(net.kept_stages) - 1
@@ -71,12 +70,12 @@ class Features:
         return standardised(features.float())[0].permute(1, 2, 0).cpu()
 
 
-class Prediction:
-    """This gives a trained model's probabilities for its classes, which are `names`."""
+class TrainedModel:
+    """This gives a trained model's probabilities for its classes, which are `class_names`."""
 
     def __init__(self, checkpoint: Path, cache_settings: Mapping[str, Any]) -> None:
-        once = Layer({"INFERENCE.MIRROR": False, "INFERENCE.SCALES": [1.0]}, "suggest")
-        trained = load_trained(checkpoint, default_device(), [once])
+        one_view = Layer({"INFERENCE.MIRROR": False, "INFERENCE.SCALES": [1.0]}, "suggest")
+        trained = load_trained(checkpoint, default_device(), [one_view])
         if not (model_classes := trained.task_class_names.get("seg")):
             raise UserError(f"--run {checkpoint} has no task seg. Give a run that has, or none.")
         if trained.bands:
@@ -85,19 +84,18 @@ class Prediction:
         cache = _cache(trained.cfg, net, cache_settings)
         self._predictor = build.predictor(trained.cfg, net, frozen_source=cache).eval()
         self._device, self._short_side = trained.device, trained.cfg.INPUT_SHORT_SIDE
-        self.names = model_classes
+        self.class_names = model_classes
 
     @torch.no_grad()
     def __call__(self, image: Image.Image, places: Tensor) -> Tensor:
         """Return N×classes probabilities at N×2 (y, x) `places`, given as shares of the image."""
         view = _view(image, self._short_side).to(self._device)
         rows, columns = (places * torch.tensor(view.shape[2:])).long().T
-        logits = torch.zeros(len(places), len(self.names))
+        logits = torch.zeros(len(places), len(self.class_names))
         for strip, outputs in self._predictor.strips(view):
             in_strip = (strip.start <= rows) & (rows < strip.stop)
-            logits[in_strip] = outputs["seg"][0][
-                :, rows[in_strip] - strip.start, columns[in_strip]
-            ].T.cpu()
+            by_pixel = outputs["seg"][0].permute(1, 2, 0)
+            logits[in_strip] = by_pixel[rows[in_strip] - strip.start, columns[in_strip]].cpu()
         return logits.softmax(1)
 
 
@@ -107,7 +105,7 @@ def _cache(
     """Open the model's feature cache, if it has one. The user's `cache_settings` override `cfg`."""
     if not (cfg.CACHE.ENABLED and cache_settings.get("CACHE.ENABLED", True)):
         return None
-    limit = math.ceil(cache_settings.get("CACHE.LIMIT_GB", cfg.CACHE.LIMIT_GB) * 1e9)
+    limit = cache_settings.get("CACHE.LIMIT_GB", cfg.CACHE.LIMIT_GB) * 1e9
     root = cache_root(cache_settings.get("CACHE.DIR", cfg.CACHE.DIR))
     return FeatureCache(net, root, default_device(), limit)
 

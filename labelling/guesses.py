@@ -10,7 +10,7 @@ from unite.labelling.choosing import fit_probe
 
 
 class Guesser:
-    """A linear classifier on frozen features, whose opinion is averaged with a trained model's.
+    """This averages the probabilities of a linear classifier on features, and of a trained model.
 
     Args:
         examples: The features of labelled pixels, each with its class.
@@ -30,19 +30,19 @@ class Guesser:
             features = torch.stack([features for features, _ in examples])
             self._probe = fit_probe(features, classes, len(self.names))
 
-    def __call__(self, features: Tensor, opinions: Tensor | None) -> Tensor | None:
+    def __call__(self, features: Tensor, model_probabilities: Tensor | None) -> Tensor | None:
         """Return N×names probabilities, or None while there is nothing to guess from.
 
-        `features` are N×C, and `opinions` are the trained model's probabilities at those pixels.
+        `features` are N×C, and `model_probabilities` are the trained model's at those pixels.
         """
         guesses = [] if self._probe is None else [self._probe(features)]
-        if opinions is not None:
+        if model_probabilities is not None:
             empty = torch.zeros(len(features), len(self.names))
-            guesses.append(empty.index_add(1, self._of_model, opinions))
+            guesses.append(empty.index_add(1, self._of_model, model_probabilities))
         return torch.stack(guesses).mean(0) if guesses else None
 
-    def ranking(self, features: Tensor, opinion: Tensor | None) -> list[str]:
-        """Return the classes that one pixel may have, the likeliest first."""
-        shares = self(features[None], None if opinion is None else opinion[None])
-        order = [] if shares is None else shares[0].argsort(descending=True, stable=True).tolist()
-        return [self.names[number] for number in order]
+    def ranking(self, features: Tensor, model_probabilities: Tensor | None) -> list[str]:
+        """Return the classes that one pixel may have, the likeliest first. Here N is 1."""
+        if (probabilities := self(features, model_probabilities)) is None:
+            return []
+        return [self.names[n] for n in probabilities[0].argsort(descending=True, stable=True)]

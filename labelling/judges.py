@@ -10,7 +10,7 @@ from unite.tasks import Task
 N_FOLDS = 5
 
 _WIDTH, _STEPS, _BATCH = 256, 300, 1024
-_SURE = 2.0  # log odds against a label, below which it counts as a matter of opinion
+_SURE = 2.0  # log odds against a label, up to which it is not disputed
 _POINT_WORTH = 0.25  # the share of a frame that a single point counts as
 _BOTH_WAYS = 4  # a judge's own errors go one way, so two classes in each other's places count more
 
@@ -28,14 +28,14 @@ class Judge:
     """
 
     def __init__(self, task: Task, features: Tensor, labels: Tensor) -> None:
-        self._task = task
+        self.task = task
         last = nn.Linear(_WIDTH, task.n_outputs)
         self._net = nn.Sequential(
             nn.Dropout(0.1), nn.Linear(features.shape[1], _WIDTH), nn.ReLU(), last
         )
         if (value := task.starting_output([labels])) is not None:
             nn.init.constant_(last.bias, value)
-        self._taught = labels.unique() if task.class_names else None
+        self._taught = labels.unique() if task.class_names else torch.empty(0)
         optimiser = torch.optim.AdamW(self._net.parameters(), weight_decay=0.05)
         schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, 3e-3, total_steps=_STEPS)
         for _ in range(_STEPS):
@@ -53,8 +53,8 @@ class Judge:
 
     def verdict(self, features: Tensor, labels: Tensor) -> tuple[float, str]:
         """Return how suspect a frame is, from a sample of its pixels, and the reason in words."""
-        task, output = self._task, self.outputs(features[:, None])
-        if self._taught is None:
+        task, output = self.task, self.outputs(features[:, None])
+        if not task.class_names:
             error = task.errors(task.predict(output), labels[None]).mean().item()
             return (
                 error,
@@ -69,10 +69,10 @@ class Judge:
         return list(zip(odds.tolist(), logits.argmax(1).tolist(), strict=True))
 
 
-def _odds_against(logits: Tensor, labels: Tensor, taught: Tensor | None) -> Tensor:
+def _odds_against(logits: Tensor, labels: Tensor, taught: Tensor) -> Tensor:
     """Return how far each label is beyond doubt. A class that is not in `taught` is not judged."""
     odds = (logits.amax(1) - logits.gather(1, labels[:, None])[:, 0] - _SURE).clamp(min=0)
-    return odds if taught is None else odds * torch.isin(labels, taught)
+    return odds * torch.isin(labels, taught)
 
 
 def _disputed(

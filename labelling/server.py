@@ -78,8 +78,8 @@ class _Handler(BaseHTTPRequestHandler):
             return self._send(HTTPStatus.FORBIDDEN, "text/plain", advice)
         try:
             if self.command == "POST":
-                given = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-                reply = _JSON, json.dumps(self._write(route, given)).encode()
+                body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+                reply = _JSON, json.dumps(self._write(route, body)).encode()
             else:
                 query = parse_qs(address.query).get("place")
                 reply = self._read(route, _place(json.loads(query[0])) if query else None)
@@ -109,12 +109,12 @@ class _Handler(BaseHTTPRequestHandler):
                 return "image/jpeg", session.close_up(place)
         raise LookupError(route)
 
-    def _write(self, route: str, given: Any) -> list[Change]:
+    def _write(self, route: str, body: Any) -> list[Change]:
         if route == "change":
-            changes = [Change(_place(place), before, after) for place, before, after in given]
+            changes = [Change(_place(place), before, after) for place, before, after in body]
             return self.server.session.change(changes)
         if route == "rename":
-            return self.server.session.rename(*map(str, given))
+            return self.server.session.rename(*map(str, body))
         raise LookupError(route)
 
     def _send(self, status: HTTPStatus, kind: str = "", body: bytes = b"", **more: str) -> None:
@@ -130,6 +130,6 @@ class _Handler(BaseHTTPRequestHandler):
         """Log nothing, since each request's line holds the token."""
 
 
-def _place(given: Any) -> Place:
-    image, x, y = given
+def _place(values: Any) -> Place:
+    image, x, y = values
     return Place(str(image), int(x), int(y))

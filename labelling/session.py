@@ -40,7 +40,6 @@ class Session:
     def __init__(self, suggester: Suggester) -> None:
         self._suggester, self._answers = suggester, suggester.answers
         self._asked = suggester.first_round(_ROUND, _FIRST_LOOK)
-        suggester.skips_bad_images = True  # since the user is at work from now on
         self._is_exhausted, self._trouble = False, ""
         self._taught = self._answers.read()
         self._guesser = suggester.guesser(self._taught)
@@ -153,10 +152,9 @@ class Session:
             )
         if not (new := class_name(typed)):
             raise UserError("A class needs a name. Type one.")
-        others = {
-            name.casefold(): name for name in self._names(self._answers.read()) if name != old
-        }
-        return self._answers.rename(old, others.get(new.casefold(), new))
+        names = self._names(self._answers.read())
+        spellings = {name.casefold(): name for name in names if name != old}
+        return self._answers.rename(old, spellings.get(new.casefold(), new))
 
     def photo(self, image: str) -> bytes:
         """Return the whole image as a JPEG."""
@@ -173,15 +171,14 @@ class Session:
         features, guesser = self._suggester.features(photo := self._image(image)), self._guesser
         height, width, _ = features.shape
         middles = torch.cartesian_prod(*((torch.arange(n) + 0.5) / n for n in (height, width)))
-        shares = guesser(features.flatten(0, 1), self._suggester.opinions(photo, middles))
+        of_model = self._suggester.model_probabilities(photo, middles)
         pixels = np.zeros((1, 1, 4), np.uint8)
-        if shares is not None:
-            maps = shares.T.reshape(1, -1, height, width)
+        if (probabilities := guesser(features.flatten(0, 1), of_model)) is not None:
+            maps = probabilities.T.reshape(1, -1, height, width)
             likeliest = F.interpolate(maps, scale_factor=_GUESS_FACTOR, mode="bilinear")[0].max(0)
-            known = {
-                n.casefold(): (*rgb, 255) for n, rgb in self._colours(self._answers.read()).items()
-            }
-            palette = [known.get(name.casefold(), (0, 0, 0, 0)) for name in guesser.names]
+            colours = self._colours(self._answers.read())
+            opaque = {name.casefold(): (*rgb, 255) for name, rgb in colours.items()}
+            palette = [opaque.get(name.casefold(), (0, 0, 0, 0)) for name in guesser.names]
             pixels = np.array(palette, np.uint8)[likeliest.indices.numpy()]
         Image.fromarray(pixels).save(content := io.BytesIO(), "PNG")
         return content.getvalue()

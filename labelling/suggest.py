@@ -26,7 +26,7 @@ from unite.data.points.masks import is_sparse
 from unite.data.preflight import refuse_problems
 from unite.labelling import choosing, pool
 from unite.labelling.answers import Answers, Place, fits_a_cell
-from unite.labelling.features import Features, Prediction
+from unite.labelling.features import Features, TrainedModel
 from unite.labelling.guesses import Guesser
 from unite.settings.layers import flatten
 from unite.settings.schema import PER_TASK, has
@@ -41,19 +41,19 @@ _N_LIKELY = 10
 _MOST_FOR_A_HURRIED_FRAME = 6  # questions, in a round that had no time for all the frames
 
 
-class Pixel(NamedTuple):
-    """What a `Guesser` needs to know of one pixel."""
+class Pixels(NamedTuple):
+    """What a `Guesser` needs to know of N pixels."""
 
     features: Tensor
-    opinion: Tensor | None  # the trained model's probabilities
+    model_probabilities: Tensor | None = None
 
 
 @dataclass
 class _Candidates:
     places: list[Place] = field(default_factory=list)
-    features: list[Tensor] = field(default_factory=list)
-    opinions: list[Tensor] = field(default_factory=list)
-    is_hurried: bool = False
+    features: list[Tensor] = field(default_factory=list)  # of each frame
+    model_probabilities: list[Tensor] = field(default_factory=list)
+    is_hurried: bool = False  # whether the time ran out before the last frame
 
 
 class Suggester:
@@ -64,8 +64,7 @@ class Suggester:
         members: Every image, by its name.
         listed_classes: The classes that the masks, the class list or the settings name.
         model_classes: The trained model's classes, if there is one.
-        skips_bad_images: Whether an image that cannot be read is left out, in place of an error.
-        unreadable: The images that were left out so.
+        unreadable: The images that were left out, since they cannot be read.
         pixels: What is known of each place that was answered or asked about.
     """
 
@@ -73,18 +72,18 @@ class Suggester:
         self, experiment: Path, start: Path, settings: dict[str, Any], checkpoint: Path | None
     ) -> None:
         reuse_freed_memory()
-        cfg, self._folder, cache_settings = _opened(experiment, start, settings)
-        self._task, self.skips_bad_images = build.tasks(cfg)["seg"], cfg.SKIP_BAD_FRAMES
+        cfg, self._folder, cache_settings = _open_for_labelling(experiment, start, settings)
+        self._task, self._skip_bad = build.tasks(cfg)["seg"], cfg.SKIP_BAD_FRAMES
         self.listed_classes = self._folder.classes
         self.members = _members(self._folder, cfg)
         self.answers = Answers(self._folder.points_file, self.members.keys())
         self.answers.read()  # so that a broken file is refused before any network loads
-        self.pixels: dict[Place, Pixel] = {}
+        self.pixels: dict[Place, Pixels] = {}
         self.unreadable: set[str] = set()
-        self._last_looks: dict[str, float] = {}  # by image
+        self._examined_at: dict[str, float] = {}  # by image
         self._from_masks: dict[str, list[tuple[Tensor, str]]] = {}  # by image
-        self._prediction = Prediction(checkpoint, cache_settings) if checkpoint else None
-        self.model_classes = self._prediction.names if self._prediction else []
+        self._model = TrainedModel(checkpoint, cache_settings) if checkpoint else None
+        self.model_classes = self._model.class_names if self._model else []
         self._features = Features(cfg, cache_settings)
         self._networks = threading.Lock()  # since the page's threads use them too
 
@@ -98,7 +97,7 @@ class Suggester:
 
     def first_round(self, count: int, seconds: float = math.inf) -> list[Place]:
         """Return `next_round`, or raise a UserError if there is nothing to ask or to correct."""
-        places = self.next_round(count, (), seconds)
+        places = self.next_round(count, (), seconds, self._skip_bad)
         if not (places or self.answers.read()):
             raise UserError(
                 f"The images of {self._folder.path} are labelled already. Put others in "
@@ -106,35 +105,37 @@ class Suggester:
             )
         return places
 
-    def next_round(self, count: int, pending: Collection[Place], seconds: float) -> list[Place]:
+    def next_round(
+        self, count: int, pending: Collection[Place], seconds: float, skip_bad: bool = True
+    ) -> list[Place]:
         """Choose up to `count` places, apart from the answered and the `pending` ones.
 
         After `seconds` it looks at no further image. Given time for all, the same labels give the
-        same questions.
+        same questions. With `skip_bad`, an unreadable image does not stop a user who is at work.
         """
         answers = self.answers.read()
         seed = crc32(os.fsencode(f"{len(answers)} {next(iter(self.members))}"))
         rng = torch.Generator().manual_seed(seed)
-        found = self._look([*answers, *pending], count, seconds, rng)
-        if not found.places:
+        candidates = self._candidates([*answers, *pending], count, seconds, skip_bad, rng)
+        if not (places := candidates.places):
             return []
-        if found.is_hurried:
-            count = min(count, _MOST_FOR_A_HURRIED_FRAME * len({at.image for at in found.places}))
-        features = torch.cat(found.features)
-        opinions = torch.cat(found.opinions) if found.opinions else None
-        likelihoods = self.guesser(self.answers.read())(features, opinions)
-        chosen = choosing.choose(choosing.directions(features), likelihoods, count, rng).tolist()
-        for index in chosen:
-            opinion = None if opinions is None else opinions[index].clone()
-            self.pixels[found.places[index]] = Pixel(features[index].clone(), opinion)
-        return [found.places[index] for index in chosen]
+        if candidates.is_hurried:
+            count = min(count, _MOST_FOR_A_HURRIED_FRAME * len({at.image for at in places}))
+        features = torch.cat(candidates.features)
+        of_model = torch.cat(candidates.model_probabilities) if self._model else None
+        probabilities = self.guesser(self.answers.read())(features, of_model)
+        chosen = choosing.choose(choosing.directions(features), probabilities, count, rng).tolist()
+        for row in chosen:  # a list as the index makes a copy, so the other rows are not kept
+            pixel = Pixels(features[[row]], None if of_model is None else of_model[[row]])
+            self.pixels[places[row]] = pixel
+        return [places[row] for row in chosen]
 
     def guesser(self, answers: Mapping[Place, str]) -> Guesser:
         """Fit a classifier to the masks and the `answers`, of the images that have been seen."""
         examples = [example for of_one in list(self._from_masks.values()) for example in of_one]
         for place, name in answers.items():
             if name and place in self.pixels and self.members[place.image].teaches:
-                examples.append((self.pixels[place].features, name))
+                examples.append((self.pixels[place].features[0], name))
         return Guesser(examples, self.model_classes)
 
     def features(self, image: Image.Image) -> Tensor:
@@ -142,13 +143,13 @@ class Suggester:
         with self._networks:
             return self._features(image)
 
-    def opinions(self, image: Image.Image, places: Tensor) -> Tensor | None:
+    def model_probabilities(self, image: Image.Image, places: Tensor) -> Tensor | None:
         """Return the trained model's probabilities at N×2 `places`, if there is such a model."""
         with self._networks:
-            return self._prediction(image, places) if self._prediction else None
+            return self._model(image, places) if self._model else None
 
-    def _look(
-        self, taken: Collection[Place], count: int, seconds: float, rng: torch.Generator
+    def _candidates(
+        self, taken: list[Place], count: int, seconds: float, skip_bad: bool, rng: torch.Generator
     ) -> _Candidates:
         """Collect the candidate points of the pool's frames, and learn what is at `taken`."""
         by_image: dict[str, list[Place]] = {}
@@ -158,24 +159,24 @@ class Suggester:
         members = [member for member in members if member.name not in self.unreadable]
         # The images with answers that are new to it come first, whatever time they take.
         needed = {place.image for place in taken if place not in self.pixels}
-        members.sort(key=lambda m: (m.name not in needed, self._last_looks.get(m.name, 0)))
+        members.sort(key=lambda m: (m.name not in needed, self._examined_at.get(m.name, 0)))
         per_frame = math.ceil(max(_N_CANDIDATES, 8 * count) / max(len(members), 1))
-        found, deadline = _Candidates(), math.inf
+        candidates, deadline = _Candidates(), math.inf
         n_sure = len(members) if math.isinf(seconds) else len(needed)
         for member in chain(track(members[:n_sure], "looking", "image"), members[n_sure:]):
             if member.name not in needed:
-                if found.places and time.monotonic() > deadline:
-                    found.is_hurried = True
+                if candidates.places and time.monotonic() > deadline:
+                    candidates.is_hurried = True
                     break
                 deadline = min(deadline, time.monotonic() + seconds)
             try:
-                self._look_at(member, by_image.get(member.name, []), per_frame, found, rng)
-                self._last_looks[member.name] = time.monotonic()
+                self._examine(member, by_image.get(member.name, []), per_frame, candidates, rng)
+                self._examined_at[member.name] = time.monotonic()
             except UserError as error:
-                if not self.skips_bad_images or len(self.unreadable) + 1 == len(self.members):
+                if not skip_bad or len(self.unreadable) + 1 == len(self.members):
                     raise
                 self.leave_out(member.name, error)
-        return found
+        return candidates
 
     def leave_out(self, image: str, error: UserError) -> None:
         """Ask no more about an image that cannot be read."""
@@ -183,12 +184,12 @@ class Suggester:
             log.warning("Skipped a frame as bad. %s", error)
         self.unreadable.add(image)
 
-    def _look_at(
+    def _examine(
         self,
         member: pool.Member,
         taken: list[Place],
         count: int,
-        found: _Candidates,
+        candidates: _Candidates,
         rng: torch.Generator,
     ) -> None:
         kind = self._task.label_kind
@@ -196,21 +197,21 @@ class Suggester:
         features, size = self.features(frame.image), torch.tensor(frame.image.size[::-1])
         occupied = (torch.tensor([(at.y, at.x) for at in taken]).reshape(-1, 2) + 0.5) / size
         for place, at_place in zip(taken, pool.features_at(features, occupied), strict=True):
-            self.pixels.setdefault(place, Pixel(at_place, None))
+            self.pixels.setdefault(place, Pixels(at_place[None]))
         if (mask := frame.labels.get("seg")) is not None:
-            known = pool.labelled_places(mask, kind.invalid, rng)
-            occupied = torch.cat([occupied, shares := (known + 0.5) / size])
+            labelled = pool.labelled_places(mask, kind.invalid, rng)
+            occupied = torch.cat([occupied, shares := (labelled + 0.5) / size])
             if member.teaches:
-                names = [self._task.class_names[mask[y, x]] for y, x in known.tolist()]
+                names = [self._task.class_names[mask[y, x]] for y, x in labelled.tolist()]
                 examples = zip(pool.features_at(features, shares), names, strict=True)
                 self._from_masks[member.name] = list(examples)
             if not is_sparse(mask, kind.invalid):
                 return
         places = pool.candidates(features, occupied, count, rng)
-        found.places += [Place(member.name, x, y) for y, x in (places * size).long().tolist()]
-        found.features.append(pool.features_at(features, places))
-        if (opinions := self.opinions(frame.image, places)) is not None:
-            found.opinions.append(opinions)
+        candidates.places += [Place(member.name, x, y) for y, x in (places * size).long().tolist()]
+        candidates.features.append(pool.features_at(features, places))
+        if (of_model := self.model_probabilities(frame.image, places)) is not None:
+            candidates.model_probabilities.append(of_model)
 
 
 def _members(folder: Folder, cfg: CfgNode) -> dict[str, pool.Member]:
@@ -226,7 +227,7 @@ def _members(folder: Folder, cfg: CfgNode) -> dict[str, pool.Member]:
     return members
 
 
-def _opened(
+def _open_for_labelling(
     experiment: Path, start: Path, settings: dict[str, Any]
 ) -> tuple[CfgNode, Folder, dict[str, Any]]:
     """Load the settings and the data folder, even if they lack the two classes that a run needs.

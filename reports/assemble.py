@@ -4,7 +4,6 @@ import logging
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from datetime import datetime
 from pathlib import Path
 
 import torch
@@ -12,23 +11,16 @@ import torch
 from unite.building import build, splits
 from unite.data.sources.bands import network_input
 from unite.inference.evaluate.evaluation_set import EvaluationSet, find_evaluation_set
-from unite.inference.evaluate.scoring import score_model
-from unite.inference.trained import load_trained, settings_at, stored_settings
-from unite.reports.changes import Changes, Contender, changes
-from unite.reports.examples import (
-    Examples,
-    attention_pictures,
-    best_and_worst,
-    influence,
-    mixing_shares,
-)
+from unite.inference.evaluate.scoring import Scored, score_model
+from unite.inference.trained import stored_settings
+from unite.reports.examples import Examples, best_and_worst, most_changed
+from unite.reports.fusion import Fusion, describe_fusion
 from unite.reports.gains import Run, first_difference, multi_task_gains
-from unite.reports.page import Stored, render_page
+from unite.reports.page import render_page
 from unite.settings.layers import Layer, flatten
-from unite.storage.checkpoint import STATE, read_checkpoint
+from unite.storage.checkpoint import read_checkpoint
 from unite.storage.selection import find_checkpoint, short_names, tell_choice
 from unite.utils.atomic import write_text
-from unite.utils.devices import default_device
 from unite.utils.errors import UserError
 
 log = logging.getLogger("unite")
@@ -51,18 +43,19 @@ def write_report(
         list(dict.fromkeys(names[Path(os.path.abspath(path))] for path in paths))
         for paths in (runs, baselines)
     )
-    places = {name: find_checkpoint(path, best) for path, name in names.items()}
-    described = {name: describe_run(name, place) for name, place in places.items()}
+    described = {
+        name: describe_run(name, find_checkpoint(path, best)) for path, name in names.items()
+    }
     for path, name in names.items():
-        tell_choice(path, places[name], best, described[name].tasks)
+        tell_choice(path, described[name].checkpoint, best, described[name].tasks)
     if mismatch := first_difference([run for run in described.values() if run.metrics]):
         log.info("In training, %s", mismatch)
 
-    stored = None
+    why_stored = ""
     try:
-        in_order = {name: places[name] for name in (*alone, *shown)}
-        evaluation_set = find_evaluation_set(in_order, layer, split, same_tasks=False)
-        described, examples, changed = _scored_together(described, shown, places, evaluation_set)
+        places = {name: described[name].checkpoint for name in (*alone, *shown)}
+        evaluation_set = find_evaluation_set(places, layer, split, same_tasks=False)
+        described, examples = _scored_together(described, shown, evaluation_set)
     except UserError as error:
         needs_scoring = mismatch and (alone or _has_its_data(described[shown[-1]]))
         if split or layer.parsed().keys() - {"PLUGINS"} or needs_scoring:
@@ -72,11 +65,9 @@ def write_report(
                 f"{unvalidated[0]} has not been validated, and cannot be scored now. {error}"
             ) from None
         log.warning("The page has the stored scores, with no pictures and no verdicts. %s", error)
-        stored = Stored(str(error), {name: _saved_at(place) for name, place in places.items()})
-        examples, changed = {name: _examples(described[name], places[name]) for name in shown}, {}
+        why_stored, examples = str(error), {name: _examples(described[name]) for name in shown}
     gains = multi_task_gains([described[n] for n in shown], [described[n] for n in alone])
-    page = render_page(list(described.values()), gains, examples, changed, mismatch, stored)
-    write_text(out, page)
+    write_text(out, render_page(list(described.values()), gains, examples, mismatch, why_stored))
     return {name: gain["Δm"] for name, gain in gains.items()}
 
 
@@ -85,75 +76,62 @@ def _has_its_data(run: Run) -> bool:
     return not folder or any(Path(folder).glob("*"))
 
 
-def _saved_at(place: Path) -> datetime:
-    seconds = (place if place.is_file() else place / STATE).stat().st_mtime
-    return datetime.fromtimestamp(seconds).astimezone()
-
-
 def _scored_together(
-    runs: Mapping[str, Run],
-    shown: Sequence[str],
-    places: Mapping[str, Path],
-    evaluation_set: EvaluationSet,
-) -> tuple[dict[str, Run], dict[str, Examples], dict[str, Changes]]:
-    """Score the runs. Return them, their pictures, and how those shown differ from the first."""
-    scored, examples, changed, first = {}, {}, {}, None
+    runs: Mapping[str, Run], shown: Sequence[str], evaluation_set: EvaluationSet
+) -> tuple[dict[str, Run], dict[str, Examples]]:
+    """Return the runs with their scores on one set, and the examples of those that are shown."""
+    rescored, examples, first = {}, {}, None
     for name, run in runs.items():
-        trained = evaluation_set.load(places[name], default_device())
-        samples = evaluation_set.samples(trained)
-        contender = Contender(name, trained, samples, score_model(trained, samples))
-        scored[name] = _with_scores(run, contender, evaluation_set)
+        scored = score_model(run.checkpoint, evaluation_set)
+        rescored[name] = _with_scores(run, scored, evaluation_set)
         if name in shown:
-            examples[name] = _examples(scored[name], places[name], contender, evaluation_set)
-        if first and name in shown:
-            changed[name] = changes(first, contender)
-        first = first or contender
-    return scored, examples, changed
+            examples[name] = _examples(rescored[name], scored, first)
+        first = first or (name, scored)
+    return rescored, examples
 
 
-def _with_scores(run: Run, contender: Contender, evaluation_set: EvaluationSet) -> Run:
-    _, trained, _, scored = contender
-    cfg, split = trained.cfg, evaluation_set.split
-    record = {**run.record, **scored.scores._asdict()}
+def _with_scores(run: Run, scored: Scored, evaluation_set: EvaluationSet) -> Run:
+    cfg, split = scored.trained.cfg, evaluation_set.split
     part = split or ("the hold-out" if splits.share_held_out(cfg) else "the validation set")
-    scored_on = f"{Path(cfg.DATASET_DIR).name or cfg.DATASET_NAME}, {part}"
     changed = {k: v for k, v in evaluation_set.layer.parsed().items() if k.startswith("INFERENCE.")}
-    run = replace(run, settings={**run.settings, **changed}, record=record)
-    n_labelled = len(set[int]().union(*scored.errors.values()))
-    return replace(run, tasks=trained.tasks, n_scored=n_labelled, scored_on=scored_on)
+    return replace(
+        run,
+        settings={**run.settings, **changed},
+        tasks=scored.trained.tasks,
+        record={**run.record, **scored.scores._asdict()},
+        n_scored=len(set[int]().union(*scored.errors.values())),
+        scored_on=f"{Path(cfg.DATASET_DIR).name or cfg.DATASET_NAME}, {part}",
+    )
 
 
-def describe_run(name: str, folder: Path) -> Run:
+def describe_run(name: str, place: Path) -> Run:
     """Read a checkpoint's settings, stored scores and parameter counts."""
-    checkpoint = read_checkpoint(folder)
-    cfg = stored_settings(checkpoint)
+    checkpoint = read_checkpoint(place)
+    cfg, record = stored_settings(checkpoint), checkpoint.record
     with torch.device("meta"):
         parameters = list(build.network(cfg).parameters())
     size = sum(p.numel() for p in parameters)
     trained = sum(p.numel() for p in parameters if p.requires_grad)
-    n_scored = int(checkpoint.record["validation_set"].partition(" ")[0] or 0)  # "7 images, HASH"
-    return Run(name, flatten(cfg), build.tasks(cfg), checkpoint.record, size, trained, n_scored)
+    n_scored = int(record["validation_set"].partition(" ")[0] or 0)  # "7 images, HASH"
+    return Run(name, place, flatten(cfg), build.tasks(cfg), record, size, trained, n_scored)
 
 
 def _examples(
-    run: Run,
-    place: Path,
-    contender: Contender | None = None,
-    evaluation_set: EvaluationSet | None = None,
+    run: Run, scored: Scored | None = None, first: tuple[str, Scored] | None = None
 ) -> Examples:
-    """Draw the model that was just scored. With no data, only its mixing weights can be shown."""
-    if run.scored_step != run.record["step"]:  # the weights are not those that were scored
-        return Examples()
-    extremes = {name: best_and_worst(contender, name) for name in run.tasks} if contender else {}
-    if contender and not contender.trained.predictor.net.fusions:
-        return Examples(extremes=extremes)
-    load = evaluation_set.load if evaluation_set else load_trained
-    trained = load(place, default_device(), fast=False)  # whose norms are not folded into the mix
-    shares = mixing_shares(trained.predictor.net)
-    constant = shares and trained.cfg.MODEL.INIT_METHOD == "constant"
-    first = mixing_shares(build.network(settings_at(place))) if constant else {}
-    if not contender:
-        return Examples(shares, first_shares=first)
-    image = network_input(contender.samples.load(0)).to(trained.device)
-    attention = attention_pictures(trained.predictor, image)
-    return Examples(shares, extremes, attention, first, influence(trained.predictor, image))
+    """Draw the model that was just `scored`, and how it differs from the `first`, with its name.
+
+    With no data, only its mixing weights can be shown, and only if the stored scores are theirs.
+    """
+    if not scored:
+        is_current = run.scored_step == run.record["step"]
+        return Examples(describe_fusion(run.checkpoint)) if is_current else Examples()
+    extremes, fusion = {name: best_and_worst(scored, name) for name in run.tasks}, Fusion()
+    if (predictor := scored.trained.predictor).net.fusions:
+        image = network_input(scored.samples.load(0))[None].to(scored.trained.device)
+        fusion = describe_fusion(run.checkpoint, predictor.view(image))
+    if not first:
+        return Examples(fusion, extremes)
+    pair, first_scored = dict([first, (run.name, scored)]), first[1]
+    changed = {name: most_changed(pair, name) for name in run.tasks if name in first_scored.errors}
+    return Examples(fusion, extremes, scored.differences_from(first_scored.blocks), changed)

@@ -9,7 +9,7 @@ from matplotlib import colormaps
 from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 
-from unite.reports.examples import Examples
+from unite.reports.fusion import Fusion, Percents
 from unite.reports.gains import Run, all_tasks
 
 Lines = Mapping[int, tuple[Sequence[float], Sequence[float]]]  # x and y, by the run's position
@@ -66,21 +66,21 @@ def distributions(runs: Sequence[Run], scored_alike: bool) -> dict[str, str]:
     return charts
 
 
-def mixing(examples: Examples) -> dict[str, str]:
+def mixing(fusion: Fusion) -> dict[str, str]:
     """Return the fusion charts as data URLs, by title. Each task is a line over the stages."""
 
-    def lines(by_task: Mapping[str, Mapping[int, float]]) -> Lines:
+    def lines(by_task: Percents) -> Lines:
         return {i: (list(row), list(row.values())) for i, row in enumerate(by_task.values())}
 
     charts = {}
-    if examples.shares:
+    if fusion.shares:
         title = "% of the mix's weight on other tasks"
-        if examples.first_shares:
+        if fusion.first_shares:
             title += "; dashed, at the start"
-        charts[title] = _chart(lines(examples.shares), "stage", lines(examples.first_shares))
-    if examples.influence:
+        charts[title] = _chart(lines(fusion.shares), "stage", lines(fusion.first_shares))
+    if fusion.influence:
         title = "% by which a fused map moves when the other tasks' are turned upside down"
-        charts[title] = _chart(lines(examples.influence), "stage", {})
+        charts[title] = _chart(lines(fusion.influence), "stage", {})
     return charts
 
 
@@ -97,10 +97,10 @@ def _chart(lines: Lines, x_label: str, dashed: Lines | None = None) -> str:
         for position, (x, y) in dashed.items():
             axes.plot(x, y, "--", color=colour(position), linewidth=1, clip_on=False)
         axes.set(xticks=lines[0][0], ylim=(0, 1.1 * axes.get_ylim()[1]))
-    return as_address(figure)
+    return svg_url(figure)
 
 
-def as_address(figure: Figure) -> str:
+def svg_url(figure: Figure) -> str:
     """Style a figure that has one set of axes, and return it as an SVG data URL."""
     (axes,) = figure.axes
     axes.grid(alpha=0.3)

@@ -1,84 +1,46 @@
-"""Pictures of a model's best and worst images, and of what its fusion layers attend to."""
+"""Pictures of a model's best and worst images, and of those that changed most between two."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from PIL import Image
 from torch import Tensor
 
 from unite.data.sources.bands import network_input
+from unite.inference.evaluate.scoring import Scored
 from unite.inference.predict.images import predict_image
-from unite.modules import Predictor, UNITENet
-from unite.modules.fusion.mixing import FusionLayer
-from unite.reports.changes import Contender
-from unite.reports.pictures import FramePictures, Picture, as_address, heat
-from unite.tasks.overlays import photo_tile
+from unite.reports.fusion import Fusion
+from unite.reports.pictures import FramePictures
 
-_HEIGHT = 360  # of the attention pictures, in pixels
-_ATTENTION_SIDE = 1024  # larger views are cropped to this
+_N_EACH_WAY = 2  # frames of each task that became better, and that became worse
+
+Rows = Mapping[str, Sequence[Mapping[str, Any]]]  # by task, each frame's name, errors and pictures
 
 
 @dataclass(frozen=True)
 class Examples:
-    """The pictures and fusion statistics that the report shows for one run."""
+    """What a report shows of one run, besides its scores."""
 
-    shares: dict[str, dict[int, float]] = field(default_factory=dict)  # see `mixing_shares`
-    extremes: dict[str, list[dict[str, Any]]] = field(default_factory=dict)  # by task
-    attention: dict[str, list[Picture]] = field(default_factory=dict)  # by pair of tasks
-    first_shares: dict[str, dict[int, float]] = field(default_factory=dict)  # before training
-    influence: dict[str, dict[int, float]] = field(default_factory=dict)  # see `influence`
-
-
-def mixing_shares(net: UNITENet) -> dict[str, dict[int, float]]:
-    """Return, by task and stage, the percent of the mixing weight on the other tasks' maps."""
-    shares: dict[str, dict[int, float]] = {}
-    for stage, layer in enumerate(net.fusions, start=net.own_stages.start + 1):
-        if isinstance(layer, FusionLayer) and (weights := layer.mixing_weights()) is not None:
-            foreign = 100 * (1 - weights.diag() / weights.sum(1))
-            for task, share in zip(net.branches, foreign.tolist(), strict=True):
-                shares.setdefault(task, {})[stage] = share
-    return shares
+    fusion: Fusion = field(default_factory=Fusion)
+    extremes: Rows = field(default_factory=dict)  # see `best_and_worst`
+    # How a later run differs from the first. The verdicts are by metric, as `evaluate` gives them.
+    verdicts: Mapping[str, Mapping[str, Any]] | None = None
+    changed: Rows = field(default_factory=dict)  # see `most_changed`
 
 
-@torch.no_grad()
-def influence(predictor: Predictor, image: Tensor) -> dict[str, dict[int, float]]:
-    """Return, by task and stage, how much the fused map depends on the other tasks.
-
-    It is the percent by which the map changes when the other tasks' maps are turned upside down.
-    Weights alone do not show this, since the maps differ in scale and a norm may shut the mix off.
-    """
-    net = predictor.net
-    inputs: list[Any] = []
-    hooks = [
-        layer.register_forward_pre_hook(lambda _, x: inputs.append(*x)) for layer in net.fusions
-    ]
-    net.head_outputs(predictor.view(image[None])[..., :_ATTENTION_SIDE, :_ATTENTION_SIDE])
-    for hook in hooks:
-        hook.remove()
-    percents: dict[str, dict[int, float]] = {}
-    for stage, layer, maps in zip(net.own_stages, net.fusions, inputs, strict=False):
-        for i, (task, fused) in enumerate(zip(net.branches, layer(maps), strict=True)):
-            moved = layer([x if j == i else x.flip(2) for j, x in enumerate(maps)])[i] - fused
-            percents.setdefault(task, {})[stage + 1] = (100 * moved.norm() / fused.norm()).item()
-    return percents
-
-
-def best_and_worst(contender: Contender, name: str) -> list[dict[str, Any]]:
+def best_and_worst(scored: Scored, name: str) -> list[dict[str, Any]]:
     """Return the pictures of the images with the least and the most error in a task."""
-    _, trained, samples, scored = contender
-    task, details, rows = trained.tasks[name], scored.scores.details[name], []
+    task, details, rows = scored.trained.tasks[name], scored.scores.details[name], []
     for index in dict.fromkeys([*details["best"], *details["worst"]]):
-        sample = samples.load(index)
-        image, label = network_input(sample), sample[name]
-        prediction = predict_image(trained.predictor, {name: task}, image, trained.device)[name]
-        frame = FramePictures(task, sample["image"], label)
-        pictures = [frame.photo(), frame.label(), frame.values("prediction", prediction)]
-        row = {"name": samples.frames.name(index), "error": scored.errors[name][index]}
-        row["pictures"] = [*pictures, frame.error("error", prediction)]
+        frame, prediction = _predicted(scored, name, index)
+        row: dict[str, Any] = {"name": scored.samples.frames.name(index)}
+        row["error"] = scored.errors[name][index]
+        row["pictures"] = frame.side_by_side({"prediction": prediction})
+        row["pictures"].append(frame.error("error", prediction))
         if "class_iou" in details:  # count each class's pixels that were missed or falsely marked
-            wrong = task.valid(label[None])[0] & (prediction != label)
-            classes = torch.cat([label[wrong], prediction[wrong]]).long()
+            wrong = frame.valid & (prediction != frame.label)
+            classes = torch.cat([frame.label[wrong], prediction[wrong]]).long()
             row["confused"] = classes.bincount(minlength=task.n_outputs).tolist()
         rows.append(row)
     return _ranked(rows, task.error_scale[0])
@@ -94,29 +56,26 @@ def _ranked(rows: list[dict[str, Any]], top: float) -> list[dict[str, Any]]:
     return rows
 
 
-@torch.no_grad()
-def attention_pictures(predictor: Predictor, image: Tensor) -> dict[str, list[Picture]]:
-    """Return, by pair of tasks, a picture of what each fusion stage attends to."""
-    net = predictor.net
-    seen = []
-    view = predictor.view(image[None])[..., :_ATTENTION_SIDE, :_ATTENTION_SIDE]
-    hooks = [
-        layer.register_forward_pre_hook(lambda layer, maps: seen.append(layer.attended(*maps)))
-        for layer in net.fusions
-    ]
-    net.head_outputs(view)
-    for hook in hooks:
-        hook.remove()
-    photo = photo_tile(view[0, :3].round().byte(), _HEIGHT).convert("L").convert("RGB")
-    tasks = list(net.branches)
-    by_pair: dict[str, Any] = {}
-    ends = map(tuple, heat(torch.tensor([0.0, 1]), "RdBu_r").tolist())
-    legend = dict(zip(("a quarter of an even share", "four times that share"), ends, strict=True))
-    for stage, pairs in enumerate(seen, start=net.own_stages.start + 1):
-        for (i, j), attention in sorted(pairs.items()):
-            tint = Image.fromarray(heat(0.5 + attention[0].log2().cpu() / 4, "RdBu_r"))
-            picture = Image.blend(photo, tint.resize(photo.size, Image.Resampling.NEAREST), 0.6)
-            title = f"Stage {stage}, peak {attention.max().item():.1f}×"
-            row = by_pair.setdefault(f"{tasks[i]}, with {tasks[j]}", [])
-            row.append(Picture(title, as_address(picture), legend))
-    return by_pair
+def most_changed(pair: Mapping[str, Scored], name: str) -> list[dict[str, Any]]:
+    """Return the pictures of the images whose error in a task changed most between two runs."""
+    first, later = pair.values()
+    before, after = first.errors[name], later.errors[name]
+    rises = {index: after[index] - before[index] for index in before.keys() & after.keys()}
+    order = sorted(rises, key=lambda index: (rises[index], index))
+    better = [index for index in order if rises[index] < 0][:_N_EACH_WAY]
+    worse = [index for index in order[::-1] if rises[index] > 0][:_N_EACH_WAY]
+    rows = []
+    for index in better + worse:
+        (_, old), (frame, new) = (_predicted(scored, name, index) for scored in (first, later))
+        pictures = frame.side_by_side(dict(zip(pair, (old, new), strict=True)))
+        row = {"name": later.samples.frames.name(index), "errors": [before[index], after[index]]}
+        rows.append(row | {"pictures": [*pictures, frame.change(old, new)]})
+    return rows
+
+
+def _predicted(scored: Scored, name: str, index: int) -> tuple[FramePictures, Tensor]:
+    """Return a scored frame to draw on, and the model's prediction of a task for it."""
+    trained, sample = scored.trained, scored.samples.load(index)
+    task, image = trained.tasks[name], network_input(sample)
+    prediction = predict_image(trained.predictor, {name: task}, image, trained.device)[name]
+    return FramePictures(task, sample["image"], sample[name]), prediction

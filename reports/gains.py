@@ -4,12 +4,15 @@ import logging
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from datetime import datetime
 from itertools import combinations
+from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 from unite.data.splits.seen import scored_alike
 from unite.settings.schema import SCHEMA, SCORING, has
+from unite.storage.checkpoint import STATE
 from unite.tasks import Task
 from unite.utils.errors import UserError
 
@@ -19,6 +22,7 @@ class Run:
     """A run's settings, scores and parameter counts, as reports use them."""
 
     name: str
+    checkpoint: Path
     settings: Mapping[str, Any]  # with dotted keys
     tasks: Mapping[str, Task]
     record: Mapping[str, Any]  # the checkpoint's record
@@ -39,6 +43,11 @@ class Run:
     def scored_step(self) -> int:
         """The step of the model that the scores are of. Stored ones are the last validation's."""
         return self.record["step"] if self.scored_on else self.reports("validation")[-1]["step"]
+
+    @property
+    def saved_at(self) -> datetime:
+        file = self.checkpoint if self.checkpoint.is_file() else self.checkpoint / STATE
+        return datetime.fromtimestamp(file.stat().st_mtime).astimezone()
 
     def reports(self, kind: str) -> list[dict[str, Any]]:
         """Return the history's entries of one kind: "training" or "validation"."""
@@ -95,19 +104,28 @@ def multi_task_gains(runs: Sequence[Run], baselines: Sequence[Run]) -> dict[str,
         return {}
     gains = {}
     for run in runs:
-        by_metric = {}
-        for name, task in run.tasks.items():
-            if name not in alone:
-                lack = (
-                    f"{run.name} has the task {name}, and no baseline does. "
-                    f"Train one with MTL.TASKS=[{name}], and add it with --baseline."
-                )
-                if len(run.tasks.keys() & alone.keys()) < 2:
-                    raise UserError(lack)
-                logging.getLogger("unite").warning("%s Until then, Δm leaves it out.", lack)
-                continue
-            value, base = run.metrics[task.headline], alone[name].metrics[task.headline]
-            sign = 1 if task.headline in task.larger_is_better else -1
-            by_metric[task.headline] = 100 * sign * (value - base) / base if base else math.nan
-        gains[run.name] = by_metric | {"Δm": fmean(by_metric.values())}
+        for name in (name for name in run.tasks if name not in alone):
+            lack = (
+                f"{run.name} has the task {name}, and no baseline does. "
+                f"Train one with MTL.TASKS=[{name}], and add it with --baseline."
+            )
+            if len(run.tasks.keys() & alone.keys()) < 2:
+                raise UserError(lack)
+            logging.getLogger("unite").warning("%s Until then, Δm leaves it out.", lack)
+        gains[run.name] = gains_over(run, headline_scores(*baselines))
     return gains
+
+
+def headline_scores(*runs: Run) -> dict[str, float]:
+    """Return the headline metric of each task of the runs, by that metric's name."""
+    return {t.headline: run.metrics[t.headline] for run in runs for t in run.tasks.values()}
+
+
+def gains_over(run: Run, baselines: Mapping[str, float]) -> dict[str, float]:
+    """Return the percent gained in each headline metric that has a baseline, and the mean `Δm`."""
+    gains = {}
+    for task in run.tasks.values():
+        if (base := baselines.get(key := task.headline)) is not None:
+            sign = 1 if key in task.larger_is_better else -1
+            gains[key] = 100 * sign * (run.metrics[key] - base) / base if base else math.nan
+    return gains | {"Δm": fmean(gains.values())}

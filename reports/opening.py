@@ -1,10 +1,11 @@
 """The three plain sentences that open a report: how good, what fails, and what to label next."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from unite.reports.examples import Rows
 from unite.reports.gains import Run
 from unite.tasks import Task
 from unite.tasks.class_scores import class_scores
@@ -14,8 +15,6 @@ from unite.utils.text import interval_in_words, short
 
 _FEW_IMAGES = 10  # below which the page asks for more validation images
 
-Extremes = Mapping[str, Sequence[Mapping[str, Any]]]  # as `Examples` has them
-
 
 class _Mistake(NamedTuple):
     pixels: int
@@ -23,7 +22,7 @@ class _Mistake(NamedTuple):
     words: str
 
 
-def opening(run: Run, extremes: Extremes) -> list[str]:
+def opening(run: Run, extremes: Rows) -> list[str]:
     """Return the sentences. `extremes` are the best and worst images, if there are pictures."""
     scores = "; ".join(_score(run, task) for task in run.tasks.values())
     fault, remedy = _weakest_class(run, extremes) or _worst_image(extremes)
@@ -47,7 +46,7 @@ def _score(run: Run, task: Task) -> str:
     )
 
 
-def _weakest_class(run: Run, extremes: Extremes) -> tuple[str, str] | None:
+def _weakest_class(run: Run, extremes: Rows) -> tuple[str, str] | None:
     """Describe the labelled class with the lowest IoU, and what to label for it."""
     classes = [
         (scores["iou"], -scores["pixels"], task, number, name)
@@ -88,7 +87,7 @@ def _mistakes(details: Mapping[str, Any], number: int) -> list[_Mistake]:
     return mistakes
 
 
-def _worst_image(extremes: Extremes) -> tuple[str, str]:
+def _worst_image(extremes: Rows) -> tuple[str, str]:
     """Say where a model with no classes fails, and what to label for it."""
     if not (worst := [f"{task} on {rows[-1]['name']}" for task, rows in extremes.items() if rows]):
         return (

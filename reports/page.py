@@ -2,14 +2,12 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from datetime import datetime
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from unite.data.splits.seen import training_difference
 from unite.reports import charts
-from unite.reports.changes import Changes
 from unite.reports.examples import Examples
 from unite.reports.gains import Run, all_tasks
 from unite.reports.opening import opening
@@ -25,37 +23,29 @@ from unite.utils.text import interval_in_words
 _MOST_CLASSES = 150
 
 
-class Stored(NamedTuple):
-    """Why a page has to show the scores that training stored, and when each run was saved."""
-
-    reason: str
-    saved_at: Mapping[str, datetime]
-
-
 def render_page(
     runs: Sequence[Run],
     gains: Mapping[str, Mapping[str, float]],
     examples: Mapping[str, Examples],
-    changes: Mapping[str, Changes],
     mismatch: str,
-    stored: Stored | None,
+    why_stored: str,
 ) -> str:
     """Return the report's HTML. A run that has no entry in `examples` is shown as a baseline.
 
     `mismatch` says how the runs' own validations differ, if they do. Scores from those then share
-    no table and no chart.
+    no table and no chart. `why_stored` says why the runs could not be scored anew, if so.
     """
     tasks = all_tasks(runs)
     settings = _by_key(run.record["run"] | run.settings for run in runs)
     differing = {key: row for key, row in settings.items() if row.count(row[0]) < len(row)}
     # Class names have a table of their own.
     differing = {key: row for key, row in differing.items() if not key.endswith("CLASS_NAMES")}
-    groups = [[run] for run in runs] if stored and mismatch else [runs]
+    groups = [[run] for run in runs] if why_stored and mismatch else [runs]
     return render(
         "page.html",
         runs=runs,
         tasks=tasks,
-        stored=stored,
+        why_stored=why_stored,
         mismatch=mismatch,
         colours={run.name: charts.colour(position) for position, run in enumerate(runs)},
         colour=charts.colour,
@@ -70,7 +60,6 @@ def render_page(
         class_colours=class_colours,
         class_columns=COLUMNS,
         labelled_in_words=labelled_in_words,
-        changes=changes,
         units=_units(tasks),
         confusion=_confusion,
         curves=charts.curves(runs, validated_alike=not mismatch),
@@ -82,24 +71,25 @@ def render_page(
 
 def _training_data(first: Run, *others: Run) -> list[str]:
     """Say how each later run's training images and labels differ from the first run's."""
-    differences = {run.name: training_difference(first.record, run.record) for run in others}
-    lines = []
-    for name, found in differences.items():
-        line = f"{name} trained on {found.n_second:,} images, "
-        line += f"and {first.name} on {found.n_first:,}."
-        if found.common is not None:
-            relabelled = "not known" if found.relabelled is None else f"{found.relabelled:,}"
+    lines, is_the_same = [], True
+    for run in others:
+        difference = training_difference(first.record, run.record)
+        n_first, n_second, differs, common, relabelled = difference
+        is_the_same &= not differs and relabelled == 0
+        line = f"{run.name} trained on {n_second:,} images, and {first.name} on {n_first:,}."
+        if common is not None:
             line += (
-                f" In common: {found.common:,}. Added: {found.added:,}. Removed: "
-                f"{found.removed:,}. In common, but with other labels: {relabelled}."
+                f" In common: {common:,}. Added: {n_second - common:,}. Removed: "
+                f"{n_first - common:,}. In common, but with other labels: "
+                f"{'not known' if relabelled is None else format(relabelled, ',')}."
             )
-        elif found.differs:
+        elif differs:
             line += " The data differs, but the checkpoints do not record where."
-        elif found.relabelled is None:
+        else:
             line += " The checkpoints do not record whether those are the same."
         lines.append(line)
-    if lines and all(not d.differs and d.relabelled == 0 for d in differences.values()):
-        return [f"Every run trained on the same {found.n_first:,} images and labels."]
+    if lines and is_the_same:
+        return [f"Every run trained on the same {n_first:,} images and labels."]
     return lines
 
 

@@ -3,6 +3,7 @@
 import base64
 import io
 from collections.abc import Mapping
+from itertools import starmap
 from typing import NamedTuple
 
 import numpy as np
@@ -22,7 +23,7 @@ _RED, _BLUE, _WHITE = (230, 30, 30), (30, 120, 255), (255, 255, 255)
 
 class Picture(NamedTuple):
     title: str
-    address: str  # a data URL
+    url: str  # which holds the picture itself
     legend: Mapping[str, Colour]
 
 
@@ -30,22 +31,20 @@ class FramePictures:
     """Draws over one frame, whose longer side becomes at most `longest` pixels."""
 
     def __init__(self, task: Task, image: Tensor, label: Tensor, longest: int = 1600) -> None:
-        self._task, self._image, self._label = task, image, label
-        self._valid, self._points = task.valid(label[None])[0], list(points_in(task, label))
+        self._task, self._image, self.label = task, image, label
+        self.valid, self._points = task.valid(label[None])[0], list(points_in(task, label))
         height = max(image.shape[1], _LEAST_HEIGHT)
         self._height = max(min(height, image.shape[1] * longest // max(image.shape)), 1)
 
-    def photo(self) -> Picture:
-        return Picture("input", as_address(photo_tile(self._image, self._height)), {})
+    def side_by_side(self, predictions: Mapping[str, Tensor]) -> list[Picture]:
+        """Draw the photo, the label, and then each of the predictions under its title."""
+        photo = Picture("input", jpeg_url(photo_tile(self._image, self._height)), {})
+        return [photo, *starmap(self._overlay, [("label", self.label), *predictions.items()])]
 
-    def label(self) -> Picture:
-        return self.values("label", self._label)
-
-    def values(self, title: str, values: Tensor) -> Picture:
-        """Draw a label or a prediction."""
+    def _overlay(self, title: str, values: Tensor) -> Picture:
         picture = overlay(self._task, self._image, values, self._height)
         shown = values if self._task.class_names else shrunk(values, self._height)
-        return Picture(title, as_address(picture), self._task.legend(shown))
+        return Picture(title, jpeg_url(picture), self._task.legend(shown))
 
     def error(
         self, title: str, prediction: Tensor, notes: Mapping[tuple[int, int], str] | None = None
@@ -63,22 +62,21 @@ class FramePictures:
             ]
             legend = dict(zip(titles, map(tuple, heat(marks, "YlOrRd").tolist()), strict=True))
         picture = with_marks(self._painted(colours, shares), notes or {}, shares.shape)
-        return Picture(title, as_address(picture), legend)
+        return Picture(title, jpeg_url(picture), legend)
 
     def change(self, before: Tensor, after: Tensor) -> Picture:
         """Draw where the prediction `after` is nearer to the label than `before`, and farther."""
-        gain = (
-            (self._errors(before) - self._errors(after)) / self._task.error_scale[0]
-        ).nan_to_num()
+        top, _ = self._task.error_scale
+        gain = ((self._errors(before) - self._errors(after)) / top).nan_to_num()
         colours = np.array([_RED, _WHITE, _BLUE], np.uint8)[(gain.sign() + 1).long().numpy()]
         picture = self._painted(colours, gain.abs().clamp(max=1))
-        return Picture("change", as_address(picture), {"better": _BLUE, "worse": _RED})
+        return Picture("change", jpeg_url(picture), {"better": _BLUE, "worse": _RED})
 
     def _errors(self, prediction: Tensor) -> Tensor:
-        return self._task.errors(prediction[None], self._label[None])[0]
+        return self._task.errors(prediction[None], self.label[None])[0]
 
     def _painted(self, colours: np.ndarray, shares: Tensor) -> Image.Image:
-        opacity = _OPACITY * (3 * shares).clamp(max=1) * self._valid
+        opacity = _OPACITY * (3 * shares).clamp(max=1) * self.valid
         return painted(self._image, colours, opacity.numpy(), self._points, self._height)
 
 
@@ -87,7 +85,7 @@ def heat(shares: Tensor, colours: str) -> np.ndarray:
     return colormaps[colours](shares.nan_to_num().clamp(0, 1).numpy(), bytes=True)[..., :3]
 
 
-def as_address(picture: Image.Image) -> str:
+def jpeg_url(picture: Image.Image) -> str:
     """Return the picture as a JPEG data URL."""
     content = io.BytesIO()
     picture.save(content, "JPEG", quality=88, subsampling=0)

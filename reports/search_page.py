@@ -7,7 +7,7 @@ from typing import Any
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from unite.reports.charts import as_address
+from unite.reports.charts import svg_url
 from unite.reports.templates import render
 
 _COLOURS = {"best": "#d62728", "finished": "#1f77b4", "stopped": "#9aa3b2", "failed": "#1c2330"}
@@ -49,7 +49,7 @@ def _curves(trials: Sequence[Trial]) -> str:
         axes.plot(x, y, "o-", color=trial["colour"], markersize=3, linewidth=1.2)
     axes.set_xlabel("epoch")
     axes.set_xlim(left=0)
-    return as_address(figure)
+    return svg_url(figure)
 
 
 def _scatter(trials: Sequence[Trial], key: str, metric: str, log: bool | None) -> str:
@@ -76,7 +76,7 @@ def _scatter(trials: Sequence[Trial], key: str, metric: str, log: bool | None) -
             axes.plot(x, 0, "x", color=trial["colour"], transform=on_the_axis, clip_on=False)
         else:
             axes.plot(x, trial["metrics"][metric], "o", color=trial["colour"], markersize=5)
-    return as_address(figure)
+    return svg_url(figure)
 
 
 def _label(value: Any) -> str:

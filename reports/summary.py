@@ -2,14 +2,13 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from statistics import fmean, stdev
 from typing import Any
 
 from scipy.special import stdtrit
 
 from unite.data.splits.seen import training_difference
-from unite.reports.gains import Run, first_difference, multi_task_gains
+from unite.reports.gains import Run, first_difference, gains_over, headline_scores
 from unite.utils.errors import UserError
 
 GAIN = "delta_m"
@@ -17,49 +16,28 @@ GAIN = "delta_m"
 
 def summarise(models: Mapping[str, Sequence[Run]]) -> dict[str, Any]:
     """Return the content of comparison.json. Each seed's Δm is against the single-task means."""
-    if mismatch := first_difference([run for runs in models.values() for run in runs]):
+    every_run = [run for runs in models.values() for run in runs]
+    if mismatch := first_difference(every_run):
         raise UserError(f"{mismatch} Give --out a new folder.")
-    _refuse_other_training([run for runs in models.values() for run in runs])
-    scores, baselines = {}, []
+    _refuse_other_training(every_run)
+    singles = [runs for runs in models.values() if len(runs[0].tasks) == 1]
+    alone = [headline_scores(*of_seed) for of_seed in zip(*singles, strict=True)]
+    means = {key: fmean(scores[key] for scores in alone) for key in alone[0]}
+    summaries = {}
     for name, runs in models.items():
-        headlines = [task.headline for task in runs[0].tasks.values()]
-        scores[name] = {key: _spread([run.metrics[key] for run in runs]) for key in headlines}
-        if len(headlines) == 1:
-            means = {key: scores[name][key]["mean"] for key in headlines}
-            baselines.append(replace(runs[0], record={"metrics": means}))
-    paired: dict[str, dict[str, Any]] = {name: {} for name in models}
-    alone = [runs for runs in models.values() if len(runs[0].tasks) == 1]
-    for name, runs in models.items():
-        if len(runs[0].tasks) > 1:
-            paired[name] = _paired(runs, alone)
-            gains = multi_task_gains(runs, baselines)
-            scores[name][GAIN] = _spread([gain["Δm"] for gain in gains.values()])
-    return {
-        "seeds": [run.record["run"]["seed"] for run in next(iter(models.values()))],
-        "models": {
-            name: {
-                "trained_parameters": runs[0].n_trained,
-                "metrics": scores[name],
-                "paired": paired[name],
-            }
-            for name, runs in models.items()
-        },
-    }
-
-
-def _paired(runs: Sequence[Run], alone: Sequence[Sequence[Run]]) -> dict[str, Any]:
-    """Return the intervals of each run's differences from the single-task runs of its seed.
-
-    Runs with the same seed saw the same images in the same order.
-    """
-    differences: dict[str, list[float]] = {}
-    for run, *baselines in zip(runs, *alone, strict=True):
-        for baseline in baselines:
-            (key,) = (task.headline for task in baseline.tasks.values())
-            differences.setdefault(key, []).append(run.metrics[key] - baseline.metrics[key])
-        gain = multi_task_gains([run], baselines)[run.name]["Δm"]
-        differences.setdefault(GAIN, []).append(gain)
-    return {key: _interval(values) for key, values in differences.items()}
+        scores = {key: [run.metrics[key] for run in runs] for key in headline_scores(runs[0])}
+        paired = {}
+        if len(scores) > 1:
+            pairs = list(zip(runs, alone, strict=True))  # one seed gives one order of the images
+            paired = {key: [run.metrics[key] - base[key] for run, base in pairs] for key in means}
+            paired[GAIN] = [gains_over(run, base)["Δm"] for run, base in pairs]
+            scores[GAIN] = [gains_over(run, means)["Δm"] for run in runs]
+        summaries[name] = {
+            "trained_parameters": runs[0].n_trained,
+            "metrics": {key: _spread(values) for key, values in scores.items()},
+            "paired": {key: _interval(values) for key, values in paired.items()},
+        }
+    return {"seeds": [run.record["run"]["seed"] for run in singles[0]], "models": summaries}
 
 
 def _interval(values: Sequence[float]) -> dict[str, Any]:

@@ -77,8 +77,6 @@ class Difference(NamedTuple):
     n_second: int
     differs: bool
     common: int | None = None
-    added: int | None = None
-    removed: int | None = None
     relabelled: int | None = None  # of the common images
 
 
@@ -98,9 +96,7 @@ def training_difference(first: Record, second: Record) -> Difference:
     differs = n_first != n_second or common < len(b) or bool(relabelled)
     if (len(a), len(b)) != (n_first, n_second):  # of a public data set, only a sample is listed
         return Difference(n_first, n_second, differs)
-    return Difference(
-        n_first, n_second, differs, common, n_second - common, n_first - common, relabelled
-    )
+    return Difference(n_first, n_second, differs, common, relabelled)
 
 
 def scored_alike(first: Record, second: Record) -> bool:

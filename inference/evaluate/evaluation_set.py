@@ -15,7 +15,6 @@ from unite.building.datasets import DATASETS, own_folder
 from unite.building.named_tasks import class_name_keys, infers_classes, labels_of, stated_classes
 from unite.building.resolve import resolve
 from unite.data.formats.base import places_of_classes
-from unite.data.frames import WithoutClasses
 from unite.data.sampling.samples import Samples
 from unite.data.splits.seen import Seen
 from unite.inference.trained import Trained, load_trained, record_at, settings_at
@@ -44,16 +43,14 @@ class EvaluationSet:
     unscored: Mapping[str, Sequence[int]]  # by task, the data's classes that some model lacks
     seen: Seen  # what any of the models has trained on, and what the last one held out
 
-    def load(self, place: Path, device: torch.device, fast: bool = True) -> Trained:
-        """Load a model, and adapt its settings, tasks and class order to this data."""
+    def load(self, place: Path, device: torch.device) -> tuple[Trained, Samples]:
+        """Load a model in this data's settings, tasks and class order, and its samples to score."""
         overrides = self.layer.parsed()
-        stored = settings_at(place)
-        tasks = {"MTL.TASKS": [name for name in stored.MTL.TASKS if name in self.tasks]}
+        tasks = {"MTL.TASKS": [name for name in settings_at(place).MTL.TASKS if name in self.tasks]}
         for_model = {
             k: v for k, v in overrides.items() if k != "DATASET_NAME" and not _names_classes(k)
         }
-        layers = [Layer(tasks | for_model, self.layer.source)]
-        trained = load_trained(place, device, layers, fast)
+        trained = load_trained(place, device, [Layer(tasks | for_model, self.layer.source)])
         changes = {**self.data, "MTL.N_OUTPUT_PER_TASK": []}
         cfg = resolve([Layer(flatten(trained.cfg), str(place)), Layer(changes, self.layer.source)])
         keys = class_name_keys(flatten(cfg))
@@ -62,13 +59,8 @@ class EvaluationSet:
             model_classes = trained.tasks[name].class_names
             if task.class_names != model_classes and keys[name] not in overrides:
                 trained.predictor.renumber(name, places_of_classes(task.class_names, model_classes))
-        return replace(trained, cfg=cfg, tasks=scored)
-
-    def samples(self, trained: Trained) -> Samples:
-        """Return the samples to score, with the labels of unscored classes ignored."""
-        samples = splits.validation_samples(trained.cfg, self.split, self.seen)
-        samples.frames = WithoutClasses(samples.frames, self.unscored)
-        return samples
+        samples = splits.validation_samples(cfg, self.split, self.seen, self.unscored)
+        return replace(trained, cfg=cfg, tasks=scored), samples
 
 
 def find_evaluation_set(
@@ -82,15 +74,19 @@ def find_evaluation_set(
     models = {name: settings_at(place) for name, place in places.items()}
     overrides = layer.parsed()
     stored = {key: value for cfg in models.values() for key, value in flatten(cfg).items()}
-    data = {key: value for key, value in (stored | overrides).items() if _is_of_the_data(key)}
-    if _HOLDOUT not in overrides:
+    values = stored | overrides
+    data = {key: value for key, value in values.items() if _is_of_the_data(key)}
+    has_val = DATASETS[values["DATASET_NAME"]].has_split(values, "val")
+    *rivals, last = (splits.seen_by(record_at(place)) for place in places.values())
+    if _HOLDOUT in overrides:  # which replaces the hold-out that the last model stored
+        seen = Seen(rivals=(*rivals, last))
+    else:
+        seen = replace(last, rivals=tuple(rivals))
         # A smaller hold-out is a subset of a larger one, so no model trained on the smallest.
         shares = [cfg.TRAIN.HOLDOUT for cfg in models.values()]
-        if any(shares) and not _has_validation(stored | overrides):
+        if any(shares) and not has_val:
             shares = [share or splits.HELD_OUT for share in shares]
         data[_HOLDOUT] = min(shares)
-    values = stored | overrides
-    seen = _seen_by_any(list(places.values()), keeps_hold_out=_HOLDOUT not in overrides)
     data["TRAIN.SPLIT_BY_CLASS"] = True  # for all models alike. A stored hold-out stays as it is
     if not all(cfg.TRAIN.SPLIT_BY_CONTENT for cfg in models.values()):
         data["TRAIN.SPLIT_BY_CONTENT"] = False  # only its names tell what that model trained on
@@ -119,23 +115,11 @@ def find_evaluation_set(
     for key in (key for key in stored if key.startswith("INFERENCE.") and key not in overrides):
         if any(flatten(cfg)[key] != stored[key] for cfg in models.values()):
             log.warning("Each model keeps its own %s. To make them alike, give it in --set.", key)
-    has_val = _has_validation(values)
     if data[_HOLDOUT] and has_val and not split:
         log.info("Scoring the hold-out of the training split. For the other, add --split val.")
     elif "DATASET_DIR" in overrides and not (split or has_val):
         log.info("If no model here trained on these images, score them all with --split all.")
     return EvaluationSet(layer, split, data, kept, unscored, seen)
-
-
-def _has_validation(values: Mapping[str, Any]) -> bool:
-    return DATASETS[values["DATASET_NAME"]].has_split(values, "val")
-
-
-def _seen_by_any(places: Sequence[Path], keeps_hold_out: bool) -> Seen:
-    each = [splits.seen_by(record_at(place)) for place in places]
-    if keeps_hold_out:
-        return replace(each[-1], rivals=tuple(each[:-1]))
-    return Seen(rivals=tuple(each))
 
 
 def _names_classes(key: str) -> bool:

@@ -1,7 +1,7 @@
 """Arranging scores for display: with their tasks and units, and class by class."""
 
-import math
 from collections.abc import Mapping
+from math import isnan
 from typing import Any
 
 from unite.building import build
@@ -18,21 +18,18 @@ def as_results(
     metrics: Mapping[str, Any], details: Mapping[str, Any], tasks: Mapping[str, Task]
 ) -> dict[str, Any]:
     """Return a model's scores in the format that `evaluate` returns."""
-    kinds = {name: task.kind for name, task in tasks.items()}
-    return {**metrics, "intervals": stored_intervals(details), "tasks": kinds, **_by_class(details)}
-
-
-def _by_class(details: Mapping[str, Any]) -> dict[str, Any]:
-    """Return each segmentation's figures by class, and the labelled classes it never predicts."""
-    results: dict[str, Any] = {"class_iou": {}, "never_predicted": {}, "classes": {}}
-    for name, task_details in details.items():
-        if "class_iou" in task_details:
-            results["classes"][name] = scores = class_scores(task_details)
-            results["class_iou"][name] = task_details["class_iou"]
-            results["never_predicted"][name] = [
-                key for key, of in scores.items() if of["pixels"] and math.isnan(of["precision"])
-            ]
-    return results
+    classes = {name: class_scores(of) for name, of in details.items() if "class_iou" in of}
+    return {
+        **metrics,
+        "intervals": stored_intervals(details),
+        "tasks": {name: task.kind for name, task in tasks.items()},
+        "class_iou": {name: details[name]["class_iou"] for name in classes},
+        "never_predicted": {
+            name: [key for key, of in scores.items() if of["pixels"] and isnan(of["precision"])]
+            for name, scores in classes.items()
+        },
+        "classes": classes,
+    }
 
 
 def last_results(run: RunFolder) -> dict[str, Any]:

@@ -1,7 +1,8 @@
 """Scoring a validation set outside training: from a model, or from saved predictions."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import closing
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -32,12 +33,21 @@ log = logging.getLogger("unite")
 
 
 class Scored(NamedTuple):
-    """The result of scoring one model."""
+    """A model, the samples that it was scored on, and the results."""
 
+    trained: Trained
+    samples: Samples
     scores: Scores
     blocks: list[MetricStates]  # the metric states of each block of neighbouring frames
     frames: dict[str, dict[str, float]]  # each frame's metrics, if `per_frame` was set
     errors: dict[str, dict[int, float]]  # by task, each frame's mean error, from least to most
+
+    def differences_from(self, first: Sequence[MetricStates]) -> dict[str, dict[str, Any]]:
+        """Compare with the `blocks` of another model, on the tasks that both have."""
+        if not (tasks := {n: task for n, task in self.trained.tasks.items() if n in first[0]}):
+            return {}
+        old, new = ([{n: block[n] for n in tasks} for block in of] for of in (first, self.blocks))
+        return differences(Evaluator(tasks, build.loss_factors(self.trained.cfg)), old, new)
 
 
 def score_models(
@@ -48,14 +58,11 @@ def score_models(
     slot: Slot,
 ) -> dict[str, Any]:
     """Return each model's results (`runs`), and its difference from the first (`differences`)."""
-    reuse_freed_memory((device := default_device()).type)
+    reuse_freed_memory(default_device().type)
     runs, gaps, first_blocks = {}, {}, list[MetricStates]()
     for name, place in places.items():
-        trained = evaluation_set.load(place, device)
-        samples = evaluation_set.samples(trained)
-        scored = score_model(trained, samples, per_slot, per_frame, slot)
-        runs[name] = as_results(*scored.scores, trained.tasks)
-        runs[name]["step"] = trained.record["step"]
+        trained = (scored := score_model(place, evaluation_set, per_slot, per_frame, slot)).trained
+        runs[name] = as_results(*scored.scores, trained.tasks) | {"step": trained.record["step"]}
         if not trained.has_losses:
             for scores in (runs[name], *scored.frames.values()):
                 for key in ("validation", *trained.task_class_names):
@@ -63,21 +70,21 @@ def score_models(
         if per_frame:
             runs[name]["frames"] = scored.frames
         if first_blocks:
-            evaluator = Evaluator(trained.tasks, build.loss_factors(trained.cfg))
-            gaps[name] = differences(evaluator, first_blocks, scored.blocks)
+            gaps[name] = scored.differences_from(first_blocks)
         first_blocks = first_blocks or scored.blocks
     return {"runs": runs, "differences": gaps}
 
 
 @torch.no_grad()
 def score_model(
-    trained: Trained,
-    samples: Samples,
+    place: Path,
+    evaluation_set: EvaluationSet,
     per_slot: int = 4,
     per_frame: bool = False,
     slot: Slot = Slot(),  # noqa: B008
 ) -> Scored:
-    """Score a model on `samples`. Each slot takes a share of the batches, and gets all results."""
+    """Score the model at `place`. Each slot takes a share of the batches, and gets all results."""
+    trained, samples = evaluation_set.load(place, default_device())
     batches = validation_batches(len(samples), 1 if per_frame else per_slot)[slot.rank :: slot.size]
     on_gpu = trained.device.type == "cuda"
     loader = DataLoader(
@@ -89,9 +96,9 @@ def score_model(
     )
     tasks, factors = trained.tasks, build.loss_factors(trained.cfg)
     evaluator = BlockEvaluator(tasks, factors, len(samples))
-    progress = Progress("evaluating", sum(map(len, batches)), "image", show=slot.rank == 0)
     skipped, frames = Skipped("validation"), {}
-    try:
+    n_images = sum(map(len, batches))
+    with closing(Progress("evaluating", n_images, "image", show=slot.rank == 0)) as progress:
         for batch in loader:
             skipped.note(batch)
             for stack in unpack(batch, trained.device):
@@ -103,13 +110,13 @@ def score_model(
                 else:
                     evaluator.update_from(trained.predictor, stack)
             progress.advance(count_images(batch))
-    finally:
-        progress.close()
     skipped.log(samples.frames, slot.allgather)
     evaluator.merge(slot.allgather(evaluator.state()))
     log.info("Scored step %d on %d images.", trained.record["step"], len(samples))
     frames = {i: metrics for part in slot.allgather(frames) for i, metrics in part.items()}
     return Scored(
+        trained,
+        samples,
         _scores(evaluator, trained.cfg, samples),
         evaluator.state(),
         {samples.frames.name(index): frames[index] for index in sorted(frames)},

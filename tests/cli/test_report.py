@@ -10,9 +10,9 @@ from tests.support.commands import CONST, TINY, metrics, refusal, sets, unite
 from tests.support.datasets import frame, save, settings, write_folder
 from tests.support.models import network
 from unite.inference.trained import load_trained
-from unite.modules import Predictor
 from unite.reports import assemble, charts
-from unite.reports.examples import Examples, influence
+from unite.reports.examples import Examples
+from unite.reports.fusion import fusion_inputs, influence
 from unite.storage.selection import find_checkpoint
 
 HOSTILE = ["<script>alert(1)</script>", "a & b", 'say "hi"', "$\\x$", "it's", "{{ 7 * 7 }} 壁"]
@@ -206,7 +206,7 @@ def test_a_tasks_map_moves_only_as_far_as_it_takes_from_the_others():
     net.fusions[2].weight.data[1] = torch.tensor([[1.0], [0.0]])  # normal becomes seg's map
     seen = []
     net.fusions[2].register_forward_pre_hook(lambda _, given: seen.append(given[0][0]))
-    moved = influence(Predictor(net), 255 * torch.rand(3, 65, 65))
+    moved = influence(list(net.branches), fusion_inputs(net, 255 * torch.rand(1, 3, 65, 65)))
     expected = 100 * float((seen[0].flip(2) - seen[0]).norm() / seen[0].norm())
     still = dict.fromkeys(range(1, 6), 0)
     assert moved == {"seg": still, "normal": pytest.approx(still | {3: expected})}

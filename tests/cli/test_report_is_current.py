@@ -157,7 +157,7 @@ def sentences(confusion, extremes):
     )
     details = task.details(state) | {"intervals": {"mIoU": {"low": 20.0, "high": 60.0}}}
     record = {"metrics": task.metrics(state), "details": {"seg": details}}
-    return opening(Run("run", {}, {"seg": task}, record, 0, 0, 12), {"seg": extremes})
+    return opening(Run("run", None, {}, {"seg": task}, record, 0, 0, 12), {"seg": extremes})
 
 
 def test_the_opening_names_the_weakest_labelled_class_and_what_it_is_taken_for():

@@ -131,7 +131,7 @@ def test_records_tell_how_their_data_differs(tmp_path):
     for index in (6, 7):
         add(tmp_path, f"{index}.png", photo(index))
     after = record_of(tmp_path)
-    assert training_difference(before, after) == (6, 7, True, 5, 2, 1, 1)
+    assert training_difference(before, after) == (6, 7, True, 5, 1)
     assert scored_alike(before, after)
     add(tmp_path, "9.png", photo(9), "val", classes=[0, 1])
     assert not scored_alike(before, record_of(tmp_path))

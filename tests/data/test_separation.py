@@ -138,7 +138,7 @@ def test_a_second_export_is_scored_on_the_same_photos(trained, tmp_path):
 
     later = train(tmp_path / "again", tmp_path / "later", start_from=run)
     assert scored(later) == scored(run, later) == again
-    assert training_difference(record(run), record(later)) == (17, 17, True, 17, 0, 0, 17)
+    assert training_difference(record(run), record(later)) == (17, 17, True, 17, 17)
 
 
 def test_a_run_from_another_keeps_its_resolution_and_label_settings(tmp_path):
