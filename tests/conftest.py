@@ -1,4 +1,6 @@
 import os
+import sys
+import tempfile
 
 import pytest
 import torch
@@ -6,6 +8,7 @@ from hypothesis import settings
 
 from tests.support import browsers
 from tests.support.commands import CONST, ROOT, TINY, unite
+from tests.support.startup import forking
 from tests.support.stub_master import StubMaster
 from unite.utils.parts import PARTS, plugged_in
 
@@ -21,6 +24,15 @@ os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 settings.register_profile("quick", max_examples=30, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _fork_server(request):
+    if request.config.getoption("--all") or sys.platform != "linux":
+        yield
+        return
+    with tempfile.TemporaryDirectory() as folder, forking.serving(folder):
+        yield
 
 
 @pytest.fixture(autouse=True)

@@ -1,9 +1,8 @@
 """The trial under Determined's own commands."""
 
 import subprocess
-import sys
 
-from tests.support.commands import offline_environment, weights
+from tests.support.commands import FORKED_PYTHON, offline_environment, weights
 from unite.storage.selection import find_checkpoint
 
 
@@ -16,7 +15,7 @@ def test_determined_opens_a_checkpoint(tiny_run, tmp_path):
     )
     key = "branches.seg.head.output.bias"
     result = subprocess.run(
-        [sys.executable, "-c", script, find_checkpoint(tiny_run), key],
+        [*FORKED_PYTHON, "-c", script, find_checkpoint(tiny_run), key],
         cwd=tmp_path,
         env=offline_environment(tmp_path),
         capture_output=True,

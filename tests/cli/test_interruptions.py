@@ -26,6 +26,7 @@ from tests.support.commands import (
     unite,
     variant,
 )
+from tests.support.startup import forking
 from unite.data.sources.photos import read_rgb
 from unite.storage.checkpoint import read_checkpoint
 from unite.storage.run_folder import RunFolder
@@ -37,6 +38,7 @@ from unite.utils.yaml_files import read_yaml
 
 @pytest.fixture
 def start(tmp_path):
+    forking.leave_out(environment := offline_environment(tmp_path))  # its family is under test
     started = []
 
     def start(*arguments, code=("-m", "cli")):
@@ -44,7 +46,7 @@ def start(tmp_path):
             subprocess.Popen(
                 [sys.executable, *code, "train", *map(str, arguments)],
                 cwd=ROOT,
-                env=offline_environment(tmp_path),
+                env=environment,
                 stderr=subprocess.PIPE,
                 text=True,
                 start_new_session=True,

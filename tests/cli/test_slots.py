@@ -1,5 +1,4 @@
 import subprocess
-import sys
 from itertools import islice
 
 import numpy as np
@@ -8,6 +7,7 @@ from PIL import Image
 
 from tests.support.commands import (
     CONST,
+    FORKED_PYTHON,
     TINY,
     assert_same_update,
     figures,
@@ -43,7 +43,7 @@ def test_three_slots_validate_fewer_images_and_their_checkpoint_opens_on_one(tmp
     assert metrics(tmp_path / "run") == pytest.approx(alone, abs=0.02)
     script = "import sys, determined.pytorch as p; p.load_trial_from_checkpoint_path(sys.argv[1])"
     subprocess.run(
-        [sys.executable, "-c", script, find_checkpoint(tmp_path / "run")], cwd=tmp_path, check=True
+        [*FORKED_PYTHON, "-c", script, find_checkpoint(tmp_path / "run")], cwd=tmp_path, check=True
     )
 
 

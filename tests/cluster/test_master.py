@@ -6,18 +6,18 @@ import random
 import re
 import shutil
 import subprocess
-import sys
 
 import pytest
 import requests
 import torch
 
 from tests.support import old_driver
-from tests.support.commands import EXPERIMENTS, ROOT, unite
+from tests.support.commands import EXPERIMENTS, FORKED_PYTHON, ROOT, unite
 from tests.support.datasets import settings, write_folder
 from tests.support.loopback import TOKEN
 from tests.support.oracles import one_cycle_rates
 from tests.support.photos import add, photo, sides
+from tests.support.startup import forking
 from tests.support.stub_experiment import DEFAULTS, merged
 from tests.support.stub_searcher import Searcher
 from tests.support.submitting import det, submit
@@ -108,6 +108,7 @@ def test_the_search_for_two_cores_runs_on_a_master_too(master):
 @pytest.mark.parametrize("slots", [1, 2])
 @pytest.mark.slow("2")
 def test_a_diverged_trial_is_a_labelled_error_and_the_search_goes_on(master, slots):
+    forking.leave_out(master.environment)  # the trial ends its launcher, which is among its parents
     changes = {"hyperparameters": {"BASE_LR": 1e38}, "resources": {"slots_per_trial": slots}}
     trial = master.run(submit(master, ASHA, searcher=SHORT_SEARCH, **changes))
     assert (trial.state, trial.label, trial.restarts) == ("ERROR", "Diverged", 0), trial.log
@@ -231,7 +232,7 @@ def test_a_checkpoint_of_the_users_data_opens_without_that_data(master):
     shutil.rmtree(master.home / "set")
     script = "import sys, determined.pytorch as p\n"
     script += "print(p.load_trial_from_checkpoint_path(sys.argv[1]).cfg.CLASS_NAMES[-1])"
-    command = [sys.executable, "-c", script, last_checkpoint(master, trial)]
+    command = [*FORKED_PYTHON, "-c", script, last_checkpoint(master, trial)]
     assert subprocess.check_output(command, cwd=master.home).strip() == b"column"
 
 

@@ -4,11 +4,10 @@ import fcntl
 import os
 import shutil
 import subprocess
-import sys
 
 import pytest
 
-from tests.support.commands import ROOT, offline_environment
+from tests.support.commands import FORKED_PYTHON, ROOT, offline_environment
 
 COMMITS = {1: "86e7d35", 2: "3a996fc", 3: "bcc8297"}  # by format
 
@@ -23,7 +22,7 @@ def make(version, folder):
         )
     subprocess.run(["tar", "x"], input=archive.stdout, cwd=folder / "code", check=True)
     result = subprocess.run(
-        [sys.executable, ROOT / f"tests/release/make_format_{version}.py"],
+        [*FORKED_PYTHON, ROOT / f"tests/release/make_format_{version}.py"],
         cwd=folder,
         env=offline_environment(folder)
         | {"PYTHONPATH": f"{folder}/code:{os.environ['PYTHONPATH']}"},

@@ -4,14 +4,22 @@ import json
 import re
 import shutil
 import subprocess
-import sys
 
 import numpy as np
 import pytest
 import torch
 from PIL import Image
 
-from tests.support.commands import CONST, ROOT, assert_same_update, figures, history, unite, variant
+from tests.support.commands import (
+    CONST,
+    FORKED_PYTHON,
+    ROOT,
+    assert_same_update,
+    figures,
+    history,
+    unite,
+    variant,
+)
 from unite.building.experiment import Overrides, load_experiment
 from unite.settings.layers import flatten
 
@@ -116,7 +124,7 @@ def test_determined_still_opens_its_checkpoint(release):
     script = "import sys, unite, determined.pytorch as p\n"
     script += "print(p.load_trial_from_checkpoint_path(sys.argv[1]).cfg.MTL.TASKS)"
     checkpoint = next(release.glob("three/whole/checkpoints/*"))
-    output = subprocess.check_output([sys.executable, "-c", script, checkpoint], cwd=release)
+    output = subprocess.check_output([*FORKED_PYTHON, "-c", script, checkpoint], cwd=release)
     assert output.strip() == b"['seg', 'normal', 'depth']"
 
 

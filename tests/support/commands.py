@@ -23,6 +23,7 @@ EXPERIMENTS = [
     *sorted(p for p in ROOT.glob("experiments/*/*.yaml") if p.parent.name != "configs"),
 ]
 BIN = Path(sys.executable).parent
+FORKED_PYTHON = [sys.executable, "-X", "forked"]  # with torch imported. See startup/forking.py
 
 TINY_SETTINGS = {
     "MTL.BACKBONE_TYPE": "Mini",

@@ -12,6 +12,7 @@ from functools import cache
 from pathlib import Path
 
 from tests.support.commands import BIN
+from tests.support.startup import forking
 
 STARTUP = Path(__file__).with_name("startup") / "sitecustomize.py"
 
@@ -114,6 +115,9 @@ def _mounted(mounts):
 
 
 def _run(master, config, upload, files, command, hook, python=None, variables=None):
+    environment = dict(master.environment)
+    if python:  # which lacks packages that the server has imported
+        forking.leave_out(environment)
     python = python or _image(master.home / "stock-image")
     container, allocation = master.home / f"container-{uuid.uuid4().hex}", uuid.uuid4().hex
     container.mkdir()
@@ -124,11 +128,11 @@ def _run(master, config, upload, files, command, hook, python=None, variables=No
         (container / f"{name}.json").write_text(json.dumps(content))
     (container / "sitecustomize.py").write_text(STARTUP.read_text() + SITECUSTOMIZE)
     ports = ("C10D_PORT", "INTER_TRAIN_PROCESS_COMM_PORT_1", "INTER_TRAIN_PROCESS_COMM_PORT_2")
-    environment = master.environment | {name: str(free_port()) for name in ports}
+    environment |= {name: str(free_port()) for name in ports}
     programs = [place for place in environment["PATH"].split(":") if place != str(BIN)]
     environment |= {
         "PATH": ":".join([os.path.dirname(python), *programs]),
-        "PYTHONPATH": os.fspath(container),
+        "PYTHONPATH": f"{container}:{STARTUP.parent}",
         "STUB_CONTAINER": os.fspath(container),
         "STUB_MODEL": os.fspath(upload),
         "CUDA_VISIBLE_DEVICES": "",
