@@ -22,6 +22,14 @@ def test_links_and_recipes_exist():
             assert (ROOT / recipe).exists(), f"{page.name}: {recipe}"
 
 
+def test_links_to_headings_exist():
+    for page in [ROOT / "CHANGELOG.md", *PAGES]:
+        for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#([^)]+)", page.read_text()):
+            headings = re.findall(r"^#+ (.*)", (page.parent / (name or page)).read_text(), re.M)
+            anchors = [re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-") for text in headings]
+            assert anchor in anchors, f"{page.name}: {name}#{anchor}"
+
+
 def test_the_tables_of_settings_are_the_schemas():
     for page, text in runpy.run_path(ROOT / "docs/write_settings.py")["pages"]().items():
         assert page.read_text() == text, "Run: python docs/write_settings.py"

@@ -1,4 +1,4 @@
-# docs/results.md says how these were chosen.
+# These settings were chosen in short runs on a hold-out.
 DATASET_NAME: nyud
 INPUT_SHORT_SIDE: 145
 TRAIN:

@@ -1,4 +1,4 @@
-# docs/results.md says how these were chosen.
+# These settings were chosen in short runs on a hold-out.
 DATASET_NAME: nyud
 INPUT_SHORT_SIDE: 113
 TRAIN:
@@ -13,7 +13,7 @@ LOSS:
   STRIDE: 2
 MODEL:
   OUTPUT_STRIDE: 16
-  RESIDUAL: true
+  RESIDUAL: true  # or the fusion layers' ReLU and norm spoil the trained features at first
   SHORTCUT: false
 SPEED:
   CPU: auto
