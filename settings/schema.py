@@ -83,10 +83,10 @@ SECTIONS = {
             "The value of unlabelled pixels in masks. With over 255 classes, 255 stands for 65535",
             ENCODING),
         "LABELS.FORMAT": Setting("auto", text,
-            "The [export format](exports.md) of a `folder`, needed where two formats fit: "
+            "The [label format](formats.md) of a `folder`, needed where two formats fit: "
             "`masks`, `coco`, `yolo` and so on. `auto` detects it", PLACE, needs=[need.OWN_DATA]),
         "LABELS.UNCOVERED": Setting("background", one_of(("background", "void")),
-            "The label of pixels that no shape of an export covers: `background`, or `void` to "
+            "The label of pixels that no drawn shape covers: `background`, or `void` to "
             "leave them unlabelled, as for scribbles", needs=[need.OWN_DATA]),
         "LABELS.ORIENTATION": Setting("auto", one_of(("auto", "upright", "stored")),
             "The orientation of the labels of a photo with an EXIF rotation: `upright`, or "
@@ -257,26 +257,26 @@ SECTIONS = {
             "and column, which is faster. 1 uses all pixels", TRAINING),
         "LOSS.GAPS": Setting(0.5, number(0),
             "The weight with which unlabelled pixels of depth and normals learn from [the labels "
-            "near them](sensors.md#blind-strips)", TRAINING),
+            "near them](sensors.md#gaps-in-depth)", TRAINING),
         "MTL.BACKBONE_TYPE": Setting("VGG16V1", text,
             "The backbone, which is a trunk with its usual head: `VGG16V1`; `R18`, `R50` or "
             "`R101`, followed by `V1`, `V3` or `V3P`; `DINOv2S`, `DINOv2B` or `DINOv2L`, followed "
             "by `Reg` for those with registers; `Mini`; `timm:NAME` for [a timm "
-            "model](model.md#any-timm-model); or a plug-in's trunk", FIXED),
+            "model](backbones.md#any-timm-model); or a plug-in's trunk", FIXED),
         "MODEL.HEAD": Setting("", text,
             "The head of every task: `large-fov`, `deeplab-v3`, `deeplab-v3-plus`, `pyramid`, "
-            "[`detail`](model.md#the-detail-head), or a plug-in's head. If left out, the "
+            "[`detail`](backbones.md#heads), or a plug-in's head. If left out, the "
             "backbone's usual head, or with `INPUT_BANDS` the detail head", FIXED),
         "PLUGINS": Setting([], list_of(text),
             "The Python files or modules to import, which add [parts of your own](extending.md)",
             FREE),
         "MTL.WEIGHT_PER_TASK": Setting([], list_of(text),
-            "The [starting weights](model.md#starting-weights): one entry for each task, or one "
-            "for all. If left out, `imagenet`, or for DINOv2 its pretrained weights",
+            "The [starting weights](backbones.md#starting-weights): one entry for each task, or "
+            "one for all. If left out, `imagenet`, or for DINOv2 its pretrained weights",
             PER_TASK | TRAINING | FREE | RESULT),
         "TRAIN.START_FROM": Setting("", text,
-            "An [earlier run](model.md#from-an-earlier-run) whose weights training starts from. "
-            "`--from` sets it", FOLDER | TRAINING | FREE | RESULT),
+            "An [earlier run](backbones.md#from-an-earlier-run) whose weights training starts "
+            "from. `--from` sets it", FOLDER | TRAINING | FREE | RESULT),
         "MTL.WEIGHT_DIR": Setting("", text,
             "A further folder in which to look for the files that `MTL.WEIGHT_PER_TASK` names",
             FOLDER | TRAINING | FREE, needs=[need.WEIGHT_FILES]),
@@ -308,10 +308,11 @@ SECTIONS = {
             "it", FIXED, needs=[need.DILATED]),
         "MODEL.FIT_INPUT": Setting(True, switch,
             "Whether to resize the input by a few pixels, so that [outputs are not "
-            "shifted](model.md). The published code does not", FIXED, needs=[need.DILATED]),
+            "shifted](backbones.md#deeplab). The published code does not",
+            FIXED, needs=[need.DILATED]),
         "MODEL.ALIGN_LAYERS": Setting(True, switch,
-            "Whether to correct the layers of a [timm model](model.md#any-timm-model) that would "
-            "shift the image. With false, the trunk computes exactly what timm does",
+            "Whether to correct the layers of a [timm model](backbones.md#any-timm-model) that "
+            "would shift the image. With false, the trunk computes exactly what timm does",
             FIXED, needs=[need.FITTED_TIMM]),
         "MODEL.N_PATCHES": Setting([4, 4, 4, 4, 4], list_of(patches),
             "The grid of patches of the UNITE layer at each stage of the trunk: `n` for n × n, or "
@@ -371,7 +372,7 @@ SECTIONS = {
             "The learning-rate factor of the bias of FC8, the LargeFOV head's output conv "
             "(`lr_fc8_bias`)", TRAINING, needs=[need.LARGE_FOV]),
         "CLASSIFIER_FACTOR": Setting(50.0, number(0),
-            "The learning-rate factor of every other head (`lr_classifier`)",
+            "The learning-rate factor of every head but LargeFOV (`lr_classifier`)",
             TRAINING, needs=[need.OTHER_HEAD]),
         "WEIGHTING_FACTOR": Setting(10.0, number(0),
             "The learning-rate factor of the `uncertainty` weighting's variances "
@@ -433,7 +434,8 @@ SECTIONS = {
             "float32", FREE | RESULT),
         "SPEED.CPU": Setting("float32", text,
             "The precision on a CPU: `float32`, `bfloat16`, `int8`, or `auto` for [what this CPU "
-            "is fastest at](speed.md#a-cpus-arithmetic). `int8` is faster on any CPU with AVX2",
+            "is fastest at](speed.md#precision-on-a-cpu). `int8` needs AVX2, and applies "
+            "only to a frozen DINOv2",
             FREE | RESULT),
         "SPEED.MEMORY_FORMAT": Setting("auto", text,
             "The tensors' memory format: `channels_last`, `channels_first` or `auto`. `auto` is "
