@@ -101,7 +101,7 @@ def test_the_guide_to_own_data(trial):
         save(trial / f"mydata/train/images/{index}.png", frame(index)["image"])
     for index in range(200, 203):
         save(trial / f"mydata/train/seg/{index}.png", frame(index)["seg"])
-    script = "".join(blocks("own-data.md", "sh"))
+    script = "".join(blocks("own-data.md", "sh") + blocks("improving.md", "sh"))
     script = re.sub("unite train mydata.*", rf"\g<0> --epochs 2 {small}", script)
     assert "next against mine" in shell(script, trial)
     assert {"walk.mp4", "100.ply", "100.json"} < {
