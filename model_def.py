@@ -19,7 +19,6 @@ from unite.building.unused import warn_of_unused
 from unite.data.sampling.samples import Samples, collate, count_images, unpack
 from unite.data.sources.bands import network_input
 from unite.modules.blocks import sync_batch_norms
-from unite.modules.speed import described
 from unite.settings.hyperparameters import read_hyperparameters
 from unite.settings.loop import check_one_length, read_loop_config
 from unite.tasks.gaps import gap_gradients
@@ -142,7 +141,7 @@ class UNITETrial(pytorch.PyTorchTrial):
         self.context.wrap_lr_scheduler(state.schedule, mode)  # type: ignore[arg-type]
         what = f"{len(state.training)} {'tiles' if self.cfg.TRAIN.TILES else 'images'}"
         log.info("Training on %s for %d steps, on %s.", what, state.steps, state.device)
-        log.info("The arithmetic is %s.", described(self.net))
+        log.info("The precision is %s.", self.net.execution.precision)
         return self._loader(state.training, state.training_batches)
 
     def build_validation_data_loader(self) -> pytorch.DataLoader:

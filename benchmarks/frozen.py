@@ -1,4 +1,4 @@
-"""A frozen DINOv2-base in each arithmetic that this CPU has, beside timm's own model."""
+"""A frozen DINOv2-base in each precision that this CPU has, beside timm's own model."""
 
 from collections.abc import Iterator
 from functools import partial

@@ -87,7 +87,7 @@ def own_step(backbone: str, size: int = BATCH, speed: Speed | None = None) -> Ca
     net = speed.prepare(network(backbone), device, training=True)
     groups = [{"params": list(net.parameters()), "lr": 1e-6, "weight_decay": 2.5e-4}]
     sgd = OPTIMISERS["SGD"](groups, 0.9)
-    scaler = loss_scaler(speed.dtype(device), device)
+    scaler = loss_scaler(speed.precision_on(device).dtype, device)
     batch = {key: values.pin_memory() if ON_GPU else values for key, values in batch.items()}
 
     def step(batch: dict[str, Tensor] = batch) -> None:
@@ -123,7 +123,7 @@ def evaluation(backbone: str, plain: bool) -> Work:
 
 
 def limit() -> Iterator[Row]:
-    side, dtype = 8192 if ON_GPU else 2048, Speed().dtype(default_device())
+    side, dtype = 8192 if ON_GPU else 2048, Speed().precision_on(default_device()).dtype
     a = torch.randn(side, side, dtype=dtype, device=default_device())
     best = min(seconds(lambda: a @ a) for _ in range(10))
     yield Row(

@@ -19,7 +19,7 @@ from unite.inference.export.deployable import Form
 from unite.inference.export.exported import ExportedNet, Runner, open_exported
 from unite.modules import Predictor, UNITENet
 from unite.modules.folding import fold_batch_norms
-from unite.modules.speed import described
+from unite.modules.precision import Precision
 from unite.modules.trunks.low_rank import merge_low_rank
 from unite.settings.layers import Layer, flatten
 from unite.settings.schema import FIXED, has
@@ -119,8 +119,8 @@ def prepare_for_inference(net: UNITENet, cfg: CfgNode, device: torch.device, fas
     if fast:
         fold_batch_norms(net)
         replace(build.speed(cfg), compile=False).prepare(net, device, training=False)
-        if net.autocast or net.frozen_products:
-            log.info("The arithmetic is %s.", described(net))
+        if net.execution.precision != Precision():
+            log.info("The precision is %s.", net.execution.precision)
 
 
 def _load_exported(path: Path, layers: Sequence[Layer]) -> Trained:

@@ -34,7 +34,6 @@ class Backbone:
     imagenet: str = ""  # the Hugging Face repository or the URL of its ImageNet weights, if any
     n_stages: int = 5
     default_weights: str = "imagenet"  # an entry of MTL.WEIGHT_PER_TASK
-    packages: tuple[str, ...] = ()  # the optional packages that this backbone needs
     is_transformer: bool = False
     has_fixed_stride: bool = False
     # The default of MODEL.RESIDUAL. The published fusion ends in a ReLU and a norm, and so would
@@ -59,7 +58,6 @@ def _register_dinov2(suffix: str = "", infix: str = "", registers: int = 0) -> N
             "pyramid",
             n_stages=dinov2.N_STAGES,
             default_weights=f"hf:facebook/dinov2-{infix}{size}",
-            packages=("timm",),
             is_transformer=True,
             has_fixed_stride=True,
         )
@@ -113,7 +111,6 @@ def backbone_named(name: str) -> Backbone:
         model.repository or model.url,
         model.n_stages,
         default_weights=f"hf:{model.repository}" if model.repository else otherwise,
-        packages=("timm",),
         is_transformer=model.is_transformer,
         has_fixed_stride=model.tiles_image,
         fuses_residually=True,

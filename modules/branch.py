@@ -37,11 +37,7 @@ class Branch(nn.Module):
         Returns:
             The B×n_outputs×H×W output.
         """
-        flow = [self.trunk.scale_input(image)]
-        maps: list[Tensor] = []
-        for index in range(len(self.trunk.stages)):
-            flow[:] = self.trunk.run_stage(index, *flow)
-            maps.append(flow[0])
+        maps = self.trunk.stage_maps(self.trunk.scale_input(image))
         if self.adapters:
             shared, maps = maps[-len(self.adapters.stages) :], []
             for adapter, x in zip(reversed(self.adapters.stages), shared, strict=True):

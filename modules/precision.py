@@ -17,6 +17,12 @@ class Precision(NamedTuple):
     # The type of a frozen transformer's matrix products. With None, its modules run as they are.
     frozen: torch.dtype | None = None
 
+    def __str__(self) -> str:
+        dtype, frozen = (str(x).removeprefix("torch.") for x in self)
+        if self.frozen is None or frozen == dtype != "float32":
+            return dtype
+        return f"{dtype}, with {frozen} by oneDNN for the frozen blocks"
+
 
 def capabilities() -> Mapping[str, Any]:
     """Return the CPU's features. An old torch reports none, and so stays in float32."""
@@ -60,8 +66,3 @@ def _has_bfloat16() -> bool:
 
 def _refusal(choice: str, reason: str) -> UserError:
     return UserError(f"SPEED.CPU is {choice}, but {reason}. Add --set SPEED.CPU=auto.")
-
-
-def in_words(dtype: torch.dtype) -> str:
-    """Return the name of `dtype`, such as "bfloat16"."""
-    return str(dtype).removeprefix("torch.")

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 import torch
 
-from unite.modules.precision import Precision, cpu_precision, in_words
+from unite.modules.execution import Execution
+from unite.modules.precision import Precision, cpu_precision
 from unite.modules.unite_net import UNITENet
 
 PRECISIONS = ("auto", "float32", "bfloat16", "float16")
@@ -22,10 +23,7 @@ class Speed:
     recompute: bool = False
     cpu: str = "float32"
 
-    def dtype(self, device: torch.device) -> torch.dtype:
-        return self.arithmetic(device).dtype
-
-    def arithmetic(self, device: torch.device) -> Precision:
+    def precision_on(self, device: torch.device) -> Precision:
         """Return the number types in which a network computes on `device`."""
         if self.precision != "auto":
             return Precision(getattr(torch, self.precision))
@@ -36,25 +34,18 @@ class Speed:
         return precision._replace(frozen=None) if self.compile else precision
 
     def prepare(self, net: UNITENet, device: torch.device, training: bool) -> UNITENet:
-        """Move `net` to `device`. Its outputs stay in float32."""
+        """Move `net` to `device`. Its weights and outputs stay in float32."""
         channels_last = self.memory_format == "channels_last"
-        precision = self.arithmetic(device)
+        precision = self.precision_on(device)
         if self.memory_format == "auto":  # a CPU's float32 backward pass is slower in channels-last
             in_half = self.precision == "auto" and precision.dtype != torch.float32
             channels_last = device.type == "cuda" or in_half or not training
         layout = torch.channels_last if channels_last else torch.contiguous_format
-        net.move_to(device, precision, layout, self.recompute)
+        net.set_execution(Execution(precision, layout, self.recompute))
+        net.to(device, memory_format=layout)  # type: ignore[call-overload]
         if channels_last and training:
             # DDP warns of these strides, though a 1×1 kernel is the same in both memory formats.
             warnings.filterwarnings("ignore", r"(?s)Grad strides.*sizes\(\) = \[\d+, \d+, 1, 1\]")
         if self.compile and training:
             net.compile()  # in place, so that the checkpoint's keys stay as they are
         return net
-
-
-def described(net: UNITENet) -> str:
-    """Describe the network's precision, for the log."""
-    rest = in_words(net.autocast or torch.float32)
-    if net.frozen_products is None or net.frozen_products == net.autocast:
-        return rest
-    return f"{rest}, with {in_words(net.frozen_products)} by oneDNN for the frozen blocks"

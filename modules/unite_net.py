@@ -1,8 +1,7 @@
 """The multi-task network: one branch for each task, with fusion after every stage."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any, cast
+from collections.abc import Mapping, Sequence
+from typing import cast
 
 import torch
 import torch.nn.functional as F
@@ -10,16 +9,14 @@ from torch import Tensor, nn
 
 from unite.modules.blocks import Mix
 from unite.modules.branch import Branch
-from unite.modules.precision import Precision
-from unite.modules.recompute import recomputed
+from unite.modules.sharing import SharingBranches
 from unite.modules.trunks.adapters import Adapters, standardised
-from unite.modules.trunks.base import Trunk
+from unite.modules.trunks.base import Flow
 
-Flow = tuple[Tensor, ...]  # a trunk's map, and whatever else its stages hand on
 Maps = list[Tensor]  # one for each task
 
 
-class UNITENet(nn.Module):
+class UNITENet(SharingBranches):
     """Runs one branch for each task, and fuses their maps after each task-specific stage.
 
     First stages that are the same module in all branches are shared, and run once. A branch's
@@ -49,92 +46,18 @@ class UNITENet(nn.Module):
         frozen_stages: int = 0,
         never_training: tuple[type[nn.Module], ...] = (),
     ) -> None:
-        super().__init__()
-        self._never_training = never_training
-        self._memory_format = torch.contiguous_format
-        self._recompute = False
-        self._precision = Precision()
-        self.autocast: torch.dtype | None = None
-        self.frozen_products: torch.dtype | None = None  # the frozen blocks' type, if they have one
-        self.branches = nn.ModuleDict(branches)
-        # Only these tasks' heads run. The other tasks' stages still run, for the fusion.
-        self.tasks_in_use = list(branches)
-        self.fusions = nn.ModuleList(fusions)
-        self.shortcuts = nn.ModuleDict()
-        first, *rest = branches.values()
-        stages = first.trunk.stages
-        self.shared_stages = 0
-        while self.shared_stages < len(stages) and all(
-            branch.trunk.stages[self.shared_stages] is stages[self.shared_stages] for branch in rest
-        ):
-            self.shared_stages += 1
-        if first.adapters and self.shared_stages < len(stages):
-            raise ValueError("expected branches with adapters to share their whole trunk")
-        frozen_stages = self.frozen_stages = frozen_stages
-        if not 0 <= frozen_stages <= self.shared_stages:
-            raise ValueError(
-                f"expected up to {self.shared_stages} frozen stages, the shared ones, "
-                f"got {frozen_stages}"
-            )
-        stages[:frozen_stages].requires_grad_(False).eval()
-
-        n_own = len(first.adapters.stages) if first.adapters else len(stages) - self.shared_stages
-        self.own_stages = range(len(stages) - n_own, len(stages))
-        read = (
-            self.own_stages if first.adapters else [i for b in (first, *rest) for i in b.head.reads]
-        )
-        self.kept_stages = [i for i in range(frozen_stages) if i in read or i == frozen_stages - 1]
+        super().__init__(branches, frozen_stages, never_training)
+        n_own = len(self.own_stages)
         if fusions and len(fusions) != n_own:
             raise ValueError(f"expected {n_own} fusion layers, got {len(fusions)}")
+        self.fusions = nn.ModuleList(fusions)
+        self.shortcuts = nn.ModuleDict()
         if fusions and shortcut:
             for task, branch in branches.items():
                 channels = (branch.adapters or branch.trunk).channels[-n_own:]
                 self.shortcuts[task] = Mix(sum(channels), channels[-1], norm_first)
-
-    def train(self, mode: bool = True) -> "UNITENet":
-        super().train(mode)
-        self.first_trunk().stages[: self.frozen_stages].eval()
-        for module in self.modules():
-            if isinstance(module, self._never_training):
-                module.eval()
-        return self
-
-    def move_to(
-        self,
-        device: torch.device,
-        precision: Precision,
-        layout: torch.memory_format,
-        recompute: bool,
-    ) -> "UNITENet":
-        """Move the network to `device`, and set its precision and memory format.
-
-        The weights and the outputs stay in float32.
-        """
-        self._set_precision(precision)
-        self._memory_format, self._recompute = layout, recompute
-        return self.to(device, memory_format=layout)  # type: ignore[call-overload]
-
-    @contextmanager
-    def in_float32(self) -> Iterator[None]:
-        """Compute everything in float32 inside the `with` block."""
-        before = self._precision
-        self._set_precision(Precision())
-        try:
-            yield
-        finally:
-            self._set_precision(before)
-
-    def _set_precision(self, precision: Precision) -> None:
-        self._precision = precision
-        self.autocast = None if precision.dtype == torch.float32 else precision.dtype
-        self.frozen_products = self.first_trunk().run_frozen_in(precision, self.frozen_stages)
-
-    def first_trunk(self) -> Trunk:
-        """Return the first branch's trunk, whose input scaling the shared stages use."""
-        return self.branch(next(iter(self.branches))).trunk
-
-    def branch(self, task: str) -> Branch:
-        return cast(Branch, self.branches[task])
+        # Only these tasks' heads run. The other tasks' stages still run, for the fusion.
+        self.tasks_in_use = list(branches)
 
     def forward(
         self,
@@ -166,25 +89,14 @@ class UNITENet(nn.Module):
         """Return the outputs at each head's resolution. The arguments are those of `forward`."""
         if self.frozen_stages and frozen is None:
             frozen = self.frozen_features(image)
-        with self._in_precision(image):
-            outputs = self._head_outputs(self._in_format(image), frozen or ())
-        return {t: (y.float() if self.autocast else y).contiguous() for t, y in outputs.items()}
+        with self.execution.autocast(image.device):
+            outputs = self._run_branches(self.execution.in_format(image), frozen or ())
+        return {task: self.execution.as_output(output) for task, output in outputs.items()}
 
-    def frozen_features(self, image: Tensor) -> list[Tensor]:
-        """Run the frozen stages. Return the maps of `kept_stages`, then any extra tokens."""
-        trunk = self.first_trunk()
-        maps: list[Tensor] = []
-        with self._in_precision(image):
-            flow: Flow = (trunk.scale_input(self._in_format(image)),)
-            for index in range(self.frozen_stages):
-                flow = trunk.run_stage(index, *flow)
-                if index in self.kept_stages:
-                    maps.append(flow[0])
-        return [*maps, *flow[1:]]
-
-    def _head_outputs(self, image: Tensor, frozen: Sequence[Tensor]) -> dict[str, Tensor]:
+    def _run_branches(self, image: Tensor, frozen: Sequence[Tensor]) -> dict[str, Tensor]:
+        """Run the shared stages, then each task's stages with their fusion, and then the heads."""
         branches = [self.branch(task) for task in self.branches]
-        shared, flow = self._shared_maps(image, frozen)
+        shared, flow = self._run_shared_stages(image, frozen)
         if first := branches[0].adapters:
             if not self.fusions and all(branch.adapters is first for branch in branches):
                 branches = branches[:1]
@@ -194,30 +106,14 @@ class UNITENet(nn.Module):
 
         outputs = {}
         for task in self.tasks_in_use:
-            index = list(self.branches).index(task)
-            i, head = index % len(branches), self.branch(task).head
+            branch, i = self.branch(task), list(self.branches).index(task) % len(branches)
             x = fused[-1][i] if fused else flow[0]
             if self.shortcuts:
-                shortcut = self.shortcuts[task]
-                x = self._run(shortcut, _join_and_mix, shortcut, [stage[i] for stage in fused])
-            stages = {k: unfused[k][i] for k in head.reads}
-            outputs[task] = self._run(head, self.branch(task).run_head, x, stages, image)
+                mix, maps = self.shortcuts[task], [stage[i] for stage in fused]
+                x = self.execution.run(mix, mix, maps, by=_join_and_mix)
+            stages = {k: unfused[k][i] for k in branch.head.reads}
+            outputs[task] = self.execution.run(branch.head, x, stages, image, by=branch.run_head)
         return outputs
-
-    def _shared_maps(
-        self, image: Tensor, frozen: Sequence[Tensor]
-    ) -> tuple[dict[int, Tensor], Flow]:
-        """Return the shared stages' maps by index, and the whole output of the last one."""
-        trunk = self.first_trunk()
-        maps = dict(zip(self.kept_stages, map(self._in_format, frozen), strict=False))
-        if maps:
-            flow = (maps[self.frozen_stages - 1], *frozen[len(maps) :])
-        else:
-            flow = (trunk.scale_input(image),) if self.shared_stages else ()
-        for index in range(self.frozen_stages, self.shared_stages):
-            flow = self._run(trunk.stages[index], trunk.run_stage, index, *flow)
-            maps[index] = flow[0]
-        return maps, flow
 
     def _finish_trunks(
         self, branches: Sequence[Branch], image: Tensor, shared: Mapping[int, Tensor], flow: Flow
@@ -229,7 +125,7 @@ class UNITENet(nn.Module):
         fused: list[Maps] = []
         for index in self.own_stages:
             flows = [
-                self._run(trunk.stages[index], trunk.run_stage, index, *task_flow)
+                self._run_stage(trunk, index, task_flow)
                 for trunk, task_flow in zip(trunks, flows, strict=True)
             ]
             unfused[index] = [task_flow[0] for task_flow in flows]
@@ -243,30 +139,17 @@ class UNITENet(nn.Module):
         """Run the adapters, and return their maps before fusion and after it."""
         unfused: dict[int, Maps] = {}
         fused: list[Maps] = []
-        for index, features in enumerate(self._in_format(standardised(x)) for x in shared):
+        for index, features in enumerate(self.execution.in_format(standardised(x)) for x in shared):
             stages = [cast(Adapters, branch.adapters).stages[-1 - index] for branch in branches]
             unfused[index] = [
-                self._run(stage, stage, features, fused[-1][i] if fused else None)
+                self.execution.run(stage, features, fused[-1][i] if fused else None)
                 for i, stage in enumerate(stages)
             ]
             fused.append(self._fuse(index, unfused[index]))
         return unfused, fused
 
     def _fuse(self, index: int, maps: Maps) -> Maps:
-        return self._run(self.fusions[index], self.fusions[index], maps) if self.fusions else maps
-
-    def _in_format(self, x: Tensor) -> Tensor:
-        return x.contiguous(memory_format=self._memory_format)
-
-    def _in_precision(self, image: Tensor) -> AbstractContextManager[Any]:
-        if self.autocast is None:
-            return nullcontext()
-        return torch.autocast(image.device.type, self.autocast)
-
-    def _run(self, owner: nn.Module, function: Callable[..., Any], *inputs: Any) -> Any:
-        if self._recompute and torch.is_grad_enabled():
-            return recomputed(owner, function, *inputs)
-        return function(*inputs)
+        return self.execution.run(self.fusions[index], maps) if self.fusions else maps
 
     def parameter_groups(self) -> dict[str, list[nn.Parameter]]:
         """Return every parameter, in the learning-rate group of the module that owns it."""

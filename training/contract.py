@@ -131,12 +131,11 @@ def _check_transform(transform: Transform) -> None:
 def _check_shapes(net: UNITENet, tasks: Mapping[str, Task], sizes: Any, channels: int) -> None:
     trunk = net.eval().first_trunk()
     for count, height, width in sizes:
-        flow = (trunk.scale_input(image := _images(count, height, width, channels)),)
-        for index, declared in enumerate(trunk.channels):
-            flow = trunk.run_stage(index, *flow)  # type: ignore[assignment]
+        maps = trunk.stage_maps(trunk.scale_input(image := _images(count, height, width, channels)))
+        for index, (x, declared) in enumerate(zip(maps, trunk.channels, strict=True)):
             _require(
-                flow[0].ndim == 4 and flow[0].shape[1] == declared,
-                f"stage {index} gives {list(flow[0].shape)}, but declares {declared} channels.",
+                x.ndim == 4 and x.shape[1] == declared,
+                f"stage {index} gives {list(x.shape)}, but declares {declared} channels.",
             )
         for name, output in net(image).items():
             expected = [count, tasks[name].n_outputs, height, width]
@@ -176,15 +175,13 @@ def _check_no_shift(net: UNITENet) -> None:
     cells = 4 if trunk.tiles_image else 5
     side = 4 * trunk.stride + (not trunk.tiles_image)
     image = _mirrored(_images(4, side, side)).requires_grad_()
-    flow = (trunk.scale_input(image),)
-    for index in range(len(trunk.stages)):
-        flow = trunk.run_stage(index, *flow)  # type: ignore[assignment]
+    last = trunk.stage_maps(trunk.scale_input(image))[-1]
     _require(
-        flow[0].shape[2:] == (cells, cells),
-        f"the last map of a {side}×{side} image is {list(flow[0].shape[2:])}, not {cells}×{cells}. "
+        last.shape[2:] == (cells, cells),
+        f"the last map of a {side}×{side} image is {list(last.shape[2:])}, not {cells}×{cells}. "
         "Correct the trunk's `stride`, or its `tiles_image`, or pad each kernel by half its size.",
     )
-    middle = flow[0][..., (cells - 1) // 2 : cells // 2 + 1, (cells - 1) // 2 : cells // 2 + 1]
+    middle = last[..., (cells - 1) // 2 : cells // 2 + 1, (cells - 1) // 2 : cells // 2 + 1]
     (gradient,) = torch.autograd.grad((middle * torch.randn(4, middle.shape[1], 1, 1)).sum(), image)
     places = torch.arange(side) - (side - 1) / 2
     for weights in (gradient.abs().sum((0, 1, 2)), gradient.abs().sum((0, 1, 3))):

@@ -137,8 +137,10 @@ def _model_key(net: UNITENet) -> str:
     trunk = net.first_trunk()
     stages = nn.Sequential(*trunk.stages[: net.frozen_stages])
     scaling = (trunk.mean.tolist(), trunk.std.tolist())
-    facts = (_FORMAT, fingerprint(stages), stages, scaling, net.kept_stages, net.autocast)
-    digest = sha256(f"{facts}{net.frozen_products or ''}".encode())
+    precision = net.execution.precision
+    autocast = None if precision.dtype == torch.float32 else precision.dtype
+    facts = (_FORMAT, fingerprint(stages), stages, scaling, net.kept_stages, autocast)
+    digest = sha256(f"{facts}{precision.frozen or ''}".encode())
     return f"{type(trunk).__name__.lower()}-{digest.hexdigest()[:16]}"
 
 

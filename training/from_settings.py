@@ -60,7 +60,7 @@ def optimiser(
 
 
 def updates(cfg: CfgNode, device: torch.device) -> Updates:
-    return Updates(build.speed(cfg).dtype(device), device, cfg.MAX_GRAD_NORM)
+    return Updates(build.speed(cfg).precision_on(device).dtype, device, cfg.MAX_GRAD_NORM)
 
 
 def schedule(cfg: CfgNode, optimiser: torch.optim.Optimizer, steps: int) -> LRScheduler:

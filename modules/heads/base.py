@@ -23,8 +23,8 @@ def without_autocast(layer: nn.Conv2d, function: Callable[..., Tensor], *inputs:
 def _redo_without_autocast(layer: nn.Conv2d, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
     if output.dtype == layer.weight.dtype:
         return output
-    with torch.autocast(output.device.type, enabled=False):
-        return layer.forward(inputs[0].to(layer.weight.dtype))
+    # `output` goes first because it shows that autocast is on, which a float32 input would not.
+    return without_autocast(layer, lambda _, x: layer.forward(x), output, *inputs)
 
 
 class Head(nn.Module):

@@ -13,6 +13,7 @@ from unite.utils.parts import TRUNK, Option
 
 IMAGENET_MEAN = (123.675, 116.28, 103.53)
 IMAGENET_STD = (58.395, 57.12, 57.375)
+Flow = tuple[Tensor, ...]  # a stage's map, and whatever else it hands on to the next
 
 
 class Stages(nn.Module):
@@ -75,10 +76,19 @@ class Trunk(Stages):
             return x
         return F.interpolate(x, size, mode="bilinear", align_corners=not self.tiles_image)
 
-    def run_stage(self, index: int, *inputs: Tensor) -> tuple[Tensor, ...]:
+    def run_stage(self, index: int, *inputs: Tensor) -> Flow:
         """Run one stage, and return its B×C×H×W map and any other tensors that it hands on."""
         outputs = self.stages[index](*inputs)
         return outputs if isinstance(outputs, tuple) else (outputs,)
+
+    def stage_maps(self, x: Tensor) -> list[Tensor]:
+        """Run all stages on what `scale_input` has given, and return each one's map."""
+        flow: Flow = (x,)
+        maps = []
+        for index in range(len(self.stages)):
+            flow = self.run_stage(index, *flow)
+            maps.append(flow[0])
+        return maps
 
     def run_frozen_in(self, precision: Precision, n_stages: int) -> torch.dtype | None:
         """Give the first `n_stages` a faster implementation, if any, and return its dtype."""

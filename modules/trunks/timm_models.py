@@ -86,10 +86,7 @@ class TimmTrunk(Trunk):
     @torch.no_grad()
     def _maps(self, image: Tensor, last_size: tuple[int, int]) -> list[Tensor]:
         """Return each stage's map, after checking the size of the last one."""
-        flow, maps = (image,), []
-        for index in range(len(self.stages)):
-            flow = self.run_stage(index, *flow)  # type: ignore[assignment]
-            maps.append(flow[0])
+        maps = self.stage_maps(image)
         if maps[-1].shape[2:] != last_size:
             raise ValueError("its last map does not have the expected size")
         return maps

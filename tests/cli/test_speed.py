@@ -45,8 +45,10 @@ PAUSED = "min_checkpoint_period: {batches: 1}\noptimizations: {aggregation_frequ
 )
 def test_the_precision_follows_the_card(monkeypatch, capability, dtype):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
-    assert Speed().dtype(torch.device("cuda")) == dtype
-    assert Speed("float32").dtype(torch.device("cuda")) == Speed().dtype(torch.device("cpu"))
+    assert Speed().precision_on(torch.device("cuda")).dtype == dtype
+    assert Speed("float32").precision_on(torch.device("cuda")) == Speed().precision_on(
+        torch.device("cpu")
+    )
 
 
 @pytest.mark.skipif(

@@ -96,7 +96,7 @@ def errors(net, exact, precision, layout="channels_last", recompute=False):
 def test_the_device_agrees_with_the_cpu_in_float64(model, precision, layout, recompute):
     if "16" in precision and DEVICE.type == "cpu" and torch.__version__ < "2.9":
         pytest.skip("half precision on a CPU is meant for a recent torch")
-    if precision == "bfloat16" and Speed().dtype(DEVICE) == torch.float16:
+    if precision == "bfloat16" and Speed().precision_on(DEVICE).dtype == torch.float16:
         pytest.skip("this GPU has no bfloat16")
     net, exact = oracle(model, smooth=precision != "float64")
     found = errors(copy.deepcopy(net), exact, precision, layout, recompute)

@@ -20,8 +20,7 @@ from tests.support.commands import (
     unite,
 )
 from tests.support.models import as_if_trained, network
-from unite.modules import BACKBONES
-from unite.modules import precision as arithmetic
+from unite.modules import BACKBONES, precision
 from unite.modules.speed import Speed
 from unite.modules.trunks.dinov2 import DINOv2
 from unite.modules.trunks.frozen_blocks import _Int8, _UInt8
@@ -36,7 +35,7 @@ CPUS = {
     "bf16": ["avx2", "avx512_bf16"],
     "both": ["avx2", "avx512_vnni", "avx512_bf16"],
 }
-REAL = arithmetic.capabilities()
+REAL = precision.capabilities()
 pytestmark = pytest.mark.skipif(not REAL.get("avx2"), reason="needs AVX2, and a recent torch")
 
 
@@ -50,7 +49,7 @@ def pretend(monkeypatch, cpu):
     """torch emulates what the real one lacks, but for bfloat16 without AVX-512."""
     if "avx512_bf16" in CPUS[cpu] and not REAL.get("avx512_bw"):
         pytest.skip("oneDNN cannot compute in bfloat16 on this CPU")
-    monkeypatch.setattr(arithmetic, "capabilities", lambda: dict.fromkeys(CPUS[cpu], True))
+    monkeypatch.setattr(precision, "capabilities", lambda: dict.fromkeys(CPUS[cpu], True))
 
 
 def speed_on(monkeypatch, cpu):
@@ -83,8 +82,10 @@ def off(ours, theirs):
 )
 def test_auto_follows_the_cpu_and_nothing_else_does(monkeypatch, cpu, chosen):
     pretend(monkeypatch, cpu)
-    assert Speed(cpu="auto").arithmetic(CPU) == chosen
-    assert Speed().arithmetic(CPU) == Speed("float32", cpu="auto").arithmetic(CPU) == (F32, None)
+    assert Speed(cpu="auto").precision_on(CPU) == chosen
+    assert (
+        Speed().precision_on(CPU) == Speed("float32", cpu="auto").precision_on(CPU) == (F32, None)
+    )
 
 
 @pytest.mark.parametrize(
@@ -125,13 +126,13 @@ def test_the_copies_follow_new_weights(monkeypatch):
 def test_the_caches_probe_does_not_depend_on_int8s_rounding(monkeypatch, tmp_path):
     plain = FeatureCache(net := frozen_net(), tmp_path, CPU).folder
     in_int8 = FeatureCache(speed_on(monkeypatch, "avx2").prepare(net, CPU, True), tmp_path, CPU)
-    assert net.frozen_products == torch.uint8
+    assert net.execution.precision.frozen == torch.uint8
     probes = (folder / "probe.safetensors" for folder in (plain, in_int8.folder))
     for expected, found in zip(*(load_file(path).values() for path in probes), strict=True):
         assert off(found, expected.double()) < 2e-3
 
 
-def test_the_cache_keeps_each_arithmetic_apart(monkeypatch, tmp_path):
+def test_the_cache_keeps_each_precision_apart(monkeypatch, tmp_path):
     net = frozen_net()
     folders = {FeatureCache(net, tmp_path, CPU).folder}
     cpus = [cpu for cpu, has in CPUS.items() if REAL.get("avx512_bw") or "avx512_bf16" not in has]
@@ -156,10 +157,10 @@ def test_a_run_resumes_exactly_and_scores_alike_in_float32(monkeypatch, tmp_path
     own |= {"CACHE.ENABLED": True, "CACHE.DIR": tmp_path / "cache"}
     run = rewound(CONST, tmp_path, 3, "--epochs", 2, *TINY, *sets(own))
     unite("cache", tmp_path / "cache", "--clear")
-    assert f"The arithmetic is {words} " in unite("train", CONST, "--out", run, "--resume").stderr
+    assert f"The precision is {words} " in unite("train", CONST, "--out", run, "--resume").stderr
     assert_same_weights(run, tmp_path / "whole")
     plain = unite("evaluate", run, "--json", "--set", "SPEED.CPU=float32")
-    assert "arithmetic" not in plain.stderr
+    assert "The precision is" not in plain.stderr
     loss = json.loads(plain.stdout)["validation_loss"]
     assert loss == pytest.approx(metrics(run)["validation_loss"], rel=0.02)
 
@@ -177,6 +178,6 @@ def test_bfloat16_works_on_this_cpu_or_is_refused_by_name():
 
 def test_an_old_torch_refuses_int8_and_takes_float32_for_auto(monkeypatch):
     monkeypatch.delattr(torch.cpu, "get_capabilities")
-    assert Speed(cpu="auto").arithmetic(CPU) == (F32, None)
+    assert Speed(cpu="auto").precision_on(CPU) == (F32, None)
     with pytest.raises(UserError, match=r"SPEED\.CPU is int8, but torch"):
-        Speed(cpu="int8").arithmetic(CPU)
+        Speed(cpu="int8").precision_on(CPU)
