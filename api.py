@@ -9,17 +9,25 @@ In `settings`, keys are nested or dotted, and relative paths start from the work
 from __future__ import annotations
 
 import json
-import logging
 import math
 import os
-import shlex
-from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from unite.utils import parts, trial_folders
+from unite.settings.arguments import (
+    Place,
+    Settings,
+    as_layer,
+    as_names,
+    as_path,
+    as_paths,
+    check_counts,
+    output_file,
+)
+from unite.utils import trial_folders
 from unite.utils.errors import RunError, UserError
 from unite.utils.isolation import isolated
 
@@ -27,11 +35,9 @@ if TYPE_CHECKING:
     import numpy as np
     import torch
     from PIL import Image
-    from yacs.config import CfgNode
 
     from unite.inference.trained import Trained
     from unite.labelling.suggest import Suggester
-    from unite.settings.layers import Layer
 
 __all__ = [
     "Model",
@@ -55,11 +61,6 @@ __all__ = [
     "suggest",
     "train",
 ]
-
-_log = logging.getLogger("unite")
-
-_Place = str | os.PathLike[str]
-_Settings = Mapping[str, Any] | None
 
 
 @dataclass(frozen=True)
@@ -102,9 +103,9 @@ class Model:
 
     def predict(
         self,
-        image: _Place | Image.Image | np.ndarray,
+        image: Place | Image.Image | np.ndarray,
         *,
-        depth: _Place | np.ndarray | None = None,
+        depth: Place | np.ndarray | None = None,
         confidence: bool = False,
     ) -> dict[str, np.ndarray]:
         """Predict every task for one image.
@@ -134,7 +135,7 @@ class Model:
         return arrays | {name: values.numpy() for name, values in outputs.items()}
 
 
-def init(folder: _Place) -> Path:
+def init(folder: Place) -> Path:
     """Write a trial folder, with the code and the recipes, for `det experiment create`.
 
     Args:
@@ -146,13 +147,13 @@ def init(folder: _Place) -> Path:
     Raises:
         UserError: If the folder already holds one of the files, or cannot be written to.
     """
-    trial_folders.write_trial_folder(folder := _path(folder))
+    trial_folders.write_trial_folder(folder := as_path(folder))
     return folder
 
 
 @isolated()
 def check(
-    experiment: _Place, *, settings: _Settings = None, sheet: _Place | None = None
+    experiment: Place, *, settings: Settings = None, sheet: Place | None = None
 ) -> dict[str, Any]:
     """Read every file of an experiment's data set, and look for problems.
 
@@ -171,39 +172,26 @@ def check(
             experiment names a plug-in that PLUGINS in `settings` does not. Also if the data set has
             problems; the error's `result` then holds the findings.
     """
-    from unite.building import splits
-    from unite.reports.sheet_file import refuse_data_file, save_sheet
+    from unite.reports.data_check import check_data
+    from unite.storage.experiment_file import find_experiment
 
-    picture = None if sheet is None else _output(sheet, ".png", inputs=[experiment])
-    experiment, settings = _as_file(experiment, settings)
-    _refuse_unnamed_plugins(experiment, settings)
-    cfg = _settings_of(experiment, settings)
-    if picture:
-        refuse_data_file(picture, cfg)
-    survey = splits.survey(cfg)
-    findings = {key: getattr(survey, key) for key in ("format", "problems", "warnings", "splits")}
-    findings["files"] = survey.account and asdict(survey.account)
-    if count := len(survey.problems):
-        problems = f"{count} problems" if count > 1 else "1 problem"
-        raise UserError(f"The data set has {problems}. The first: {survey.problems[0]}", findings)
-    if picture:
-        save_sheet(splits.training_sheet(cfg), picture)
-    return findings
+    picture = None if sheet is None else output_file(sheet, ".png", inputs=[experiment])
+    return check_data(find_experiment(experiment, settings), picture)
 
 
 @isolated()
 def train(
-    experiment: _Place,
-    out: _Place | None = None,
+    experiment: Place,
+    out: Place | None = None,
     *,
-    settings: _Settings = None,
+    settings: Settings = None,
     epochs: int | None = None,
     batches: int | None = None,
     batch_size: int | None = None,
     seed: int | None = None,
     slots: int = 1,
     resume: bool = False,
-    start_from: _Place | None = None,
+    start_from: Place | None = None,
     minutes: float | None = None,
 ) -> Run:
     """Train on this machine, through Determined's training loop. No master is needed.
@@ -232,56 +220,24 @@ def train(
         UserError: If an argument, a setting or a file is wrong.
         RunError: If training diverges, the disk is full, or a signal such as Ctrl-C stops it.
     """
-    from unite.planning.places import default_run_folder, is_a_run, stored_plan
-    from unite.storage.run_folder import RunFolder
-    from unite.utils.atomic import write_text
-    from unite.utils.logs import file_log
-
-    _check_counts(epochs=epochs, batches=batches, batch_size=batch_size, slots=slots)
-    _check_counts(least=0, seed=seed)
-    if epochs and batches:
-        raise UserError("Give --epochs or --batches, not both.")
-    length = {"epochs": epochs} if epochs else {"batches": batches} if batches else None
-    source = _path(experiment)
-    is_run, is_planned = is_a_run(source), source.is_dir()
-    if minutes is not None and (length or is_run or not is_planned):
-        raise UserError("--minutes fits a new plan. Give it a data set, and no other length.")
-    if minutes is not None and not (isinstance(minutes, int | float) and 0 < minutes < math.inf):
-        raise UserError(f"minutes must be a number above 0, not {minutes!r}.")
-    if is_planned:
-        path, settings = _as_file(source, settings)
-        folder = trial_folders.INSTALLED
-    else:
-        path, folder = _locate(experiment)
-    if out is None:
-        out = source if is_run and resume else default_run_folder(source, resume)
-    run = RunFolder(_path(out).resolve())
-    with run.claim(resume), file_log(run.log):
-        from unite.building.experiment import Overrides
-        from unite.training import local_run
-
-        start = {"TRAIN.START_FROM": str(_path(start_from).resolve())} if start_from else {}
-        overrides = Overrides(_layer(settings).parsed() | start, length, batch_size, seed)
-        if is_planned and (run.config.exists() or run.has_saved()):
-            _refuse_unnamed_plugins(path := stored_plan(run), settings)
-        elif is_run:
-            write_text(run.plan, Path(path).read_text(encoding="utf-8"))
-        elif is_planned:
-            from unite.planning.planner import plan_run
-
-            write_text(path := run.plan, plan_run(source.resolve(), overrides, minutes, slots))
-        local_run.train(Path(path), folder, run, overrides, slots)
+    from unite.building.experiment import Overrides
     from unite.inference.evaluate.results import last_results
+    from unite.planning.planned_run import plan_and_train
 
+    check_counts(slots=slots)
+    options = Overrides.of_options(epochs, batches, batch_size, seed, start_from)
+    run = plan_and_train(
+        as_path(experiment), out, settings, options, slots=slots, resume=resume, minutes=minutes
+    )
     return Run(run.path, json.loads(run.metrics.read_bytes()), last_results(run))
 
 
 @isolated()
 def evaluate(
-    run: _Place | Iterable[_Place],
+    run: Place | Iterable[Place],
     *,
     best: bool = False,
-    settings: _Settings = None,
+    settings: Settings = None,
     batch_size: int = 4,
     slots: int = 1,
     per_frame: bool = False,
@@ -310,24 +266,19 @@ def evaluate(
     """
     from unite.inference.evaluate.evaluation_set import find_evaluation_set
     from unite.inference.evaluate.scoring import score_models
-    from unite.storage.selection import short_names
+    from unite.inference.model_paths import named_model_paths
     from unite.utils.slots import run_on_slots
 
-    _check_counts(batch_size=batch_size, slots=slots)
-    if not (paths := _paths(run)):
-        raise UserError("There is no run to score. Give one or more.")
-    layer = _layer(settings)
-    per_slot = math.ceil(batch_size / slots)
-    model_paths = {name: _model(path, best, trust) for path, name in short_names(paths).items()}
-    evaluation_set = find_evaluation_set(model_paths, layer, split)
-    results = run_on_slots(
-        slots, partial(score_models, model_paths, evaluation_set, per_slot, per_frame)
-    )
+    check_counts(batch_size=batch_size, slots=slots)
+    layer = as_layer(settings)
+    paths = named_model_paths(as_paths(run), best, trust)
+    images, per_slot = find_evaluation_set(paths, layer, split), math.ceil(batch_size / slots)
+    results = run_on_slots(slots, partial(score_models, paths, images, per_slot, per_frame))
     return results["runs"].popitem()[1] if isinstance(run, str | os.PathLike) else results
 
 
 @isolated()
-def score(experiment: _Place, predictions: _Place, *, settings: _Settings = None) -> dict[str, Any]:
+def score(experiment: Place, predictions: Place, *, settings: Settings = None) -> dict[str, Any]:
     """Score saved predictions, from any model, on the experiment's validation set.
 
     Args:
@@ -343,17 +294,18 @@ def score(experiment: _Place, predictions: _Place, *, settings: _Settings = None
         UserError: If an argument, a setting or a file is wrong.
     """
     from unite.inference.evaluate.scoring import score_files
+    from unite.storage.experiment_file import find_experiment
 
-    return score_files(_path(predictions), _settings_of(*_as_file(experiment, settings)))
+    return score_files(as_path(predictions), find_experiment(experiment, settings).resolve())
 
 
 @isolated()
 def load(
-    run: _Place,
+    run: Place,
     *,
     best: bool = False,
     device: str | torch.device | None = None,
-    settings: _Settings = None,
+    settings: Settings = None,
     trust: bool = False,
 ) -> Model:
     """Load a trained model, to predict with it from Python.
@@ -372,22 +324,23 @@ def load(
         UserError: If the model cannot be read or is a .pt2 file that is not trusted, a setting is
             wrong, or `device` cannot be used.
     """
+    from unite.inference.model_paths import model_path
     from unite.inference.trained import load_trained
     from unite.utils.devices import chosen_device
 
-    layer = _layer(settings)
-    return Model(load_trained(_model(run, best, trust), chosen_device(device), [layer]))
+    layer = as_layer(settings)
+    return Model(load_trained(model_path(run, best, trust), chosen_device(device), [layer]))
 
 
 @isolated()
 def predict(
-    run: _Place,
-    inputs: _Place | Iterable[_Place],
-    out: _Place,
+    run: Place,
+    inputs: Place | Iterable[Place],
+    out: Place,
     *,
     best: bool = False,
     overwrite: bool = False,
-    settings: _Settings = None,
+    settings: Settings = None,
     formats: str | Iterable[str] = (),
     frames: bool = False,
     trust: bool = False,
@@ -418,23 +371,24 @@ def predict(
             predicted first, and the error's `result` holds their paths.
         RunError: If the disk is full.
     """
+    from unite.inference.model_paths import model_path
     from unite.inference.predict.files import predict_files
     from unite.inference.trained import load_trained
     from unite.utils.devices import chosen_device
 
-    layer = _layer(settings)
-    trained = load_trained(model := _model(run, best, trust), chosen_device(None), [layer])
-    formats = [formats] if isinstance(formats, str) else list(formats)
-    return predict_files(trained, model, _paths(inputs), _path(out), overwrite, formats, frames)
+    layer = as_layer(settings)
+    trained = load_trained(model := model_path(run, best, trust), chosen_device(None), [layer])
+    formats = as_names(formats)
+    return predict_files(trained, model, as_paths(inputs), as_path(out), overwrite, formats, frames)
 
 
 @isolated()
 def export(
-    run: _Place,
-    out: _Place,
+    run: Place,
+    out: Place,
     *,
     best: bool = False,
-    settings: _Settings = None,
+    settings: Settings = None,
     tasks: str | Iterable[str] = (),
     input: str = "float",
     class_ids: bool = False,
@@ -470,42 +424,22 @@ def export(
         UserError: If an argument, a setting or a file is wrong.
         RunError: If the disk is full.
     """
-    import torch
+    from unite.inference.export.deployable import Form
+    from unite.inference.export.export_run import export_run
 
-    from unite.inference.export.deployable import INPUTS, Form
-    from unite.inference.export.writer import export_trained
-    from unite.inference.trained import load_trained
-    from unite.settings.layers import Layer
-    from unite.storage.checkpoint import read_checkpoint
-
-    path = _output(out, ".onnx", ".pt2", ".pth", inputs=[run])
-    tasks = [tasks] if isinstance(tasks, str) else [*tasks]
-    if input not in INPUTS or (size and len(size) != 2):
-        raise UserError(f"input must be one of {', '.join(INPUTS)}, and size a height and a width.")
-    _check_counts(opset=opset)
-    _check_counts(least=32, height=size[0] if size else None, width=size[1] if size else None)
-    form = Form(input, class_ids, (size[0], size[1]) if size else None, float16, opset, int8)
-    if path.suffix.lower() == ".pth":
-        if form != Form() or tasks or _layer(settings).parsed().keys() - {"PLUGINS"}:
-            raise UserError("A .pth file is the model as it was trained. Leave out the options.")
-        checkpoint = read_checkpoint(_checkpoint(run, best))
-        if path.resolve().is_relative_to(checkpoint.path.resolve()):
-            raise UserError(f"{path} is in the checkpoint itself. Give --out another place.")
-        checkpoint.save_model(path)
-        return {"checked_on": "", "differences": {}, "units": {}}
-    layers = [_layer(settings), Layer({"MTL.TASKS": tasks} if tasks else {}, "--task")]
-    trained = load_trained(_checkpoint(run, best), torch.device("cpu"), layers, fast=False)
-    return export_trained(trained, form, path)
+    path = output_file(out, ".onnx", ".pt2", ".pth", inputs=[run])
+    form = Form(input, class_ids, (*size,) if size else None, float16, opset, int8)
+    return export_run(run, best, as_layer(settings), as_names(tasks), form, path)
 
 
 @isolated()
 def report(
-    runs: _Place | Iterable[_Place],
-    out: _Place,
+    runs: Place | Iterable[Place],
+    out: Place,
     *,
-    baselines: Iterable[_Place] = (),
+    baselines: Iterable[Place] = (),
     best: bool = False,
-    settings: _Settings = None,
+    settings: Settings = None,
     split: str | None = None,
 ) -> dict[str, float]:
     """Write one self-contained HTML page on a run, or on several runs side by side.
@@ -529,19 +463,19 @@ def report(
     """
     from unite.reports.assemble import write_report
 
-    run_paths, baseline_paths = _paths(runs), _paths(baselines)
-    page = _output(out, ".html", ".htm", inputs=[*run_paths, *baseline_paths])
+    run_paths, baseline_paths = as_paths(runs), as_paths(baselines)
+    page = output_file(out, ".html", ".htm", inputs=[*run_paths, *baseline_paths])
     if not run_paths:
         raise UserError("There is no run to report on. Give one or more.")
-    return write_report(run_paths, baseline_paths, best, _layer(settings), split, page)
+    return write_report(run_paths, baseline_paths, best, as_layer(settings), split, page)
 
 
 @isolated()
 def compare(
-    experiment: _Place,
-    out: _Place,
+    experiment: Place,
+    out: Place,
     *,
-    settings: _Settings = None,
+    settings: Settings = None,
     seeds: int = 3,
     jobs: int = 1,
     epochs: int | None = None,
@@ -565,18 +499,17 @@ def compare(
         UserError: If an argument, a setting or a file is wrong.
         RunError: If a run cannot go on, for example because the disk is full.
     """
+    from unite.storage.experiment_file import find_file
     from unite.training.compare_fusions import run_comparison
 
-    _check_counts(seeds=seeds, jobs=jobs, epochs=epochs, pretrain=pretrain)
-    overrides = _layer(settings).parsed()
-    return run_comparison(
-        *_locate(experiment), _path(out), overrides, epochs, seeds, jobs, pretrain
-    )
+    check_counts(seeds=seeds, jobs=jobs, epochs=epochs, pretrain=pretrain)
+    file = find_file(experiment, settings)
+    return run_comparison(*file, as_path(out), epochs, seeds, jobs, pretrain)
 
 
 @isolated()
 def search(
-    experiment: _Place, out: _Place, *, settings: _Settings = None, jobs: int = 0, tpe: bool = False
+    experiment: Place, out: Place, *, settings: Settings = None, jobs: int = 0, tpe: bool = False
 ) -> dict[str, Any]:
     """Run an experiment's grid, random or ASHA search on this machine.
 
@@ -595,20 +528,14 @@ def search(
         UserError: If an argument, a setting or a file is wrong.
         RunError: If the search cannot go on, for example because the disk is full.
     """
-    from unite.planning.places import is_a_run
     from unite.searching.driver import run_search
 
-    _check_counts(least=0, jobs=jobs)
-    if _path(experiment).is_dir() and not is_a_run(_path(experiment)):
-        raise UserError(
-            f"{experiment} has no plan to search around yet. Train on it, and give that run."
-        )
-    experiment, settings = _as_file(experiment, settings)
-    return run_search(*_locate(experiment), _path(out), _layer(settings).parsed(), jobs, tpe)
+    check_counts(least=0, jobs=jobs)
+    return run_search(as_path(experiment), as_path(out), settings, jobs, tpe)
 
 
 @isolated()
-def pull(experiment: int, out: _Place, *, master: str | None = None) -> dict[str, Any]:
+def pull(experiment: int, out: Place, *, master: str | None = None) -> dict[str, Any]:
     """Copy an experiment from a Determined master into the folder that a local one would leave.
 
     A single trial becomes a run folder, and a search becomes a search's folder. The experiment may
@@ -630,13 +557,13 @@ def pull(experiment: int, out: _Place, *, master: str | None = None) -> dict[str
     """
     from unite.pulling.experiment import pull_experiment
 
-    _check_counts(experiment=experiment)
-    return pull_experiment(experiment, _path(out).resolve(), master)
+    check_counts(experiment=experiment)
+    return pull_experiment(experiment, as_path(out).resolve(), master)
 
 
 @isolated()
 def audit(
-    experiment: _Place, out: _Place = "audit.html", *, count: int = 20, settings: _Settings = None
+    experiment: Place, out: Place = "audit.html", *, count: int = 20, settings: Settings = None
 ) -> dict[str, list[dict[str, Any]]]:
     """Find the labels that are probably wrong, in every split, and write a page that shows them.
 
@@ -655,16 +582,17 @@ def audit(
         UserError: If an argument, a setting or a file is wrong.
     """
     from unite.labelling.audit import run_audit
+    from unite.storage.experiment_file import find_experiment
 
-    _check_counts(count=count)
-    page = _output(out, ".html", ".htm", inputs=[experiment])
-    experiment, settings = _as_file(experiment, settings)
-    return run_audit(_settings_of(experiment, settings), count, page, _layer(settings).parsed())
+    check_counts(count=count)
+    page = output_file(out, ".html", ".htm", inputs=[experiment])
+    file = find_experiment(experiment, settings)
+    return run_audit(file.resolve(), count, page, file.settings)
 
 
 @isolated()
 def label(
-    experiment: _Place, *, run: _Place | None = None, port: int = 0, settings: _Settings = None
+    experiment: Place, *, run: Place | None = None, port: int = 0, settings: Settings = None
 ) -> None:
     """Open a page that asks about single points, and write each answer to the data's points.csv.
 
@@ -682,19 +610,19 @@ def label(
     from unite.labelling.server import Server
     from unite.labelling.session import Session
 
-    _check_counts(least=0, port=port)
+    check_counts(least=0, port=port)
     with Server(port) as server:
         server.serve(Session(_suggester(experiment, run, settings)))
 
 
 @isolated()
 def suggest(
-    experiment: _Place,
-    out: _Place | None = None,
+    experiment: Place,
+    out: Place | None = None,
     *,
     count: int = 500,
-    run: _Place | None = None,
-    settings: _Settings = None,
+    run: Place | None = None,
+    settings: Settings = None,
 ) -> list[dict[str, Any]]:
     """Choose the points to label next, for another tool to ask about. `label` asks by itself.
 
@@ -715,17 +643,17 @@ def suggest(
     from unite.utils.atomic import write_text
     from unite.utils.text import to_json
 
-    if out and _path(out).suffix.lower() in (".html", ".htm"):
+    if out and as_path(out).suffix.lower() in (".html", ".htm"):
         raise UserError(f"To answer in a browser, run `unite label`. {out} must end in .json.")
-    path = _output(out, ".json", inputs=[experiment, run] if run else [experiment]) if out else None
-    _check_counts(count=count)
+    path = output_file(out, ".json", inputs=[experiment, run or experiment]) if out else None
+    check_counts(count=count)
     questions = _suggester(experiment, run, settings).questions(count)
     if path:
         write_text(path, to_json(questions))
     return questions
 
 
-def cache(folder: _Place | None = None, *, clear: bool = False) -> dict[str, Any]:
+def cache(folder: Place | None = None, *, clear: bool = False) -> dict[str, Any]:
     """Describe what the feature cache holds, and optionally empty it.
 
     Args:
@@ -741,150 +669,13 @@ def cache(folder: _Place | None = None, *, clear: bool = False) -> dict[str, Any
     """
     from unite.utils.cache_folder import cache_root, describe
 
-    try:
-        return describe(cache_root(_path(folder) if folder else ""), clear)
-    except OSError as error:
-        raise UserError(f"{error.filename}: {error.strerror}. Check its permissions.") from None
+    return describe(cache_root(as_path(folder) if folder else ""), clear)
 
 
-def _suggester(experiment: _Place, run: _Place | None, settings: _Settings) -> Suggester:
+def _suggester(experiment: Place, run: Place | None, settings: Settings) -> Suggester:
+    from unite.inference.model_paths import checkpoint_path
     from unite.labelling.suggest import Suggester
+    from unite.storage.experiment_file import find_experiment
 
-    experiment, settings = _as_file(experiment, settings)
-    overrides = _layer(settings).parsed()
-    checkpoint = None if run is None else _checkpoint(run, best=False)
-    return Suggester(*_locate(experiment), overrides, checkpoint)
-
-
-def _path(place: _Place) -> Path:
-    return Path(os.path.expanduser(place))
-
-
-def _paths(places: _Place | Iterable[_Place]) -> list[Path]:
-    return list(map(_path, [places] if isinstance(places, str | os.PathLike) else places))
-
-
-def _output(place: _Place, *suffixes: str, inputs: Iterable[_Place]) -> Path:
-    """Return the path of an output file, after checking its suffix, and that it is no input.
-
-    Of an input that is a run or a checkpoint's folder, every checkpoint's weights count.
-    """
-    if (path := _path(place)).suffix.lower() not in suffixes or path.is_dir():
-        raise UserError(f"{path} must end in {' or '.join(suffixes)}, and be no folder.")
-    for source in _paths(inputs):
-        for file in (source, *source.glob("checkpoints/*/state_dict.pth")):
-            if path.exists() and file.exists() and path.samefile(file):
-                raise UserError(
-                    f"{path} is an input, and would be written over. Give another name."
-                )
-    return path
-
-
-def _check_counts(least: int = 1, **counts: int | None) -> None:
-    for name, count in counts.items():
-        if count is not None and not (type(count) is int and least <= count < 2**32):
-            raise UserError(f"{name} must be a whole number from {least}, not {count!r}.")
-
-
-def _layer(settings: _Settings) -> Layer:
-    """Check the caller's settings, and import the plug-ins that they name."""
-    from unite.settings.layers import Layer
-
-    if not isinstance(settings or {}, Mapping):
-        raise UserError(f'settings must be a dict such as {{"BASE_LR": 0.01}}, not {settings!r}.')
-    layer = Layer(settings or {}, getattr(settings, "source", "settings"), Path.cwd())
-    parts.load_plugins(layer.parsed().get("PLUGINS", []))
-    return layer
-
-
-def _model(run: _Place, best: bool, trust: bool) -> Path:
-    """Return the path of an exported file that may be opened, or that of the run's checkpoint."""
-    from unite.storage.checkpoint import is_exported
-
-    if not is_exported(path := _path(run)):
-        return _checkpoint(run, best)
-    if path.suffix.lower() != ".onnx" and not trust:
-        raise UserError(
-            f"Opening {path} can run any code that its author put in it. If you trust the file, "
-            "add --trust (in Python, trust=True). An .onnx or a .pth file needs no trust."
-        )
-    return path
-
-
-def _checkpoint(run: _Place, best: bool) -> Path:
-    """Return the path of the run's latest or best checkpoint, and log which one it is."""
-    from unite.building import build
-    from unite.inference.trained import stored_settings
-    from unite.storage.checkpoint import read_without_weights
-    from unite.storage.selection import find_checkpoint, tell_choice
-
-    chosen = find_checkpoint(_path(run), best)
-    tell_choice(
-        _path(run), chosen, best, build.tasks(stored_settings(read_without_weights(chosen)))
-    )
-    return chosen
-
-
-def _as_file(experiment: _Place, settings: _Settings) -> tuple[_Place, _Settings]:
-    """Return the experiment file and the settings that stand for a data set or a planned run."""
-    from unite.planning.places import is_a_run, stored_plan
-    from unite.storage.run_folder import RunFolder
-
-    if not (folder := _path(experiment)).is_dir():
-        return experiment, settings
-    if is_a_run(folder):
-        _refuse_unnamed_plugins(plan := stored_plan(RunFolder(folder)), settings)
-        return plan, settings
-    given = _layer(settings).parsed()
-    if "DATASET_DIR" in given:
-        raise UserError(f"{folder} is the data set, so leave out DATASET_DIR.")
-    recipe = trial_folders.INSTALLED / trial_folders.OWN_DATA_RECIPE
-    return recipe, given | {"DATASET_DIR": str(folder.resolve())}
-
-
-def _locate(experiment: _Place, warn: bool = True) -> tuple[Path, Path]:
-    """Return the experiment's file, and the folder that its relative paths start from."""
-    if not (path := trial_folders.or_installed(experiment)).is_file():
-        raise UserError(
-            f"{path} is not a file. Give an experiment, or an installed recipe such as "
-            "experiments/folder/dinov2.yaml, or where the command takes one, a data set's folder."
-        )
-    if path != _path(experiment):
-        return path, Path.cwd()
-    folder = trial_folders.trial_folder_of(path)
-    if warn and folder and trial_folders.has_other_code(folder):
-        _log.warning(
-            "The code in %s differs from the installed unite, which runs. To run that folder's, "
-            "use `python -m unite` in it. To add parts of your own, write a plug-in.",
-            folder,
-        )
-    return path, folder or path.resolve().parent
-
-
-def _settings_of(experiment: _Place, settings: _Settings) -> CfgNode:
-    """Return the experiment's resolved settings, and warn of those that have no effect."""
-    from unite.building.experiment import Overrides, load_experiment
-    from unite.building.unused import warn_of_unused
-
-    loaded = load_experiment(*_locate(experiment), Overrides(_layer(settings).parsed()))
-    warn_of_unused(loaded.cfg, loaded.layers)
-    return loaded.cfg
-
-
-def _refuse_unnamed_plugins(experiment: _Place, settings: _Settings) -> None:
-    """Refuse an experiment whose files name plug-ins that the caller's settings do not."""
-    from unite.building.experiment import read_experiment
-    from unite.settings.hyperparameters import read_hyperparameters
-
-    path, folder = _locate(experiment, warn=False)
-    layers = read_hyperparameters(
-        read_experiment(path)["hyperparameters"], folder, str(path)
-    ).layers
-    trusted = _layer(settings).parsed().get("PLUGINS", [])
-    named = [plugin for layer in layers for plugin in layer.parsed().get("PLUGINS", [])]
-    if unnamed := [plugin for plugin in named if plugin not in trusted]:
-        plugins = shlex.quote(f"PLUGINS=[{', '.join(dict.fromkeys([*named, *trusted]))}]")
-        raise UserError(
-            f"{path} names the plug-in {unnamed[0]}, and importing that runs its code. If you "
-            f"trust it, add --set {plugins}."
-        )
+    file = find_experiment(experiment, settings)
+    return Suggester(*file, None if run is None else checkpoint_path(run, best=False))

@@ -28,7 +28,6 @@ class DataSet:
     labels: Mapping[str, str] | None
     # Opens the split "train", "val" or "test", with the labels to find.
     open: Opener
-    # The packages that only this data set needs.
     has_split: Callable[[Values, str], bool] = lambda _, split: split != "test"
     # Whether a label's classes are only those that happen to be labelled.
     infers_classes: Callable[[Values, str], bool] = lambda *_: False

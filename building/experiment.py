@@ -11,6 +11,7 @@ from yacs.config import CfgNode
 
 from unite.building import build
 from unite.building.resolve import resolve
+from unite.settings.arguments import Place, as_path, check_counts
 from unite.settings.determined_keys import check_keys
 from unite.settings.hyperparameters import read_hyperparameters
 from unite.settings.layers import Layer, plain
@@ -30,6 +31,23 @@ class Overrides:
     length: dict[str, int] | None = None
     batch_size: int | None = None
     seed: int | None = None
+
+    @staticmethod
+    def of_options(
+        epochs: int | None,
+        batches: int | None,
+        batch_size: int | None,
+        seed: int | None,
+        start_from: Place | None,
+    ) -> "Overrides":
+        """Check the options of `unite train`, and return the changes that they stand for."""
+        check_counts(epochs=epochs, batches=batches, batch_size=batch_size)
+        check_counts(least=0, seed=seed)
+        if epochs and batches:
+            raise UserError("Give --epochs or --batches, not both.")
+        length = {"epochs": epochs} if epochs else {"batches": batches} if batches else None
+        start = {"TRAIN.START_FROM": str(as_path(start_from).resolve())} if start_from else {}
+        return Overrides(start, length, batch_size, seed)
 
     def on_top_of(self, earlier: "Overrides") -> "Overrides":
         """Return `earlier` with these overrides applied to it."""

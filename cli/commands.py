@@ -69,7 +69,7 @@ def check(as_json: bool, **arguments: Any) -> None:
 @options.epochs
 @options.count("--batches", "Train for this many batches.")
 @options.count("--batch-size", "The global batch size.")
-@options.count("--seed", "The random seed.", least=0)
+@options.count("--seed", "The random seed.")
 @options.slots
 @click.option("--resume", is_flag=True, help="Go on from RUN's newest checkpoint.")
 @options.path(
@@ -93,7 +93,7 @@ def train(as_json: bool, **arguments: Any) -> None:
 @options.paths("run", "RUN...", nargs=-1)
 @options.best
 @options.split
-@options.count("--batch-size", "The global batch size.", default=4)
+@options.count("--batch-size", "The global batch size.")
 @options.slots
 @click.option("--per-frame", is_flag=True, help="Also give each frame's scores.")
 @options.trust
@@ -161,7 +161,6 @@ def predict(**arguments: Any) -> None:
 @click.option(
     "--input",
     type=click.Choice(["float", "rgb8", "bgr8"]),
-    default="float",
     help="B×3×H×W floats, or B×H×W×3 bytes as a camera gives them.",
 )
 @click.option(
@@ -206,8 +205,8 @@ def report(**arguments: Any) -> None:
 @click.command()
 @options.experiment
 @options.path("--out", "FOLDER", "For the runs. The same command goes on from them.", required=True)
-@options.count("--seeds", "Runs of each model.", default=3)
-@options.count("--jobs", "Runs at a time.", default=1)
+@options.count("--seeds", "Runs of each model.")
+@options.count("--jobs", "Runs at a time.")
 @options.count("--pretrain", "First train each task alone for N epochs, and start all from there.")
 @options.epochs
 @options.settings
@@ -224,7 +223,7 @@ def compare(as_json: bool, **arguments: Any) -> None:
 @options.path(
     "--out", "FOLDER", "For the trials. The same command goes on from them.", required=True
 )
-@options.count("--jobs", "Trials at a time. Without it, one for each GPU.", default=0, least=0)
+@options.count("--jobs", "Trials at a time. Without it, one for each GPU.")
 @click.option("--tpe", is_flag=True, help="Draw settings near those of the good trials so far.")
 @options.settings
 @options.as_json
@@ -238,7 +237,7 @@ def search(as_json: bool, **arguments: Any) -> None:
 
 
 @click.command()
-@click.argument("experiment", type=click.IntRange(1), metavar="NUMBER")
+@click.argument("experiment", type=int, metavar="NUMBER")
 @options.path("--out", "FOLDER", "The same command adds what is new to it.", required=True)
 @click.option("--master", metavar="URL", help="Without it, the master that `det` uses.")
 @options.as_json
@@ -273,8 +272,8 @@ def _pulled_text(out: Path, result: dict[str, Any]) -> str:
 
 @click.command()
 @options.experiment
-@options.count("--count", "How many frames to list for each task.", default=20)
-@options.path("--out", "FILE.html", "The page.", default="audit.html", show_default=True)
+@options.count("--count", "How many frames to list for each task.")
+@options.path("--out", "FILE.html", "The page.", show_default=True)
 @options.settings
 @options.as_json
 def audit(as_json: bool, **arguments: Any) -> None:
@@ -287,7 +286,7 @@ def audit(as_json: bool, **arguments: Any) -> None:
 @click.command()
 @options.experiment
 @options.path("--run", "RUN", "A trained model, whose guesses and doubts then count too.")
-@options.count("--port", "The port, as for an SSH tunnel. Without it, any.", default=0, least=0)
+@options.count("--port", "The port, as for an SSH tunnel. Without it, any.")
 @options.settings
 def label(**arguments: Any) -> None:
     """Label single points in a browser. Each answer goes into the data set's points.csv."""
@@ -296,7 +295,7 @@ def label(**arguments: Any) -> None:
 
 @click.command()
 @options.experiment
-@options.count("--count", "How many points to choose.", default=500)
+@options.count("--count", "How many points to choose.")
 @options.path("--run", "RUN", "A trained model, whose doubts then count too.")
 @options.path("--out", "FILE.json", "Without it, the points are printed.")
 @options.settings

@@ -1,5 +1,6 @@
 """The command's entry point, and its exit statuses."""
 
+from inspect import signature
 from typing import Any
 
 import click
@@ -27,8 +28,20 @@ class _Group(click.Group):
             raise click.ClickException(str(error)) from None
 
 
+def _defaults(command: str) -> dict[str, Any]:
+    """Return the defaults of a command's options, which are those of its public function."""
+    parameters = signature(getattr(unite, command)).parameters.values()
+    return {p.name: p.default for p in parameters if isinstance(p.default, int | str)}
+
+
 @click.group(
-    "unite", cls=_Group, commands=COMMANDS, context_settings={"help_option_names": ["-h", "--help"]}
+    "unite",
+    cls=_Group,
+    commands=COMMANDS,
+    context_settings={
+        "help_option_names": ["-h", "--help"],
+        "default_map": {command.name: _defaults(str(command.name)) for command in COMMANDS},
+    },
 )
 @click.version_option(VERSION, prog_name="unite")
 def main() -> None:

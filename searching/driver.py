@@ -6,36 +6,49 @@ import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
-from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any
 
 import optuna
 
-from unite.searching import outcome, worker
+from unite.building.experiment import Overrides
+from unite.searching import outcome
 from unite.searching.search_file import SearchFile
 from unite.searching.study import DIVERGED, FAILED, Study, stored_identity
+from unite.settings.arguments import Settings
 from unite.settings.layers import flatten
 from unite.settings.migrations import settings_of_a_begun_search
+from unite.storage.checkpoint import read_without_weights
+from unite.storage.experiment_file import find_experiment
+from unite.storage.run_folder import RunFolder
+from unite.storage.selection import find_checkpoint
+from unite.training.jobs import Job, run_in_workers, train_job
 from unite.utils.atomic import PARTIAL, write_text
 from unite.utils.devices import usable_gpus
-from unite.utils.errors import RunError, UserError
+from unite.utils.errors import Diverged, RunError, UserError
 from unite.utils.locks import locked
-from unite.utils.processes import Ended, Worker, refuse_parts_of_this_process, share_of_the_machine
-from unite.utils.stop_signal import catching_signals
+from unite.utils.processes import (
+    Crashed,
+    Died,
+    Ended,
+    refuse_parts_of_this_process,
+)
 
 log = logging.getLogger("unite")
 
 _JOURNAL, _LOCK = "optuna.log", ".search-lock"
 
 
-def run_search(
-    path: Path, folder: Path, out: Path, settings: dict[str, Any], jobs: int, tpe: bool
-) -> dict[str, Any]:
-    """Run or resume the search file `path` in `out`, and return its summary.
+def run_search(place: Path, out: Path, stated: Settings, jobs: int, tpe: bool) -> dict[str, Any]:
+    """Run or resume in `out` the search of a file or around a run, and return its summary.
 
-    `folder` holds the model's code. With `jobs=0`, there is one worker for each GPU, or one in all.
+    With `jobs=0`, there is one worker for each GPU, or one in all.
     """
+    if place.is_dir() and not RunFolder(place).has_begun():
+        raise UserError(
+            f"{place} has no plan to search around yet. Train on it, and give that run."
+        )
+    path, folder, settings = find_experiment(place, stated)
     with quiet_optuna():
         if identity := stored_identity(out / _JOURNAL):
             settings = settings_of_a_begun_search(identity) | settings
@@ -46,11 +59,13 @@ def run_search(
             raise UserError(f"{path} is a grid, whose trials are fixed. Leave out --tpe.")
         refuse_parts_of_this_process(flatten(search.example.cfg))
         jobs = jobs or usable_gpus() or 1
-        if (folder / "model_def.py").is_file() and not out.resolve().is_relative_to(folder):
+        has_code = not place.is_dir() and (folder / "model_def.py").is_file()
+        if has_code and not out.resolve().is_relative_to(folder):
             log.info("To train best.yaml with the code in %s, copy it into that folder.", folder)
         with _claimed(out := out.resolve()):
             study = Study(out / _JOURNAL, search, tpe)
-            _Driver(search, study, out).run(min(jobs, search.searcher.most_at_once or jobs))
+            at_once = min(jobs, search.searcher.most_at_once or jobs)
+            run_in_workers(_Driver(search, study, out).next_job, at_once)
             trials = study.trials()
             if all(trial["state"] == FAILED and not trial["curve"] for trial in trials):
                 _forget(out, len(trials))
@@ -59,34 +74,18 @@ def run_search(
 
 
 class _Driver:
+    """Makes a job of each trial that has not ended, and tells the study how it went."""
+
     def __init__(self, search: SearchFile, study: Study, out: Path) -> None:
         self._search, self._study, self._out = search, study, out
         self._waiting = [trial for trial in study.trials() if "state" not in trial]
         self._total = len(study.trials()) + sum(study.n_to_come())
-        self._workers: dict[int, Worker] = {}  # by seat
-        self._running: dict[Worker, dict[str, Any]] = {}
         self._restarted: set[int] = set()
-
-    def run(self, n_seats: int) -> None:
-        if n_ended := len(self._study.trials()) - len(self._waiting):
+        if n_ended := len(study.trials()) - len(self._waiting):
             log.info("%d of the %d trials have ended already.", n_ended, self._total)
-        with catching_signals() as stop:
-            try:
-                while self._fill(n_seats):
-                    ready = wait([process.pipe for process in self._running], timeout=0.2)
-                    if stop.received:
-                        raise RunError("Stopped by a signal. Give the same command to go on.")
-                    for process in [process for process in self._running if process.pipe in ready]:
-                        self._hear(process, process.receive())
-            finally:
-                for process in self._workers.values():
-                    process.stop()
-                for process in self._workers.values():
-                    process.join()
 
-    def _fill(self, n_seats: int) -> bool:
-        """Start trials on the free seats (worker places), and return whether any is running."""
-        while len(self._running) < n_seats and (self._waiting or any(self._study.n_to_come())):
+    def next_job(self) -> Job | None:
+        while self._waiting or any(self._study.n_to_come()):
             trial = self._waiting.pop(0) if self._waiting else self._study.draw()
             run = self._out / outcome.folder_name(trial["trial"])
             try:
@@ -94,42 +93,32 @@ class _Driver:
             except UserError as error:
                 self._end(trial, FAILED, reason=str(error))
                 continue
-            write_text(run.with_suffix(".yaml"), recipe)
-            seat = next(s for s in range(n_seats) if self._workers.get(s) not in self._running)
-            if seat not in self._workers:
-                self._workers[seat] = Worker(
-                    partial(worker.serve, self._search.folder),
-                    share_of_the_machine(seat, n_seats),
-                    quiet=True,  # each trial has its log
-                )
-            self._workers[seat].send((run.with_suffix(".yaml"), run))
-            self._running[self._workers[seat]] = trial
+            write_text(path := run.with_suffix(".yaml"), recipe)
             log.info("Trial %d of %d: %s", trial["trial"], self._total, outcome.in_words(trial))
-        return bool(self._running)
+            return Job(
+                work=partial(train_job, path, self._search.folder, RunFolder(run), Overrides()),
+                on_end=partial(self._on_end, trial, run),
+                answer=partial(self._study.judge, trial["trial"]),
+            )
+        return None
 
-    def _hear(self, process: Worker, message: Any) -> None:
-        """Handle one message from a worker."""
-        if isinstance(message, Ended):
-            message = worker.DIED, str(message.error)
-        kind, content = message
-        if kind == worker.SCORED:
-            return process.send(self._study.judge(self._running[process]["trial"], content))
-        trial = self._running.pop(process)
-        if kind == worker.HALTED:
-            reason = content.rpartition(". ")[0] if "--resume" in content else content
-            raise RunError(f"Trial {trial['trial']}: {reason}. Give the same command to go on.")
-        if kind in (worker.FAILED, worker.DIED):  # the process may have lost the use of its GPU
-            process.stop()
-            process.join()
-            self._workers = {seat: w for seat, w in self._workers.items() if w is not process}
-        if kind == worker.ENDED:
-            self._end(trial, length=content)
-        elif kind == worker.DIED and trial["trial"] not in self._restarted:
-            log.warning("Trial %d starts once more. %s", trial["trial"], content)
-            self._restarted.add(trial["trial"])
-            self._waiting.append(trial)
-        else:
-            self._end(trial, DIVERGED if kind == worker.DIVERGED else FAILED, reason=content)
+    def _on_end(self, trial: dict[str, Any], run: Path, ended: Ended) -> None:
+        number, reason = trial["trial"], str(ended.error).partition("\nTraceback")[0]
+        match ended.error:
+            case None:
+                record = read_without_weights(find_checkpoint(run)).record
+                self._end(trial, length=record["run"]["steps"])
+            case Died() if number not in self._restarted:
+                log.warning("Trial %d starts once more. %s", number, reason)
+                self._restarted.add(number)
+                self._waiting.append(trial)
+            case Diverged():
+                self._end(trial, DIVERGED, reason=reason)
+            case UserError() | Died() | Crashed():
+                self._end(trial, FAILED, reason=reason)
+            case _:  # such as a full disk, which is not the trial's fault
+                reason = reason.rpartition(". ")[0] if "--resume" in reason else reason
+                raise RunError(f"Trial {number}: {reason}. Give the same command to go on.")
 
     def _end(self, trial: dict[str, Any], state: str = "", **more: Any) -> None:
         ended, metric = self._study.end(trial["trial"], state, **more), self._search.loop.metric

@@ -81,6 +81,10 @@ class RunFolder:
             return bool(self.read_config())
         return self.has_saved() or bool(self.saves())
 
+    def has_begun(self) -> bool:
+        """Return whether training has begun here, which tells a run from a data set's folder."""
+        return self.config.is_file() and self.checkpoints.is_dir()
+
     def has_saved(self) -> bool:
         """Return whether the run has ever saved a checkpoint."""
         return (self.path / _SAVED).exists()

@@ -21,11 +21,9 @@ from unite.storage.checkpoint import read_without_weights
 from unite.storage.run_config import check_resume, describe, settings_to_keep
 from unite.storage.run_folder import RunFolder
 from unite.storage.selection import find_checkpoint, resume_point
-from unite.training.jobs import run_jobs
+from unite.training.jobs import run_jobs, train_job
 from unite.utils.atomic import write_text
 from unite.utils.errors import UserError
-from unite.utils.isolation import isolated
-from unite.utils.logs import file_log
 from unite.utils.processes import refuse_parts_of_this_process
 from unite.utils.text import to_json
 
@@ -37,8 +35,8 @@ _PART_OF_THE_RESULT = (*(key for key in SCHEMA if has(key, RESULT)), "RUN.length
 def run_comparison(
     experiment: Path,
     folder: Path,
-    out: Path,
     settings: dict[str, Any],
+    out: Path,
     epochs: int | None,
     n_seeds: int,
     n_jobs: int,
@@ -114,15 +112,7 @@ def _job(
     elif run.config.exists():  # it would remember its earlier options
         with run.claim(resume=True):
             run.reset()
-    return {path.name: partial(_train, experiment, folder, RunFolder(path.resolve()), wanted)}
-
-
-@isolated()
-def _train(experiment: Path, folder: Path, run: RunFolder, overrides: Overrides) -> None:
-    from unite.training import local_run  # which imports Determined
-
-    with run.claim(resume=run.path.exists()), file_log(run.log):
-        local_run.train(experiment, folder, run, overrides)
+    return {path.name: partial(train_job, experiment, folder, RunFolder(path.resolve()), wanted)}
 
 
 def _as_begun(first: Path, cfg: CfgNode) -> dict[str, Any]:

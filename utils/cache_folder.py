@@ -8,6 +8,8 @@ from typing import Any
 
 from appdirs import user_cache_dir
 
+from unite.utils.errors import UserError
+
 SUFFIX = ".safetensors"
 
 _PROBES = f"*-{'[0-9a-f]' * 16}-*/probe{SUFFIX}"  # a probe file marks a folder as the cache's
@@ -30,6 +32,15 @@ def views_in(folder: Path) -> list[tuple[float, int, Path]]:
 
 def describe(root: Path, clear: bool = False) -> dict[str, Any]:
     """Return what the cache holds. With `clear`, then remove its files, and no other files."""
+    try:
+        models = _models(root, clear)
+    except OSError as error:
+        raise UserError(f"{error.filename}: {error.strerror}. Check its permissions.") from None
+    total = sum(model["bytes"] for model in models.values())
+    return {"folder": str(root), "bytes": total, "cleared": clear, "models": models}
+
+
+def _models(root: Path, clear: bool) -> dict[str, Any]:
     models: dict[str, Any] = {}
     for probe in sorted(root.glob(_PROBES)):
         views = views_in(folder := probe.parent)
@@ -47,8 +58,7 @@ def describe(root: Path, clear: bool = False) -> dict[str, Any]:
             for path in [*folder.glob("??"), folder]:
                 with suppress(OSError):
                     path.rmdir()
-    total = sum(model["bytes"] for model in models.values())
-    return {"folder": str(root), "bytes": total, "cleared": clear, "models": models}
+    return models
 
 
 class SizeLimit:

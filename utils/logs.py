@@ -5,8 +5,11 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from traceback import format_exc
 
 from tqdm import tqdm
+
+from unite.utils.errors import RunError, UserError
 
 log = logging.getLogger("unite")
 
@@ -51,7 +54,8 @@ def file_log(path: Path) -> Iterator[None]:
         try:
             yield
         except Exception as error:
-            handler.handle(logging.makeLogRecord({"levelname": "ERROR", "msg": repr(error)}))
+            text = repr(error) if isinstance(error, UserError | RunError) else format_exc()
+            handler.handle(logging.makeLogRecord({"levelname": "ERROR", "msg": text}))
             raise
 
 

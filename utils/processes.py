@@ -142,8 +142,8 @@ def _serve(work: bytes, pipe: Connection, plugins: list[str], quiet: bool) -> No
         ended = Ended(result=pickle.loads(work)(pipe))
     except (UserError, RunError) as error:
         ended = Ended(error=error)
-    except Exception:  # its class may not survive pickling, and its traceback would not
-        ended = Ended(error=Crashed(f"A worker failed.\n{traceback.format_exc()}"))
+    except Exception as error:  # its class may not survive pickling, and its traceback would not
+        ended = Ended(error=Crashed(f"{type(error).__name__}: {error}\n{traceback.format_exc()}"))
     with suppress(ConnectionError):
         pipe.send(ended)
     sys.exit(1 if ended.error else 0)

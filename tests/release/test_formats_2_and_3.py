@@ -79,7 +79,7 @@ def test_a_half_finished_search_ends_with_the_same_table(
     made_by, tmp_path, monkeypatch, version, n_trials
 ):
     release = made_by(version)
-    monkeypatch.setattr("unite.searching.driver.Worker", WorkerThread)
+    monkeypatch.setattr("unite.training.jobs.Worker", WorkerThread)
     out = shutil.copytree(release / "search/half", tmp_path / "search")
     result = unite("search", release / "search.yaml", "--out", out, "--json")
     assert f"1 of the {n_trials} trials have ended already" in result.stderr
