@@ -104,10 +104,6 @@ def is_array(path: Path) -> bool:
     return path.suffix.lower() in (".npy", ".exr")
 
 
-def read_array(path: Path) -> Any:
-    return read_picture(path)
-
-
 def read_picture(path: Path, exact: bool = False) -> Any:
     return import_module("unite.data.sources").source_at(path).stored(exact)
 
@@ -115,12 +111,3 @@ def read_picture(path: Path, exact: bool = False) -> Any:
 def open_picture(path: Path) -> Any:
     source = import_module("unite.data.sources").source_at(path)
     return source.opened() if hasattr(source, "opened") else nullcontext(source.stored())
-
-
-def one_channel(values: Any) -> Any:
-    return import_module("unite.data.sources.arrays").one_channel(values)
-
-
-def read_channels(path: Path) -> Any:
-    source = import_module("unite.data.sources").source_at(path)
-    return import_module("unite.data.labels.normal_map").read_channels(source)

@@ -16,7 +16,7 @@ from PIL import Image
 from unite.data.geometry.camera import Camera
 from unite.data.index import FileIndex
 from unite.data.labels import LabelKind
-from unite.data.sources import Header, Size, Source, source_at
+from unite.data.sources import FileSource, Header, Size, Source, source_at
 from unite.data.sources.bands import BANDS, DEPTH, Bands, reads_bands
 from unite.data.sources.photos import examine_rgb, read_rgb
 from unite.utils.errors import UserError
@@ -147,26 +147,25 @@ class FileFrames(Frames):
         return source_at(self.root / self.name(index))
 
     def label(self, index: int, task: str, kind: LabelKind, size: Size | None) -> np.ndarray:
-        paths = [self.root / name for name in self.index.labels(index)[task]]
-        label = self.read_files(index, task, kind, paths, size)
+        source = source_at(self.root / self.labelled(index)[task])
+        label = self.read_label(index, task, kind, source, size)
         if size and label.shape[:2] != size:
             turned = " once upright as its EXIF data says" if label.shape[1::-1] == size else ""
             hint = ", or set LABELS.ORIENTATION to stored" if turned and self.format else ""
             raise UserError(
-                f"{paths[0]} is {label.shape[0]}×{label.shape[1]}, but its image "
+                f"{source} is {label.shape[0]}×{label.shape[1]}, but its image "
                 f"{self.name(index)} is {size[0]}×{size[1]}{turned}. Save both at one size{hint}."
             )
         return label
 
-    def read_files(
-        self, index: int, task: str, kind: LabelKind, paths: Sequence[Path], size: Size | None
-    ) -> np.ndarray:
-        return self.read_label(task, kind, paths, size)
-
     def read_label(
-        self, task: str, kind: LabelKind, paths: Sequence[Path], size: Size | None
+        self, index: int, task: str, kind: LabelKind, source: FileSource, size: Size | None
     ) -> np.ndarray:
-        return kind.read(paths[0])
+        return kind.read(source)
+
+    def companions(self, index: int, task: str) -> list[Path]:
+        """Return the other files that decoding a label needs, such as a camera."""
+        return [self.root / name for name in self.index.labels(index)[task][1:]]
 
 
 def _of_the_original(method: str) -> Callable[..., Any]:
@@ -237,7 +236,7 @@ class ForTasks(Subset):
         source, metres = self.source(index), None
         if DEPTH in kind.names and DEPTH in self.frames.labelled(index):
             metres = self.frames.label(index, DEPTH, kind.depth, size or source.size)
-        return kind.stacked(source, metres)
+        return kind.read(source, metres)
 
 
 class WithoutClasses(Subset):

@@ -10,8 +10,9 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from unite.data.files import is_array, one_channel, read_array
 from unite.data.labels import DepthMap
+from unite.data.sources import source_at
+from unite.data.sources.arrays import ArrayFile, one_channel
 from unite.tasks.task import Colour, MetricState, Task
 from unite.utils.errors import UserError
 from unite.utils.parts import Option, register
@@ -120,9 +121,9 @@ class Depth(Task):
         Image.fromarray(np.where(steps < 2**16, steps, 0).astype(np.uint16)).save(path)
 
     def read(self, path: Path) -> Tensor:
-        if not is_array(path):
-            return torch.from_numpy(DepthMap().read(path))
-        array = read_array(path)
+        if not isinstance(source := source_at(path), ArrayFile):
+            return torch.from_numpy(DepthMap().read(source))
+        array = source.stored()
         if (plane := one_channel(array)) is None or array.dtype.kind != "f":
             raise UserError(
                 f"{path} holds {array.dtype} of shape {array.shape}. Save H×W float metres."

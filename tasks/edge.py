@@ -12,8 +12,10 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
-from unite.data.files import is_array, one_channel, read_array, read_picture
 from unite.data.labels import VOID, LabelKind
+from unite.data.labels.kind import stored_values
+from unite.data.sources import FileSource, source_at
+from unite.data.sources.arrays import one_channel
 from unite.tasks.task import MetricState, Task
 from unite.utils.errors import UserError
 from unite.utils.parts import Option, register
@@ -27,8 +29,8 @@ class EdgeMap(LabelKind):
 
     invalid = np.array(VOID, np.uint8)
 
-    def read(self, path: Path) -> np.ndarray:
-        return (_plane(path) > 0).astype(np.uint8)
+    def read(self, source: FileSource) -> np.ndarray:
+        return (_plane(source) > 0).astype(np.uint8)
 
     def doubt(self, stored: np.ndarray) -> str | None:
         if stored.mean() > 0.5:
@@ -51,8 +53,8 @@ class Boundaries(LabelKind):
     def stored_as(self) -> LabelKind:
         return self.classes
 
-    def read(self, path: Path) -> np.ndarray:
-        return self.classes.read(path)
+    def read(self, source: FileSource) -> np.ndarray:
+        return self.classes.read(source)
 
     def decode(self, stored: np.ndarray) -> np.ndarray:
         void, grown = self.classes.invalid, stored
@@ -156,7 +158,7 @@ class Edge(Task):
         Image.fromarray(_levels(prediction).cpu().numpy()).save(path)
 
     def read(self, path: Path) -> Tensor:
-        if (plane := _plane(path)).dtype != np.uint8:
+        if (plane := _plane(source_at(path))).dtype != np.uint8:
             raise UserError(
                 f"{path} holds {plane.dtype}. Save edges as 8-bit grey, where 255 is an edge."
             )
@@ -168,14 +170,9 @@ def _neighbours(values: np.ndarray) -> np.ndarray:
     return np.stack([around[:-2, 1:-1], around[2:, 1:-1], around[1:-1, :-2], around[1:-1, 2:]])
 
 
-def _plane(path: Path) -> np.ndarray:
-    if is_array(path):
-        values = read_array(path)
-    else:
-        image = read_picture(path, exact=True)
-        values = np.asarray(image.convert("L") if image.mode in ("1", "P") else image)
-    if (plane := one_channel(values)) is None:
-        raise UserError(f"{path} is in colours. Save edges as white on black, in one channel.")
+def _plane(source: FileSource) -> np.ndarray:
+    if (plane := one_channel(stored_values(source, "L"))) is None:
+        raise UserError(f"{source} is in colours. Save edges as white on black, in one channel.")
     return plane
 
 

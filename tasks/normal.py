@@ -9,8 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from unite.data.files import is_array, read_array, read_channels
 from unite.data.labels import NormalMap
+from unite.data.labels.kind import stored_values
+from unite.data.labels.normal_map import read_channels
+from unite.data.sources import source_at
+from unite.data.sources.arrays import ArrayFile
 from unite.tasks.loss import Loss
 from unite.tasks.task import MetricState, Task
 from unite.utils.errors import UserError
@@ -149,7 +152,8 @@ class Normal(Task):
         return dict(zip(("nx", "ny", "nz"), prediction.numpy(), strict=True))
 
     def read(self, path: Path) -> Tensor:
-        array = read_array(path) if is_array(path) else self._from_colours(read_channels(path))
+        is_array = isinstance(source := source_at(path), ArrayFile)
+        array = stored_values(source) if is_array else self._from_colours(read_channels(source))
         if array.shape[2:] != (3,) or array.dtype.kind != "f":
             raise UserError(
                 f"{path} holds {array.dtype} of shape {array.shape}. Save normals as H×W×3 floats."

@@ -11,6 +11,7 @@ from PIL import Image
 from torch import Tensor
 
 from unite.data.labels import VOID, ClassMap
+from unite.data.sources import source_at
 from unite.modules.tracing import is_compiling
 from unite.tasks.colours import Colour, class_colours
 from unite.tasks.task import MetricState, Task
@@ -182,7 +183,7 @@ class Seg(Task):
         return {f"{self.prefix}class": self.as_array(prediction)}
 
     def read(self, path: Path) -> Tensor:
-        return torch.from_numpy(ClassMap(self.n_outputs, None).read(path))
+        return torch.from_numpy(ClassMap(self.n_outputs, None).read(source_at(path)))
 
 
 def confusion_cells(details: Mapping[str, Any]) -> tuple[np.ndarray, ...]:

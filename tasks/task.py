@@ -11,8 +11,8 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from unite.data.files import is_array, read_array, read_picture
 from unite.data.labels import LabelKind
+from unite.data.sources import FileSource, source_at
 from unite.tasks.colours import Colour
 from unite.tasks.loss import Loss
 from unite.utils.errors import UserError
@@ -91,9 +91,8 @@ class Task(ABC):
 
         By default an array is taken as it is, and an 8-bit or 16-bit picture as values in 0..1.
         """
-        if is_array(path):
-            return read_array(path)
-        picture = read_picture(path, exact=True)
+        if isinstance(picture := source_at(path).stored(), np.ndarray):
+            return picture
         if picture.mode.startswith("I"):
             return np.asarray(picture) / 65535
         return np.asarray(picture.convert("RGB" if np.ndim(self.void) else "L")) / 255
@@ -223,7 +222,7 @@ class Task(ABC):
 
     def read(self, path: Path) -> Tensor:
         """Read a prediction that `write` has saved."""
-        values = torch.from_numpy(self.label_kind.read(path))
+        values = torch.from_numpy(self.label_kind.read(source_at(path)))
         return values.movedim(-1, 0) if values.ndim == 3 else values
 
 
@@ -234,13 +233,13 @@ class _FloatLabels(LabelKind):
     read_label: Callable[[Path], np.ndarray]
     invalid: np.ndarray
 
-    def read(self, path: Path) -> np.ndarray:
-        values = np.array(self.read_label(path), np.float32)
+    def read(self, source: FileSource) -> np.ndarray:
+        values = np.array(self.read_label(Path(source.name)), np.float32)
         if values.ndim < 2 or values.shape[2:] != self.invalid.shape:
             expected = "×".join(["H", "W", *map(str, self.invalid.shape)])
             raise UserError(
-                f"{path} has the shape {values.shape}. Save it as {expected}, or give its kind of "
-                "task a `void` with one entry for each channel."
+                f"{source} has the shape {values.shape}. Save it as {expected}, or give its kind "
+                "of task a `void` with one entry for each channel."
             )
         known: Any = np.isfinite(values)
         return self.masked(values, known.all(2) if values.ndim == 3 else known)

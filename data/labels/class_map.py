@@ -9,8 +9,9 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-from unite.data.files import is_array, one_channel, read_array, read_picture
 from unite.data.labels.kind import LabelKind
+from unite.data.sources import FileSource, source_at
+from unite.data.sources.arrays import one_channel
 from unite.utils.errors import UserError
 
 VOID = 255  # a decoded class map's invalid pixels, whatever the files use
@@ -76,8 +77,9 @@ class ClassMap(LabelKind):
         wide = self.n_classes > VOID
         return np.array(_WIDE_VOID, np.int16) if wide else np.array(VOID, np.uint8)
 
-    def read(self, path: Path) -> np.ndarray:
-        values = self._values(path)
+    def read(self, source: FileSource) -> np.ndarray:
+        source = source_at(source) if isinstance(source, Path) else source
+        values = self._values(source)
         if values.dtype == self.invalid.dtype == np.uint8:
             as_decoded = (self.ignore_label, self.offset, self.value_map) == (VOID, 0, ())
             if as_decoded and (values + 1).max() <= self.n_classes:  # VOID wraps to 0
@@ -93,8 +95,8 @@ class ClassMap(LabelKind):
         if classes.max() == _WRONG:
             void = "" if self.ignore_label is None else f" and {self.ignore_label} is void"
             raise UserError(
-                f"{path} holds the value {values[classes == _WRONG].max():g}, but the classes are "
-                f"{self.offset}..{self.offset + self.n_classes - 1}{void}. {self.remedy}."
+                f"{source} holds the value {values[classes == _WRONG].max():g}, but the classes "
+                f"are {self.offset}..{self.offset + self.n_classes - 1}{void}. {self.remedy}."
             )
         return classes.astype(self.invalid.dtype)
 
@@ -128,33 +130,34 @@ class ClassMap(LabelKind):
             classes[values == value] = target if is_class else self.invalid if is_void else _WRONG
         return classes.astype(np.uint16)
 
-    def _values(self, path: Path) -> np.ndarray:
-        if is_array(path):
-            pixels = read_array(path)
+    def _values(self, source: FileSource) -> np.ndarray:
+        if isinstance(image := source.stored(), np.ndarray):
+            pixels = image
         else:
-            image = read_picture(path, exact=True)
             if image.mode == "P" and not self.colours:
-                self._refuse_reindexed_greys(image, path)
+                self._refuse_reindexed_greys(image, source)
             pixels = np.asarray(image.convert("RGBA") if self.colours else image)
             if image.mode == "P" and self.palette and not self.colours:
-                pixels = self._reindexed(pixels, palette_of(image, path), self.palette)
+                pixels = self._reindexed(pixels, palette_of(image, source.file), self.palette)
         if (
             pixels.shape[2:] in ((2,), (4,))
             and np.ptp(pixels[..., -1])
             and (pixels[..., :-1] == pixels[0, 0, :-1]).all()
         ):
-            raise UserError(f"{path} has its shapes only in its transparency. Flatten it to grey.")
+            raise UserError(
+                f"{source} has its shapes only in its transparency. Flatten it to grey."
+            )
         in_colour = pixels.shape[2:] in ((3,), (4,))
         if self.colours and in_colour:
-            return self._positions(pixels[..., :3], path)
+            return self._positions(pixels[..., :3], source)
         if (values := one_channel(pixels)) is not None:
             return values.astype(np.uint8) if values.dtype == bool else values
         if in_colour:
             packed = np.unique(pixels[..., :3].astype(int) @ [1 << 16, 1 << 8, 1])
             some = packed[: _MOST_COLOURS + 1].tolist()
             colours = [(value >> 16, value >> 8 & 255, value & 255) for value in some]
-            raise InColoursError(f"{path} is in colours. {colours_remedy(colours)}")
-        raise UserError(f"{path} has the shape {pixels.shape}. Save masks as H×W class indices.")
+            raise InColoursError(f"{source} is in colours. {colours_remedy(colours)}")
+        raise UserError(f"{source} has the shape {pixels.shape}. Save masks as H×W class indices.")
 
     def _reindexed(self, pixels: np.ndarray, palette: Palette, usual: Palette) -> np.ndarray:
         """Return the indices that the pixels' colours have in the usual palette.
@@ -186,19 +189,19 @@ class ClassMap(LabelKind):
             )
         return pixels
 
-    def _positions(self, pixels: np.ndarray, path: Path) -> np.ndarray:
+    def _positions(self, pixels: np.ndarray, source: FileSource) -> np.ndarray:
         pack = np.array([1 << 16, 1 << 8, 1])
         table, packed = np.array(self.colours) @ pack, pixels @ pack
         order = table.argsort()
         positions = order[table.searchsorted(packed, sorter=order).clip(max=len(table) - 1)]
         if (strange := table[positions] != packed).any():
             raise UserError(
-                f"{path} holds the colour {pixels[strange][0].tolist()}, which {self.colours_from} "
-                "lacks. Add it, or export the mask without smoothing."
+                f"{source} holds the colour {pixels[strange][0].tolist()}, which "
+                f"{self.colours_from} lacks. Add it, or export the mask without smoothing."
             )
         return positions.astype(np.uint8) if len(table) <= 256 else positions
 
-    def _refuse_reindexed_greys(self, image: Image.Image, path: Path) -> None:
+    def _refuse_reindexed_greys(self, image: Image.Image, source: FileSource) -> None:
         """Refuse a grey palette whose indices are not the classes, as PNG optimisers write it."""
         palette = np.array(image.getpalette()).reshape(-1, 3)
         greys, used = palette[:, 0], np.flatnonzero(image.histogram()[: len(palette)])
@@ -209,6 +212,6 @@ class ClassMap(LabelKind):
             and self._classes(greys).max() != _WRONG
         ):
             raise UserError(
-                f"{path} has a palette of greys that differ from its indices, so either could be "
+                f"{source} has a palette of greys that differ from its indices, so either could be "
                 "the classes. Save it as a plain grey PNG, or list the greys in LABELS.COLORS."
             )

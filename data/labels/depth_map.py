@@ -1,12 +1,12 @@
 """Read depth maps."""
 
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 
-from unite.data.files import is_array, one_channel, read_array, read_picture
-from unite.data.labels.kind import LabelKind
+from unite.data.labels.kind import LabelKind, stored_values
+from unite.data.sources import FileSource, Source
+from unite.data.sources.arrays import one_channel
 from unite.utils.errors import UserError
 
 _NEAR, _FAR = 0.3, 100  # metres; a scene's median depth is seldom outside
@@ -22,14 +22,14 @@ class DepthMap(LabelKind):
 
     invalid = np.array(0, np.float32)
 
-    def read(self, path: Path) -> np.ndarray:
-        return self.in_metres(read_depth_values(path), path)
+    def read(self, source: FileSource) -> np.ndarray:
+        return self.in_metres(read_depth_values(source), source)
 
-    def in_metres(self, stored: np.ndarray, path: Path) -> np.ndarray:
-        """Convert a sensor's values to metres. `path` is for error messages."""
+    def in_metres(self, stored: np.ndarray, source: Source) -> np.ndarray:
+        """Convert a sensor's values to metres. `source` is for error messages."""
         if stored.dtype.itemsize == 1 and not self.unit:
             raise UserError(
-                f"{path} has 8 bits, too few for millimetres. Save depth as a 16-bit PNG or as "
+                f"{source} has 8 bits, too few for millimetres. Save depth as a 16-bit PNG or as "
                 "float metres, or give a step's length in LABELS.DEPTH_UNIT."
             )
         unit = self.unit or (1.0 if stored.dtype.kind == "f" else self.camera_unit or 0.001)
@@ -79,16 +79,12 @@ def _has_a_far_background(known: np.ndarray, farthest: float) -> bool:
     )
 
 
-def read_depth_values(path: Path) -> np.ndarray:
+def read_depth_values(source: FileSource) -> np.ndarray:
     """Return the file's one channel, in the unit and dtype that it is stored in."""
-    if is_array(path):
-        values = read_array(path)
-    else:
-        image = read_picture(path, exact=True)
-        values = np.asarray(image.convert("RGBA") if image.mode == "P" else image)
+    values = stored_values(source)
     if (plane := one_channel(values)) is None:
         raise UserError(
-            f"{path} has the shape {values.shape}, with channels that differ. "
+            f"{source} has the shape {values.shape}, with channels that differ. "
             "Save depth as H×W distances, not as a coloured picture."
         )
     return plane

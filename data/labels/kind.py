@@ -1,9 +1,10 @@
 """Define what the data pipeline needs to know about a kind of label."""
 
 from abc import ABC, abstractmethod
-from pathlib import Path
 
 import numpy as np
+
+from unite.data.sources import FileSource
 
 
 class LabelKind(ABC):
@@ -17,7 +18,7 @@ class LabelKind(ABC):
         return self
 
     @abstractmethod
-    def read(self, path: Path) -> np.ndarray:
+    def read(self, source: FileSource) -> np.ndarray:
         """Read a label file and check its values."""
 
     def decode(self, stored: np.ndarray) -> np.ndarray:
@@ -48,3 +49,12 @@ class LabelKind(ABC):
     def doubt(self, stored: np.ndarray) -> str | None:
         """Return a likely mistake in a file and its remedy, worded to fit any file; or None."""
         return None
+
+
+def stored_values(source: FileSource, palette_mode: str = "RGBA", exact: bool = True) -> np.ndarray:
+    """Return a label file's values. A picture with a palette is converted to `palette_mode`."""
+    stored = source.stored(exact)
+    if isinstance(stored, np.ndarray):
+        return stored
+    mode = {"P": palette_mode, "1": "L"}.get(stored.mode)
+    return np.asarray(stored.convert(mode) if mode else stored)

@@ -1,14 +1,12 @@
 """Read maps of surface normals."""
 
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
-from PIL import Image
 
-from unite.data.labels.kind import LabelKind
-from unite.data.sources import FileSource, source_at
-from unite.data.sources.arrays import has_channels_first, three_channels
+from unite.data.labels.kind import LabelKind, stored_values
+from unite.data.sources import FileSource
+from unite.data.sources.arrays import channels_last, three_channels
 from unite.data.sources.tiff import TiffPage
 
 NORMAL_PROTOCOLS = ("geometric", "nddr")
@@ -35,8 +33,8 @@ class NormalMap(LabelKind):
         flips = self.protocol != "nddr"
         return [-1.0 if flips and channel == self.x_channel else 1.0 for channel in range(3)]
 
-    def read(self, path: Path) -> np.ndarray:
-        stored = read_channels(source_at(path))
+    def read(self, source: FileSource) -> np.ndarray:
+        stored = read_channels(source)
         if stored.dtype != np.uint16:
             return stored
         vectors = stored / np.float32(32767.5) - 1
@@ -81,15 +79,10 @@ class NormalMap(LabelKind):
 
 def read_channels(source: FileSource) -> np.ndarray:
     """Return H×W×3 bytes or floats, or 16-bit integers from a TIFF file."""
-    values = source.stored(exact=False)
-    if isinstance(values, Image.Image):
-        values = np.asarray(values.convert("RGBA") if values.mode == "P" else values)
-    elif isinstance(source, TiffPage):
-        if values.dtype == np.uint16 and values.shape[2] in (3, 4):
-            return values[..., :3]
-    elif has_channels_first(values):
-        values = values.transpose(1, 2, 0)
-    return three_channels(values, source)
+    values = stored_values(source, exact=False)
+    if isinstance(source, TiffPage) and values.dtype == "H" and values.shape[2:] in ((3,), (4,)):
+        return values[..., :3]
+    return three_channels(channels_last(values), source)
 
 
 def _vectors(stored: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

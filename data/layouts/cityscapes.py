@@ -12,7 +12,7 @@ from unite.data.frames import FileFrames, Frames
 from unite.data.index import FileIndex
 from unite.data.labels import ClassMap, LabelKind
 from unite.data.labels.depth_map import read_depth_values
-from unite.data.sources.photos import Size
+from unite.data.sources import FileSource, Size
 from unite.utils.errors import UserError
 
 TASKS = ("seg", "depth")
@@ -61,15 +61,16 @@ class _Cityscapes(FileFrames):
     encoded_as_set = False
 
     def read_label(
-        self, task: str, kind: LabelKind, paths: Sequence[Path], size: Size | None
+        self, index: int, task: str, kind: LabelKind, source: FileSource, size: Size | None
     ) -> np.ndarray:
         if isinstance(kind, ClassMap):
-            return CLASSES.read(paths[0])
-        with reading(paths[1], "a camera with extrinsic.baseline and intrinsic.fx"):
-            camera = json.loads(read_text(paths[1]))
+            return CLASSES.read(source)
+        (path,) = self.companions(index, task)
+        with reading(path, "a camera with extrinsic.baseline and intrinsic.fx"):
+            camera = json.loads(read_text(path))
             scale = float(camera["extrinsic"]["baseline"]) * float(camera["intrinsic"]["fx"])
-        stored = read_depth_values(paths[0])
+        stored = read_depth_values(source)
         if stored.dtype.itemsize == 1:
-            raise UserError(f"{paths[0]} has 8 bits, not 16. Restore it from its archive.")
+            raise UserError(f"{source} has 8 bits, not 16. Restore it from its archive.")
         disparity = (stored.astype(np.float32) - 1) / 256
         return np.divide(scale, disparity, out=np.zeros_like(disparity), where=disparity > 0)

@@ -42,7 +42,7 @@ from unite.data.layouts.beside import labels_beside, orphans_of
 from unite.data.points import table as points
 from unite.data.points.masks import Cell, Footprint, cells_of, paint
 from unite.data.points.masks import spread as spread_points
-from unite.data.sources import Size, sources_in
+from unite.data.sources import FileSource, Size, source_at, sources_in
 from unite.data.sources.arrays import upright
 from unite.data.sources.photos import is_narrow
 from unite.utils.errors import UserError
@@ -111,7 +111,7 @@ class Folder:
         with suppress(UserError):  # raised later, when a run opens the folder
             frames = self.open("train", [])
             tried = spread(frames, min(_N_TRIED, len(frames)))
-            narrow = [frames.header(i).deep and is_narrow(frames.source(i).decode()) for i in tried]
+            narrow = [s.header.deep and is_narrow(s.decode()) for s in map(frames.source, tried)]
             return 2 * sum(narrow) > len(narrow)
         return False
 
@@ -123,7 +123,7 @@ class Folder:
             if first is not None:
                 _, depth, *cameras = frames.files(first)
                 camera = read_camera(cameras[0]) if cameras else given_camera(self.camera)
-                if camera and read_depth_values(depth).dtype.kind != "f":
+                if camera and read_depth_values(source_at(depth)).dtype.kind != "f":
                     return camera.depth_unit
         return 0.0
 
@@ -395,7 +395,7 @@ class _Frames(FileFrames):
             label = self.labelled(index).get("seg")
             with suppress(UserError):  # reported when the frame is read
                 if label and not label.endswith(points.FILE):
-                    size, orientation, *_ = self.header(index)
+                    size, orientation, *_ = self.source(index).header
                     if self._folder.orientation == "stored" and orientation > 4:
                         size = size[::-1]
                     name = self.name(index)
@@ -423,30 +423,31 @@ class _Frames(FileFrames):
     def doubts(self, index: int) -> list[str]:
         unsure = self._folder.orientation == "auto" and not self._export.surely_upright
         drawn = any(not name.endswith(points.FILE) for name in self.labelled(index).values())
-        if unsure and drawn and self.header(index).orientation != 1:
+        if unsure and drawn and self.source(index).header.orientation != 1:
             return [
                 "the photo has an EXIF rotation, and its labels are taken as upright. Set "
                 "LABELS.ORIENTATION to upright, or to stored if they were drawn without it"
             ]
         return []
 
-    def read_files(
-        self, index: int, task: str, kind: LabelKind, paths: Sequence[Path], size: Size | None
+    def read_label(
+        self, index: int, task: str, kind: LabelKind, source: FileSource, size: Size | None
     ) -> np.ndarray:
-        turn = self.header(index).orientation if self._folder.orientation == "stored" else 1
+        turn = self.source(index).header.orientation if self._folder.orientation == "stored" else 1
         if task == "normal" and self._derived and isinstance(kind, NormalMap):
-            return self._normals(paths, turn, kind)
+            return self._normals(source, self.companions(index, task), turn, kind)
         if isinstance(kind, NormalMap) and turn != 1:
             raise UserError(
-                f"{paths[0]} holds directions, which LABELS.ORIENTATION cannot turn. Save the "
+                f"{source} holds directions, which LABELS.ORIENTATION cannot turn. Save the "
                 "photo and all its labels upright, or derive normals from depth."
             )
         if task == "seg" and isinstance(kind, ClassMap):
-            return self._mask(index, paths[0], kind, size or self.header(index).size, turn)
+            return self._mask(index, Path(source.name), kind, size or self.source(index).size, turn)
         if task == "depth" and isinstance(kind, DepthMap) and not kind.unit:
-            camera = read_camera(paths[1]) if paths[1:] else given_camera(self._folder.camera)
+            cameras = self.companions(index, task)
+            camera = read_camera(cameras[0]) if cameras else given_camera(self._folder.camera)
             kind = replace(kind, camera_unit=camera.depth_unit) if camera else kind
-        label = kind.read(paths[0])
+        label = kind.read(source)
         return label if turn == 1 else upright(label, turn)
 
     def _mask(self, index: int, path: Path, kind: ClassMap, size: Size, turn: int) -> np.ndarray:
@@ -480,11 +481,13 @@ class _Frames(FileFrames):
             mask = spread_points(mask, kind.invalid, cells, normals, depth)
         return paint(mask, cells, folder.footprint.side(size))
 
-    def _normals(self, paths: Sequence[Path], turn: int, kind: NormalMap) -> np.ndarray:
-        camera: Camera = self._camera or read_camera(paths[1])
+    def _normals(
+        self, source: FileSource, cameras: list[Path], turn: int, kind: NormalMap
+    ) -> np.ndarray:
+        camera: Camera = self._camera or read_camera(cameras[0])
         reader = replace(self._folder.depth, camera_unit=camera.depth_unit)
-        depth = reader.decode(reader.read(paths[0]))
-        right, up = camera.rays((depth.shape[0], depth.shape[1]), paths[0])
+        depth = reader.decode(reader.read(source))
+        right, up = camera.rays((depth.shape[0], depth.shape[1]), source)
         if turn != 1:  # the rays turn with the pixels, and then the axes do
             x, z = (upright(np.broadcast_to(rays, depth.shape), turn) for rays in (right, up))
             right, up = (z[0], x[:, :1]) if turn > 4 else (x[0], z[:, :1])

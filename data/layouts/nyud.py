@@ -10,7 +10,7 @@ from unite.data.frames import FileFrames, Frames
 from unite.data.index import FileIndex
 from unite.data.labels import ClassMap, LabelKind
 from unite.data.layouts.stems import read_stems
-from unite.data.sources.photos import Size
+from unite.data.sources import FileSource, Size
 from unite.utils.errors import UserError
 
 TASKS = ("seg", "normal", "depth")
@@ -106,9 +106,9 @@ class _Renumbered(FileFrames):
         self._classes = classes
 
     def read_label(
-        self, task: str, kind: LabelKind, paths: Sequence[Path], size: Size | None
+        self, index: int, task: str, kind: LabelKind, source: FileSource, size: Size | None
     ) -> np.ndarray:
-        return (self._classes if isinstance(kind, ClassMap) else kind).read(paths[0])
+        return (self._classes if isinstance(kind, ClassMap) else kind).read(source)
 
 
 def _open_mt(root: Path, split: str, tasks: Sequence[str]) -> Frames:

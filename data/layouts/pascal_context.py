@@ -5,13 +5,14 @@ from pathlib import Path
 
 import numpy as np
 
-from unite.data.files import read_picture, reading
+from unite.data.files import reading
 from unite.data.frames import FileFrames, Frames
 from unite.data.index import FileIndex
 from unite.data.labels import VOID, ClassMap, LabelKind
 from unite.data.layouts.stems import read_stems
 from unite.data.sampling.augment import nearest_pixels
-from unite.data.sources.photos import Size
+from unite.data.sources import FileSource, Size, source_at
+from unite.data.sources.photos import read_rgb
 
 CLASS_NAMES = (
     "background", "aeroplane", "bicycle", "bird", "boat", "bottle", "bus", "car", "cat", "chair",
@@ -77,29 +78,29 @@ class _PascalContext(FileFrames):
     encoded_as_set = False
 
     def read_label(
-        self, task: str, kind: LabelKind, paths: Sequence[Path], size: Size | None
+        self, index: int, task: str, kind: LabelKind, source: FileSource, size: Size | None
     ) -> np.ndarray:
-        label = _resized(_READERS.get(task, kind.read)(paths[0]), size)
-        for path in paths[1:]:
-            valid = np.isin(_resized(_context(path), label.shape[:2]), NORMAL_CLASSES)
+        label = _resized(_READERS.get(task, kind.read)(source), size)
+        for path in self.companions(index, task):
+            valid = np.isin(_resized(_context(source_at(path)), label.shape[:2]), NORMAL_CLASSES)
             label = kind.masked(label, valid)
         return label
 
 
-def _context(path: Path) -> np.ndarray:
+def _context(source: FileSource) -> np.ndarray:
     from scipy.io import loadmat
 
-    with reading(path, "a MATLAB file with a LabelMap"), path.open("rb") as file:
+    with reading(source.file, "a MATLAB file with a LabelMap"), source.file.open("rb") as file:
         if (ids := loadmat(file)["LabelMap"]).max() >= len(CLASSES["context"]):
             raise ValueError(f"it holds the label {ids.max()}")
         return ids.astype(np.int16)
 
 
-def _parts(path: Path) -> np.ndarray:
+def _parts(source: FileSource) -> np.ndarray:
     """Read the human parts. As in the benchmark, an image that has none is unlabelled."""
     from scipy.io import loadmat
 
-    with reading(path, "a MATLAB file of PASCAL-Part"), path.open("rb") as file:
+    with reading(source.file, "a MATLAB file of PASCAL-Part"), source.file.open("rb") as file:
         objects = loadmat(file, struct_as_record=False)["anno"].item().objects.ravel()
         parts = [p for one in objects if one.class_ind.item() == _PERSON for p in one.parts.ravel()]
         label = np.zeros(parts[0].mask.shape, "B") if parts else np.full((1, 1), VOID, "B")
@@ -108,10 +109,10 @@ def _parts(path: Path) -> np.ndarray:
         return label
 
 
-_READERS: dict[str, Callable[[Path], np.ndarray]] = {
+_READERS: dict[str, Callable[[FileSource], np.ndarray]] = {
     "seg": ClassMap(len(CLASS_NAMES)).read,
     "parts": _parts,
-    "saliency": lambda path: (np.asarray(read_picture(path).convert("L")) > 127).astype(np.uint8),
+    "saliency": lambda source: (np.asarray(read_rgb(source).convert("L")) > 127).astype(np.uint8),
     "context": _context,
 }
 

@@ -6,12 +6,13 @@ from pathlib import Path
 
 import numpy as np
 
-from unite.data.files import files_under, read_lines, read_picture
+from unite.data.files import files_under, read_lines
 from unite.data.frames import FileFrames, Frames
 from unite.data.index import FileIndex
 from unite.data.labels import ClassMap, DepthMap, LabelKind
 from unite.data.labels.depth_map import read_depth_values
-from unite.data.sources.photos import Size
+from unite.data.sources import FileSource, Size, source_at
+from unite.data.sources.photos import read_rgb
 from unite.utils.errors import UserError
 
 TASKS = ("seg", "normal", "depth")
@@ -108,18 +109,18 @@ class _Taskonomy(FileFrames):
     encoded_as_set = False
 
     def read_label(
-        self, task: str, kind: LabelKind, paths: Sequence[Path], size: Size | None
+        self, index: int, task: str, kind: LabelKind, source: FileSource, size: Size | None
     ) -> np.ndarray:
         if isinstance(kind, ClassMap):
-            label = _CLASSES.read(paths[0])
+            label = _CLASSES.read(source)
         elif isinstance(kind, DepthMap):
-            stored = read_depth_values(paths[0])
+            stored = read_depth_values(source)
             label = kind.masked((stored * _DEPTH_UNIT).astype(np.float32), stored != _NO_DEPTH)
         else:
-            label = kind.read(paths[0]).astype(np.float32) / 127 - 1
-        for path in paths[1:]:
-            valid = np.asarray(read_picture(path).convert("L")) > 0
+            label = kind.read(source).astype(np.float32) / 127 - 1
+        for path in self.companions(index, task):
+            valid = np.asarray(read_rgb(source_at(path)).convert("L")) > 0
             if valid.shape != label.shape[:2]:
-                raise UserError(f"{path} and {paths[0]} differ in size. Save both at one size.")
+                raise UserError(f"{path} and {source} differ in size. Save both at one size.")
             label = kind.masked(label, valid)
         return label

@@ -23,9 +23,7 @@ class ArrayFile(FileSource):
     def decode(self) -> np.ndarray:
         if self.file.suffix.lower() == ".exr":
             raise UserError(f"{self} cannot be read as an image, only as a label. Save it as PNG.")
-        values = self.stored()
-        if has_channels_first(values):
-            return values.transpose(1, 2, 0)
+        values = channels_last(self.stored())
         if values.ndim != 2:
             three_channels(values, self)  # for its error
         return values
@@ -68,9 +66,10 @@ def upright(stored: np.ndarray, orientation: int) -> np.ndarray:
     return np.ascontiguousarray(values[::down, ::across])
 
 
-def has_channels_first(values: np.ndarray) -> bool:
-    """Return whether an array is 3×H×W, and not H×W×C."""
-    return values.ndim == 3 and values.shape[0] == 3 and values.shape[2] > 4
+def channels_last(values: np.ndarray) -> np.ndarray:
+    """Return a 3×H×W array as H×W×3, and any other as it is."""
+    has_channels_first = values.ndim == 3 and values.shape[0] == 3 and values.shape[2] > 4
+    return values.transpose(1, 2, 0) if has_channels_first else values
 
 
 def three_channels(values: np.ndarray, source: Source) -> np.ndarray:

@@ -5,7 +5,6 @@ A sample holds them as n×H×W floats under the key `BANDS`. The network takes t
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -36,10 +35,7 @@ class Bands(LabelKind):
     def invalid(self) -> np.ndarray:  # type: ignore[override]
         return np.zeros(len(self.names), np.float32)
 
-    def read(self, path: Path) -> np.ndarray:
-        return self.stacked(source_at(path), None)
-
-    def stacked(self, source: Source, metres: np.ndarray | None) -> np.ndarray:
+    def read(self, source: Source, metres: np.ndarray | None = None) -> np.ndarray:
         """Join the wanted bands of an image and its depth."""
         values = np.atleast_3d(source.read().values) if reads_bands(self) else np.empty(0)
         planes = []

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from unite.data.sources.bands import BANDS, DEPTH, Bands, depth_beside, network_input, reads_bands
+from unite.data.sources.opening import source_at
 from unite.data.sources.photos import examine_rgb
-from unite.data.sources.source import FileSource, Source, Window
+from unite.data.sources.source import ArraySource, FileSource, Source, Window
 from unite.utils.errors import UserError
 from unite.utils.paging import empty_tensor
 
@@ -37,12 +38,12 @@ def read_input(
         return rgb
     metres = None
     if isinstance(depth, np.ndarray):
-        metres = bands.depth.in_metres(depth, Path("The depth"))
+        metres = bands.depth.in_metres(depth, ArraySource(depth, "The depth"))
     elif depth is not None:
-        metres = bands.depth.read(Path(depth).expanduser())
+        metres = bands.depth.read(source_at(Path(depth).expanduser()))
     elif DEPTH in bands.names and isinstance(source, FileSource):
-        metres = bands.depth.read(Path(depth_beside(source).name))
-    extra = torch.from_numpy(bands.stacked(source, metres)).permute(2, 0, 1)
+        metres = bands.depth.read(depth_beside(source))
+    extra = torch.from_numpy(bands.read(source, metres)).permute(2, 0, 1)
     return network_input({"image": rgb, BANDS: extra})
 
 

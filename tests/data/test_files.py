@@ -76,7 +76,7 @@ def test_sixteen_bit_colour_is_an_image_and_no_mask(tmp_path):
         read_rgb(source_at(deep_rgb(tmp_path / "a.png", IMAGE.astype(int) * 257))), IMAGE
     )
     with pytest.raises(UserError, match="several 16-bit channels"):
-        ClassMap(6).read(deep_rgb(tmp_path / "a.png", np.dstack([SEG] * 3)))
+        ClassMap(6).read(source_at(deep_rgb(tmp_path / "a.png", np.dstack([SEG] * 3))))
 
 
 @pytest.mark.parametrize(("orientation", "turns"), [(3, 2), (6, 1), (8, 3)])
@@ -143,23 +143,27 @@ def test_a_truncated_file_is_named(tmp_path, name, share):
     ],
 )
 def test_masks(tmp_path, name, values, encoding):
-    assert np.array_equal(ClassMap(6, **encoding).read(save(tmp_path / name, values)), SEG)
+    assert np.array_equal(
+        ClassMap(6, **encoding).read(source_at(save(tmp_path / name, values))), SEG
+    )
 
 
 @pytest.mark.parametrize(
     "values", [SEG == 1, with_palette((SEG == 1).astype("B"), [0, 0, 0, 255, 255, 255])]
 )
 def test_one_bit_masks(tmp_path, values):
-    assert np.array_equal(ClassMap(2).read(save(tmp_path / "a.png", values)), SEG == 1)
+    assert np.array_equal(ClassMap(2).read(source_at(save(tmp_path / "a.png", values))), SEG == 1)
 
 
 def test_a_lossless_webp_mask(tmp_path):
-    assert np.array_equal(ClassMap(6).read(save(tmp_path / "a.webp", SEG, lossless=True)), SEG)
+    assert np.array_equal(
+        ClassMap(6).read(source_at(save(tmp_path / "a.webp", SEG, lossless=True))), SEG
+    )
 
 
 def test_the_most_classes(tmp_path):
     values = np.arange(256, dtype=np.uint8).reshape(16, 16)
-    assert np.array_equal(ClassMap(255).read(save(tmp_path / "a.png", values)), values)
+    assert np.array_equal(ClassMap(255).read(source_at(save(tmp_path / "a.png", values))), values)
 
 
 @pytest.mark.parametrize(
@@ -188,7 +192,7 @@ def test_the_most_classes(tmp_path):
 )
 def test_refusals_name_the_file_and_the_cause(tmp_path, kind, name, values, message):
     with pytest.raises(UserError, match=f"{name} .*{message}"):
-        kind.read(save(tmp_path / name, values))
+        kind.read(source_at(save(tmp_path / name, values)))
 
 
 @pytest.mark.parametrize(
@@ -203,7 +207,7 @@ def test_refusals_name_the_file_and_the_cause(tmp_path, kind, name, values, mess
 )
 def test_normals(tmp_path, name, values):
     kind = NormalMap()
-    stored = kind.read(save(tmp_path / name, values))
+    stored = kind.read(source_at(save(tmp_path / name, values)))
     np.testing.assert_allclose(kind.decode(stored), NORMAL, atol=0.008)
     assert kind.count(stored).tolist() == [40 * 46]
 
@@ -228,6 +232,6 @@ def test_mirroring_follows_the_x_channel(channel):
     ],
 )
 def test_depth(tmp_path, name, values, unit):
-    metres = DepthMap(unit).read(save(tmp_path / name, values))
+    metres = DepthMap(unit).read(source_at(save(tmp_path / name, values)))
     assert metres.dtype == np.float32
     np.testing.assert_allclose(metres, DEPTH, atol=0.00051)

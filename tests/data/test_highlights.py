@@ -89,7 +89,7 @@ def test_a_further_band_keeps_its_scale(tmp_path):
     path = tmp_path / "a.tif"
     tifffile.imwrite(path, values, photometric="minisblack", planarconfig="contig")
     assert extra_band_numbers(source_at(path)) == {4}
-    band = Bands(("4",)).read(path)
+    band = Bands(("4",)).read(source_at(path))
     assert np.isfinite(band).all()
     np.testing.assert_allclose(band[1:], RGB[1:, :, :1], atol=1e-3)
 

@@ -10,6 +10,7 @@ from PIL import Image
 from unite.data.labels import ClassMap, DepthMap, NormalMap
 from unite.data.sources import source_at, sources_in
 from unite.data.sources.photos import examine_rgb, is_narrow, read_rgb
+from unite.data.sources.tiff import TiffPage
 from unite.utils.errors import UserError
 
 BANDS = np.random.default_rng(0).integers(0, 256, (32, 48, 6), np.uint8)
@@ -52,14 +53,16 @@ def test_colours_keep_their_low_bytes(path):
     assert is_narrow(source_at(path).decode())
     assert (np.asarray(read_rgb(source_at(path), stretch=True)) == RGB).all()
     with pytest.raises(UserError, match=r"a\.tif has 3 channels"):
-        DepthMap().read(path)
+        DepthMap().read(source_at(path))
 
 
 def test_normals_in_16_bits(path):
     normals = np.array([[[0.6, -0.8, 0], [0, 0, 1], [1, 1, 1]]])
     tifffile.imwrite(path, (32767.5 * (normals + 1)).round().astype("H"), photometric="rgb")
     normals[0, 2] = 0  # white is no direction
-    np.testing.assert_allclose(NormalMap().decode(NormalMap().read(path)), normals, atol=1e-4)
+    np.testing.assert_allclose(
+        NormalMap().decode(NormalMap().read(source_at(path))), normals, atol=1e-4
+    )
 
 
 def test_every_reader_takes_a_page_and_none_a_whole_stack(path):
@@ -69,23 +72,23 @@ def test_every_reader_takes_a_page_and_none_a_whole_stack(path):
             writer.write(values[::4, ::4], subfiletype=1)
     assert (len(sources_in(path)), len(sources_in(page(path, 1)))) == (6, 1)
     readers = [
-        lambda p: source_at(p).decode(),
-        lambda p: source_at(p).stored(),
+        TiffPage.decode,
+        TiffPage.stored,
         ClassMap(5).read,
         DepthMap(1.0).read,
     ]
     for reader in readers:
-        assert (np.asarray(reader(page(path, 4))) == PAGES[4] % 5).all()
+        assert (np.asarray(reader(source_at(page(path, 4)))) == PAGES[4] % 5).all()
     assert (
         source_at(page(path, 5)).stored().size[::-1]
         == source_at(page(path, 5)).header.size
         == (32, 48)
     )
-    for reader in [*readers, lambda p: source_at(p).header, NormalMap().read]:
+    for reader in [*readers, lambda source: source.header, NormalMap().read]:
         with pytest.raises(UserError, match=r"a\.tif is a stack of 6 pages"):
-            reader(path)
+            reader(source_at(path))
         with pytest.raises(UserError, match=r"a\.tif has no page 0006"):
-            reader(page(path, 6))
+            reader(source_at(page(path, 6)))
 
 
 def test_a_pyramid_is_one_image(path):
@@ -127,7 +130,7 @@ def test_what_pillow_compresses(path, request, codecs, mode, compression):
     assert source_at(page(path, 1)).header.size == expected.shape[:2]
     if compression == "jpeg":
         with pytest.raises(UserError, match="lossy TIFF"):
-            ClassMap(256).read(page(path, 0))
+            ClassMap(256).read(source_at(page(path, 0)))
 
 
 def test_deep_colours_are_not_read_as_black_without_the_codecs(path, no_codecs):

@@ -10,6 +10,7 @@ from PIL import Image
 from scipy.ndimage import distance_transform_edt
 
 from tests.support.datasets import save
+from unite.data.sources import source_at
 from unite.tasks import Depth, Edge, Seg
 from unite.utils.errors import UserError
 
@@ -84,8 +85,10 @@ def test_label_files_in_any_form(tmp_path):
     white = Image.fromarray(edges).convert("L")
     forms = [edges, edges.astype("B"), white, white.convert("RGB"), white.convert("P")]
     for index, form in enumerate(forms):
-        assert (kind.read(save(tmp_path / f"{index}.png", form)) == edges).all()
-    assert (kind.read(save(tmp_path / "a.npy", edges.astype("f"))) == edges).all()
-    assert "white on black" in kind.doubt(kind.read(save(tmp_path / "inverse.png", ~edges)))
+        assert (kind.read(source_at(save(tmp_path / f"{index}.png", form))) == edges).all()
+    assert (kind.read(source_at(save(tmp_path / "a.npy", edges.astype("f")))) == edges).all()
+    assert "white on black" in kind.doubt(
+        kind.read(source_at(save(tmp_path / "inverse.png", ~edges)))
+    )
     with pytest.raises(UserError, match="Name a segmentation"):
         Edge("edge", Depth("depth"))
