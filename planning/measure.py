@@ -30,13 +30,11 @@ class Measures:
     size: tuple[int, int]  # the height and width of the image of median area
     geometry: list[str]  # the tasks that are not segmentations
     has_only_points: bool
-    # The class with the thinnest structures, and their mean width as a share of the shorter side.
-    thinnest_class: str
-    thinnest_width: float
+    # Each measured class's mean width, as a share of the shorter side, and its name.
+    class_widths: list[tuple[float, str]]
     # From 0, if each class is as common in the images' upper halves as in the lower, to 1.
     uprightness: float
     bands: tuple[int, ...] = ()  # the numbers of the bands beyond RGB that every image has
-    class_widths: tuple[float, ...] = ()  # of every measured class, as `thinnest_width`
 
 
 def measure(cfg: CfgNode) -> Measures:
@@ -45,7 +43,7 @@ def measure(cfg: CfgNode) -> Measures:
     labelled = [index for index in range(len(frames)) if frames.labelled(index)]
     shapes = {name: _Shapes(task) for name, task in tasks.items() if task.class_names}
     sizes, bands, has_masks = [], [], False
-    for index in (labelled[place] for place in spread(labelled, _N_MEASURED) if labelled):
+    for index in (labelled[place] for place in spread(labelled, _N_MEASURED)):
         try:
             sizes.append(size := frames.source(index).size)
             bands.append(extra_band_numbers(frames.source(index)))
@@ -60,20 +58,16 @@ def measure(cfg: CfgNode) -> Measures:
             f"{cfg.DATASET_DIR} has no labelled training image that can be read. `unite check` "
             "lists its problems, and `unite label` helps to label it."
         )
-    widths = [entry for of_task in shapes.values() for entry in of_task.widths()]
     imbalances = [value for of_task in shapes.values() for value in of_task.imbalances()]
-    width, name = min(widths, default=(math.inf, ""))
     return Measures(
         n_training=len(labelled),
         n_validation=len(splits.validation_samples(cfg)),
         size=median_low((math.prod(size), size) for size in sizes)[1],
         geometry=[name for name in tasks if name not in shapes],
         has_only_points=bool(shapes) and not has_masks,
-        thinnest_class=name,
-        thinnest_width=width,
+        class_widths=[entry for of_task in shapes.values() for entry in of_task.widths()],
         uprightness=float(np.mean(imbalances)) if imbalances else 0.0,
         bands=tuple(sorted(set.intersection(*bands))) if bands else (),
-        class_widths=tuple(class_width for class_width, _ in widths),
     )
 
 

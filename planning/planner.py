@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from unite.building.experiment import Experiment, Overrides, experiment_from, read_experiment
+from unite.building.experiment import Overrides, experiment_from, read_experiment
 from unite.planning.measure import measure
 from unite.planning.rules import BATCH_SIZE, Draft, draft_plan
 from unite.planning.timing import fit_to_minutes, time_costs
@@ -33,23 +33,24 @@ def plan_run(folder: Path, overrides: Overrides, minutes: float | None, slots: i
     Whatever `overrides` states stays as it is, and the file holds it too.
     """
     started = time.perf_counter()
-    given = overrides.settings | {"DATASET_DIR": str(folder)}
+    stated = overrides.settings | {"DATASET_DIR": str(folder)}
     recipe = read_experiment(INSTALLED / OWN_DATA_RECIPE)
     with quiet_log():  # the run gives each warning about the data once
-        first = experiment_from(recipe, _SOURCE, INSTALLED, Overrides(given))
+        first = experiment_from(recipe, _SOURCE, INSTALLED, Overrides(stated))
         if first.cfg.TRAIN.START_FROM:
-            given = inherited_settings(first, given) | given
-            first = experiment_from(recipe, _SOURCE, INSTALLED, Overrides(given))
+            stated = inherited_settings(first, stated) | stated
+            first = experiment_from(recipe, _SOURCE, INSTALLED, Overrides(stated))
         data = measure(first.cfg)
         on_gpu = default_device().type == "cuda"
-        draft = draft_plan(data, given | {"MTL.TASKS": list(first.cfg.MTL.TASKS)}, on_gpu)
+        draft = draft_plan(data, stated | {"MTL.TASKS": list(first.cfg.MTL.TASKS)}, on_gpu)
         batch_size = overrides.batch_size or BATCH_SIZE
         if overrides.length:
             ((unit, count),) = overrides.length.items()
             per_epoch = math.ceil(data.n_training / batch_size)
             draft.steps = Length(unit, count).batches(per_epoch, batch_size)
             draft.reasons["Length"] = f"You set {count} {unit}."
-        cfg = _resolved(recipe, draft, overrides).cfg
+        config = _as_experiment(recipe, draft, overrides)
+        cfg = experiment_from(config, _SOURCE, INSTALLED, replace(overrides, settings={})).cfg
         per_slot = max(batch_size // slots, 1) if on_gpu else batch_size
         costs = time_costs(cfg, data, per_slot, draft.n_workers, started)
     if minutes:
@@ -66,11 +67,6 @@ def plan_run(folder: Path, overrides: Overrides, minutes: float | None, slots: i
     config = _as_experiment(recipe, draft, overrides, costs.n_validations)
     config |= {"name": f"unite-{folder.name}"}
     return "".join(f"# {line}\n" for line in lines) + to_yaml(config)
-
-
-def _resolved(recipe: dict[str, Any], draft: Draft, overrides: Overrides) -> Experiment:
-    config = _as_experiment(recipe, draft, overrides)
-    return experiment_from(config, _SOURCE, INSTALLED, replace(overrides, settings={}))
 
 
 def _as_experiment(

@@ -26,7 +26,7 @@ _STEPS, _STEPS_FOR_SCENES, _EPOCHS = 800, 1000, 6
 class Draft:
     """A plan as it is being made: its settings, and in words each choice with its reason."""
 
-    given: Mapping[str, Any]  # the user's own settings, which no rule changes
+    stated: Mapping[str, Any]  # the user's own settings, which no rule changes
     base: str = "experiments/configs/dinov2.yaml"  # the file of settings that it starts from
     chosen: dict[str, Any] = field(default_factory=dict)
     reasons: dict[str, str] = field(default_factory=dict)  # by topic
@@ -35,34 +35,35 @@ class Draft:
 
     def choose(self, topic: str, reason: str, settings: Mapping[str, Any]) -> None:
         self.chosen |= settings
-        if stated := [f"{key}={self.given[key]}" for key in settings if key in self.given]:
-            rest = len(stated) < len(settings)
+        if overridden := [f"{key}={self.stated[key]}" for key in settings if key in self.stated]:
+            rest = len(overridden) < len(settings)
             reason = f"{reason} But you set " if rest else "You set "
-            reason += f"{' and '.join(stated)}."
+            reason += f"{' and '.join(overridden)}."
         self.reasons[topic] = reason
 
     @property
     def settings(self) -> dict[str, Any]:
-        return self.chosen | dict(self.given)
+        return self.chosen | dict(self.stated)
 
 
-def draft_plan(data: Measures, given: Mapping[str, Any], on_gpu: bool) -> Draft:
-    """Apply the rules. The settings in `given` stay as they are, and later rules follow them."""
-    draft = Draft(given)
+def draft_plan(data: Measures, stated: Mapping[str, Any], on_gpu: bool) -> Draft:
+    """Apply the rules. The settings in `stated` stay as they are, and later rules follow them."""
+    draft = Draft(stated)
+    has_bands = data.bands or stated.get("INPUT_BANDS")
     if data.geometry or data.has_only_points:
         _plan_for_surfaces(draft, data)
-    elif _needs_recognition(data) and not (data.bands or given.get("INPUT_BANDS")):
+    elif _needs_recognition(data) and not has_bands:
         _plan_for_recognition(draft, data)
     else:
         _plan_for_masks(draft, data, on_gpu)
-    if data.bands or given.get("INPUT_BANDS"):
+    if has_bands:
         numbers = ", ".join(map(str, data.bands))
         reason = f"RGB, and the bands that every image has beyond it: {numbers}."
         draft.choose("Inputs", reason, {"INPUT_BANDS": list(data.bands)})
     if draft.settings.get("INPUT_BANDS") and draft.settings["MODEL.HEAD"] != "detail":
         draft.choose("Head", "The detail head, which reads those inputs.", {"MODEL.HEAD": "detail"})
     if on_gpu:
-        _fine_tune(draft, data)
+        _fine_tune(draft)
     return draft
 
 
@@ -99,7 +100,7 @@ def _plan_for_surfaces(draft: Draft, data: Measures) -> None:
 
 def _needs_recognition(data: Measures) -> bool:
     """Return whether the masks have many classes, of which hardly any is too thin for a patch."""
-    n_thin = sum(_USUAL_SIDE * width < _PATCH / 2 for width in data.class_widths)
+    n_thin = sum(_USUAL_SIDE * width < _PATCH / 2 for width, _ in data.class_widths)
     is_compact = max(data.size) <= _MOST_ASPECT * min(data.size)
     n_classes = len(data.class_widths)
     return is_compact and n_classes >= _MANY_CLASSES and n_thin <= _FEW_THIN * n_classes
@@ -165,11 +166,11 @@ def _choose_resolution(draft: Draft, data: Measures, is_upright: bool) -> None:
     shorter = min(data.size)
     # Enlarging adds no detail, but the trunk then recognises a scene's small objects better.
     most = max(shorter, min(1.4 * shorter, _MOST_VIEW_SIDE) if is_upright else 0, 224)
-    side = round(min(max(_WANTED_WIDTH / data.thinnest_width, _MOST_VIEW_SIDE), most))
+    width, thinnest = min(data.class_widths, default=(math.inf, ""))
+    side = round(min(max(_WANTED_WIDTH / width, _MOST_VIEW_SIDE), most))
     reason = f"A shorter side of {side} pixels, where a typical image has {shorter}."
-    if data.thinnest_class:
-        width = side * data.thinnest_width
-        reason += f" The thinnest class, {data.thinnest_class!r}, is then {width:.1f} pixels wide."
+    if thinnest:
+        reason += f" The thinnest class, {thinnest!r}, is then {side * width:.1f} pixels wide."
     is_tiled_as_it_is = side == shorter > _MOST_VIEW_SIDE
     draft.choose("Resolution", reason, {"INPUT_SHORT_SIDE": 0 if is_tiled_as_it_is else side})
 
@@ -205,7 +206,7 @@ def _choose_length(draft: Draft, n_tiles: int, least_steps: int, epochs: int) ->
     draft.reasons["Length"] = f"{draft.steps} steps of {BATCH_SIZE} views, which is {reason}."
 
 
-def _fine_tune(draft: Draft, data: Measures) -> None:
+def _fine_tune(draft: Draft) -> None:
     """Change the plan for a GPU, as experiments/nyud/dinov2_gpu.yaml changes the CPU's recipe."""
     draft.n_workers = 4
     draft.choose(

@@ -28,8 +28,6 @@ from unite.training.head_crops import cropped_batch
 from unite.utils.devices import default_device
 from unite.utils.errors import UserError
 
-N_VALIDATIONS = 4
-
 _LEAST_STEPS = 40
 _START_AND_END = 8  # seconds, for importing torch and for the last results
 _MOST_VALIDATING = 0.25  # of the minutes, beyond which a run is validated only at its end
@@ -45,7 +43,7 @@ class Costs(NamedTuple):
     step: float
     first_validation: float  # which also fills the cache
     later_validation: float  # with its matching of areas, its preview and its checkpoint
-    n_validations: int = N_VALIDATIONS
+    n_validations: int = 4
 
     def total(self, n_training: int, views: int, steps: int, batch_size: int) -> float:
         """Return the seconds of a run that finds nothing in the cache."""
@@ -146,7 +144,7 @@ def fit_to_minutes(
     views, n = draft.settings["TRAIN.VIEWS"], data.n_training
     fixed = costs.total(n, 0, 0, batch_size)
     factor = (60 * minutes - fixed) / (costs.total(n, views, draft.steps, batch_size) - fixed)
-    if views and "TRAIN.VIEWS" not in draft.given:
+    if views and "TRAIN.VIEWS" not in draft.stated:
         # Whole images that are only mirrored have no more than two different views.
         is_whole = draft.settings["TRAIN.OUTPUT_SIZE"] == [-1, -1]
         fitting = max(min(int(views * factor), views if is_whole else 4 * views), 1)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
@@ -118,7 +119,7 @@ def is_sparse(mask: np.ndarray, void: np.ndarray) -> bool:
 
 
 def pieces(mask: np.ndarray, void: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Yield the rows and columns of each connected area of one class."""
+    """Yield the rows and columns of each connected area of one class, class by class."""
     from scipy import ndimage
 
     for number in np.unique(mask[mask != void]):
@@ -134,15 +135,13 @@ def pixel_weights(mask: np.ndarray, void: np.ndarray) -> np.ndarray:
     In a sparse mask, each connected area counts as one point's share of a frame, whatever its size.
     """
     weights = np.ones(mask.shape, np.float32)
-    areas = list(pieces(mask, void)) if is_sparse(mask, void) else []
-    for number in {mask[rows[0], columns[0]] for rows, columns in areas}:
-        of_class = [piece for piece in areas if mask[piece[0][0], piece[1][0]] == number]
-        largest = max(len(rows) for rows, _ in of_class)
-        for (
-            rows,
-            columns,
-        ) in of_class:  # a fragment left by a resize must not count as a whole point
-            weights[rows, columns] = mask.size / WORTH_A_FRAME / max(len(rows), largest / 20, 9)
+    areas = pieces(mask, void) if is_sparse(mask, void) else ()
+    for _, group in groupby(areas, key=lambda area: mask[area][0]):
+        of_class = list(group)
+        # A fragment that a resize has left must not count as a whole point.
+        least = max(max(len(rows) for rows, _ in of_class) / 20, 9)
+        for rows, columns in of_class:
+            weights[rows, columns] = mask.size / WORTH_A_FRAME / max(len(rows), least)
     return weights.clip(min=1)
 
 

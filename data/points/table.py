@@ -213,11 +213,11 @@ def by_image(
     rows: Sequence[Row], images: Iterable[str], path: Path
 ) -> tuple[dict[str, list[Row]], list[Row]]:
     """Return the rows of each image, and the rows that match no image."""
-    found, points = images_of(rows, images, path), dict[str, list[Row]]()
+    image_of, points = images_of(rows, images, path), dict[str, list[Row]]()
     for row in rows:
-        if row.image in found:
-            points.setdefault(found[row.image], []).append(row)
-    return points, [row for row in rows if row.image not in found]
+        if row.image in image_of:
+            points.setdefault(image_of[row.image], []).append(row)
+    return points, [row for row in rows if row.image not in image_of]
 
 
 def images_of(rows: Sequence[Row], images: Iterable[str], path: Path) -> dict[str, str]:
@@ -232,7 +232,7 @@ def images_of(rows: Sequence[Row], images: Iterable[str], path: Path) -> dict[st
     for image in images:
         if (parts := _parts(image))[-1] in wanted:
             by_name.setdefault(parts[-1], {})[parts] = image
-    found = {}
+    image_of = {}
     for row in rows:
         stated = _parts(row.image)
         alike = by_name.get(stated[-1], {})
@@ -246,8 +246,8 @@ def images_of(rows: Sequence[Row], images: Iterable[str], path: Path) -> dict[st
                 "its whole path in the data set."
             )
         if fitting:
-            found[row.image] = fitting[0]
-    return found
+            image_of[row.image] = fitting[0]
+    return image_of
 
 
 _Parts = tuple[str, ...]

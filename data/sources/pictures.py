@@ -11,7 +11,6 @@ from PIL import ExifTags, Image, ImageOps
 from unite.data.files import MAX_PIXELS, optional, reading, too_large
 from unite.data.sources.source import FileSource, Header, Raw, is_deep, lossy
 from unite.utils.errors import UserError
-from unite.utils.isolation import cached_for_the_call
 
 
 class PictureFile(FileSource):
@@ -29,8 +28,6 @@ class PictureFile(FileSource):
 
     @property
     def header(self) -> Header:
-        if (noted := _noted_headers().get(self.name)) and noted[0] == self.version():
-            return noted[1]
         with self.opened() as image:
             return header_of(image)
 
@@ -77,17 +74,6 @@ def header_of(image: Image.Image) -> Header:
     swapped = orientation > 4 and image.format != "TIFF"  # whose size Pillow gives upright
     size = image.size if swapped else (image.height, image.width)
     return Header(size, orientation, deep, len(image.getbands()), image.mode == "P")
-
-
-def note_header(source: FileSource, header: Header) -> None:
-    """Remember a header that has been read, since opening a JPEG again takes long."""
-    if header.size[0] * header.size[1] <= MAX_PIXELS:
-        _noted_headers()[source.name] = source.version(), header
-
-
-@cached_for_the_call
-def _noted_headers() -> dict[str, tuple[bytes, Header]]:
-    return {}
 
 
 def _has_deep_colours(image: Image.Image) -> bool:

@@ -18,12 +18,11 @@ from zipfile import BadZipFile
 import numpy as np
 import torch
 from appdirs import user_cache_dir
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageOps
 
 from unite.data.frames import Frames
-from unite.data.sources import FileSource, Header, source_at
+from unite.data.sources import Source, source_at
 from unite.data.sources.photos import as_rgb
-from unite.data.sources.pictures import header_of, note_header
 from unite.data.workers import read_each
 from unite.utils.atomic import replacing
 from unite.utils.errors import RunError, UserError
@@ -55,26 +54,18 @@ class Contents(NamedTuple):
     thumbnails: np.ndarray  # N×256 grey levels
 
 
-def paths_of(frames: Frames) -> list[Path]:
-    return [frames.root / frames.name(index) for index in range(len(frames))]
-
-
 def contents_of(frames: Frames) -> Contents:
     """Read the images, except those that this call, or a slow earlier one, has read unchanged."""
-    paths, known = paths_of(frames), _known()
-    keys = list(map(_key, paths))
+    paths = [frames.root / frames.name(index) for index in range(len(frames))]
+    keys, known = list(map(_key, paths)), _known()
     if not all(key in known for key in keys):
         folder = _digest(os.fsencode(paths[0].parent))
         store = Path(user_cache_dir("unite"), "images", f"looks-{folder:016x}.npz")
         with suppress(OSError, ValueError, KeyError, BadZipFile), np.load(store) as saved:
             known.update(zip(saved["keys"].tolist(), map(bytes, saved["rows"]), strict=True))
         started = time.monotonic()
-        new = {path: key for key, path in zip(keys, paths, strict=True) if key not in known}
-        results = read_each(_row_and_header, list(new), "looking for copies")
-        for (path, key), (row, header) in zip(new.items(), results, strict=True):
-            known[key] = row
-            if header:
-                note_header(source_at(path), header)
+        new = {key: path for key, path in zip(keys, paths, strict=True) if key not in known}
+        known.update(zip(new, read_each(_row, [*new.values()], "looking for copies"), strict=True))
         if time.monotonic() - started > _SECONDS_WORTH_SAVING:
             with suppress(UserError, RunError), replacing(store) as partial:
                 rows = np.stack([np.frombuffer(known[key], np.uint8) for key in keys])
@@ -117,19 +108,16 @@ def _by_brightness(looks: np.ndarray) -> np.ndarray:
     return known[looks[known, 0].argsort(kind="stable")]
 
 
-def thumbnail(path: Path, side: int) -> np.ndarray:
+def thumbnail(source: Source, side: int) -> np.ndarray:
     """Return a readable image, upright, as `side`×`side` grey levels."""
-    return np.asarray(_in_grey(source_at(path))[0].resize((side, side), Image.Resampling.BILINEAR))
+    return np.asarray(_in_grey(source)[0].resize((side, side), Image.Resampling.BILINEAR))
 
 
-def _in_grey(
-    source: FileSource, content: bytes = b""
-) -> tuple[Image.Image, Image.Image, Header | None]:
-    """Return the upright image in grey, a small exact copy, and its header if that came free."""
-    header = box = None
-    if content[:2] == b"\xff\xd8":  # a JPEG, which decodes far faster at a smaller size
+def _in_grey(source: Source, content: bytes = b"") -> tuple[Image.Image, Image.Image]:
+    """Return the upright image in grey, and a small exact copy. `content` is the file's bytes."""
+    box = None
+    if is_jpeg := content[:2] == b"\xff\xd8":  # which decodes far faster at a smaller size
         image: Image.Image = Image.open(io.BytesIO(content), formats=["JPEG"])
-        header = header_of(image)
         # The smaller size is rounded up, and `box` is the part of it that the image covers.
         box = (image.draft("L", (3 * SIDE, 3 * SIDE)) or (None, None))[1]
     else:
@@ -137,9 +125,9 @@ def _in_grey(
         image = as_rgb(raw, source, stretch=isinstance(raw, np.ndarray) or source.header.deep)
     grey = image if image.mode == "L" else image.convert("L")
     small = grey.resize((3 * _LOOK_SIDE,) * 2, Image.Resampling.BILINEAR, box)
-    if header and header.orientation != 1:
+    if is_jpeg and image.getexif().get(ExifTags.Base.Orientation, 1) != 1:
         grey, small = map(ImageOps.exif_transpose, (grey, small))
-    return grey, small, header
+    return grey, small
 
 
 def _look(small: Image.Image) -> np.ndarray:
@@ -159,20 +147,20 @@ def _key(path: Path) -> int:
     return _digest(os.fsencode(path) + source_at(path).version())
 
 
-def _row_and_header(path: Path) -> tuple[bytes, Header | None]:
+def _row(path: Path) -> bytes:
     source, content, row = source_at(path), b"", np.zeros((), _ROW)
     try:
         if source.page is None:
             content = path.read_bytes()
         else:  # a page is identified by its pixels, since its stack may be very large
             content = b"page" + np.asarray(source.decode()).tobytes()
-        grey, small, header = _in_grey(source, content)
+        grey, small = _in_grey(source, content)
         row["thumbnail"] = np.asarray(grey.resize((SIDE, SIDE), Image.Resampling.BILINEAR)).ravel()
         row["look"] = _look(small)
     except Exception:  # which is reported when the frame is read
-        content, header = content + os.fsencode(path.name), None
+        content += os.fsencode(path.name)
     row["digest"] = _digest(content)
-    return row.tobytes(), header
+    return row.tobytes()
 
 
 def _digest(content: bytes) -> int:

@@ -23,7 +23,7 @@ _NO_CLIP, _BY_LOOK, _BY_NAME = range(3)
 _ENOUGH_TO_CUT = 3  # images of a class, if one scene has them all
 
 
-class _Scenes(NamedTuple):
+class _Relations(NamedTuple):
     """What belongs together. Each array has an entry for each image."""
 
     copies: np.ndarray  # a number that an image shares with its copies
@@ -50,7 +50,7 @@ def hold_out_scenes(
     """
     contents, names = contents_of(frames), [frames.name(index) for index in range(len(frames))]
     if (key := (*names, contents.digests.tobytes(), bool(classes))) not in (known := _known()):
-        known[key] = _find_scenes(names, contents, with_clips=bool(classes))
+        known[key] = _find_relations(names, contents, with_clips=bool(classes))
     roles, wanted = seen.roles(Inventory.of(frames)), max(round(share * len(frames)), 1)
     split = _Split(known[key], wanted, roles.trained)
     split.hold(np.flatnonzero(roles.validated))
@@ -67,12 +67,12 @@ def hold_out_scenes(
 
 
 @cached_for_the_call
-def _known() -> dict[Any, _Scenes]:
-    """Return the results of `_find_scenes` so far. A run asks for its hold-out more than once."""
+def _known() -> dict[Any, _Relations]:
+    """Return the relations found so far. A run asks for its hold-out more than once."""
     return {}
 
 
-def _find_scenes(names: Sequence[str], contents: Contents, with_clips: bool) -> _Scenes:
+def _find_relations(names: Sequence[str], contents: Contents, with_clips: bool) -> _Relations:
     order, copies = natural_order(names), copy_groups(names, contents)
     follows = moves = np.zeros(max(len(names) - 1, 0), bool)
     if with_clips := with_clips and len(names) >= _SHORTEST_CLIP:
@@ -91,25 +91,26 @@ def _find_scenes(names: Sequence[str], contents: Contents, with_clips: bool) -> 
                 clips[clip] = _BY_NAME
             elif pans or is_in_order(contents.thumbnails[clip], len(names)):
                 clips[clip] = _BY_LOOK
-    return _Scenes(copies, scenes, order, clips)
+    return _Relations(copies, scenes, order, clips)
 
 
 def _groups(
-    found: _Scenes, contents: Contents, wanted: int, limit: int, has_class: np.ndarray
+    relations: _Relations, contents: Contents, wanted: int, limit: int, has_class: np.ndarray
 ) -> list[np.ndarray]:
     """Return the groups of images that stay on one side, in the order in which they are held out.
 
     A group is a scene. But a scene of over `limit` images, such as one long video, is cut into runs
     of neighbours. So is the only scene that has some class, and its runs come last.
     """
-    groups, is_large = found.scenes.copy(), np.bincount(found.scenes)[found.scenes] > limit
+    copies, scenes, order, _ = relations
+    groups, is_large = scenes.copy(), np.bincount(scenes)[scenes] > limit
     is_only = np.zeros(len(groups), bool)
     for column in has_class.T:
-        if len(scenes := found.scenes[column]) >= _ENOUGH_TO_CUT and not np.ptp(scenes):
-            is_only |= (found.scenes == scenes[0]) & ~is_large
+        if len(with_class := scenes[column]) >= _ENOUGH_TO_CUT and not np.ptp(with_class):
+            is_only |= (scenes == with_class[0]) & ~is_large
     run, block_of = max(wanted // _BLOCKS, 1), dict[int, int]()
-    for place, index in enumerate(found.order[(is_large | is_only)[found.order]].tolist()):
-        groups[index] = block_of.setdefault(int(found.copies[index]), len(groups) + place // run)
+    for place, index in enumerate(order[(is_large | is_only)[order]].tolist()):
+        groups[index] = block_of.setdefault(int(copies[index]), len(groups) + place // run)
     return sorted(_members(groups), key=lambda g: (is_only[g[0]], contents.digests[g].min()))
 
 
@@ -122,9 +123,9 @@ def _members(numbers: np.ndarray) -> list[np.ndarray]:
 class _Split:
     """A hold-out as it grows, with the gap between its frames and their clips' other frames."""
 
-    def __init__(self, found: _Scenes, wanted: int, trained: np.ndarray) -> None:
-        self._found, self._wanted, self._trained = found, wanted, trained
-        self._place = found.order.argsort()
+    def __init__(self, relations: _Relations, wanted: int, trained: np.ndarray) -> None:
+        self._relations, self._wanted, self._trained = relations, wanted, trained
+        self._place = relations.order.argsort()
         width = min(max(wanted // _BLOCKS**2, 1), _WIDEST_GAP)
         self._steps = np.delete(np.arange(-width, width + 1), width)
         self.held, self.gap = np.zeros((2, len(trained)), bool)
@@ -188,12 +189,12 @@ class _Split:
 
     def _near(self, images: np.ndarray) -> np.ndarray:
         """Return the frames of the images' clips that are too near them to be trained on."""
-        _, scenes, order, clips = self._found
-        own = images[:, None]
-        near = order[(self._place[own] + self._steps).clip(0, len(order) - 1)]
-        in_clip = (scenes[near] == scenes[own]) & (clips[own] != _NO_CLIP)
+        _, scenes, order, clips = self._relations
+        images = images[:, None]
+        near = order[(self._place[images] + self._steps).clip(0, len(order) - 1)]
+        in_clip = (scenes[near] == scenes[images]) & (clips[images] != _NO_CLIP)
         # A blurred frame looks like a clip's end, so the image beyond an end may be of that clip.
-        at_its_end = (abs(self._steps) == 1) & (np.maximum(clips[near], clips[own]) == _BY_LOOK)
+        at_its_end = (abs(self._steps) == 1) & (np.maximum(clips[near], clips[images]) == _BY_LOOK)
         return near[in_clip | at_its_end]
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from unite.data.frames import Frames
-from unite.data.splits.contents import SIDE, Contents, contents_of, paths_of, thumbnail
+from unite.data.splits.contents import SIDE, Contents, contents_of, thumbnail
 from unite.data.splits.inventory import Inventory
 
 # The part of a name that tells the copies, frames, tiles or pages of one source apart.
@@ -69,15 +69,14 @@ def repeats(training: Frames, validation: Frames) -> dict[int, int]:
     """
     rows = Inventory.of(validation).find(Inventory.of(training)).alike.tolist()
     a, b = contents_of(training), contents_of(validation)
-    paths, originals = paths_of(training), paths_of(validation)
 
     def is_copy(index: int, row: int) -> bool:
         if a.digests[index] == b.digests[row]:
             return True
         if _largest_gap(a.thumbnails[index], b.thumbnails[row]) > _ALIKE:
             return False
-        close_ups = (thumbnail(path, _CLOSE_UP) for path in (paths[index], originals[row]))
-        return _largest_gap(*close_ups) <= _ALIKE_CLOSE_UP
+        sources = training.source(index), validation.source(row)
+        return _largest_gap(*(thumbnail(image, _CLOSE_UP) for image in sources)) <= _ALIKE_CLOSE_UP
 
     return {index: row for index, row in enumerate(rows) if row >= 0 and is_copy(index, row)}
 
@@ -115,15 +114,8 @@ def _alike_pairs(contents: Contents) -> Iterator[tuple[int, int]]:
 
 
 def _components(count: int, pairs: Sequence[tuple[int, int]]) -> np.ndarray:
-    """Number the connected components. SciPy would do it, but a trial's container may lack it."""
-    parent = list(range(count))
+    """Number the connected components of the graph whose edges are `pairs`."""
+    from scipy.sparse import coo_matrix, csgraph  # which take long to import
 
-    def root(index: int) -> int:
-        while parent[index] != index:
-            parent[index] = parent[parent[index]]
-            index = parent[index]
-        return index
-
-    for a, b in pairs:
-        parent[root(a)] = root(b)
-    return np.array([root(index) for index in range(count)])
+    graph = coo_matrix((np.ones(len(pairs)), np.array(pairs, int).reshape(-1, 2).T), (count, count))
+    return csgraph.connected_components(graph, directed=False)[1]

@@ -20,7 +20,7 @@ from unite.planning.timing import Costs, fit_to_minutes
 from unite.utils.trial_folders import OWN_DATA_RECIPE
 from unite.utils.yaml_files import read_yaml
 
-LEAVES = Measures(40, 20, (483, 648), [], False, "leaf", 0.013, 0.05)
+LEAVES = Measures(40, 20, (483, 648), [], False, [(0.013, "leaf")], 0.05)
 
 
 def measured(root, **settings):
@@ -31,9 +31,7 @@ def measured(root, **settings):
 def test_the_measures_are_those_of_the_drawing(tmp_path):
     anywhere = measured(write_stripes(tmp_path / "a", range(1, 44), 16), **LABELS)
     assert (anywhere.n_training, anywhere.n_validation, anywhere.size) == (13, 3, (48, 64))
-    assert anywhere.thinnest_class == "stripe"
-    assert 48 * anywhere.thinnest_width == pytest.approx(4)
-    assert 48 * min(anywhere.class_widths) == pytest.approx(4)
+    assert min(anywhere.class_widths) == (pytest.approx(4 / 48), "stripe")
     assert anywhere.uprightness < 0.15
     at_the_top = measured(write_stripes(tmp_path / "b", range(1, 17)), **LABELS)
     assert at_the_top.uprightness == pytest.approx((1 + 4 / 44) / 2)
@@ -65,8 +63,7 @@ def test_labelme_files_of_points_alone_get_the_plan_for_points(tmp_path, shape):
 def test_every_plan_resolves_and_bounds_the_trunks_input(
     size, width, uprightness, n_training, geometry, on_gpu, n_classes
 ):
-    data = Measures(n_training, 5, size, geometry, False, "a", width, uprightness)
-    data = replace(data, class_widths=(width,) * n_classes)
+    data = Measures(n_training, 5, size, geometry, False, [(width, "a")] * n_classes, uprightness)
     draft = draft_plan(data, {"MTL.TASKS": ["seg", *geometry], "CLASS_NAMES": ["a", "b"]}, on_gpu)
     config = read_experiment(ROOT / OWN_DATA_RECIPE)
     config["hyperparameters"] = {"global_batch_size": 8, "config": draft.base, **draft.settings}
@@ -92,13 +89,13 @@ def test_every_plan_resolves_and_bounds_the_trunks_input(
     ],
 )
 def test_many_wide_classes_get_the_larger_trunk(widths, head, trunk):
-    data = replace(LEAVES, uprightness=0.6, class_widths=tuple(width / 336 for width in widths))
+    data = replace(LEAVES, uprightness=0.6, class_widths=[(width / 336, "a") for width in widths])
     chosen = draft_plan(data, {}, on_gpu=False).settings
     assert (chosen["MODEL.HEAD"], chosen["MTL.BACKBONE_TYPE"]) == (head, trunk)
 
 
 def test_large_images_of_thin_things_are_tiled_and_the_users_settings_stay():
-    large = replace(LEAVES, size=(3000, 4000), thinnest_width=0.004)
+    large = replace(LEAVES, size=(3000, 4000), class_widths=[(0.004, "leaf")])
     chosen = draft_plan(large, {}, on_gpu=False).settings
     assert chosen["INPUT_SHORT_SIDE"] == 1500
     assert chosen["TRAIN.OUTPUT_SIZE"] == chosen["INFERENCE.WINDOW"] == [504, 504]
