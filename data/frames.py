@@ -228,7 +228,7 @@ class ForTasks(Subset):
 
     def labelled(self, index: int) -> Mapping[str, str]:
         names = self.frames.labelled(index)
-        return {task: names[source] for task, source in self._labels_of.items() if source in names}
+        return {task: names[label] for task, label in self._labels_of.items() if label in names}
 
     def label(self, index: int, task: str, kind: LabelKind, size: Size | None) -> np.ndarray:
         if not isinstance(kind, Bands):

@@ -18,7 +18,7 @@ class ArrayFile(FileSource):
 
     @property
     def header(self) -> Header:
-        return ArraySource(self.decode()).header._replace(deep=True)
+        return ArraySource(self.decode()).header
 
     def decode(self) -> np.ndarray:
         if self.file.suffix.lower() == ".exr":

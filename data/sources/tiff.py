@@ -7,14 +7,15 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import tifffile
 from PIL import ExifTags, Image, ImageOps
+from tifffile import PHOTOMETRIC, TIFF
 
-from unite.data.files import MAX_PIXELS, optional, reading, too_large
+from unite.data.files import MAX_PIXELS, reading, too_large
 from unite.data.sources.arrays import one_channel, upright
 from unite.data.sources.photos import usual_bands
 from unite.data.sources.source import FileSource, Header, Raw, lossy
 from unite.utils.errors import UserError
-from unite.utils.extras import require
 
 _LOSSY = ("JPEG", "OJPEG", "JPEG_LOSSY", "ALT_JPEG")
 
@@ -30,7 +31,6 @@ class TiffPage(FileSource):
     @contextmanager
     def _opened(self) -> Iterator[Any]:
         """Open the `tifffile.TiffPage` and check its size, without decoding it."""
-        tifffile = optional("tifffile", self)  # a container installs it only for data that needs it
         with reading(self.name, "an image", "Save it again as PNG"):
             indices, number = _page_indices(self.file), self.page or 0
             if self.page is None and len(indices) > 1:
@@ -137,10 +137,9 @@ def is_tiff(path: Path) -> bool:
 
 def count_pages(path: Path) -> int:
     """Count a TIFF file's images, without thumbnails, masks and a pyramid's levels."""
-    require("tifffile", needed_by=path)
     try:
         return len(_page_indices(path))
-    except (MemoryError, ImportError):
+    except MemoryError:
         raise
     except Exception:  # tifffile raises many kinds for a damaged file, which is reported later
         return 1
@@ -153,16 +152,12 @@ def _orientation(page: Any) -> int:
 
 
 def _is_plain(page: Any) -> bool:
-    from tifffile import PHOTOMETRIC
-
     plain = page.photometric in (PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.RGB)
     return bool(plain and np.min(page.bitspersample) >= 8)
 
 
 def _decoded(page: Any) -> np.ndarray | None:
     """Return a page's H×W or H×W×C values as stored, or None if Pillow must decode it."""
-    from tifffile import TIFF
-
     if not _is_plain(page):
         return None
     if page.imagedepth > 1:
@@ -196,8 +191,6 @@ def _page_indices(path: Path) -> tuple[int, ...]:
 
 @lru_cache(maxsize=1024)  # or else reading a stack would take the square of its length
 def _list_pages(path: Path, version: tuple[int, ...]) -> tuple[int, ...]:
-    import tifffile
-
     with tifffile.TiffFile(path) as stack:
         indices, full_size = list[int](), 0
         for index in range(len(stack.pages)):

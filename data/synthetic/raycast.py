@@ -5,15 +5,8 @@ or infinity, and `normal` gives the unit normals at 3×N points on the surface.
 """
 
 from dataclasses import dataclass
-from typing import Protocol
 
 import numpy as np
-
-
-class Shape(Protocol):
-    def hit(self, origin: np.ndarray, rays: np.ndarray) -> np.ndarray: ...
-
-    def normal(self, points: np.ndarray) -> np.ndarray: ...
 
 
 def turn(yaw: float) -> np.ndarray:
@@ -83,6 +76,9 @@ class Cylinder:
     def normal(self, points: np.ndarray) -> np.ndarray:
         side = (points - self.foot[:, None]) * np.array([[1], [1], [0]]) / self.radius
         return np.where(points[2] > self.height - 1e-9, np.array([[0], [0], [1]]), side)
+
+
+Shape = Plane | Box | Sphere | Cylinder
 
 
 def _crossings(start: np.ndarray, rays: np.ndarray, radius: float) -> tuple[np.ndarray, np.ndarray]:

@@ -1,7 +1,5 @@
 """TIFF files: bits, bands, compression and stacks."""
 
-import sys
-
 import numpy as np
 import pytest
 import tifffile
@@ -141,10 +139,7 @@ def test_deep_colours_are_not_read_as_black_without_the_codecs(path, no_codecs):
         source_at(path).decode()
 
 
-def test_a_missing_package_is_named(path, no_codecs, monkeypatch):
+def test_a_missing_package_is_named(path, no_codecs):
     tifffile.imwrite(path, BANDS, photometric="minisblack", planarconfig="contig", compression=8)
     with pytest.raises(UserError, match=r"a\.tif.*pip install imagecodecs"):
         source_at(path).decode()
-    monkeypatch.setitem(sys.modules, "tifffile", None)
-    with pytest.raises(UserError, match=r"a\.tif.*pip install tifffile"):
-        len(sources_in(path))
