@@ -6,6 +6,9 @@ docs/extending.md is the guide.
 from collections.abc import Mapping
 from typing import Any
 
+from unite.data.formats.drawings import Drawing
+from unite.data.formats.label_format import LabelFormat
+from unite.data.formats.shapes import Bitmap, Box, Ellipse, Line, Polygon, Shape
 from unite.data.sampling.transforms import Transform
 from unite.modules.fusion.mixing import FusionLayer
 from unite.modules.heads.base import Head
@@ -16,11 +19,19 @@ from unite.utils.isolation import isolated
 from unite.utils.parts import Option, register
 
 __all__ = [
+    "Bitmap",
+    "Box",
     "Callback",
+    "Drawing",
+    "Ellipse",
     "FusionLayer",
     "Head",
+    "LabelFormat",
+    "Line",
     "Loss",
     "Option",
+    "Polygon",
+    "Shape",
     "Task",
     "Transform",
     "Trunk",

@@ -9,7 +9,6 @@ from yacs.config import CfgNode
 from unite.building.datasets import DATASETS, labelled_tasks
 from unite.building.named_tasks import complete_tasks, labels_of, make_task
 from unite.building.parts import check_options, parts_in_use
-from unite.data.formats import FORMATS
 from unite.data.labels import NORMAL_PROTOCOLS
 from unite.modules.backbones import BACKBONES, HEADS, TIMM_PREFIX, backbone_named
 from unite.modules.fusion.mixing import INIT_METHODS
@@ -29,7 +28,6 @@ from unite.utils.errors import UserError, unknown
 # The table that each of these settings names an entry of.
 _TABLES: dict[str, Collection[str]] = {
     "DATASET_NAME": DATASETS,
-    "LABELS.FORMAT": ("auto", *FORMATS),
     "NORMAL_PROTOCOL": NORMAL_PROTOCOLS,
     "MTL.WEIGHTING": WEIGHTINGS,
     "MODEL.SIMILARITY": SIMILARITIES,

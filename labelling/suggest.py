@@ -101,7 +101,7 @@ class Suggester:
         if not (places or self.answers.read()):
             raise UserError(
                 f"The images of {self._folder.path} are labelled already. Put others in "
-                f"{self._folder.export.root / UNLABELLED}."
+                f"{self._folder.reader.root / UNLABELLED}."
             )
         return places
 
@@ -217,7 +217,7 @@ class Suggester:
 def _members(folder: Folder, cfg: CfgNode) -> dict[str, pool.Member]:
     """Return the training and validation images, by name."""
     members = {}
-    for role in ("train", "val") if folder.export.splits_for("val") else ("train",):
+    for role in ("train", "val") if folder.reader.splits_for("val") else ("train",):
         frames = ForTasks(folder.open(role, ["seg"]), {"seg": "seg"}, cfg.INPUT_STRETCH)
         refuse_problems(frames, cfg.SKIP_BAD_FRAMES)
         for number in range(len(frames)):
@@ -246,7 +246,7 @@ def _open_for_labelling(
     stated = {k: v for layer in loaded.layers[:-1] for k, v in layer.parsed().items()} | settings
     names = tuple(stated.get("TASKS.seg.CLASS_NAMES") or stated.get("CLASS_NAMES", ()))
     folder = own_folder(flatten(loaded.cfg))
-    names = names or folder.export.class_names
+    names = names or folder.reader.class_names
     counted = {"MTL.N_OUTPUT_PER_TASK": stated.get("MTL.N_OUTPUT_PER_TASK", [])[:1]}
     if len(names) > 1 or folder.has_mask_files():
         loaded = load_experiment(experiment, start, Overrides(seg if names else seg | counted))

@@ -3,86 +3,75 @@
 import logging
 from pathlib import Path
 
-from unite.data.formats import yolo_yaml
-from unite.data.formats.base import Export, names_in, role_of
-from unite.data.formats.coco import Coco
-from unite.data.formats.cvat_cityscapes import CvatCityscapes
-from unite.data.formats.cvat_xml import CvatXml
-from unite.data.formats.label_studio import LabelStudio
+from unite.data.formats import (  # noqa: F401  # importing them registers the formats
+    coco,
+    cvat_cityscapes,
+    cvat_xml,
+    label_studio,
+    roboflow,
+    supervisely,
+    ultralytics,
+    via,
+    voc,
+    yolo,
+    yolo_yaml,
+)
+from unite.data.formats.base import LABEL_FORMAT, Format, names_in, role_of
 from unite.data.formats.labelme import LabelMe
 from unite.data.formats.plain import Plain
-from unite.data.formats.roboflow import RoboflowMasks
-from unite.data.formats.supervisely import Supervisely
-from unite.data.formats.ultralytics import UltralyticsMasks
-from unite.data.formats.via import Via
-from unite.data.formats.voc import Voc
-from unite.data.formats.yolo import Yolo
 from unite.utils.errors import UserError
 from unite.utils.isolation import cached_for_the_call
+from unite.utils.parts import PARTS, part_named
 
 log = logging.getLogger("unite")
 
-FORMATS: dict[str, type[Export]] = {
-    "masks": Plain,
-    "coco": Coco,
-    "labelme": LabelMe,
-    "yolo": Yolo,
-    "ultralytics": UltralyticsMasks,
-    "voc": Voc,
-    "roboflow": RoboflowMasks,
-    "cityscapes": CvatCityscapes,
-    "cvat": CvatXml,
-    "label-studio": LabelStudio,
-    "via": Via,
-    "supervisely": Supervisely,
-}
+FORMATS: dict[str, type[Format]] = PARTS[LABEL_FORMAT]
+_CHOOSE = "Choose one with LABELS.FORMAT."
 
 
 @cached_for_the_call
-def recognise(root: Path, chosen: str = "auto") -> Export:
-    """Return the export in `root`.
+def recognise(root: Path, chosen: str = "auto") -> Format:
+    """Return the reader for the data set in `root`, in the `chosen` format or the one that fits.
 
     A folder of no known format counts as plain, whose errors then say what is missing.
     """
-    forms = FORMATS if chosen == "auto" else {chosen: FORMATS[chosen]}
+    tried = FORMATS
+    if chosen != "auto":
+        tried = {chosen: part_named(LABEL_FORMAT, chosen, "LABELS.FORMAT")}
     for folder in _nested(root):
-        exports = {
-            n: form(folder, s) for n, form in forms.items() if (s := form.find_splits(folder))
-        }
-        if masks := exports.get("ultralytics"):
+        readers = {name: tried[name](folder) for name in sorted(tried)}
+        fitting = {name: reader for name, reader in readers.items() if reader.splits}
+        if masks := fitting.get("ultralytics"):
             if yolo_yaml.stated_masks(folder):  # as Ultralytics decides
                 return masks
-            if exports.keys() & {"yolo", "coco", "labelme"}:
-                del exports["ultralytics"]
-        labelme = exports.get("labelme")
-        if len(exports) > 1 and isinstance(labelme, LabelMe) and labelme.is_stray():
-            del exports["labelme"]  # a stray file, which the account of the files then lists
-        plain = exports.pop("masks", None)
-        if isinstance(plain, Plain) and (not exports or plain.has_own_masks()):
-            if exports:
-                log.warning(f"{_both({'masks': plain} | exports)} The first is read. {_CHOOSE}")
+            if fitting.keys() & {"yolo", "coco", "labelme"}:
+                del fitting["ultralytics"]
+        labelme = fitting.get("labelme")
+        if len(fitting) > 1 and isinstance(labelme, LabelMe) and labelme.is_stray():
+            del fitting["labelme"]  # a stray file, which the account of the files then lists
+        plain = fitting.pop("masks", None)
+        if isinstance(plain, Plain) and (not fitting or plain.has_own_masks()):
+            if fitting:
+                log.warning(f"{_both({'masks': plain} | fitting)} The first is read. {_CHOOSE}")
             return plain
-        if len(exports) > 1:
-            raise UserError(f"{_both(exports)} {_CHOOSE}")
-        if exports:
-            return next(iter(exports.values()))
+        if len(fitting) > 1:
+            raise UserError(f"{_both(fitting)} {_CHOOSE}")
+        if fitting:
+            return next(iter(fitting.values()))
     if chosen not in ("auto", "masks"):
         raise UserError(
             f"{root} holds no {FORMATS[chosen].title}. Correct DATASET_DIR or LABELS.FORMAT."
         )
-    return Plain(root, {})
+    return Plain(root)
 
 
-_CHOOSE = "Choose one with LABELS.FORMAT."
-
-
-def _both(exports: dict[str, Export]) -> str:
-    forms = " and as ".join(f"{export.title} ({name})" for name, export in exports.items())
-    return f"{next(iter(exports.values())).root} can be read as {forms}."
+def _both(readers: dict[str, Format]) -> str:
+    titles = " and as ".join(f"{reader.title} ({name})" for name, reader in readers.items())
+    return f"{next(iter(readers.values())).root} can be read as {titles}."
 
 
 def _nested(root: Path, depth: int = 3) -> list[Path]:
-    """Return the folders that may hold the export, likeliest first: archives often add levels."""
+    """Return the folders that may hold the data set, likeliest first: archives often add levels."""
     inner = names_in(root, folders=True)
     if not depth or len(inner) != 1 or role_of(inner[0]) or inner[0] in ("default", "images"):
         return [root]

@@ -6,7 +6,6 @@ import unicodedata
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
@@ -14,14 +13,14 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from unite.data.files import IMAGE_SUFFIXES, read_lines, refuse_unlistable
-from unite.data.formats.palettes import colours_message, first_palettes, reordered
 from unite.data.index import FileIndex
 from unite.data.labels import ClassMap
-from unite.data.labels.class_map import VOID, InColoursError, Palette
-from unite.data.sources.photos import Size
+from unite.data.labels.class_map import VOID
+from unite.data.sources import Size
 from unite.utils.errors import UserError
 from unite.utils.yaml_files import load_yaml
 
+LABEL_FORMAT = "label format"  # the role in which formats are registered
 BACKGROUND, IGNORED = "background", "__ignore__"
 
 _ROLES = {
@@ -41,11 +40,11 @@ _VOID_NAME = re.compile(r"(?i)_*(void|ignored?|unlabell?ed)_*")
 
 
 class Entry(NamedTuple):
-    """An entry names one image of an export, and its label file."""
+    """An entry names one image of a data set, and its label file."""
 
     image: str  # relative to the root, as `label` is
     key: str  # the image's path in its folder, without the suffix. Label files are named after it
-    label: str = ""  # the file that holds its segmentation, if the export has one for it
+    label: str = ""  # the file that holds its segmentation, if it has one
 
 
 class Point(NamedTuple):
@@ -54,97 +53,40 @@ class Point(NamedTuple):
     name: str  # of its class. Empty if the user skipped the point
 
 
-class Export(ABC):
-    """An export is a data set in one format, as an annotation tool writes it.
+class Format(ABC):
+    """A format reads the data set in the folder `root`, as one annotation tool writes it.
 
-    `splits` maps the export's name for each split to the file or folder that it is read from.
+    Formats that store shapes derive from `LabelFormat`, and the others from `MaskFormat`.
     """
 
+    role: ClassVar[str] = LABEL_FORMAT
     title: ClassVar[str]
     has_masks: ClassVar[bool] = True  # if False, masks lie in a folder, like other tasks' labels
     surely_upright: ClassVar[bool] = False  # whether its tool is known to obey EXIF
     may_hold_points: ClassVar[bool] = False
-    packages: ClassVar[tuple[str, ...]] = ()  # the optional packages that this format needs
 
-    def __init__(self, root: Path, splits: Mapping[str, str]) -> None:
-        self.root, self.splits = root, splits
+    def __init__(self, root: Path) -> None:
+        self.root = root
 
-    @classmethod
     @abstractmethod
-    def find_splits(cls, root: Path) -> Mapping[str, str]:
+    def find_splits(self) -> Mapping[str, str]:
         """Return each split's file or folder, or nothing if `root` is not in this format."""
+
+    @cached_property
+    def splits(self) -> Mapping[str, str]:
+        return self.find_splits()
 
     @abstractmethod
     def entries(self, split: str, index: FileIndex) -> Iterable[Entry]:
         """Return the entries of a split. Warnings and problems are added to `index`."""
 
     @abstractmethod
-    def own_classes(self) -> Iterable[str]:
-        """Return the class names that the export states, if any, in index order."""
+    def stated_classes(self) -> Iterable[str]:
+        """Return the class names that the data set states, if any, in index order."""
 
-    def read(self, image: str, path: Path, kind: ClassMap, size: Size, void: bool) -> np.ndarray:
+    @abstractmethod
+    def mask(self, image: str, path: Path, kind: ClassMap, size: Size, void: bool) -> np.ndarray:
         """Return an entry's mask. With `void`, pixels that no shape covers are unlabelled."""
-        if path.suffix == ".txt":  # a list of classes stands in for the mask of an empty frame
-            fill = kind.invalid if self.background is None else self.background
-            mask = np.full(size, fill, kind.invalid.dtype)
-        else:
-            mask = self._read_like_the_rest(path, kind)
-        if void and self.background is None:
-            raise UserError(
-                f"LABELS.UNCOVERED is void, but no class of {self.root} is called {BACKGROUND}. "
-                "Leave it out, or make a value void with LABELS.VALUE_MAP."
-            )
-        return kind.masked(mask, mask != self.background) if void else mask
-
-    def _read_like_the_rest(self, path: Path, kind: ClassMap) -> np.ndarray:
-        """Read a mask by the masks' shared palette, and by the numbers of the class list."""
-        if self._palettes:
-            kind = replace(kind, palette=self._palettes[0])
-        numbers = self._class_numbers
-        if len(numbers) == kind.n_classes and not (kind.value_map or kind.colours):
-            unlisted = set(range(kind.offset, kind.offset + kind.n_classes)) - {kind.ignore_label}
-            no_class = dict.fromkeys(unlisted, -2)
-            kind = replace(
-                kind,
-                value_map=tuple((no_class | {n: i for i, n in enumerate(numbers)}).items()),
-                remedy="Add its number to class_names.txt, as in `0,background`, or make it "
-                "void with IGNORE_LABEL",
-            )
-        try:
-            return self.read_mask(path, kind)
-        except InColoursError:
-            if not self.mask_files():
-                raise
-            raise UserError(self._colours_message) from None
-
-    def mask_files(self) -> Sequence[str]:
-        """Return the masks whose palettes and colours should agree, with training's first."""
-        return ()
-
-    def note_palettes(self, index: FileIndex) -> None:
-        """Warn if the masks' palettes have the same colours in different orders."""
-        if palette := reordered(self._palettes):
-            first = self._palettes[0].path
-            index.warnings.append(
-                f"The palettes of {first} and {palette.path} have their colours in different "
-                f"orders. Masks are read by colour, with the classes in the order of the first "
-                "palette, unless LABELS.COLORS gives the order."
-            )
-
-    @cached_property
-    def _palettes(self) -> list[Palette]:
-        return first_palettes(self.mask_files(), self.root)
-
-    @cached_property
-    def _colours_message(self) -> str:
-        return colours_message(self.mask_files(), self.root)
-
-    @cached_property
-    def _class_numbers(self) -> list[int]:
-        """Return the mask values that class_names.txt states, unless they are just positions."""
-        listed = listed_classes(self.root / "class_names.txt")
-        in_use = tuple(listed.values()) == self.class_names
-        return list(listed) if in_use and list(listed) != list(range(len(listed))) else []
 
     def points(self, path: Path) -> list[Point]:
         """Return the points of a label file that holds only points. Its mask is then all void."""
@@ -170,12 +112,9 @@ class Export(ABC):
         """Return whether the classes come from a list, not from the labels that happen to occur."""
         return bool(self.class_names)
 
-    def read_mask(self, path: Path, kind: ClassMap) -> np.ndarray:
-        return kind.read(path)
-
     @cached_property
     def class_names(self) -> tuple[str, ...]:
-        return tidy_names(self.own_classes())
+        return tidy_names(self.stated_classes())
 
     @cached_property
     def background(self) -> int | None:
@@ -192,6 +131,21 @@ class Export(ABC):
             return named
         without_role = [name for name in self.splits if not role_of(name)]
         return named + [name for name in without_role if not (named and _HELD_OUT.search(name))]
+
+    def peers_of(self, split: str) -> list[str]:
+        """Return the splits that are read together with this one, and itself."""
+        peers = self.splits_for(role_of(split) or "train")
+        return peers if split in peers else [split]
+
+    def splits_before(self, split: str) -> list[str]:
+        """Return the splits that keep an image which this one lists too.
+
+        Those are its earlier peers. A split with no role may list all images, so it also leaves
+        out those of validation and test.
+        """
+        peers = self.peers_of(split)
+        held_out = [] if role_of(split) else [*self.splits_for("val"), *self.splits_for("test")]
+        return [*peers[: peers.index(split)], *held_out]
 
     def note_role(self, index: FileIndex, split: str) -> None:
         """Warn if a split whose name gives no role is trained on beside a training split."""

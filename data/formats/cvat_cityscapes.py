@@ -8,23 +8,26 @@ from pathlib import Path
 import numpy as np
 
 from unite.data.files import IMAGE_SUFFIXES, files_under, read_lines
-from unite.data.formats.base import Entry, Export, by_stem, names_in, role_of
+from unite.data.formats.base import Entry, by_stem, names_in, role_of
+from unite.data.formats.masks import MaskFormat
 from unite.data.formats.matching import match_labels, report_orphans, report_undrawn
 from unite.data.index import FileIndex
 from unite.data.labels import ClassMap
 from unite.data.layouts import cityscapes
 from unite.utils.errors import UserError
+from unite.utils.parts import register
 
 _CLASSES, _END = "label_colors.txt", "_gtFine_labelIds"
 
 
-class CvatCityscapes(Export):
+@register("cityscapes")
+class CvatCityscapes(MaskFormat):
     title = "CVAT's Cityscapes"
 
-    @classmethod
-    def find_splits(cls, root: Path) -> Mapping[str, str]:
-        images = "leftImg8bit" if (root / "leftImg8bit").is_dir() else "imgsFine/leftImg8bit"
-        return {split: f"{images}/{split}" for split in names_in(root / "gtFine", folders=True)}
+    def find_splits(self) -> Mapping[str, str]:
+        images = "leftImg8bit" if (self.root / "leftImg8bit").is_dir() else "imgsFine/leftImg8bit"
+        splits = names_in(self.root / "gtFine", folders=True)
+        return {split: f"{images}/{split}" for split in splits}
 
     @cached_property
     def _names(self) -> list[str]:
@@ -32,7 +35,7 @@ class CvatCityscapes(Export):
         lines = read_lines(path).values() if (path := self.root / _CLASSES).exists() else ()
         return [re.sub(r"^(\d+\s+){3}", "", line) for line in lines if not line.startswith("#")]
 
-    def own_classes(self) -> Iterable[str]:
+    def stated_classes(self) -> Iterable[str]:
         return self._names or cityscapes.CLASS_NAMES
 
     def entries(self, split: str, index: FileIndex) -> Iterable[Entry]:

@@ -4,8 +4,10 @@ import base64
 import io
 import json
 import math
+import posixpath
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -17,89 +19,121 @@ from unite.data.files import files_under, read_text, reading
 from unite.data.formats.base import (
     BACKGROUND,
     IGNORED,
-    Entry,
     Point,
-    by_stem,
-    images_in,
     joined,
     listed_names,
     split_folders,
-    split_suffix,
     tidy_name,
-    tidy_names,
 )
-from unite.data.formats.matching import match_labels, report_undrawn
-from unite.data.formats.shapes import (
-    LINE_WIDTH,
-    Patch,
-    Shapes,
-    check_outline,
-    from_canvas,
-    from_pixels,
-)
+from unite.data.formats.drawings import Drawing
+from unite.data.formats.label_format import AGAIN, N_TRIED, LabelFormat, start_of
+from unite.data.formats.painting import Patch, check_outline, from_canvas, from_pixels
+from unite.data.formats.shapes import LINE_WIDTH, Shape
 from unite.data.index import FileIndex
 from unite.data.labels import ClassMap
-from unite.data.sources.photos import Size
-from unite.utils.errors import UserError
-from unite.utils.isolation import cached_for_the_call
+from unite.data.sources import Size
+from unite.utils.parts import register
 
 _POINT_RADIUS = 5
+_START = 4096  # bytes of a file that tell whether it is LabelMe's
+_KEYS = re.compile(rb'"(shapes|imagePath|imageData)"')
 _NO_SHAPES = re.compile(rb'"shapes"\s*:\s*\[\s*\]')
-_AGAIN = "Correct it in LabelMe"
 
 
-class LabelMe(Shapes):
+@dataclass
+class _Entry(Shape):
+    """This is one entry of a file's `shapes`. It is drawn by Pillow, and includes its outline."""
+
+    form = "LabelMe's"
+
+    fields: dict[str, Any]
+
+    def outlines(self, size: Size) -> Iterable[Any]:
+        is_circle = self.fields.get("shape_type") == "circle"
+        return [self.fields["points"][: 1 if is_circle else None]]
+
+    def draw(self, size: Size) -> Patch:
+        form = self.fields.get("shape_type") or "polygon"
+        points = [(x, y) for x, y in self.fields["points"]]
+        check_outline(points, size, reach=100)
+        if form == "rotation":
+            return _rotated_box(np.array(points, float), size)
+        draw = ImageDraw.Draw(canvas := Image.new("1", size[::-1]))
+        if form in ("polygon", "oriented_rectangle"):
+            draw.polygon(points, fill=1, outline=1)
+        elif form == "rectangle":
+            draw.rectangle([*np.min(points, 0).tolist(), *np.max(points, 0).tolist()], 1, 1)
+        elif form in ("line", "linestrip"):
+            draw.line(points, fill=1, width=LINE_WIDTH, joint="curve")
+        elif form in ("circle", "point"):
+            (x, y), reach = points[0], math.dist(*points) if form == "circle" else _POINT_RADIUS
+            draw.ellipse([x - reach, y - reach, x + reach, y + reach], fill=1, outline=1)
+        elif form == "mask":
+            file = io.BytesIO(base64.b64decode(self.fields["mask"]))
+            pixels = np.asarray(Image.open(file).convert("L"))
+            canvas.paste(Image.fromarray(pixels > 0), (int(points[0][0]), int(points[0][1])))
+        else:
+            raise ValueError(f"the shape_type {form!r} is unknown")
+        return from_canvas(canvas)
+
+
+@register("labelme")
+class LabelMe(LabelFormat):
+    """LabelMe has a file for each image, beside it or in seg/. Later shapes lie on top."""
+
     title = "LabelMe JSON"
+    one_file_per_image = True
     surely_upright = True
     may_hold_points = True
 
-    @classmethod
-    def find_splits(cls, root: Path) -> Mapping[str, str]:
-        files = {split: islice(_json_files(root, split), 20) for split in split_folders(root)}
-        return {
-            s: s for s, names in files.items() if any(_is_labelme(_start(root / n)) for n in names)
-        }
+    def __init__(self, root: Path) -> None:
+        super().__init__(root)
+        self._empty_files: set[Path] = set()
 
-    def _listed(self) -> tuple[str, ...]:
-        lists = (listed_names(self.root / at / "labels.txt") for at in ("", *self.splits_in_use))
-        return next(filter(None, lists), ())
+    def find_files(self) -> Iterator[Path]:
+        for split in split_folders(self.root):
+            tried = islice(_json_files(self.root / split), N_TRIED)
+            if not any(_KEYS.search(start_of(path, _START)) for path in tried):
+                continue
+            for path in _json_files(self.root / split):
+                if _NO_SHAPES.search(start := start_of(path, _START)):
+                    self._empty_files.add(path)
+                if _KEYS.search(start) or not start:  # a file of no bytes is a damaged label
+                    yield path
+
+    def splits_of(self, file: str) -> list[str]:
+        return super().splits_of(file.partition("/")[0] + "/") if "/" in file else [""]
+
+    def image_folders(self, file: str, split: str) -> list[str]:
+        folder = posixpath.dirname(file)
+        return [folder.replace(joined(split, "seg"), joined(split, "images"), 1), folder]
+
+    def read(self, path: Path) -> Iterable[Drawing]:
+        with reading(path, self.title, "Save it again in LabelMe, or remove it"):
+            content = json.loads(read_text(path))
+            size = content.get("imageHeight"), content.get("imageWidth")
+            drawing = Drawing(str(content.get("imagePath")), size=size)
+            for number, fields in enumerate(content["shapes"], start=1):
+                if (name := fields.get("label")) in (None, ""):
+                    raise ValueError(f"shape {number} has no label")
+                group = fields.get("group_id")
+                drawing.shapes.append(_Entry(name, fields, object_id=group, layer=number))
+        return [drawing]
+
+    def is_empty(self, file: str) -> bool:
+        return self.root / file in self._empty_files
+
+    def _class_lists(self) -> list[str]:
+        return [joined(folder, "labels.txt") for folder in ("", *self.splits_in_use)]
 
     def description_files(self) -> Iterable[str]:
-        return ["class_names.txt", *(joined(at, "labels.txt") for at in ("", *self.splits_in_use))]
+        return ["class_names.txt", *self._class_lists()]
 
-    def lists_classes(self) -> bool:
-        return bool(listed_names(self.root / "class_names.txt") or self._listed())
+    def stated_classes(self) -> Iterable[str]:
+        return next(filter(None, (listed_names(self.root / n) for n in self._class_lists())), ())
 
-    def own_classes(self) -> Iterable[str]:
-        if listed := self._listed():
-            return listed
-        files = (name for split in self.splits_in_use for name in _label_files(self.root, split))
-        names = set(tidy_names({label for name in files for label in _classes(self.root / name)}))
-        return sorted(names, key=lambda name: (name != BACKGROUND, name))
-
-    def entries(self, split: str, index: FileIndex) -> Iterable[Entry]:
-        """Pair each folder's images with JSON files by stem, and the rest by their imagePath."""
-        by_folder: dict[str, dict[str, str]] = {}
-        has_shapes = _label_files(self.root, split)
-        for label in has_shapes:
-            folder, _, name = label.rpartition("/")
-            by_folder.setdefault(folder, {})[split_suffix(name)[0]] = label
-        label_of: dict[str, str] = {}
-        for folder, labels in by_folder.items():
-            apart = folder.replace(joined(split, "seg"), joined(split, "images"), 1)
-            folder = apart if (self.root / apart).is_dir() else folder
-            images = by_stem(index, folder, images_in(self.root / folder))
-            matched, unmatched = match_labels(images, labels)
-            for stem, image in images.items():
-                label_of[image] = matched.get(stem, label_of.get(image, ""))
-            for label in unmatched:
-                if image := self._image_of(label, index):
-                    label_of[image] = label
-        undrawn = [image for image, label in label_of.items() if not has_shapes.get(label, True)]
-        report_undrawn(index, self.root / split, undrawn, len(label_of))
-        for image, label in label_of.items():
-            inner = image.removeprefix(f"{split}/").removeprefix("images/")
-            yield Entry(image, split_suffix(inner)[0], label)
+    def drawn_classes(self) -> list[str]:
+        return sorted(super().drawn_classes(), key=lambda name: name != BACKGROUND)
 
     def is_stray(self) -> bool:
         """Return whether no JSON file is in a folder seg, or belongs to an image that is there."""
@@ -108,84 +142,23 @@ class LabelMe(Shapes):
         index = FileIndex(self.root)
         return not any(entry.label for split in self.splits for entry in self.entries(split, index))
 
-    def _image_of(self, label: str, index: FileIndex) -> str:
-        """Return the image that a label file's imagePath names, or "" if it is missing."""
-        stated = str(_read(self.root / label).get("imagePath")).replace("\\", "/")
-        path = ((self.root / label).parent / stated).resolve()
-        if path.is_file() and path.is_relative_to(self.root.resolve()):
-            return path.relative_to(self.root.resolve()).as_posix()
-        index.missing.append(
-            f"{self.root / label} is for {stated}, which is not in the data set. "
-            "Put the image beside it, with the same stem."
-        )
-        return ""
-
-    def read(self, image: str, path: Path, kind: ClassMap, size: Size, void: bool) -> np.ndarray:
-        mask = super().read(image, path, kind, size, void)
+    def mask(self, image: str, path: Path, kind: ClassMap, size: Size, void: bool) -> np.ndarray:
+        mask = super().mask(image, path, kind, size, void)
         return np.full_like(mask, kind.invalid) if self.points(path) else mask
 
     def points(self, path: Path) -> list[Point]:
-        shapes = _read(path)["shapes"]
-        if any(shape.get("shape_type") != "point" for shape in shapes):
+        shapes: list[Any] = self.only_drawing(path).shapes
+        if any(shape.fields.get("shape_type") != "point" for shape in shapes):
             return []
-        with reading(path, "LabelMe JSON", _AGAIN):
+        with reading(path, self.title, AGAIN):
             return [
-                Point(
-                    float(x),
-                    float(y),
-                    "" if shape["label"] == IGNORED else tidy_name(shape["label"]),
-                )
+                Point(float(x), float(y), "" if shape.name == IGNORED else tidy_name(shape.name))
                 for shape in shapes
-                for x, y in shape["points"]
+                for x, y in shape.fields["points"]
             ]
 
-    def outlines(self, image: str, path: Path, size: Size) -> Iterable[Any]:
-        content = _read(path)
-        if _stated_size(content, size) == size:  # else `patches` has the better message
-            for shape in content["shapes"]:
-                yield shape["points"][: 1 if shape.get("shape_type") == "circle" else None]
 
-    def patches(self, image: str, path: Path, size: Size) -> Iterable[Patch]:
-        content = _read(path)
-        if (stated := _stated_size(content, size)) != size:
-            raise UserError(
-                f"{path} is for an image of {stated[0]}×{stated[1]}, but {image} is "
-                f"{size[0]}×{size[1]}. Use the image that was labelled."
-            )
-        for number, shape in enumerate(content["shapes"], start=1):
-            with reading(path, f"LabelMe JSON at shape {number}", _AGAIN):
-                patch = _drawn(shape, size)
-            yield patch
-
-
-def _stated_size(content: Mapping[str, Any], size: Size) -> Size:
-    return content.get("imageHeight") or size[0], content.get("imageWidth") or size[1]
-
-
-def _drawn(shape: Mapping[str, Any], size: Size) -> Patch:
-    form, points = shape.get("shape_type") or "polygon", [(x, y) for x, y in shape["points"]]
-    check_outline(points, size, reach=100)
-    if form == "rotation":
-        return _rotated_box(shape["label"], np.array(points, float), size)
-    draw = ImageDraw.Draw(canvas := Image.new("1", size[::-1]))
-    if form in ("polygon", "oriented_rectangle"):
-        draw.polygon(points, fill=1, outline=1)
-    elif form == "rectangle":
-        draw.rectangle([*np.min(points, 0).tolist(), *np.max(points, 0).tolist()], 1, 1)
-    elif form in ("line", "linestrip"):
-        draw.line(points, fill=1, width=LINE_WIDTH, joint="curve")
-    elif form in ("circle", "point"):
-        (x, y), reach = points[0], math.dist(*points) if form == "circle" else _POINT_RADIUS
-        draw.ellipse([x - reach, y - reach, x + reach, y + reach], fill=1, outline=1)
-    elif form == "mask":
-        pixels = np.asarray(Image.open(io.BytesIO(base64.b64decode(shape["mask"]))).convert("L"))
-        canvas.paste(Image.fromarray(pixels > 0), (int(points[0][0]), int(points[0][1])))
-    else:
-        raise ValueError(f"the shape_type {form!r} is unknown")
-    return from_canvas(shape["label"], canvas)
-
-
-def _rotated_box(name: str, corners: np.ndarray, size: Size) -> Patch:
+def _rotated_box(corners: np.ndarray, size: Size) -> Patch:
     """Return the pixels whose centres lie in a box of X-AnyLabeling, whose corners are turned."""
     if len(corners) != 4:
         raise ValueError(f"a rotation has {len(corners)} points, and needs 4")
@@ -194,39 +167,9 @@ def _rotated_box(name: str, corners: np.ndarray, size: Size) -> Patch:
     rows, columns = np.arange(top, bottom)[:, None] + 0.5, np.arange(left, right) + 0.5
     edges = zip(corners, np.roll(corners, -1, axis=0) - corners, strict=True)
     sides = np.array([dx * (rows - y) > dy * (columns - x) for (x, y), (dx, dy) in edges])
-    return from_pixels(name, top, left, np.asarray(sides.all(0) | ~sides.any(0)), size)
+    return from_pixels(top, left, np.asarray(sides.all(0) | ~sides.any(0)), size)
 
 
-def _read(path: Path, parse_float: Callable[[str], float] = float) -> dict[str, Any]:
-    with reading(path, "LabelMe JSON", "Save it again in LabelMe, or remove it"):
-        content = json.loads(read_text(path), parse_float=parse_float)
-        for number, shape in enumerate(content["shapes"], start=1):
-            if shape.get("label") in (None, ""):
-                raise ValueError(f"shape {number} has no label")
-        return content
-
-
-def _json_files(root: Path, split: str) -> Iterator[str]:
-    names = (joined(split, name) for name in files_under(root / split, {".json"}, depth=3))
-    return (name for name in names if not {"camera", "camera.json"} & {*name.split("/")})
-
-
-def _start(path: Path) -> bytes:
-    with reading(path, "JSON"), path.open("rb") as file:
-        return file.read(4096)
-
-
-def _is_labelme(start: bytes) -> bool:
-    return any(key in start for key in (b'"shapes"', b'"imagePath"', b'"imageData"'))
-
-
-@cached_for_the_call
-def _label_files(root: Path, split: str) -> dict[str, bool]:
-    """Return whether each label file has shapes. An empty file counts as a damaged label."""
-    starts = ((name, _start(root / name)) for name in _json_files(root, split))
-    return {name: not _NO_SHAPES.search(s) for name, s in starts if _is_labelme(s) or not s}
-
-
-def _classes(path: Path) -> list[str]:
-    """Return the classes of a file's shapes. Its coordinates are not parsed, to save time."""
-    return [shape["label"] for shape in _read(path, parse_float=len)["shapes"]]
+def _json_files(folder: Path) -> Iterator[Path]:
+    names = files_under(folder, {".json"}, depth=3)
+    return (folder / name for name in names if not {"camera", "camera.json"} & {*name.split("/")})

@@ -1,16 +1,23 @@
 """Match labels to images by name, and report what is left over on either side."""
 
 import os
+import posixpath
+import re
 import unicodedata
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from itertools import groupby, product
 from pathlib import Path
+from typing import cast
 from urllib.parse import unquote
 
 from unite.data.files import IMAGE_SUFFIXES
+from unite.data.formats.base import by_stem, images_in, joined, split_suffix
 from unite.data.index import FileIndex
 
 UNLABELLED = "unlabelled"  # the folder for images that nobody has labelled yet
+
+_UPLOAD_PREFIX = re.compile(r"^[0-9a-f]{8}-")  # which Label Studio adds to a name
 
 
 def match_names(wanted: Iterable[str], present: Iterable[str]) -> dict[str, str]:
@@ -52,6 +59,118 @@ def match_labels(keys: Iterable[str], files: Mapping[str, str]) -> tuple[dict[st
     taken = set(pairs.values())
     orphans = [path for stem, path in files.items() if stem not in taken]
     return {key: files[stem] for key, stem in pairs.items()}, orphans
+
+
+def pair_by_stem(
+    index: FileIndex,
+    files: Iterable[str],
+    images_folder: Callable[[str], str],
+    image_named_in: Callable[[Path], str],
+) -> dict[str, str]:
+    """Return the label file of each image in the labelled folders, or "" for one that has none.
+
+    Args:
+        index: Where the label files that have no image are recorded.
+        files: The label files, each for the image that has its stem.
+        images_folder: Gives the folder of images for a label file and those beside it.
+        image_named_in: Gives the path that a label file states, for one whose stem fits no image.
+    """
+    label_of: dict[str, str] = {}
+    for _, group in groupby(files, posixpath.dirname):
+        labels = {split_suffix(posixpath.basename(file))[0]: file for file in group}
+        folder = images_folder(next(iter(labels.values())))
+        images = by_stem(index, folder, images_in(index.root / folder))
+        matched, unmatched = match_labels(images, labels)
+        for stem, image in images.items():
+            label_of[image] = matched.get(stem, label_of.get(image, ""))
+        for label in unmatched:
+            stated = image_named_in(index.root / label).replace("\\", "/")
+            path, root = ((index.root / label).parent / stated).resolve(), index.root.resolve()
+            if path.is_file() and path.is_relative_to(root):
+                label_of[path.relative_to(root).as_posix()] = label
+            else:
+                index.missing.append(
+                    f"{index.root / label} is for {stated}, which is not in the data set. "
+                    "Put the image beside it, with the same stem."
+                )
+    return label_of
+
+
+class ImageFinder:
+    """An image finder matches the paths and URLs in label files to a data set's images."""
+
+    def __init__(self, index: FileIndex) -> None:
+        self._index = index
+        self._folders: dict[str, dict[str, str]] = {}
+
+    def find(
+        self, stated: Sequence[str], folders: Sequence[str], in_one_folder: bool
+    ) -> list[tuple[str, str]]:
+        """Find the images that one label file names by their paths or URLs.
+
+        Args:
+            stated: The images, as the label file names them.
+            folders: Where to look, the likeliest place first.
+            in_one_folder: Whether only the folder that has most of the images counts.
+
+        Returns:
+            Each image's folder and its path there. For a missing image, that is where it belongs.
+        """
+        places = [self._place_of(name, folders) for name in stated]
+        counts = Counter(place[0] for place in places if place)
+        homes = [folder for folder, _ in counts.most_common()]
+        if in_one_folder and homes[1:]:
+            return self.find(stated, homes[:1], in_one_folder)
+        if all(places):
+            return cast(list[tuple[str, str]], places)
+        # The others may have been saved with another ending. Only then is a.png taken for a.jpg.
+        names = [_relative(name) for name in stated]
+        for folder, flat in product(homes[:1] or folders, (False, True)):
+            wanted = [joined(folder, posixpath.basename(name) if flat else name) for name in names]
+            wanted = [joined(*at) if at else n for at, n in zip(places, wanted, strict=True)]
+            respelled = as_on_disk(self._index, wanted)
+            if respelled != wanted:
+                names = [path.removeprefix(f"{folder}/") for path in respelled]
+                homes = [folder]
+                break
+        home = homes[0] if homes else "images" if "images" in folders else folders[0]
+        return [place or (home, name) for place, name in zip(places, names, strict=True)]
+
+    def _place_of(self, stated: str, folders: Sequence[str]) -> tuple[str, str] | None:
+        """Return the folder that holds an image, and the longest end of its path that fits."""
+        for spelling in dict.fromkeys([stated, unquote(stated)]):
+            parts = [part for part in re.split(r"[/\\]", spelling) if part not in ("", ".", "..")]
+            *parents, name = parts or [""]
+            keys = dict.fromkeys([name, _folded(name), _folded(_UPLOAD_PREFIX.sub("", name))])
+            for start in range(len(parents) + 1):
+                inner = "/".join(parents[start:])
+                for folder in folders:
+                    listing = self._spellings(joined(folder, inner))
+                    if listing and (file := next(filter(None, map(listing.get, keys)), "")):
+                        return folder, joined(inner, file)
+        return None
+
+    def _spellings(self, folder: str) -> dict[str, str]:
+        """Map each spelling of a folder's images to the file, or to "" if it fits several."""
+        if folder not in self._folders:
+            names, loose = self._index.listing(folder), dict[str, str]()
+            for name in filter(_has_image_ending, names):
+                spellings = (name, _UPLOAD_PREFIX.sub("", name), split_suffix(name)[0])
+                for key in set(map(_folded, spellings)):
+                    loose[key] = "" if key in loose else name
+            self._folders[folder] = loose | {name: name for name in names}
+        return self._folders[folder]
+
+
+def _relative(stated: str) -> str:
+    """Return a relative path with forward slashes, and of any other path only its last part."""
+    parts = stated.replace("\\", "/").removeprefix("./").split("/")
+    return parts[-1] if {"", ".."} & set(parts) or ":" in parts[0] else "/".join(parts)
+
+
+def _folded(name: str) -> str:
+    """Ignore case, how accents are stored, and that uploading turns spaces into underscores."""
+    return unicodedata.normalize("NFC", name).casefold().replace(" ", "_")
 
 
 def as_on_disk(index: FileIndex, paths: Sequence[str]) -> list[str]:

@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from unite.data.formats.base import Export
-from unite.data.sources.photos import Size
+from unite.data.formats.base import Format
+from unite.data.sources import Size
 from unite.utils.errors import UserError
 
 N_TRIED = 100  # images of a split that are judged together
@@ -51,10 +51,10 @@ class Extent(NamedTuple):
         )
 
 
-def extent_of(export: Export, image: str, label: Path, size: Size) -> Extent | None:
+def extent_of(reader: Format, image: str, label: Path, size: Size) -> Extent | None:
     """Return the extent of an image's shapes, or None if it has none."""
     with suppress(UserError, ValueError, TypeError, LookupError):  # reported when they are drawn
-        outlines = export.outlines(image, label, size)
+        outlines = reader.outlines(image, label, size)
         points = np.concatenate([np.array(outline, float).reshape(-1, 2) for outline in outlines])
         return Extent(image, label, size, points.min(0), points.max(0))
     return None

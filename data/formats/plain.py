@@ -6,25 +6,26 @@ from pathlib import Path
 from unite.data.files import LABEL_SUFFIXES, files_under
 from unite.data.formats.base import (
     Entry,
-    Export,
     by_stem,
     joined,
     listed_names,
     names_in,
     split_folders,
 )
+from unite.data.formats.masks import MaskFormat
 from unite.data.index import FileIndex
+from unite.utils.parts import register
 
 MASK_FOLDERS = ("seg", "masks", "annotations", "labels")  # in order of preference
 
 
-class Plain(Export):
+@register("masks")
+class Plain(MaskFormat):
     title = "plain folders of masks"
     has_masks = False
 
-    @classmethod
-    def find_splits(cls, root: Path) -> Mapping[str, str]:
-        return image_folders(root)
+    def find_splits(self) -> Mapping[str, str]:
+        return image_folders(self.root)
 
     def has_own_masks(self) -> bool:
         folders = (self.root / beside_images(folder, "seg") for folder in self.splits.values())
@@ -44,7 +45,7 @@ class Plain(Export):
         names = files_under(self.root / self.splits[split], LABEL_SUFFIXES)
         return [Entry(path, key) for key, path in by_stem(index, self.splits[split], names).items()]
 
-    def own_classes(self) -> Iterable[str]:
+    def stated_classes(self) -> Iterable[str]:
         return listed_names(self.root / "class_names.txt")
 
 

@@ -11,27 +11,29 @@ import numpy as np
 from unite.data.files import read_lines, reading
 from unite.data.formats.base import (
     Entry,
-    Export,
     by_stem,
     images_in,
     joined,
     name_of_class,
     split_folders,
 )
+from unite.data.formats.masks import MaskFormat
 from unite.data.formats.matching import match_labels, report_orphans
 from unite.data.index import FileIndex
 from unite.data.labels import ClassMap
 from unite.utils.errors import UserError
+from unite.utils.parts import register
 
 _CLASSES, _END = "_classes.csv", "_mask"
 
 
-class RoboflowMasks(Export):
+@register("roboflow")
+class RoboflowMasks(MaskFormat):
     title = "Roboflow's masks"
 
-    @classmethod
-    def find_splits(cls, root: Path) -> Mapping[str, str]:
-        return {name: name for name in split_folders(root) if (root / name / _CLASSES).is_file()}
+    def find_splits(self) -> Mapping[str, str]:
+        folders = split_folders(self.root)
+        return {name: name for name in folders if (self.root / name / _CLASSES).is_file()}
 
     @cached_property
     def _names(self) -> dict[Path, dict[int, str]]:
@@ -42,7 +44,7 @@ class RoboflowMasks(Export):
     def _order(self) -> list[str]:
         return list(dict.fromkeys(n for names in self._names.values() for n in names.values()))
 
-    def own_classes(self) -> Iterable[str]:
+    def stated_classes(self) -> Iterable[str]:
         return self._order
 
     def entries(self, split: str, index: FileIndex) -> Iterable[Entry]:

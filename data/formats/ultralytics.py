@@ -9,23 +9,26 @@ import numpy as np
 
 from unite.data.files import IMAGE_SUFFIXES, files_under, reading
 from unite.data.formats import yolo_yaml
-from unite.data.formats.base import BACKGROUND, Entry, Export, joined, listed_names
+from unite.data.formats.base import BACKGROUND, Entry, joined, listed_names
+from unite.data.formats.masks import MaskFormat
 from unite.data.index import FileIndex
 from unite.data.labels import VOID, ClassMap
 from unite.utils.errors import UserError
+from unite.utils.parts import register
 
 
-class UltralyticsMasks(Export):
+@register("ultralytics")
+class UltralyticsMasks(MaskFormat):
     """The masks' folder, which `masks_dir` names, takes the place of `images` in each path."""
 
     title = "Ultralytics' semantic masks"
 
-    @classmethod
-    def find_splits(cls, root: Path) -> Mapping[str, str]:
-        if not yolo_yaml.content(root).keys() & {"names", "masks_dir"}:
+    def find_splits(self) -> Mapping[str, str]:
+        if not yolo_yaml.content(self.root).keys() & {"names", "masks_dir"}:
             return {}
-        splits = yolo_yaml.find_splits(root)
-        return splits if yolo_yaml.stated_masks(root) or yolo_yaml.masks_name(root, splits) else {}
+        splits = yolo_yaml.find_splits(self.root)
+        has_masks = yolo_yaml.stated_masks(self.root) or yolo_yaml.masks_name(self.root, splits)
+        return splits if has_masks else {}
 
     @cached_property
     def _description(self) -> str:
@@ -60,7 +63,7 @@ class UltralyticsMasks(Export):
                 values[int(value)] = -1 if is_void else class_of[int(target)]
         return tuple(values.items())
 
-    def own_classes(self) -> Iterable[str]:
+    def stated_classes(self) -> Iterable[str]:
         return listed_names(self.root / "class_names.txt") or self._names.values()
 
     def description_files(self) -> Iterable[str]:

@@ -4,14 +4,19 @@ import json
 import math
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from unite.data.files import read_text, reading
-from unite.data.formats import shapes
-from unite.data.formats.drawings import AGAIN, Drawing, Drawings, Project, Shape, label_files
+from unite.data.formats.base import Entry
+from unite.data.formats.drawings import Drawing
+from unite.data.formats.label_format import AGAIN, LabelFormat, label_files
+from unite.data.formats.shapes import LINE_WIDTH, Box, Ellipse, Line, Polygon, box_outline
+from unite.data.index import FileIndex
 from unite.utils.errors import UserError
+from unite.utils.parts import register
 
 _KEYS = re.compile(
     rb'"(_via_settings|_via_img_metadata|shape_attributes|file_attributes|vid_list)"\s*:'
@@ -20,38 +25,44 @@ _CLASS_ATTRIBUTES = ("class", "label", "category", "type", "name")  # in order o
 _ONLY_CLASS = "object"
 
 
-class Via(Drawings):
+@register("via")
+class Via(LabelFormat):
     """VIA has no classes as such, so one of the regions' attributes is taken as the class."""
 
     title = "VIA JSON"
 
-    @classmethod
-    def parse(cls, root: Path) -> Project:
-        splits = dict(label_files(root, ".json", _KEYS.search))
-        project = Project(files=list(splits))
-        images = {label: _images(root / label) for label in splits}
+    def find_files(self) -> Iterable[Path]:
+        return label_files(self.root, ".json", _KEYS.search)
+
+    @cached_property
+    def _attributes(self) -> list[str]:
+        """Return the attributes that any file's regions have. The first is taken as the class."""
         counts: Counter[str] = Counter()
-        for label, listed in images.items():
-            with reading(root / label, cls.title, AGAIN):
-                counts.update(key for _, regions in listed for r in regions for key in _filled(r))
+        for path in self.find_files():
+            with reading(path, self.title, AGAIN):
+                regions = (region for _, regions in _images(path) for region in regions)
+                counts.update(key for region in regions for key in _filled(region))
         usual = [key for name in _CLASS_ATTRIBUTES for key in counts if key.lower() == name]
-        attribute = next(iter(usual or [key for key, _ in counts.most_common(1)]), None)
-        if len(counts) > 1:
-            project.warnings.append(
-                f"The regions in {root / project.files[0]} have the attributes {', '.join(counts)}"
-                f", and {attribute} is taken as the class. To choose another, rename it to class."
+        return list(dict.fromkeys([*usual, *(key for key, _ in counts.most_common())]))
+
+    def read(self, path: Path) -> Iterator[Drawing]:
+        attributes = self._attributes
+        for image, regions in _images(path):
+            drawing = Drawing(image)
+            with reading(path, f"{self.title} at image {image}", AGAIN):
+                for region in regions:
+                    names = _filled(region).get(attributes[0]) if attributes else [_ONLY_CLASS]
+                    _add_region(drawing, names or [""], region["shape_attributes"])
+            yield drawing
+
+    def entries(self, split: str, index: FileIndex) -> Iterable[Entry]:
+        if self._attributes[1:]:
+            index.warnings.append(
+                f"The regions in {self.root} have the attributes {', '.join(self._attributes)}, "
+                f"and {self._attributes[0]} is taken as the class. To choose another, rename it "
+                "to class."
             )
-        for label, listed in images.items():
-            for image, regions in listed:
-                drawing = Drawing(image, label, splits[label])
-                with reading(root / label, f"{cls.title} at image {image}", AGAIN):
-                    for region in regions:
-                        names = (
-                            [_ONLY_CLASS] if attribute is None else _filled(region).get(attribute)
-                        )
-                        _add_region(drawing, names or [""], region["shape_attributes"])
-                project.add(drawing)
-        return project
+        return super().entries(split, index)
 
 
 def _images(path: Path) -> list[tuple[str, list[Any]]]:
@@ -82,16 +93,16 @@ def _add_region(drawing: Drawing, names: list[str], fields: Mapping[str, Any]) -
     if form in ("polygon", "polyline"):
         points = list(zip(fields["all_points_x"], fields["all_points_y"], strict=True))
         # People outline objects with a polyline too, and end it near its start.
-        closed = len(points) > 3 and math.dist(points[0], points[-1]) <= shapes.LINE_WIDTH
-        form = "polygon" if form == "polygon" or closed else "line"
-        drawing.add(Shape(name, form, [number for point in points for number in point]))
+        closed = len(points) > 3 and math.dist(points[0], points[-1]) <= LINE_WIDTH
+        flat = [number for point in points for number in point]
+        drawing.shapes.append((Polygon if form == "polygon" or closed else Line)(name, flat))
     elif form == "rect":
         box = (fields[key] for key in ("x", "y", "width", "height"))
-        drawing.add(Shape(name, "box", shapes.box_outline(*box)))
+        drawing.shapes.append(Box(name, box_outline(*box)))
     elif form in ("circle", "ellipse"):
-        radii = [fields["r"], fields["r"]] if form == "circle" else [fields["rx"], fields["ry"]]
+        across, down = (fields[key] for key in (("r", "r") if form == "circle" else ("rx", "ry")))
         degrees = math.degrees(fields.get("theta", 0))
-        drawing.add(Shape(name, "ellipse", [fields["cx"], fields["cy"], *radii, degrees]))
+        drawing.shapes.append(Ellipse(name, fields["cx"], fields["cy"], across, down, degrees))
     elif form == "point":
         drawing.unused.append("of the type point")
     else:

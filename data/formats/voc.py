@@ -18,13 +18,13 @@ from unite.data.files import (
 )
 from unite.data.formats.base import (
     Entry,
-    Export,
     by_stem,
     listed_names,
     names_in,
     role_of,
     split_suffix,
 )
+from unite.data.formats.masks import MaskFormat
 from unite.data.formats.matching import (
     UNLABELLED,
     match_labels,
@@ -36,22 +36,24 @@ from unite.data.index import FileIndex
 from unite.data.labels import ClassMap
 from unite.data.layouts.pascal_context import CLASS_NAMES
 from unite.utils.errors import UserError
+from unite.utils.parts import register
 
 _LISTS, _MASKS = "ImageSets/Segmentation", ("SegmentationClassPNG", "SegmentationClass")
 _VOID_COLOUR = (224, 224, 192)
 Colour = tuple[int, ...]
 
 
-class Voc(Export):
+@register("voc")
+class Voc(MaskFormat):
     title = "Pascal VOC or CVAT's masks"
 
-    @classmethod
-    def find_splits(cls, root: Path) -> Mapping[str, str]:
-        if not (root / _MASKS[1]).is_dir():
+    def find_splits(self) -> Mapping[str, str]:
+        if not (self.root / _MASKS[1]).is_dir():
             return {}
-        names = [name for name in names_in(root / _LISTS) if name.endswith(".txt")]
+        names = [name for name in names_in(self.root / _LISTS) if name.endswith(".txt")]
         lists = {name.removesuffix(".txt"): f"{_LISTS}/{name}" for name in names}
-        return {split: name for split, name in lists.items() if read_lines(root / name)} or {"": ""}
+        filled = {split: name for split, name in lists.items() if read_lines(self.root / name)}
+        return filled or {"": ""}
 
     @cached_property
     def _colours(self) -> dict[str, Colour]:
@@ -68,7 +70,7 @@ class Voc(Export):
                 colours[name.strip()] = (red, green, blue)
         return colours
 
-    def own_classes(self) -> Iterable[str]:
+    def stated_classes(self) -> Iterable[str]:
         named = [name for name, colour in self._colours.items() if not _is_void(name, colour)]
         return named or listed_names(self.root / "class_names.txt") or CLASS_NAMES
 
@@ -92,12 +94,7 @@ class Voc(Export):
 
     def _keys(self, split: str) -> list[str]:
         """Return a list's stems, without those that belong to another list."""
-        role = role_of(split)
-        peers = self.splits_for(role or "train")
-        before = peers[: peers.index(split)] if split in peers else []
-        if not role:
-            before += [*self.splits_for("val"), *self.splits_for("test")]
-        taken = {key for name in before for key in self._listed(name)}
+        taken = {key for name in self.splits_before(split) for key in self._listed(name)}
         return [key for key in dict.fromkeys(self._listed(split)) if key not in taken]
 
     def entries(self, split: str, index: FileIndex) -> Iterable[Entry]:

@@ -6,42 +6,67 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from unite.data.files import LABEL_SUFFIXES, files_under, read_lines, read_text, reading
-from unite.data.formats import shapes, yolo_yaml
+from unite.data.formats import yolo_yaml
 from unite.data.formats.base import Entry, listed_classes, tidy_name
 from unite.data.formats.coco import Coco
+from unite.data.formats.drawings import Drawing, report_boxes
+from unite.data.formats.label_format import LabelFormat
 from unite.data.formats.labelme import LabelMe
 from unite.data.formats.matching import report_undrawn
+from unite.data.formats.shapes import Polygon, box_outline
 from unite.data.index import FileIndex
-from unite.data.sources.photos import Size
+from unite.data.sources import Size
 from unite.utils.errors import UserError
+from unite.utils.parts import register
 
 _N_TRIED = 200  # label files that are read to detect an export of boxes or poses
 _SHORTEST_LINE = len("0 0 0 1 1")
 _CLASSES, _NOTES = "classes.txt", "notes.json"  # as Label Studio writes them
 
 
-class Yolo(shapes.Shapes):
+class _Line(Polygon):
+    """This is the polygon of one line, whose points are fractions of the image's size."""
+
+    least_points = 0  # `read` has checked them
+
+    def outlines(self, size: Size) -> Iterable[Any]:
+        return [(np.reshape(self.points, (-1, 2)) * size[::-1]).ravel()]
+
+    def place(self, position: int) -> str:
+        return f"line {self.object_id}"
+
+
+@register("yolo")
+class Yolo(LabelFormat):
     """An oriented box (OBB) is a polygon of four corners, and is drawn as one."""
 
     title = "YOLO segmentation"
-    packages = ("pycocotools",)
+    one_file_per_image = True
 
-    @classmethod
-    def find_splits(cls, root: Path) -> Mapping[str, str]:
-        described = yolo_yaml.description(root)
+    def find_splits(self) -> Mapping[str, str]:
+        root, described = self.root, self._description != _CLASSES
         if not (described or (root / _CLASSES).is_file()):
             return {}
         splits = yolo_yaml.find_splits(root)
-        folders = [root / f for f in yolo_yaml.label_folders(root, splits, "labels")]
-        if any(any(files_under(folder, {".txt"})) for folder in folders):
-            return splits if described or not _holds_json_shapes(root) else {}
+        if any(self.find_files()):
+            # Beside COCO's or LabelMe's files, text files with no data.yaml are only by-products.
+            return splits if described or not (Coco(root).splits or LabelMe(root).splits) else {}
         # An empty folder of labels gets this format's error, unless there are masks to read.
-        empty = any(f.is_dir() and not any(files_under(f, LABEL_SUFFIXES)) for f in folders)
+        empty = any(f.is_dir() and not any(files_under(f, LABEL_SUFFIXES)) for f in self._folders)
         return splits if described and empty and not yolo_yaml.masks_name(root, splits) else {}
+
+    def find_files(self) -> Iterator[Path]:
+        return (folder / name for folder in self._folders for name in files_under(folder, {".txt"}))
+
+    @cached_property
+    def _folders(self) -> list[Path]:
+        folders = yolo_yaml.label_folders(self.root, yolo_yaml.find_splits(self.root), "labels")
+        return [self.root / folder for folder in folders]
 
     @cached_property
     def _description(self) -> str:
@@ -60,8 +85,11 @@ class Yolo(shapes.Shapes):
                 return dict(sorted(noted.items()))
         return listed
 
-    def own_classes(self) -> Iterable[str]:
+    def stated_classes(self) -> Iterable[str]:
         return self._names.values()
+
+    def drawn_classes(self) -> list[str]:
+        return []  # a line has only its class's number
 
     def description_files(self) -> Iterable[str]:
         lists = [source for source in self.splits.values() if yolo_yaml.is_list(source)]
@@ -87,24 +115,20 @@ class Yolo(shapes.Shapes):
             )
         boxes = sum(len(line) == 5 for line in lines)
         if used:
-            self.note_boxes(index, (self.root / used[0]).parent, boxes, len(lines) - boxes)
-        undrawn = [e.image for e in entries if not e.label or _is_empty(f"{self.root}/{e.label}")]
+            report_boxes(index, (self.root / used[0]).parent, boxes, len(lines), boxes < len(lines))
+        undrawn = [e.image for e in entries if not e.label or self.is_empty(e.label)]
         report_undrawn(index, source, undrawn, len(entries))
         return [Entry(image, key, label or self._description) for image, key, label in entries]
 
-    def outlines(self, image: str, path: Path, size: Size) -> Iterable[list[float]]:
-        return (polygon for _, polygon in self._polygons(path, size))
+    def is_empty(self, file: str) -> bool:
+        with suppress(OSError):  # reported when the frame is read
+            return os.path.getsize(f"{self.root}/{file}") < _SHORTEST_LINE
+        return False
 
-    def patches(self, image: str, path: Path, size: Size) -> Iterable[shapes.Patch]:
-        return shapes.smallest_on_top(
-            shapes.from_polygons(name, [polygon], size)
-            for name, polygon in self._polygons(path, size)
-        )
-
-    def _polygons(self, path: Path, size: Size) -> Iterator[tuple[str, list[float]]]:
-        """Yield each line's class, and its outline in pixels."""
+    def read(self, path: Path) -> Iterable[Drawing]:
+        drawing = Drawing(path.stem)
         if path == self.root / self._description:
-            return
+            return [drawing]
         for number, line in read_lines(path).items():
             remedy = "A line is CLASS x y x y ..., in fractions of the image's size"
             with reading(path, f"YOLO at line {number}", remedy):
@@ -117,22 +141,9 @@ class Yolo(shapes.Shapes):
                     )
                 if len(numbers) == 4:
                     x, y, width, height = numbers
-                    numbers = shapes.box_outline(x - width / 2, y - height / 2, width, height)
-                points = np.reshape(numbers, (-1, 2)) * size[::-1]
-                shapes.check_outline(points, size, reach=4)
-            yield self._names[int(first)], points.ravel().tolist()
-
-
-def _holds_json_shapes(root: Path) -> bool:
-    """Return whether `root` is a COCO or LabelMe export, whose other files are only by-products."""
-    return bool(Coco.find_splits(root) or LabelMe.find_splits(root))
-
-
-def _is_empty(path: str) -> bool:
-    try:
-        return os.path.getsize(path) < _SHORTEST_LINE
-    except OSError:  # reported when the frame is read
-        return False
+                    numbers = box_outline(x - width / 2, y - height / 2, width, height)
+            drawing.shapes.append(_Line(self._names[int(first)], numbers, object_id=number))
+        return [drawing]
 
 
 def _are_poses(lines: Sequence[Sequence[str]]) -> bool:

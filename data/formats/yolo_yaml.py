@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from unite.data.files import IMAGE_SUFFIXES, files_under, read_lines, read_text, reading
-from unite.data.formats.base import Entry, Export, by_stem, joined, name_of_class, names_in, role_of
+from unite.data.formats.base import Entry, Format, by_stem, joined, name_of_class, names_in, role_of
 from unite.data.formats.matching import as_on_disk, is_set_aside, match_labels, report_orphans
 from unite.data.formats.plain import MASK_FOLDERS, beside_images, image_folders
 from unite.data.index import FileIndex
@@ -90,24 +90,23 @@ def masks_name(root: Path, splits: Mapping[str, str]) -> str:
 
 
 def entries(
-    export: Export, split: str, index: FileIndex, name: str, suffixes: Collection[str]
+    reader: Format, split: str, index: FileIndex, name: str, suffixes: Collection[str]
 ) -> list[Entry]:
     """Return a split's entries, whose labels are in the folder `name` in place of `images`.
 
     An image that an earlier split of the role has is left out. So is a validation image from
     training, and a test image unless the YAML file names it for training.
     """
-    root, role = export.root, role_of(split) or "train"
-    peers = export.splits_for(role)
-    before = peers[: peers.index(split)] if split in peers else []
+    root, role = reader.root, role_of(split) or "train"
+    before = reader.splits_before(split)
     if role == "train":
-        before += export.splits_for("val") + ([] if role_of(split) else export.splits_for("test"))
-        _note_stated(export, index)
-    taken = {image for s in before for image in _images(root, export.splits[s], FileIndex(root))}
-    source = export.splits[split]
+        before += reader.splits_for("val")
+        _note_stated(reader, index)
+    taken = {image for s in before for image in _images(root, reader.splits[s], FileIndex(root))}
+    source = reader.splits[split]
     images = _images(root, source, index)
     folders = dict.fromkeys(map(_top_folder, images)) if is_list(source) else [source]
-    described = {*export.description_files(), "labels.txt"}
+    described = {*reader.description_files(), "labels.txt"}
     known: dict[str, Entry] = {}
     for folder in folders:
         names = files_under(root / folder, IMAGE_SUFFIXES)
@@ -127,14 +126,14 @@ def entries(
     return [known[image] for image in images if image in known and image not in taken]
 
 
-def _note_stated(export: Export, index: FileIndex) -> None:
+def _note_stated(reader: Format, index: FileIndex) -> None:
     """Warn where the YAML file and the folders disagree about training or validation."""
-    path = export.root / description(export.root)
-    for role, value, source in _stated(export.root):
+    path = reader.root / description(reader.root)
+    for role, value, source in _stated(reader.root):
         # Roboflow names all three splits, whichever it exports, so the usual paths say nothing.
         if not source and role != "test" and not value.startswith("../"):
             index.warnings.append(
-                f"{path} names {value} for {role}, which is not in {export.root}, and is not "
+                f"{path} names {value} for {role}, which is not in {reader.root}, and is not "
                 "read. Write the path as it is under that folder."
             )
 

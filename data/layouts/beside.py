@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 
 from unite.data.files import IMAGE_SUFFIXES, files_under
-from unite.data.formats.base import Entry, Export, by_stem, joined, role_of, split_suffix
+from unite.data.formats.base import Entry, Format, by_stem, joined, role_of, split_suffix
 from unite.data.formats.matching import UNLABELLED, match_labels
 from unite.data.formats.plain import label_folders
 from unite.data.index import FileIndex
@@ -35,7 +35,7 @@ def labels_beside(
 
 
 def orphans_of(
-    export: Export,
+    reader: Format,
     index: FileIndex,
     split: str,
     task: str,
@@ -44,18 +44,18 @@ def orphans_of(
 ) -> list[str]:
     """Return those of a split's leftover label files that no image of the data set accounts for.
 
-    A folder that all splits share is judged once, with the first training split. An image that an
-    export leaves out of its list still accounts for its label.
+    A folder that all splits share is judged once, with the first training split. An image that a
+    label file leaves out of its list still accounts for its label.
     """
     folder = label_folders(index.root, split, task)[0]
     files = {split_suffix(path.removeprefix(f"{folder}/"))[0]: path for path in left}
     groups = [entries]
     if split and "/" not in folder:
-        if split not in export.splits_for("train")[:1]:
+        if split not in reader.splits_for("train")[:1]:
             return []
-        for name in export.splits.keys() - {split}:
+        for name in reader.splits.keys() - {split}:
             with suppress(UserError):  # reported when that split is opened
-                groups.append(list(export.entries(name, FileIndex(index.root))))
+                groups.append(list(reader.entries(name, FileIndex(index.root))))
     images = {entry.image for group in groups for entry in group}
     places = {UNLABELLED, *(image.rpartition("/")[0] for image in images)}
     unlisted = (

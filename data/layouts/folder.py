@@ -14,7 +14,6 @@ from unite.data.account import what_it_holds
 from unite.data.files import (
     IMAGE_SUFFIXES,
     LABEL_SUFFIXES,
-    READERS,
     TIFF_SUFFIXES,
     files_under,
     read_text,
@@ -22,16 +21,17 @@ from unite.data.files import (
 from unite.data.formats import FORMATS, overhang, recognise
 from unite.data.formats.base import (
     Entry,
-    Export,
+    Format,
     by_stem,
     joined,
     listed_names,
     names_in,
     role_of,
 )
+from unite.data.formats.label_format import LabelFormat
+from unite.data.formats.masks import MaskFormat
 from unite.data.formats.matching import UNLABELLED, report_orphans
 from unite.data.formats.plain import label_folders
-from unite.data.formats.shapes import Shapes
 from unite.data.frames import FileFrames, Frames, spread
 from unite.data.geometry.camera import CAMERA_SUFFIXES, Camera, given_camera, read_camera
 from unite.data.geometry.derived_normals import normals_from_depth
@@ -70,13 +70,13 @@ class Folder:
     to_label: bool = False  # whether to keep the images with no label, and to leave out points.csv
 
     @property
-    def export(self) -> Export:
+    def reader(self) -> Format:
         return recognise(self.path, self.format)
 
     @property
     def points_file(self) -> Path:
-        """Return the path of points.csv: in the export's root if it is there, or else in `path`."""
-        inner = self.export.root / points.FILE
+        """Return the path of points.csv: in the reader's root if it is there, or else in `path`."""
+        inner = self.reader.root / points.FILE
         return inner if inner.is_file() else self.path / points.FILE
 
     @property
@@ -86,25 +86,19 @@ class Folder:
     def class_names(self, task: str) -> tuple[str, ...]:
         """Return a task's class names, or nothing if only the settings can name them."""
         if task == "seg":
-            names = self.export.class_names
+            names = self.reader.class_names
             if not names and self.point_rows and (self.classes or self.has_mask_files()):
                 return ()
             return points.with_classes_of(self.point_rows, names)
-        return listed_names(self.export.root / class_file(task))
+        return listed_names(self.reader.root / class_file(task))
 
     def has_labels(self, task: str) -> bool:
-        if task == "seg" and (self.export.has_masks or any(r.point.name for r in self.point_rows)):
+        if task == "seg" and (self.reader.has_masks or any(r.point.name for r in self.point_rows)):
             return True
         return self._has_files(task) or (task == "normal" and self.derives_normals())
 
     def has_mask_files(self) -> bool:
-        return not self.export.has_masks and self._has_files("seg")
-
-    def packages(self) -> list[str]:
-        """Return the optional packages that are needed to read this folder."""
-        suffixes = {Path(name).suffix.lower() for name in files_under(self.path, READERS)}
-        for_points = ["scipy"] if self.point_rows else []
-        return [*self.export.packages, *for_points, *(READERS[suffix] for suffix in suffixes)]
+        return not self.reader.has_masks and self._has_files("seg")
 
     def has_narrow_images(self) -> bool:
         """Return whether most sampled training images have over 8 bits but a narrow range."""
@@ -128,15 +122,15 @@ class Folder:
         return 0.0
 
     def open(self, role: str, tasks: Sequence[str]) -> Frames:
-        export, index = self.export, FileIndex(self.export.root)
+        reader, index = self.reader, FileIndex(self.reader.root)
         has_points = "seg" in tasks and not self.to_label and self.point_rows
         clicked = self._clicked(index, role) if has_points else {}
         derived = "normal" in tasks and self.derives_normals()
-        for split in export.splits_for(role):
+        for split in reader.splits_for(role):
             entries = self._entries(split, index)
             labels = {task: self._labels(index, split, entries, task) for task in tasks}
             for image in (entry.image for entry in entries if entry.image in clicked):
-                labels["seg"].setdefault(image, [os.path.relpath(self.points_file, export.root)])
+                labels["seg"].setdefault(image, [os.path.relpath(self.points_file, reader.root)])
             if self.spreads_points and "seg" in tasks:
                 labels |= self._surfaces(index, split, entries, tasks, clicked)
             self._add(index, role, split, entries, labels, tasks)
@@ -144,16 +138,17 @@ class Folder:
             raise UserError(self._nothing(role))
         if not (len(index) or index.problems):
             index.problems.append(
-                f"No {role} label of {self.path}, read as {export.title}, has its image. "
-                f"{index.missing[0]} The folder holds {what_it_holds(self.path)}."
+                f"No {role} label of {self.path}, read as {reader.title}, has its image. "
+                f"{index.missing[0]} The folder holds {what_it_holds(self.path)}. Put the images "
+                f"in {reader.root / 'images'}, or export with the images."
             )
         return _Frames(index, self, derived, clicked)
 
     def _entries(self, split: str, index: FileIndex) -> list[Entry]:
         """Return a split's entries. Unlabelled images have a folder, as most exports omit them."""
-        entries = list(self.export.entries(split, index))
-        if split in self.export.splits_for("train")[:1] and (self.to_label or self.point_rows):
-            names = files_under(self.export.root / UNLABELLED, IMAGE_SUFFIXES)
+        entries = list(self.reader.entries(split, index))
+        if split in self.reader.splits_for("train")[:1] and (self.to_label or self.point_rows):
+            names = files_under(self.reader.root / UNLABELLED, IMAGE_SUFFIXES)
             more, known = by_stem(index, UNLABELLED, names), {entry.image for entry in entries}
             entries += [Entry(image, key) for key, image in more.items() if image not in known]
         return entries
@@ -177,7 +172,7 @@ class Folder:
         clicked: Collection[str],
     ) -> dict[str, dict[str, list[str]]]:
         """Return the normal and depth files of the images with points, if those are not tasks."""
-        if not (clicked or self.export.may_hold_points):
+        if not (clicked or self.reader.may_hold_points):
             return {}
         extra_tasks = [task for task in _GEOMETRY if task not in tasks and self.has_labels(task)]
         if not extra_tasks:
@@ -185,7 +180,7 @@ class Folder:
         wanted = set(clicked)
         for image, _, label in entries:
             with suppress(UserError):  # reported later, when the frame is read
-                if label and self.export.points(index.root / label):
+                if label and self.reader.points(index.root / label):
                     wanted.add(image)
         labels = {task: self._labels(index, split, entries, task) for task in extra_tasks if wanted}
         return {
@@ -194,15 +189,15 @@ class Folder:
 
     def _clicked(self, index: FileIndex, role: str) -> dict[str, list[points.Row]]:
         """Return the rows that have a class, by image."""
-        export, path = self.export, self.points_file
-        unchecked = FileIndex(export.root)
-        images = (e.image for s in export.splits_in_use for e in self._entries(s, unchecked))
+        reader, path = self.reader, self.points_file
+        unchecked = FileIndex(reader.root)
+        images = (e.image for s in reader.splits_in_use for e in self._entries(s, unchecked))
         clicked, lost = points.by_image([r for r in self.point_rows if r.point.name], images, path)
         if lost and role == "train":
             index.n_incomplete += len({row.image for row in lost})
             index.missing.append(
                 f"{path}, line {lost[0].line}: {lost[0].image} is no training or validation image "
-                f"of {self.path}. Correct the name, or put the image in {export.root / UNLABELLED}."
+                f"of {self.path}. Correct the name, or put the image in {reader.root / UNLABELLED}."
                 f" Rows like it: {len(lost)}."
             )
         names = self.classes or self.class_names("seg")
@@ -211,14 +206,14 @@ class Folder:
                 f"{path} has the class {new[0]!r}, which CLASS_NAMES lacks. Correct the name, add "
                 "it there, or if a run was trained without it, train a new one."
             )
-        listed = self.export.class_names
+        listed = self.reader.class_names
         if listed and role == "train" and (new := self.class_names("seg")[len(listed) :]):
             index.warnings.append(f"{path} adds these classes: {', '.join(new)}.")
         return clicked
 
     def _nothing(self, role: str) -> str:
-        if self.export.has_masks:
-            return f"{self.path}, read as {self.export.title}, has no {role} images. Export some."
+        if self.reader.has_masks:
+            return f"{self.path}, read as {self.reader.title}, has no {role} images. Export some."
         holds = what_it_holds(self.path)
         for table in files_under(self.path, {".csv"}, depth=2):
             if re.search("rle|encodedpixels", read_text(self.path / table, 200), re.I):
@@ -240,11 +235,11 @@ class Folder:
         )
 
     def _has_files(self, task: str) -> bool:
-        splits, root = self.export.splits_in_use, self.export.root
+        splits, root = self.reader.splits_in_use, self.reader.root
         return any(label_folders(root, split, task) for split in ("", *splits))
 
     def derives_normals(self) -> bool:
-        places = [self.export.root / split for split in ("", *self.export.splits_in_use)]
+        places = [self.reader.root / split for split in ("", *self.reader.splits_in_use)]
         names = ["camera", *(f"camera{suffix}" for suffix in CAMERA_SUFFIXES)]
         known = self.camera or any((place / name).exists() for place in places for name in names)
         return bool(known) and self._has_files("depth") and not self._has_files("normal")
@@ -253,15 +248,15 @@ class Folder:
         self, index: FileIndex, split: str, entries: Sequence[Entry], task: str
     ) -> dict[str, list[str]]:
         """Return a task's label files, by image."""
-        self.export.note_role(index, split)
-        if task == "seg":
-            self.export.note_palettes(index)
-        if task == "seg" and self.export.has_masks:
+        self.reader.note_role(index, split)
+        if task == "seg" and isinstance(self.reader, MaskFormat):
+            self.reader.note_palettes(index)
+        if task == "seg" and self.reader.has_masks:
             return {entry.image: [entry.label] for entry in entries if entry.label}
         keys = [entry.key for entry in entries]
         labels, orphans = labels_beside(index, split, task, keys, LABEL_SUFFIXES)
         if orphans:
-            orphans = orphans_of(self.export, index, split, task, entries, orphans)
+            orphans = orphans_of(self.reader, index, split, task, entries, orphans)
         if orphans and not labels and role_of(split) != "val":
             index.problems.append(
                 f"{(index.root / orphans[0]).parent} holds no {task} label with an image's stem "
@@ -301,7 +296,7 @@ class Folder:
         With points, images that have normals or depth stay, so that all tasks hold out the same
         images.
         """
-        partly = tasks and self.export.has_masks
+        partly = tasks and self.reader.has_masks
         if self.point_rows or self.to_label:
             partly = tasks and not (self.to_label or any(map(self.has_labels, _GEOMETRY)))
         for image, key, _ in entries:
@@ -313,7 +308,7 @@ class Folder:
         if self.to_label:
             return
         for task in tasks:
-            if task == "seg" and self.export.has_masks and index.missing and not len(index):
+            if task == "seg" and self.reader.has_masks and index.missing and not len(index):
                 continue  # `open` says that no label has its image
             if entries and not labels[task] and (role == "train" or not any(labels.values())):
                 hint = ", give depth and a camera.json" if task == "normal" else ""
@@ -368,24 +363,24 @@ class _Frames(FileFrames):
     ) -> None:
         super().__init__(index)
         self._clicked, self._points_file = clicked, folder.points_file
-        self.may_hold_points = bool(clicked) or folder.export.may_hold_points
+        self.may_hold_points = bool(clicked) or folder.reader.may_hold_points
         self._classes = folder.classes or (
             folder.class_names("seg") if self.may_hold_points else ()
         )
-        self._folder, self._export, self._derived = folder, folder.export, derived
+        self._folder, self._reader, self._derived = folder, folder.reader, derived
         self._derived |= self.may_hold_points and folder.spreads_points and folder.derives_normals()
         self._camera = given_camera(folder.camera) if self._derived else None
-        places = (*self._export.splits_for("train"), "")
+        places = (*self._reader.splits_for("train"), "")
         names = (joined(at, f"camera{suffix}") for at in places for suffix in CAMERA_SUFFIXES)
         self._cameras = [name for name in names if (index.root / name).is_file()]
         lists = (name for name in names_in(index.root) if name.endswith("_class_names.txt"))
-        self.description_files = [*self._export.description_files(), *lists, *self._cameras]
-        self.format = self._export.title
+        self.description_files = [*self._reader.description_files(), *lists, *self._cameras]
+        self.format = self._reader.title
         if clicked:
             self.format += f", and {points.FILE}"
         if derived:
             self.format += ", with normals derived from depth"
-        extents = self._sampled_extents() if isinstance(self._export, Shapes) else []
+        extents = self._sampled_extents() if isinstance(self._reader, LabelFormat) else []
         self._has_uncut_shapes = overhang.are_uncut(extents)
         self.problems = [*self.problems, *overhang.problems_of_split(extents)]
 
@@ -399,7 +394,7 @@ class _Frames(FileFrames):
                     if self._folder.orientation == "stored" and orientation > 4:
                         size = size[::-1]
                     name = self.name(index)
-                    extents.append(_cached_extent(self._export, name, self.root / label, size))
+                    extents.append(_cached_extent(self._reader, name, self.root / label, size))
         return [extent for extent in extents if extent]
 
     def files(self, index: int) -> list[Path]:
@@ -408,7 +403,7 @@ class _Frames(FileFrames):
 
     def parts(self, index: int) -> dict[Path, bytes]:
         image, paths = self.name(index), super().files(index)[1:]
-        parts = {path: part for path in paths if (part := self._export.part(image, path))}
+        parts = {path: part for path in paths if (part := self._reader.part(image, path))}
         if image in self._clicked:
             parts[self._points_file] = json.dumps([r.point for r in self._clicked[image]]).encode()
         return parts
@@ -421,7 +416,7 @@ class _Frames(FileFrames):
         return self._camera or (read_camera(self.index.root / names[0]) if names else None)
 
     def doubts(self, index: int) -> list[str]:
-        unsure = self._folder.orientation == "auto" and not self._export.surely_upright
+        unsure = self._folder.orientation == "auto" and not self._reader.surely_upright
         drawn = any(not name.endswith(points.FILE) for name in self.labelled(index).values())
         if unsure and drawn and self.source(index).header.orientation != 1:
             return [
@@ -458,11 +453,11 @@ class _Frames(FileFrames):
         cells = cells_of(clicked, self._classes, size, source)
         if path.name != points.FILE:
             stored = size[::-1] if turn > 4 else size
-            mask = self._export.read(image, path, kind, stored, folder.void_uncovered)
+            mask = self._reader.mask(image, path, kind, stored, folder.void_uncovered)
             if not self._has_uncut_shapes:
-                overhang.refuse_far(overhang.extent_of(self._export, image, path, stored))
+                overhang.refuse_far(overhang.extent_of(self._reader, image, path, stored))
             mask = mask if turn == 1 else upright(mask, turn)
-            drawn = cells_of(self._export.points(path), self._classes, stored, str(path))
+            drawn = cells_of(self._reader.points(path), self._classes, stored, str(path))
             if drawn and turn != 1:
                 turned = upright(paint(np.full(stored, kind.invalid), drawn, 1), turn)
                 drawn = [Cell(r, c, turned[r, c]) for r, c in np.argwhere(turned != kind.invalid)]

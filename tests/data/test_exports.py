@@ -19,7 +19,7 @@ from tests.support.commands import CONST, ROOT, SMALL_OWN_DATA, sets
 from tests.support.commands import unite as command
 from tests.support.datasets import add_line, save, settings, validation_set
 from tests.support.exports import HEIGHT, NAMES, WIDTH, WRITERS, mask
-from unite.data.formats.shapes import from_polygons
+from unite.data.formats.painting import from_polygons
 from unite.data.splits.inventory import Inventory
 from unite.utils.isolation import isolated
 
@@ -99,9 +99,8 @@ def test_a_polygon_drawn_in_its_box_equals_pycocotools_on_the_whole_image(seed):
     rng = np.random.default_rng(seed)
     corners = [rng.uniform(-10, 40, 2) + rng.uniform(0, 40, (rng.integers(3, 9), 2)) for _ in "ab"]
     polygons = [own.ravel().tolist() for own in corners]
-    _, top, left, pixels = from_polygons("a", polygons, (HEIGHT, WIDTH))
     ours = np.zeros((HEIGHT, WIDTH), bool)
-    ours[top : top + pixels.shape[0], left : left + pixels.shape[1]] = pixels
+    from_polygons(polygons, (HEIGHT, WIDTH)).paint(ours, True)
     assert (ours == coco.decode(coco.merge(coco.frPyObjects(polygons, HEIGHT, WIDTH)))).all()
 
 

@@ -13,7 +13,7 @@ from tests.support import exports
 from tests.support import more_exports as more
 from tests.support.commands import ROOT
 from tests.support.exports import HEIGHT, NAMES, WIDTH, mask, photo
-from unite.data.formats import recognise, shapes
+from unite.data.formats import painting, recognise
 from unite.data.index import FileIndex
 from unite.data.labels import ClassMap
 
@@ -29,7 +29,7 @@ def validation(root):
     kind = ClassMap(len(export.class_names))
     entries = export.entries(export.splits_for("val")[0], index)
     masks = {
-        key: export.read(image, root / label, kind, SIZE, False)
+        key: export.mask(image, root / label, kind, SIZE, False)
         for image, key, label in entries
         if label
     }
@@ -279,11 +279,11 @@ def test_x_anylabelings_rotation_covers_the_pixels_inside(tmp_path, direction):
 
 def test_a_huge_polygon_is_refused(tmp_path):
     with pytest.raises(ValueError, match="1,000,000 points"):
-        shapes.from_polygons("a", [[0, 0, 9, 9] * 500_000], SIZE)
+        painting.from_polygons([[0, 0, 9, 9] * 500_000], SIZE)
     with pytest.raises(ValueError, match="outline is over"):
-        shapes.from_polygons("a", [[0, 0, 3999, 2999] * 500], (3000, 4000))
+        painting.from_polygons([[0, 0, 3999, 2999] * 500], (3000, 4000))
     exports.labelme(tmp_path)
-    content = exports.labelme_json(2, ("crate", [[1, 1]] * (shapes.MAX_POINTS + 1), "polygon"))
+    content = exports.labelme_json(2, ("crate", [[1, 1]] * (painting.MAX_POINTS + 1), "polygon"))
     (tmp_path / "val/f2.json").write_text(json.dumps(content))
     with pytest.raises(unite.UserError, match=r"f2\.json.*shape 3.*100,001 points"):
         validation(tmp_path)
@@ -293,9 +293,8 @@ def test_a_huge_polygon_is_refused(tmp_path):
 def test_run_lengths_decode_to_what_pycocotools_encoded(share):
     pixels = np.random.default_rng(0).random(SIZE) < share
     counts = coco.encode(np.asfortranarray(pixels, np.uint8))["counts"].decode()
-    patch = shapes.from_run_lengths("a", {"size": SIZE, "counts": counts}, SIZE)
-    (height, width), drawn = patch.pixels.shape, np.zeros(SIZE, bool)
-    drawn[patch.top : patch.top + height, patch.left : patch.left + width] = patch.pixels
+    patch = painting.from_run_lengths({"size": SIZE, "counts": counts}, SIZE)
+    patch.paint(drawn := np.zeros(SIZE, bool), True)
     assert (drawn == pixels).all()
     assert patch.area == pixels.sum()
 
@@ -305,9 +304,9 @@ def test_many_masks_take_less_memory_than_one_decoded_mask():
     tracemalloc.start()
     try:
         runs = ({"size": size, "counts": [0, n, 10**6 - 2 * n, n]} for n in range(1, 151))
-        patches = shapes.smallest_on_top(shapes.from_run_lengths("a", r, size) for r in runs)
+        patches = [painting.from_run_lengths(r, size) for r in runs]
         _, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
     assert peak < 10**6
-    assert [patch.area for patch in patches] == list(range(300, 0, -2))
+    assert [patch.area for patch in patches] == list(range(2, 302, 2))

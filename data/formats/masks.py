@@ -1,0 +1,128 @@
+"""Read the formats that store a mask for each image, by one palette and one list of classes."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from unite.data.files import is_array, open_picture, read_picture
+from unite.data.formats.base import BACKGROUND, Format, listed_classes
+from unite.data.index import FileIndex
+from unite.data.labels import ClassMap
+from unite.data.labels.class_map import InColoursError, Palette, colours_remedy, palette_of
+from unite.data.sources import Size
+from unite.utils.errors import UserError
+
+_N_PALETTES, _N_COLOURED = 32, 500  # how many masks are read for each purpose
+
+
+class MaskFormat(Format):
+    """This is the base class of the formats whose labels are pictures or arrays."""
+
+    def read_mask(self, path: Path, kind: ClassMap) -> np.ndarray:
+        """Read one file. A format overrides this if it numbers or colours its classes itself."""
+        return kind.read(path)
+
+    def mask(self, image: str, path: Path, kind: ClassMap, size: Size, void: bool) -> np.ndarray:
+        if path.suffix == ".txt":  # a list of classes stands in for the mask of an empty frame
+            fill = kind.invalid if self.background is None else self.background
+            mask = np.full(size, fill, kind.invalid.dtype)
+        else:
+            mask = self._read_like_the_rest(path, kind)
+        if void and self.background is None:
+            raise UserError(
+                f"LABELS.UNCOVERED is void, but no class of {self.root} is called {BACKGROUND}. "
+                "Leave it out, or make a value void with LABELS.VALUE_MAP."
+            )
+        return kind.masked(mask, mask != self.background) if void else mask
+
+    def _read_like_the_rest(self, path: Path, kind: ClassMap) -> np.ndarray:
+        """Read a mask by the masks' shared palette, and by the numbers of the class list."""
+        if self._palettes:
+            kind = replace(kind, palette=self._palettes[0])
+        numbers = self._class_numbers
+        if len(numbers) == kind.n_classes and not (kind.value_map or kind.colours):
+            unlisted = set(range(kind.offset, kind.offset + kind.n_classes)) - {kind.ignore_label}
+            no_class = dict.fromkeys(unlisted, -2)
+            kind = replace(
+                kind,
+                value_map=tuple((no_class | {n: i for i, n in enumerate(numbers)}).items()),
+                remedy="Add its number to class_names.txt, as in `0,background`, or make it "
+                "void with IGNORE_LABEL",
+            )
+        try:
+            return self.read_mask(path, kind)
+        except InColoursError:
+            if not self.mask_files():
+                raise
+            raise UserError(self._colours_message) from None
+
+    def mask_files(self) -> Sequence[str]:
+        """Return the masks whose palettes and colours should agree, with training's first."""
+        return ()
+
+    def note_palettes(self, index: FileIndex) -> None:
+        """Warn if the masks' palettes have the same colours in different orders."""
+        if palette := _reordered(self._palettes):
+            first = self._palettes[0].path
+            index.warnings.append(
+                f"The palettes of {first} and {palette.path} have their colours in different "
+                f"orders. Masks are read by colour, with the classes in the order of the first "
+                "palette, unless LABELS.COLORS gives the order."
+            )
+
+    @cached_property
+    def _palettes(self) -> list[Palette]:
+        return _first_palettes(self.mask_files(), self.root)
+
+    @cached_property
+    def _colours_message(self) -> str:
+        return _list_colours(self.mask_files(), self.root)
+
+    @cached_property
+    def _class_numbers(self) -> list[int]:
+        """Return the mask values that class_names.txt states, unless they are just positions."""
+        listed = listed_classes(self.root / "class_names.txt")
+        in_use = tuple(listed.values()) == self.class_names
+        return list(listed) if in_use and list(listed) != list(range(len(listed))) else []
+
+
+def _first_palettes(masks: Sequence[str], root: Path) -> list[Palette]:
+    """Return the different palettes of the first masks, with the one of most colours first."""
+    palettes: dict[object, Palette] = {}
+    for path in (root / name for name in masks[:_N_PALETTES]):
+        if is_array(path):
+            continue
+        with suppress(UserError), open_picture(path) as image:  # reported when the frame is read
+            if image.mode == "P":
+                palette = palette_of(image, path)
+                palettes.setdefault(palette.colours, palette)
+    return sorted(palettes.values(), key=lambda palette: -len(set(palette.colours)))
+
+
+def _reordered(palettes: Sequence[Palette]) -> Palette | None:
+    """Return a palette that has the first one's colours at other indices, if there is one."""
+    for palette in palettes[1:]:
+        first = palettes[0].colours
+        if set(palette.colours) <= set(first) and any(
+            colour != usual and any(colour)  # palettes are padded with black
+            for colour, usual in zip(palette.colours, first, strict=False)
+        ):
+            return palette
+    return None
+
+
+def _list_colours(masks: Sequence[str], root: Path) -> str:
+    """Return the error for masks in colours, which lists the colours of masks all over the set."""
+    colours: set[tuple[int, ...]] = set()
+    for name in masks[:: len(masks) // _N_COLOURED + 1]:
+        with suppress(UserError):
+            image = read_picture(root / name, exact=True).convert("RGB")
+            counted = image.getcolors(2**12) or image.getcolors(image.width * image.height) or []
+            colours.update(tuple(np.ravel(colour).tolist()) for _, colour in counted[: 2**12])
+        if len(colours) >= 2**12:
+            break
+    return f"The masks, such as {root / masks[0]}, are in colours. {colours_remedy(colours)}"
