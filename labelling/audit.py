@@ -117,7 +117,7 @@ def run_audit(
 ) -> dict[str, list[dict[str, Any]]]:
     """Write the audit's `page`, and return up to `count` most suspect frames for each task."""
     reuse_freed_memory()
-    tasks = {name: task for name, task in build.tasks(cfg).items() if not task.scores_whole_images}
+    tasks = {name: task for name, task in build.tasks(cfg).items() if not task.needs_whole_image}
     if not tasks:
         raise UserError(
             "Edges cannot be audited. Set MTL.TASKS to the segmentation they come from."

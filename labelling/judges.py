@@ -42,7 +42,9 @@ class Judge:
             batch = torch.randint(len(features), (min(_BATCH, len(features)),))
             output = self.outputs(features[batch, None].float())
             optimiser.zero_grad()
-            task.validation_losses(output, labels[None, ..., batch, :]).mean().backward()
+            label = labels[None, ..., batch, :]
+            losses = task.pixel_losses(output, task.target(label))
+            losses.where(task.valid(label), 0).mean().backward()
             optimiser.step()
             schedule.step()
         self._net.eval().requires_grad_(False)

@@ -13,7 +13,8 @@ from torch import Tensor
 from unite.data.labels import DepthMap
 from unite.data.sources import source_at
 from unite.data.sources.arrays import ArrayFile, one_channel
-from unite.tasks.task import Colour, MetricState, Task
+from unite.tasks.colours import Colour
+from unite.tasks.task import MetricState, Task
 from unite.utils.errors import UserError
 from unite.utils.parts import Option, register
 
@@ -26,7 +27,6 @@ _TURBO = "3c358b 467df4 25c0e6 29eea0 8bfe4b d4e735 fcb035 f36315 c72803 7a0402"
 class Depth(Task):
     """The task of predicting each pixel's depth, in metres."""
 
-    default_loss_factor = 1.0
     fills_gaps = True
     metric_names = ("depth_rmse", "depth_abs_rel", "depth_delta1")
     larger_is_better = ("depth_delta1",)
@@ -36,7 +36,6 @@ class Depth(Task):
         "depth_abs_rel": "the mean of error over depth",
         "depth_delta1": "% of pixels within a factor of 1.25",
     }
-    suffix = ".npy"
     headline, baseline = "depth_rmse", 0.5
     error_scale = (50, "% off")
     zoom_power = 1
@@ -75,13 +74,8 @@ class Depth(Task):
 
         The divisor is at least the mean depth, since a poor model may predict only 1 mm.
         """
-        return (
-            100
-            * (
-                (prediction - reference).abs()
-                / reference.clamp(min=max(float(reference.mean()), 0.1))
-            ).mean()
-        )
+        divisor = reference.clamp(min=max(float(reference.mean()), 0.1))
+        return 100 * ((prediction - reference).abs() / divisor).mean()
 
     def errors(self, prediction: Tensor, label: Tensor) -> Tensor:
         return 100 * (prediction - label).abs() / label

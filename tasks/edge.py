@@ -72,12 +72,11 @@ class Edge(Task):
 
     suffix = ".png"
     n_outputs = 1
-    default_loss_factor = 1.0
     metric_names = larger_is_better = ("edge_f", "edge_precision", "edge_recall")
     headline, baseline = "edge_f", 50.0
     error_scale = (100, "% off")
     units: ClassVar = dict.fromkeys(metric_names, "%, at the best threshold")
-    scores_whole_images = True
+    needs_whole_image = True  # an edge may be matched by one in another row
     disagreement_unit = " points"
     options = (
         Option(

@@ -32,49 +32,51 @@ class Evaluator:
         self.reset()
 
     def reset(self) -> None:
-        self._tallies: MetricStates = {}
+        self._states: MetricStates = {}
 
     def update_from(self, predictor: Predictor, stack: Mapping[str, Tensor]) -> None:
         """Predict and count a batch, and remember each labelled sample's mean error."""
-        sums: Any = 0
-        held: dict[str, list[Tensor]] = {
-            n: [] for n, t in self.tasks.items() if t.scores_whole_images
-        }
-        for rows, outputs in predictor.strips(network_input(stack)):
-            labels = {name: stack[name][..., rows, :] for name in self.tasks}
-            sums += self.update(outputs, labels, held)
-        self.update_predictions(
-            {name: torch.cat(strips, -2) for name, strips in held.items()}, stack
-        )
+        sums = self.update(predictor.strips(network_input(stack)), stack)
         image_sum = stack["image"][..., ::4, ::4].sum()
-        for name, (errors, pixels) in zip(self.tasks, sums, strict=True):
+        for name, (errors, pixels) in sums.items():
             rows_of_errors = torch.stack([errors / pixels, stack["index"]], dim=1)[pixels > 0]
             self._add(name, {_ERRORS: rows_of_errors, "image_sum": image_sum})
 
     def update(
-        self,
-        outputs: Mapping[str, Tensor],
-        labels: Mapping[str, Tensor],
-        held: Mapping[str, list[Tensor]] | None = None,
-    ) -> Tensor:
-        """Count the network's outputs, and return each image's errors and valid pixels, T×2×B.
+        self, strips: Iterable[tuple[slice, Mapping[str, Tensor]]], labels: Mapping[str, Tensor]
+    ) -> dict[str, Tensor]:
+        """Count the network's outputs, which come a few rows at a time.
 
-        The predictions of the tasks in `held` are put there, to be counted later.
+        Return for each task a 2×B tensor: each image's sum of errors, and its valid pixels.
         """
-        predictions = {name: task.predict(outputs[name]) for name, task in self.tasks.items()}
-        per_image = []
-        for name, task in self.tasks.items():
-            label = labels[name]
-            losses = task.validation_losses(outputs[name], label).sum(2).sum(1, dtype=torch.float64)
-            pixels = (valid := task.valid(label)).sum((1, 2))
-            checksum = label.abs().sum(-1).sum(dtype=torch.float64)
-            self._add(name, {"loss": losses.sum(), "pixels": pixels.sum(), "checksum": checksum})
-            errors = task.errors(predictions[name], label).where(valid, 0)
-            per_image.append(torch.stack([errors.sum(2).sum(1, dtype=torch.float64), pixels]))
-        for name, strips in (held or {}).items():
-            strips.append(predictions.pop(name))
-        self.update_predictions(predictions, labels)
-        return torch.stack(per_image)
+        targets = {name: task.target(labels[name]) for name, task in self.tasks.items()}
+        sums: dict[str, Any] = dict.fromkeys(self.tasks, 0)
+        held: dict[str, list[Tensor]] = {}
+        for rows, outputs in strips:
+            for name, task in self.tasks.items():
+                label = labels[name][..., rows, :]
+                self._count_loss(name, outputs[name], targets[name][..., rows, :], label)
+                if task.needs_whole_image:
+                    held.setdefault(name, []).append(outputs[name])
+                else:
+                    sums[name] += self._count_errors(name, outputs[name], label)
+        for name, parts in held.items():
+            sums[name] = self._count_errors(name, torch.cat(parts, 2), labels[name])
+        return sums
+
+    def _count_loss(self, name: str, output: Tensor, target: Tensor, label: Tensor) -> None:
+        valid = self.tasks[name].valid(label)
+        losses = self.tasks[name].pixel_losses(output, target).where(valid, 0)
+        checksum = label.abs().sum(-1).sum(dtype=torch.float64)
+        loss = _by_image(losses).sum()
+        self._add(name, {"loss": loss, "pixels": valid.sum(), "checksum": checksum})
+
+    def _count_errors(self, name: str, output: Tensor, label: Tensor) -> Tensor:
+        task = self.tasks[name]
+        prediction, valid = task.predict(output), task.valid(label)
+        errors = task.errors(prediction, label).where(valid, 0)
+        self._add(name, task.metric_state(prediction, label))
+        return torch.stack([_by_image(errors), valid.sum((1, 2))])
 
     def update_predictions(
         self, predictions: Mapping[str, Tensor], labels: Mapping[str, Tensor]
@@ -85,7 +87,7 @@ class Evaluator:
 
     def state(self) -> MetricStates:
         """Return each task's counts and sums so far, on the CPU."""
-        return {name: {k: v.cpu() for k, v in t.items()} for name, t in self._tallies.items()}
+        return {name: {k: v.cpu() for k, v in t.items()} for name, t in self._states.items()}
 
     def merge(self, states: Iterable[MetricStates]) -> None:
         """Replace the state with the sum of every slot's."""
@@ -96,7 +98,7 @@ class Evaluator:
 
     def image_errors(self, name: str) -> dict[int, float]:
         """Return each labelled image's mean error in a task, by its index, from least to most."""
-        rows = self._tallies[name][_ERRORS].tolist()
+        rows = self._states[name][_ERRORS].tolist()
         return {int(index): error for error, index in sorted(rows)}
 
     def metrics(self) -> dict[str, float]:
@@ -131,12 +133,17 @@ class Evaluator:
         return Scores(self.metrics(), details)
 
     def _add(self, name: str, state: MetricState) -> None:
-        sums = self._tallies.setdefault(name, {})
+        sums = self._states.setdefault(name, {})
         for key, value in state.items():
             if key == _ERRORS:
                 sums[key] = torch.cat([sums.get(key, value[:0]), value])
             else:
                 sums[key] = sums[key] + value if key in sums else value
+
+
+def _by_image(values: Tensor) -> Tensor:
+    """Add up B×H×W values. Rows are added in float32, which is fast, and their sums in float64."""
+    return values.sum(2).sum(1, dtype=torch.float64)
 
 
 def metric_names(tasks: Mapping[str, Task]) -> list[str]:

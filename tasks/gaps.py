@@ -35,8 +35,9 @@ def gap_gradients(
             label = thinned(labels[name], _STRIDE)
             valid = task.valid(label)
             planes = label if label.ndim == 4 else label[:, None]
-            target = filled(planes, valid[:, None].to(label.dtype)).reshape(label.shape)
-            losses = task.training_losses(resize(outputs[name], label.shape[-2:]), target)
+            label = filled(planes, valid[:, None].to(label.dtype)).reshape(label.shape)
+            output = resize(outputs[name], label.shape[-2:])
+            losses = task.training_losses(output, task.target(label), task.valid(label))
             loss = weight * (losses * ~valid).mean()
         terms.append(loss - loss.detach())
     return torch.stack(terms)

@@ -1,8 +1,10 @@
-"""The base class of training losses."""
+"""The base class of training losses, and their mean over the slots."""
 
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar
 
+import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from unite.utils.parts import LOSS, Option
@@ -31,3 +33,23 @@ class Loss(ABC):
             label: B×H×W or B×C×H×W labels. Classes are int64. Unlabelled pixels hold zero, and
                 their losses are ignored.
         """
+
+
+def pixel_mean(losses: Tensor, valid: Tensor, weights: Tensor | None, slots: int) -> Tensor:
+    """Return the mean of B×H×W `losses` over all slots' valid pixels, or zero if there are none."""
+    if weights is not None:
+        losses, valid = losses * weights, valid * weights
+    total, count = over_slots(torch.stack([losses.sum().double(), valid.sum().double()]), slots)
+    return (total / count.clamp(min=1)).float()
+
+
+def over_slots(sums: Tensor, slots: int) -> Tensor:
+    """Add up `sums` over the slots.
+
+    The gradient is this slot's share times `slots`, so the slots' average is the true gradient of
+    any function of the totals.
+    """
+    if slots == 1:
+        return sums
+    dist.all_reduce(totals := sums.detach().clone())
+    return totals + slots * (sums - sums.detach())

@@ -58,7 +58,6 @@ class Normal(Task):
         "rmse": "degrees, the root mean square angle off",
         **{name: f"% of pixels within {name}°" for name in _THRESHOLDS},
     }
-    suffix = ".npy"
     disagreement_unit = "°"
     headline, baseline = "mean", 20.0
     error_scale = (60, "°")
@@ -69,12 +68,7 @@ class Normal(Task):
         Option("LOSS", overrides="LOSS.NORMAL"),
     )
 
-    def __init__(
-        self,
-        name: str,
-        normal_protocol: str = "geometric",
-        x_channel: int = 0,
-    ) -> None:
+    def __init__(self, name: str, normal_protocol: str = "geometric", x_channel: int = 0) -> None:
         super().__init__(name)
         self.protocol = {"NORMAL_PROTOCOL": normal_protocol}
         self._nddr = normal_protocol == "nddr"

@@ -11,9 +11,11 @@ from PIL import Image
 from torch import Tensor
 
 from unite.data.labels import VOID, ClassMap
+from unite.data.points.masks import DENSE
 from unite.data.sources import source_at
 from unite.modules.tracing import is_compiling
 from unite.tasks.colours import Colour, class_colours
+from unite.tasks.loss import over_slots, pixel_mean
 from unite.tasks.task import MetricState, Task
 from unite.utils.errors import UserError
 from unite.utils.parts import Option, register
@@ -27,7 +29,6 @@ _CELL_FIELDS = ("labels", "predictions", "pixels")
 class Seg(Task):
     """The task of predicting each pixel's class."""
 
-    default_loss_factor = 1.0
     metric_names = larger_is_better = ("mIoU", "pixel_acc", "mean_acc")
     units: ClassVar = {
         "mIoU": "%, the mean of the classes' IoU",
@@ -93,7 +94,19 @@ class Seg(Task):
             output.float(), label.long(), ignore_index=self._void, reduction="none"
         )
 
-    def balanced(self, losses: Tensor, label: Tensor) -> Tensor:
+    def batch_loss(
+        self, output: Tensor, target: Tensor, valid: Tensor, weights: Tensor | None, slots: int
+    ) -> Tensor:
+        unbalanced = self.training_losses(output, target, valid)
+        losses = self._balanced(unbalanced, target)
+        if weights is not None:
+            # Point labels already have equal weights, and a balance by area would undo that.
+            sparse = valid.float().mean((1, 2), keepdim=True) < DENSE
+            losses = torch.where(sparse, unbalanced, losses)
+        loss = pixel_mean(losses, valid, weights, slots)
+        return loss + self._dice_loss(output, target, valid, slots) if self._dice else loss
+
+    def _balanced(self, losses: Tensor, label: Tensor) -> Tensor:
         """Weigh the classes within each image, which needs no survey and no other slot's images."""
         if not (power := self._balance):
             return losses
@@ -104,21 +117,17 @@ class Seg(Task):
         weights = weights * valid.sum(1, True) / weights.sum(1, True).clamp(min=1e-9)
         return losses * weights.view_as(losses)
 
-    def batch_sums(self, output: Tensor, label: Tensor) -> Tensor | None:
-        """Return the Dice sums by class: probability on its pixels, on all pixels, and its area."""
-        if not self._dice:
-            return None
-        valid = self.valid(label)
+    def _dice_loss(self, output: Tensor, label: Tensor, valid: Tensor, slots: int) -> Tensor:
+        """Return the Dice term: a mean over the classes that the global batch has labels of."""
         shares, classes = output.float().softmax(1), label.long() * valid
         hits = shares.gather(1, classes[:, None])[:, 0] * valid
         intersection, area = (
             hits.new_zeros(self.n_outputs).index_add(0, classes.flatten(), values.flatten())
             for values in (hits, valid.float())
         )
-        return torch.stack([intersection, (shares * valid[:, None]).sum((0, 2, 3)), area])
-
-    def batch_loss(self, sums: Tensor) -> Tensor:
-        intersection, predicted, area = sums
+        predicted = (shares * valid[:, None]).sum((0, 2, 3))
+        sums = torch.stack([intersection, predicted, area])
+        intersection, predicted, area = over_slots(sums, slots)
         losses = (1 - 2 * intersection / (predicted + area + 1)) * (area > 0)
         return self._dice * losses.sum() / (area > 0).sum().clamp(min=1)
 

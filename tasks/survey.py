@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -33,36 +34,32 @@ class _Reading:
     doubts: list[tuple[str, str]] = field(default_factory=list)  # a warning, and its file's name
 
 
-class _Reader:
-    def __init__(self, frames: Frames, kinds: Mapping[str, LabelKind]) -> None:
-        self._frames, self._kinds = frames, kinds
-
-    def __call__(self, index: int) -> _Reading:
-        reading = _Reading()
-        size = None
-        names = self._frames.labelled(index)
+def _read(frames: Frames, kinds: Mapping[str, LabelKind], index: int) -> _Reading:
+    reading = _Reading()
+    size = None
+    names = frames.labelled(index)
+    try:
+        image, doubts = frames.examine(index)
+        size, reading.pixels = (image.height, image.width), image.height * image.width
+        reading.doubts += [(doubt, frames.name(index)) for doubt in doubts]
+    except UserError as error:
+        reading.problems.append(str(error))
+    for task, kind in kinds.items():
+        if task not in names:
+            continue
         try:
-            image, doubts = self._frames.examine(index)
-            size, reading.pixels = (image.height, image.width), image.height * image.width
-            reading.doubts += [(doubt, self._frames.name(index)) for doubt in doubts]
+            label = frames.label(index, task, kind, size)
         except UserError as error:
             reading.problems.append(str(error))
-        for task, kind in self._kinds.items():
-            if task not in names:
-                continue
-            try:
-                label = self._frames.label(index, task, kind, size)
-            except UserError as error:
-                reading.problems.append(str(error))
-                continue
-            reading.pixels = label.shape[0] * label.shape[1]
-            reading.counts[task] = kind.count(label)
-            if isinstance(kind, ClassMap) and (variant := kind.without_meant_voids()):
-                variant_label = self._frames.label(index, task, variant, size)
-                reading.overlooked[task] = int(np.count_nonzero(variant_label == kind.invalid))
-            if doubt := kind.doubt(label):
-                reading.doubts.append((doubt, names[task]))
-        return reading
+            continue
+        reading.pixels = label.shape[0] * label.shape[1]
+        reading.counts[task] = kind.count(label)
+        if isinstance(kind, ClassMap) and (variant := kind.without_meant_voids()):
+            variant_label = frames.label(index, task, variant, size)
+            reading.overlooked[task] = int(np.count_nonzero(variant_label == kind.invalid))
+        if doubt := kind.doubt(label):
+            reading.doubts.append((doubt, names[task]))
+    return reading
 
 
 class Survey:
@@ -104,7 +101,7 @@ class Survey:
         doubts: dict[str, list[str]] = {}
         overlooked = Counter[str]()
         bad_frames: list[list[str]] = []  # the problems of each
-        read = _Reader(frames, self._kinds)
+        read = partial(_read, frames, self._kinds)
         for reading in read_each(read, range(len(frames)), f"checking {split}", chunk=8):
             if reading.problems:
                 bad_frames.append(reading.problems)

@@ -14,7 +14,7 @@ from torch import Tensor
 from unite.data.labels import LabelKind
 from unite.data.sources import FileSource, source_at
 from unite.tasks.colours import Colour
-from unite.tasks.loss import Loss
+from unite.tasks.loss import Loss, pixel_mean
 from unite.utils.errors import UserError
 from unite.utils.parts import KIND, Option
 
@@ -26,8 +26,10 @@ class Task(ABC):
     """One task: a name, a kind (the subclass), and that kind's options.
 
     An *output* is what the network gives, B×n_outputs×H×W. A *prediction* has the form of a label,
-    B×H×W or B×C×H×W. A new kind sets `n_outputs`, and defines `pixel_losses` and `predict`. All
-    else has a default, which suits float labels: files of 0..1, scored by their mean error.
+    B×H×W or B×C×H×W. A *target* is what a loss compares the output with, by default the label.
+
+    A new kind sets `n_outputs`, and defines `pixel_losses` and `predict`. All else has a default,
+    which suits float labels: files of 0..1, scored by their mean error.
 
     Args:
         name: The task's name in `MTL.TASKS`.
@@ -41,6 +43,8 @@ class Task(ABC):
     void: Any = -1.0  # the label of an unlabelled pixel: a number, or one for each channel
     default_loss_factor: ClassVar[float] = 1.0
     fills_gaps: ClassVar[bool] = False  # whether unlabelled pixels learn from the labels near them
+    # If false, `predict`, `errors` and `metric_state` may get a few of an image's rows at a time.
+    needs_whole_image: ClassVar[bool] = False
 
     metric_names: tuple[str, ...] = ()  # if empty, KIND_error. A task puts its `prefix` first
     larger_is_better: tuple[str, ...] = ()  # the metrics for which a larger value is better
@@ -49,13 +53,11 @@ class Task(ABC):
     also_shown: tuple[str, ...] = ()  # the metrics beside the headline, where there is room for few
     units: ClassVar[Mapping[str, str]] = {}  # by metric, in words
     error_scale: ClassVar[tuple[float, str]] = (1.0, "")  # an error map's top, and its unit
-    scores_whole_images: ClassVar[bool] = False  # else `metric_state` may get a few rows at a time
 
     suffix: ClassVar[str] = ".npy"  # of a prediction's file
     zoom_power: ClassVar[float] = 0  # an image scaled by s has outputs divided by s to this power
     mirror_signs: Sequence[float] = (1.0,)  # what mirroring does to each output channel
     makes_points: ClassVar[bool] = False  # whether `cloud_columns` has x, y and z
-    disagreement_limit: ClassVar[float] = 0.1  # how far an exported file may be from its model
     disagreement_unit: ClassVar[str] = "% off"
 
     run_settings: ClassVar[tuple[str, ...]] = ()  # settings that the constructor gets as well
@@ -77,7 +79,7 @@ class Task(ABC):
         self.reported = tuple(self.prefix + metric for metric in self.metric_names)
 
     @abstractmethod
-    def pixel_losses(self, output: Tensor, label: Tensor) -> Tensor:
+    def pixel_losses(self, output: Tensor, target: Tensor) -> Tensor:
         """Return the B×H×W losses. Those of unlabelled pixels are ignored, but must be finite."""
 
     @abstractmethod
@@ -104,30 +106,23 @@ class Task(ABC):
 
     # Training
 
-    def validation_losses(self, output: Tensor, label: Tensor) -> Tensor:
-        """Return `pixel_losses`, with zero at the unlabelled pixels."""
-        return self.pixel_losses(output, label).where(self.valid(label), 0)
+    def target(self, label: Tensor) -> Tensor:
+        """Derive the B×H×W or B×C×H×W targets from whole labels, after their augmentation."""
+        return label
 
-    def training_losses(self, output: Tensor, label: Tensor) -> Tensor:
-        """Return the B×H×W losses that training minimises, with zero at the unlabelled pixels."""
+    def training_losses(self, output: Tensor, target: Tensor, valid: Tensor) -> Tensor:
+        """Return the B×H×W losses that training minimises, with zero where not `valid`."""
         if self.loss is None:
-            return self.validation_losses(output, label)
-        valid = self.valid(label)
-        label = label.where(valid[:, None] if label.ndim == 4 else valid, 0)
-        label = label if label.is_floating_point() else label.long()
-        return self.loss(output.float(), label).where(valid, 0)
+            return self.pixel_losses(output, target).where(valid, 0)
+        target = target.where(valid[:, None] if target.ndim == 4 else valid, 0)
+        target = target if target.is_floating_point() else target.long()
+        return self.loss(output.float(), target).where(valid, 0)
 
-    def balanced(self, losses: Tensor, label: Tensor) -> Tensor:
-        """Return the B×H×W training losses, weighted by whatever balances this kind's labels."""
-        return losses
-
-    def batch_sums(self, output: Tensor, label: Tensor) -> Tensor | None:
-        """Return the sums for a loss that is not a mean over pixels. They are added over slots."""
-        return None
-
-    def batch_loss(self, sums: Tensor) -> Tensor:
-        """Return the loss that follows from the `batch_sums` of the global batch."""
-        raise NotImplementedError
+    def batch_loss(
+        self, output: Tensor, target: Tensor, valid: Tensor, weights: Tensor | None, slots: int
+    ) -> Tensor:
+        """Return the loss of all slots' batches together. `weights` are those of point labels."""
+        return pixel_mean(self.training_losses(output, target, valid), valid, weights, slots)
 
     def starting_output(self, labels: Iterable[Tensor]) -> float | None:
         """Return the value that a new head should give everywhere, from a few training labels."""

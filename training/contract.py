@@ -18,11 +18,10 @@ from unite.data.sampling.transforms import Transform, checked_result
 from unite.inference.export.deployable import Form
 from unite.inference.export.writer import export_model
 from unite.inference.trained import prepare_for_inference
-from unite.modules import BACKBONES, UNITENet
-from unite.modules.backbones import HEADS, TIMM_PREFIX
-from unite.modules.fusion.table import FUSIONS
+from unite.modules import UNITENet
+from unite.modules.backbones import TIMM_PREFIX
 from unite.settings.layers import Layer
-from unite.tasks import KINDS, LOSSES, Task
+from unite.tasks import LOSSES, Task
 from unite.tasks.losses import mean_losses
 from unite.utils import parts
 from unite.utils.errors import UserError, unknown
@@ -33,6 +32,13 @@ _SMALL_MODEL = {
     "MTL.BACKBONE_TYPE": "Mini",
     "MTL.WEIGHT_PER_TASK": "random",
     "MODEL.OUTPUT_STRIDE": 16,
+}
+_CHOSEN_BY = {
+    parts.TRUNK: "MTL.BACKBONE_TYPE",
+    parts.HEAD: "MODEL.HEAD",
+    parts.FUSION: "MODEL.FUSION",
+    parts.KIND: "MTL.TASKS",
+    parts.TRANSFORM: "TRAIN.AUGMENT",
 }
 _SIZES = ((2, 64, 64), (1, 33, 97), (2, 75, 50))  # images in a batch, height and width
 _STEPS = 3
@@ -82,21 +88,15 @@ def check_contract(name: str, settings: Mapping[str, Any]) -> list[str]:
 
 def _choosing(name: str) -> dict[str, Any]:
     """Return the settings that put the part into the model."""
-    if name in BACKBONES or name.startswith(TIMM_PREFIX):
-        return {"MTL.BACKBONE_TYPE": name}
-    if name in HEADS:
-        return {"MODEL.HEAD": name}
-    if name in FUSIONS:
-        return {"MODEL.FUSION": name}
-    if name in KINDS:
-        return {"MTL.TASKS": [name]}
     if name in LOSSES:
         kind = (*LOSSES[name].kinds, "seg")[0]
         return {"MTL.TASKS": [kind], f"TASKS.{kind}.LOSS": name}
-    if name in parts.PARTS[parts.TRANSFORM]:
-        return {"TRAIN.AUGMENT": [name]}
-    roles = (role for role in parts.TRAINING_ROLES if role != parts.CALLBACK)
-    raise unknown("The part", name, [known for role in roles for known in parts.PARTS[role]])
+    if name.startswith(TIMM_PREFIX):
+        return {"MTL.BACKBONE_TYPE": name}
+    keys = {known: key for role, key in _CHOSEN_BY.items() for known in parts.PARTS[role]}
+    if name not in keys:
+        raise unknown("The part", name, [*keys, *LOSSES])
+    return {keys[name]: name}
 
 
 def _require(condition: Any, otherwise: str) -> None:
@@ -141,8 +141,8 @@ def _check_shapes(net: UNITENet, tasks: Mapping[str, Task], sizes: Any, channels
             expected = [count, tasks[name].n_outputs, height, width]
             _require(list(output.shape) == expected, f"{name} is {output.shape}, not {expected}.")
             _require(output.isfinite().all(), f"the output of {name} is not finite.")
-            label = _labels(tasks[name], count, height, width)
-            losses = tasks[name].training_losses(output, label)
+            label = _labels(task := tasks[name], count, height, width)
+            losses = task.training_losses(output, task.target(label), task.valid(label))
             _require(losses.shape == (count, height, width), f"the losses are {losses.shape}.")
 
 

@@ -19,7 +19,7 @@ from unite.utils.errors import RunError, UserError
 from unite.utils.logs import quiet_log
 
 _N_FRAMES, _LONGEST = 3, 640
-_LOOSER_IN_HALF = 10
+_LIMIT, _LIMIT_IN_HALF = 0.1, 1.0  # on a difference from the model, in each task's unit
 
 
 def real_frames(cfg: CfgNode) -> tuple[list[Tensor], str]:
@@ -84,7 +84,7 @@ def disagreements(
                     100 * (confidence - task.confidence(expected[name])).abs().mean()
                 )
             for unit, gap in gaps.items():
-                if not gap <= task.disagreement_limit * (_LOOSER_IN_HALF if form.float16 else 1):
+                if not gap <= (_LIMIT_IN_HALF if form.float16 else _LIMIT):
                     raise RunError(_refusal(name, f"{gap:.2g}{unit}", image, form))
             worst[name] = max(worst[name], gaps[task.disagreement_unit])
     return worst

@@ -108,9 +108,9 @@ def test_a_hold_out_replaces_the_validation_set(tmp_path):
 def test_a_non_finite_loss_stops_the_run_and_reaches_no_checkpoint(tmp_path, monkeypatch):
     calls, losses = [], Normal.training_losses
 
-    def poisoned(self, output, label):
+    def poisoned(self, output, target, valid):
         calls.extend([1] * output.requires_grad)
-        return losses(self, output, label) * (torch.nan if len(calls) == 5 else 1)
+        return losses(self, output, target, valid) * (torch.nan if len(calls) == 5 else 1)
 
     monkeypatch.setattr(Normal, "training_losses", poisoned)
     once_a_step = ("--set", "LOSS.GAPS=0")

@@ -129,7 +129,7 @@ class Places(NormalMap):
 
 
 class Shift(Normal):
-    def training_losses(self, output, label):
+    def training_losses(self, output, label, valid):
         self.shifts = (output - label)[:, :2].abs().amax(1)
         return self.shifts
 
