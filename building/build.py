@@ -1,7 +1,6 @@
 """Building the tasks and the network from the settings, for training and for inference."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 
 from torch import Tensor, nn
 from yacs.config import CfgNode
@@ -131,34 +130,33 @@ def _fusion_layer(cfg: CfgNode, channels: int, n_patches: int | Sequence[int]) -
     return FUSIONS[name](channels, len(cfg.MTL.TASKS), **options)
 
 
+def _fusion_layers(cfg: CfgNode, branch: Branch) -> list[FusionLayer]:
+    """Build a layer for each of a branch's task-specific stages, if the tasks are fused at all."""
+    if len(cfg.MTL.TASKS) == 1 or FUSIONS[cfg.MODEL.FUSION] is NoFusion:
+        return []
+    unshared = branch.trunk.channels[_stages_in_common(cfg) :]
+    widths = branch.adapters.channels if branch.adapters else unshared
+    stages = zip(widths, cfg.MODEL.N_PATCHES[-len(widths) :], strict=True)
+    return [_fusion_layer(cfg, channels, n_patches) for channels, n_patches in stages]
+
+
 def network(cfg: CfgNode) -> UNITENet:
     """Build the network with random weights. This reads no file and downloads nothing."""
-    model = cfg.MODEL
     branches = _branches(cfg)
-    first = branches[cfg.MTL.TASKS[0]]
     never_training: tuple[type[nn.Module], ...] = ()
     if cfg.TRAIN.FREEZE_BN:
         never_training += (nn.BatchNorm2d, nn.SyncBatchNorm)
     if not cfg.TRAIN.DROPOUT:
         never_training += (nn.Dropout, nn.Dropout2d)
-    make = partial(
-        UNITENet, frozen_stages=_count(cfg, "FROZEN_STAGES"), never_training=never_training
+    net = UNITENet(
+        branches,
+        _fusion_layers(cfg, branches[cfg.MTL.TASKS[0]]),
+        shortcut=cfg.MODEL.SHORTCUT,
+        norm_first=cfg.MODEL.BN_BEFORE_ACTIVATION and not cfg.MODEL.RESIDUAL,
+        frozen_stages=_count(cfg, "FROZEN_STAGES"),
+        never_training=never_training,
     )
-    if len(branches) == 1 or FUSIONS[model.FUSION] is NoFusion:
-        return make(branches).train()
-    fused_channels = (
-        first.adapters.channels
-        if first.adapters
-        else first.trunk.channels[_stages_in_common(cfg) :]
-    )
-    fusions = [
-        _fusion_layer(cfg, channels, n_patches)
-        for channels, n_patches in zip(
-            fused_channels, model.N_PATCHES[-len(fused_channels) :], strict=True
-        )
-    ]
-    norm_first = model.BN_BEFORE_ACTIVATION and not model.RESIDUAL
-    return make(branches, fusions, shortcut=model.SHORTCUT, norm_first=norm_first).train()
+    return net.train()
 
 
 def predictor(

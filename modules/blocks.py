@@ -38,9 +38,8 @@ def kaiming_conv(
 
 def sync_batch_norms(net: nn.Module) -> None:
     """Make every batch norm take its statistics over all slots, in place."""
-    subclasses = {type(m) for m in net.modules() if isinstance(m, nn.BatchNorm2d)} - {
-        nn.BatchNorm2d
-    }
+    norms = {type(module) for module in net.modules() if isinstance(module, nn.BatchNorm2d)}
+    subclasses = norms - {nn.BatchNorm2d}
     if not subclasses:
         nn.SyncBatchNorm.convert_sync_batchnorm(net)
     elif all(subclass.__module__.startswith("timm.") for subclass in subclasses):

@@ -37,9 +37,8 @@ def mixed_rows(matrix: Tensor, x: Tensor) -> Tensor:
     if not (isinstance(new, int) and isinstance(old, int)):
         return matrix @ x
     block, reach = max(n for n in range(1, _MOST_BLOCK + 1) if new % n == 0), old // new + 2
-    if (
-        width := block * old // new + 2 * reach
-    ) * new > _MOST_REREAD * block * old or 2 * width > old:
+    width = block * old // new + 2 * reach
+    if width * new > _MOST_REREAD * block * old or 2 * width > old:
         return matrix @ x
     starts = (min(max(row * old // new - reach, 0), old - width) for row in range(0, new, block))
     near = torch.tensor([list(range(start, start + width)) for start in starts], device=x.device)

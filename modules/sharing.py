@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import cast
+from typing import TypeVar, cast
 
 from torch import Tensor, nn
 
@@ -11,6 +11,8 @@ from unite.modules.branch import Branch
 from unite.modules.execution import Execution
 from unite.modules.precision import Precision
 from unite.modules.trunks.base import Flow, Trunk
+
+_Net = TypeVar("_Net", bound="SharingBranches")
 
 
 class SharingBranches(nn.Module):
@@ -61,7 +63,7 @@ class SharingBranches(nn.Module):
         """Return the first branch's trunk, whose input scaling the shared stages use."""
         return self.branch(next(iter(self.branches))).trunk
 
-    def train(self, mode: bool = True) -> "SharingBranches":
+    def train(self: _Net, mode: bool = True) -> _Net:
         super().train(mode)
         self.first_trunk().stages[: self.frozen_stages].eval()
         for module in self.modules():

@@ -51,6 +51,8 @@ def class_scores(details: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
         counts = iou is not None and not math.isnan(iou)
         only_points = all_points or 0 < labelled[i] <= _POINT_PIXELS * points[i]
         note = _note(labelled[i] > 0, predicted[i] > 0, only_points)
+        if i in details.get("unscored", ()):
+            note = "a model lacks it, so it is left out"
         scores[name] = {
             "iou": iou if counts else math.nan,
             "precision": 100 * _ratio(hits[i], predicted[i]) if counts else math.nan,
@@ -58,9 +60,7 @@ def class_scores(details: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
             "area": math.nan if only_points else _ratio(predicted[i], labelled[i]),
             "pixels": int(labelled[i]),
             "points": points[i] if only_points and labelled[i] else 0,
-            "note": "a model lacks it, so it is left out"
-            if i in details.get("unscored", ())
-            else note,
+            "note": note,
         }
     return scores
 

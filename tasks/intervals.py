@@ -90,7 +90,9 @@ def left_out_scores(
     keys = [task.headline for task in evaluator.tasks.values()]
     scores: dict[str, dict[int, float]] = {key: {} for key in keys + [OVERALL] * (len(keys) > 1)}
     counted = {number: block for number, block in enumerate(blocks) if block}
-    for number, block in counted.items() if len(counted) > 1 else ():
+    if len(counted) < 2:
+        return scores
+    for number, block in counted.items():
         alone = metrics_of(evaluator, [block])
         without = metrics_of(evaluator, (b for n, b in counted.items() if n != number))
         for key, values in scores.items():
@@ -121,11 +123,8 @@ def _interval(score: float, left_out: Sequence[float], most: float) -> dict[str,
     """
     if len(set(left_out)) < 2 or not (half := margin(left_out)) > 0:
         return {"low": math.nan, "high": math.nan}
-    n, t, influences = (
-        len(left_out),
-        _students_t(len(left_out)),
-        fmean(left_out) - np.array(left_out),
-    )
+    n, t = len(left_out), _students_t(len(left_out))
+    influences = fmean(left_out) - np.array(left_out)
     skewness = float(np.mean(influences**3) / influences.std() ** 3)
     shifts = (
         (n - 1) * (score - fmean(left_out)),

@@ -63,9 +63,9 @@ def open_exported(path: Path) -> tuple[Runner, dict[str, Any]]:
         run, texts = (_open_onnx if as_onnx else _open_pt2)(path)
     except PermissionError:
         raise UserError(f"{path} may not be read. Make it readable.") from None
+    except MemoryError:
+        raise
     except Exception as error:  # the readers raise many exception types
-        if isinstance(error, MemoryError):
-            raise
         raise UserError(
             f"{path} is damaged or changed, or needs the versions that wrote it "
             f"({type(error).__name__}). Export the model again."
