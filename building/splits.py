@@ -8,7 +8,6 @@ from pathlib import Path
 from statistics import median
 from typing import Any, NamedTuple
 
-from PIL import Image
 from yacs.config import CfgNode
 
 from unite.building import augmentation, build
@@ -37,10 +36,8 @@ from unite.data.splits.seen import Record, Seen
 from unite.settings.layers import flatten
 from unite.settings.migrations import upgrade_settings
 from unite.settings.schema import ENCODING, has, setting_of
-from unite.tasks.sheet import draw_sheet
 from unite.tasks.survey import Survey
 from unite.utils.errors import UserError, unknown
-from unite.utils.logs import quiet_log
 from unite.utils.memory import reuse_freed_memory
 
 log = logging.getLogger("unite")
@@ -48,7 +45,7 @@ log = logging.getLogger("unite")
 SPLITS = ("train", "val", "test", "all")
 HELD_OUT = 0.15  # the share held out where there is no validation split, and in a search
 
-_SHEET_ROWS = 8
+_N_CAMERAS = 8  # that give the focal length
 _MOST_LISTED = 1000  # images of a public data set's split, which may have millions
 _NOTHING = Seen()
 
@@ -79,7 +76,7 @@ def training_frames(cfg: CfgNode, seen: Seen = _NOTHING) -> tuple[Frames, Frames
         log.info("The data set is read as %s.", frames.format)
     _warn(frames, "train")
     if cfg.DATASET_NAME == "folder":
-        log.info("%s", account(cfg, frames).as_line())
+        log.info("%s", _account(cfg, frames).as_line())
     training, held_out, warnings = _divided(cfg, frames, seen)
     for warning in warnings:
         log.warning(warning)
@@ -243,7 +240,7 @@ def _without_repeats(cfg: CfgNode, frames: Frames) -> tuple[Frames, list[str]]:
     return Subset(frames, [i for i in range(len(frames)) if i not in repeated]), [warning]
 
 
-def account(cfg: CfgNode, training: Frames) -> Account:
+def _account(cfg: CfgNode, training: Frames) -> Account:
     """Return which files of the data set a run uses, and why it does not use the others."""
     in_use, set_aside = [rest := _without_repeats(cfg, training)[0]], dict[str, list[Frames]]()
     if rest is not training:
@@ -263,27 +260,10 @@ def has_split(cfg: CfgNode, split: str) -> bool:
     return DATASETS[cfg.DATASET_NAME].has_split(flatten(cfg), split)
 
 
-def training_sheet(cfg: CfgNode) -> Image.Image:
-    """Draw some augmented training samples, with their labels over them."""
-    with quiet_log():  # `survey` has already reported these warnings
-        samples = training_samples(cfg, seed=0)
-    chosen = spread(samples.frames, _SHEET_ROWS)
-    shown = list(map(samples.load, chosen))
-    names = list(map(samples.frames.name, chosen))
-    images = [sample["image"] for sample in shown]
-    return draw_sheet(
-        build.tasks(cfg),
-        images,
-        labels=shown,
-        overlays=True,
-        names=[n.encode(errors="replace").decode() for n in names],
-    )
-
-
 def focal_length(cfg: CfgNode, frames: Frames) -> float | None:
     """Return the median focal length of a few frames in the network's pixels, if it is known."""
     lengths = []
-    for index in spread(frames, _SHEET_ROWS):
+    for index in spread(frames, _N_CAMERAS):
         with suppress(UserError):
             if camera := given_camera(cfg.CAMERA) or frames.camera(index):
                 lengths.append(camera.focal_length(frames.header(index).size, cfg.INPUT_SHORT_SIDE))
@@ -300,7 +280,7 @@ def survey(cfg: CfgNode) -> Survey:
             parts[split] = frames = _split(cfg, split, trained_on=split == "train")
             findings.add_listing(split, frames)
             if split == "train" and cfg.DATASET_DIR:
-                findings.account = account(cfg, frames)
+                findings.account = _account(cfg, frames)
             if split == "train" and len(frames):
                 training, held_out, warnings = _divided(cfg, frames, _NOTHING)
                 parts = {"val": held_out, "train": training} if held_out else {"train": training}

@@ -60,9 +60,9 @@ def mixing_shares(net: UNITENet) -> Percents:
 
 def fusion_inputs(net: UNITENet, view: Tensor) -> FusionInputs:
     """Run the network, and return each fusion layer with its stage and the maps that it got."""
-    calls = []
+    calls: list[tuple[FusionLayer, Sequence[Tensor]]] = []
     hooks = [
-        layer.register_forward_pre_hook(lambda layer, maps: calls.append((layer, *maps)))
+        layer.register_forward_pre_hook(lambda layer, maps: calls.append((layer, maps[0])))
         for layer in net.fusions
     ]
     net.head_outputs(view)
