@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: install browser demo test test-all test-master test-oldest bench offline-bundle gpu-check
+.PHONY: install browser demo test mypy pytest test-all test-master test-oldest bench offline-bundle gpu-check
 
 install: $(VENV)/.installed
 
@@ -33,8 +33,13 @@ $(VENV)/web: | $(BIN)/pip
 test: install browser
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(MAKE) --no-print-directory --jobs 2 --keep-going mypy pytest
+
+mypy: install
 	links=$$(mktemp -d) && trap 'rm -r "$$links"' EXIT && ln -s "$$PWD" "$$links/unite" && \
 		MYPYPATH=$$links $(BIN)/mypy
+
+pytest: install
 	$(BIN)/pytest --numprocesses 2 --dist worksteal $(ALL)
 
 # Also the tests that are marked slow.

@@ -1,5 +1,6 @@
 """The public functions, as a program uses them."""
 
+import importlib
 import inspect
 import logging
 import os
@@ -51,6 +52,7 @@ def global_state():
 
 def test_an_installed_recipe_trains_twice_alike_and_leaves_the_process_alone(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    importlib.import_module("setuptools")  # as a library does later, which adds to sys.path once
     before = global_state()
     first = unite.train("const.yaml", out="first", **TINY)
     unite.evaluate(first)

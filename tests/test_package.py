@@ -37,7 +37,7 @@ def trial(tmp_path):
 
 
 def test_the_wheel_adds_one_name_and_holds_the_whole_trial(tmp_path):
-    ignored = shutil.ignore_patterns(".venv*", ".git", "runs", "build", "*.egg-info")
+    ignored = shutil.ignore_patterns(".*_cache", ".venv*", ".git", "runs", "build", "*.egg-info")
     source = shutil.copytree(ROOT, tmp_path / "source", ignore=ignored)
     pip = [sys.executable, "-m", "pip", "--quiet"]
     offline = ["--no-deps", "--no-index"]

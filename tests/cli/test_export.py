@@ -10,6 +10,7 @@ import pytest
 import torch
 from PIL import Image
 
+from benchmarks.runtimes import openvino_runner
 from tests.support.commands import CONST, ROOT, TINY, metrics, refusal, sets, unite
 from tests.support.datasets import frame
 from tests.support.models import as_if_trained
@@ -143,7 +144,7 @@ def test_a_wrong_file_is_caught_and_rounding_is_not(small_run, tmp_path, monkeyp
     assert [path.read_text() for path in tmp_path.iterdir()] == ["earlier" if task else "new"]
 
 
-def test_the_manuals_example_with_bytes_in_and_classes_out(
+def test_the_manuals_example_with_bytes_in_and_classes_out_runs_in_openvino_too(
     small_run, tmp_path, monkeypatch, capsys
 ):
     page = (ROOT / "docs/deploying.md").read_text()
@@ -165,6 +166,13 @@ def test_the_manuals_example_with_bytes_in_and_classes_out(
     assert (about["step"], about["scores"]["mIoU"]) == (20, metrics(small_run)["mIoU"])
     assert (about["outputs"]["depth"]["unit"], about["normal_axes"][:7]) == ("m", "x right")
     assert len(about["outputs"]["seg"]["class_colors"]) == 6
+
+    photo = np.array(Image.open("photo.jpg"))[None]
+    in_openvino = openvino_runner(tmp_path / "model.onnx")(torch.from_numpy(photo))
+    assert (in_openvino.pop("seg")[0].numpy() == expected["seg"]).mean() > 0.999
+    assert set(in_openvino) == {"seg_confidence", "normal", "depth"}
+    for name, values in in_openvino.items():
+        np.testing.assert_allclose(values, names["result"][name], atol=1e-3)
 
 
 @pytest.mark.parametrize(

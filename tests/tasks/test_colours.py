@@ -36,4 +36,4 @@ def test_a_class_that_is_added_before_others_seldom_changes_their_colours():
     changed = [
         np.any(np.not_equal(class_colours([new, *names])[1:], before), 1) for new in CLASS_NAMES
     ]
-    assert np.mean(changed) < 0.08
+    assert np.mean(changed) < 0.05

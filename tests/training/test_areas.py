@@ -26,7 +26,7 @@ def test_shifted_logits_give_each_class_its_area():
     shifts = area_shifts(logits, labels)
     after = (logits + shifts).argmax(1).bincount() / labels.bincount()
     assert before[1:].min() > 1.3
-    assert (after - 1).abs().max() < 0.025
+    assert (after - 1).abs().max() < 0.02
     assert shifts[3] == 0  # which has no labels
 
 
