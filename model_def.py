@@ -23,9 +23,7 @@ from unite.settings.hyperparameters import read_hyperparameters
 from unite.settings.loop import check_one_length, read_loop_config
 from unite.tasks.gaps import gap_gradients
 from unite.tasks.losses import mean_losses
-from unite.training import from_settings
 from unite.training.callbacks.areas import MatchAreas
-from unite.training.callbacks.bars import Bars
 from unite.training.callbacks.caching import Caching
 from unite.training.callbacks.data_watch import DataWatch
 from unite.training.callbacks.guard import Guard, TrainingLosses
@@ -34,15 +32,16 @@ from unite.training.callbacks.plugged_in import PluggedIn
 from unite.training.callbacks.portable import Portable
 from unite.training.callbacks.precise_bn import PreciseBN
 from unite.training.callbacks.previews import Previews
+from unite.training.callbacks.progress import ShowProgress
 from unite.training.callbacks.record import Record
-from unite.training.callbacks.skips import Skips
 from unite.training.callbacks.start import Start
 from unite.training.callbacks.stopping import Patience
-from unite.training.callbacks.validation import SharedStatistics, ValidationScores
+from unite.training.callbacks.validation import ValidationScores
 from unite.training.head_crops import cropped_batch
-from unite.training.optimiser import current_rates
+from unite.training.optimiser import current_rates, make_optimiser, make_weighting
 from unite.training.state import TrialState
 from unite.training.tensorboard_names import tensorboard_names
+from unite.training.updates import Updates
 from unite.utils.errors import UserError
 
 __all__ = ["UNITETrial"]
@@ -70,8 +69,8 @@ class UNITETrial(pytorch.PyTorchTrial):
         harness.rename_curves(context, tensorboard_names(self._tasks))
         if not harness.is_local_run(context):  # a local run has made these checks already
             check_one_length(context.get_experiment_config())
-        if not harness.is_local_run(context) and context.distributed.rank == 0:
-            warn_of_unused(cfg, self._hparams.layers)
+            if context.distributed.rank == 0:
+                warn_of_unused(cfg, self._hparams.layers)
         if self._hparams.debug:
             log.setLevel(logging.DEBUG)
         log.debug("Settings:\n%s", cfg)
@@ -85,21 +84,20 @@ class UNITETrial(pytorch.PyTorchTrial):
             sync_batch_norms(self.net)
         build.speed(cfg).prepare(self.net, device, training=True)
         self._model = context.wrap_model(self.net)
-        self._updates = from_settings.updates(cfg, device)
+        dtype = build.speed(cfg).precision_on(device).dtype
+        self._updates = Updates(dtype, device, cfg.MAX_GRAD_NORM)
         self._factors = torch.tensor(cfg.MTL.LOSS_FACTORS, device=device)
-        self._weighting = from_settings.weighting(cfg).to(device)
-        optimiser = context.wrap_optimizer(from_settings.optimiser(cfg, self.net, self._weighting))
+        self._weighting = make_weighting(cfg).to(device)
+        optimiser = context.wrap_optimizer(make_optimiser(cfg, self.net, self._weighting))
 
         batch_size, rank = self._hparams.global_batch_size, context.distributed.rank
         self.state = TrialState(
             cfg, self._tasks, loop, seed, batch_size, rank, slots, device, optimiser
         )
         self._caching = Caching(self.state, self.net)
-        self._areas = MatchAreas(
-            self.state, self.net, self._caching.features, context.distributed.allgather
-        )
-        self._bars = Bars(self.state, self._caching.filling)
-        self._skips = Skips(self.state, context.distributed.allgather)
+        allgather = context.distributed.allgather
+        self._areas = MatchAreas(self.state, self.net, self._caching.features, allgather)
+        self._progress = ShowProgress(self.state, self._caching.filling, allgather)
         self.predictor = build.predictor(cfg, self.net, frozen_source=self._caching.features)
         self._losses = context.wrap_reducer(
             TrainingLosses(build.loss_factors(cfg), cfg.MTL.WEIGHTING != "fixed"),
@@ -115,7 +113,6 @@ class UNITETrial(pytorch.PyTorchTrial):
             "gpus": harness.UnusableGPUs(),
             "caching": self._caching,
             "norms": PreciseBN(state, self.net, self._caching.features),
-            "statistics": SharedStatistics(self.net, state.slots),
             "areas": self._areas,  # before "portable", which copies the weights
             "guard": Guard(state, self.net, self._losses, context.distributed.allgather, give_up),
             "record": Record(state, self.net),  # before "start", so it can refuse a checkpoint
@@ -124,8 +121,7 @@ class UNITETrial(pytorch.PyTorchTrial):
             "pending": PendingState(self.net, self._weighting, self._updates.scaler),
             "portable": Portable(state, context.get_hparams()),
             "previews": Previews(state, self.predictor, context),
-            "skips": self._skips,
-            "bars": self._bars,
+            "progress": self._progress,
             "plugins": PluggedIn(state),
             "patience": Patience(state, context),
         }
@@ -164,7 +160,6 @@ class UNITETrial(pytorch.PyTorchTrial):
         # Only the chief's generator is saved, so dropout is seeded afresh to resume exactly.
         entropy = np.random.SeedSequence(state.seed, spawn_key=(batch_idx, state.rank))
         torch.manual_seed(int(entropy.generate_state(1)[0]))
-        self._skips.training.note(batch)
         self._areas.undo()
         torch.backends.cudnn.benchmark = True
         stack, frozen = cropped_batch(
@@ -179,13 +174,12 @@ class UNITETrial(pytorch.PyTorchTrial):
 
         state.step = batch_idx + 1
         self._losses.add(state.step, losses, weights, rates)
-        self._bars.training.advance()
+        self._progress.trained(batch)
         return dict(rates)
 
     def evaluate_batch(self, batch: Any, batch_idx: int) -> dict[str, Any]:
         torch.backends.cudnn.benchmark = False  # it would tune again for every image size
         for stack in unpack(batch, self.state.device):
             self._scores.evaluator.update_from(self.predictor, stack)
-        self._skips.validation.note(batch)
-        self._bars.validation.advance(count_images(batch))
+        self._progress.validated(batch)
         return {}

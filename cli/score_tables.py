@@ -27,7 +27,8 @@ def as_table(results: Mapping[str, Any]) -> str:
         rows.append(f"{name:<{width}} {short(value):<9} {task:<{task_width}}  {unit}".rstrip())
     if any(value != value for value in flat.values()):
         rows.append("A figure is nan if no pixel has a label for it.")
-    return "\n".join([*rows, *_class_lines(results), *_frame_lines(results.get("frames", {}))])
+    rows += (f"\n{_class_table(task, {'': of})}" for task, of in results["classes"].items())
+    return "\n".join([*rows, *_frame_lines(results.get("frames", {}))])
 
 
 def side_by_side(results: Mapping[str, Any]) -> str:
@@ -67,11 +68,6 @@ def _meanings(results: Mapping[str, Any]) -> dict[str, tuple[str, str]]:
         meanings |= {prefix + key: (name, unit) for key, unit in KINDS[kind].units.items()}
         meanings[f"{name}_loss"] = (name, "loss")
     return meanings
-
-
-def _class_lines(results: Mapping[str, Any]) -> Iterator[str]:
-    for task, scores in results["classes"].items():
-        yield f"\n{_class_table(task, {'': scores})}"
 
 
 def _class_table(task: str, by_run: Mapping[str, Mapping[str, Mapping[str, Any]]]) -> str:

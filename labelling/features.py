@@ -20,8 +20,8 @@ from unite.modules import UNITENet
 from unite.modules.backbones import backbone_named
 from unite.modules.trunks.adapters import standardised
 from unite.settings.layers import Layer, plain
-from unite.training import from_settings
 from unite.training.feature_cache import FeatureCache
+from unite.training.starting_weights import StartingWeights
 from unite.utils.cache_folder import cache_root
 from unite.utils.devices import default_device
 from unite.utils.errors import UserError
@@ -55,7 +55,7 @@ class Features:
         torch.manual_seed(0)  # as in a run, in case the trunk starts with random weights
         net = build.network(cfg)
         self._device = default_device()
-        from_settings.starting_weights(cfg).load_into(net)
+        StartingWeights.of(cfg).load_into(net)
         build.speed(cfg).prepare(net, self._device, training=False).eval()
         self._source = _cache(cfg, net, cache_settings) or (
             lambda x: net.frozen_features(x.to(self._device))

@@ -19,12 +19,12 @@ from unite.data.sources.bands import network_input
 from unite.planning.measure import Measures
 from unite.planning.rules import Draft
 from unite.tasks.losses import mean_losses
-from unite.training import from_settings
 from unite.training.callbacks.areas import N_AREA_VIEWS
 from unite.training.callbacks.precise_bn import LAGGING_STEPS, N_BATCHES
 from unite.training.callbacks.previews import N_PREVIEWS
 from unite.training.feature_cache import FeatureCache
 from unite.training.head_crops import cropped_batch
+from unite.training.optimiser import make_optimiser, make_weighting
 from unite.utils.devices import default_device
 from unite.utils.errors import UserError
 
@@ -65,7 +65,7 @@ def time_costs(
     opening = time.perf_counter()
     device, tasks = default_device(), build.tasks(cfg)
     net = build.speed(cfg).prepare(build.network(cfg), device, training=True)
-    optimiser = from_settings.optimiser(cfg, net, from_settings.weighting(cfg).to(device))
+    optimiser = make_optimiser(cfg, net, make_weighting(cfg).to(device))
     training, validation = splits.training_samples(cfg, seed=0), splits.validation_samples(cfg)
     with tempfile.TemporaryDirectory(prefix="unite-") as scratch:
         cache = FeatureCache(net, Path(scratch), device) if cfg.CACHE.ENABLED else None

@@ -52,11 +52,7 @@ def open_experiment(address: str, number: int) -> Iterator[client.Experiment]:
         ) from None
     try:
         yield experiment
-    except (
-        errors.BadRequestException,
-        errors.BadResponseException,
-        requests.RequestException,
-    ) as error:
+    except (*_FAILED_REQUEST, requests.RequestException) as error:
         raise RunError(
             f"The master at {address} stopped answering ({type(error).__name__}). What has been "
             "pulled is whole. Give the same command to go on."

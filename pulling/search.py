@@ -78,8 +78,8 @@ def _mapped(config: Mapping[str, Any], trial: PulledTrial) -> dict[str, Any]:
 def _as_local_trial(
     trial: PulledTrial, loop: LoopConfig, searched: Sequence[str]
 ) -> dict[str, Any]:
-    values, sign = flatten(trial.hyperparameters), 1 if loop.smaller_is_better else -1
-    scored = [entry for entry in trial.scores if math.isfinite(entry.get(loop.metric, math.nan))]
+    values = flatten(trial.hyperparameters)
+    scored = [entry for entry in trial.scores if loop.sort_key(entry) < math.inf]
     return {
         "trial": trial.number,
         "state": trial.state,
@@ -87,7 +87,7 @@ def _as_local_trial(
         "settings": {key: values[key] for key in searched},
         "curve": trial.scores,
         "last_report": trial.history[-1] if trial.history else None,
-        "best": min(scored, key=lambda entry: sign * entry[loop.metric], default={}),
+        "best": min(scored, key=loop.sort_key, default={}),
     }
 
 

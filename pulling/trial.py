@@ -142,8 +142,7 @@ def _fate(
         return FAILED, said or "Its train.log has the cause."
     if state != FINISHED:
         return state, ""
-    scores = [entry.get(loop.metric) for entry in history if entry["kind"] == "validation"]
-    if not any(score is not None and math.isfinite(score) for score in scores):
+    if all(loop.sort_key(entry) == math.inf for entry in history if entry["kind"] == "validation"):
         return FAILED, f"Its {loop.metric} is not a number."
     if loop.is_halving and last_step < full_length(trial.hparams or {}, loop, history):
         return STOPPED, ""

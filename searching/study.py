@@ -120,9 +120,9 @@ class Study:
         return reasons.get(verdict, "")
 
     def _score(self, entry: Mapping[str, Any]) -> float:
+        """Return a validation's score, or if it has none, the worst possible."""
         loop = self._search.loop
-        worst = math.inf if loop.smaller_is_better else -math.inf
-        return score if math.isfinite(score := entry.get(loop.metric, worst)) else worst
+        return loop.sort_key(entry) * (1 if loop.smaller_is_better else -1)
 
     def _loses(self, trial: optuna.Trial, n_rungs: int, score: float) -> bool:
         """Enter the trial in the first `n_rungs` rungs, and return whether it loses in a new one.
@@ -153,8 +153,7 @@ class Study:
         known, loop = trial.user_attrs, self._search.loop
         if state and known.get("verdict") != STOPPED:
             self._loses(trial, min(known.get("rungs", 0) + 1, len(rungs) - 1), self._score({}))
-        pick: Any = min if loop.smaller_is_better else max
-        best = pick(known["curve"], key=self._score, default={})
+        best = min(known["curve"], key=loop.sort_key, default={})
         if not state and not math.isfinite(self._score(best)):
             state, more["reason"] = FAILED, f"Its {loop.metric} is not a number."
         elif not state:

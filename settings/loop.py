@@ -1,5 +1,6 @@
 """What an experiment file says about the training loop, as opposed to the settings."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -45,6 +46,11 @@ class LoopConfig:
     seed: int
     is_halving: bool = False  # whether the searcher stops trials
     is_test: bool = False  # whether `det experiment create --test` replaced the searcher
+
+    def sort_key(self, metrics: Mapping[str, Any]) -> float:
+        """Return a number that is smaller for a better score, and infinite if there is none."""
+        score = metrics.get(self.metric, math.nan) * (1 if self.smaller_is_better else -1)
+        return score if math.isfinite(score) else math.inf
 
     def updates(self, batches: int) -> int:
         """Return the number of optimiser steps in `batches` batches."""

@@ -131,9 +131,6 @@ class RunFolder:
     def incomplete_checkpoints(self) -> list[Path]:
         return [folder for folder in self._own_checkpoints() if _step_of(folder) is None]
 
-    def restore_metadata(self, folder: Path, step: int) -> None:
-        write_text(folder / "metadata.json", json.dumps({"steps_completed": step}))
-
     def set_aside(self, folder: Path) -> None:
         """Rename a damaged checkpoint, so that the run ignores it and the user can delete it."""
         folder.rename(folder.with_name(f"damaged-{folder.name}"))

@@ -22,7 +22,7 @@ from unite.tasks.intervals import stored_intervals
 from unite.tasks.overall import OVERALL
 from unite.utils.atomic import write_text
 from unite.utils.errors import UserError
-from unite.utils.text import as_line, interval_in_words, short
+from unite.utils.text import as_line, interval_in_words, short, to_json
 
 log = logging.getLogger("unite")
 
@@ -86,7 +86,8 @@ def resume_point(run: RunFolder) -> tuple[int, Path | None, list[Path]]:
     for folder in run.incomplete_checkpoints():
         with suppress(Damaged):
             if (folder / "load_data.json").exists():  # this file shows that the save had finished
-                run.restore_metadata(folder, check_resumable(folder))
+                metadata = {"steps_completed": check_resumable(folder)}
+                write_text(folder / "metadata.json", to_json(metadata))
     faults: dict[Path, Damaged] = {}
     for step, folder in reversed(run.saves()):
         try:

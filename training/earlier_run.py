@@ -20,7 +20,7 @@ from unite.settings.layers import flatten
 from unite.settings.schema import FIXED, PER_TASK, SCHEMA, has
 from unite.storage.checkpoint import read_checkpoint, read_without_weights
 from unite.storage.selection import find_checkpoint
-from unite.training import from_settings
+from unite.training.starting_weights import StartingWeights
 from unite.utils.errors import UserError
 
 log = logging.getLogger("unite")
@@ -108,7 +108,7 @@ def start_from(cfg: CfgNode, net: UNITENet) -> None:
             "them. Give --from another run, or leave it out."
         )
     log.info("Starting from step %d of %s.", earlier.record["step"], cfg.TRAIN.START_FROM)
-    published = from_settings.starting_weights(cfg)
+    published = StartingWeights.of(cfg)
     new = {name: entry for name, entry in published.entries.items() if name not in kept}
     if any(net.branch(name).trunk is not net.branch(kept[0]).trunk for name in new):
         replace(published, entries=new).load_into(net)

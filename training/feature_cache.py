@@ -68,7 +68,7 @@ class FeatureCache:
     def __call__(self, images: Tensor) -> list[Tensor]:
         views = [self._features(image) for image in images.cpu()]
         return [
-            _channels_first(torch.cat(parts).to(self._device, non_blocking=True).float())
+            torch.cat(parts).to(self._device, non_blocking=True).float().movedim(-1, 1)
             for parts in zip(*views, strict=True)
         ]
 
@@ -98,9 +98,12 @@ class FeatureCache:
 
     @torch.no_grad()
     def _compute(self, image: Tensor) -> list[Tensor]:
-        """Compute the features of one view alone, so that they do not depend on its batch."""
+        """Compute the features of one view alone, so that they do not depend on its batch.
+
+        They are stored with their channels last.
+        """
         features = self._net.frozen_features(image[None].to(self._device))
-        return [_compact(_channels_last(part)).contiguous().cpu() for part in features]
+        return [_compact(part.movedim(1, -1)).contiguous().cpu() for part in features]
 
 
 def _read(path: Path) -> list[Tensor]:
@@ -154,11 +157,3 @@ def _near(stored: Sequence[Tensor], computed: Sequence[Tensor], tolerance: float
 def _compact(x: Tensor) -> Tensor:
     half = x.half()
     return half if half.isfinite().all() else x.float()
-
-
-def _channels_last(x: Tensor) -> Tensor:
-    return x.movedim(1, -1)
-
-
-def _channels_first(x: Tensor) -> Tensor:
-    return x.movedim(-1, 1)

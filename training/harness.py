@@ -8,6 +8,7 @@ import errno
 import logging
 import os
 import re
+import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -20,8 +21,11 @@ import determined as det
 import torch
 from determined import core
 
+from unite.building.experiment import Experiment
 from unite.building.splits import seen_by
+from unite.settings.loop import Length, LoopConfig
 from unite.storage.checkpoint import read_without_weights
+from unite.storage.run_folder import RunFolder
 from unite.training import failures
 from unite.utils.devices import default_device, usable_gpus
 from unite.utils.errors import Diverged
@@ -193,28 +197,22 @@ class _SlotContext(core.DistributedContext):
 
 @contextmanager
 def local_context(
-    slot: Slot,
-    config: dict[str, Any],
-    checkpoints: Path,
-    tensorboard: Path,
-    seed: int,
-    accumulation: int,
-    step: int,
+    slot: Slot, experiment: Experiment, run: RunFolder, step: int
 ) -> Iterator[pytorch.PyTorchTrialContext]:
     """Yield a Determined trial context for one slot of a run with no master."""
-    storage = {"type": "directory", "container_path": str(checkpoints)}
+    storage = {"type": "directory", "container_path": str(run.checkpoints)}
     os.environ["USE_TORCH_DISTRIBUTED"] = "1" if slot.size > 1 else ""
     with core._dummy_init(
-        distributed=_SlotContext(slot), checkpoint_storage=storage, tensorboard_path=tensorboard
+        distributed=_SlotContext(slot), checkpoint_storage=storage, tensorboard_path=run.tensorboard
     ) as core_context:
         context = pytorch.PyTorchTrialContext(
             core_context=core_context,
-            trial_seed=seed,
-            hparams=config["hyperparameters"],
+            trial_seed=experiment.loop.seed,
+            hparams=experiment.config["hyperparameters"],
             slots_per_trial=slot.size,
             num_gpus=usable_gpus(),
-            exp_conf=config,
-            aggregation_frequency=accumulation,
+            exp_conf=experiment.config,
+            aggregation_frequency=experiment.loop.accumulation,
             steps_completed=step,
             managed_training=True,
             debug_enabled=False,
@@ -309,22 +307,22 @@ class LocalLoop(_Loop):
         self,
         trial: pytorch.PyTorchTrial,
         context: pytorch.PyTorchTrialContext,
-        *,
-        length: pytorch.TrainUnit,
-        validation_period: pytorch.TrainUnit,
-        checkpoint_period: pytorch.TrainUnit,
-        report_every: int,
-        initial_validation: bool,
+        loop: LoopConfig,
         resume_from: str | None,
         stop: StopSignal,
         more_callbacks: Mapping[str, pytorch.PyTorchCallback],
     ) -> None:
+        def in_units(length: Length) -> pytorch.TrainUnit:
+            if length.unit == "epochs":
+                return pytorch.Epoch(length.count)
+            return pytorch.Batch(length.batches(1, context.get_global_batch_size()))
+
         super().__init__(
             trial_inst=trial,
             context=context,
-            checkpoint_period=checkpoint_period,
-            validation_period=validation_period,
-            reporting_period=pytorch.Batch(_Reports(report_every, self._stopping)),
+            checkpoint_period=in_units(loop.checkpoint_period or Length("epochs", 1)),
+            validation_period=in_units(loop.validation_period or Length("batches", sys.maxsize)),
+            reporting_period=pytorch.Batch(_Reports(loop.report_every, self._stopping)),
             smaller_is_better=True,
             steps_completed=context.get_initial_batch(),
             latest_checkpoint=resume_from,
@@ -332,8 +330,8 @@ class LocalLoop(_Loop):
             test_mode=False,
             searcher_metric_name=None,
             checkpoint_policy="all",
-            step_zero_validation=initial_validation,
-            max_length=length,
+            step_zero_validation=loop.initial_validation,
+            max_length=in_units(loop.length),
             global_batch_size=context.get_global_batch_size(),
             profiling_enabled=False,
         )

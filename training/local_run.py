@@ -4,7 +4,6 @@ import errno
 import logging
 import os
 import shutil
-import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,7 +15,7 @@ from typing import Any
 from unite.building.experiment import Experiment, Overrides, load_experiment
 from unite.building.unused import warn_of_unused
 from unite.settings.layers import flatten
-from unite.settings.loop import Length, check_one_length
+from unite.settings.loop import check_one_length
 from unite.settings.schema import RUN_SECTION
 from unite.storage.run_config import check_resume, describe, earlier_overrides, settings_to_keep
 from unite.storage.run_folder import RunFolder
@@ -24,7 +23,7 @@ from unite.storage.selection import resume_point
 from unite.training.callbacks.run_writer import RunWriter
 from unite.training.callbacks.stopping import Judge, Stopping
 from unite.training.earlier_run import inherited_settings
-from unite.training.harness import LocalLoop, import_in, local_context, pytorch
+from unite.training.harness import LocalLoop, import_in, local_context
 from unite.utils.devices import default_device
 from unite.utils.errors import DISK_FULL, RunError, UserError
 from unite.utils.memory import reuse_freed_memory
@@ -35,8 +34,6 @@ from unite.utils.text import as_line
 from unite.utils.trial_folders import INSTALLED, code_files, copy_files
 
 log = logging.getLogger("unite")
-
-_NEVER = Length("batches", sys.maxsize)
 
 
 def train(
@@ -138,15 +135,11 @@ def _train(
     """Train on one slot. Return the step at which a signal stopped it, or None."""
     if not experiment.cfg.SPEED.RECOMPUTE:  # which asks for less memory, at a cost in time
         reuse_freed_memory(default_device().type)
-    loop = experiment.loop
     trial_class, trial_folder = _entrypoint(experiment.config.get("entrypoint"), folder)
-    folders = (run.checkpoints, run.tensorboard)
     with (
         _standing_in_code(trial_folder),
         catching_signals() as stop,
-        local_context(
-            slot, experiment.config, *folders, loop.seed, loop.accumulation, step
-        ) as context,
+        local_context(slot, experiment, run, step) as context,
     ):
         trial = trial_class(context)
         more: dict[str, Any] = {}
@@ -154,27 +147,10 @@ def _train(
             more["run"] = RunWriter(trial.state, run, config)
         if judge:
             more["search"] = Stopping(trial.state, context, judge)
-        batch_size = context.get_global_batch_size()
-        loop = LocalLoop(
-            trial,
-            context,
-            length=_unit(loop.length, batch_size),
-            validation_period=_unit(loop.validation_period or _NEVER, batch_size),
-            checkpoint_period=_unit(loop.checkpoint_period or Length("epochs", 1), batch_size),
-            report_every=loop.report_every,
-            initial_validation=loop.initial_validation,
-            resume_from=checkpoint.name if checkpoint else None,
-            stop=stop,
-            more_callbacks=more,
-        )
+        resume_from = checkpoint.name if checkpoint else None
+        loop = LocalLoop(trial, context, experiment.loop, resume_from, stop, more)
         loop.run()
         return loop.unfinished_at
-
-
-def _unit(length: Length, batch_size: int) -> pytorch.TrainUnit:
-    if length.unit == "epochs":
-        return pytorch.Epoch(length.count)
-    return pytorch.Batch(length.batches(1, batch_size))
 
 
 def _entrypoint(entrypoint: object, folder: Path) -> tuple[Any, Path]:

@@ -1,14 +1,26 @@
 """Build the optimisers, with their learning-rate groups."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
+from yacs.config import CfgNode
 
 from unite.modules import UNITENet
+from unite.tasks.balancing import WEIGHTINGS, Weighting
+from unite.utils.errors import UserError
 
 _NORMS = (nn.BatchNorm2d, nn.SyncBatchNorm, nn.GroupNorm, nn.LayerNorm)
+_GROUP_FACTORS = {
+    "trunk": "BASE_FACTOR",
+    "adapter": "ADAPTER_FACTOR",
+    "fusion": "UNITES_FACTOR",
+    "head": "HEAD_FACTOR",
+    "fc8_weight": "FC8_W_FACTOR",
+    "fc8_bias": "FC8_B_FACTOR",
+    "classifier": "CLASSIFIER_FACTOR",
+}
 
 
 def _fused() -> dict[str, Any]:
@@ -35,26 +47,29 @@ OPTIMISERS: dict[str, Callable[[list[dict[str, Any]], float], torch.optim.Optimi
 }
 
 
-def grouped_optimiser(
-    kind: str,
-    net: UNITENet,
-    peak_rates: Mapping[str, float],
-    momentum: float,
-    weight_decay: float,
-    decay_norms_and_biases: bool = True,
-    more_groups: Iterable[dict[str, Any]] = (),
+def make_weighting(cfg: CfgNode) -> Weighting:
+    """Build what balances the tasks' losses. The optimiser trains its parameters, if it has any."""
+    if not any(cfg.MTL.LOSS_FACTORS):
+        raise UserError("MTL.LOSS_FACTORS are all 0, so nothing would be learned. Raise one.")
+    return WEIGHTINGS[cfg.MTL.WEIGHTING](len(cfg.MTL.TASKS))
+
+
+def make_optimiser(
+    cfg: CfgNode, net: UNITENet, weighting: Weighting | None = None
 ) -> torch.optim.Optimizer:
     """Build an optimiser with a group for each of the network's, or two if part does not decay."""
-    exempt = set() if decay_norms_and_biases else _norms_and_biases(net)
+    exempt = set() if cfg.DECAY_NORMS_AND_BIASES else _norms_and_biases(net)
     groups = []
     for name, parameters in net.parameter_groups().items():
+        rate = cfg.BASE_LR * cfg[_GROUP_FACTORS[name]]
         for decays in (True, False):
             if chosen := [p for p in parameters if p.requires_grad and (p not in exempt) == decays]:
-                decay = weight_decay if decays else 0.0
-                groups.append(
-                    {"params": chosen, "name": name, "lr": peak_rates[name], "weight_decay": decay}
-                )
-    return OPTIMISERS[kind]([*groups, *more_groups], momentum)
+                decay = cfg.WEIGHT_DECAY if decays else 0.0
+                groups.append({"params": chosen, "name": name, "lr": rate, "weight_decay": decay})
+    if weighting is not None and (learned := list(weighting.parameters())):
+        rate = cfg.BASE_LR * cfg.WEIGHTING_FACTOR
+        groups.append({"params": learned, "name": "weighting", "lr": rate, "weight_decay": 0.0})
+    return OPTIMISERS[cfg.OPTIMIZER](groups, cfg.MOMENTUM)
 
 
 def current_rates(optimiser: torch.optim.Optimizer) -> dict[str, float]:

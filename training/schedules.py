@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler, OneCycleLR
+from yacs.config import CfgNode
 
 from unite.settings.schema import MOMENTUM_SWING
 
@@ -17,33 +18,23 @@ _DECAYS: dict[str, Callable[[float, float], float]] = {
 }
 
 
-def make_schedule(
-    optimiser: Optimizer,
-    name: str,
-    steps: int,
-    *,
-    warmup: int = 0,
-    power: float = 0.9,
-    momentum: float | None = None,
-) -> LRScheduler:
-    """Build the schedule `name`, with each group's present rate as its peak.
-
-    OneCycle has its own warm-up, and moves the momentum around `momentum` if that is given.
-    """
-    if name == "OneCycle":
+def make_schedule(cfg: CfgNode, optimiser: Optimizer, steps: int) -> LRScheduler:
+    """Build the schedule, with each group's present rate as its peak."""
+    if cfg.SCHEDULER == "OneCycle":  # which has its own warm-up
         return OneCycleLR(
             optimiser,
             max_lr=[group["lr"] for group in optimiser.param_groups],
             total_steps=steps,
-            cycle_momentum=momentum is not None,
-            base_momentum=(momentum or 0) - MOMENTUM_SWING,
-            max_momentum=(momentum or 0) + MOMENTUM_SWING,
+            cycle_momentum=cfg.CYCLE_MOMENTUM,
+            base_momentum=cfg.MOMENTUM - MOMENTUM_SWING,
+            max_momentum=cfg.MOMENTUM + MOMENTUM_SWING,
         )
 
     def share(step: int) -> float:
-        if step < warmup:
+        if step < (warmup := cfg.N_WARMUP_UNITS):
             return (step + 1) / warmup
-        return _DECAYS[name](min((step - warmup) / max(steps - warmup, 1), 1), power)
+        done = min((step - warmup) / max(steps - warmup, 1), 1)
+        return _DECAYS[cfg.SCHEDULER](done, cfg.POLY_POWER)
 
     return LambdaLR(optimiser, share)
 

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import torch
 from torch import Tensor, nn
+from yacs.config import CfgNode
 
 from unite.modules import Branch, UNITENet, weights
 from unite.modules.backbones import TIMM_PREFIX, backbone_named
@@ -35,6 +36,17 @@ class StartingWeights:
     dataset: str = "nyud"
     normal_protocol: str = "geometric"
     optimiser: str = "SGD"
+
+    @staticmethod
+    def of(cfg: CfgNode) -> "StartingWeights":
+        return StartingWeights(
+            dict(zip(cfg.MTL.TASKS, cfg.MTL.WEIGHT_PER_TASK, strict=True)),
+            backbone=cfg.MTL.BACKBONE_TYPE,
+            folder=cfg.MTL.WEIGHT_DIR,
+            dataset=cfg.DATASET_NAME,
+            normal_protocol=cfg.NORMAL_PROTOCOL,
+            optimiser=cfg.OPTIMIZER,
+        )
 
     def load_into(self, net: UNITENet) -> None:
         seen = set()

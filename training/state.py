@@ -17,7 +17,8 @@ from unite.data.splits.inventory import Inventory
 from unite.data.splits.seen import Seen
 from unite.settings.loop import Length, LoopConfig
 from unite.tasks import Task
-from unite.training import earlier_run, from_settings
+from unite.training import earlier_run
+from unite.training.schedules import make_schedule
 
 
 @dataclass
@@ -106,7 +107,7 @@ class TrialState:
 
     @cached_property
     def schedule(self) -> LRScheduler:
-        return from_settings.schedule(self.cfg, self.optimiser, self.loop.updates(self.steps))
+        return make_schedule(self.cfg, self.optimiser, self.loop.updates(self.steps))
 
     def recent_batches(self) -> list[Keys]:
         """Return the batches of this slot's last steps, up to an epoch of them."""

@@ -41,7 +41,7 @@ def start(tmp_path):
     forking.leave_out(environment := offline_environment(tmp_path))  # its family is under test
     started = []
 
-    def start(*arguments, code=("-m", "cli")):
+    def start(*arguments, code=("-m", "unite")):
         started.append(
             subprocess.Popen(
                 [sys.executable, *code, "train", *map(str, arguments)],

@@ -17,7 +17,7 @@ from unite.reports.gains import Run
 from unite.reports.opening import opening
 from unite.storage.run_folder import RunFolder
 from unite.tasks import Seg
-from unite.training.harness import LocalLoop, pytorch
+from unite.training.harness import _Loop, pytorch
 from unite.utils.text import interval_in_words
 
 ROBOFLOW = "IMG_20240612_101530_jpg.rf.3f9a1c7e5b2d48f0a6c1e9d7b3a5f2c8"
@@ -54,9 +54,9 @@ def folder(tmp_path_factory):
     for path, contents in aside.items():
         path.write_bytes(contents)
     with pytest.MonkeyPatch.context() as patch:  # so that step 3 is saved, and is never validated
-        start = LocalLoop.__init__
+        start = _Loop.__init__
         period = {"checkpoint_period": pytorch.Batch(1)}
-        patch.setattr(LocalLoop, "__init__", lambda *a, **k: start(*a, **k | period))
+        patch.setattr(_Loop, "__init__", lambda *a, **k: start(*a, **k | period))
         patch.setattr(RunFolder, "prune", lambda *_: None)
         train(root, folder / "large", epochs=2)
     for step, checkpoint in RunFolder(folder / "large").saves():

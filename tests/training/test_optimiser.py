@@ -8,8 +8,8 @@ from unite.building import build
 from unite.building.resolve import resolve
 from unite.settings.layers import Layer
 from unite.settings.schema import SCHEDULES
-from unite.training import from_settings
-from unite.training.optimiser import current_rates
+from unite.training.optimiser import current_rates, make_optimiser
+from unite.training.schedules import make_schedule
 
 PEAKS = {
     "R18V1": {"trunk": 1e-3, "fusion": 0.1, "head": 0.05, "fc8_weight": 0.01, "fc8_bias": 0.02},
@@ -21,11 +21,11 @@ def setup(backbone="R18V1", **settings):
     cfg = resolve([Layer({"MTL.BACKBONE_TYPE": backbone, **settings}, "test")])
     with torch.device("meta"):
         net = build.network(cfg)
-    return cfg, net, from_settings.optimiser(cfg, net)
+    return cfg, net, make_optimiser(cfg, net)
 
 
 def course(cfg, sgd, steps):
-    schedule, seen = from_settings.schedule(cfg, sgd, steps), []
+    schedule, seen = make_schedule(cfg, sgd, steps), []
     for _ in range(steps):
         seen.append((current_rates(sgd), sgd.param_groups[0]["momentum"]))
         sgd.step()
@@ -100,8 +100,8 @@ def test_adamws_first_step_moves_each_weight_by_its_groups_rate():
         [Layer({"MTL": {"BACKBONE_TYPE": "R18V3", "TASKS": "seg"}, "OPTIMIZER": "AdamW"}, "test")]
     )
     net = build.network(cfg)
-    adamw = from_settings.optimiser(cfg, net)
-    from_settings.schedule(cfg, adamw, 40)
+    adamw = make_optimiser(cfg, net)
+    make_schedule(cfg, adamw, 40)
     assert adamw.param_groups[0]["betas"] == pytest.approx((0.95, 0.999))
     bias = net.branch("seg").head.output.bias
     bias.grad = torch.arange(1.0, 41)

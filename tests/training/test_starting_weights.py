@@ -13,7 +13,6 @@ from unite.building import build
 from unite.building.resolve import resolve
 from unite.modules import UNITENet, build_branch
 from unite.settings.layers import Layer
-from unite.training import from_settings
 from unite.training.starting_weights import StartingWeights
 from unite.utils.errors import UserError
 
@@ -227,4 +226,4 @@ def test_imagenet_gives_a_resnet_the_weights_that_suit_its_optimiser(optimiser, 
     monkeypatch.setattr("unite.training.starting_weights._hub_weights", refuse)
     cfg = resolve([Layer({"MTL.BACKBONE_TYPE": "R18V3", "OPTIMIZER": optimiser}, "test")])
     with torch.device("meta"), pytest.raises(LookupError, match=f"timm/resnet18.{tag}"):
-        from_settings.starting_weights(cfg).load_into(build.network(cfg))
+        StartingWeights.of(cfg).load_into(build.network(cfg))

@@ -1,6 +1,7 @@
-"""Bring batch norms' statistics up to date before an early validation."""
+"""Before a validation, bring the batch norms' statistics up to date, and alike on all slots."""
 
 import torch
+import torch.distributed as dist
 from determined.pytorch import PyTorchCallback
 from torch import nn
 
@@ -20,19 +21,21 @@ class PreciseBN(PyTorchCallback):
     Training never reads these statistics.
     """
 
-    def __init__(
-        self,
-        state: TrialState,
-        net: UNITENet,
-        features: FrozenSource,
-    ) -> None:
+    def __init__(self, state: TrialState, net: UNITENet, features: FrozenSource) -> None:
         self._state, self._net, self._features = state, net, features
 
-    @torch.no_grad()
     def on_validation_start(self) -> None:
+        if self._state.cfg.TRAIN.REFRESH_BN and 0 < self._state.step <= LAGGING_STEPS:
+            self._recompute()
+        # Every slot takes the chief's statistics, which are the ones that get saved. The wrapped
+        # model would see to that in its first pass, but a slot with no image makes no pass.
+        if self._state.slots > 1:
+            for buffer in self._net.buffers():
+                dist.broadcast(buffer, src=0)
+
+    @torch.no_grad()
+    def _recompute(self) -> None:
         state, net = self._state, self._net
-        if not (state.cfg.TRAIN.REFRESH_BN and 0 < state.step <= LAGGING_STEPS):
-            return
         kinds = (nn.BatchNorm2d, nn.SyncBatchNorm)
         # Frozen norms stay in eval mode after train(), so this finds those that learn.
         norms = {

@@ -7,11 +7,11 @@ import numpy as np
 from determined.pytorch import PyTorchCallback
 
 from unite.modules import UNITENet
-from unite.training import from_settings
 from unite.training.earlier_run import start_from
 from unite.training.optimiser import fit_state
 from unite.training.rehearsal import rehearse
 from unite.training.schedules import move_to
+from unite.training.starting_weights import StartingWeights
 from unite.training.state import TrialState
 from unite.utils.errors import UserError
 
@@ -34,7 +34,7 @@ class Start(PyTorchCallback):
             if (cfg := self._state.cfg).TRAIN.START_FROM:
                 start_from(cfg, self._net)
             else:
-                from_settings.starting_weights(cfg).load_into(self._net)
+                StartingWeights.of(cfg).load_into(self._net)
             rehearse(self._state, self._net)
 
     def _refuse_an_untrained_trunk(self) -> None:

@@ -1,6 +1,7 @@
 """End a trial early: when it no longer improves, or when a local search says so."""
 
 import logging
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -57,10 +58,9 @@ class Patience(Stopping):
 
     def _is_spent(self, scored: Sequence[Mapping[str, Any]]) -> str:
         loop = self._state.loop
-        known = [entry for entry in scored if entry[loop.metric] == entry[loop.metric]]
-        if not (self._patience and known):
+        best = min(scored, key=loop.sort_key)
+        if not self._patience or loop.sort_key(best) == math.inf:
             return ""
-        best = (min if loop.smaller_is_better else max)(known, key=lambda e: e[loop.metric])
         if sum(entry["step"] > best["step"] for entry in scored) < self._patience:
             return ""
         return (

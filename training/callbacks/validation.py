@@ -3,9 +3,7 @@
 from functools import cached_property
 from typing import Any
 
-import torch.distributed as dist
-from determined.pytorch import MetricReducer, PyTorchCallback
-from torch import nn
+from determined.pytorch import MetricReducer
 
 from unite.building import build
 from unite.tasks.class_scores import with_point_counts
@@ -37,18 +35,3 @@ class ValidationScores(MetricReducer):
         state = self._state
         state.details = with_point_counts(scores.details, state.tasks, state.validation.frames)
         return scores.metrics
-
-
-class SharedStatistics(PyTorchCallback):
-    """This gives every slot the chief's batch-norm statistics, which are the ones that get saved.
-
-    The wrapped model would do so in its first pass, but a slot with no image makes no pass.
-    """
-
-    def __init__(self, net: nn.Module, slots: int) -> None:
-        self._net, self._slots = net, slots
-
-    def on_validation_start(self) -> None:
-        if self._slots > 1:
-            for buffer in self._net.buffers():
-                dist.broadcast(buffer, src=0)
