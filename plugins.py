@@ -10,6 +10,7 @@ from unite.data.formats.drawings import Drawing
 from unite.data.formats.label_format import LabelFormat
 from unite.data.formats.shapes import Bitmap, Box, Ellipse, Line, Polygon, Shape
 from unite.data.sampling.transforms import Transform
+from unite.inference.writers.base import PredictedImage, Writer
 from unite.modules.fusion.mixing import FusionLayer
 from unite.modules.heads.base import Head
 from unite.modules.trunks.base import Trunk
@@ -31,10 +32,12 @@ __all__ = [
     "Loss",
     "Option",
     "Polygon",
+    "PredictedImage",
     "Shape",
     "Task",
     "Transform",
     "Trunk",
+    "Writer",
     "check_part",
     "register",
 ]

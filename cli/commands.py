@@ -135,10 +135,11 @@ def score(as_json: bool, **arguments: Any) -> None:
 @click.option(
     "--format",
     "formats",
-    type=click.Choice(["png", "overlay", "confidence", "coco", "labelme", "ply"]),
+    metavar="NAME",
     multiple=True,
-    help="png writes depth in millimetres and normals as small PNGs, in place of arrays. The "
-    "others add pictures, polygons for an annotation tool, or point clouds. May be repeated.",
+    help="png writes depth in millimetres and normals as small PNGs, in place of arrays. overlay "
+    "and confidence add pictures, coco and labelme add polygons, and ply adds point clouds. A "
+    "plug-in may add more. May be repeated.",
 )
 @click.option("--frames", is_flag=True, help="For a video, also write each frame's files.")
 @options.trust

@@ -10,9 +10,12 @@ date as it is.
 | 3      | 0.3     | Images' looks, labels' checksums, splitting by class, aligning timm's layers|
 """
 
+import json
 import math
 from base64 import b64encode
 from collections.abc import Callable, Mapping
+from contextlib import suppress
+from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
 
@@ -154,3 +157,12 @@ def _ratios_to_the_baselines(scores: Values) -> list[float]:
         for name, (baseline, power) in _FIRST_HEADLINES.items()
         if math.isfinite(scores.get(name, math.nan))
     ]
+
+
+def predictions_without_origin(folder: Path) -> set[str]:
+    """Return the unchanged files that release 0.2 predicted into a folder, by its list of sizes."""
+    with suppress(OSError, ValueError, TypeError):
+        sizes = dict(json.loads((folder / ".unite-predictions.json").read_bytes()))
+        present = (file for file in sizes if (folder / file).is_file())
+        return {file for file in present if (folder / file).stat().st_size == sizes[file]}
+    return set()

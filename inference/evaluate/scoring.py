@@ -17,7 +17,7 @@ from unite.data.sampling.samples import Samples, Skipped, collate, count_images,
 from unite.inference.evaluate.differences import differences
 from unite.inference.evaluate.evaluation_set import EvaluationSet
 from unite.inference.evaluate.results import as_results
-from unite.inference.predict.output_folder import locate_predictions
+from unite.inference.predict.names import locate_predictions
 from unite.inference.trained import Trained
 from unite.tasks.class_scores import with_point_counts
 from unite.tasks.evaluator import Evaluator, MetricStates, Scores

@@ -1,19 +1,19 @@
 """Predicting for image and video files, and adding the results to a folder."""
 
 import logging
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from contextlib import closing, suppress
 from functools import cache
 from pathlib import Path
 
-from unite.data.sources import source_at
+from unite.data.sources import FileSource
 from unite.data.sources.bands import DEPTH, depth_beside
-from unite.data.sources.tiff import file_of
-from unite.inference.predict.folder_writer import FolderWriter, Unreadable
-from unite.inference.predict.inputs import find_inputs, tell_skipped
-from unite.inference.predict.output_folder import name_beside_earlier
-from unite.inference.predict.written_files import Journal, Origin, digest_of, file_digest
+from unite.inference.predict.inputs import find_inputs, is_video, tell_skipped
+from unite.inference.predict.journal import Origin, digest_of, file_digest
+from unite.inference.predict.output_folder import OutputFolder
+from unite.inference.predict.pipeline import Pipeline
 from unite.inference.trained import Trained
+from unite.inference.writers import writers_for
 from unite.settings.layers import flatten
 from unite.storage.checkpoint import STATE
 from unite.utils.errors import UserError
@@ -21,8 +21,10 @@ from unite.utils.progress import track
 
 log = logging.getLogger("unite")
 
-# These settings do not change what a trained model predicts.
+# These settings do not change what a trained model predicts, or its file alone decides them. Add
+# each new one of that sort, or else the predictions that users have will count as another model's.
 _WITHOUT_EFFECT = ("CACHE.", "CAMERA", "DATASET_DIR", "MTL.WEIGHT_", "PLUGINS")
+_WITHOUT_EFFECT += ("LOSS.GAPS", "MODEL.ALIGN_LAYERS", "TRAIN.SPLIT_BY_CLASS")
 
 
 def predict_files(
@@ -44,73 +46,45 @@ def predict_files(
     sources, skipped = find_inputs(inputs)
     if trained.cfg.NORMAL_PROTOCOL != "geometric":
         log.warning("This model's normals follow the nddr protocol: they are not true directions.")
-    journal = Journal(out)
-    folder = FolderWriter(trained, journal, formats, frames)
-    unnamed = _origins(sources, _model_digest(trained, model), DEPTH in trained.cfg.INPUT_BANDS)
-    origins = name_beside_earlier(unnamed, journal.names, overwrite, folder.has_corrections)
-    _refuse_replacing_inputs(folder, origins, model)
-    for source, origin in origins.items():
-        folder.refuse_losses(source, origin, overwrite)
+    frames = frames or bool({*formats} - {"overlay"})
+    folder = OutputFolder(out, writers_for(trained, formats), overwrite, frames)
+    origins = folder.admit(_origins(sources, trained, model), model)
     tell_skipped(skipped, out)
     if any(task.zoom_power for task in trained.tasks.values()):
         log.info("Depth holds for the training camera's field of view, and not for a crop's.")
-    unreadable, n_done = [], 0
+    pipeline = Pipeline(trained, folder)
     with closing(folder):
-        for source, origin in track(list(origins.items()), "predicting", "file"):
-            if not overwrite and folder.reuse(source, origin):
-                n_done += 1
-                continue
-            try:
-                folder.add(source, origin)
-            except Unreadable as error:
-                log.error("Skipped: %s", error)
-                unreadable.append(source)
-    if n_done:
+        pipeline.add_images({source: origins[source] for source in sources if not is_video(source)})
+        for video in filter(is_video, sources):
+            pipeline.add_video(video, origins[video])
+    if n_done := pipeline.n_done:
         log.info("%d of the %d inputs had this model's predictions already.", n_done, len(sources))
-    if unreadable:
+    predicted = [Path(source.name) for source in sources if source not in pipeline.unreadable]
+    if unreadable := pipeline.unreadable:
         raise UserError(
             f"{len(unreadable)} of {len(sources)} images could not be read, such as "
             f"{unreadable[0]}. Mend them, and run the command again.",
-            [source for source in sources if source not in unreadable],
+            predicted,
         )
-    return sources
+    return predicted
 
 
-def _model_digest(trained: Trained, model: Path) -> str:
+def _origins(
+    sources: Sequence[FileSource], trained: Trained, model: Path
+) -> dict[FileSource, Origin]:
+    """Return each input's origin, which has no name yet."""
     settings = sorted(flatten(trained.cfg).items())
-    return digest_of(
+    model_digest = digest_of(
         file_digest(model if model.is_file() else model / STATE),
         [(key, value) for key, value in settings if not key.startswith(_WITHOUT_EFFECT)],
     )
-
-
-def _origins(sources: Sequence[Path], model: str, takes_depth: bool) -> dict[Path, Origin]:
-    """Return each input's origin, which has no name yet."""
     bytes_digest = cache(file_digest)  # a stack's pages share a file
     origins = {}
     for source in track(sources, "reading", "file"):
-        file = file_of(source)
-        content = digest_of(file.name, source.name, bytes_digest(file))
-        made_with = model
-        if takes_depth:  # so that a changed depth file gives a new prediction
+        content = digest_of(source.file.name, Path(source.name).name, bytes_digest(source.file))
+        made_with = model_digest
+        if DEPTH in trained.cfg.INPUT_BANDS:  # so that a changed depth file gives a new prediction
             with suppress(UserError):  # which is reported when the image is read
-                made_with = digest_of(model, bytes_digest(depth_beside(source_at(source)).file))
-        origins[source] = Origin("", digest_of(str(source)), content, made_with)
+                made_with = digest_of(model_digest, bytes_digest(depth_beside(source).file))
+        origins[source] = Origin("", digest_of(source.name), content, made_with)
     return origins
-
-
-def _refuse_replacing_inputs(
-    folder: FolderWriter, origins: Mapping[Path, Origin], model: Path
-) -> None:
-    inputs = {_identity(file) for file in (model, *map(file_of, origins)) if file.exists()}
-    for source, origin in origins.items():
-        for path in folder.files(source, origin):
-            if path.exists() and _identity(path) in inputs:
-                raise UserError(
-                    f"{path} is an input, and would be written over. Give --out another folder."
-                )
-
-
-def _identity(path: Path) -> tuple[int, int]:
-    """Return the file's device and inode, which links and letter case do not change."""
-    return (status := path.stat()).st_dev, status.st_ino

@@ -23,16 +23,25 @@ def predict_image(
     With `confidence`, each segmentation task NAME also gets the entry NAME_confidence.
     """
     predictions: dict[str, Tensor] = {}
+    whole_outputs: dict[str, Tensor] = {}
     for rows, outputs in predictor.strips(image[None].to(device)):
-        bands = {}
         for name, task in tasks.items():
-            bands[name] = task.predict(outputs[name])[0]
+            if task.scores_whole_images:
+                _put(whole_outputs, name, outputs[name][0], rows, image)
+            else:
+                _put(predictions, name, task.predict(outputs[name])[0], rows, image)
             if confidence and task.class_names:
-                bands[f"{name}_confidence"] = task.confidence(outputs[name])[0]
-        for name, band in bands.items():
-            if name not in predictions:
-                # Channels come last in memory, as in the file that is written.
-                whole = empty_tensor((*image.shape[1:], *band.shape[:-2]), band.dtype)
-                predictions[name] = whole.movedim(-1, 0) if band.ndim == 3 else whole
-            predictions[name][..., rows, :] = band
+                shares = task.confidence(outputs[name])[0]
+                _put(predictions, f"{name}_confidence", shares, rows, image)
+    for name, output in whole_outputs.items():
+        predictions[name] = tasks[name].predict(output[None])[0]
     return predictions
+
+
+def _put(wholes: dict[str, Tensor], name: str, strip: Tensor, rows: slice, image: Tensor) -> None:
+    """Copy a strip into a tensor of the image's size, which lies on the disk if it is large."""
+    if name not in wholes:
+        # Channels come last in memory, as in the file that is written.
+        whole = empty_tensor((*image.shape[1:], *strip.shape[:-2]), strip.dtype)
+        wholes[name] = whole.movedim(-1, 0) if strip.ndim == 3 else whole
+    wholes[name][..., rows, :] = strip

@@ -3,13 +3,14 @@
 import logging
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 from unite.data.files import IMAGE_SUFFIXES, VIDEO_SUFFIXES, refuse_unlistable
-from unite.data.sources import source_at, sources_in
-from unite.inference.predict.written_files import WrittenFiles
+from unite.data.sources import FileSource, source_at, sources_in
+from unite.inference.predict.journal import Journal
 from unite.utils.atomic import PARTIAL, write_text
 from unite.utils.errors import UserError
 
@@ -28,11 +29,11 @@ _OTHER = "of a type that is no image or video"
 Skipped = dict[str, list[Path]]  # by reason
 
 
-def is_video(path: Path) -> bool:
-    return path.suffix.lower() in VIDEO_SUFFIXES
+def is_video(source: FileSource) -> bool:
+    return source.file.suffix.lower() in VIDEO_SUFFIXES
 
 
-def find_inputs(inputs: Iterable[Path]) -> tuple[list[Path], Skipped]:
+def find_inputs(inputs: Iterable[Path]) -> tuple[list[FileSource], Skipped]:
     """Return the images, TIFF pages and videos to predict, and the files that are left out."""
     files: list[Path] = []
     skipped: Skipped = defaultdict(list)
@@ -42,8 +43,8 @@ def find_inputs(inputs: Iterable[Path]) -> tuple[list[Path], Skipped]:
         files += _inputs_under(path, skipped) if path.is_dir() else [path]
     used = dict.fromkeys(files)
     unused = {why: [p for p in dict.fromkeys(ps) if p not in used] for why, ps in skipped.items()}
-    sources = dict.fromkeys(page for path in used for page in _pages(path))
-    return list(sources), {reason: paths for reason, paths in unused.items() if paths}
+    sources = {source.name: source for path in used for source in _sources(path)}
+    return list(sources.values()), {reason: paths for reason, paths in unused.items() if paths}
 
 
 def tell_skipped(skipped: Skipped, out: Path) -> None:
@@ -59,21 +60,21 @@ def tell_skipped(skipped: Skipped, out: Path) -> None:
         write_text(out / _ALL_SKIPPED, "\n".join(sections))
 
 
-def _pages(path: Path) -> list[Path]:
-    with suppress(UserError):  # a damaged file is reported when it is read
-        if path.is_file():
-            return [Path(page.name) for page in sources_in(path)]
-    return [path]
+def _sources(path: Path) -> Sequence[FileSource]:
+    try:
+        return sources_in(path)
+    except UserError:  # which is reported when the file is read
+        return [source_at(path)]
 
 
 def _inputs_under(folder: Path, skipped: Skipped) -> list[Path]:
     """Return a folder's pictures, or else its arrays, and its videos. Add the rest to `skipped`."""
-    written, has_predictions = WrittenFiles(), False
+    journal_of, has_predictions = cache(Journal), False
     pictures, arrays, videos = list[Path](), list[Path](), list[Path]()
     by_suffix = dict.fromkeys(IMAGE_SUFFIXES, pictures) | dict.fromkeys(VIDEO_SUFFIXES, videos)
     by_suffix[".npy"] = arrays
     for path in _visible_files(folder, skipped):
-        if path in written:
+        if any(journal_of(up).wrote(path.relative_to(up).as_posix()) for up in path.parents):
             skipped[_WRITTEN].append(path)
             has_predictions = True
         elif (path.exists() and not path.is_file()) or _is_typescript(path):

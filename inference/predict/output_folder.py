@@ -1,148 +1,242 @@
-"""The folder of predictions: how its files are named, and how they are found again."""
+"""The folder of predictions. Only this file decides what is done and what may be replaced."""
 
+import json
 import logging
-import os
-import unicodedata
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from itertools import count
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from pathlib import Path, PurePosixPath
+from typing import Any
 
-from unite.data.sources.tiff import file_of
+from unite.data.files import IMAGE_SUFFIXES
+from unite.data.sources import FileSource, Source
 from unite.inference.predict.inputs import is_video
-from unite.inference.predict.written_files import PREVIEWS, Origin
+from unite.inference.predict.journal import Journal, Origin, digest_of
+from unite.inference.predict.names import name_beside_earlier
+from unite.inference.writers.base import PredictedImage, Writer
 from unite.utils.errors import UserError
 
 log = logging.getLogger("unite")
 
+_RECORDS = ".unite-records"  # what writers keep of each image, for their files of all images
 
-def name_beside_earlier(
-    origins: Mapping[Path, Origin],
-    earlier: Mapping[str, Origin],
-    overwrite: bool,
-    has_corrections: Callable[[str], bool],
-) -> dict[Path, Origin]:
-    """Return the inputs' origins with their names, in a folder that may hold other predictions.
 
-    An input keeps the name that it had there. It takes another input's name only with `overwrite`,
-    and never one whose polygons the user corrected. Otherwise its folder's name goes first.
+class OutputFolder:
+    """A folder that may hold earlier predictions, and files of the user's.
+
+    Args:
+        path: The folder.
+        writers: The writers of each image's files. The first writes the tasks' own files.
+        overwrite: Whether to replace files of the same names, except inputs and corrections.
+        frames: Whether each frame of a video gets the files of an image.
     """
-    usual = _usual_names(list(origins))
-    taken = set(map(_folded, earlier))
-    by_content, by_place = defaultdict(list), defaultdict(list)
-    for name, origin in earlier.items():
-        by_content[origin.content].append(name)
-        by_place[origin.place].append(name)
-    names: dict[Path, str] = {}
-    claimed: set[str] = set()
 
-    def claim(source: Path, name: str) -> None:
-        if source not in names and _folded(name) not in claimed:
-            names[source] = name
-            claimed.add(_folded(name))
+    def __init__(
+        self, path: Path, writers: Sequence[Writer], overwrite: bool, frames: bool
+    ) -> None:
+        self.path, self.journal, self._writers = path, Journal(path), writers
+        self._overwrite, self._frames = overwrite, frames
+        self._kept: dict[str, None] = {}  # the files that the user corrected
+        self._have_written: set[Writer] = set()
+        summaries = (file for writer in writers for file in writer.summary_files)
+        self._users_summaries = set(filter(self.journal.is_users, summaries))
 
-    for source, origin in origins.items():
-        for name in by_place[origin.place]:
-            if earlier[name].content == origin.content:
-                claim(source, name)
-    for source, origin in origins.items():  # inputs that were moved
-        if usual[source] in by_content[origin.content]:
-            claim(source, usual[source])
-    for source, origin in origins.items():
-        for name in by_content[origin.content]:
-            if PurePosixPath(name).name == PurePosixPath(usual[source]).name:
-                claim(source, name)
-    for source, origin in origins.items():  # inputs that were edited
-        for name in by_place[origin.place]:
-            if not has_corrections(name):
-                claim(source, name)
-    renamed = []
-    for source in sorted(origins, key=is_video):
-        choices = _choices(source, usual[source])
-        while source not in names:
-            key = _folded(name := next(choices))
-            hides_an_image = f"{key}000000" in claimed and is_video(source)
-            is_free = key not in taken or (overwrite and not has_corrections(name))
-            if is_free and not hides_an_image:
-                claim(source, name)
-            if source in names and name != usual[source]:
-                renamed.append(source)
-    if renamed:
-        log.warning(
-            "%d inputs have the name of another input. So %s is predicted as %s, for example.",
-            *(len(renamed), renamed[0], names[renamed[0]]),
+    def admit(self, origins: Mapping[FileSource, Origin], model: Path) -> dict[FileSource, Origin]:
+        """Name the inputs, and raise a UserError if predicting them would lose any file."""
+        named = name_beside_earlier(
+            origins, self.journal.names, self._overwrite, self._has_corrections
         )
-    return {source: origin._replace(name=names[source]) for source, origin in origins.items()}
+        files = (model, *(source.file for source in named))
+        inputs = {_identity(file) for file in files if file.exists()}
+        planned = list(self._files_to_write(named))
+        for file, count in Counter(file for file, _ in planned).items():
+            if count > 1 or file.startswith("/") or ".." in file.split("/"):
+                raise UserError(
+                    f"An output format wants to write {file}. Its `files` must be inside the "
+                    "folder, and differ for each image and format."
+                )
+        present = [(file, origin) for file, origin in planned if (self.path / file).exists()]
+        for file, _ in present:
+            if _identity(path := self.path / file) in inputs:
+                raise UserError(
+                    f"{path} is an input, and would be written over. Give --out another folder."
+                )
+        # Labels are named just as predictions are, so only this very prediction is safe to replace.
+        for file, origin in present:
+            if not (self._overwrite or self.journal.key(file) == origin.key):
+                why = "unite did not write it as it is"
+                if self.journal.wrote(file):
+                    why = "is from another model, other settings or another image"
+                raise UserError(
+                    f"{self.path / file} exists, and {why}. Give --out a new folder, or add "
+                    "--overwrite."
+                )
+        return named
 
+    def _files_to_write(self, origins: Mapping[FileSource, Origin]) -> Iterator[tuple[str, Origin]]:
+        for source, origin in origins.items():
+            if is_video(source):
+                yield from ((file, origin) for file in self.video_files(origin).values())
+            for name in self._names(origin.name, source):
+                for writer in self._writers:
+                    if not self._correction(writer, name, source, must_add=True):
+                        files = writer.files(name, source).values()
+                        yield from ((file, _made_by(writer, origin)) for file in files)
+        for writer in self._writers:
+            if not writer.file_to_correct:
+                yield from ((file, Origin()) for file in writer.summary_files)
 
-def _usual_names(sources: Sequence[Path]) -> dict[Path, str]:
-    """Name the inputs as in an empty folder. A video's name ends in a slash, like a folder's."""
-    names: dict[Path, str] = {}
-    for videos, ending in ((False, ""), (True, "/")):
-        if files := list(dict.fromkeys(file_of(s) for s in sources if is_video(s) == videos)):
-            names |= {f: n + ending for f, n in zip(files, name_predictions(files), strict=True)}
-    return {s: names.get(s) or f"{names[file_of(s)]}/{s.stem}" for s in sources}
+    def _names(self, name: str, source: FileSource) -> list[str]:
+        """Return an image's name, or the names of those frames of a video that have any file."""
+        if not is_video(source):
+            return [name]
+        if not self._frames:
+            return []
+        first = frame_name(name, 0)
+        files = (file for writer in self._writers for file in writer.files(first, source).values())
+        folders = {(self.path / file).parent for file in files}
+        paths = (path for folder in folders for path in folder.glob("[0-9]" * 6 + "*"))
+        return sorted({first, *(name + path.name[:6] for path in paths)})
 
+    def _has_corrections(self, name: str, source: FileSource) -> bool:
+        names = self._names(name, source)
+        return any(self._correction(w, image, source) for w in self._writers for image in names)
 
-def _choices(source: Path, usual: str) -> Iterator[str]:
-    yield usual
-    folder = file_of(source).parent.name.lstrip(".") or "more"
-    yield f"{folder}/{usual}"
-    yield from (f"{folder}-{number}/{usual}" for number in count(2))
+    def _correction(self, writer: Writer, name: str, source: Source, must_add: bool = False) -> str:
+        """Return the file in which the user has corrected this image, or "" if there is none.
 
+        With `must_add`, refuse an image that would have to be added to the user's file.
+        """
+        file = writer.file_to_correct.format(name=name)
+        if file not in writer.summary_files:
+            return file if file and self.journal.is_users(file) else ""
+        if file not in self._users_summaries:
+            return ""
+        if any(map(self._namesakes, writer.files(name, source).values())):
+            return file
+        if must_add:
+            raise self._cannot_add(file)
+        return ""
 
-def _folded(name: str) -> str:
-    """Return a name as the file systems see it that ignore case, and how an accent is spelt."""
-    return unicodedata.normalize("NFC", name).casefold()
+    def _cannot_add(self, file: str) -> UserError:
+        return UserError(
+            f"{self.path / file} may hold your corrections, so no images are added to it. Give "
+            "--out another folder, or move that file away."
+        )
 
+    def _namesakes(self, file: str) -> list[str]:
+        """Return the pictures that unite has written under this file's stem, with any suffix."""
+        files = (PurePosixPath(file).with_suffix(suffix).as_posix() for suffix in IMAGE_SUFFIXES)
+        return [f for f in files if f in self.journal.files and (self.path / f).exists()]
 
-def name_predictions(images: Sequence[Path]) -> list[str]:
-    """Return a unique output name for each image, normally its stem.
+    def writers_due(self, name: str, source: Source, origin: Origin) -> list[Writer]:
+        """Return the writers whose files of this image are neither done nor corrected."""
+        due = []
+        for writer in self._writers if self._frames or name == origin.name else []:
+            files = list(writer.files(name, source).values())
+            if writer.summary_files:
+                files.append(_record_file(writer, name))
+            if corrected := self._correction(writer, name, source):
+                self._kept[corrected] = None
+            elif self._overwrite or not all(
+                self.journal.key(file) == _made_by(writer, origin).key for file in files
+            ):
+                due.append(writer)
+        return due
 
-    Names that collide become the relative path, then get the suffix, and then a number.
-    """
-    root = os.path.commonpath([image.parent for image in images])
-    paths = [image.relative_to(root) for image in images]
-    levels = [0] * len(images)
-    while True:
-        names = [
-            (path.stem, path.with_suffix("").as_posix(), path.as_posix(), f"{path.as_posix()}-{n}")[
-                level
-            ]
-            for n, (path, level) in enumerate(zip(paths, levels, strict=True), start=1)
-        ]
-        keys = list(map(_folded, names))
-        if len(uses := Counter(keys)) == len(keys):
-            return names
-        least = min(level for key, level in zip(keys, levels, strict=True) if uses[key] > 1)
-        levels = [
-            level + 1 if uses[key] > 1 and level == least else level
-            for key, level in zip(keys, levels, strict=True)
-        ]
+    def video_files(self, origin: Origin) -> dict[str, str]:
+        """Return each task's overlay video."""
+        return {task: f"{task}/{origin.name[:-1]}.mp4" for task in self._writers[0].tasks}
 
+    def has_video(self, source: FileSource, origin: Origin) -> bool:
+        """Return whether a video was predicted to its end, and has all its frames' files."""
+        videos = [self.journal.origin(file) for file in self.video_files(origin).values()]
+        lengths = [video.frames if video and video.key == origin.key else 0 for video in videos]
+        if self._overwrite or not all(lengths):
+            return False
+        names = (frame_name(origin.name, number) for number in range(lengths[0]))
+        return not any(self.writers_due(name, source, origin) for name in names)
 
-def locate_predictions(folder: Path, suffix: str, images: Sequence[str]) -> list[Path]:
-    """Return each image's prediction: the file in `folder` that matches most of its path."""
-    owners: dict[Path, str] = {}
-    for image in images:
-        path = PurePosixPath(image)
-        tails = [PurePosixPath(*path.parts[start:]) for start in range(len(path.parts))]
-        names = [name for tail in tails for name in (tail, tail.with_suffix(""))]
-        files = (folder / f"{name}{end}" for end in (suffix, ".png") for name in names)
-        file = next(filter(Path.is_file, files), None)
-        if file is None:
-            raise UserError(
-                f"{folder / (path.stem + suffix)} does not exist. Predict every validation image, "
-                "or narrow MTL.TASKS or TEST.LIMIT."
+    def write(self, writer: Writer, image: PredictedImage, origin: Origin) -> None:
+        """Let a writer write one image's files, and then make them appear."""
+        files = writer.files(image.name, image.source)
+        with ExitStack() as stack:
+            paths = {
+                key: stack.enter_context(self.journal.writing(file, _made_by(writer, origin)))
+                for key, file in reversed(list(files.items()))  # so that the first appears first
+            }
+            record = writer.write(image, paths)
+            if unwritten := [files[key] for key, path in paths.items() if not path.exists()]:
+                raise UserError(f"{type(writer).__name__}.write must write {unwritten[0]} too.")
+        self._have_written.add(writer)
+        if writer.summary_files:
+            self._write_record(writer, image, origin, record)
+        if writer.file_to_correct:
+            for namesake in (other for file in files.values() for other in self._namesakes(file)):
+                if namesake not in files.values() and self.journal.origin(namesake):
+                    (self.path / namesake).unlink()  # the copy of an image that had this name
+
+    def _write_record(
+        self, writer: Writer, image: PredictedImage, origin: Origin, record: object
+    ) -> None:
+        """Keep a record, with one of its image's files. It holds for as long as that file does."""
+        owner = writer if writer.files(image.name, image.source) else self._writers[0]
+        file, *_ = owner.files(image.name, image.source).values()
+        text = json.dumps([image.name, file, _made_by(owner, origin).key, record])
+        self.journal.write_text(_record_file(writer, image.name), text, _made_by(writer, origin))
+
+    def _records(self, writer: Writer) -> dict[str, Any]:
+        """Return the records of the images whose predictions were not deleted or replaced."""
+        records, start = {}, _record_file(writer, "").removesuffix(".json")
+        for listed in self.journal.files:
+            if listed.startswith(start) and self.journal.wrote(listed):
+                name, file, key, record = json.loads((self.path / listed).read_bytes())
+                if self.journal.is_users(file) or self.journal.key(file) == key:
+                    records[name] = record
+        return records
+
+    def close(self) -> None:
+        """Write the files that are about all images."""
+        if self._kept:
+            log.warning(
+                "Kept %d files that may hold your corrections, such as %s. To have one predicted "
+                "again, delete it.",
+                *(len(self._kept), self.path / next(iter(self._kept))),
             )
-        if owners.setdefault(file, image) != image:
-            raise UserError(
-                f"{file} could be for {owners[file]} or for {image}. "
-                "Name the predictions by their images' relative paths."
-            )
-    return list(owners)
+        self.journal = Journal(self.path)  # since another command may have added to the folder
+        for writer in (writer for writer in self._writers if writer.summary_files):
+            corrected = writer.file_to_correct
+            if corrected in writer.summary_files and self.journal.is_users(corrected):
+                if writer in self._have_written:
+                    raise self._cannot_add(corrected)
+            elif records := self._records(writer):
+                texts = writer.summarise(records, self.path)
+                for file, text in zip(writer.summary_files, texts, strict=True):
+                    self._write_summary(file, text, self._overwrite and not corrected)
+
+    def _write_summary(self, file: str, text: str, replaces_users: bool) -> None:
+        if replaces_users or not self.journal.is_users(file):
+            return self.journal.write_text(file, text, Origin())
+        lines = (self.path / file).read_text(encoding="utf-8-sig", errors="replace").splitlines()
+        if lacking := ", ".join(line for line in text.splitlines() if line not in lines):
+            log.warning("%s is yours, so it stays. Add %s to it.", self.path / file, lacking)
 
 
-def prediction_files(out: Path, name: str, suffixes: Mapping[str, str]) -> dict[str, Path]:
-    """Return the paths of an image's output files by task, and of its preview under PREVIEWS."""
-    return {key: out / key / f"{name}{end}" for key, end in {**suffixes, PREVIEWS: ".png"}.items()}
+def frame_name(video: str, number: int) -> str:
+    return f"{video}{number:06d}"
+
+
+def _record_file(writer: Writer, name: str) -> str:
+    return f"{_RECORDS}/{writer.summary_files[0]}/{name}.json"
+
+
+def _made_by(writer: Writer, origin: Origin) -> Origin:
+    """Return the origin of a writer's files, which may depend on more than the model."""
+    if writer.depends_on is None:
+        return origin
+    return origin._replace(model=digest_of(origin.model, writer.depends_on))
+
+
+def _identity(path: Path) -> tuple[int, int]:
+    """Return the file's device and inode, which links and letter case do not change."""
+    return (status := path.stat()).st_dev, status.st_ino

@@ -27,7 +27,7 @@ from tests.support.commands import (
 from tests.support.datasets import settings, write_folder, write_list_layout
 from unite import load
 from unite.data.synthetic.rooms import Rooms
-from unite.inference.predict.output_folder import name_predictions
+from unite.inference.predict.names import name_predictions
 from unite.modules import predictor
 
 ROOMS = Rooms("val", 5, (40, 48))

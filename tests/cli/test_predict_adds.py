@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
 import pytest
@@ -13,11 +14,11 @@ import unite
 from tests.support.commands import refusal
 from tests.support.commands import unite as command
 from tests.support.datasets import film, frame, save
+from tests.support.predictions import write_masks
 from unite.data.sources import sources_in
-from unite.inference.predict import folder_writer
-from unite.inference.predict.point_cloud import _normals_of
-from unite.inference.predict.polygons import CocoFolder
-from unite.inference.predict.written_files import Journal, Origin
+from unite.inference.predict import pipeline
+from unite.inference.predict.journal import Journal
+from unite.inference.writers.point_cloud import _normals_of
 
 BOTH, COCO_FILE = ("coco", "labelme"), "coco/annotations/instances_default.json"
 
@@ -36,8 +37,8 @@ def contents(out):
 @pytest.fixture
 def predicted(monkeypatch):
     """Counts the images that the network sees."""
-    calls, predict = [], folder_writer.predict_image
-    monkeypatch.setattr(folder_writer, "predict_image", lambda *a: calls.append(1) or predict(*a))
+    calls, predict = [], pipeline.predict_image
+    monkeypatch.setattr(pipeline, "predict_image", lambda *a: calls.append(1) or predict(*a))
     return calls
 
 
@@ -48,6 +49,14 @@ def test_two_batches_give_what_one_gives(tiny_run, tmp_path):
         unite.predict(tiny_run, batch, tmp_path / "out", formats=BOTH)
     assert contents(tmp_path / "out") == contents(tmp_path / "whole")
     assert len(COCO(tmp_path / "out" / COCO_FILE).imgs) == 3
+
+
+class OneThread(ThreadPoolExecutor):
+    """Finishes each call before the next begins, so that the folder holds still for a copy."""
+
+    def submit(self, *arguments):
+        wait([future := super().submit(*arguments)])
+        return future
 
 
 def test_a_rerun_finishes_the_job_whenever_the_kill_came(
@@ -62,9 +71,10 @@ def test_a_rerun_finishes_the_job_whenever_the_kill_came(
 
     with monkeypatch.context() as patch:
         patch.setattr(Journal, "note", copying)
+        patch.setattr(pipeline, "ThreadPoolExecutor", OneThread)
         unite.predict(tiny_run, batch, out, formats=BOTH)
     for killed in (*kills[1::3], kills[-1]):
-        for partial in list(killed.rglob(".unite-*/")):
+        for partial in set(killed.rglob(".unite-*/")) - {killed / ".unite-records"}:
             shutil.rmtree(partial)
         with (killed / ".unite-predictions.jsonl").open("a") as journal:
             journal.write('\n["seg/b.p')
@@ -94,7 +104,8 @@ def test_corrections_stay(tiny_run, tmp_path):
 
 def test_only_the_same_model_and_image_count_as_done(tiny_run, tmp_path, predicted):
     one, two, out = photos(tmp_path / "one", a=0), photos(tmp_path / "two", a=1), tmp_path / "out"
-    for batch in (one, two, two, one, shutil.copytree(two, tmp_path / "moved")):
+    moved = [shutil.copytree(one, tmp_path / "moved"), shutil.copytree(two, tmp_path / "old/two")]
+    for batch in (one, two, two, one, *moved):
         unite.predict(tiny_run, batch, out)
     assert len(predicted) == 2
     expected = unite.load(tiny_run).predict(two / "a.png")["normal"]
@@ -141,9 +152,7 @@ def test_cocos_library_sees_the_holes(tmp_path):
     noise = np.random.default_rng(0).normal(size=(200, 300))
     mask = (ndimage.gaussian_filter(noise, 5) < 0.04).astype("B")
     assert (ndimage.binary_fill_holes(mask) != mask).mean() > 0.1
-    writer = CocoFolder(tmp_path / "coco", ["background", "net"], Journal(tmp_path))
-    writer.add("a", tmp_path / "coco/images/default/a.png", mask, Origin())
-    writer.close()
+    write_masks(tmp_path, "coco", ["background", "net"], {"a": (mask, mask)})
     export = COCO(tmp_path / COCO_FILE)
     shapes = export.loadAnns(export.getAnnIds(catIds=[2]))
     assert (sum(map(export.annToMask, shapes)) != mask).mean() < 0.015

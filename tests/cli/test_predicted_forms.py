@@ -17,9 +17,10 @@ import unite
 from tests.support.commands import CONST, TINY_SETTINGS, refusal
 from tests.support.commands import unite as command
 from tests.support.datasets import TIMES, film, frame, save, settings, validation_set
-from unite.inference.predict.outlines import polygons
-from unite.inference.predict.polygons import POLYGON_FORMATS
-from unite.inference.predict.written_files import Journal, Origin
+from tests.support.predictions import write_masks
+from unite.inference.writers.outlines import _without_specks, polygons
+
+POLYGON_FORMATS = ("coco", "labelme")
 
 
 @pytest.mark.parametrize("turn", [0, -90])
@@ -100,6 +101,7 @@ def test_a_point_cloud(tiny_run, tmp_path):
 @pytest.mark.parametrize("form", POLYGON_FORMATS)
 @hypothesis.settings(max_examples=3)
 @given(seed=st.integers(0, 999), first=st.sampled_from(["background", "wall"]))
+@hypothesis.example(seed=141, first="background")
 def test_polygons_are_read_back_within_a_few_points(tmp_path_factory, form, seed, first):
     """Blobs, with holes, and islands in the holes."""
     noise = np.random.default_rng(seed).normal(size=(4, 240, 320))
@@ -107,15 +109,16 @@ def test_polygons_are_read_back_within_a_few_points(tmp_path_factory, form, seed
     for reach, number in ((60, 1), (40, 0), (20, 1)):
         mask[np.hypot(*(np.mgrid[:240, :320] - 120)) < reach] = number
     root = tmp_path_factory.mktemp(form)
-    writer = POLYGON_FORMATS[form](root, [first, "a", "b", "c"], Journal(root))
-    for name, image in (("x", mask * 60), ("y", 255 - mask * 60)):
-        writer.add(name, save(root / writer.images / f"{name}.png", image), mask, Origin())
-    writer.close()
-    read = validation_set(root, tasks=["seg"]).load(0)["seg"].numpy()
+    images = {"x": (mask * 60, mask), "y": (255 - mask * 60, mask)}
+    write_masks(root, form, [first, "a", "b", "c"], images)
+    read = validation_set(root / form, tasks=["seg"]).load(0)["seg"].numpy()
     assert (read == 255).mean() < 0.01
     assert (read == mask).mean() > 0.96  # since a border may move by two pixels
-    areas = [np.bincount(ids.ravel(), minlength=4)[:4] for ids in (read, mask)]
-    assert areas[0] == pytest.approx(areas[1], rel=0.04)
+    # Specks are removed on purpose, and may all be of one class. The outlines keep the areas.
+    kept = _without_specks(mask)
+    assert (kept != mask).sum() <= 0.02 * (mask.size - np.bincount(mask.ravel()).max())
+    areas = [np.bincount(ids.ravel(), minlength=4)[:4] for ids in (read, kept)]
+    assert areas[0] == pytest.approx(areas[1], rel=0.02)
 
 
 def test_polygons_are_few_and_simple_but_small_things_stay():

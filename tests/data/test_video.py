@@ -7,9 +7,10 @@ import av
 import numpy as np
 import pytest
 
+from unite.data.sources import source_at
 from unite.data.sources.video import Video
 from unite.inference.predict.inputs import find_inputs, is_video
-from unite.inference.predict.video import VideoWriter
+from unite.inference.writers.video import VideoWriter
 from unite.utils.errors import UserError
 
 COLOURS = np.array([[[200, 60, 40], [60, 190, 80]], [[70, 110, 160], [20, 20, 20]]], np.uint8)
@@ -143,7 +144,7 @@ def moving_bar(path, codec="h264"):
 )
 def test_frames_come_in_order_and_evenly_from_time_zero(tmp_path, name):
     path = moving_bar(tmp_path / name, name.partition(".")[0])
-    assert is_video(path)
+    assert is_video(source_at(path))
     times, frames = zip(*((frame.seconds, frame.decode()) for frame in Video(path)), strict=True)
     assert [pixels[16, 4::8, 0].argmax() for pixels in frames] == list(range(12))
     np.testing.assert_allclose(times, np.arange(12) / 25, atol=1e-6)
@@ -156,7 +157,7 @@ def test_joined_recordings_have_one_clock_and_typescript_is_no_video(tmp_path):
         [frame.seconds for frame in Video(path)], np.arange(24) / 25, atol=1e-6
     )
     (tmp_path / "viewer.ts").write_text("Gallery.show();")
-    assert find_inputs([tmp_path])[0] == [path]
+    assert [source.file for source in find_inputs([tmp_path])[0]] == [path]
 
 
 def test_a_live_recording_states_no_size(tmp_path):

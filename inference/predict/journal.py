@@ -1,0 +1,104 @@
+"""Recording which files `predict` wrote, and from what, so that a later call can tell."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from hashlib import sha256
+from pathlib import Path
+from threading import Lock
+from typing import NamedTuple
+
+from unite.settings.migrations import predictions_without_origin
+from unite.utils.atomic import replacing
+
+_JOURNAL = ".unite-predictions.jsonl"
+_APPENDING = Lock()  # since each writer has a thread
+
+
+class Origin(NamedTuple):
+    """An origin says which input and which model a file was predicted from."""
+
+    name: str = ""  # of the input's predictions. A video's ends in a slash
+    place: str = ""  # a digest of the input's path
+    content: str = ""  # a digest of the input's file name and bytes
+    model: str = ""  # a digest of the model's file and settings
+    frames: int = 0  # of a video that was read to its end
+
+    @property
+    def key(self) -> str:
+        """Return a text that is equal for equal predictions, wherever their input has moved."""
+        return f"{self.content} {self.model}"
+
+
+def digest_of(*facts: object) -> str:
+    """Return a short hash of some plain values."""
+    return sha256(ascii(facts).encode()).hexdigest()[:16]
+
+
+def file_digest(path: Path) -> str:
+    """Return a short hash of a file's bytes, or "" if it cannot be read."""
+    digest = sha256()
+    with suppress(OSError), path.open("rb") as file:
+        while block := file.read(2**20):
+            digest.update(block)
+        return digest.hexdigest()[:16]
+    return ""
+
+
+class Journal:
+    """The journal lists each file that `predict` wrote into one folder, with its origin.
+
+    A line is added just before its file appears, so a kill never leaves a file that is not listed.
+    A `file` is a path inside the folder, with forward slashes.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.names: dict[str, Origin] = {}  # the input that last had each name
+        self.files: dict[str, dict[str, Origin]] = {}  # each version of a file, by its digest
+        self._unlisted = predictions_without_origin(folder)
+        with suppress(OSError), (folder / _JOURNAL).open("rb") as lines:
+            for line in lines:
+                with suppress(ValueError, TypeError):  # a kill may cut a line short
+                    file, digest, *origin = json.loads(line)
+                    self._remember(file, digest, Origin(*origin))
+
+    def _remember(self, file: str, digest: str, origin: Origin) -> None:
+        self.files.setdefault(file, {})[digest] = origin
+        if origin.name:
+            self.names[origin.name] = origin
+
+    def origin(self, file: str) -> Origin | None:
+        """Return a file's origin, or None unless `predict` wrote it and no one has changed it."""
+        return self.files[file].get(file_digest(self.folder / file)) if file in self.files else None
+
+    def key(self, file: str) -> str:
+        """Return the `key` of a file's origin, or "" if it has none."""
+        return origin.key if (origin := self.origin(file)) else ""
+
+    def is_users(self, file: str) -> bool:
+        """Return whether a file exists that someone else has written or changed."""
+        return (self.folder / file).exists() and self.origin(file) is None
+
+    def wrote(self, file: str) -> bool:
+        """Return whether `predict` wrote this file as it is now, with or without an origin."""
+        return file in self._unlisted or self.origin(file) is not None
+
+    @contextmanager
+    def writing(self, file: str, origin: Origin) -> Iterator[Path]:
+        """Yield a temporary path, which is listed and replaces `file` if the block succeeds."""
+        with replacing(self.folder / file) as partial:
+            yield partial
+            self.note(file, partial, origin)
+
+    def note(self, file: str, partial: Path, origin: Origin) -> None:
+        """List the finished file `partial`, which is about to become `file`."""
+        digest = file_digest(partial)
+        with _APPENDING, (self.folder / _JOURNAL).open("a", encoding="ascii") as lines:
+            lines.write(f"\n{json.dumps([file, digest, *origin])}")
+            self._remember(file, digest, origin)
+
+    def write_text(self, file: str, text: str, origin: Origin) -> None:
+        """Write and list a UTF-8 text file."""
+        with self.writing(file, origin) as partial:
+            partial.write_bytes(text.encode(errors="replace"))

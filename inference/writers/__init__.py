@@ -1,0 +1,20 @@
+"""This package has a writer for each output format of `predict`."""
+
+from collections.abc import Iterable
+
+from unite.inference.trained import Trained
+from unite.inference.writers import coco, confidence, labelme, overlay, point_cloud  # noqa: F401
+from unite.inference.writers.base import Writer
+from unite.inference.writers.preview import PreviewWriter
+from unite.inference.writers.task_files import TaskFileWriter
+from unite.utils.parts import part_named
+
+
+def writers_for(model: Trained, formats: Iterable[str]) -> list[Writer]:
+    """Return the writers of the tasks' own files and of the previews, and then the others."""
+    chosen = [part_named(Writer.role, name, "--format") for name in formats]
+    if not any(issubclass(cls, TaskFileWriter) for cls in chosen):
+        chosen.append(TaskFileWriter)
+    chosen.sort(key=lambda cls: not issubclass(cls, TaskFileWriter))
+    classes = dict.fromkeys([chosen[0], PreviewWriter, *chosen])
+    return [writer for cls in classes for writer in cls.for_model(model)]

@@ -1,0 +1,80 @@
+"""Segmentations as polygons in one COCO file, with the folder layout that CVAT uses."""
+
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from unite.data.sources import Source
+from unite.inference.trained import Trained
+from unite.inference.writers.base import PredictedImage
+from unite.inference.writers.outlines import polygons
+from unite.inference.writers.polygons import PolygonWriter
+from unite.utils.parts import register
+
+_SHAPE = ("iscrowd", "segmentation", "area", "bbox")  # the fields of an annotation but its ids
+
+
+class _Record(NamedTuple):
+    image: dict[str, Any]  # its entry in the COCO file, without its id
+    # Each annotation's class, and its `_SHAPE` as JSON, which takes far less memory than a dict.
+    shapes: list[tuple[str, str]]
+
+
+@register("coco")
+class CocoWriter(PolygonWriter):
+    """Writes annotations/instances_default.json, and the images under images/default."""
+
+    format = "coco"
+
+    def __init__(self, model: Trained, task: str) -> None:
+        super().__init__(model, task)
+        self.file_to_correct = f"{self.folder}/annotations/instances_default.json"
+        self.summary_files = [self.file_to_correct, f"{self.folder}/class_names.txt"]
+
+    def files(self, name: str, source: Source) -> Mapping[str, str]:
+        return {"copy": f"{self.folder}/images/default/{self.copy_name(name, source)}"}
+
+    def write(self, image: PredictedImage, paths: Mapping[str, Path]) -> _Record:
+        self.write_copy(image, paths["copy"])
+        mask, shapes = self.mask(image), []
+        for area, number, points in polygons(mask, self.class_names, holes=True):
+            box = [*points.min(0).tolist(), *np.ptp(points, axis=0).round(1).tolist()]
+            shape = dict(zip(_SHAPE, (0, [points.ravel().tolist()], area, box), strict=True))
+            shapes.append((self.class_names[number], json.dumps(shape)))
+        file, (height, width) = image.name + paths["copy"].suffix, mask.shape
+        return _Record({"file_name": file, "height": height, "width": width}, shapes)
+
+    def summarise(self, records: Mapping[str, Any], folder: Path) -> Sequence[str]:
+        """Join the images that the COCO file already holds with those that have records."""
+        images = _read(folder / self.file_to_correct)
+        images |= {name: _Record(*record) for name, record in records.items()}
+        shapes = [(i, *s) for i, r in enumerate(images.values(), start=1) for s in r.shapes]
+        classes = dict.fromkeys([*self.class_names, *(name for _, name, _ in shapes)])
+        ids = {name: number for number, name in enumerate(classes, start=1)}
+        head = {
+            "info": {},
+            "categories": [{"id": i, "name": name, "supercategory": ""} for name, i in ids.items()],
+            "images": [{"id": i, **r.image} for i, r in enumerate(images.values(), start=1)],
+        }
+        annotations = ", ".join(
+            f'{{"id": {number}, "image_id": {image}, "category_id": {ids[name]}, {shape[1:]}'
+            for number, (image, name, shape) in enumerate(shapes, start=1)
+        )
+        class_list = "".join(f"{name}\n" for name in classes)
+        return f'{json.dumps(head)[:-1]}, "annotations": [{annotations}]}}', class_list
+
+
+def _read(path: Path) -> dict[str, _Record]:
+    """Return the images of a COCO file that unite wrote, by name."""
+    if not path.exists():
+        return {}
+    content = json.loads(path.read_bytes())
+    classes = {category["id"]: category["name"] for category in content["categories"]}
+    images = {entry.pop("id"): _Record(entry, []) for entry in content["images"]}
+    for entry in content["annotations"]:
+        shape = json.dumps({key: entry[key] for key in _SHAPE})
+        images[entry["image_id"]].shapes.append((classes[entry["category_id"]], shape))
+    return {record.image["file_name"].rpartition(".")[0]: record for record in images.values()}

@@ -1,0 +1,66 @@
+"""Segmentations as polygons in LabelMe's format."""
+
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from unite.data.formats.base import BACKGROUND
+from unite.data.sources import Source
+from unite.inference.trained import Trained
+from unite.inference.writers.base import PredictedImage
+from unite.inference.writers.outlines import polygons
+from unite.inference.writers.polygons import PolygonWriter
+from unite.utils.parts import register
+
+_INSET = 0.5  # pixels, since LabelMe counts an outline as part of its region
+
+
+@register("labelme")
+class LabelMeWriter(PolygonWriter):
+    """Writes NAME.json beside each image, and the lists of classes for LabelMe and for unite."""
+
+    format = "labelme"
+
+    def __init__(self, model: Trained, task: str) -> None:
+        super().__init__(model, task)
+        self.summary_files = [f"{self.folder}/labels.txt", f"{self.folder}/class_names.txt"]
+        self.file_to_correct = f"{self.folder}/{{name}}.json"
+
+    def files(self, name: str, source: Source) -> Mapping[str, str]:
+        copy = f"{self.folder}/{self.copy_name(name, source)}"
+        return {"copy": copy, "polygons": self.file_to_correct.format(name=name)}
+
+    def write(self, image: PredictedImage, paths: Mapping[str, Path]) -> list[str]:
+        self.write_copy(image, paths["copy"])
+        mask = self.mask(image)
+        shapes = [
+            {
+                "label": _label(self.class_names[number]),
+                "points": points.tolist(),
+                "shape_type": "polygon",
+                "group_id": None,
+                "flags": {},
+            }
+            for _, number, points in polygons(mask, self.class_names, _INSET)
+        ]
+        content: dict[str, Any] = {
+            "version": "5.4.1",
+            "flags": {},
+            "shapes": shapes,
+            "imagePath": paths["copy"].name,
+            "imageData": None,
+            "imageHeight": mask.shape[0],
+            "imageWidth": mask.shape[1],
+        }
+        paths["polygons"].write_text(json.dumps(content), encoding="ascii")
+        return self.class_names
+
+    def summarise(self, records: Mapping[str, Any], folder: Path) -> Sequence[str]:
+        """List the classes of all images, which several models may have predicted."""
+        names = dict.fromkeys(name for class_names in records.values() for name in class_names)
+        return ["\n".join(lines) + "\n" for lines in (["__ignore__", *map(_label, names)], names)]
+
+
+def _label(class_name: str) -> str:
+    return "_background_" if class_name == BACKGROUND else class_name

@@ -1,0 +1,31 @@
+"""Each prediction over its photo."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from PIL import Image
+
+from unite.data.sources import Source
+from unite.inference.writers.base import PredictedImage, Writer
+from unite.tasks import Task
+from unite.tasks.overlays import overlay
+from unite.tasks.sheet import with_legend
+from unite.utils.parts import register
+
+
+@register("overlay")
+class OverlayWriter(Writer):
+    """Writes overlay/TASK/NAME.jpg."""
+
+    def files(self, name: str, source: Source) -> Mapping[str, str]:
+        return {task: f"overlay/{task}/{name}.jpg" for task in self.tasks}
+
+    def write(self, image: PredictedImage, paths: Mapping[str, Path]) -> None:
+        for name, task in self.tasks.items():
+            overlaid(task, image).save(paths[name], quality=90)
+
+
+def overlaid(task: Task, image: PredictedImage) -> Image.Image:
+    """Draw a task's prediction over its photo, with a legend."""
+    prediction = image.predictions[task.name]
+    return with_legend(overlay(task, image.rgb, prediction), task.legend(prediction))

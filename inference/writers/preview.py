@@ -1,0 +1,20 @@
+"""A small picture of the input beside each prediction."""
+
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+
+from unite.data.sources import Source
+from unite.inference.writers.base import PredictedImage, Writer
+from unite.tasks.sheet import draw_sheet
+
+
+class PreviewWriter(Writer):
+    """Writes preview/NAME.png."""
+
+    def files(self, name: str, source: Source) -> Mapping[str, str]:
+        return {"sheet": f"preview/{name}.png"}
+
+    def write(self, image: PredictedImage, paths: Mapping[str, Path]) -> None:
+        sheet = draw_sheet(self.tasks, [image.rgb], [image.predictions], height=360)
+        sheet.save(paths["sheet"], compress_type=zlib.Z_RLE)
