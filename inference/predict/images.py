@@ -26,7 +26,7 @@ def predict_image(
     whole_outputs: dict[str, Tensor] = {}
     for rows, outputs in predictor.strips(image[None].to(device)):
         for name, task in tasks.items():
-            if task.scores_whole_images:
+            if task.needs_whole_image:
                 _put(whole_outputs, name, outputs[name][0], rows, image)
             else:
                 _put(predictions, name, task.predict(outputs[name])[0], rows, image)

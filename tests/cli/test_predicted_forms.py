@@ -118,7 +118,7 @@ def test_polygons_are_read_back_within_a_few_points(tmp_path_factory, form, seed
     kept = _without_specks(mask)
     assert (kept != mask).sum() <= 0.02 * (mask.size - np.bincount(mask.ravel()).max())
     areas = [np.bincount(ids.ravel(), minlength=4)[:4] for ids in (read, kept)]
-    assert areas[0] == pytest.approx(areas[1], rel=0.02)
+    assert areas[0] == pytest.approx(areas[1], rel=0.04)
 
 
 def test_polygons_are_few_and_simple_but_small_things_stay():

@@ -57,7 +57,6 @@ def test_it_keeps_the_contract(no_plugins):
     assert check_part("upper")[-1] == "export"
 
 
-@pytest.mark.xfail(strict=True, reason="predict does not join the strips yet")
 def test_it_trains_and_predicts_an_image_of_many_strips(tmp_path, no_plugins):
     sizes = set()
 
