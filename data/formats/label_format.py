@@ -47,6 +47,10 @@ class LabelFormat(Format):
     A subclass sets `title`, and defines `find_files` and `read`. unite does the rest: it finds the
     images, lists the classes, checks the sizes, paints the masks and reports the unused files.
 
+        import json
+
+        from unite.plugins import Drawing, LabelFormat, Polygon, register
+
         @register("outlines")
         class Outlines(LabelFormat):
             title = "outlines as JSON"
