@@ -4,7 +4,7 @@ import os
 import re
 import unicodedata
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -12,7 +12,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from unite.data.files import IMAGE_SUFFIXES, read_lines, refuse_unlistable
+from unite.data.files import IMAGE_SUFFIXES, files_under, read_lines, refuse_unlistable
 from unite.data.index import FileIndex
 from unite.data.labels import ClassMap
 from unite.data.labels.class_map import VOID
@@ -106,7 +106,7 @@ class Format(ABC):
         They are paths under the root, and need not exist. Any file that is neither one of these
         nor an entry's is reported as unused.
         """
-        return [*self.splits.values(), "class_names.txt"]
+        return ["class_names.txt"]
 
     def lists_classes(self) -> bool:
         """Return whether the classes come from a list, not from the labels that happen to occur."""
@@ -288,6 +288,11 @@ def by_stem(index: FileIndex, folder: str, names: Iterable[str]) -> dict[str, st
                 f"{index.root / first} and {name} have one stem. Rename or remove one."
             )
     return files
+
+
+def stems_under(index: FileIndex, folder: str, suffixes: Collection[str]) -> dict[str, str]:
+    """Return the files with these suffixes in `folder` and below, as `by_stem` does."""
+    return by_stem(index, folder, files_under(index.root / folder, suffixes))
 
 
 def joined(*parts: str) -> str:

@@ -3,17 +3,17 @@
 import re
 from collections.abc import Iterable, Mapping
 from functools import cached_property
-from pathlib import Path
 
 import numpy as np
 
-from unite.data.files import IMAGE_SUFFIXES, files_under, read_lines
-from unite.data.formats.base import Entry, by_stem, names_in, role_of
+from unite.data.files import IMAGE_SUFFIXES, read_lines
+from unite.data.formats.base import Entry, names_in, role_of, stems_under
 from unite.data.formats.masks import MaskFormat
 from unite.data.formats.matching import match_labels, report_orphans, report_undrawn
 from unite.data.index import FileIndex
 from unite.data.labels import ClassMap
 from unite.data.layouts import cityscapes
+from unite.data.sources import FileSource
 from unite.utils.errors import UserError
 from unite.utils.parts import register
 
@@ -40,13 +40,13 @@ class CvatCityscapes(MaskFormat):
 
     def entries(self, split: str, index: FileIndex) -> Iterable[Entry]:
         folder = self.splits[split]
-        if not (images := by_stem(index, folder, files_under(self.root / folder, IMAGE_SUFFIXES))):
+        if not (images := stems_under(index, folder, IMAGE_SUFFIXES)):
             raise UserError(
                 f"{self.root / folder} is missing or holds no image. Export with the images."
             )
         images = {stem.removesuffix("_leftImg8bit"): path for stem, path in images.items()}
         folder = f"gtFine/{split}"
-        files = by_stem(index, folder, files_under(self.root / folder, {".png"}))
+        files = stems_under(index, folder, {".png"})
         masks = {s.removesuffix(_END): path for s, path in files.items() if s.endswith(_END)}
         labels, orphans = match_labels(images, masks)
         report_orphans(index, orphans)
@@ -60,5 +60,5 @@ class CvatCityscapes(MaskFormat):
     def description_files(self) -> Iterable[str]:
         return [_CLASSES]
 
-    def read_mask(self, path: Path, kind: ClassMap) -> np.ndarray:
-        return (kind if self._names else cityscapes.CLASSES).read(path)
+    def read_mask(self, source: FileSource, kind: ClassMap) -> np.ndarray:
+        return (kind if self._names else cityscapes.CLASSES).read(source)

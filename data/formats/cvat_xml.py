@@ -5,13 +5,12 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-from xml.etree.ElementTree import Element, TreeBuilder
-from xml.parsers import expat
+from xml.etree.ElementTree import Element, iterparse
 
 from unite.data.files import MAX_PIXELS, reading
 from unite.data.formats.base import role_of
 from unite.data.formats.drawings import Drawing
-from unite.data.formats.label_format import AGAIN, LabelFormat, label_files, split_named
+from unite.data.formats.label_format import AGAIN, LabelFormat, label_files, split_named, start_of
 from unite.data.formats.painting import Patch, checked_runs, from_pixels
 from unite.data.formats.shapes import Box, Ellipse, Line, Polygon, Shape, box_outline, turned
 from unite.data.sources import Size
@@ -128,31 +127,13 @@ def _shape(element: Element) -> Shape | None:
 
 
 def _elements(path: Path) -> Iterator[Element]:
-    """Yield the root's children, and keep none: a whole tree takes ten times the file's size.
-
-    A DOCTYPE is refused, since its entities could name other files, or expand without end.
-    """
-    builder, parser = TreeBuilder(), expat.ParserCreate()
-    parents: list[Element] = []
-    finished: list[Element] = []
-
-    def end(tag: str) -> None:
-        builder.end(tag)
-        element = parents.pop()
-        if len(parents) == 1:
-            parents[0].remove(element)
-            finished.append(element)
-
-    def refuse(*_: object) -> None:
+    """Yield the root's children, and then empty them: a tree takes ten times the file's size."""
+    if b"<!DOCTYPE" in start_of(path):  # whose entities could expand without end
         raise ValueError("it has a DOCTYPE, which CVAT never writes")
-
-    parser.StartElementHandler = lambda tag, fields: parents.append(builder.start(tag, fields))
-    parser.EndElementHandler, parser.CharacterDataHandler = end, builder.data
-    parser.StartDoctypeDeclHandler = refuse
+    depth = 0
     with path.open("rb") as file:
-        while True:
-            parser.Parse(chunk := file.read(2**20), not chunk)
-            yield from finished
-            finished.clear()
-            if not chunk:
-                return
+        for event, element in iterparse(file, ("start", "end")):
+            depth += 1 if event == "start" else -1
+            if event == "end" and depth == 1:
+                yield element
+                element.clear()

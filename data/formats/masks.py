@@ -7,24 +7,25 @@ from functools import cached_property
 from pathlib import Path
 
 import numpy as np
+from PIL import Image
 
-from unite.data.files import is_array, open_picture, read_picture
 from unite.data.formats.base import BACKGROUND, Format, listed_classes
 from unite.data.index import FileIndex
 from unite.data.labels import ClassMap
 from unite.data.labels.class_map import InColoursError, Palette, colours_remedy, palette_of
-from unite.data.sources import Size
+from unite.data.sources import FileSource, Size, source_at
 from unite.utils.errors import UserError
 
 _N_PALETTES, _N_COLOURED = 32, 500  # how many masks are read for each purpose
+_MOST_COLOURS = 2**12  # that are collected for a message
 
 
 class MaskFormat(Format):
     """This is the base class of the formats whose labels are pictures or arrays."""
 
-    def read_mask(self, path: Path, kind: ClassMap) -> np.ndarray:
+    def read_mask(self, source: FileSource, kind: ClassMap) -> np.ndarray:
         """Read one file. A format overrides this if it numbers or colours its classes itself."""
-        return kind.read(path)
+        return kind.read(source)
 
     def mask(self, image: str, path: Path, kind: ClassMap, size: Size, void: bool) -> np.ndarray:
         if path.suffix == ".txt":  # a list of classes stands in for the mask of an empty frame
@@ -54,7 +55,7 @@ class MaskFormat(Format):
                 "void with IGNORE_LABEL",
             )
         try:
-            return self.read_mask(path, kind)
+            return self.read_mask(source_at(path), kind)
         except InColoursError:
             if not self.mask_files():
                 raise
@@ -66,21 +67,43 @@ class MaskFormat(Format):
 
     def note_palettes(self, index: FileIndex) -> None:
         """Warn if the masks' palettes have the same colours in different orders."""
-        if palette := _reordered(self._palettes):
-            first = self._palettes[0].path
-            index.warnings.append(
-                f"The palettes of {first} and {palette.path} have their colours in different "
-                f"orders. Masks are read by colour, with the classes in the order of the first "
-                "palette, unless LABELS.COLORS gives the order."
-            )
+        for palette in self._palettes[1:]:
+            first = self._palettes[0]
+            if set(palette.colours) <= set(first.colours) and any(
+                colour != usual and any(colour)  # palettes are padded with black
+                for colour, usual in zip(palette.colours, first.colours, strict=False)
+            ):
+                index.warnings.append(
+                    f"The palettes of {first.path} and {palette.path} have their colours in "
+                    "different orders. Masks are read by colour, with the classes in the order of "
+                    "the first palette, unless LABELS.COLORS gives the order."
+                )
+                return
 
     @cached_property
     def _palettes(self) -> list[Palette]:
-        return _first_palettes(self.mask_files(), self.root)
+        """Return the different palettes of the first masks, with the one of most colours first."""
+        palettes: dict[object, Palette] = {}
+        for name in self.mask_files()[:_N_PALETTES]:
+            with suppress(UserError):  # reported when the frame is read
+                source = source_at(self.root / name)
+                if source.header.has_palette and isinstance(image := source.stored(), Image.Image):
+                    palette = palette_of(image, self.root / name)
+                    palettes.setdefault(palette.colours, palette)
+        return sorted(palettes.values(), key=lambda palette: -len(set(palette.colours)))
 
     @cached_property
     def _colours_message(self) -> str:
-        return _list_colours(self.mask_files(), self.root)
+        """Return the error for masks in colours, with the colours of masks all over the set."""
+        masks, colours = self.mask_files(), set[tuple[int, ...]]()
+        for name in masks[:: len(masks) // _N_COLOURED + 1]:
+            with suppress(UserError):
+                if isinstance(image := source_at(self.root / name).stored(), Image.Image):
+                    colours.update(_colours_in(image.convert("RGB")))
+            if len(colours) >= _MOST_COLOURS:
+                break
+        remedy = colours_remedy(colours)
+        return f"The masks, such as {self.root / masks[0]}, are in colours. {remedy}"
 
     @cached_property
     def _class_numbers(self) -> list[int]:
@@ -90,39 +113,6 @@ class MaskFormat(Format):
         return list(listed) if in_use and list(listed) != list(range(len(listed))) else []
 
 
-def _first_palettes(masks: Sequence[str], root: Path) -> list[Palette]:
-    """Return the different palettes of the first masks, with the one of most colours first."""
-    palettes: dict[object, Palette] = {}
-    for path in (root / name for name in masks[:_N_PALETTES]):
-        if is_array(path):
-            continue
-        with suppress(UserError), open_picture(path) as image:  # reported when the frame is read
-            if image.mode == "P":
-                palette = palette_of(image, path)
-                palettes.setdefault(palette.colours, palette)
-    return sorted(palettes.values(), key=lambda palette: -len(set(palette.colours)))
-
-
-def _reordered(palettes: Sequence[Palette]) -> Palette | None:
-    """Return a palette that has the first one's colours at other indices, if there is one."""
-    for palette in palettes[1:]:
-        first = palettes[0].colours
-        if set(palette.colours) <= set(first) and any(
-            colour != usual and any(colour)  # palettes are padded with black
-            for colour, usual in zip(palette.colours, first, strict=False)
-        ):
-            return palette
-    return None
-
-
-def _list_colours(masks: Sequence[str], root: Path) -> str:
-    """Return the error for masks in colours, which lists the colours of masks all over the set."""
-    colours: set[tuple[int, ...]] = set()
-    for name in masks[:: len(masks) // _N_COLOURED + 1]:
-        with suppress(UserError):
-            image = read_picture(root / name, exact=True).convert("RGB")
-            counted = image.getcolors(2**12) or image.getcolors(image.width * image.height) or []
-            colours.update(tuple(np.ravel(colour).tolist()) for _, colour in counted[: 2**12])
-        if len(colours) >= 2**12:
-            break
-    return f"The masks, such as {root / masks[0]}, are in colours. {colours_remedy(colours)}"
+def _colours_in(image: Image.Image) -> list[tuple[int, ...]]:
+    counted = image.getcolors(_MOST_COLOURS) or image.getcolors(image.width * image.height) or []
+    return [tuple(np.ravel(colour).tolist()) for _, colour in counted[:_MOST_COLOURS]]

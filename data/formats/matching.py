@@ -6,9 +6,8 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from itertools import groupby, product
+from itertools import groupby
 from pathlib import Path
-from typing import cast
 from urllib.parse import unquote
 
 from unite.data.files import IMAGE_SUFFIXES
@@ -101,7 +100,7 @@ class ImageFinder:
 
     def __init__(self, index: FileIndex) -> None:
         self._index = index
-        self._folders: dict[str, dict[str, str]] = {}
+        self._spellings: dict[str, dict[str, str]] = {}  # by folder. "" stands for several files
 
     def find(
         self, stated: Sequence[str], folders: Sequence[str], in_one_folder: bool
@@ -118,48 +117,48 @@ class ImageFinder:
         """
         places = [self._place_of(name, folders) for name in stated]
         counts = Counter(place[0] for place in places if place)
-        homes = [folder for folder, _ in counts.most_common()]
-        if in_one_folder and homes[1:]:
-            return self.find(stated, homes[:1], in_one_folder)
-        if all(places):
-            return cast(list[tuple[str, str]], places)
-        # The others may have been saved with another ending. Only then is a.png taken for a.jpg.
-        names = [_relative(name) for name in stated]
-        for folder, flat in product(homes[:1] or folders, (False, True)):
-            wanted = [joined(folder, posixpath.basename(name) if flat else name) for name in names]
-            wanted = [joined(*at) if at else n for at, n in zip(places, wanted, strict=True)]
-            respelled = as_on_disk(self._index, wanted)
-            if respelled != wanted:
-                names = [path.removeprefix(f"{folder}/") for path in respelled]
-                homes = [folder]
-                break
+        homes = [folder for folder, _ in counts.most_common(1)]
+        if in_one_folder and len(counts) > 1:
+            return self.find(stated, homes, in_one_folder)
         home = homes[0] if homes else "images" if "images" in folders else folders[0]
-        return [place or (home, name) for place, name in zip(places, names, strict=True)]
+        # Only beside the other images is a.png taken for a.jpg. Elsewhere it may be a mask.
+        return [
+            place or self._place_of(name, homes or folders, True) or (home, _relative(name))
+            for place, name in zip(places, stated, strict=True)
+        ]
 
-    def _place_of(self, stated: str, folders: Sequence[str]) -> tuple[str, str] | None:
+    def as_on_disk(self, path: str) -> str:
+        """Respell an image's path under the root as its folder spells it, if that differs."""
+        folder, _, name = path.rpartition("/")
+        place = self._place_of(name, [folder, unquote(folder)], any_ending=True)
+        return joined(*place) if place else path
+
+    def _place_of(
+        self, stated: str, folders: Sequence[str], any_ending: bool = False
+    ) -> tuple[str, str] | None:
         """Return the folder that holds an image, and the longest end of its path that fits."""
         for spelling in dict.fromkeys([stated, unquote(stated)]):
             parts = [part for part in re.split(r"[/\\]", spelling) if part not in ("", ".", "..")]
             *parents, name = parts or [""]
-            keys = dict.fromkeys([name, _folded(name), _folded(_UPLOAD_PREFIX.sub("", name))])
             for start in range(len(parents) + 1):
                 inner = "/".join(parents[start:])
                 for folder in folders:
-                    listing = self._spellings(joined(folder, inner))
-                    if listing and (file := next(filter(None, map(listing.get, keys)), "")):
+                    if file := self._file_named(joined(folder, inner), name, any_ending):
                         return folder, joined(inner, file)
         return None
 
-    def _spellings(self, folder: str) -> dict[str, str]:
-        """Map each spelling of a folder's images to the file, or to "" if it fits several."""
-        if folder not in self._folders:
-            names, loose = self._index.listing(folder), dict[str, str]()
-            for name in filter(_has_image_ending, names):
-                spellings = (name, _UPLOAD_PREFIX.sub("", name), split_suffix(name)[0])
-                for key in set(map(_folded, spellings)):
-                    loose[key] = "" if key in loose else name
-            self._folders[folder] = loose | {name: name for name in names}
-        return self._folders[folder]
+    def _file_named(self, folder: str, name: str, any_ending: bool) -> str:
+        """Return the one image in a folder whose name is like `name`, or ""."""
+        if not (files := self._index.listing(folder)) or name in files:
+            return name if files else ""
+        if folder not in self._spellings:
+            by_spelling = self._spellings[folder] = {}
+            for file in filter(_has_image_ending, files):
+                for key in set(_spellings(file, any_ending=True)):
+                    by_spelling[key] = "" if key in by_spelling else file
+        return next(
+            filter(None, map(self._spellings[folder].get, _spellings(name, any_ending))), ""
+        )
 
 
 def _relative(stated: str) -> str:
@@ -168,28 +167,10 @@ def _relative(stated: str) -> str:
     return parts[-1] if {"", ".."} & set(parts) or ":" in parts[0] else "/".join(parts)
 
 
-def _folded(name: str) -> str:
-    """Ignore case, how accents are stored, and that uploading turns spaces into underscores."""
-    return unicodedata.normalize("NFC", name).casefold().replace(" ", "_")
-
-
-def as_on_disk(index: FileIndex, paths: Sequence[str]) -> list[str]:
-    """Respell the image paths that a file lists as their folders spell them, where they differ."""
-    by_folder: dict[str, list[str]] = {}
-    for path in paths:
-        folder, _, name = path.rpartition("/")
-        by_folder.setdefault(folder, []).append(name)
-    respelled = {}
-    for folder, names in by_folder.items():
-        real = folder if index.listing(folder) else unquote(folder)
-        if real == folder and index.listing(folder).issuperset(names):
-            continue
-        images = (name for name in index.listing(real) if _has_image_ending(name))
-        for name, partner in match_names(names, images).items():
-            respelled[f"{folder}/{name}" if folder else name] = (
-                f"{real}/{partner}" if real else partner
-            )
-    return [respelled.get(path, path) for path in paths]
+def _spellings(name: str, any_ending: bool) -> list[str]:
+    """Return what is left of an image's name if case, accents and uploading make no difference."""
+    names = [name, _UPLOAD_PREFIX.sub("", name), *([_plain(name)] if any_ending else [])]
+    return [unicodedata.normalize("NFC", n).casefold().replace(" ", "_") for n in names]
 
 
 def report_orphans(index: FileIndex, orphans: Sequence[str]) -> None:
@@ -220,14 +201,17 @@ def is_set_aside(index: FileIndex, image: str) -> bool:
 
 def _by_spelling(names: Sequence[str], fold_case: bool) -> dict[str, str]:
     """Return the names by their plain spelling, without those that share one."""
-    spellings = []
-    for name in names:
-        text = unicodedata.normalize("NFC", unquote(name))
-        while _has_image_ending(text):
-            text = os.path.splitext(text)[0]
-        spellings.append(text.casefold() if fold_case else text)
+    spellings = [_plain(name).casefold() if fold_case else _plain(name) for name in names]
     counts = Counter(spellings)
     return {text: name for text, name in zip(spellings, names, strict=True) if counts[text] == 1}
+
+
+def _plain(name: str) -> str:
+    """Return a name without URL encoding and image endings."""
+    text = unicodedata.normalize("NFC", unquote(name))
+    while _has_image_ending(text):
+        text = os.path.splitext(text)[0]
+    return text
 
 
 def _has_image_ending(name: str) -> bool:

@@ -6,11 +6,11 @@ from pathlib import Path
 from unite.data.files import LABEL_SUFFIXES, files_under
 from unite.data.formats.base import (
     Entry,
-    by_stem,
     joined,
     listed_names,
     names_in,
     split_folders,
+    stems_under,
 )
 from unite.data.formats.masks import MaskFormat
 from unite.data.index import FileIndex
@@ -31,9 +31,6 @@ class Plain(MaskFormat):
         folders = (self.root / beside_images(folder, "seg") for folder in self.splits.values())
         return any(any(files_under(folder, LABEL_SUFFIXES)) for folder in folders)
 
-    def description_files(self) -> Iterable[str]:
-        return ["class_names.txt"]
-
     def mask_files(self) -> Sequence[str]:
         splits = self.splits_in_use
         folders = dict.fromkeys(f for s in splits for f in label_folders(self.root, s, "seg")[:1])
@@ -42,8 +39,8 @@ class Plain(MaskFormat):
         ]
 
     def entries(self, split: str, index: FileIndex) -> Iterable[Entry]:
-        names = files_under(self.root / self.splits[split], LABEL_SUFFIXES)
-        return [Entry(path, key) for key, path in by_stem(index, self.splits[split], names).items()]
+        images = stems_under(index, self.splits[split], LABEL_SUFFIXES)
+        return [Entry(path, key) for key, path in images.items()]
 
     def stated_classes(self) -> Iterable[str]:
         return listed_names(self.root / "class_names.txt")

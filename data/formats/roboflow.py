@@ -21,6 +21,7 @@ from unite.data.formats.masks import MaskFormat
 from unite.data.formats.matching import match_labels, report_orphans
 from unite.data.index import FileIndex
 from unite.data.labels import ClassMap
+from unite.data.sources import FileSource
 from unite.utils.errors import UserError
 from unite.utils.parts import register
 
@@ -62,12 +63,10 @@ class RoboflowMasks(MaskFormat):
     def description_files(self) -> Iterable[str]:
         return [joined(split, _CLASSES) for split in self.splits]
 
-    def read_mask(self, path: Path, kind: ClassMap) -> np.ndarray:
-        class_of = {
-            value: self._order.index(name) for value, name in self._names[path.parent].items()
-        }
-        values = (*class_of.items(), *kind.value_map)
-        return replace(kind, value_map=values, remedy=f"Add it to each {_CLASSES}").read(path)
+    def read_mask(self, source: FileSource, kind: ClassMap) -> np.ndarray:
+        names = self._names[source.file.parent]
+        values = (*((v, self._order.index(name)) for v, name in names.items()), *kind.value_map)
+        return replace(kind, value_map=values, remedy=f"Add it to each {_CLASSES}").read(source)
 
 
 def _read(path: Path) -> dict[int, str]:

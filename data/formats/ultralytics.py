@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
-from pathlib import Path
 
 import numpy as np
 
@@ -13,6 +12,7 @@ from unite.data.formats.base import BACKGROUND, Entry, joined, listed_names
 from unite.data.formats.masks import MaskFormat
 from unite.data.index import FileIndex
 from unite.data.labels import VOID, ClassMap
+from unite.data.sources import FileSource
 from unite.utils.errors import UserError
 from unite.utils.parts import register
 
@@ -80,5 +80,5 @@ class UltralyticsMasks(MaskFormat):
     def entries(self, split: str, index: FileIndex) -> Iterable[Entry]:
         return yolo_yaml.entries(self, split, index, self._masks, IMAGE_SUFFIXES)
 
-    def read_mask(self, path: Path, kind: ClassMap) -> np.ndarray:
-        return replace(kind, value_map=(*self._value_map, *kind.value_map)).read(path)
+    def read_mask(self, source: FileSource, kind: ClassMap) -> np.ndarray:
+        return replace(kind, value_map=(*self._value_map, *kind.value_map)).read(source)

@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
-from pathlib import Path
 
 import numpy as np
 
@@ -11,8 +10,6 @@ from unite.data.files import (
     IMAGE_SUFFIXES,
     LABEL_SUFFIXES,
     files_under,
-    is_array,
-    open_picture,
     read_lines,
     reading,
 )
@@ -23,6 +20,7 @@ from unite.data.formats.base import (
     names_in,
     role_of,
     split_suffix,
+    stems_under,
 )
 from unite.data.formats.masks import MaskFormat
 from unite.data.formats.matching import (
@@ -35,6 +33,7 @@ from unite.data.formats.matching import (
 from unite.data.index import FileIndex
 from unite.data.labels import ClassMap
 from unite.data.layouts.pascal_context import CLASS_NAMES
+from unite.data.sources import FileSource
 from unite.utils.errors import UserError
 from unite.utils.parts import register
 
@@ -99,7 +98,7 @@ class Voc(MaskFormat):
 
     def entries(self, split: str, index: FileIndex) -> Iterable[Entry]:
         masks = by_stem(index, self._folder, self._mask_names())
-        images = by_stem(index, "JPEGImages", files_under(self.root / "JPEGImages", IMAGE_SUFFIXES))
+        images = stems_under(index, "JPEGImages", IMAGE_SUFFIXES)
         if not images:
             raise UserError(
                 f"{self.root / 'JPEGImages'} is missing or holds no image. Put the images there, "
@@ -127,13 +126,13 @@ class Voc(MaskFormat):
             label = labels.get(key) or masks.get(key, f"{self._folder}/{key}.png")
             yield Entry(images.get(key, f"JPEGImages/{key}.jpg"), key, label)
 
-    def read_mask(self, path: Path, kind: ClassMap) -> np.ndarray:
-        if is_array(path):
-            return replace(kind, value_map=((-1, -1), *kind.value_map)).read(path)
-        with open_picture(path) as image:
-            as_indices = image.mode == "P" and not self._colours
-            if kind.colours or as_indices or image.mode not in ("P", "RGB", "RGBA"):
-                return kind.read(path)
+    def read_mask(self, source: FileSource, kind: ClassMap) -> np.ndarray:
+        if source.file.suffix.lower() in (".npy", ".exr"):
+            return replace(kind, value_map=((-1, -1), *kind.value_map)).read(source)
+        header = source.header
+        is_coloured = bool(self._colours) if header.has_palette else header.n_bands >= 3
+        if kind.colours or not is_coloured:
+            return kind.read(source)
         palette = [colour for name, colour in self._colours.items() if not _is_void(name, colour)]
         palette = palette or [_usual_colour(number) for number in range(kind.n_classes)]
         if len(set(palette)) < len(palette):
@@ -147,7 +146,7 @@ class Voc(MaskFormat):
         listing = "labelmap.txt" if self._colours else "Pascal VOC's palette"
         return replace(
             kind, colours=colours, value_map=(*void, *kind.value_map), colours_from=listing
-        ).read(path)
+        ).read(source)
 
 
 def _is_void(name: str, colour: Colour) -> bool:

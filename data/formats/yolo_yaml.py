@@ -8,8 +8,17 @@ from pathlib import Path
 from typing import Any
 
 from unite.data.files import IMAGE_SUFFIXES, files_under, read_lines, read_text, reading
-from unite.data.formats.base import Entry, Format, by_stem, joined, name_of_class, names_in, role_of
-from unite.data.formats.matching import as_on_disk, is_set_aside, match_labels, report_orphans
+from unite.data.formats.base import (
+    Entry,
+    Format,
+    by_stem,
+    joined,
+    name_of_class,
+    names_in,
+    role_of,
+    stems_under,
+)
+from unite.data.formats.matching import ImageFinder, is_set_aside, match_labels, report_orphans
 from unite.data.formats.plain import MASK_FOLDERS, beside_images, image_folders
 from unite.data.index import FileIndex
 from unite.utils.errors import UserError
@@ -109,8 +118,7 @@ def entries(
     described = {*reader.description_files(), "labels.txt"}
     known: dict[str, Entry] = {}
     for folder in folders:
-        names = files_under(root / folder, IMAGE_SUFFIXES)
-        by_key = by_stem(index, folder, names)
+        by_key = stems_under(index, folder, IMAGE_SUFFIXES)
         beside = beside_images(folder, name)
         names = (
             n for n in files_under(root / beside, suffixes) if joined(beside, n) not in described
@@ -145,10 +153,8 @@ def _stated(root: Path) -> Iterator[tuple[str, str, str]]:
         values = stated.get(role) or (stated.get("valid") if role == "val" else None) or []
         for value in map(str, values if isinstance(values, list) else [values]):
             source = _under_root(root, str(stated.get("path") or ""), value)
-            if (
-                source
-                and not is_list(source)
-                and not any(files_under(root / source, IMAGE_SUFFIXES))
+            if not (
+                source and (is_list(source) or any(files_under(root / source, IMAGE_SUFFIXES)))
             ):
                 source = ""
             if source and (root / source / "images").is_dir():
@@ -189,8 +195,8 @@ def _listed(root: Path, source: str, index: FileIndex, most: int | None = None) 
             bare = (f for f in usual if not folder.strip(".") and index.exists(joined(f, name)))
             folders[folder] = next(bare, "") or _under_root(root, beside, folder) or "images"
         paths.append(joined(folders[folder], name))
-    paths = [path for path in as_on_disk(index, paths) if not is_set_aside(index, path)]
-    return list(dict.fromkeys(paths))
+    images = dict.fromkeys(map(ImageFinder(index).as_on_disk, paths))
+    return [image for image in images if not is_set_aside(index, image)]
 
 
 def _top_folder(image: str) -> str:

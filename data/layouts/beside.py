@@ -5,8 +5,8 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 
-from unite.data.files import IMAGE_SUFFIXES, files_under
-from unite.data.formats.base import Entry, Format, by_stem, joined, role_of, split_suffix
+from unite.data.files import IMAGE_SUFFIXES
+from unite.data.formats.base import Entry, Format, joined, role_of, split_suffix, stems_under
 from unite.data.formats.matching import UNLABELLED, match_labels
 from unite.data.formats.plain import label_folders
 from unite.data.index import FileIndex
@@ -24,7 +24,7 @@ def labels_beside(
             f"The masks are read from {index.root / folders[0]}, and not from {folders[1]}. "
             "To read other masks, name their folder seg."
         )
-    files = by_stem(index, folders[0], files_under(index.root / folders[0], suffixes))
+    files = stems_under(index, folders[0], suffixes)
     labels = _matched(keys, files)
     used = set(labels.values())
     if split and "/" not in folders[0]:  # its folders named like splits belong to those

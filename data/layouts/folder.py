@@ -22,11 +22,11 @@ from unite.data.formats import FORMATS, overhang, recognise
 from unite.data.formats.base import (
     Entry,
     Format,
-    by_stem,
     joined,
     listed_names,
     names_in,
     role_of,
+    stems_under,
 )
 from unite.data.formats.label_format import LabelFormat
 from unite.data.formats.masks import MaskFormat
@@ -148,8 +148,7 @@ class Folder:
         """Return a split's entries. Unlabelled images have a folder, as most exports omit them."""
         entries = list(self.reader.entries(split, index))
         if split in self.reader.splits_for("train")[:1] and (self.to_label or self.point_rows):
-            names = files_under(self.reader.root / UNLABELLED, IMAGE_SUFFIXES)
-            more, known = by_stem(index, UNLABELLED, names), {entry.image for entry in entries}
+            more, known = stems_under(index, UNLABELLED, IMAGE_SUFFIXES), {e.image for e in entries}
             entries += [Entry(image, key) for key, image in more.items() if image not in known]
         return entries
 
