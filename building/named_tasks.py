@@ -10,7 +10,7 @@ from torch import nn
 
 from unite.building.datasets import DATASETS, Values, root_of
 from unite.building.parts import options_of
-from unite.data.formats.base import as_unquoted, tidy_names
+from unite.data.formats.class_names import as_unquoted, tidy_names
 from unite.data.labels import MAX_CLASSES
 from unite.data.layouts.folder import class_file
 from unite.tasks import KINDS, LOSSES, Task

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from unite.data.files import read_text
-from unite.data.formats.base import IGNORED, tidy_name
+from unite.data.formats.class_names import IGNORED, tidy_name
 from unite.data.points import table as points
 from unite.utils.atomic import replacing, sync
 from unite.utils.errors import UserError

@@ -13,7 +13,7 @@ from torch import Tensor
 from yacs.config import CfgNode
 
 from unite.building import build, splits
-from unite.data.formats.base import places_of_classes
+from unite.data.formats.class_names import places_of_classes
 from unite.data.frames import Frames, spread
 from unite.data.points.table import FILE as POINTS_FILE
 from unite.data.points.table import Row

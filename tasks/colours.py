@@ -7,7 +7,7 @@ from itertools import product
 
 import numpy as np
 
-from unite.data.formats.base import BACKGROUND
+from unite.data.formats.class_names import BACKGROUND
 
 Colour = tuple[int, int, int]
 

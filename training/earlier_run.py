@@ -12,7 +12,7 @@ from yacs.config import CfgNode
 
 from unite.building import build
 from unite.building.experiment import Experiment
-from unite.data.formats.base import places_of_classes
+from unite.data.formats.class_names import places_of_classes
 from unite.inference.trained import stored_settings
 from unite.modules import UNITENet, weights
 from unite.modules.fusion.mixing import FusionLayer

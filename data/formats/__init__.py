@@ -16,8 +16,9 @@ from unite.data.formats import (  # noqa: F401  # importing them registers the f
     yolo,
     yolo_yaml,
 )
-from unite.data.formats.base import LABEL_FORMAT, Format, names_in, role_of
+from unite.data.formats.base import LABEL_FORMAT, Format
 from unite.data.formats.labelme import LabelMe
+from unite.data.formats.paths import names_in, role_of
 from unite.data.formats.plain import Plain
 from unite.utils.errors import UserError
 from unite.utils.isolation import cached_for_the_call

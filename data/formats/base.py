@@ -1,42 +1,25 @@
 """Define what every format of the user's folder offers: its splits, classes and masks."""
 
-import os
 import re
-import unicodedata
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from unite.data.files import IMAGE_SUFFIXES, files_under, read_lines, refuse_unlistable
+from unite.data.formats.class_names import BACKGROUND, tidy_names
+from unite.data.formats.paths import role_of
 from unite.data.index import FileIndex
 from unite.data.labels import ClassMap
-from unite.data.labels.class_map import VOID
 from unite.data.sources import Size
-from unite.utils.errors import UserError
-from unite.utils.yaml_files import load_yaml
 
 LABEL_FORMAT = "label format"  # the role in which formats are registered
-BACKGROUND, IGNORED = "background", "__ignore__"
 
-_ROLES = {
-    "train": "train(ing)?",
-    "val": "val(id(ation)?)?",
-    "test": "test(ing|-dev)?",
-    "both": "trainval",
-}
 _HELD_OUT = re.compile(
     r"(?i)(?<![a-z])(mini|e)?(val(id(ation)?|uation)?|test|dev|h[oe]ld.?out)(?![a-z])"
 )
-_NUMBER_FIRST = r"(?P<number>\d+)\s*[,:;=\t]\s*(?P<name>.+)"
-_NUMBER_LAST = r"(?P<name>.+?)\s*[,;=\t]\s*(?P<number>\d+)"
-_NUMBER_AND_SPACE = r"(?P<number>\d+)[.)]? +(?P<name>.+)"
-_HEADER = re.compile(r"(?i)((id|idx|index|number|value|pixel|class|label|name)[\W_]*){2,}")
-_VOID_NAME = re.compile(r"(?i)_*(void|ignored?|unlabell?ed)_*")
 
 
 class Entry(NamedTuple):
@@ -159,142 +142,3 @@ class Format(ABC):
     def splits_in_use(self) -> list[str]:
         """Return the splits that define the classes and tasks: train and val, or else test."""
         return [*self.splits_for("train"), *self.splits_for("val")] or self.splits_for("test")
-
-
-def role_of(name: str) -> str:
-    """Return `train`, `val`, `test`, `both` or "" for a name such as `valid` or `train2017`."""
-    number = r"[-_ ]?(\d*|\(\d+\))"
-    fitting = (
-        role for role, pattern in _ROLES.items() if re.fullmatch(f"(?i)({pattern}){number}", name)
-    )
-    return next(fitting, "")
-
-
-def tidy_names(names: Iterable[str]) -> tuple[str, ...]:
-    """Normalise class names. LabelMe's `_background_` is renamed, and `__ignore__` is dropped."""
-    return tuple(tidy_name(name) for name in names if name != IGNORED)
-
-
-def tidy_name(name: object) -> str:
-    """Normalise a class name's accents and outer spaces, and LabelMe's `_background_`."""
-    text = unicodedata.normalize("NFC", str(name)).strip()
-    return BACKGROUND if text.strip("_") == BACKGROUND else text
-
-
-def name_of_class(name: object, number: object) -> str:
-    """Return the name that a file gives a class, or `class_NUMBER` if it gives none."""
-    return ("" if name is None else str(name).strip()) or f"class_{number}"
-
-
-def as_unquoted(name: str) -> str:
-    """Return what a class name becomes where YAML reads it unquoted, as a master does: 007 is 7."""
-    if re.fullmatch(r"class_\d+", name):  # it had no name
-        return "None"
-    if re.fullmatch(r"(?i)[-+.]?\d[\w.+-]{0,30}|true|false|null|~", name):
-        with suppress(ValueError):
-            return str(load_yaml(name, "A class name"))
-    return name
-
-
-def places_of_classes(names: Iterable[str], among: Sequence[str]) -> list[int | None]:
-    """Return each name's index in `among`, or None. Match exactly first, then loosely.
-
-    A stored run may hold the lines of a numbered list, whose numbers then give the order.
-    """
-    names = list(names)
-    if set(among).isdisjoint(names):
-        among = list(numbered_classes(among).values()) or among
-    exact = {tidy_name(name): place for place, name in enumerate(among)}
-    tidy = list(map(tidy_name, names))
-    places = [exact.get(name) for name in tidy]
-    for respell, respell_among in ((str.casefold,) * 2, (as_unquoted, str), (str, as_unquoted)):
-        taken = set(places)
-        free = {respell_among(name): at for name, at in exact.items() if at not in taken}
-        places = [
-            free.pop(respell(name), None) if place is None else place
-            for name, place in zip(tidy, places, strict=True)
-        ]
-    return places
-
-
-def listed_names(path: Path) -> tuple[str, ...]:
-    """Return the class names in a file, one per line, or nothing if there is no such file."""
-    return tuple(listed_classes(path).values())
-
-
-def listed_classes(path: Path) -> dict[int, str]:
-    """Return the classes in a file by their numbers, which are their positions unless stated."""
-    if not path.exists():
-        return {}
-    lines = list(read_lines(path).values())
-    if not (classes := numbered_classes(lines) or dict(enumerate(tidy_names(lines)))):
-        raise UserError(f"{path} is empty. It needs one class name a line.")
-    return classes
-
-
-def numbered_classes(lines: Sequence[str]) -> dict[int, str]:
-    """Return the classes of lines such as `2,pallet` in order, or nothing if they are not so."""
-    if lines and _HEADER.fullmatch(lines[0]):
-        lines = lines[1:]
-    for pattern in (_NUMBER_FIRST, _NUMBER_LAST, _NUMBER_AND_SPACE):
-        rows = [row for line in lines if (row := re.fullmatch(pattern, line))]
-        classes = {int(row["number"]): tidy_name(row["name"].strip("\"'")) for row in rows}
-        if not rows or len(set(classes.values())) < len(lines):
-            continue
-        classes = {
-            number: name
-            for number, name in sorted(classes.items())
-            if name != IGNORED and not (number == VOID and _VOID_NAME.fullmatch(name))
-        }
-        # In `10 mph` and `50 cents` the number is part of the name.
-        if pattern != _NUMBER_AND_SPACE or 0 in classes or max(classes, default=0) == len(classes):
-            return classes
-    return {}
-
-
-def names_in(folder: Path, folders: bool = False) -> list[str]:
-    """Return the sorted names of a folder's files or folders, except hidden ones and __MACOSX."""
-    try:
-        with os.scandir(folder) as entries:
-            names = [entry.name for entry in entries if entry.is_dir() == folders]
-    except OSError as error:
-        refuse_unlistable(error)
-        return []
-    return sorted(name for name in names if not name.startswith((".", "__MACOSX")))
-
-
-def split_folders(root: Path) -> list[str]:
-    """Return the folders that are named like splits, or else [""] for the root itself."""
-    return [n for n in names_in(root, folders=True) if role_of(n) or n == "default"] or [""]
-
-
-def images_in(folder: Path) -> Iterator[str]:
-    return (name for name in names_in(folder) if split_suffix(name)[1] in IMAGE_SUFFIXES)
-
-
-def split_suffix(name: str) -> tuple[str, str]:
-    """Return the stem in Unicode NFC (macOS writes accents apart), and the lower-case suffix."""
-    stem, suffix = os.path.splitext(name)
-    return unicodedata.normalize("NFC", stem), suffix.lower()
-
-
-def by_stem(index: FileIndex, folder: str, names: Iterable[str]) -> dict[str, str]:
-    """Map the stem of each file name in `folder` to its path under the root."""
-    files: dict[str, str] = {}
-    for name in names:
-        path = joined(folder, name)
-        if (first := files.setdefault(split_suffix(name)[0], path)) != path:
-            index.problems.append(
-                f"{index.root / first} and {name} have one stem. Rename or remove one."
-            )
-    return files
-
-
-def stems_under(index: FileIndex, folder: str, suffixes: Collection[str]) -> dict[str, str]:
-    """Return the files with these suffixes in `folder` and below, as `by_stem` does."""
-    return by_stem(index, folder, files_under(index.root / folder, suffixes))
-
-
-def joined(*parts: str) -> str:
-    """Join the parts of a path with slashes, leaving out empty parts."""
-    return "/".join(filter(None, parts))

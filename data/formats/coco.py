@@ -15,7 +15,7 @@ import numpy as np
 
 from unite.data.files import read_text, reading
 from unite.data.formats import painting
-from unite.data.formats.base import name_of_class, role_of
+from unite.data.formats.class_names import name_of_class
 from unite.data.formats.drawings import Drawing, Listing
 from unite.data.formats.label_format import (
     AGAIN,
@@ -25,6 +25,7 @@ from unite.data.formats.label_format import (
     split_named,
     start_of,
 )
+from unite.data.formats.paths import role_of
 from unite.data.formats.shapes import Shape, box_outline, turned
 from unite.data.index import FileIndex
 from unite.data.sources import Size
@@ -86,7 +87,7 @@ class Coco(LabelFormat):
     """A split may have several files. An image that they share is one frame with all its shapes."""
 
     title = "COCO JSON"
-    images_share_a_folder = True
+    names_images_exactly = True
 
     def __init__(self, root: Path) -> None:
         super().__init__(root)

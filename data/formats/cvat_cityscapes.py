@@ -7,9 +7,10 @@ from functools import cached_property
 import numpy as np
 
 from unite.data.files import IMAGE_SUFFIXES, read_lines
-from unite.data.formats.base import Entry, names_in, role_of, stems_under
+from unite.data.formats.base import Entry
 from unite.data.formats.masks import MaskFormat
 from unite.data.formats.matching import match_labels, report_orphans, report_undrawn
+from unite.data.formats.paths import names_in, role_of, stems_under
 from unite.data.index import FileIndex
 from unite.data.labels import ClassMap
 from unite.data.layouts import cityscapes

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from unite.data.formats.base import IGNORED
+from unite.data.formats.class_names import IGNORED
 from unite.data.formats.shapes import LINE_WIDTH, Polygon, Shape
 from unite.data.index import FileIndex
 from unite.utils.errors import UserError

@@ -14,23 +14,12 @@ from typing import Any, ClassVar
 import numpy as np
 
 from unite.data.files import reading
-from unite.data.formats.base import (
-    BACKGROUND,
-    IGNORED,
-    Entry,
-    Format,
-    images_in,
-    joined,
-    listed_names,
-    names_in,
-    role_of,
-    split_suffix,
-    tidy_name,
-    tidy_names,
-)
+from unite.data.formats.base import Entry, Format
+from unite.data.formats.class_names import BACKGROUND, IGNORED, listed_names, tidy_name, tidy_names
 from unite.data.formats.drawings import Drawing, Listing, SplitDrawings
 from unite.data.formats.matching import ImageFinder, is_set_aside, pair_by_stem, report_undrawn
 from unite.data.formats.painting import Patch
+from unite.data.formats.paths import images_in, joined, names_in, role_of, split_suffix
 from unite.data.formats.shapes import Shape
 from unite.data.index import FileIndex
 from unite.data.labels import ClassMap
@@ -80,12 +69,12 @@ class LabelFormat(Format):
         one_file_per_image: Set it if each label file has its image's stem, and one drawing. Only
             folders then name splits, and the other images of a folder count as unlabelled. A file
             is read whenever it is needed, so no warning counts boxes or unused annotations.
-        images_share_a_folder: Set it if the tool puts all the images of a label file under one
-            folder. A missing image is then never taken for one of that name in another folder.
+        names_images_exactly: Set it if the tool writes true paths, all under one folder for each
+            label file. A missing image is then not looked for in other folders.
     """
 
     one_file_per_image: ClassVar[bool] = False
-    images_share_a_folder: ClassVar[bool] = False
+    names_images_exactly: ClassVar[bool] = False
 
     def __init__(self, root: Path) -> None:
         super().__init__(root)
@@ -234,12 +223,11 @@ class LabelFormat(Format):
 
     def listings(self, split: str, index: FileIndex) -> Iterator[Listing]:
         """Yield a split's listings, each with the image that it names."""
-        finder = ImageFinder(index)
+        finder = ImageFinder(index, self.names_images_exactly)
         for file, listings in self.drawings_of(split).listings.items():
             if not listings[0].image:
                 folders = self.image_folders(file, split)
-                stated = [listing.stated for listing in listings]
-                places = finder.find(stated, folders, self.images_share_a_folder)
+                places = finder.find([listing.stated for listing in listings], folders)
                 for listing, (folder, name) in zip(listings, places, strict=True):
                     listing.image, listing.key = joined(folder, name), split_suffix(name)[0]
             yield from listings

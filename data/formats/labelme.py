@@ -16,18 +16,12 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from unite.data.files import files_under, read_text, reading
-from unite.data.formats.base import (
-    BACKGROUND,
-    IGNORED,
-    Point,
-    joined,
-    listed_names,
-    split_folders,
-    tidy_name,
-)
+from unite.data.formats.base import Point
+from unite.data.formats.class_names import BACKGROUND, IGNORED, listed_names, tidy_name
 from unite.data.formats.drawings import Drawing
 from unite.data.formats.label_format import AGAIN, N_TRIED, LabelFormat, start_of
 from unite.data.formats.painting import Patch, check_outline, from_canvas, from_pixels
+from unite.data.formats.paths import joined, split_folders
 from unite.data.formats.shapes import LINE_WIDTH, Shape
 from unite.data.index import FileIndex
 from unite.data.labels import ClassMap

@@ -9,7 +9,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from unite.data.formats.base import BACKGROUND, Format, listed_classes
+from unite.data.formats.base import Format
+from unite.data.formats.class_names import BACKGROUND, listed_classes
 from unite.data.index import FileIndex
 from unite.data.labels import ClassMap
 from unite.data.labels.class_map import InColoursError, Palette, colours_remedy, palette_of

@@ -11,7 +11,7 @@ from pathlib import Path
 from urllib.parse import unquote
 
 from unite.data.files import IMAGE_SUFFIXES
-from unite.data.formats.base import by_stem, images_in, joined, split_suffix
+from unite.data.formats.paths import by_stem, images_in, joined, split_suffix
 from unite.data.index import FileIndex
 
 UNLABELLED = "unlabelled"  # the folder for images that nobody has labelled yet
@@ -96,21 +96,24 @@ def pair_by_stem(
 
 
 class ImageFinder:
-    """An image finder matches the paths and URLs in label files to a data set's images."""
+    """An image finder matches the paths and URLs in label files to a data set's images.
 
-    def __init__(self, index: FileIndex) -> None:
-        self._index = index
-        self._spellings: dict[str, dict[str, str]] = {}  # by folder. "" stands for several files
+    Args:
+        index: The data set's files.
+        strict: Whether all images of a label file lie under one folder, and have no upload prefix
+            that the file leaves out. Then fewer files can be mistaken for a missing image.
+    """
 
-    def find(
-        self, stated: Sequence[str], folders: Sequence[str], in_one_folder: bool
-    ) -> list[tuple[str, str]]:
+    def __init__(self, index: FileIndex, strict: bool) -> None:
+        self._index, self._strict = index, strict
+        self._by_folder: dict[str, dict[str, str]] = {}  # each spelling's file, or "" for several
+
+    def find(self, stated: Sequence[str], folders: Sequence[str]) -> list[tuple[str, str]]:
         """Find the images that one label file names by their paths or URLs.
 
         Args:
             stated: The images, as the label file names them.
             folders: Where to look, the likeliest place first.
-            in_one_folder: Whether only the folder that has most of the images counts.
 
         Returns:
             Each image's folder and its path there. For a missing image, that is where it belongs.
@@ -118,8 +121,8 @@ class ImageFinder:
         places = [self._place_of(name, folders) for name in stated]
         counts = Counter(place[0] for place in places if place)
         homes = [folder for folder, _ in counts.most_common(1)]
-        if in_one_folder and len(counts) > 1:
-            return self.find(stated, homes, in_one_folder)
+        if self._strict and len(counts) > 1:
+            return self.find(stated, homes)
         home = homes[0] if homes else "images" if "images" in folders else folders[0]
         # Only beside the other images is a.png taken for a.jpg. Elsewhere it may be a mask.
         return [
@@ -151,26 +154,25 @@ class ImageFinder:
         """Return the one image in a folder whose name is like `name`, or ""."""
         if not (files := self._index.listing(folder)) or name in files:
             return name if files else ""
-        if folder not in self._spellings:
-            by_spelling = self._spellings[folder] = {}
+        if folder not in self._by_folder:
+            by_spelling = self._by_folder[folder] = {}
             for file in filter(_has_image_ending, files):
-                for key in set(_spellings(file, any_ending=True)):
+                for key in set(self._spellings(file, any_ending=True)):
                     by_spelling[key] = "" if key in by_spelling else file
-        return next(
-            filter(None, map(self._spellings[folder].get, _spellings(name, any_ending))), ""
-        )
+        fitting = map(self._by_folder[folder].get, self._spellings(name, any_ending))
+        return next(filter(None, fitting), "")
+
+    def _spellings(self, name: str, any_ending: bool) -> list[str]:
+        """Ignore case, how accents are stored, and that uploading turns spaces into underscores."""
+        names = [name] if self._strict else [name, _UPLOAD_PREFIX.sub("", name)]
+        names += [_plain(name)] if any_ending else []
+        return [unicodedata.normalize("NFC", n).casefold().replace(" ", "_") for n in names]
 
 
 def _relative(stated: str) -> str:
     """Return a relative path with forward slashes, and of any other path only its last part."""
     parts = stated.replace("\\", "/").removeprefix("./").split("/")
     return parts[-1] if {"", ".."} & set(parts) or ":" in parts[0] else "/".join(parts)
-
-
-def _spellings(name: str, any_ending: bool) -> list[str]:
-    """Return what is left of an image's name if case, accents and uploading make no difference."""
-    names = [name, _UPLOAD_PREFIX.sub("", name), *([_plain(name)] if any_ending else [])]
-    return [unicodedata.normalize("NFC", n).casefold().replace(" ", "_") for n in names]
 
 
 def report_orphans(index: FileIndex, orphans: Sequence[str]) -> None:

@@ -9,16 +9,11 @@ from pathlib import Path
 import numpy as np
 
 from unite.data.files import read_lines, reading
-from unite.data.formats.base import (
-    Entry,
-    by_stem,
-    images_in,
-    joined,
-    name_of_class,
-    split_folders,
-)
+from unite.data.formats.base import Entry
+from unite.data.formats.class_names import name_of_class
 from unite.data.formats.masks import MaskFormat
 from unite.data.formats.matching import match_labels, report_orphans
+from unite.data.formats.paths import by_stem, images_in, joined, split_folders
 from unite.data.index import FileIndex
 from unite.data.labels import ClassMap
 from unite.data.sources import FileSource

@@ -8,8 +8,10 @@ import numpy as np
 
 from unite.data.files import IMAGE_SUFFIXES, files_under, reading
 from unite.data.formats import yolo_yaml
-from unite.data.formats.base import BACKGROUND, Entry, joined, listed_names
+from unite.data.formats.base import Entry
+from unite.data.formats.class_names import BACKGROUND, listed_names
 from unite.data.formats.masks import MaskFormat
+from unite.data.formats.paths import joined
 from unite.data.index import FileIndex
 from unite.data.labels import VOID, ClassMap
 from unite.data.sources import FileSource

@@ -13,15 +13,8 @@ from unite.data.files import (
     read_lines,
     reading,
 )
-from unite.data.formats.base import (
-    Entry,
-    by_stem,
-    listed_names,
-    names_in,
-    role_of,
-    split_suffix,
-    stems_under,
-)
+from unite.data.formats.base import Entry
+from unite.data.formats.class_names import listed_names
 from unite.data.formats.masks import MaskFormat
 from unite.data.formats.matching import (
     UNLABELLED,
@@ -30,6 +23,7 @@ from unite.data.formats.matching import (
     report_orphans,
     report_undrawn,
 )
+from unite.data.formats.paths import by_stem, names_in, role_of, split_suffix, stems_under
 from unite.data.index import FileIndex
 from unite.data.labels import ClassMap
 from unite.data.layouts.pascal_context import CLASS_NAMES

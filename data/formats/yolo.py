@@ -12,7 +12,8 @@ import numpy as np
 
 from unite.data.files import LABEL_SUFFIXES, files_under, read_lines, read_text, reading
 from unite.data.formats import yolo_yaml
-from unite.data.formats.base import Entry, listed_classes, tidy_name
+from unite.data.formats.base import Entry
+from unite.data.formats.class_names import listed_classes, tidy_name
 from unite.data.formats.coco import Coco
 from unite.data.formats.drawings import Drawing, report_boxes
 from unite.data.formats.label_format import LabelFormat

@@ -8,17 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from unite.data.files import IMAGE_SUFFIXES, files_under, read_lines, read_text, reading
-from unite.data.formats.base import (
-    Entry,
-    Format,
-    by_stem,
-    joined,
-    name_of_class,
-    names_in,
-    role_of,
-    stems_under,
-)
+from unite.data.formats.base import Entry, Format
+from unite.data.formats.class_names import name_of_class
 from unite.data.formats.matching import ImageFinder, is_set_aside, match_labels, report_orphans
+from unite.data.formats.paths import by_stem, joined, names_in, role_of, stems_under
 from unite.data.formats.plain import MASK_FOLDERS, beside_images, image_folders
 from unite.data.index import FileIndex
 from unite.utils.errors import UserError
@@ -153,10 +146,8 @@ def _stated(root: Path) -> Iterator[tuple[str, str, str]]:
         values = stated.get(role) or (stated.get("valid") if role == "val" else None) or []
         for value in map(str, values if isinstance(values, list) else [values]):
             source = _under_root(root, str(stated.get("path") or ""), value)
-            if not (
-                source and (is_list(source) or any(files_under(root / source, IMAGE_SUFFIXES)))
-            ):
-                source = ""
+            if source and not is_list(source):
+                source = source if any(files_under(root / source, IMAGE_SUFFIXES)) else ""
             if source and (root / source / "images").is_dir():
                 source = f"{source}/images"
             yield role, value, source
@@ -195,7 +186,7 @@ def _listed(root: Path, source: str, index: FileIndex, most: int | None = None) 
             bare = (f for f in usual if not folder.strip(".") and index.exists(joined(f, name)))
             folders[folder] = next(bare, "") or _under_root(root, beside, folder) or "images"
         paths.append(joined(folders[folder], name))
-    images = dict.fromkeys(map(ImageFinder(index).as_on_disk, paths))
+    images = dict.fromkeys(map(ImageFinder(index, strict=True).as_on_disk, paths))
     return [image for image in images if not is_set_aside(index, image)]
 
 

@@ -19,18 +19,12 @@ from unite.data.files import (
     read_text,
 )
 from unite.data.formats import FORMATS, overhang, recognise
-from unite.data.formats.base import (
-    Entry,
-    Format,
-    joined,
-    listed_names,
-    names_in,
-    role_of,
-    stems_under,
-)
+from unite.data.formats.base import Entry, Format
+from unite.data.formats.class_names import listed_names
 from unite.data.formats.label_format import LabelFormat
 from unite.data.formats.masks import MaskFormat
 from unite.data.formats.matching import UNLABELLED, report_orphans
+from unite.data.formats.paths import joined, names_in, role_of, stems_under
 from unite.data.formats.plain import label_folders
 from unite.data.frames import FileFrames, Frames, spread
 from unite.data.geometry.camera import CAMERA_SUFFIXES, Camera, given_camera, read_camera

@@ -14,7 +14,7 @@ from unite.building import build, splits
 from unite.building.datasets import DATASETS, own_folder
 from unite.building.named_tasks import class_name_keys, infers_classes, labels_of, stated_classes
 from unite.building.resolve import resolve
-from unite.data.formats.base import places_of_classes
+from unite.data.formats.class_names import places_of_classes
 from unite.data.sampling.samples import Samples
 from unite.data.splits.seen import Seen
 from unite.inference.trained import Trained, load_trained, record_at, settings_at

@@ -10,7 +10,7 @@ from tests.support import exports
 from tests.support.datasets import add_line, save
 from tests.support.exports import COLOURS, HEIGHT, NAMES, WIDTH, mask, photo
 from unite.data.formats import recognise
-from unite.data.formats.base import numbered_classes, places_of_classes
+from unite.data.formats.class_names import numbered_classes, places_of_classes
 from unite.data.formats.matching import match_names
 from unite.data.labels import ClassMap
 from unite.data.layouts.folder import Folder

@@ -19,7 +19,7 @@ from tests.support.exports import HEIGHT, WIDTH, mask, photo
 from unite.building.named_tasks import check_class_names
 from unite.building.resolve import resolve
 from unite.data.formats import recognise
-from unite.data.formats.base import places_of_classes
+from unite.data.formats.class_names import places_of_classes
 from unite.data.labels import ClassMap
 from unite.data.layouts.folder import Folder
 from unite.settings.layers import Layer, flatten

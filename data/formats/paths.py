@@ -1,0 +1,74 @@
+"""List a data set's folders, and tell splits and stems from names."""
+
+import os
+import re
+import unicodedata
+from collections.abc import Collection, Iterable, Iterator
+from pathlib import Path
+
+from unite.data.files import IMAGE_SUFFIXES, files_under, refuse_unlistable
+from unite.data.index import FileIndex
+
+_ROLES = {
+    "train": "train(ing)?",
+    "val": "val(id(ation)?)?",
+    "test": "test(ing|-dev)?",
+    "both": "trainval",
+}
+
+
+def role_of(name: str) -> str:
+    """Return `train`, `val`, `test`, `both` or "" for a name such as `valid` or `train2017`."""
+    number = r"[-_ ]?(\d*|\(\d+\))"
+    fitting = (
+        role for role, pattern in _ROLES.items() if re.fullmatch(f"(?i)({pattern}){number}", name)
+    )
+    return next(fitting, "")
+
+
+def names_in(folder: Path, folders: bool = False) -> list[str]:
+    """Return the sorted names of a folder's files or folders, except hidden ones and __MACOSX."""
+    try:
+        with os.scandir(folder) as entries:
+            names = [entry.name for entry in entries if entry.is_dir() == folders]
+    except OSError as error:
+        refuse_unlistable(error)
+        return []
+    return sorted(name for name in names if not name.startswith((".", "__MACOSX")))
+
+
+def split_folders(root: Path) -> list[str]:
+    """Return the folders that are named like splits, or else [""] for the root itself."""
+    return [n for n in names_in(root, folders=True) if role_of(n) or n == "default"] or [""]
+
+
+def images_in(folder: Path) -> Iterator[str]:
+    return (name for name in names_in(folder) if split_suffix(name)[1] in IMAGE_SUFFIXES)
+
+
+def split_suffix(name: str) -> tuple[str, str]:
+    """Return the stem in Unicode NFC (macOS writes accents apart), and the lower-case suffix."""
+    stem, suffix = os.path.splitext(name)
+    return unicodedata.normalize("NFC", stem), suffix.lower()
+
+
+def by_stem(index: FileIndex, folder: str, names: Iterable[str]) -> dict[str, str]:
+    """Map the stem of each file name in `folder` to its path under the root."""
+    files: dict[str, str] = {}
+    for name in names:
+        path = joined(folder, name)
+        if (first := files.setdefault(split_suffix(name)[0], path)) != path:
+            index.problems.append(
+                f"{index.root / first} and {name} have one stem. Rename or remove one."
+            )
+    return files
+
+
+def stems_under(index: FileIndex, folder: str, suffixes: Collection[str]) -> dict[str, str]:
+    """Return the files with these suffixes in `folder` and below, as `by_stem` does."""
+    return by_stem(index, folder, files_under(index.root / folder, suffixes))
+
+
+def joined(*parts: str) -> str:
+    """Join the parts of a path with slashes, leaving out empty parts."""
+    return "/".join(filter(None, parts))
