@@ -43,7 +43,7 @@ class Judge:
             output = self.outputs(features[batch, None].float())
             optimiser.zero_grad()
             label = labels[None, ..., batch, :]
-            losses = task.pixel_losses(output, task.target(label))
+            losses = task.pixel_losses(output, task.training_target(label))
             losses.where(task.valid(label), 0).mean().backward()
             optimiser.step()
             schedule.step()

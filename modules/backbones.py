@@ -21,7 +21,7 @@ from unite.utils.parts import HEAD, PARTS, TRUNK, register
 TIMM_PREFIX = timm_models.PREFIX
 
 HEADS: dict[str, Callable[..., Head]] = PARTS[HEAD]
-BACKBONES: dict[str, "Backbone | type[Trunk]"] = PARTS[TRUNK]
+BACKBONES: dict[str, Any] = PARTS[TRUNK]  # each is a `Backbone`, or a subclass of `Trunk`
 
 
 @dataclass(frozen=True)

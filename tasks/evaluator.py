@@ -49,7 +49,7 @@ class Evaluator:
 
         Return for each task a 2×B tensor: each image's sum of errors, and its valid pixels.
         """
-        targets = {name: task.target(labels[name]) for name, task in self.tasks.items()}
+        targets = {name: task.training_target(labels[name]) for name, task in self.tasks.items()}
         sums: dict[str, Any] = dict.fromkeys(self.tasks, 0)
         held: dict[str, list[Tensor]] = {}
         for rows, outputs in strips:

@@ -37,7 +37,7 @@ def gap_gradients(
             planes = label if label.ndim == 4 else label[:, None]
             label = filled(planes, valid[:, None].to(label.dtype)).reshape(label.shape)
             output = resize(outputs[name], label.shape[-2:])
-            losses = task.training_losses(output, task.target(label), task.valid(label))
+            losses = task.training_losses(output, task.training_target(label), task.valid(label))
             loss = weight * (losses * ~valid).mean()
         terms.append(loss - loss.detach())
     return torch.stack(terms)

@@ -25,7 +25,7 @@ def mean_losses(
     """
     losses = []
     for name, task in tasks.items():  # each output is at full size only while its loss is taken
-        target = thinned(task.target(labels[name]), stride)
+        target = thinned(task.training_target(labels[name]), stride)
         valid = task.valid(thinned(labels[name], stride))
         weights = thinned(labels[key], stride) if (key := weight_key(name)) in labels else None
         output = resize(outputs[name], valid.shape[-2:])

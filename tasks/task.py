@@ -106,7 +106,7 @@ class Task(ABC):
 
     # Training
 
-    def target(self, label: Tensor) -> Tensor:
+    def training_target(self, label: Tensor) -> Tensor:
         """Derive the B×H×W or B×C×H×W targets from whole labels, after their augmentation."""
         return label
 

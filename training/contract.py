@@ -142,7 +142,7 @@ def _check_shapes(net: UNITENet, tasks: Mapping[str, Task], sizes: Any, channels
             _require(list(output.shape) == expected, f"{name} is {output.shape}, not {expected}.")
             _require(output.isfinite().all(), f"the output of {name} is not finite.")
             label = _labels(task := tasks[name], count, height, width)
-            losses = task.training_losses(output, task.target(label), task.valid(label))
+            losses = task.training_losses(output, task.training_target(label), task.valid(label))
             _require(losses.shape == (count, height, width), f"the losses are {losses.shape}.")
 
 

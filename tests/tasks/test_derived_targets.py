@@ -19,7 +19,7 @@ class Upper(Task):
     n_outputs = 2
     needs_whole_image = True
 
-    def target(self, label):
+    def training_target(self, label):
         places = torch.stack(torch.meshgrid(*map(torch.arange, label.shape[1:]), indexing="ij"))
         inside = (label > 0)[:, None]
         middle = (places * inside).sum((2, 3), True) / inside.sum((2, 3), True).clamp(min=1)
@@ -37,7 +37,7 @@ class Upper(Task):
 def test_training_derives_the_target_before_it_thins_the_label(stride):
     task, label = Upper("upper"), torch.zeros(1, 9, 5)
     label[:, :3, :2] = 1
-    (output := task.target(label))[..., 8, 0] = 100
+    (output := task.training_target(label))[..., 8, 0] = 100
     label[:, 8, 0] = -1
     loss = mean_losses({"upper": task}, {"upper": output + 1}, {"upper": label}, stride=stride)
     assert loss.item() == pytest.approx(2)
@@ -46,7 +46,7 @@ def test_training_derives_the_target_before_it_thins_the_label(stride):
 def test_validation_in_strips_derives_and_predicts_on_the_whole_image():
     task, label = Upper("upper"), torch.zeros(1, 8, 5)
     label[:, :4], label[:, 7, 0] = 1, -1
-    evaluator, output = Evaluator({"upper": task}, {"upper": 1}), task.target(label)
+    evaluator, output = Evaluator({"upper": task}, {"upper": 1}), task.training_target(label)
     strips = [(rows, {"upper": output[..., rows, :]}) for rows in (slice(0, 3), slice(3, 8))]
     evaluator.update(strips, {"upper": label})
     assert evaluator.metrics()["upper_loss"] == evaluator.metrics()["upper_error"] == 0
