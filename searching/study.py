@@ -153,7 +153,7 @@ class Study:
         known, loop = trial.user_attrs, self._search.loop
         if state and known.get("verdict") != STOPPED:
             self._loses(trial, min(known.get("rungs", 0) + 1, len(rungs) - 1), self._score({}))
-        best = min(known["curve"], key=loop.sort_key, default={})
+        best: dict[str, Any] = min(known["curve"], key=loop.sort_key, default={})
         if not state and not math.isfinite(self._score(best)):
             state, more["reason"] = FAILED, f"Its {loop.metric} is not a number."
         elif not state:

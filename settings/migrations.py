@@ -103,6 +103,15 @@ def upgrade_checkpoint(record: dict[str, Any], weights: dict[str, Any]) -> None:
     record["format_version"] = FORMAT_VERSION
 
 
+def is_as_recorded(recorded: int | str | None, now: int | str) -> bool:
+    """Return whether a fact of a run is unchanged, as far as its upgraded record can tell.
+
+    Before format 3 a record has no `accumulation`, and before format 4 its `training_set` is only
+    the count with which today's begins.
+    """
+    return now.startswith(str(recorded)) if isinstance(now, str) else recorded in (None, now)
+
+
 def _as_inventories(images: Values, began_elsewhere: bool) -> dict[str, Any]:
     """Convert format 3's lists of digests in hex to rows that have no look and no stem."""
 

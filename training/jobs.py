@@ -101,16 +101,16 @@ def _report(name: str, started: float, ended: Ended) -> None:
 
 @isolated()
 def train_job(
-    path: Path, folder: Path, run: RunFolder, overrides: Overrides, judge: Connection | None = None
+    path: Path, folder: Path, run: RunFolder, overrides: Overrides, pipe: Connection | None = None
 ) -> None:
     """Train the experiment file `path` into `run`, or resume it there.
 
-    With a `judge`, send it the scores after each validation, and stop if it answers with a reason.
+    With a `pipe`, send the scores after each validation, and stop if the answer is a reason to.
     """
     from unite.training import local_run  # which imports Determined
 
     with run.claim(resume=run.path.exists()), file_log(run.log):
-        local_run.train(path, folder, run, overrides, judge=judge and partial(_ask, judge))
+        local_run.train(path, folder, run, overrides, judge=partial(_ask, pipe) if pipe else None)
 
 
 def _ask(pipe: Connection, question: Any) -> str:

@@ -27,7 +27,7 @@ def short(value: Any) -> str:
 
 
 def interval_in_words(ends: Mapping[str, float] | None) -> str:
-    """Describe an interval, or say why there is none. Earlier releases stored none."""
+    """Describe an interval, or say why there is none."""
     if ends is None:
         return "no interval was stored"
     if math.isnan(ends["low"]):

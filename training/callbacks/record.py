@@ -11,7 +11,7 @@ from unite.building import splits
 from unite.building.datasets import normal_axes
 from unite.modules import UNITENet
 from unite.settings.layers import flatten, plain
-from unite.settings.migrations import FORMAT_VERSION
+from unite.settings.migrations import FORMAT_VERSION, is_as_recorded
 from unite.storage.checkpoint import RECORD_KEY, read_record
 from unite.storage.plugin_record import describe_plugins
 from unite.storage.run_config import forbidden_changes
@@ -94,7 +94,7 @@ class Record(PyTorchCallback):
         changes = forbidden_changes(record["settings"], self._settings) + [
             f"{name} was {before[key]} and is now {self._run[key]}"
             for key, name in _FIXED.items()
-            if before[key] not in (None, self._run[key])
+            if not is_as_recorded(before[key], self._run[key])
         ]
         if changes:
             raise UserError(
@@ -102,7 +102,7 @@ class Record(PyTorchCallback):
                 "so continue once more with the earlier value. Or start a new trial from this "
                 "one's checkpoint, with TRAIN.START_FROM."
             )
-        if not self._training_set.startswith(record["training_set"]):  # which may be only a count
+        if not is_as_recorded(record["training_set"], self._training_set):
             raise UserError(
                 f"Cannot resume: the training set was ({record['training_set']}) and is now "
                 f"({self._training_set}). To learn from the data as it is now, train into a new "
