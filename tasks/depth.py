@@ -40,7 +40,6 @@ class Depth(Task):
     error_scale = (50, "% off")
     zoom_power = 1
     n_outputs = 1
-    makes_points = True
     options = tuple(Option(name, overrides=f"LABELS.DEPTH_{name}") for name in ("UNIT", "RANGE"))
 
     def __init__(self, name: str, unit: float = 0.0, range: Sequence[float] = (0, 0)) -> None:

@@ -195,6 +195,13 @@ class Seg(Task):
         return torch.from_numpy(ClassMap(self.n_outputs, None).read(source_at(path)))
 
 
+def confidence_of(logits: Tensor) -> Tensor:
+    """Return the predicted class's B×H×W probability."""
+    # ONNX Runtime's softmax along the channels would take ten times as long.
+    gaps = logits.float() - logits.amax(1, keepdim=True)
+    return 1 / gaps.exp().sum(1)
+
+
 def confusion_cells(details: Mapping[str, Any]) -> tuple[np.ndarray, ...]:
     """Return the label, the prediction and the pixel count of each confusion cell that is not 0.
 

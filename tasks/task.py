@@ -57,7 +57,6 @@ class Task(ABC):
     suffix: ClassVar[str] = ".npy"  # of a prediction's file
     zoom_power: ClassVar[float] = 0  # an image scaled by s has outputs divided by s to this power
     mirror_signs: Sequence[float] = (1.0,)  # what mirroring does to each output channel
-    makes_points: ClassVar[bool] = False  # whether `cloud_columns` has x, y and z
     disagreement_unit: ClassVar[str] = "% off"
 
     run_settings: ClassVar[tuple[str, ...]] = ()  # settings that the constructor gets as well
@@ -152,12 +151,6 @@ class Task(ABC):
     def details(self, state: Mapping[str, Tensor]) -> dict[str, Any]:
         """Return the results that are not single numbers, as plain Python values."""
         return {}
-
-    def confidence(self, output: Tensor) -> Tensor:
-        """Return the predicted class's B×H×W probability, for a task with classes."""
-        # ONNX Runtime's softmax along the channels would take ten times as long.
-        gaps = output.float() - output.amax(1, keepdim=True)
-        return 1 / gaps.exp().sum(1)
 
     # Exporting
 

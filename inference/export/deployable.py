@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from unite.data.sources.photos import stretched
 from unite.modules import Predictor
 from unite.tasks import Task
+from unite.tasks.seg import confidence_of
 from unite.utils.extras import require
 
 INPUTS = ("float", "rgb8", "bgr8")
@@ -75,7 +76,7 @@ class Deployable(nn.Module):
             if self._form.class_ids and task.class_names:
                 # TensorRT casts only floats to bytes.
                 ids = outputs[name].argmax(1).float().to(_id_type(task))
-                finished |= {name: ids, f"{name}_confidence": task.confidence(outputs[name])}
+                finished |= {name: ids, f"{name}_confidence": confidence_of(outputs[name])}
             else:
                 finished[name] = task.postprocess(outputs[name])
         return finished

@@ -15,6 +15,7 @@ from unite.data.synthetic.rooms import Rooms
 from unite.inference.export.deployable import Form
 from unite.inference.export.exported import Runner, resized_to_levels
 from unite.tasks import Task
+from unite.tasks.seg import confidence_of
 from unite.utils.errors import RunError, UserError
 from unite.utils.logs import quiet_log
 
@@ -77,11 +78,9 @@ def disagreements(
             from_file = actual[name] if as_ids else task.predict_from_postprocessed(actual[name])
             gaps = {task.disagreement_unit: float(task.disagreement(from_file, from_model))}
             if task.class_names:  # scores may be wrong though no pixel changes class
-                confidence = (
-                    actual[f"{name}_confidence"] if as_ids else task.confidence(actual[name])
-                )
+                confidence = actual[f"{name}_confidence"] if as_ids else confidence_of(actual[name])
                 gaps[" points of confidence"] = float(
-                    100 * (confidence - task.confidence(expected[name])).abs().mean()
+                    100 * (confidence - confidence_of(expected[name])).abs().mean()
                 )
             for unit, gap in gaps.items():
                 if not gap <= (_LIMIT_IN_HALF if form.float16 else _LIMIT):

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from unite.modules import Predictor
 from unite.tasks import Task
+from unite.tasks.seg import confidence_of
 from unite.utils.paging import empty_tensor
 
 
@@ -31,7 +32,7 @@ def predict_image(
             else:
                 _put(predictions, name, task.predict(outputs[name])[0], rows, image)
             if confidence and task.class_names:
-                shares = task.confidence(outputs[name])[0]
+                shares = confidence_of(outputs[name])[0]
                 _put(predictions, f"{name}_confidence", shares, rows, image)
     for name, output in whole_outputs.items():
         predictions[name] = tasks[name].predict(output[None])[0]
