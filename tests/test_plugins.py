@@ -7,7 +7,9 @@ import sys
 
 import numpy as np
 import pytest
+import tifffile
 import torch
+from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
 
@@ -22,7 +24,7 @@ from tests.support.commands import (
     sets,
     unite,
 )
-from tests.support.datasets import frames, save, settings, write_folder
+from tests.support.datasets import frame, frames, save, settings, write_folder
 from tests.support.searches import write_search
 from tests.support.submitting import submit
 from unite import UserError
@@ -33,9 +35,8 @@ from unite.settings.layers import Layer
 from unite.training import compare_fusions
 from unite.utils.parts import plugged_in
 
-PARTS_PY, CHECK_PY, NETWORK_PY, TASK_PY, TRANSFORM_PY, CALLBACK_PY = re.findall(
-    r"```python\n(.*?)```", (ROOT / "docs/extending.md").read_text(), re.S
-)
+EXAMPLES = re.findall(r"```python\n(.*?)```", (ROOT / "docs/extending.md").read_text(), re.S)
+PARTS_PY, CHECK_PY, NETWORK_PY, TASK_PY, TRANSFORM_PY, CALLBACK_PY, WRITER_PY, FORMAT_PY = EXAMPLES
 MINE = {"MODEL.FUSION": "gated", "OPTIONS.gated.START": 0.1, "TASKS.seg.LOSS": "focal"}
 NAMED = ("--set", "PLUGINS=my_parts.py")
 
@@ -274,3 +275,23 @@ def test_an_option_that_cannot_become_a_setting_is_refused(base, option, message
 def test_the_manuals_transform_keeps_the_contract(tmp_path):
     (tmp_path / "haze.py").write_text(TRANSFORM_PY)
     assert check_part("haze", settings={"PLUGINS": "haze.py"}) == ["repeatable images"]
+
+
+def test_the_manuals_output_format(tmp_path, tiny_run):
+    (tmp_path / "my_parts.py").write_text(WRITER_PY)
+    save(tmp_path / "photo.png", frame(0)["image"])
+    unite("predict", tiny_run, "photo.png", "--out", "out", "--format", "tiffs", *NAMED)
+    mask = np.asarray(Image.open("out/seg/photo.png"))
+    np.testing.assert_array_equal(tifffile.imread("out/tiffs/photo.tif"), mask)
+    assert (tmp_path / "out/shares.csv").read_text() == f"photo,{(mask > 0).mean()}\n"
+
+
+def test_the_manuals_label_format(tmp_path):
+    (tmp_path / "my_parts.py").write_text(FORMAT_PY)
+    labels = re.search(r'{"kitchen.*', (ROOT / "docs/extending.md").read_text())[0]
+    for index, split in enumerate(("train", "val")):
+        save(tmp_path / f"data/images/{split}.jpg", frame(index)["image"])
+        (tmp_path / f"data/{split}.outlines").write_text(labels.replace("kitchen", split))
+    findings = unite("check", "data", *NAMED).stdout
+    assert "outlines as JSON" in findings
+    assert "table" in findings
