@@ -266,7 +266,7 @@ def focal_length(cfg: CfgNode, frames: Frames) -> float | None:
     for index in spread(frames, _N_CAMERAS):
         with suppress(UserError):
             if camera := given_camera(cfg.CAMERA) or frames.camera(index):
-                lengths.append(camera.focal_length(frames.header(index).size, cfg.INPUT_SHORT_SIDE))
+                lengths.append(camera.focal_length(frames.source(index).size, cfg.INPUT_SHORT_SIDE))
     return median(lengths) if lengths else None
 
 

@@ -3,7 +3,7 @@
 import os
 import warnings
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from importlib import import_module
 from math import inf
 from pathlib import Path
@@ -25,9 +25,6 @@ VIDEO_SUFFIXES = frozenset(
     ".m2v .m4v .mjpeg .mjpg .mkv .mov .mp4 .mpe .mpeg .mpg .mts .mxf .ogv .qt .ts .vob .webm "
     ".wmv .y4m".split()
 )
-# The packages that are installed only for data with such files.
-READERS = {".exr": "OpenEXR", ".heic": "pillow-heif", ".heif": "pillow-heif"}
-READERS |= dict.fromkeys(TIFF_SUFFIXES, "tifffile")
 
 
 @contextmanager
@@ -95,19 +92,3 @@ def refuse_unlistable(error: Exception) -> None:
 def too_large(path: Path | str) -> UserError:
     """Return the error for an image of more than MAX_PIXELS."""
     return UserError(f"{path} has over {MAX_PIXELS // 10**6} megapixels. Shrink it, or cut it up.")
-
-
-# The callers of the functions below are moving to sources, and then these go.
-
-
-def is_array(path: Path) -> bool:
-    return path.suffix.lower() in (".npy", ".exr")
-
-
-def read_picture(path: Path, exact: bool = False) -> Any:
-    return import_module("unite.data.sources").source_at(path).stored(exact)
-
-
-def open_picture(path: Path) -> Any:
-    source = import_module("unite.data.sources").source_at(path)
-    return source.opened() if hasattr(source, "opened") else nullcontext(source.stored())

@@ -16,7 +16,7 @@ from PIL import Image
 from unite.data.geometry.camera import Camera
 from unite.data.index import FileIndex
 from unite.data.labels import LabelKind
-from unite.data.sources import FileSource, Header, Size, Source, source_at
+from unite.data.sources import FileSource, Size, Source, source_at
 from unite.data.sources.bands import BANDS, DEPTH, Bands, reads_bands
 from unite.data.sources.photos import examine_rgb, read_rgb
 from unite.utils.errors import UserError
@@ -63,9 +63,6 @@ class Frames(ABC):
     @abstractmethod
     def source(self, index: int) -> Source:
         """Return the image as its file holds it, without reading it yet."""
-
-    def header(self, index: int) -> Header:
-        return self.source(index).header
 
     def image(self, index: int) -> Image.Image:
         """Return the image as the 8-bit RGB that the network sees."""

@@ -10,7 +10,7 @@ import numpy as np
 from PIL import Image
 
 from unite.data.labels.kind import LabelKind
-from unite.data.sources import FileSource, source_at
+from unite.data.sources import FileSource
 from unite.data.sources.arrays import one_channel
 from unite.utils.errors import UserError
 
@@ -78,7 +78,6 @@ class ClassMap(LabelKind):
         return np.array(_WIDE_VOID, np.int16) if wide else np.array(VOID, np.uint8)
 
     def read(self, source: FileSource) -> np.ndarray:
-        source = source_at(source) if isinstance(source, Path) else source
         values = self._values(source)
         if values.dtype == self.invalid.dtype == np.uint8:
             as_decoded = (self.ignore_label, self.offset, self.value_map) == (VOID, 0, ())

@@ -8,9 +8,7 @@ from PIL import ExifTags, Image
 from torch import Tensor
 
 from unite.data.sources.arrays import three_channels
-from unite.data.sources.source import Header as Header
 from unite.data.sources.source import Raw, Source, is_deep
-from unite.data.sources.source import Size as Size
 from unite.utils.errors import UserError
 
 _SPREADS = 4  # standard deviations, beyond which a pixel does not widen a stretched range

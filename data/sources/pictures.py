@@ -29,18 +29,29 @@ class PictureFile(FileSource):
     @property
     def header(self) -> Header:
         with self.opened() as image:
-            return header_of(image)
+            # Pillow would decode a PNG file to look for EXIF data after its pixels.
+            has_exif = image.format != "PNG" or "exif" in image.info
+            orientation = image.getexif().get(ExifTags.Base.Orientation, 1) if has_exif else 1
+            orientation = orientation if orientation in range(1, 9) else 1
+            swapped = orientation > 4 and image.format != "TIFF"  # whose size Pillow gives upright
+            return Header(
+                image.size if swapped else (image.height, image.width),
+                orientation,
+                deep=is_deep(image) or _has_deep_colours(image),
+                n_bands=len(image.getbands()),
+                has_palette=image.mode == "P",
+            )
 
     def decode(self) -> Raw:
         """Return the picture, or H×W×C integers for a PNG with 16-bit colours."""
         with self.opened() as image:
             if not _has_deep_colours(image):
-                return loaded_upright(image)
+                return _loaded_upright(image)
             # Pillow keeps one byte of each value. Read in the other byte order, it is the low one.
             tiles: list[Any] = getattr(image, "tile", [])
             make = getattr(tiles[0], "_make", tuple)  # Pillow 10 has plain tuples
             tiles[0] = make([*tiles[0][:3], tiles[0][3].replace("16B", "16L")])
-            low_bytes = np.asarray(loaded_upright(image))
+            low_bytes = np.asarray(_loaded_upright(image))
         return np.asarray(self.stored(exact=False), np.uint16) << 8 | low_bytes
 
     def stored(self, exact: bool = True) -> Image.Image:
@@ -49,7 +60,7 @@ class PictureFile(FileSource):
                 raise lossy(self, image.format)
             if exact and len(image.getbands()) > 1 and ";16" in str(getattr(image, "tile", "")):
                 raise UserError(f"{self} has several 16-bit channels. Save it with one channel.")
-            return loaded_upright(image)
+            return _loaded_upright(image)
 
     def _is_lossy(self, image: Image.Image) -> bool:
         if image.format == "WEBP":
@@ -58,22 +69,11 @@ class PictureFile(FileSource):
         return is_lossy_format or image.info.get("compression") == "jpeg"
 
 
-def loaded_upright(image: Image.Image) -> Image.Image:
+def _loaded_upright(image: Image.Image) -> Image.Image:
     """Decode an open picture, and rotate it in place as its EXIF data says."""
     ImageOps.exif_transpose(image, in_place=True)
     image.load()
     return image
-
-
-def header_of(image: Image.Image) -> Header:
-    """Return the header of a picture that is open."""
-    deep = is_deep(image) or _has_deep_colours(image)
-    late = image.format == "PNG" and "exif" not in image.info  # Pillow would decode it to look
-    orientation = 1 if late else image.getexif().get(ExifTags.Base.Orientation, 1)
-    orientation = orientation if orientation in range(1, 9) else 1
-    swapped = orientation > 4 and image.format != "TIFF"  # whose size Pillow gives upright
-    size = image.size if swapped else (image.height, image.width)
-    return Header(size, orientation, deep, len(image.getbands()), image.mode == "P")
 
 
 def _has_deep_colours(image: Image.Image) -> bool:

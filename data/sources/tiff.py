@@ -44,7 +44,7 @@ class TiffPage(FileSource):
                     "Give a stack of images and its labels the same number of pages."
                 )
             with tifffile.TiffFile(self.file) as stack:
-                page = stack.pages[indices[number]]
+                page: Any = stack.pages[indices[number]]
                 if page.imagelength * page.imagewidth > MAX_PIXELS or page.size > 4 * MAX_PIXELS:
                     raise too_large(self.name)
                 yield page
@@ -119,11 +119,6 @@ class TiffPage(FileSource):
         if loses_bytes and np.percentile(np.asarray(image)[..., :3], 99) < 64:
             raise needs_codecs  # the picture is in the bytes that were dropped
         return image
-
-
-def file_of(path: Path) -> Path:
-    """Return the file that holds `path`. Its callers are moving to `Source.file`."""
-    return path.parent if path.stem.isdecimal() and path.parent.is_file() else path
 
 
 def is_tiff(path: Path) -> bool:
