@@ -9,11 +9,9 @@ In `settings`, keys are nested or dotted, and relative paths start from the work
 from __future__ import annotations
 
 import json
-import math
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -264,16 +262,13 @@ def evaluate(
     Raises:
         UserError: If an argument, a setting or a file is wrong, or a .pt2 file is not trusted.
     """
-    from unite.inference.evaluate.evaluation_set import find_evaluation_set
     from unite.inference.evaluate.scoring import score_models
     from unite.inference.model_paths import named_model_paths
-    from unite.utils.slots import run_on_slots
 
     check_counts(batch_size=batch_size, slots=slots)
     layer = as_layer(settings)
     paths = named_model_paths(as_paths(run), best, trust)
-    images, per_slot = find_evaluation_set(paths, layer, split), math.ceil(batch_size / slots)
-    results = run_on_slots(slots, partial(score_models, paths, images, per_slot, per_frame))
+    results = score_models(paths, layer, split, batch_size, slots, per_frame)
     return results["runs"].popitem()[1] if isinstance(run, str | os.PathLike) else results
 
 

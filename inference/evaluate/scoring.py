@@ -1,8 +1,10 @@
 """Scoring a validation set outside training: from a model, or from saved predictions."""
 
 import logging
+import math
 from collections.abc import Mapping, Sequence
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,10 +17,11 @@ from unite.data.sampling.augment import Augmentation
 from unite.data.sampling.batches import validation_batches
 from unite.data.sampling.samples import Samples, Skipped, collate, count_images, unpack
 from unite.inference.evaluate.differences import differences
-from unite.inference.evaluate.evaluation_set import EvaluationSet
+from unite.inference.evaluate.evaluation_set import EvaluationSet, find_evaluation_set
 from unite.inference.evaluate.results import as_results
 from unite.inference.predict.names import locate_predictions
 from unite.inference.trained import Trained
+from unite.settings.layers import Layer
 from unite.tasks.class_scores import with_point_counts
 from unite.tasks.evaluator import Evaluator, MetricStates, Scores
 from unite.tasks.intervals import BlockEvaluator
@@ -26,7 +29,7 @@ from unite.utils.devices import default_device
 from unite.utils.errors import UserError
 from unite.utils.memory import reuse_freed_memory
 from unite.utils.progress import Progress, track
-from unite.utils.slots import Slot
+from unite.utils.slots import Slot, run_on_slots
 from unite.utils.text import with_protocol
 
 log = logging.getLogger("unite")
@@ -52,12 +55,25 @@ class Scored(NamedTuple):
 
 def score_models(
     places: Mapping[str, Path],
+    layer: Layer,
+    split: str | None,
+    batch_size: int,
+    slots: int,
+    per_frame: bool,
+) -> dict[str, Any]:
+    """Return each model's results (`runs`), and its difference from the first (`differences`)."""
+    evaluation_set = find_evaluation_set(places, layer, split)
+    per_slot = math.ceil(batch_size / slots)
+    return run_on_slots(slots, partial(_score_on_slot, places, evaluation_set, per_slot, per_frame))
+
+
+def _score_on_slot(
+    places: Mapping[str, Path],
     evaluation_set: EvaluationSet,
     per_slot: int,
     per_frame: bool,
     slot: Slot,
 ) -> dict[str, Any]:
-    """Return each model's results (`runs`), and its difference from the first (`differences`)."""
     reuse_freed_memory(default_device().type)
     runs, gaps, first_blocks = {}, {}, list[MetricStates]()
     for name, place in places.items():
