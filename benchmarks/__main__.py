@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import asdict
 from pathlib import Path
 
-from benchmarks import frozen, loader, metrics, models, target
+from benchmarks import frozen, loader, metrics, models, predicting, target
 from benchmarks.timing import Row, machine
 from unite.utils.memory import own_the_process, reuse_freed_memory
 
@@ -17,6 +17,7 @@ _PARTS: dict[str, Callable[[argparse.Namespace], Iterable[Row]]] = {
     "metrics": lambda given: metrics.metrics(min(given.rounds, 3)),
     "frozen": lambda given: frozen.frozen(given.rounds),
     "evaluation": lambda given: models.evaluations(given.rounds),
+    "predict": lambda given: predicting.predicting(given.rounds, given.nyud, given.run),
     "step": lambda given: models.steps(given.rounds),
     "memory": lambda _: models.memory(),
     "target": lambda given: target.target(given.rounds, given.nyud),
@@ -29,7 +30,8 @@ def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=list(_PARTS), default=_USUAL)
     parser.add_argument("--rounds", type=int, default=20 if models.ON_GPU else 3)
-    parser.add_argument("--nyud", type=Path, help="NYUv2's list layout, for the loader")
+    parser.add_argument("--nyud", type=Path, help="NYUv2's list layout, for real photos")
+    parser.add_argument("--run", type=Path, help="a trained run, for the part `predict`")
     parser.add_argument("--json", type=Path, default=Path("runs/bench.json"))
     given = parser.parse_args()
     own_the_process()
