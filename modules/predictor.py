@@ -207,10 +207,15 @@ def _blend(windows: Sequence[tuple[Window, Window, Tensor]], strip: range, width
 
 def _resize_rows(row: Window, column: Window, output: Tensor, rows: range) -> Tensor:
     """Return only `rows` of what `resize` would give for the window's whole target."""
-    if rows != row.target:
-        last = output.shape[2] - 1
-        places = torch.arange(rows.start, rows.stop, dtype=torch.float64, device=output.device)
-        places = (places - row.target.start) * last / max(len(row.target) - 1, 1)
-        above, below = places.long(), (places.long() + 1).clamp(max=last)
-        output = output[:, :, above].lerp(output[:, :, below], places.frac().to(output)[:, None])
-    return resize(output, (len(rows), len(column.target)))
+    if rows == row.target:
+        return resize(output, (len(rows), len(column.target)))
+    last = output.shape[2] - 1
+    places = torch.arange(rows.start, rows.stop, dtype=torch.float64)
+    places = (places - row.target.start) * last / max(len(row.target) - 1, 1)
+    # Widening the few old rows first takes half the time of widening the many new ones.
+    needed = output[:, :, (first := int(places[0])) : int(places[-1]) + 2]
+    wide = resize(needed, (needed.shape[2], len(column.target)))
+    above = (places.long() - first).to(output.device)
+    below = (above + 1).clamp(max=wide.shape[2] - 1)
+    shares = places.frac().to(output)[:, None]
+    return wide.index_select(2, above).lerp_(wide.index_select(2, below), shares)

@@ -134,11 +134,11 @@ class Seg(Task):
     def predict(self, output: Tensor) -> Tensor:
         if not output.is_cpu or is_compiling():
             return output.max(dim=1).indices.to(self._dtype)
-        # On a CPU, amax is vectorised, but argmax is not.
-        n = output.shape[1]
+        # On a CPU, torch vectorises amax, but neither argmax nor a comparison that gives booleans.
+        n, logits = output.shape[1], output.detach().float()
         ranks = torch.arange(n, 0, -1, dtype=self._dtype).view(n, *[1] * (output.ndim - 2))
-        below = (output < output.amax(1, keepdim=True)).view(torch.uint8)
-        return n - ((1 - below) * ranks).amax(1)
+        is_best = ~(logits.numpy() < logits.amax(1, keepdim=True).numpy())
+        return n - (torch.from_numpy(is_best).view(torch.uint8) * ranks).amax(1)
 
     def describe(self) -> dict[str, Any]:
         colours = self._palette[: self.n_outputs].tolist()

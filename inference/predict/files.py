@@ -17,6 +17,7 @@ from unite.inference.writers import writers_for
 from unite.settings.layers import flatten
 from unite.storage.checkpoint import STATE
 from unite.utils.errors import UserError
+from unite.utils.memory import reuse_freed_memory
 from unite.utils.progress import track
 
 log = logging.getLogger("unite")
@@ -52,6 +53,7 @@ def predict_files(
     tell_skipped(skipped, out)
     if any(task.zoom_power for task in trained.tasks.values()):
         log.info("Depth holds for the training camera's field of view, and not for a crop's.")
+    reuse_freed_memory(trained.device.type)
     pipeline = Pipeline(trained, folder)
     with closing(folder):
         pipeline.add_images({source: origins[source] for source in sources if not is_video(source)})
