@@ -24,8 +24,10 @@ log = logging.getLogger("unite")
 
 # These settings do not change what a trained model predicts, or its file alone decides them. Add
 # each new one of that sort, or else the predictions that users have will count as another model's.
-_WITHOUT_EFFECT = ("CACHE.", "CAMERA", "DATASET_DIR", "MTL.WEIGHT_", "PLUGINS")
-_WITHOUT_EFFECT += ("LOSS.GAPS", "MODEL.ALIGN_LAYERS", "TRAIN.SPLIT_BY_CLASS")
+_WITHOUT_EFFECT = (
+    *("CACHE.", "CAMERA", "DATASET_DIR", "LOSS.GAPS", "MODEL.ALIGN_LAYERS", "MTL.WEIGHT_"),
+    *("PLUGINS", "TRAIN.SPLIT_BY_CLASS"),
+)
 
 
 def predict_files(

@@ -11,7 +11,7 @@ import numpy as np
 from contourpy import contour_generator
 from scipy import ndimage
 
-from unite.data.formats.base import BACKGROUND
+from unite.data.formats.class_names import BACKGROUND
 
 # A border may move by a share of the thinner neighbour's width, so that a crack keeps its area, and
 # at most by a share of the image's diagonal, or by a pixel in a small image.
