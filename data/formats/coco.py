@@ -2,7 +2,6 @@
 
 import json
 import marshal
-import mmap
 import posixpath
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -262,10 +261,7 @@ def _has_outlines(path: Path) -> bool:
     """Return whether a file has every part of a COCO file of outlines, without parsing it."""
     if not _is_coco(path):
         return False
+    with reading(path, "JSON"):
+        content = path.read_bytes()
     keys = (b'"images"', b'"categories"', b'"image_id"', b'"segmentation"')
-    with (
-        reading(path, "JSON"),
-        path.open("rb") as file,
-        mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content,
-    ):
-        return all(content.find(key) >= 0 for key in keys)
+    return all(key in content for key in keys)

@@ -125,7 +125,7 @@ class LabelFormat(Format):
         beside = [joined(folder, n) for n in (joined("images", split), "images", "", "img", "data")]
         return [*beside, joined("images", split), joined(split, "images"), split, "images", ""]
 
-    # A plug-in needs nothing below this line.
+    # A plug-in needs none of the methods below, and must not reuse their names.
 
     @cached_property
     def files(self) -> dict[str, list[str]]:
@@ -158,13 +158,12 @@ class LabelFormat(Format):
     def _collect(self, file: str) -> list[str]:
         """Add a file's drawings to their splits, once, and return those splits."""
         if file not in self._splits_by_file:
-            splits = {}
+            splits = []
             with reading(self.root / file, self.title, "Export it again"):
                 for drawing in self.read(self.root / file):
-                    split = split_named(file) if drawing.split is None else drawing.split
-                    self._by_split[split].add(file, drawing.tidied())
-                    splits[split] = None
-            self._splits_by_file[file] = list(splits)
+                    splits.append(split_named(file) if drawing.split is None else drawing.split)
+                    self._by_split[splits[-1]].add(file, drawing.tidied())
+            self._splits_by_file[file] = list(dict.fromkeys(splits))
         return self._splits_by_file[file]
 
     def only_drawing(self, path: Path) -> Drawing:

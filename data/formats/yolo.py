@@ -25,7 +25,7 @@ from unite.data.sources import Size
 from unite.utils.errors import UserError
 from unite.utils.parts import register
 
-_N_TRIED = 200  # label files that are read to detect an export of boxes or poses
+_N_TRIED = 200  # label files that are read to detect boxes or poses
 _SHORTEST_LINE = len("0 0 0 1 1")
 _CLASSES, _NOTES = "classes.txt", "notes.json"  # as Label Studio writes them
 

@@ -1,4 +1,4 @@
-"""Read the user's data: an annotation tool's export or plain folders, with other labels beside."""
+"""Read the user's data: a folder in one of the label formats, with other labels beside."""
 
 import json
 import os
@@ -133,13 +133,13 @@ class Folder:
         if not (len(index) or index.problems):
             index.problems.append(
                 f"No {role} label of {self.path}, read as {reader.title}, has its image. "
-                f"{index.missing[0]} The folder holds {what_it_holds(self.path)}. Put the images "
-                f"in {reader.root / 'images'}, or export with the images."
+                f"{index.missing[0]} The folder holds {what_it_holds(self.path)}. Restore the "
+                "images, or export with the images."
             )
         return _Frames(index, self, derived, clicked)
 
     def _entries(self, split: str, index: FileIndex) -> list[Entry]:
-        """Return a split's entries. Unlabelled images have a folder, as most exports omit them."""
+        """Return a split's entries. Unlabelled images have a folder, as most tools omit them."""
         entries = list(self.reader.entries(split, index))
         if split in self.reader.splits_for("train")[:1] and (self.to_label or self.point_rows):
             more, known = stems_under(index, UNLABELLED, IMAGE_SUFFIXES), {e.image for e in entries}

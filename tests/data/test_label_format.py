@@ -138,3 +138,12 @@ def test_a_missing_coco_image_is_not_taken_from_another_splits_folder(tmp_path):
             photo(tmp_path / folder / f"f{number}.png", number)
     (missing,) = Folder(tmp_path).open("val", ["seg"]).missing
     assert "images/val/f2.png does not exist" in missing
+
+
+def test_a_date_in_a_missing_coco_images_name_is_no_upload_prefix(tmp_path):
+    content = exports.coco_json([0, 1], prefix="20240101-")
+    exports.write_json(tmp_path / "train.json", content)
+    photo(tmp_path / "images/20240101-f0.png", 0)
+    photo(tmp_path / "images/20240102-f1.png", 1)
+    (missing,) = Folder(tmp_path).open("train", ["seg"]).missing
+    assert "20240101-f1.png does not exist" in missing

@@ -25,11 +25,11 @@ every_export = pytest.mark.parametrize("write", more.WRITERS, ids=lambda write: 
 
 def validation(root):
     """Return the validation masks by key, and the index with the warnings."""
-    export, index = recognise(root), FileIndex(root)
-    kind = ClassMap(len(export.class_names))
-    entries = export.entries(export.splits_for("val")[0], index)
+    reader, index = recognise(root), FileIndex(root)
+    kind = ClassMap(len(reader.class_names))
+    entries = reader.entries(reader.splits_for("val")[0], index)
     masks = {
-        key: export.mask(image, root / label, kind, SIZE, False)
+        key: reader.mask(image, root / label, kind, SIZE, False)
         for image, key, label in entries
         if label
     }
@@ -73,14 +73,14 @@ def test_it_gives_the_exact_masks_and_reads_every_file(tmp_path, write):
     write(root := tmp_path / "export")
     for path in [*root.rglob("*.json"), *root.rglob("*.xml")]:
         path.write_text("\ufeff" + path.read_text())
-    export = recognise(tmp_path)
-    assert (export.root, export.class_names) == (root, NAMES)
-    assert more.WRITERS[write] in export.title
+    reader = recognise(tmp_path)
+    assert (reader.root, reader.class_names) == (root, NAMES)
+    assert more.WRITERS[write] in reader.title
     masks, index = validation(root)
     np.testing.assert_equal(masks, {"f2": mask(2), "f3": mask(3)})
-    entries = [entry for split in export.splits for entry in export.entries(split, index)]
+    entries = [entry for split in reader.splits for entry in reader.entries(split, index)]
     assert (index.warnings, index.problems) == ([], [])
-    used = {*export.description_files(), *(n for e in entries for n in (e.image, e.label))}
+    used = {*reader.description_files(), *(n for e in entries for n in (e.image, e.label))}
     files = {path.relative_to(root).as_posix() for path in root.rglob("*") if path.is_file()}
     assert used - {"class_names.txt"} == files
 
