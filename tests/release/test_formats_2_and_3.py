@@ -49,6 +49,13 @@ def test_it_evaluates_predicts_and_reports_alike(old, tmp_path):
     assert 'alt="error"' in (tmp_path / "report.html").read_text()
 
 
+def test_the_predictions_of_release_3_count_as_done(made_by, tmp_path):
+    old = made_by(3) / "planned"
+    out = shutil.copytree(old / "predictions", tmp_path / "out")
+    result = unite("predict", old / "whole", (old / "images").resolve(), "--out", out)
+    assert "predictions already" in result.stderr
+
+
 def test_a_half_finished_run_resumes_to_the_same_end(old, tmp_path):
     run = shutil.copytree(old / "run", tmp_path / "run")
     experiment = old.parent / "photos" if old.name == "planned" else CONST
