@@ -43,10 +43,9 @@ from unite.training.state import TrialState
 from unite.training.tensorboard_names import tensorboard_names
 from unite.training.updates import Updates
 from unite.utils.errors import UserError
+from unite.utils.logs import log
 
 __all__ = ["UNITETrial"]
-
-log = logging.getLogger("unite")
 
 
 class UNITETrial(pytorch.PyTorchTrial):

@@ -1,6 +1,5 @@
 """Building a run's training and validation sets from the settings."""
 
-import logging
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import partial
@@ -38,9 +37,8 @@ from unite.settings.migrations import upgrade_settings
 from unite.settings.schema import ENCODING, has, setting_of
 from unite.tasks.survey import Survey
 from unite.utils.errors import UserError, unknown
+from unite.utils.logs import log
 from unite.utils.memory import reuse_freed_memory
-
-log = logging.getLogger("unite")
 
 SPLITS = ("train", "val", "test", "all")
 HELD_OUT = 0.15  # the share held out where there is no validation split, and in a search

@@ -1,6 +1,5 @@
 """Warning of settings that were given and can have no effect."""
 
-import logging
 from collections.abc import Iterable
 
 from yacs.config import CfgNode
@@ -12,8 +11,7 @@ from unite.modules.fusion.table import FUSIONS, NoFusion
 from unite.settings.layers import AUTO, Layer, flatten
 from unite.settings.schema import SCHEMA, TASK_SETTINGS, TRAINING, has
 from unite.tasks import KINDS
-
-log = logging.getLogger("unite")
+from unite.utils.logs import log
 
 
 def warn_of_unused(cfg: CfgNode, layers: Iterable[Layer], trained: bool = False) -> None:

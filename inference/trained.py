@@ -1,6 +1,5 @@
 """A trained model, rebuilt from a checkpoint or an exported file alone."""
 
-import logging
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -28,8 +27,7 @@ from unite.storage.plugin_record import check_probe, stored_layer
 from unite.tasks import Task
 from unite.utils import parts
 from unite.utils.errors import UserError
-
-log = logging.getLogger("unite")
+from unite.utils.logs import log
 
 # Export builds these settings into the file, so they cannot change afterwards.
 _BUILT_IN = ("INPUT_SHORT_SIDE", "INPUT_STRETCH", "INFERENCE.MIRROR", "INFERENCE.SCALES")

@@ -1,6 +1,5 @@
 """Find the labels, in every split, that the other frames' labels contradict."""
 
-import logging
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from heapq import nlargest
@@ -29,10 +28,9 @@ from unite.tasks import Task
 from unite.tasks.overlays import photo_tile
 from unite.utils.atomic import write_text
 from unite.utils.errors import UserError
+from unite.utils.logs import log
 from unite.utils.memory import reuse_freed_memory
 from unite.utils.progress import track
-
-log = logging.getLogger("unite")
 
 _N_TEACHING, _MOST_TEACHERS = 100_000, 2000  # pixels of all frames together, and frames
 _N_JUDGED = 1024  # pixels of each frame

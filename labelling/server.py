@@ -1,7 +1,6 @@
 """Serve the labelling page on this machine alone, to whoever has the token in its address."""
 
 import json
-import logging
 import secrets
 import threading
 import webbrowser
@@ -15,8 +14,7 @@ from urllib.parse import parse_qs, urlsplit
 from unite.labelling.answers import Change, Place
 from unite.labelling.session import Session
 from unite.utils.errors import RunError, UserError
-
-log = logging.getLogger("unite")
+from unite.utils.logs import log
 
 _LOOPBACK = "127.0.0.1"
 _JSON = "application/json"

@@ -1,7 +1,6 @@
 """What the labelling page shows and does, apart from HTTP."""
 
 import io
-import logging
 import threading
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -20,8 +19,7 @@ from unite.labelling.answers import Change, Place, class_name
 from unite.labelling.suggest import Suggester
 from unite.tasks.colours import Colour, class_colours
 from unite.utils.errors import UserError
-
-log = logging.getLogger("unite")
+from unite.utils.logs import log
 
 _ROUND = 100  # questions
 _FEW_LEFT = 60  # questions, at which the next round is chosen

@@ -1,6 +1,5 @@
 """Choose rounds of labelling questions, from a data set's images and the labels so far."""
 
-import logging
 import math
 import os
 import threading
@@ -31,10 +30,9 @@ from unite.labelling.guesses import Guesser
 from unite.settings.layers import flatten
 from unite.settings.schema import PER_TASK, has
 from unite.utils.errors import UserError
+from unite.utils.logs import log
 from unite.utils.memory import reuse_freed_memory
 from unite.utils.progress import track
-
-log = logging.getLogger("unite")
 
 _N_CANDIDATES = 40_000  # of all frames together
 _N_LIKELY = 10

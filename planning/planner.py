@@ -1,6 +1,5 @@
 """Plan a run for a data set, and write the plan as an experiment file."""
 
-import logging
 import math
 import textwrap
 import time
@@ -17,11 +16,9 @@ from unite.settings.loop import Length
 from unite.settings.schema import FOLDER, has
 from unite.training.earlier_run import inherited_settings
 from unite.utils.devices import default_device
-from unite.utils.logs import quiet_log
+from unite.utils.logs import log, quiet_log
 from unite.utils.trial_folders import INSTALLED, OWN_DATA_RECIPE
 from unite.utils.yaml_files import to_yaml
-
-log = logging.getLogger("unite")
 
 _SOURCE = "the plan"
 _INDENT = " " * 16

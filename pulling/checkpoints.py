@@ -1,6 +1,5 @@
 """Downloading a trial's checkpoints into a run folder, each whole or not at all."""
 
-import logging
 import tempfile
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -16,9 +15,8 @@ from unite.storage.checkpoint import RECORD_KEY, STATE, read_record, read_tensor
 from unite.storage.run_folder import RunFolder
 from unite.utils.atomic import PARTIAL, save_whole, sync
 from unite.utils.errors import DISK_FULL, RunError, UserError
+from unite.utils.logs import log
 from unite.utils.progress import track
-
-log = logging.getLogger("unite")
 
 Mounts = Sequence[Mapping[str, Any]]
 

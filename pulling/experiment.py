@@ -1,7 +1,6 @@
 """Pulling a whole experiment: a run folder for a single trial, or a search's folder."""
 
 import json
-import logging
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -17,8 +16,7 @@ from unite.storage.run_folder import PULLED, RunFolder
 from unite.utils.atomic import PARTIAL, write_text
 from unite.utils.errors import UserError
 from unite.utils.locks import locked
-
-log = logging.getLogger("unite")
+from unite.utils.logs import log
 
 _LOCK = ".lock"
 

@@ -1,6 +1,5 @@
 """Building a report from run folders and checkpoints."""
 
-import logging
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -22,8 +21,7 @@ from unite.storage.checkpoint import read_checkpoint
 from unite.storage.selection import find_checkpoint, short_names, tell_choice
 from unite.utils.atomic import write_text
 from unite.utils.errors import UserError
-
-log = logging.getLogger("unite")
+from unite.utils.logs import log
 
 
 def write_report(

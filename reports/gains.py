@@ -1,6 +1,5 @@
 """Checking that runs are comparable, and computing their gain over single-task baselines."""
 
-import logging
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -15,6 +14,7 @@ from unite.settings.schema import SCHEMA, SCORING, has
 from unite.storage.checkpoint import STATE
 from unite.tasks import Task
 from unite.utils.errors import UserError
+from unite.utils.logs import log
 
 
 @dataclass(frozen=True)
@@ -111,7 +111,7 @@ def multi_task_gains(runs: Sequence[Run], baselines: Sequence[Run]) -> dict[str,
             )
             if len(run.tasks.keys() & alone.keys()) < 2:
                 raise UserError(lack)
-            logging.getLogger("unite").warning("%s Until then, Δm leaves it out.", lack)
+            log.warning("%s Until then, Δm leaves it out.", lack)
         gains[run.name] = gains_over(run, headline_scores(*baselines))
     return gains
 

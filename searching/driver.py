@@ -1,6 +1,5 @@
 """Hand a search's trials to worker processes, until all trials have ended."""
 
-import logging
 import shutil
 import warnings
 from collections.abc import Iterator
@@ -27,14 +26,13 @@ from unite.utils.atomic import PARTIAL, write_text
 from unite.utils.devices import usable_gpus
 from unite.utils.errors import Diverged, RunError, UserError
 from unite.utils.locks import locked
+from unite.utils.logs import log
 from unite.utils.processes import (
     Crashed,
     Died,
     Ended,
     refuse_parts_of_this_process,
 )
-
-log = logging.getLogger("unite")
 
 _JOURNAL, _LOCK = "optuna.log", ".search-lock"
 

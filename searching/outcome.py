@@ -1,7 +1,6 @@
 """Write a search's results: its table, its best recipe, and which settings mattered."""
 
 import json
-import logging
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -23,9 +22,8 @@ from unite.storage.selection import find_checkpoint
 from unite.tasks.intervals import stored_intervals
 from unite.utils.atomic import write_text
 from unite.utils.errors import RunError, UserError
+from unite.utils.logs import log
 from unite.utils.text import interval_in_words, short, to_json
-
-log = logging.getLogger("unite")
 
 _LEAST_TRIALS, _GOOD_SHARE = 8, 0.25  # for estimating the settings' importance
 Trial = Mapping[str, Any]

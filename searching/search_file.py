@@ -1,7 +1,6 @@
 """Read a search's experiment file, and make the plain recipe for one choice of its values."""
 
 import json
-import logging
 import math
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -23,9 +22,8 @@ from unite.settings.loop import check_one_length
 from unite.settings.schema import FREE, RESULT, has
 from unite.training.earlier_run import refuse_other_models
 from unite.utils.errors import UserError
+from unite.utils.logs import log
 from unite.utils.yaml_files import to_yaml
-
-log = logging.getLogger("unite")
 
 HOLDOUT = "TRAIN.HOLDOUT"
 _N_TRIED = 16

@@ -1,6 +1,5 @@
 """Finding the experiment file that an argument stands for: a file, a data set or a planned run."""
 
-import logging
 import shlex
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,6 +12,7 @@ from unite.settings.arguments import Place, Settings, as_layer, as_path
 from unite.settings.hyperparameters import read_hyperparameters
 from unite.storage.run_folder import RunFolder
 from unite.utils.errors import UserError
+from unite.utils.logs import log
 from unite.utils.trial_folders import (
     INSTALLED,
     OWN_DATA_RECIPE,
@@ -21,8 +21,6 @@ from unite.utils.trial_folders import (
     trial_folder_of,
 )
 from unite.utils.yaml_files import read_yaml
-
-log = logging.getLogger("unite")
 
 _ENTRYPOINT = "model_def:UNITETrial"
 

@@ -1,6 +1,5 @@
 """Choosing which of a run's checkpoints a command uses, and telling the user."""
 
-import logging
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -22,9 +21,8 @@ from unite.tasks.intervals import stored_intervals
 from unite.tasks.overall import OVERALL
 from unite.utils.atomic import write_text
 from unite.utils.errors import UserError
+from unite.utils.logs import log
 from unite.utils.text import as_line, interval_in_words, short, to_json
-
-log = logging.getLogger("unite")
 
 
 def find_checkpoint(path: Path, best: bool = False) -> Path:

@@ -1,6 +1,5 @@
 """Train one experiment for each task alone and with each fusion, at several seeds."""
 
-import logging
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -24,10 +23,9 @@ from unite.storage.selection import find_checkpoint, resume_point
 from unite.training.jobs import run_jobs, train_job
 from unite.utils.atomic import write_text
 from unite.utils.errors import UserError
+from unite.utils.logs import log
 from unite.utils.processes import refuse_parts_of_this_process
 from unite.utils.text import to_json
-
-log = logging.getLogger("unite")
 
 _PART_OF_THE_RESULT = (*(key for key in SCHEMA if has(key, RESULT)), "RUN.length")
 

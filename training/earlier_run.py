@@ -1,6 +1,5 @@
 """Start from an earlier run, which may have different tasks and classes."""
 
-import logging
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -22,8 +21,7 @@ from unite.storage.checkpoint import read_checkpoint, read_without_weights
 from unite.storage.selection import find_checkpoint
 from unite.training.starting_weights import StartingWeights
 from unite.utils.errors import UserError
-
-log = logging.getLogger("unite")
+from unite.utils.logs import log
 
 KEY = "TRAIN.START_FROM"
 _SHAPING = [k for k in SCHEMA if has(k, FIXED) and not has(k, PER_TASK) and k != "MTL.TASKS"]

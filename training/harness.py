@@ -5,7 +5,6 @@ choice of folders. So local runs drive the same controller directly.
 """
 
 import errno
-import logging
 import os
 import re
 import sys
@@ -29,6 +28,7 @@ from unite.storage.run_folder import RunFolder
 from unite.training import failures
 from unite.utils.devices import default_device, usable_gpus
 from unite.utils.errors import Diverged
+from unite.utils.logs import log
 from unite.utils.slots import Slot
 from unite.utils.stop_signal import StopSignal, ignore_signals
 
@@ -36,7 +36,6 @@ with warnings.catch_warnings():  # `usable_gpus` says this, and more
     warnings.filterwarnings("ignore", "CUDA initialization")
     from determined import pytorch
 
-log = logging.getLogger("unite")
 
 _FAILED_WRITE = re.compile("PytorchStreamWriter|unexpected pos|iostream error|cannot be opened")
 

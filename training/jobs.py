@@ -1,7 +1,6 @@
 """Run the trials of a search or the runs of a comparison, a few at a time, in worker processes."""
 
 import gc
-import logging
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -14,11 +13,9 @@ from unite.building.experiment import Overrides
 from unite.storage.run_folder import RunFolder
 from unite.utils.errors import RunError, UserError
 from unite.utils.isolation import isolated
-from unite.utils.logs import file_log
+from unite.utils.logs import file_log, log
 from unite.utils.processes import Ended, Worker, share_of_the_machine
 from unite.utils.stop_signal import catching_signals
-
-log = logging.getLogger("unite")
 
 
 class Job(NamedTuple):

@@ -1,7 +1,6 @@
 """Train an experiment on this machine, through Determined's own loop, with no master."""
 
 import errno
-import logging
 import os
 import shutil
 import tempfile
@@ -26,14 +25,13 @@ from unite.training.earlier_run import inherited_settings
 from unite.training.harness import LocalLoop, import_in, local_context
 from unite.utils.devices import default_device
 from unite.utils.errors import DISK_FULL, RunError, UserError
+from unite.utils.logs import log
 from unite.utils.memory import reuse_freed_memory
 from unite.utils.processes import refuse_parts_of_this_process
 from unite.utils.slots import Slot, run_on_slots
 from unite.utils.stop_signal import catching_signals
 from unite.utils.text import as_line
 from unite.utils.trial_folders import INSTALLED, code_files, copy_files
-
-log = logging.getLogger("unite")
 
 
 def train(

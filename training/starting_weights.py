@@ -1,7 +1,6 @@
 """Find and load the weights that each entry of MTL.WEIGHT_PER_TASK stands for."""
 
 import json
-import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
 from http.client import HTTPException
@@ -17,8 +16,7 @@ from unite.settings.layers import PUBLISHED_WEIGHTS, is_path
 from unite.storage.checkpoint import RECORD_KEY, read_checkpoint, read_tensors
 from unite.storage.selection import find_checkpoint
 from unite.utils.errors import DISK_FULL, RunError, TemporaryError, UserError
-
-log = logging.getLogger("unite")
+from unite.utils.logs import log
 
 _MTL_NAS_FILES = {
     "DeepLab": "vgg_deeplab_lfov/tf_deeplab.pth",

@@ -1,6 +1,5 @@
 """Which device does the work, and preparing it."""
 
-import logging
 import os
 import subprocess
 import warnings
@@ -9,8 +8,7 @@ from functools import cache
 import torch
 
 from unite.utils.errors import UserError
-
-log = logging.getLogger("unite")
+from unite.utils.logs import log
 
 
 def default_device() -> torch.device:

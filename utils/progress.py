@@ -1,6 +1,5 @@
 """Progress as a bar on a terminal, and as plain lines in a log."""
 
-import logging
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -8,7 +7,7 @@ from typing import TypeVar
 
 from tqdm import tqdm
 
-log = logging.getLogger("unite")
+from unite.utils.logs import log
 
 _SECONDS_PER_LINE = 30
 T = TypeVar("T")

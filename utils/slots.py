@@ -19,9 +19,8 @@ import torch.distributed as dist
 
 from unite.utils.devices import usable_gpus
 from unite.utils.errors import RunError, UserError
+from unite.utils.logs import log
 from unite.utils.processes import Crashed, Died, Worker
-
-log = logging.getLogger("unite")
 
 _GRACE_SECONDS = 15
 T = TypeVar("T")

@@ -1,6 +1,5 @@
 """Recognise the format of the user's folder. Each format has a module in this package."""
 
-import logging
 from pathlib import Path
 
 from unite.data.formats import (  # noqa: F401  # importing them registers the formats
@@ -22,9 +21,8 @@ from unite.data.formats.paths import names_in, role_of
 from unite.data.formats.plain import Plain
 from unite.utils.errors import UserError
 from unite.utils.isolation import cached_for_the_call
+from unite.utils.logs import log
 from unite.utils.parts import PARTS, part_named
-
-log = logging.getLogger("unite")
 
 FORMATS: dict[str, type[Format]] = PARTS[LABEL_FORMAT]
 _CHOOSE = "Choose one with LABELS.FORMAT."

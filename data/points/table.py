@@ -2,7 +2,6 @@
 
 import csv
 import io
-import logging
 import math
 import re
 import unicodedata
@@ -15,6 +14,7 @@ from unite.data.formats.base import Point
 from unite.data.formats.class_names import IGNORED, tidy_name
 from unite.utils.errors import UserError
 from unite.utils.isolation import cached_for_the_call
+from unite.utils.logs import log
 
 FILE = "points.csv"
 COLUMNS = ("image", "x", "y", "class")
@@ -62,7 +62,7 @@ def read_points(path: Path) -> Table:
     """Read the points file; a missing one is empty. A row with no class is a skipped point."""
     table = parse_points(read_text(path) if path.is_file() else "", path)
     if not table.has_columns:
-        logging.getLogger("unite").warning(
+        log.warning(
             "%s is not used. To hold labels, its first line must be %s.", path, ",".join(COLUMNS)
         )
     return table

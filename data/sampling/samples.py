@@ -1,6 +1,5 @@
 """Present frames as a torch data set, and collate its batches."""
 
-import logging
 import math
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -21,9 +20,8 @@ from unite.data.sampling.decoded import DecodedOnce
 from unite.data.sources import Size
 from unite.data.sources.bands import BANDS
 from unite.utils.errors import UserError
+from unite.utils.logs import log
 from unite.utils.progress import track
-
-log = logging.getLogger("unite")
 
 # This many near frames, and as many far ones, are tried in place of a bad frame. If all are bad,
 # the fault is not in single frames.

@@ -1,6 +1,5 @@
 """Turn a source into the network's input."""
 
-import logging
 import os
 from pathlib import Path
 
@@ -13,9 +12,8 @@ from unite.data.sources.opening import source_at
 from unite.data.sources.photos import examine_rgb
 from unite.data.sources.source import ArraySource, FileSource, Source, Window
 from unite.utils.errors import UserError
+from unite.utils.logs import log
 from unite.utils.paging import empty_tensor
-
-log = logging.getLogger("unite")
 
 _STRIP = 2**20  # pixels
 

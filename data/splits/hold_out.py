@@ -1,6 +1,5 @@
 """Choosing the images that are held out of training, by what they show and by their classes."""
 
-import logging
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -14,8 +13,7 @@ from unite.data.splits.near_copies import copy_groups, natural_order, piece_sour
 from unite.data.splits.seen import Seen
 from unite.utils.errors import UserError
 from unite.utils.isolation import cached_for_the_call
-
-log = logging.getLogger("unite")
+from unite.utils.logs import log
 
 _BLOCKS = 3  # a scene too large to hold out whole is cut into runs of a third of the hold-out
 _SHORTEST_CLIP, _WIDEST_GAP = 5, 10  # frames

@@ -1,6 +1,5 @@
 """The data, tasks and classes on which several trained models can all be scored."""
 
-import logging
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -22,8 +21,7 @@ from unite.settings.layers import Layer, flatten
 from unite.settings.schema import FIXED, TRAINING, has
 from unite.tasks import Task
 from unite.utils.errors import UserError
-
-log = logging.getLogger("unite")
+from unite.utils.logs import log
 
 _HOLDOUT = "TRAIN.HOLDOUT"
 _OF_THE_DATA = (

@@ -1,6 +1,5 @@
 """Scoring a validation set outside training: from a model, or from saved predictions."""
 
-import logging
 import math
 from collections.abc import Mapping, Sequence
 from contextlib import closing
@@ -27,12 +26,11 @@ from unite.tasks.evaluator import Evaluator, MetricStates, Scores
 from unite.tasks.intervals import BlockEvaluator
 from unite.utils.devices import default_device
 from unite.utils.errors import UserError
+from unite.utils.logs import log
 from unite.utils.memory import reuse_freed_memory
 from unite.utils.progress import Progress, track
 from unite.utils.slots import Slot, run_on_slots
 from unite.utils.text import with_protocol
-
-log = logging.getLogger("unite")
 
 
 class Scored(NamedTuple):

@@ -1,6 +1,5 @@
 """Checking an exported file against the model, on real frames and in each task's own unit."""
 
-import logging
 from collections.abc import Mapping, Sequence
 
 import torch
@@ -17,7 +16,7 @@ from unite.inference.export.exported import Runner, resized_to_levels
 from unite.tasks import Task
 from unite.tasks.seg import confidence_of
 from unite.utils.errors import RunError, UserError
-from unite.utils.logs import quiet_log
+from unite.utils.logs import log, quiet_log
 
 _N_FRAMES, _LONGEST = 3, 640
 _LIMIT, _LIMIT_IN_HALF = 0.1, 1.0  # on a difference from the model, in each task's unit
@@ -31,7 +30,7 @@ def real_frames(cfg: CfgNode) -> tuple[list[Tensor], str]:
         images = [network_input(samples.load(i)) for i in spread(samples.frames, _N_FRAMES)]
         return images, "validation frames"
     except UserError as error:
-        logging.getLogger("unite").info("The file is checked on rendered rooms. %s", error)
+        log.info("The file is checked on rendered rooms. %s", error)
         return rendered_frames(len(cfg.INPUT_BANDS)), "rendered rooms"
 
 

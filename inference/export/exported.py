@@ -1,7 +1,6 @@
 """Running an exported file, and letting it stand in for the network that it was made from."""
 
 import json
-import logging
 import zipfile
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -16,6 +15,7 @@ from unite.modules.predictor import resized_input
 from unite.settings.migrations import upgrade_metadata
 from unite.tasks import Task
 from unite.utils.errors import UserError
+from unite.utils.logs import log
 
 Runner = Callable[[Tensor], Mapping[str, Tensor]]
 
@@ -122,7 +122,7 @@ class ExportedNet(nn.Module):
             size = self._form.size
             if abs(size[0] * width / (size[1] * height) - 1) > 0.05 and not self._warned:
                 self._warned = True
-                logging.getLogger("unite").warning(
+                log.warning(
                     "The file takes %d×%d pixels, so images of other shapes are stretched.", *size
                 )
         elif self._short_side and height * width > _MOST_PIXELS:  # the file would shrink it anyway

@@ -1,6 +1,5 @@
 """Quantising an ONNX file to int8, and comparing both files' scores and latencies."""
 
-import logging
 import statistics
 import time
 from collections.abc import Mapping
@@ -21,10 +20,8 @@ from unite.inference.export.pairs import insert_pairs, part_pairs_from_concats
 from unite.inference.trained import Trained, exported_predictor
 from unite.tasks.intervals import BlockEvaluator, stored_intervals
 from unite.utils.errors import UserError
-from unite.utils.logs import quiet_log
+from unite.utils.logs import log, quiet_log
 from unite.utils.progress import track
-
-log = logging.getLogger("unite")
 
 _N_CALIBRATING, _N_SCORED, _N_TIMED = 16, 100, 15
 _LARGE_LOSS = 0.05  # of a task's headline metric

@@ -27,6 +27,7 @@ from unite.settings.schema import FOLDER, has
 from unite.tasks import Task
 from unite.utils.atomic import replacing, save_whole
 from unite.utils.errors import UserError
+from unite.utils.logs import log
 from unite.utils.text import to_json
 
 _ONNX_BYTES = 2 * 10**9
@@ -59,7 +60,7 @@ def export_trained(trained: Trained, form: Form, path: Path) -> dict[str, Any]:
     }
     frames, source = export_check.real_frames(trained.cfg)
     if not form.size:
-        logging.getLogger("unite").info("Tracing the model for every size takes a minute or more.")
+        log.info("Tracing the model for every size takes a minute or more.")
     predictor = build.predictor(trained.cfg, trained.predictor.net, windows=False)
     write = partial(export_model, predictor, trained.tasks, metadata, form=form, frames=frames)
     units = {name: task.disagreement_unit for name, task in trained.tasks.items()}

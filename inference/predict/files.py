@@ -1,6 +1,5 @@
 """Predicting for image and video files, and adding the results to a folder."""
 
-import logging
 from collections.abc import Collection, Sequence
 from contextlib import closing, suppress
 from functools import cache
@@ -17,10 +16,9 @@ from unite.inference.writers import writers_for
 from unite.settings.layers import flatten
 from unite.storage.checkpoint import STATE
 from unite.utils.errors import UserError
+from unite.utils.logs import log
 from unite.utils.memory import reuse_freed_memory
 from unite.utils.progress import track
-
-log = logging.getLogger("unite")
 
 # These settings do not change what a trained model predicts, or its file alone decides them. Add
 # each new one of that sort, or else the predictions that users have will count as another model's.

@@ -13,8 +13,7 @@ from unite.data.sources import FileSource, source_at, sources_in
 from unite.inference.predict.journal import Journal
 from unite.utils.atomic import PARTIAL, write_text
 from unite.utils.errors import UserError
-
-log = logging.getLogger("unite")
+from unite.utils.logs import log
 
 _MOST_NAMED = 10  # in the log, for each reason
 _ALL_SKIPPED = ".unite-skipped.txt"

@@ -1,6 +1,5 @@
 """How an image's predictions are named, and how they are found again by that name."""
 
-import logging
 import os
 import unicodedata
 from collections import Counter, defaultdict
@@ -12,8 +11,7 @@ from unite.data.sources import FileSource
 from unite.inference.predict.inputs import is_video
 from unite.inference.predict.journal import Origin
 from unite.utils.errors import UserError
-
-log = logging.getLogger("unite")
+from unite.utils.logs import log
 
 
 def name_beside_earlier(

@@ -1,7 +1,6 @@
 """The folder of predictions. Only this file decides what is done and what may be replaced."""
 
 import json
-import logging
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
@@ -15,8 +14,7 @@ from unite.inference.predict.journal import Journal, Origin, digest_of
 from unite.inference.predict.names import name_beside_earlier
 from unite.inference.writers.base import PredictedImage, Writer
 from unite.utils.errors import UserError
-
-log = logging.getLogger("unite")
+from unite.utils.logs import log
 
 _RECORDS = ".unite-records"  # what writers keep of each image, for their files of all images
 

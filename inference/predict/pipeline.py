@@ -3,7 +3,6 @@
 One thread reads the next image, the caller's thread runs the network, and each writer has a thread.
 """
 
-import logging
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -27,9 +26,8 @@ from unite.inference.writers.overlay import overlaid
 from unite.inference.writers.video import VideoWriter
 from unite.utils.atomic import replacing
 from unite.utils.errors import UserError
+from unite.utils.logs import log
 from unite.utils.progress import Progress, track
-
-log = logging.getLogger("unite")
 
 _LARGE = 4_000_000  # pixels
 _MOST_WAITING = 2  # images that are predicted and not yet written

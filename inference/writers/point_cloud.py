@@ -1,6 +1,5 @@
 """Predicted depth as a point cloud, with colours, normals and classes."""
 
-import logging
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -15,9 +14,8 @@ from unite.data.sources import Source
 from unite.inference.trained import Trained
 from unite.inference.writers.base import PredictedImage, Writer
 from unite.utils.errors import UserError
+from unite.utils.logs import log
 from unite.utils.parts import register
-
-log = logging.getLogger("unite")
 
 _TYPES = {"<f4": "float", "|u1": "uchar", "<u2": "ushort"}
 

@@ -1,6 +1,5 @@
 """Put the feature cache between the images and the network, while a trial trains."""
 
-import logging
 import math
 import shutil
 from statistics import fmean
@@ -16,11 +15,11 @@ from unite.modules import UNITENet
 from unite.training.state import TrialState
 from unite.utils.cache_folder import as_size, cache_root
 from unite.utils.errors import UserError
+from unite.utils.logs import log
 
 if TYPE_CHECKING:
     from unite.training.feature_cache import FeatureCache
 
-log = logging.getLogger("unite")
 
 _N_MEASURED = 8
 

@@ -1,6 +1,5 @@
 """Notice on resume that data files were edited since the checkpoint."""
 
-import logging
 from typing import Any
 
 import numpy as np
@@ -9,8 +8,7 @@ from determined.pytorch import PyTorchCallback
 from unite.data.splits.seen import Seen
 from unite.storage.checkpoint import RECORD_KEY
 from unite.training.state import TrialState
-
-log = logging.getLogger("unite")
+from unite.utils.logs import log
 
 
 class DataWatch(PyTorchCallback):

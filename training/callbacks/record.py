@@ -1,6 +1,5 @@
 """Record a run's history, and what a checkpoint carries besides Determined's own state."""
 
-import logging
 from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
@@ -17,9 +16,8 @@ from unite.storage.plugin_record import describe_plugins
 from unite.storage.run_config import forbidden_changes
 from unite.training.state import TrialState
 from unite.utils.errors import UserError
+from unite.utils.logs import log
 from unite.utils.text import as_line, with_protocol
-
-log = logging.getLogger("unite")
 
 _FIXED = {
     "global_batch_size": "global_batch_size",

@@ -1,6 +1,5 @@
 """End a trial early: when it no longer improves, or when a local search says so."""
 
-import logging
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -8,8 +7,7 @@ from typing import Any
 from determined.pytorch import PyTorchCallback, PyTorchTrialContext
 
 from unite.training.state import TrialState
-
-log = logging.getLogger("unite")
+from unite.utils.logs import log
 
 # A judge takes the validations so far, and returns the reason to stop, or "" to go on.
 Judge = Callable[[Sequence[Mapping[str, Any]]], str]
