@@ -20,6 +20,7 @@ from tests.support.loopback import RecordedMaster
 from tests.support.submitting import submit
 from unite.building.experiment import Overrides, load_experiment
 from unite.pulling.mounts import on_the_host
+from unite.pulling.trial import _last_message
 from unite.storage.run_folder import RunFolder
 
 
@@ -201,3 +202,9 @@ def test_paths_are_mapped_through_the_innermost_mount_that_holds_them(tmp_path):
         "DATASET_DIR": "/srv/new/a",
         "MTL": {"WEIGHT_PER_TASK": ["random", "/srv/w/a.pth", "/srv/all"]},
     }
+
+
+def test_a_failures_reason_is_the_trials_line_and_not_the_launchers():
+    launchers = "torch.distributed.elastic.multiprocessing.errors.ChildFailedError: "
+    log = ["[rank0]: Error: The disk is full.", "Traceback (most recent call last):", launchers]
+    assert _last_message(log, "Error: ") == "Error: The disk is full."
