@@ -263,7 +263,7 @@ def evaluate(
         UserError: If an argument, a setting or a file is wrong, or a .pt2 file is not trusted.
     """
     from unite.inference.evaluate.scoring import score_models
-    from unite.inference.model_paths import named_model_paths
+    from unite.inference.trained import named_model_paths
 
     check_counts(batch_size=batch_size, slots=slots)
     layer = as_layer(settings)
@@ -319,8 +319,7 @@ def load(
         UserError: If the model cannot be read or is a .pt2 file that is not trusted, a setting is
             wrong, or `device` cannot be used.
     """
-    from unite.inference.model_paths import model_path
-    from unite.inference.trained import load_trained
+    from unite.inference.trained import load_trained, model_path
     from unite.utils.devices import chosen_device
 
     layer = as_layer(settings)
@@ -366,9 +365,8 @@ def predict(
             predicted first, and the error's `result` holds their paths.
         RunError: If the disk is full.
     """
-    from unite.inference.model_paths import model_path
     from unite.inference.predict.files import predict_files
-    from unite.inference.trained import load_trained
+    from unite.inference.trained import load_trained, model_path
     from unite.utils.devices import chosen_device
 
     layer = as_layer(settings)
@@ -420,7 +418,7 @@ def export(
         RunError: If the disk is full.
     """
     from unite.inference.export.deployable import Form
-    from unite.inference.export.export_run import export_run
+    from unite.inference.export.writer import export_run
 
     path = output_file(out, ".onnx", ".pt2", ".pth", inputs=[run])
     form = Form(input, class_ids, (*size,) if size else None, float16, opset, int8)
@@ -668,7 +666,7 @@ def cache(folder: Place | None = None, *, clear: bool = False) -> dict[str, Any]
 
 
 def _suggester(experiment: Place, run: Place | None, settings: Settings) -> Suggester:
-    from unite.inference.model_paths import checkpoint_path
+    from unite.inference.trained import checkpoint_path
     from unite.labelling.suggest import Suggester
     from unite.storage.experiment_file import find_experiment
 

@@ -20,10 +20,12 @@ from unite.modules import Predictor, UNITENet
 from unite.modules.folding import fold_batch_norms
 from unite.modules.precision import Precision
 from unite.modules.trunks.low_rank import merge_low_rank
+from unite.settings.arguments import Place, as_path
 from unite.settings.layers import Layer, flatten
 from unite.settings.schema import FIXED, has
 from unite.storage.checkpoint import Checkpoint, is_exported, read_checkpoint, read_without_weights
 from unite.storage.plugin_record import check_probe, stored_layer
+from unite.storage.selection import find_checkpoint, short_names, tell_choice
 from unite.tasks import Task
 from unite.utils import parts
 from unite.utils.errors import UserError
@@ -64,6 +66,32 @@ class Trained:
         """Return the class names of the task `seg`, or else of the first segmentation task."""
         by_task = self.task_class_names
         return by_task.get("seg") or next(iter(by_task.values()), [])
+
+
+def model_path(run: Place, best: bool, trust: bool) -> Path:
+    """Return the path of an exported file that may be opened, or that of the run's checkpoint."""
+    if not is_exported(path := as_path(run)):
+        return checkpoint_path(run, best)
+    if path.suffix.lower() != ".onnx" and not trust:
+        raise UserError(
+            f"Opening {path} can run any code that its author put in it. If you trust the file, "
+            "add --trust (in Python, trust=True). An .onnx or a .pth file needs no trust."
+        )
+    return path
+
+
+def named_model_paths(runs: list[Path], best: bool, trust: bool) -> dict[str, Path]:
+    """Return each run's `model_path`, by a short name that tells it from the others."""
+    if not runs:
+        raise UserError("There is no run to score. Give one or more.")
+    return {name: model_path(path, best, trust) for path, name in short_names(runs).items()}
+
+
+def checkpoint_path(run: Place, best: bool) -> Path:
+    """Return the path of the run's latest or best checkpoint, and log which one it is."""
+    chosen = find_checkpoint(path := as_path(run), best)
+    tell_choice(path, chosen, best, build.tasks(stored_settings(read_without_weights(chosen))))
+    return chosen
 
 
 def stored_settings(checkpoint: Checkpoint, with_network: bool = True) -> CfgNode:

@@ -62,7 +62,6 @@ BUNDLED = (
     "tifffile",
     *("huggingface_hub<1", "hf-xet"),  # later versions need another HTTP client
 )
-_MOST_BYTES = 60_000_000
 _PLATFORMS = ("manylinux_2_28", "manylinux_2_27", "manylinux_2_17", "manylinux2014")
 _HELD = ("torch", "torchvision", "numpy", "determined")
 _WHEELS = "/unite-wheels"
@@ -128,8 +127,6 @@ def gather(bundle: Path, pythons: Sequence[str], more: Sequence[str]) -> None:
             sys.exit(f"pip could not download the wheels for Python {python}. See its message.")
     sizes = [wheel.stat().st_size for wheel in bundle.glob("*.whl")]
     print(f"{bundle} holds {len(sizes)} wheels, {sum(sizes) / 1e6:.1f} MB.")
-    if sum(sizes) > _MOST_BYTES:
-        print(f"That is over {_MOST_BYTES // 10**6} MB. Name fewer PYTHONS, or copy it in parts.")
 
 
 def _python() -> str:

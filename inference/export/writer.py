@@ -17,13 +17,15 @@ from torch import Tensor
 from unite.building import build
 from unite.data.sources.photos import stretched
 from unite.inference.export import export_check, quantising
-from unite.inference.export.deployable import Deployable, Form, InHalf, need_onnx
+from unite.inference.export.deployable import INPUTS, Deployable, Form, InHalf, need_onnx
 from unite.inference.export.exported import Runner, onnx_runner, save_onnx
-from unite.inference.trained import Trained
+from unite.inference.trained import Trained, checkpoint_path, load_trained
 from unite.modules import Predictor
 from unite.modules.trunks.timm_models import TimmTrunk
-from unite.settings.layers import flatten, nest
+from unite.settings.arguments import Place, check_counts
+from unite.settings.layers import Layer, flatten, nest
 from unite.settings.schema import FOLDER, has
+from unite.storage.checkpoint import read_checkpoint
 from unite.tasks import Task
 from unite.utils.atomic import replacing, save_whole
 from unite.utils.errors import UserError
@@ -36,7 +38,29 @@ _FIRST_OPSET = 18  # the earliest that torch writes
 _USUAL_OPSET = 20  # the latest that TensorRT 10.1 reads
 
 
-def export_trained(trained: Trained, form: Form, path: Path) -> dict[str, Any]:
+def export_run(
+    run: Place, best: bool, layer: Layer, tasks: list[str], form: Form, path: Path
+) -> dict[str, Any]:
+    """Check the options, write the file, and return what `unite.export` describes."""
+    if form.input not in INPUTS or (form.size and len(form.size) != 2):
+        raise UserError(f"input must be one of {', '.join(INPUTS)}, and size a height and a width.")
+    check_counts(opset=form.opset)
+    if form.size:
+        check_counts(least=32, height=form.size[0], width=form.size[1])
+    if path.suffix.lower() == ".pth":
+        if form != Form() or tasks or layer.parsed().keys() - {"PLUGINS"}:
+            raise UserError("A .pth file is the model as it was trained. Leave out the options.")
+        checkpoint = read_checkpoint(checkpoint_path(run, best))
+        if path.resolve().is_relative_to(checkpoint.path.resolve()):
+            raise UserError(f"{path} is in the checkpoint itself. Give --out another place.")
+        checkpoint.save_model(path)
+        return {"checked_on": "", "differences": {}, "units": {}}
+    layers = [layer, Layer({"MTL.TASKS": tasks} if tasks else {}, "--task")]
+    trained = load_trained(checkpoint_path(run, best), torch.device("cpu"), layers, fast=False)
+    return _export_trained(trained, form, path)
+
+
+def _export_trained(trained: Trained, form: Form, path: Path) -> dict[str, Any]:
     """Export a model. Return how far each task differs in the file, and on which images."""
     record = trained.record
     samples = quantising.scored_samples(trained) if form.int8 else None
