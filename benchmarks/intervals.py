@@ -16,7 +16,7 @@ from unite.settings.layers import Layer
 from unite.storage.selection import find_checkpoint
 from unite.tasks import Task
 from unite.tasks.evaluator import Evaluator, MetricStates
-from unite.tasks.intervals import BlockEvaluator, metrics_of, stored_intervals
+from unite.tasks.intervals import stored_intervals
 
 
 def coverage(
@@ -24,11 +24,11 @@ def coverage(
 ) -> tuple[float, float]:
     """Return the share of the first task's intervals that hold its score, and their mean width."""
     factors, key = dict.fromkeys(tasks, 1.0), next(iter(tasks.values())).headline
-    score, intervals = metrics_of(Evaluator(tasks, factors), images)[key], []
+    score, intervals = Evaluator(tasks, factors).metrics(images)[key], []
     for drawn in np.random.default_rng(0).integers(len(images), size=(n_draws, count)):
-        evaluator = BlockEvaluator(tasks, factors, count)
+        evaluator = Evaluator(tasks, factors, count)
         for place, index in enumerate(drawn):
-            (block := evaluator.block_of(place)).merge([block.state(), images[index]])
+            evaluator.add(images[index], place)
         intervals.append(list(stored_intervals(evaluator.compute().details)[key].values()))
     low, high = np.array([ends for ends in intervals if not np.isnan(ends[0])]).T
     return np.mean((low <= score) & (score <= high)), np.mean(high - low)
@@ -41,10 +41,10 @@ def main() -> None:
     place, device = find_checkpoint(parser.parse_args().run), torch.device("cpu")
     evaluation_set = find_evaluation_set({"run": place}, Layer({}, ""), None)
     (trained, samples), images = evaluation_set.load(place, device), []
+    evaluator = Evaluator(trained.tasks, {}, len(samples))
     for index in range(len(samples)):
-        evaluator = Evaluator(trained.tasks, {})
-        evaluator.update_from(trained.predictor, *unpack(collate([samples[0, index]]), device))
-        images.append(evaluator.state())
+        (stack,) = unpack(collate([samples[0, index]]), device)
+        images += evaluator.update_from(trained.predictor, stack)
     for count in (2, 3, 5, 10, 30):
         share, width = coverage(trained.tasks, images, count, 1000)
         print(f"{count} images: {share:.1%} hold the score, and are {width:.1f} wide", flush=True)

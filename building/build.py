@@ -43,9 +43,9 @@ def loss_factors(cfg: CfgNode) -> dict[str, float]:
     return dict(zip(cfg.MTL.TASKS, cfg.MTL.LOSS_FACTORS, strict=True))
 
 
-def evaluator(cfg: CfgNode) -> Evaluator:
-    """Return the evaluator that computes the tasks' losses and metrics."""
-    return Evaluator(tasks(cfg), loss_factors(cfg))
+def evaluator(cfg: CfgNode, n_images: int) -> Evaluator:
+    """Return the evaluator that computes the tasks' losses and metrics on a set of `n_images`."""
+    return Evaluator(tasks(cfg), loss_factors(cfg), n_images)
 
 
 def _trunk(cfg: CfgNode) -> Trunk:

@@ -117,7 +117,7 @@ def _score_one_image(cfg: CfgNode, validation: Samples, outputs: dict[str, Tenso
     """Do all that validating one image takes, except that `outputs` stand in for the network's."""
     stand_in: Any = SimpleNamespace(head_outputs=lambda *_: dict(outputs))
     (stack,) = unpack(collate([validation[0, 0]]), default_device())
-    build.evaluator(cfg).update_from(build.predictor(cfg, stand_in), stack)
+    build.evaluator(cfg, 1).update_from(build.predictor(cfg, stand_in), stack)
 
 
 def _seconds(work: Callable[..., object], *arguments: object) -> float:

@@ -1,6 +1,8 @@
 """Metrics over a whole validation set, from sums and two numbers an image."""
 
-from collections.abc import Iterable, Mapping
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import torch
@@ -8,6 +10,7 @@ from torch import Tensor
 
 from unite.data.sources.bands import network_input
 from unite.modules import Predictor
+from unite.tasks.intervals import interval
 from unite.tasks.overall import OVERALL, overall
 from unite.tasks.task import MetricState, Task
 
@@ -15,6 +18,7 @@ MetricStates = dict[str, MetricState]
 
 _ERRORS = "image_errors"  # a row for each labelled image: its mean error and its index
 _N_EXTREMES = 3
+_N_BLOCKS = 10  # a block holds neighbouring images, because they often show the same scene
 
 
 class Scores(NamedTuple):
@@ -25,88 +29,101 @@ class Scores(NamedTuple):
 
 
 class Evaluator:
-    """Accumulates metrics over batches. Slots can each take a share, and merge their states."""
+    """Accumulates metrics over batches. Slots can each take a share, and merge their states.
 
-    def __init__(self, tasks: Mapping[str, Task], loss_factors: Mapping[str, float]) -> None:
-        self.tasks, self.loss_factors = tasks, loss_factors
+    It counts each block of the `n_images` apart, so that its scores have intervals. An image's
+    index decides its block, so the batch size and the slot count do not matter.
+    """
+
+    def __init__(
+        self, tasks: Mapping[str, Task], loss_factors: Mapping[str, float], n_images: int = 1
+    ) -> None:
+        self.tasks, self.loss_factors, self._n_images = tasks, loss_factors, n_images
         self.reset()
 
     def reset(self) -> None:
-        self._states: MetricStates = {}
+        self._blocks: list[MetricStates] = [{} for _ in range(min(self._n_images, _N_BLOCKS))]
 
-    def update_from(self, predictor: Predictor, stack: Mapping[str, Tensor]) -> None:
-        """Predict and count a batch, and remember each labelled sample's mean error."""
-        sums = self.update(predictor.strips(network_input(stack)), stack)
-        image_sum = stack["image"][..., ::4, ::4].sum()
-        for name, (errors, pixels) in sums.items():
-            rows_of_errors = torch.stack([errors / pixels, stack["index"]], dim=1)[pixels > 0]
-            self._add(name, {_ERRORS: rows_of_errors, "image_sum": image_sum})
+    def _block_of(self, index: int) -> int:
+        return index * len(self._blocks) // self._n_images
 
-    def update(
+    def add(self, states: MetricStates, index: int = 0) -> None:
+        """Add what has been counted of the image at `index`, or of images in its block."""
+        _add(self._blocks[self._block_of(index)], states)
+
+    def update_from(self, predictor: Predictor, stack: Mapping[str, Tensor]) -> list[MetricStates]:
+        """Predict and count a batch. Return what was added to each block that it has images of."""
+        indices, added = stack["index"].tolist(), []
+        for _, group in groupby(range(len(indices)), lambda row: self._block_of(indices[row])):
+            rows = list(group)
+            part = {key: values[rows] for key, values in stack.items()}
+            states, sums = self.count(predictor.strips(network_input(part)), part)
+            image_sum = part["image"][..., ::4, ::4].sum()
+            for name, (errors, pixels) in sums.items():
+                by_image = torch.stack([errors / pixels, part["index"]], dim=1)[pixels > 0]
+                states[name] |= {_ERRORS: by_image, "image_sum": image_sum}
+            self.add(states, indices[rows[0]])
+            added.append(states)
+        return added
+
+    def count(
         self, strips: Iterable[tuple[slice, Mapping[str, Tensor]]], labels: Mapping[str, Tensor]
-    ) -> dict[str, Tensor]:
+    ) -> tuple[MetricStates, dict[str, Tensor]]:
         """Count the network's outputs, which come a few rows at a time.
 
-        Return for each task a 2×B tensor: each image's sum of errors, and its valid pixels.
+        Also return for each task a 2×B tensor: each image's sum of errors, and its valid pixels.
         """
         targets = {name: task.training_target(labels[name]) for name, task in self.tasks.items()}
+        states: MetricStates = {}
         sums: dict[str, Any] = dict.fromkeys(self.tasks, 0)
         held: dict[str, list[Tensor]] = {}
+
+        def count_errors(name: str, output: Tensor, label: Tensor) -> None:
+            task = self.tasks[name]
+            prediction, valid = task.predict(output), task.valid(label)
+            errors = task.errors(prediction, label).where(valid, 0)
+            _add(states, {name: task.metric_state(prediction, label)})
+            sums[name] += torch.stack([_by_image(errors), valid.sum((1, 2))])
+
         for rows, outputs in strips:
             for name, task in self.tasks.items():
-                label = labels[name][..., rows, :]
-                self._count_loss(name, outputs[name], targets[name][..., rows, :], label)
+                label, target = labels[name][..., rows, :], targets[name][..., rows, :]
+                _add(states, {name: _loss_state(task, outputs[name], target, label)})
                 if task.needs_whole_image:
                     held.setdefault(name, []).append(outputs[name])
                 else:
-                    sums[name] += self._count_errors(name, outputs[name], label)
+                    count_errors(name, outputs[name], label)
         for name, parts in held.items():
-            sums[name] = self._count_errors(name, torch.cat(parts, 2), labels[name])
-        return sums
-
-    def _count_loss(self, name: str, output: Tensor, target: Tensor, label: Tensor) -> None:
-        valid = self.tasks[name].valid(label)
-        losses = self.tasks[name].pixel_losses(output, target).where(valid, 0)
-        checksum = label.abs().sum(-1).sum(dtype=torch.float64)
-        loss = _by_image(losses).sum()
-        self._add(name, {"loss": loss, "pixels": valid.sum(), "checksum": checksum})
-
-    def _count_errors(self, name: str, output: Tensor, label: Tensor) -> Tensor:
-        task = self.tasks[name]
-        prediction, valid = task.predict(output), task.valid(label)
-        errors = task.errors(prediction, label).where(valid, 0)
-        self._add(name, task.metric_state(prediction, label))
-        return torch.stack([_by_image(errors), valid.sum((1, 2))])
+            count_errors(name, torch.cat(parts, 2), labels[name])
+        return states, sums
 
     def update_predictions(
-        self, predictions: Mapping[str, Tensor], labels: Mapping[str, Tensor]
+        self, predictions: Mapping[str, Tensor], labels: Mapping[str, Tensor], index: int = 0
     ) -> None:
-        """Count a batch of finished predictions, which have no loss."""
+        """Count finished predictions, which have no loss, in the block of the image at `index`."""
         for name, prediction in predictions.items():
-            self._add(name, self.tasks[name].metric_state(prediction, labels[name]))
+            self.add({name: self.tasks[name].metric_state(prediction, labels[name])}, index)
 
-    def state(self) -> MetricStates:
-        """Return each task's counts and sums so far, on the CPU."""
-        return {name: {k: v.cpu() for k, v in t.items()} for name, t in self._states.items()}
+    def state(self) -> list[MetricStates]:
+        """Return each block's counts and sums so far, on the CPU."""
+        return [_total([block]) for block in self._blocks]
 
-    def merge(self, states: Iterable[MetricStates]) -> None:
+    def merge(self, states: Iterable[Sequence[MetricStates]]) -> None:
         """Replace the state with the sum of every slot's."""
-        self.reset()
-        for state in states:
-            for name, task_state in state.items():
-                self._add(name, task_state)
+        self._blocks = list(map(_total, zip(*states, strict=True)))
 
     def image_errors(self, name: str) -> dict[int, float]:
         """Return each labelled image's mean error in a task, by its index, from least to most."""
-        rows = self._states[name][_ERRORS].tolist()
+        rows = (row for block in self._blocks if block for row in block[name][_ERRORS].tolist())
         return {int(index): error for error, index in sorted(rows)}
 
-    def metrics(self) -> dict[str, float]:
-        states = self.state()
+    def metrics(self, blocks: Iterable[MetricStates]) -> dict[str, float]:
+        """Return the metrics of some blocks together."""
+        states = _total(blocks)
         losses = {
-            name: state["loss"].item() / max(state["pixels"].item(), 1)
-            for name, state in states.items()
-            if "loss" in state
+            name: states[name]["loss"].item() / max(states[name]["pixels"].item(), 1)
+            for name in self.tasks
+            if "loss" in states[name]
         }
         metrics = {f"{name}_loss": loss for name, loss in losses.items()}
         if losses:
@@ -117,10 +134,30 @@ class Evaluator:
         metrics[OVERALL] = overall(self.tasks.values(), metrics)
         return metrics
 
+    def left_out_scores(self, blocks: Sequence[MetricStates]) -> dict[str, dict[int, float]]:
+        """Return each headline metric as it is without one block, by that block's number.
+
+        A block that has no label for a metric says nothing about it, and so has no entry.
+        """
+        keys = [task.headline for task in self.tasks.values()] + [OVERALL] * (len(self.tasks) > 1)
+        scores: dict[str, dict[int, float]] = {key: {} for key in keys}
+        counted = {number: block for number, block in enumerate(blocks) if block}
+        if len(counted) < 2:
+            return scores
+        for number, block in counted.items():
+            alone = self.metrics([block])
+            without = self.metrics(b for n, b in counted.items() if n != number)
+            for key, values in scores.items():
+                if math.isfinite(alone[key]):
+                    values[number] = without[key]
+        return scores
+
     def compute(self) -> Scores:
-        states = self.state()
-        details = {name: task.details(states[name]) for name, task in self.tasks.items()}
-        for name, state in states.items():
+        """Return the scores. Each task's details hold the `intervals` of the headlines it is in."""
+        states = _total(blocks := self.state())
+        metrics, left_out, details = self.metrics([states]), self.left_out_scores(blocks), {}
+        for name, task in self.tasks.items():
+            details[name] = task.details(state := states[name])
             if _ERRORS in state:
                 ranked = list(self.image_errors(name))
                 details[name] |= {
@@ -130,15 +167,43 @@ class Evaluator:
                     "image_sum": int(state["image_sum"]),
                     "label_sum": float(state["checksum"]),
                 }
-        return Scores(self.metrics(), details)
+            details[name]["intervals"] = {
+                key: interval(metrics[key], list(values.values()), _most(task, key))
+                for key, values in left_out.items()
+                if key in (task.headline, OVERALL)
+            }
+        return Scores(metrics, details)
 
-    def _add(self, name: str, state: MetricState) -> None:
-        sums = self._states.setdefault(name, {})
+
+def _add(sums: MetricStates, states: MetricStates) -> None:
+    for name, state in states.items():
+        of_task = sums.setdefault(name, {})
         for key, value in state.items():
-            if key == _ERRORS:
-                sums[key] = torch.cat([sums.get(key, value[:0]), value])
+            if key not in of_task:
+                of_task[key] = value
             else:
-                sums[key] = sums[key] + value if key in sums else value
+                old = of_task[key]
+                of_task[key] = torch.cat([old, value]) if key == _ERRORS else old + value
+
+
+def _total(blocks: Iterable[MetricStates]) -> MetricStates:
+    """Add up some blocks, on the CPU."""
+    total: MetricStates = {}
+    for block in blocks:
+        _add(total, {name: {k: v.cpu() for k, v in state.items()} for name, state in block.items()})
+    return total
+
+
+def _loss_state(task: Task, output: Tensor, target: Tensor, label: Tensor) -> MetricState:
+    valid = task.valid(label)
+    losses = task.pixel_losses(output, target).where(valid, 0)
+    checksum = label.abs().sum(-1).sum(dtype=torch.float64)
+    return {"loss": _by_image(losses).sum(), "pixels": valid.sum(), "checksum": checksum}
+
+
+def _most(task: Task, key: str) -> float:
+    """Return the highest value that a metric can have."""
+    return 100.0 if key in task.larger_is_better and task.unit_of(key).startswith("%") else math.inf
 
 
 def _by_image(values: Tensor) -> Tensor:

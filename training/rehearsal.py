@@ -36,15 +36,14 @@ def rehearse(state: TrialState, net: UNITENet) -> None:
 def _validate_briefly(state: TrialState, net: UNITENet) -> dict[str, Any]:
     """Score and draw the first validation image that has labels for each task."""
     predictor, samples = build.predictor(state.cfg, net).to(state.device), state.validation
-    evaluator = build.evaluator(state.cfg)
+    evaluator = build.evaluator(state.cfg, len(samples))
     for index in set(samples.labelled().argmax(0).tolist()):
         sample = samples.load(index)
         (stack,) = unpack(collate([sample | {"index": torch.tensor(index)}]), state.device)
         evaluator.update_from(predictor, stack)
         prediction = predict_image(predictor, state.tasks, network_input(sample), state.device)
         draw_sheet(state.tasks, [sample["image"]], [prediction], [sample])
-    scores = evaluator.compute()
-    return {"metrics": scores.metrics, "details": scores.details}
+    return evaluator.compute()._asdict()
 
 
 def _saved_and_read(content: dict[str, Any], *plugins: str) -> dict[str, Any]:

@@ -15,7 +15,6 @@ from unite.building import build, splits
 from unite.data.sampling.augment import Augmentation
 from unite.data.sampling.batches import validation_batches
 from unite.data.sampling.samples import Samples, Skipped, collate, count_images, unpack
-from unite.inference.evaluate.differences import differences
 from unite.inference.evaluate.evaluation_set import EvaluationSet, find_evaluation_set
 from unite.inference.evaluate.results import as_results
 from unite.inference.predict.names import locate_predictions
@@ -23,7 +22,8 @@ from unite.inference.trained import Trained
 from unite.settings.layers import Layer
 from unite.tasks.class_scores import with_point_counts
 from unite.tasks.evaluator import Evaluator, MetricStates, Scores
-from unite.tasks.intervals import BlockEvaluator
+from unite.tasks.intervals import margin
+from unite.tasks.overall import is_larger_better
 from unite.utils.devices import default_device
 from unite.utils.errors import UserError
 from unite.utils.logs import log
@@ -45,10 +45,9 @@ class Scored(NamedTuple):
 
     def differences_from(self, first: Sequence[MetricStates]) -> dict[str, dict[str, Any]]:
         """Compare with the `blocks` of another model, on the tasks that both have."""
-        if not (tasks := {n: task for n, task in self.trained.tasks.items() if n in first[0]}):
-            return {}
-        old, new = ([{n: block[n] for n in tasks} for block in of] for of in (first, self.blocks))
-        return differences(Evaluator(tasks, build.loss_factors(self.trained.cfg)), old, new)
+        tasks = {name: task for name, task in self.trained.tasks.items() if name in first[0]}
+        evaluator = Evaluator(tasks, build.loss_factors(self.trained.cfg))
+        return differences(evaluator, first, self.blocks) if tasks else {}
 
 
 def score_models(
@@ -108,21 +107,16 @@ def score_model(
         num_workers=4 if on_gpu else 0,  # a CPU's cores are busy with the model
         pin_memory=on_gpu,
     )
-    tasks, factors = trained.tasks, build.loss_factors(trained.cfg)
-    evaluator = BlockEvaluator(tasks, factors, len(samples))
+    evaluator = Evaluator(trained.tasks, build.loss_factors(trained.cfg), len(samples))
     skipped, frames = Skipped("validation"), {}
     n_images = sum(map(len, batches))
     with closing(Progress("evaluating", n_images, "image", show=slot.rank == 0)) as progress:
         for batch in loader:
             skipped.note(batch)
             for stack in unpack(batch, trained.device):
+                added = evaluator.update_from(trained.predictor, stack)
                 if per_frame:
-                    (alone := Evaluator(tasks, factors)).update_from(trained.predictor, stack)
-                    frames[index := int(stack["index"])] = alone.metrics()
-                    block = evaluator.block_of(index)
-                    block.merge([block.state(), alone.state()])
-                else:
-                    evaluator.update_from(trained.predictor, stack)
+                    frames[int(stack["index"])] = evaluator.metrics(added)
             progress.advance(count_images(batch))
     skipped.log(samples.frames, slot.allgather)
     evaluator.merge(slot.allgather(evaluator.state()))
@@ -134,11 +128,11 @@ def score_model(
         _scores(evaluator, trained.cfg, samples),
         evaluator.state(),
         {samples.frames.name(index): frames[index] for index in sorted(frames)},
-        {name: evaluator.whole().image_errors(name) for name in tasks},
+        {name: evaluator.image_errors(name) for name in trained.tasks},
     )
 
 
-def _scores(evaluator: BlockEvaluator, cfg: CfgNode, samples: Samples) -> Scores:
+def _scores(evaluator: Evaluator, cfg: CfgNode, samples: Samples) -> Scores:
     metrics, details = evaluator.compute()
     return Scores(
         with_protocol(metrics, cfg.NORMAL_PROTOCOL),
@@ -149,7 +143,7 @@ def _scores(evaluator: BlockEvaluator, cfg: CfgNode, samples: Samples) -> Scores
 def score_files(folder: Path, cfg: CfgNode) -> dict[str, Any]:
     """Score the predictions saved in `folder` against the validation labels."""
     samples = splits.validation_samples(cfg)
-    evaluator = BlockEvaluator(build.tasks(cfg), build.loss_factors(cfg), len(samples))
+    evaluator = build.evaluator(cfg, len(samples))
     if samples.augmentation != Augmentation():
         raise UserError(
             "Saved predictions are of whole, unchanged images. "
@@ -181,6 +175,30 @@ def score_files(folder: Path, cfg: CfgNode) -> dict[str, Any]:
                     f"{files[name][index]} is {size[0]}×{size[1]}, but its label is "
                     f"{wanted[0]}×{wanted[1]}. Save predictions at the image's size."
                 )
-        evaluator.block_of(readable[index]).update_predictions(predictions, labels)
+        evaluator.update_predictions(predictions, labels, readable[index])
     log.info("Scored %d images.", len(readable))
     return as_results(*_scores(evaluator, cfg, samples), evaluator.tasks)
+
+
+def differences(
+    evaluator: Evaluator, first: Sequence[MetricStates], second: Sequence[MetricStates]
+) -> dict[str, dict[str, Any]]:
+    """Return `second` minus `first` for each headline metric, with a 95% confidence interval.
+
+    The interval comes from a block jackknife, which leaves out one block of frames at a time.
+    """
+    old, new = map(evaluator.metrics, (first, second))
+    old_parts, new_parts = map(evaluator.left_out_scores, (first, second))
+    by_metric = {}
+    for key, parts in new_parts.items():
+        gap = new[key] - old[key]
+        half = margin([parts[n] - old_parts[key][n] for n in parts if n in old_parts[key]])
+        is_better = (gap > 0) == is_larger_better(key, evaluator.tasks.values())
+        verdict = "better" if is_better else "worse"
+        by_metric[key] = {
+            "difference": gap,
+            "low": gap - half,
+            "high": gap + half,
+            "verdict": verdict if abs(gap) > half else "no clear difference",
+        }
+    return by_metric

@@ -18,7 +18,7 @@ from unite.inference.export.export_check import as_batches
 from unite.inference.export.exported import Runner, onnx_runner
 from unite.inference.export.pairs import insert_pairs, part_pairs_from_concats
 from unite.inference.trained import Trained, exported_predictor
-from unite.tasks.intervals import BlockEvaluator, stored_intervals
+from unite.tasks.intervals import stored_intervals
 from unite.utils.errors import UserError
 from unite.utils.logs import log, quiet_log
 from unite.utils.progress import track
@@ -93,8 +93,7 @@ def compare_files(
     cfg = trained.cfg
     runners = {name: onnx_runner(path) for name, path in files.items()}
     predictors = {name: exported_predictor(cfg, run, form) for name, run in runners.items()}
-    factors = build.loss_factors(cfg)
-    evaluators = {name: BlockEvaluator(trained.tasks, factors, len(samples)) for name in files}
+    evaluators = {name: build.evaluator(cfg, len(samples)) for name in files}
     chosen = spread(samples.frames, _N_SCORED)
     for index in track(chosen, "scoring both files", "image"):
         (stack,) = unpack(collate([samples[0, index]]), trained.device)

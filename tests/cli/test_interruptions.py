@@ -31,7 +31,7 @@ from unite.data.sources.photos import read_rgb
 from unite.storage.checkpoint import read_checkpoint
 from unite.storage.run_folder import RunFolder
 from unite.storage.selection import find_checkpoint
-from unite.tasks.intervals import BlockEvaluator
+from unite.tasks.evaluator import Evaluator
 from unite.tasks.seg import Seg
 from unite.utils.yaml_files import read_yaml
 
@@ -109,7 +109,7 @@ def test_a_signal_saves_mid_epoch_and_the_resume_is_exact(tmp_path, start, slots
 
 @pytest.mark.parametrize("batch", [1, 4])
 def test_a_validation_that_a_signal_cut_short_is_made_up(tiny_run, tmp_path, monkeypatch, batch):
-    calls, update = [], BlockEvaluator.update_from
+    calls, update = [], Evaluator.update_from
 
     def signalling(*arguments):
         calls.append(update(*arguments))
@@ -117,7 +117,7 @@ def test_a_validation_that_a_signal_cut_short_is_made_up(tiny_run, tmp_path, mon
             signal.raise_signal(signal.SIGTERM)
 
     with monkeypatch.context() as patch:
-        patch.setattr(BlockEvaluator, "update_from", signalling)
+        patch.setattr(Evaluator, "update_from", signalling)
         unite("train", CONST, "--out", tmp_path, "--epochs", 2, *TINY, status=1)
     assert len(calls) == batch
     assert history(tmp_path)[-1]["kind"] == "training"

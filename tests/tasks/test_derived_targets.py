@@ -48,8 +48,8 @@ def test_validation_in_strips_derives_and_predicts_on_the_whole_image():
     label[:, :4], label[:, 7, 0] = 1, -1
     evaluator, output = Evaluator({"upper": task}, {"upper": 1}), task.training_target(label)
     strips = [(rows, {"upper": output[..., rows, :]}) for rows in (slice(0, 3), slice(3, 8))]
-    evaluator.update(strips, {"upper": label})
-    assert evaluator.metrics()["upper_loss"] == evaluator.metrics()["upper_error"] == 0
+    metrics = evaluator.metrics([evaluator.count(strips, {"upper": label})[0]])
+    assert metrics["upper_loss"] == metrics["upper_error"] == 0
 
 
 def test_it_keeps_the_contract(no_plugins):

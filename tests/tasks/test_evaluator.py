@@ -38,8 +38,8 @@ def part(tensors, indices):
     return {name: tensor[indices] for name, tensor in tensors.items()}
 
 
-def one_strip(outputs):
-    return [(slice(None), outputs)]
+def update(evaluator, outputs, labels):
+    evaluator.add(evaluator.count([(slice(None), outputs)], labels)[0])
 
 
 def oracle(outputs, labels):
@@ -70,7 +70,7 @@ def test_any_batch_size_order_and_slot_count_gives_the_oracles_metrics(seed, bat
     outputs, labels = random_set(seed)
     evaluators = [make_evaluator() for _ in range(slots)]
     for turn, batch in enumerate(torch.randperm(7).split(batch_size)):
-        evaluators[turn % slots].update(one_strip(part(outputs, batch)), part(labels, batch))
+        update(evaluators[turn % slots], part(outputs, batch), part(labels, batch))
     evaluators[0].merge([evaluator.state() for evaluator in evaluators])
     scores, expected = evaluators[0].compute(), oracle(outputs, labels)
 
@@ -88,8 +88,8 @@ def test_memory_does_not_grow_with_the_set():
     evaluator, sizes = make_evaluator(), []
     for seed in range(3):
         outputs, labels = random_set(seed)
-        evaluator.update(one_strip(outputs), labels)
-        sizes.append(sum(v.numel() for tally in evaluator.state().values() for v in tally.values()))
+        update(evaluator, outputs, labels)
+        sizes.append(sum(v.numel() for of in evaluator.state()[0].values() for v in of.values()))
     assert sizes[0] == sizes[2]
 
 
@@ -136,7 +136,7 @@ def test_a_void_batch_adds_zero_and_still_has_gradients():
     outputs, labels = random_set(0)
     labels = {name: 0 * label + 255 * (name == "seg") for name, label in labels.items()}
     evaluator = make_evaluator()
-    evaluator.update(one_strip(outputs), labels)
+    update(evaluator, outputs, labels)
     metrics = evaluator.compute().metrics
     assert metrics["validation_loss"] == 0
     assert math.isnan(metrics["mIoU"])

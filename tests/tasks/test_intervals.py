@@ -8,19 +8,20 @@ from scipy.stats import ttest_1samp
 
 from benchmarks.intervals import coverage
 from unite.tasks import Normal, Seg
-from unite.tasks.intervals import BlockEvaluator, stored_intervals
+from unite.tasks.evaluator import Evaluator
+from unite.tasks.intervals import stored_intervals
 
 SEG = {"seg": Seg("seg", list("abcde"))}
 
 
 def angle_interval(degrees, n_images=None):
     """Each image is one pixel, which is off by so many degrees, or has no label."""
-    evaluator = BlockEvaluator({"normal": Normal("normal")}, {}, n_images or len(degrees))
+    evaluator = Evaluator({"normal": Normal("normal")}, {}, n_images or len(degrees))
     for index, angle in enumerate(degrees):
         turn = math.radians(angle or 0)
         said, true = [math.cos(turn), math.sin(turn), 0], [float(angle is not None), 0, 0]
-        evaluator.block_of(index).update_predictions(
-            *({"normal": torch.tensor(vector).view(1, 3, 1, 1)} for vector in (said, true))
+        evaluator.update_predictions(
+            *({"normal": torch.tensor(vector).view(1, 3, 1, 1)} for vector in (said, true)), index
         )
     return tuple(stored_intervals(evaluator.compute().details)["mean"].values())
 
@@ -38,9 +39,9 @@ def test_one_image_or_its_copies_give_no_interval(degrees):
 
 
 def test_two_images_give_an_interval_within_the_metrics_range():
-    evaluator, label = BlockEvaluator(SEG, {}, 2), torch.arange(10).view(1, 1, 10).byte() // 5
+    evaluator, label = Evaluator(SEG, {}, 2), torch.arange(10).view(1, 1, 10).byte() // 5
     for index, said in enumerate([label, 0 * label]):
-        evaluator.block_of(index).update_predictions({"seg": said}, {"seg": label})
+        evaluator.update_predictions({"seg": said}, {"seg": label}, index)
     assert stored_intervals(evaluator.compute().details) == {"mIoU": {"low": 0, "high": 100}}
 
 

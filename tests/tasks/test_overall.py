@@ -6,7 +6,7 @@ import torch
 
 from unite.building import build
 from unite.building.resolve import resolve
-from unite.inference.evaluate.differences import differences
+from unite.inference.evaluate.scoring import differences
 from unite.settings.layers import Layer
 from unite.tasks.overall import overall
 
@@ -37,7 +37,7 @@ def test_a_master_can_always_rank_it():
 def test_for_a_plain_mean_the_interval_is_students_paired_one():
     from scipy.stats import ttest_rel
 
-    evaluator, label = build.evaluator(settings(["normal"])), torch.eye(3)[0].view(1, 3, 1, 1)
+    evaluator, label = build.evaluator(settings(["normal"]), 1), torch.eye(3)[0].view(1, 3, 1, 1)
     angles = np.random.default_rng(0).normal([[30], [24]], 3, (2, 10))
 
     def block(degrees):
@@ -46,7 +46,7 @@ def test_for_a_plain_mean_the_interval_is_students_paired_one():
         evaluator.update_predictions(
             {"normal": torch.tensor(turned).view(1, 3, 1, 1)}, {"normal": label}
         )
-        return evaluator.state()
+        return evaluator.state()[0]
 
     old, new = (list(map(block, own)) for own in angles)
     found = differences(evaluator, old, new)["mean"]

@@ -7,7 +7,7 @@ from determined.pytorch import MetricReducer
 
 from unite.building import build
 from unite.tasks.class_scores import with_point_counts
-from unite.tasks.intervals import BlockEvaluator
+from unite.tasks.evaluator import Evaluator
 from unite.training.state import TrialState
 
 
@@ -18,10 +18,9 @@ class ValidationScores(MetricReducer):
         self._state = state
 
     @cached_property
-    def evaluator(self) -> BlockEvaluator:
+    def evaluator(self) -> Evaluator:
         """The counts so far. They are made at first use, since opening a checkpoint has no data."""
-        state = self._state
-        return BlockEvaluator(state.tasks, build.loss_factors(state.cfg), len(state.validation))
+        return build.evaluator(self._state.cfg, len(self._state.validation))
 
     def reset(self) -> None:
         self.evaluator.reset()
