@@ -6,7 +6,7 @@ import pytest
 import torch
 from hypothesis import settings
 
-from tests.support import browsers
+from tests.support import browsers, shortcuts
 from tests.support.commands import CONST, ROOT, TINY, unite
 from tests.support.startup import forking
 from tests.support.stub_master import StubMaster
@@ -32,6 +32,14 @@ def _fork_server(request):
         yield
         return
     with tempfile.TemporaryDirectory() as folder, forking.serving(folder):
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _shortcuts(request):
+    with pytest.MonkeyPatch.context() as patch:
+        if not request.config.getoption("--all"):
+            shortcuts.apply(patch)
         yield
 
 

@@ -87,7 +87,8 @@ def test_each_runtime_gives_what_predict_does(tmp_path, monkeypatch, page, case)
             from_standard = share_changed(said, standard)
             print(f"{from_predict=:.2%} {from_standard=:.2%} {noise=:.2%}")
             assert from_standard < 1.5 * noise + 0.01
-            assert from_predict < (0.1 if trunk == "R18V3P" else 0.05)  # whose noise is about 5%
+            # The ResNet is so deep that its input's lowest bit alone changes over 4% of the pixels.
+            assert from_predict < (0.1 if trunk == "R18V3P" else 0.02)
 
 
 def share_changed(classes, others):
