@@ -203,7 +203,7 @@ def test_another_projects_trial_folder_is_refused(tmp_path):
 
 def test_a_trial_folders_edited_code_runs_only_when_asked_for(tmp_path):
     unite("init", folder := tmp_path / "trial")
-    rooms = folder / "data" / "rooms.py"
+    rooms = folder / "data/synthetic/rooms.py"
     rooms.write_text(rooms.read_text().replace('"ball"', '"orb"'))
     result = unite("train", folder / "const.yaml", "--out", tmp_path / "run", "--batches", 1, *TINY)
     assert "python -m unite" in result.stderr
