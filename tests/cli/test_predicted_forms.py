@@ -17,6 +17,7 @@ import unite
 from tests.support.commands import CONST, TINY_SETTINGS, refusal
 from tests.support.commands import unite as command
 from tests.support.datasets import TIMES, film, frame, save, settings, validation_set
+from tests.support.oracles import seg_metrics
 from tests.support.predictions import write_masks
 from unite.inference.writers.outlines import _without_specks, polygons
 
@@ -108,10 +109,20 @@ def test_polygons_are_read_back_within_a_few_points(tmp_path_factory, form, seed
     mask = ndimage.gaussian_filter(noise, (0, 14, 14)).argmax(0).astype("B")
     for reach, number in ((60, 1), (40, 0), (20, 1)):
         mask[np.hypot(*(np.mgrid[:240, :320] - 120)) < reach] = number
-    root = tmp_path_factory.mktemp(form)
-    images = {"x": (mask * 60, mask), "y": (255 - mask * 60, mask)}
-    write_masks(root, form, [first, "a", "b", "c"], images)
-    read = validation_set(root / form, tasks=["seg"]).load(0)["seg"].numpy()
+
+    def written_and_read():
+        root = tmp_path_factory.mktemp(form)
+        images = {"x": (mask * 60, mask), "y": (255 - mask * 60, mask)}
+        write_masks(root, form, [first, "a", "b", "c"], images)
+        return validation_set(root / form, tasks=["seg"]).load(0)["seg"].numpy()
+
+    with pytest.MonkeyPatch.context() as patch:  # keep every speck, and move no border
+        patch.setattr("unite.inference.writers.outlines._SPECK", 0)
+        patch.setattr("unite.inference.writers.outlines._OF_THE_WIDTH", 0)
+        assert seg_metrics(mask, written_and_read())["mIoU"] > 98
+
+    # As shipped, they are simplified to be corrected by hand. That leaves an mIoU of about 95.
+    read = written_and_read()
     assert (read == 255).mean() < 0.01
     assert (read == mask).mean() > 0.96  # since a border may move by two pixels
     # Specks are removed on purpose, and may all be of one class. The outlines keep the areas.
