@@ -219,7 +219,7 @@ def train(
         RunError: If training diverges, the disk is full, or a signal such as Ctrl-C stops it.
     """
     from unite.building.experiment import Overrides
-    from unite.inference.evaluate.results import last_results
+    from unite.inference.evaluate.scoring import last_results
     from unite.planning.planned_run import plan_and_train
 
     check_counts(slots=slots)

@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -13,7 +12,7 @@ from unite.data.frames import Frames
 from unite.data.labels import VOID, ClassMap
 from unite.data.workers import read_each
 from unite.utils.errors import UserError
-from unite.utils.isolation import cached_for_the_call
+from unite.utils.isolation import memo
 
 
 def classes_by_image(values: Values, frames: Frames) -> np.ndarray:
@@ -27,15 +26,10 @@ def classes_by_image(values: Values, frames: Frames) -> np.ndarray:
     kinds = {name: kind for name in labels if (kind := _class_map(values, name))}
     every = folder.open("train", labels)
     row_of = {every.name(index): index for index in range(len(every))}
-    if (key := (repr((folder, labels, kinds)), *row_of)) not in (known := _known()):
+    if (key := (repr((folder, labels, kinds)), *row_of)) not in (known := memo("classes")):
         read = partial(_row, every, labels, kinds)
         known[key] = np.array(list(read_each(read, range(len(every)), "counting classes", 16)))
     return known[key][[row_of[frames.name(index)] for index in range(len(frames))]]
-
-
-@cached_for_the_call
-def _known() -> dict[Any, np.ndarray]:
-    return {}
 
 
 def _class_map(values: Values, name: str) -> ClassMap | None:

@@ -321,7 +321,7 @@ def cache(as_json: bool, **arguments: Any) -> None:
 
 def _counted(inputs: list[Path]) -> str:
     """Count the inputs in words, such as "3 images and 1 video"."""
-    from unite.data.files import VIDEO_SUFFIXES
+    from unite.utils.files import VIDEO_SUFFIXES
 
     kinds = Counter("video" if p.suffix.lower() in VIDEO_SUFFIXES else "image" for p in inputs)
     counts = [f"{n} {kind}s" if n > 1 else f"{n} {kind}" for kind, n in kinds.items()]

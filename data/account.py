@@ -10,8 +10,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from unite.data.files import IMAGE_SUFFIXES, LABEL_SUFFIXES, VIDEO_SUFFIXES, files_under
 from unite.data.frames import Frames
+from unite.utils.files import IMAGE_SUFFIXES, LABEL_SUFFIXES, VIDEO_SUFFIXES, files_under
 
 _TASKS = ("seg", "normal", "depth", "edge")
 _REASONS = {
@@ -20,11 +20,6 @@ _REASONS = {
     VIDEO_SUFFIXES: "videos, which train only once saved as images",
     (".7z", ".gz", ".rar", ".tar", ".zip"): "archives, which are read only once unpacked",
 }
-
-
-class _AnySuffix(frozenset[str]):
-    def __contains__(self, _: object) -> bool:
-        return True
 
 
 @dataclass(frozen=True)
@@ -65,7 +60,7 @@ def account_for(
         for frames in parts:
             reasons |= dict.fromkeys(_files(frames), reason)
     n_used, unused, prefix = 0, dict[str, list[str]](), os.path.normpath(folder)
-    for name in files_under(folder, LABEL_SUFFIXES if only_images else _AnySuffix()):
+    for name in files_under(folder, LABEL_SUFFIXES if only_images else None):
         if (path := os.path.join(prefix, name)) in used:
             n_used += 1
         else:
@@ -90,7 +85,7 @@ def _likely_reason(name: str) -> str:
 def what_it_holds(folder: Path, most: int = 8) -> str:
     """Describe a folder of no known format: its most common kinds of file, each with an example."""
     counts, examples = Counter[tuple[str, str]](), dict[tuple[str, str], str]()
-    for name in files_under(folder, _AnySuffix()):
+    for name in files_under(folder, None):
         kind = name.partition("/")[0] if "/" in name else "", os.path.splitext(name)[1].lower()
         counts[kind] += 1
         examples.setdefault(kind, name)

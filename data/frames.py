@@ -15,7 +15,7 @@ from PIL import Image
 
 from unite.data.geometry.camera import Camera
 from unite.data.index import FileIndex
-from unite.data.labels import LabelKind
+from unite.data.labels import ClassMap, LabelKind
 from unite.data.sources import FileSource, Size, Source, source_at
 from unite.data.sources.bands import BANDS, DEPTH, Bands, reads_bands
 from unite.data.sources.photos import examine_rgb, read_rgb
@@ -110,11 +110,13 @@ class Frames(ABC):
 
 
 class FileFrames(Frames):
-    """Read frames from a `FileIndex`. A layout with a special encoding overrides `read_label`."""
+    """Read frames from a `FileIndex`. A layout with a special encoding overrides `read_label`.
 
-    encoded_as_set = True
+    A layout that numbers the classes in its own way gives `classes`, which then reads its masks.
+    """
 
-    def __init__(self, index: FileIndex) -> None:
+    def __init__(self, index: FileIndex, classes: ClassMap | None = None) -> None:
+        self._class_map, self.encoded_as_set = classes, classes is None
         index.forget_listings()
         self.index, self.root, self.left_out = index, index.root, index.left_out
         self.problems = list(dict.fromkeys(index.problems))
@@ -145,6 +147,7 @@ class FileFrames(Frames):
 
     def label(self, index: int, task: str, kind: LabelKind, size: Size | None) -> np.ndarray:
         source = source_at(self.root / self.labelled(index)[task])
+        kind = self._class_map if self._class_map and isinstance(kind, ClassMap) else kind
         label = self.read_label(index, task, kind, source, size)
         if size and label.shape[:2] != size:
             turned = " once upright as its EXIF data says" if label.shape[1::-1] == size else ""

@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from itertools import chain
 from pathlib import Path
 
-from unite.data.files import refuse_unlistable
 from unite.data.sources import source_at
+from unite.utils.files import refuse_unlistable
 
 _KEY = "\0"  # where a pattern has the frame's key; no path can hold it
 _Pattern = tuple[str, tuple[tuple[str, tuple[str, ...]], ...]]  # the image; each task's files
@@ -23,9 +23,7 @@ class FileIndex:
     def __init__(self, root: Path) -> None:
         self.root = root
         self.problems: list[str] = []  # any one of them stops a run
-        self.missing: list[
-            str
-        ] = []  # missing files, which stop a run unless bad frames are skipped
+        self.missing: list[str] = []  # files, which stop a run unless bad frames are skipped
         self.n_incomplete = 0  # the frames left out because of a missing file
         self.warnings: list[str] = []
         self.left_out: dict[str, str] = {}  # by file, the reason why it is not used

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import numpy as np
 
-from unite.data.files import LABEL_SUFFIXES
 from unite.data.frames import Frames, spread
 from unite.data.labels import VOID, ClassMap, LabelKind
 from unite.utils.errors import UserError
+from unite.utils.files import LABEL_SUFFIXES
 
 _N_FRAMES = 8
 

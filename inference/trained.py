@@ -101,9 +101,7 @@ def stored_settings(checkpoint: Checkpoint, with_network: bool = True) -> CfgNod
 
 def settings_at(place: Path) -> CfgNode:
     """Return the settings of a checkpoint or an exported file."""
-    if is_exported(place):
-        return _resolved(stored_layer(open_exported(place)[1], place, with_network=False))
-    return stored_settings(read_without_weights(place))
+    return _resolved(stored_layer(record_at(place), place, with_network=not is_exported(place)))
 
 
 def record_at(place: Path) -> dict[str, Any]:

@@ -7,11 +7,11 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from unite.data.files import read_text
 from unite.data.formats.class_names import IGNORED, tidy_name
 from unite.data.points import table as points
 from unite.utils.atomic import replacing, sync
 from unite.utils.errors import UserError
+from unite.utils.files import read_text
 
 _LONGEST_NAME = 100
 _BYTE_ORDER_MARK = "\ufeff"  # without which Excel does not read a file as UTF-8

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +13,6 @@ from determined.experimental import client
 from unite.building import build
 from unite.inference.trained import stored_settings
 from unite.pulling.checkpoints import Downloader
-from unite.pulling.history import Entry, read_history, steps_per_epoch
 from unite.searching.study import CANCELLED, DIVERGED, FAILED, FINISHED, RUNNING, STOPPED
 from unite.settings.loop import LoopConfig, read_loop_config
 from unite.settings.schema import RUN_SECTION
@@ -22,6 +21,7 @@ from unite.storage.run_folder import PULLED, RunFolder
 from unite.storage.selection import write_listing
 from unite.training.failures import MISTAKE
 from unite.utils.atomic import write_text
+from unite.utils.text import with_protocol
 
 _STATES = {
     "COMPLETED": FINISHED,
@@ -31,6 +31,9 @@ _STATES = {
     "STOPPING_CANCELED": CANCELLED,
     "STOPPING_KILLED": CANCELLED,
 }
+Entry = dict[str, Any]
+_KINDS = ("training", "validation")  # in the order in which a step reports them
+_NOT_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 
 
 @dataclass(frozen=True)
@@ -165,3 +168,39 @@ def _last_message(log_lines: list[str], start: str) -> str:
         if start in line and not any(word in line for word in foreign):
             return line[line.index(start) :]
     return ""
+
+
+def read_history(trial: client.Trial, record: Mapping[str, Any] | None) -> list[Entry]:
+    """Return the trial's reports in order, each step once even if a restart repeated it.
+
+    Args:
+        trial: The trial on the master.
+        record: What its newest checkpoint records, if one is at hand. That knows three things which
+            the master does not: an epoch's exact length, the protocol of the angles, and which
+            validations were on data that has changed since.
+    """
+    reports = {
+        (report.steps_completed, kind): report.metrics
+        for kind in _KINDS
+        for report in sorted(trial.iter_metrics(kind), key=lambda report: report.trial_run_id)
+    }
+    recorded = {(e["step"], e["kind"]): e for e in record["history"]} if record else {}
+    # A report counts only whole epochs. The bound is exact if any report came at an epoch's end.
+    bounds = [step // int(m["epochs"]) for (step, _), m in reports.items() if m.get("epochs")]
+    per_epoch = steps_per_epoch(list(recorded.values())) or min(bounds, default=math.inf)
+    history = {}
+    for (step, kind), metrics in reports.items():
+        values: Entry = {
+            name: _NOT_FINITE.get(value, value) if isinstance(value, str) else value
+            for name, value in metrics.items()
+            if name not in ("batches", "epochs")
+        }
+        if kind == "validation" and record:
+            values = with_protocol(values, record["settings"]["NORMAL_PROTOCOL"])
+        history[step, kind] = {"kind": kind, "step": step, "epoch": step / per_epoch, **values}
+    return [entry for _, entry in sorted((history | recorded).items())]
+
+
+def steps_per_epoch(history: Sequence[Mapping[str, Any]]) -> int:
+    """Return the length of an epoch in `history`, or 0 if it does not tell."""
+    return next((round(e["step"] / e["epoch"]) for e in history if e["epoch"]), 0)

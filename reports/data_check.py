@@ -9,13 +9,13 @@ from PIL.PngImagePlugin import PngInfo
 from yacs.config import CfgNode
 
 from unite.building import build, splits
-from unite.data.files import LABEL_SUFFIXES, files_under
 from unite.data.frames import spread
 from unite.data.sources.pictures import PictureFile
 from unite.storage.experiment_file import ExperimentFile
 from unite.tasks.sheet import draw_sheet
 from unite.utils.atomic import replacing
 from unite.utils.errors import UserError
+from unite.utils.files import LABEL_SUFFIXES, files_under
 from unite.utils.logs import quiet_log
 
 _SHEET_ROWS = 8

@@ -8,12 +8,12 @@ from typing import Any
 
 from optuna import create_study
 from optuna.samplers import RandomSampler
+from yacs.config import CfgNode
 
-from unite.building import splits
+from unite.building import build, splits
 from unite.building.datasets import DATASETS
 from unite.building.experiment import Experiment, Overrides, experiment_from, read_experiment
 from unite.building.named_tasks import involved
-from unite.searching.around import search_around
 from unite.searching.searcher import read_searcher
 from unite.searching.spaces import check_ranges, filled, find_spaces
 from unite.settings.determined_keys import check_searcher_keys
@@ -27,6 +27,10 @@ from unite.utils.yaml_files import to_yaml
 
 HOLDOUT = "TRAIN.HOLDOUT"
 _N_TRIED = 16
+# A search around an experiment tries each of `_FACTORS` from its value over this to times this.
+_N_TRIALS = 8
+_FACTORS = {"BASE_LR": 3, "WEIGHT_DECAY": 10}
+_DICE_WEIGHTS = (0.5, 1.0, 2.0)
 
 
 class SearchFile:
@@ -140,3 +144,22 @@ class SearchFile:
             key: value for key, value in config["searcher"].items() if key in kept
         }
         return to_yaml(config)
+
+
+def search_around(config: dict[str, Any], cfg: CfgNode) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Return a search around an experiment, and the experiment's own value in each range.
+
+    Every trial runs to its end, so that the first, which has those values, is a fair baseline.
+    """
+    ranges: dict[str, Any] = {}
+    first = {key: cfg[key] for key in _FACTORS if cfg[key]}
+    for key, value in first.items():
+        least, most = (math.log10(value * _FACTORS[key] ** power) for power in (-1, 1))
+        ranges[key] = {"type": "log", "base": 10, "minval": least, "maxval": most}
+    if any(task.class_names for task in build.tasks(cfg).values()):
+        first["LOSS.DICE"] = dice = float(cfg.LOSS.DICE)
+        ranges["LOSS.DICE"] = {"type": "categorical", "vals": sorted({dice, *_DICE_WEIGHTS})}
+    return config | {
+        "hyperparameters": config["hyperparameters"] | ranges,
+        "searcher": config["searcher"] | {"name": "random", "max_trials": _N_TRIALS},
+    }, first

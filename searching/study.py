@@ -17,6 +17,7 @@ from unite.searching.search_file import SearchFile
 from unite.settings.migrations import upgrade_identity
 from unite.utils.atomic import write_text
 from unite.utils.errors import UserError
+from unite.utils.files import reading
 
 FINISHED, STOPPED, DIVERGED, FAILED = "finished", "stopped", "diverged", "failed"
 RUNNING, CANCELLED = "running", "cancelled"  # of trials that were pulled from a master
@@ -28,10 +29,8 @@ class _Journal(BaseJournalBackend):
 
     def __init__(self, path: Path) -> None:
         self._path, self._logs = path, list[dict[str, Any]]()
-        try:
+        with reading(path, "a journal", "It is damaged. Restore it, or give --out a new folder"):
             self._logs += map(json.loads, path.read_bytes().splitlines() if path.exists() else ())
-        except ValueError:
-            raise UserError(f"{path} is damaged. Restore it, or give --out a new folder.") from None
 
     def read_logs(self, log_number_from: int) -> list[dict[str, Any]]:
         return self._logs[log_number_from:]

@@ -18,7 +18,7 @@ from unite.data.splits.seen import Seen
 from unite.settings.loop import Length, LoopConfig
 from unite.tasks import Task
 from unite.training import earlier_run
-from unite.training.schedules import make_schedule
+from unite.training.optimiser import make_schedule
 
 
 @dataclass

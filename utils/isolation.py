@@ -44,3 +44,9 @@ def isolated() -> Iterator[None]:
             for number, handler in handlers.items():
                 if handler is not None and signal.getsignal(number) != handler:
                     signal.signal(number, handler)
+
+
+@cached_for_the_call
+def memo(name: str) -> dict[Any, Any]:
+    """Return the dict of this name, which keeps results until the public function returns."""
+    return {}

@@ -10,6 +10,7 @@ from ruamel.yaml import YAML, YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 
 from unite.utils.errors import UserError
+from unite.utils.files import read_text
 
 MAX_CHARACTERS, MAX_DEPTH, MAX_VALUES = 200_000, 20, 50_000
 
@@ -19,7 +20,7 @@ _TEXT, _NULL = "tag:yaml.org,2002:str", "tag:yaml.org,2002:null"
 
 def read_yaml(path: Path, text_keys: Collection[str] = _TEXT_KEYS) -> dict[str, Any]:
     """Return the mapping in a YAML file, as `load_yaml` reads it. An empty file gives {}."""
-    text = _read_text(path)
+    text = read_text(path, MAX_CHARACTERS + 1)  # a longer one is left for `load_yaml` to refuse
     try:
         content = load_yaml(text, str(path), text_keys=text_keys)
     except UserError:
@@ -35,21 +36,6 @@ def read_yaml(path: Path, text_keys: Collection[str] = _TEXT_KEYS) -> dict[str, 
     if not isinstance(content, dict | None):
         raise UserError(f"{path} must hold KEY: VALUE lines, not a {type(content).__name__}.")
     return content or {}
-
-
-def _read_text(path: Path) -> str:
-    """Return a file's text, up to one character more than `load_yaml` accepts."""
-    try:
-        with path.open(encoding="utf-8-sig") as file:
-            return file.read(MAX_CHARACTERS + 1)
-    except FileNotFoundError:
-        raise UserError(f"{path} does not exist. Check the path, or restore the file.") from None
-    except PermissionError:
-        raise UserError(f"{path} may not be read. Make it readable.") from None
-    except (OSError, ValueError) as error:
-        raise UserError(
-            f"{path} cannot be read as UTF-8 text ({error}). Save it as UTF-8."
-        ) from None
 
 
 def load_yaml(

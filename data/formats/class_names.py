@@ -6,9 +6,9 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from unite.data.files import read_lines
 from unite.data.labels import VOID
 from unite.utils.errors import UserError
+from unite.utils.files import read_lines
 from unite.utils.yaml_files import load_yaml
 
 BACKGROUND, IGNORED = "background", "__ignore__"

@@ -12,7 +12,6 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from unite.data.files import read_text, reading
 from unite.data.formats import painting
 from unite.data.formats.class_names import name_of_class
 from unite.data.formats.drawings import Drawing, Listing
@@ -29,6 +28,7 @@ from unite.data.formats.shapes import Shape, box_outline, turned
 from unite.data.index import FileIndex
 from unite.data.sources import Size
 from unite.utils.errors import UserError
+from unite.utils.files import read_text, reading
 from unite.utils.parts import register
 
 _MOST_FILES = 20  # a folder with more JSON files has one for each image

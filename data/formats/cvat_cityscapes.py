@@ -6,7 +6,6 @@ from functools import cached_property
 
 import numpy as np
 
-from unite.data.files import IMAGE_SUFFIXES, read_lines
 from unite.data.formats.base import Entry
 from unite.data.formats.masks import MaskFormat
 from unite.data.formats.matching import match_labels, report_orphans, report_undrawn
@@ -16,6 +15,7 @@ from unite.data.labels import ClassMap
 from unite.data.layouts import cityscapes
 from unite.data.sources import FileSource
 from unite.utils.errors import UserError
+from unite.utils.files import IMAGE_SUFFIXES, read_lines
 from unite.utils.parts import register
 
 _CLASSES, _END = "label_colors.txt", "_gtFine_labelIds"

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 from xml.etree.ElementTree import Element, iterparse
 
-from unite.data.files import MAX_PIXELS, reading
 from unite.data.formats.drawings import Drawing
 from unite.data.formats.label_format import AGAIN, LabelFormat, label_files, split_named, start_of
 from unite.data.formats.painting import Patch, checked_runs, from_pixels
@@ -15,6 +14,7 @@ from unite.data.formats.paths import role_of
 from unite.data.formats.shapes import Box, Ellipse, Line, Polygon, Shape, box_outline, turned
 from unite.data.sources import Size
 from unite.utils.errors import UserError
+from unite.utils.files import MAX_PIXELS, reading
 from unite.utils.parts import register
 
 _START = re.compile(rb"<annotations[^>]*>\s*<(version|meta|image|track)\b")

@@ -13,7 +13,6 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from unite.data.files import reading
 from unite.data.formats.base import Entry, Format
 from unite.data.formats.class_names import BACKGROUND, IGNORED, listed_names, tidy_name, tidy_names
 from unite.data.formats.drawings import Drawing, Listing, SplitDrawings
@@ -25,6 +24,7 @@ from unite.data.index import FileIndex
 from unite.data.labels import ClassMap
 from unite.data.sources import Size
 from unite.utils.errors import UserError
+from unite.utils.files import reading
 
 AGAIN = "Correct it, or export again"
 N_TRIED = 20  # files of a folder that are opened to detect the format

@@ -12,7 +12,6 @@ from urllib.parse import unquote
 
 import numpy as np
 
-from unite.data.files import IMAGE_SUFFIXES, read_text, reading
 from unite.data.formats.drawings import Drawing
 from unite.data.formats.label_format import AGAIN, LabelFormat, label_files
 from unite.data.formats.painting import Patch, from_pixels, png_mask
@@ -20,6 +19,7 @@ from unite.data.formats.paths import split_suffix
 from unite.data.formats.shapes import Box, Ellipse, Line, Polygon, Shape, box_outline, turned
 from unite.data.sources import Size
 from unite.utils.errors import UserError
+from unite.utils.files import IMAGE_SUFFIXES, read_text, reading
 from unite.utils.parts import register
 
 _LIST = re.compile(rb"(\xef\xbb\xbf)?\s*\[\s*\{")

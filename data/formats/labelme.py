@@ -15,7 +15,6 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageDraw
 
-from unite.data.files import files_under, read_text, reading
 from unite.data.formats.base import Point
 from unite.data.formats.class_names import BACKGROUND, IGNORED, listed_names, tidy_name
 from unite.data.formats.drawings import Drawing
@@ -26,6 +25,7 @@ from unite.data.formats.shapes import LINE_WIDTH, Shape
 from unite.data.index import FileIndex
 from unite.data.labels import ClassMap
 from unite.data.sources import Size
+from unite.utils.files import files_under, read_text, reading
 from unite.utils.parts import register
 
 _POINT_RADIUS = 5

@@ -10,9 +10,9 @@ from itertools import groupby
 from pathlib import Path
 from urllib.parse import unquote
 
-from unite.data.files import IMAGE_SUFFIXES
 from unite.data.formats.paths import by_stem, images_in, joined, split_suffix
 from unite.data.index import FileIndex
+from unite.utils.files import IMAGE_SUFFIXES
 
 UNLABELLED = "unlabelled"  # the folder for images that nobody has labelled yet
 

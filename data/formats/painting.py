@@ -9,8 +9,8 @@ from typing import Any, Literal
 import numpy as np
 from PIL import Image
 
-from unite.data.files import MAX_PIXELS
 from unite.data.sources import Size
+from unite.utils.files import MAX_PIXELS
 
 MAX_POINTS = 100_000  # of one polygon or line
 MAX_OUTLINE = 2_000_000  # in pixels. pycocotools takes 80 bytes for each, and crashes without them

@@ -6,8 +6,8 @@ import unicodedata
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
-from unite.data.files import IMAGE_SUFFIXES, files_under, refuse_unlistable
 from unite.data.index import FileIndex
+from unite.utils.files import IMAGE_SUFFIXES, files_under, refuse_unlistable
 
 _ROLES = {
     "train": "train(ing)?",

@@ -3,12 +3,12 @@
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 
-from unite.data.files import LABEL_SUFFIXES, files_under
 from unite.data.formats.base import Entry
 from unite.data.formats.class_names import listed_names
 from unite.data.formats.masks import MaskFormat
 from unite.data.formats.paths import joined, names_in, split_folders, stems_under
 from unite.data.index import FileIndex
+from unite.utils.files import LABEL_SUFFIXES, files_under
 from unite.utils.parts import register
 
 MASK_FOLDERS = ("seg", "masks", "annotations", "labels")  # in order of preference

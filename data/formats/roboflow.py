@@ -8,7 +8,6 @@ from pathlib import Path
 
 import numpy as np
 
-from unite.data.files import read_lines, reading
 from unite.data.formats.base import Entry
 from unite.data.formats.class_names import name_of_class
 from unite.data.formats.masks import MaskFormat
@@ -18,6 +17,7 @@ from unite.data.index import FileIndex
 from unite.data.labels import ClassMap
 from unite.data.sources import FileSource
 from unite.utils.errors import UserError
+from unite.utils.files import read_lines, reading
 from unite.utils.parts import register
 
 _CLASSES, _END = "_classes.csv", "_mask"

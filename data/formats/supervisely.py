@@ -13,13 +13,13 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageDraw
 
-from unite.data.files import MAX_PIXELS, read_text, reading
 from unite.data.formats.drawings import Drawing
 from unite.data.formats.label_format import AGAIN, N_TRIED, LabelFormat, files_in, start_of
 from unite.data.formats.painting import Patch, check_outline, from_canvas, from_pixels, png_mask
 from unite.data.formats.paths import images_in, joined, names_in, role_of, split_suffix
 from unite.data.formats.shapes import Bitmap, Box, Line, Shape, box_outline, turned
 from unite.data.sources import Size
+from unite.utils.files import MAX_PIXELS, read_text, reading
 from unite.utils.parts import register
 
 _META = "meta.json"

@@ -6,7 +6,6 @@ from functools import cached_property
 
 import numpy as np
 
-from unite.data.files import IMAGE_SUFFIXES, files_under, reading
 from unite.data.formats import yolo_yaml
 from unite.data.formats.base import Entry
 from unite.data.formats.class_names import BACKGROUND, listed_names
@@ -16,6 +15,7 @@ from unite.data.index import FileIndex
 from unite.data.labels import VOID, ClassMap
 from unite.data.sources import FileSource
 from unite.utils.errors import UserError
+from unite.utils.files import IMAGE_SUFFIXES, files_under, reading
 from unite.utils.parts import register
 
 

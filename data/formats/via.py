@@ -9,13 +9,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from unite.data.files import read_text, reading
 from unite.data.formats.base import Entry
 from unite.data.formats.drawings import Drawing
 from unite.data.formats.label_format import AGAIN, LabelFormat, label_files
 from unite.data.formats.shapes import LINE_WIDTH, Box, Ellipse, Line, Polygon, box_outline
 from unite.data.index import FileIndex
 from unite.utils.errors import UserError
+from unite.utils.files import read_text, reading
 from unite.utils.parts import register
 
 _KEYS = re.compile(

@@ -6,13 +6,6 @@ from functools import cached_property
 
 import numpy as np
 
-from unite.data.files import (
-    IMAGE_SUFFIXES,
-    LABEL_SUFFIXES,
-    files_under,
-    read_lines,
-    reading,
-)
 from unite.data.formats.base import Entry
 from unite.data.formats.class_names import listed_names
 from unite.data.formats.masks import MaskFormat
@@ -29,6 +22,13 @@ from unite.data.labels import ClassMap
 from unite.data.layouts.pascal_context import CLASS_NAMES
 from unite.data.sources import FileSource
 from unite.utils.errors import UserError
+from unite.utils.files import (
+    IMAGE_SUFFIXES,
+    LABEL_SUFFIXES,
+    files_under,
+    read_lines,
+    reading,
+)
 from unite.utils.parts import register
 
 _LISTS, _MASKS = "ImageSets/Segmentation", ("SegmentationClassPNG", "SegmentationClass")

@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from unite.data.files import LABEL_SUFFIXES, files_under, read_lines, read_text, reading
 from unite.data.formats import yolo_yaml
 from unite.data.formats.base import Entry
 from unite.data.formats.class_names import listed_classes, tidy_name
@@ -23,6 +22,7 @@ from unite.data.formats.shapes import Polygon, box_outline
 from unite.data.index import FileIndex
 from unite.data.sources import Size
 from unite.utils.errors import UserError
+from unite.utils.files import LABEL_SUFFIXES, files_under, read_lines, read_text, reading
 from unite.utils.parts import register
 
 _N_TRIED = 200  # label files that are read to detect boxes or poses

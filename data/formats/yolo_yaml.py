@@ -7,7 +7,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from unite.data.files import IMAGE_SUFFIXES, files_under, read_lines, read_text, reading
 from unite.data.formats.base import Entry, Format
 from unite.data.formats.class_names import name_of_class
 from unite.data.formats.matching import ImageFinder, is_set_aside, match_labels, report_orphans
@@ -15,6 +14,7 @@ from unite.data.formats.paths import by_stem, joined, names_in, role_of, stems_u
 from unite.data.formats.plain import MASK_FOLDERS, beside_images, image_folders
 from unite.data.index import FileIndex
 from unite.utils.errors import UserError
+from unite.utils.files import IMAGE_SUFFIXES, files_under, read_lines, read_text, reading
 from unite.utils.yaml_files import read_yaml
 
 _ROLES = ("train", "val", "test")
@@ -121,9 +121,8 @@ def entries(
             report_orphans(index, [path for path in orphans if not path.endswith("/classes.txt")])
         known |= {path: Entry(path, key, labels.get(key, "")) for key, path in by_key.items()}
     for image in images:
-        if image not in known and index.require(image, f"{root / source}: "):
-            continue  # another image has its stem, which is reported
-        index.n_incomplete += image not in known
+        # If it exists, another image has its stem, which is reported.
+        index.n_incomplete += image not in known and not index.require(image, f"{root / source}: ")
     return [known[image] for image in images if image in known and image not in taken]
 
 

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from unite.data.files import read_text, reading
 from unite.data.sources import Size
 from unite.utils.errors import UserError
+from unite.utils.files import read_text, reading
 from unite.utils.yaml_files import MAX_CHARACTERS, load_yaml
 
 CAMERA_SUFFIXES = (".json", ".yaml", ".yml")

@@ -83,14 +83,10 @@ class ClassMap(LabelKind):
             as_decoded = (self.ignore_label, self.offset, self.value_map) == (VOID, 0, ())
             if as_decoded and (values + 1).max() <= self.n_classes:  # VOID wraps to 0
                 return values.copy()
-            table, sound = self._byte_table
-            content = values.tobytes()
-            if not content.translate(None, delete=sound):  # far faster than NumPy's look-up
-                return np.frombuffer(bytearray(content.translate(table)), np.uint8).reshape(
-                    values.shape
-                )
-        present, positions = np.unique(values, return_inverse=True)
-        classes = self._classes(present)[positions].reshape(values.shape)
+            classes = self._classes(np.arange(256)).take(values)
+        else:
+            present, positions = np.unique(values, return_inverse=True)
+            classes = self._classes(present)[positions].reshape(values.shape)
         if classes.max() == _WRONG:
             void = "" if self.ignore_label is None else f" and {self.ignore_label} is void"
             raise UserError(
@@ -111,12 +107,6 @@ class ClassMap(LabelKind):
 
     def count(self, stored: np.ndarray) -> np.ndarray:
         return np.bincount(stored.ravel(), minlength=self.n_classes)[: self.n_classes]
-
-    @cached_property
-    def _byte_table(self) -> tuple[bytes, bytes]:
-        """Return each byte value's class, and the byte values that are a class or void."""
-        classes = self._classes(np.arange(256))
-        return classes.astype(np.uint8).tobytes(), bytes(np.flatnonzero(classes != _WRONG).tolist())
 
     def _classes(self, values: np.ndarray) -> np.ndarray:
         """Return each value's class, or `invalid` for void, or _WRONG if it is neither."""

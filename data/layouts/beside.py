@@ -5,13 +5,13 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 
-from unite.data.files import IMAGE_SUFFIXES
 from unite.data.formats.base import Entry, Format
 from unite.data.formats.matching import UNLABELLED, match_labels
 from unite.data.formats.paths import joined, role_of, split_suffix, stems_under
 from unite.data.formats.plain import label_folders
 from unite.data.index import FileIndex
 from unite.utils.errors import UserError
+from unite.utils.files import IMAGE_SUFFIXES
 
 
 def labels_beside(

@@ -7,13 +7,13 @@ from pathlib import Path
 import numpy as np
 from torchvision.datasets import Cityscapes
 
-from unite.data.files import files_under, read_text, reading
 from unite.data.frames import FileFrames, Frames
 from unite.data.index import FileIndex
 from unite.data.labels import ClassMap, LabelKind
 from unite.data.labels.depth_map import read_depth_values
 from unite.data.sources import FileSource, Size
 from unite.utils.errors import UserError
+from unite.utils.files import files_under, read_text, reading
 
 TASKS = ("seg", "depth")
 CLASS_NAMES = tuple(c.name for c in Cityscapes.classes if not c.ignore_in_eval)
@@ -54,17 +54,15 @@ def open_cityscapes(root: Path, split: str, tasks: Sequence[str]) -> Frames:
             for task in tasks
         }
         index.add(key, f"{images}/{name}", labels)
-    return _Cityscapes(index)
+    return _Cityscapes(index, CLASSES)
 
 
 class _Cityscapes(FileFrames):
-    encoded_as_set = False
-
     def read_label(
         self, index: int, task: str, kind: LabelKind, source: FileSource, size: Size | None
     ) -> np.ndarray:
         if isinstance(kind, ClassMap):
-            return CLASSES.read(source)
+            return kind.read(source)
         (path,) = self.companions(index, task)
         with reading(path, "a camera with extrinsic.baseline and intrinsic.fx"):
             camera = json.loads(read_text(path))

@@ -11,13 +11,6 @@ from pathlib import Path
 import numpy as np
 
 from unite.data.account import what_it_holds
-from unite.data.files import (
-    IMAGE_SUFFIXES,
-    LABEL_SUFFIXES,
-    TIFF_SUFFIXES,
-    files_under,
-    read_text,
-)
 from unite.data.formats import FORMATS, overhang, recognise
 from unite.data.formats.base import Entry, Format
 from unite.data.formats.class_names import listed_names
@@ -40,6 +33,13 @@ from unite.data.sources import FileSource, Size, source_at, sources_in
 from unite.data.sources.arrays import upright
 from unite.data.sources.photos import is_narrow
 from unite.utils.errors import UserError
+from unite.utils.files import (
+    IMAGE_SUFFIXES,
+    LABEL_SUFFIXES,
+    TIFF_SUFFIXES,
+    files_under,
+    read_text,
+)
 from unite.utils.isolation import cached_for_the_call
 
 _N_TRIED = 5

@@ -3,15 +3,11 @@
 from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 
-import numpy as np
-
-from unite.data.files import files_under, read_lines
 from unite.data.frames import FileFrames, Frames
 from unite.data.index import FileIndex
-from unite.data.labels import ClassMap, LabelKind
-from unite.data.layouts.stems import read_stems
-from unite.data.sources import FileSource, Size
+from unite.data.labels import ClassMap
 from unite.utils.errors import UserError
+from unite.utils.files import files_under, read_lines, read_stems
 
 TASKS = ("seg", "normal", "depth")
 CLASS_NAMES = (
@@ -46,9 +42,8 @@ def open_nyud(root: Path, split: str, tasks: Sequence[str]) -> Frames:
             f"{root} holds none of list/training_seg.txt, gt_sets/train.txt and train/image/0.npy. "
             "Give DATASET_DIR the folder that holds one, or set DATASET_NAME to folder."
         )
-    return {"lists": _open_lists, "mt": _open_mt, "arrays": _open_arrays}[layout](
-        root, split, tasks
-    )
+    openers = {"lists": _open_lists, "mt": _open_mt, "arrays": _open_arrays}
+    return openers[layout](root, split, tasks)
 
 
 def _layout(root: Path) -> str | None:
@@ -98,19 +93,6 @@ def _read_list(index: FileIndex, path: Path, task: str) -> dict[str, list[str]]:
     return labels
 
 
-class _Renumbered(FileFrames):
-    encoded_as_set = False
-
-    def __init__(self, index: FileIndex, classes: ClassMap) -> None:
-        super().__init__(index)
-        self._classes = classes
-
-    def read_label(
-        self, index: int, task: str, kind: LabelKind, source: FileSource, size: Size | None
-    ) -> np.ndarray:
-        return (self._classes if isinstance(kind, ClassMap) else kind).read(source)
-
-
 def _open_mt(root: Path, split: str, tasks: Sequence[str]) -> Frames:
     index = FileIndex(root)
 
@@ -120,7 +102,7 @@ def _open_mt(root: Path, split: str, tasks: Sequence[str]) -> Frames:
     for stem in read_stems(root, f"gt_sets/{split}.txt"):
         labels = {task: [find(stem, *_MT_FILES[task])] for task in tasks}
         index.add(stem, find(stem, "images", ".jpg", ".png"), labels)
-    return _Renumbered(index, ClassMap(len(CLASS_NAMES), ignore_label=0, offset=1))
+    return FileFrames(index, ClassMap(len(CLASS_NAMES), ignore_label=0, offset=1))
 
 
 def _open_arrays(root: Path, split: str, tasks: Sequence[str]) -> Frames:
@@ -131,4 +113,4 @@ def _open_arrays(root: Path, split: str, tasks: Sequence[str]) -> Frames:
     for name in names:
         labels = {task: [f"{split}/{_ARRAYS_FOLDER[task]}/{name}"] for task in tasks}
         index.add(name, f"{split}/image/{name}", labels)
-    return _Renumbered(index, ClassMap(len(ARRAYS_CLASS_NAMES), ignore_label=-1))
+    return FileFrames(index, ClassMap(len(ARRAYS_CLASS_NAMES), ignore_label=-1))

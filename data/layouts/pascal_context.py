@@ -5,14 +5,13 @@ from pathlib import Path
 
 import numpy as np
 
-from unite.data.files import reading
 from unite.data.frames import FileFrames, Frames
 from unite.data.index import FileIndex
 from unite.data.labels import VOID, ClassMap, LabelKind
-from unite.data.layouts.stems import read_stems
 from unite.data.sampling.augment import nearest_pixels
 from unite.data.sources import FileSource, Size, source_at
 from unite.data.sources.photos import read_rgb
+from unite.utils.files import read_stems, reading
 
 CLASS_NAMES = (
     "background", "aeroplane", "bicycle", "bird", "boat", "bottle", "bus", "car", "cat", "chair",
@@ -71,12 +70,10 @@ def open_pascal_context(root: Path, split: str, tasks: Sequence[str]) -> Frames:
         }
         labels = {task: [index.first_of(*names) for names in files[task]] for task in tasks}
         index.add(stem, index.first_of(f"JPEGImages/{stem}.jpg"), labels)
-    return _PascalContext(index)
+    return _PascalContext(index, ClassMap(len(CLASS_NAMES)))
 
 
 class _PascalContext(FileFrames):
-    encoded_as_set = False
-
     def read_label(
         self, index: int, task: str, kind: LabelKind, source: FileSource, size: Size | None
     ) -> np.ndarray:
@@ -110,7 +107,6 @@ def _parts(source: FileSource) -> np.ndarray:
 
 
 _READERS: dict[str, Callable[[FileSource], np.ndarray]] = {
-    "seg": ClassMap(len(CLASS_NAMES)).read,
     "parts": _parts,
     "saliency": lambda source: (np.asarray(read_rgb(source).convert("L")) > 127).astype(np.uint8),
     "context": _context,

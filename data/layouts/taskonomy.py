@@ -6,7 +6,6 @@ from pathlib import Path
 
 import numpy as np
 
-from unite.data.files import files_under, read_lines
 from unite.data.frames import FileFrames, Frames
 from unite.data.index import FileIndex
 from unite.data.labels import ClassMap, DepthMap, LabelKind
@@ -14,6 +13,7 @@ from unite.data.labels.depth_map import read_depth_values
 from unite.data.sources import FileSource, Size, source_at
 from unite.data.sources.photos import read_rgb
 from unite.utils.errors import UserError
+from unite.utils.files import files_under, read_lines
 
 TASKS = ("seg", "normal", "depth")
 CLASS_NAMES = (
@@ -42,7 +42,7 @@ def open_taskonomy(root: Path, split: str, tasks: Sequence[str], split_file: str
             f"{len(absent)} {split} buildings of {path.name} are not in {root}, and are left out: "
             f"{', '.join(absent)}."
         )
-    return _Taskonomy(index)
+    return _Taskonomy(index, _CLASSES)
 
 
 def _find_split_file(root: Path, name: str) -> Path:
@@ -106,13 +106,11 @@ def _add_building(index: FileIndex, building: str, tasks: Sequence[str]) -> bool
 
 
 class _Taskonomy(FileFrames):
-    encoded_as_set = False
-
     def read_label(
         self, index: int, task: str, kind: LabelKind, source: FileSource, size: Size | None
     ) -> np.ndarray:
         if isinstance(kind, ClassMap):
-            label = _CLASSES.read(source)
+            label = kind.read(source)
         elif isinstance(kind, DepthMap):
             stored = read_depth_values(source)
             label = kind.masked((stored * _DEPTH_UNIT).astype(np.float32), stored != _NO_DEPTH)

@@ -9,10 +9,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from unite.data.files import read_text
 from unite.data.formats.base import Point
 from unite.data.formats.class_names import IGNORED, tidy_name
 from unite.utils.errors import UserError
+from unite.utils.files import read_text
 from unite.utils.isolation import cached_for_the_call
 from unite.utils.logs import log
 

@@ -108,14 +108,9 @@ class Augmentation:
     transforms: Sequence[Transform] = ()
 
     def __call__(
-        self,
-        frame: Frame,
-        kinds: Mapping[str, LabelKind],
-        rng: np.random.Generator,
-        flip: bool | None = None,
-        size: Sequence[int] = (),
+        self, frame: Frame, kinds: Mapping[str, LabelKind], rng: np.random.Generator
     ) -> dict[str, np.ndarray]:
-        return self.view(frame, rng, flip, size).decoded(kinds)
+        return self.view(frame, rng, None, ()).decoded(kinds)
 
     def view(
         self,
@@ -175,10 +170,6 @@ def _nearest(values: np.ndarray, rows: _Axis, columns: _Axis) -> np.ndarray:
     if values.ndim == 3:
         planes = [_nearest(plane, rows, columns) for plane in values.transpose(2, 0, 1)]
         return np.stack(planes).transpose(1, 2, 0)
-    if rows.scaled == rows.source and columns.scaled == columns.source:
-        return values[
-            rows.kept.start : rows.kept.stop, columns.kept.start : columns.kept.stop
-        ].copy()
     nearest = columns.nearest
     region = values[rows.nearest, nearest[0] : nearest[-1] + 1]
     return region.take(nearest - nearest[0], axis=1, mode="wrap")  # skips the bounds check

@@ -4,9 +4,9 @@ from pathlib import Path
 
 import numpy as np
 
-from unite.data.files import MAX_PIXELS, optional, reading, too_large
 from unite.data.sources.source import ArraySource, FileSource, Header, Source, wrong_shape
 from unite.utils.errors import UserError
+from unite.utils.files import MAX_PIXELS, optional, reading, too_large
 
 ARRAY_SUFFIXES = (".npy", ".exr")
 

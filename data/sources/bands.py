@@ -10,12 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from unite.data.files import LABEL_SUFFIXES
 from unite.data.labels import DepthMap, LabelKind
 from unite.data.sources import FileSource, Source, source_at
 from unite.data.sources.photos import is_alpha, white_level, without_spikes
 from unite.data.sources.tiff import TiffPage
 from unite.utils.errors import UserError
+from unite.utils.files import LABEL_SUFFIXES
 
 BANDS = "input bands"
 DEPTH = "depth"

@@ -10,11 +10,11 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps
 
-from unite.data.files import TIFF_SUFFIXES
 from unite.data.sources.arrays import ARRAY_SUFFIXES, ArrayFile
 from unite.data.sources.pictures import PictureFile
 from unite.data.sources.source import ArraySource, FileSource, Source
 from unite.data.sources.tiff import TiffPage, count_pages, is_tiff
+from unite.utils.files import TIFF_SUFFIXES
 
 
 def source_at(path: Path) -> FileSource:

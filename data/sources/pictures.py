@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
-from unite.data.files import MAX_PIXELS, optional, reading, too_large
 from unite.data.sources.source import FileSource, Header, Raw, is_deep, lossy
 from unite.utils.errors import UserError
+from unite.utils.files import MAX_PIXELS, optional, reading, too_large
 
 
 class PictureFile(FileSource):

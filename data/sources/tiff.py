@@ -11,11 +11,11 @@ import tifffile
 from PIL import ExifTags, Image, ImageOps
 from tifffile import PHOTOMETRIC, TIFF
 
-from unite.data.files import MAX_PIXELS, reading, too_large
 from unite.data.sources.arrays import one_channel, upright
 from unite.data.sources.photos import usual_bands
 from unite.data.sources.source import FileSource, Header, Raw, lossy
 from unite.utils.errors import UserError
+from unite.utils.files import MAX_PIXELS, reading, too_large
 
 _LOSSY = ("JPEG", "OJPEG", "JPEG_LOSSY", "ALT_JPEG")
 

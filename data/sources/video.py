@@ -10,9 +10,9 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from unite.data.files import optional, reading
 from unite.data.sources.source import ArraySource
 from unite.utils.errors import UserError
+from unite.utils.files import optional, reading
 
 _LONGEST_PAUSE = 10  # in seconds. In an MPEG stream, a longer one is a jump of its clock
 

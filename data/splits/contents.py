@@ -26,7 +26,7 @@ from unite.data.sources.photos import as_rgb
 from unite.data.workers import read_each
 from unite.utils.atomic import replacing
 from unite.utils.errors import RunError, UserError
-from unite.utils.isolation import cached_for_the_call
+from unite.utils.isolation import memo
 
 SIDE = 16  # of a thumbnail
 LOOK = 16  # numbers in a look. All are 0 where the look is not known
@@ -57,7 +57,7 @@ class Contents(NamedTuple):
 def contents_of(frames: Frames) -> Contents:
     """Read the images, except those that this call, or a slow earlier one, has read unchanged."""
     paths = [frames.root / frames.name(index) for index in range(len(frames))]
-    keys, known = list(map(_key, paths)), _known()
+    keys, known = list(map(_key, paths)), memo("image rows")
     if not all(key in known for key in keys):
         folder = _digest(os.fsencode(paths[0].parent))
         store = Path(user_cache_dir("unite"), "images", f"looks-{folder:016x}.npz")
@@ -135,11 +135,6 @@ def _look(small: Image.Image) -> np.ndarray:
     mean = np.average(levels, weights=_WEIGHTS)
     sums = _SIGNS @ (_WEIGHTS * (levels - mean)).ravel() / np.sqrt(_SIGNS.size)
     return (_STEPS * np.array([1 + mean, *sums])).round().clip(-(2**15), 2**15 - 1)
-
-
-@cached_for_the_call
-def _known() -> dict[int, bytes]:
-    return {}
 
 
 def _key(path: Path) -> int:

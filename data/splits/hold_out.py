@@ -1,7 +1,7 @@
 """Choosing the images that are held out of training, by what they show and by their classes."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from unite.data.splits.inventory import Inventory
 from unite.data.splits.near_copies import copy_groups, natural_order, piece_sources, scene_groups
 from unite.data.splits.seen import Seen
 from unite.utils.errors import UserError
-from unite.utils.isolation import cached_for_the_call
+from unite.utils.isolation import memo
 from unite.utils.logs import log
 
 _BLOCKS = 3  # a scene too large to hold out whole is cut into runs of a third of the hold-out
@@ -47,7 +47,10 @@ def hold_out_scenes(
             one are in neither part. None asks for none of this.
     """
     contents, names = contents_of(frames), [frames.name(index) for index in range(len(frames))]
-    if (key := (*names, contents.digests.tobytes(), bool(classes))) not in (known := _known()):
+    # A run asks for its hold-out more than once.
+    if (key := (*names, contents.digests.tobytes(), bool(classes))) not in (
+        known := memo("relations")
+    ):
         known[key] = _find_relations(names, contents, with_clips=bool(classes))
     roles, wanted = seen.roles(Inventory.of(frames)), max(round(share * len(frames)), 1)
     split = _Split(known[key], wanted, roles.trained)
@@ -62,12 +65,6 @@ def hold_out_scenes(
         raise UserError(_nothing_to_hold_out(bool(closed.any())))
     rest = np.flatnonzero(~(split.held | split.gap))
     return Subset(frames, rest), Subset(frames, np.flatnonzero(split.held))
-
-
-@cached_for_the_call
-def _known() -> dict[Any, _Relations]:
-    """Return the relations found so far. A run asks for its hold-out more than once."""
-    return {}
 
 
 def _find_relations(names: Sequence[str], contents: Contents, with_clips: bool) -> _Relations:

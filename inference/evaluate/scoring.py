@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from contextlib import closing
 from functools import partial
+from math import isnan
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,13 +17,16 @@ from unite.data.sampling.augment import Augmentation
 from unite.data.sampling.batches import validation_batches
 from unite.data.sampling.samples import Samples, Skipped, collate, count_images, unpack
 from unite.inference.evaluate.evaluation_set import EvaluationSet, find_evaluation_set
-from unite.inference.evaluate.results import as_results
 from unite.inference.predict.names import locate_predictions
-from unite.inference.trained import Trained
+from unite.inference.trained import Trained, stored_settings
 from unite.settings.layers import Layer
-from unite.tasks.class_scores import with_point_counts
+from unite.storage.checkpoint import read_without_weights
+from unite.storage.run_folder import RunFolder
+from unite.storage.selection import find_checkpoint
+from unite.tasks import Task
+from unite.tasks.class_scores import class_scores, with_point_counts
 from unite.tasks.evaluator import Evaluator, MetricStates, Scores
-from unite.tasks.intervals import margin
+from unite.tasks.intervals import margin, stored_intervals
 from unite.tasks.overall import is_larger_better
 from unite.utils.devices import default_device
 from unite.utils.errors import UserError
@@ -202,3 +206,28 @@ def differences(
             "verdict": verdict if abs(gap) > half else "no clear difference",
         }
     return by_metric
+
+
+def as_results(
+    metrics: Mapping[str, Any], details: Mapping[str, Any], tasks: Mapping[str, Task]
+) -> dict[str, Any]:
+    """Return a model's scores in the format that `evaluate` returns."""
+    classes = {name: class_scores(of) for name, of in details.items() if "class_iou" in of}
+    return {
+        **metrics,
+        "intervals": stored_intervals(details),
+        "tasks": {name: task.kind for name, task in tasks.items()},
+        "class_iou": {name: details[name]["class_iou"] for name in classes},
+        "never_predicted": {
+            name: [key for key, of in scores.items() if of["pixels"] and isnan(of["precision"])]
+            for name, scores in classes.items()
+        },
+        "classes": classes,
+    }
+
+
+def last_results(run: RunFolder) -> dict[str, Any]:
+    """Return the scores of a run that has just ended, in the format that `evaluate` returns."""
+    checkpoint = read_without_weights(find_checkpoint(run.path))
+    record, tasks = checkpoint.record, build.tasks(stored_settings(checkpoint))
+    return as_results(record["metrics"], record["details"], tasks) | {"step": record["step"]}

@@ -44,16 +44,13 @@ def rendered_frames(n_bands: int = 0) -> list[Tensor]:
 def as_batches(frames: Sequence[Tensor], size: tuple[int, int] | None) -> list[Tensor]:
     """Resize each frame into a batch of one. With no `size`, add a batch of two portrait crops."""
 
-    def resized(image: Tensor, size: Sequence[int]) -> Tensor:
-        return resized_to_levels(image[None], size)
-
     def small(image: Tensor) -> list[int]:
         scale = min(_LONGEST / max(image.shape), 1)
         return [max(round(side * scale), 32) for side in image.shape[1:]]
 
-    batches = [resized(image, size or small(image)) for image in frames]
+    batches = [resized_to_levels(image[None], size or small(image)) for image in frames]
     crops = [
-        resized(frame[..., : frame.shape[2] // 2 + 1], (150, 112))
+        resized_to_levels(frame[None, ..., : frame.shape[2] // 2 + 1], (150, 112))
         for frame in (*frames, *frames)[:2]
     ]
     return batches if size else [*batches, torch.cat(crops)]

@@ -15,6 +15,7 @@ from unite.modules.predictor import resized_input
 from unite.settings.migrations import upgrade_metadata
 from unite.tasks import Task
 from unite.utils.errors import UserError
+from unite.utils.files import reading
 from unite.utils.logs import log
 
 Runner = Callable[[Tensor], Mapping[str, Tensor]]
@@ -59,17 +60,9 @@ def open_exported(path: Path) -> tuple[Runner, dict[str, Any]]:
     """Open an .onnx or .pt2 file. Return a function that runs it, and its metadata."""
     if as_onnx := path.suffix.lower() == ".onnx":
         need_onnx()
-    try:
+    remedy = "It is damaged or changed, or needs the versions that wrote it. Export the model again"
+    with reading(path, "a model", remedy):
         run, texts = (_open_onnx if as_onnx else _open_pt2)(path)
-    except PermissionError:
-        raise UserError(f"{path} may not be read. Make it readable.") from None
-    except MemoryError:
-        raise
-    except Exception as error:  # the readers raise many exception types
-        raise UserError(
-            f"{path} is damaged or changed, or needs the versions that wrote it "
-            f"({type(error).__name__}). Export the model again."
-        ) from None
     if not all(map(texts.get, _KEYS)):
         raise UserError(f"{path} does not hold a model's settings. Export it with this unite.")
     present = [key for key in (*_KEYS, *_LATER_KEYS) if texts.get(key)]
@@ -82,14 +75,14 @@ def _open_onnx(path: Path) -> tuple[Runner, dict[str, str]]:
     model = onnx.load_from_string(path.read_bytes())
     texts = {entry.key: entry.value for entry in model.metadata_props}
     if "checksum" in texts and texts["checksum"] != _checksum(model):
-        raise ValueError
+        raise ValueError("it fails its checksum")
     return onnx_runner(path), texts
 
 
 def _open_pt2(path: Path) -> tuple[Runner, dict[str, str]]:
     with path.open("rb") as file:
         if zipfile.ZipFile(file).testzip():
-            raise ValueError
+            raise ValueError("it fails its checksum")
         file.seek(0)
         program = torch.export.load(
             file, extra_files=(texts := dict.fromkeys((*_KEYS, *_LATER_KEYS), ""))
@@ -108,7 +101,7 @@ class ExportedNet(nn.Module):
 
     def head_outputs(self, view: Tensor, frozen: None = None) -> dict[str, Tensor]:
         results = [self._run(self._form.encoded(self._fitted(image[None]))) for image in view]
-        outputs = {key: _joined([result[key] for result in results]) for key in results[0]}
+        outputs = {key: torch.cat([result[key] for result in results]) for key in results[0]}
         return {
             name: _as_logits(outputs[name], outputs[f"{name}_confidence"], task.n_outputs)
             if self._form.class_ids and task.class_names
@@ -137,10 +130,6 @@ def resized_to_levels(image: Tensor, size: Sequence[int]) -> Tensor:
     """Resize a batch of images, and round its RGB to the whole numbers that a file may need."""
     image = resized_input(image, size)
     return torch.cat([image[:, :3].round(), image[:, 3:]], 1)
-
-
-def _joined(parts: list[Tensor]) -> Tensor:
-    return torch.cat(parts) if parts[1:] else parts[0]
 
 
 def _as_logits(ids: Tensor, confidence: Tensor, n_classes: int) -> Tensor:

@@ -128,8 +128,7 @@ def export_model(
 
     A file that fails this check is not kept.
     """
-    write = _WRITERS[path.suffix.lower()]
-    _refuse_the_impossible(predictor, write is _write_onnx, form)
+    _refuse_the_impossible(predictor, as_onnx := path.suffix.lower() == ".onnx", form)
     to_export = predictor.eval().requires_grad_(False)
     stretch, n_bands = metadata.get("input_stretch", False), len(metadata.get("input_bands", ()))
     if n_bands and form.input != "float":
@@ -149,7 +148,10 @@ def export_model(
         with _quietly():
             program = _traced(model, example, free)
             program.example_inputs = None
-            run = write(program, list(described["outputs"]), texts, file, form)
+            if as_onnx:
+                run = _write_onnx(program, list(described["outputs"]), texts, file, form)
+            else:
+                run = _write_pt2(program, texts, file)
         batches = export_check.as_batches(
             frames or export_check.rendered_frames(n_bands), form.size
         )
@@ -193,9 +195,7 @@ def _refuse_the_impossible(predictor: Predictor, as_onnx: bool, form: Form) -> N
         raise UserError("An ONNX file holds at most 2 GB, and this model has more. Export a .pt2.")
 
 
-def _write_pt2(
-    program: Any, names: Sequence[str], metadata: dict[str, str], path: Path, form: Form
-) -> Runner:
+def _write_pt2(program: Any, metadata: dict[str, str], path: Path) -> Runner:
     save_whole(lambda file: torch.export.save(program, file, extra_files=metadata), path)
     with path.open("rb") as file:
         return torch.export.load(file).module()
@@ -226,9 +226,6 @@ def _write_onnx(
         if form.opset and not isinstance(error, OSError | MemoryError):
             raise refusal from None
         raise
-
-
-_WRITERS = {".onnx": _write_onnx, ".pt2": _write_pt2}
 
 
 @contextmanager

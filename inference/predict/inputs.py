@@ -4,15 +4,14 @@ import logging
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-from unite.data.files import IMAGE_SUFFIXES, VIDEO_SUFFIXES, refuse_unlistable
 from unite.data.sources import FileSource, source_at, sources_in
 from unite.inference.predict.journal import Journal
 from unite.utils.atomic import PARTIAL, write_text
 from unite.utils.errors import UserError
+from unite.utils.files import IMAGE_SUFFIXES, VIDEO_SUFFIXES, refuse_unlistable
 from unite.utils.logs import log
 
 _MOST_NAMED = 10  # in the log, for each reason
@@ -76,7 +75,7 @@ def _inputs_under(folder: Path, skipped: Skipped) -> list[Path]:
         if any(journal_of(up).wrote(path.relative_to(up).as_posix()) for up in path.parents):
             skipped[_WRITTEN].append(path)
             has_predictions = True
-        elif (path.exists() and not path.is_file()) or _is_typescript(path):
+        elif path.exists() and not path.is_file():
             skipped[_OTHER].append(path)  # reading a pipe would wait for ever
         else:
             by_suffix.get(path.suffix.lower(), skipped[_OTHER]).append(path)
@@ -89,14 +88,6 @@ def _inputs_under(folder: Path, skipped: Skipped) -> list[Path]:
             f"{folder} holds only files that unite wrote. To predict them, name the files."
         )
     raise UserError(f"{folder} holds no image. These count: {' '.join(sorted(by_suffix))}.")
-
-
-def _is_typescript(path: Path) -> bool:
-    """Return whether a file is text, under a suffix that MPEG transport streams have too."""
-    if path.suffix.lower() in (".ts", ".mts"):
-        with suppress(OSError), path.open("rb") as file:  # reported when the video is read
-            return b"\0" not in file.read(4096)
-    return False
 
 
 def _visible_files(folder: Path, skipped: Skipped) -> Iterator[Path]:

@@ -7,13 +7,13 @@ from contextlib import ExitStack
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from unite.data.files import IMAGE_SUFFIXES
 from unite.data.sources import FileSource, Source
 from unite.inference.predict.inputs import is_video
 from unite.inference.predict.journal import Journal, Origin, digest_of
 from unite.inference.predict.names import name_beside_earlier
 from unite.inference.writers.base import PredictedImage, Writer
 from unite.utils.errors import UserError
+from unite.utils.files import IMAGE_SUFFIXES
 from unite.utils.logs import log
 
 _RECORDS = ".unite-records"  # what writers keep of each image, for their files of all images

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from unite.data.files import optional
+from unite.utils.files import optional
 
 _TICK = Fraction(1, 90_000)  # of a second
 _BT709 = 1  # H.273's number for these colours

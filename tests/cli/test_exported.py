@@ -87,7 +87,9 @@ def test_a_damaged_file_is_refused(made, tmp_path, name):
     place = whole.index(weight.detach().numpy().tobytes())
     for content in (b"", whole[:place], whole[:place] + bytes(8) + whole[place + 8 :]):
         path.write_bytes(content)
-        with pytest.raises(unite.UserError, match=re.escape(f"{path} ") + "(is damaged|does not)"):
+        with pytest.raises(
+            unite.UserError, match=re.escape(f"{path} ") + "(cannot be .* is damaged|does not)"
+        ):
             unite.load(path, trust=True)
 
 

@@ -161,7 +161,7 @@ def test_from_a_folder_to_a_run_that_later_commands_need_no_settings_for(tmp_pat
 
 def test_a_search_around_a_plan_begins_with_the_plan(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("unite.searching.around._N_TRIALS", 2)
+    monkeypatch.setattr("unite.searching.search_file._N_TRIALS", 2)
     run = api.train(write_stripes(tmp_path / "data"), settings=SMALL | LABELS, batches=2)
     first, second = sorted(api.search(run, "search")["trials"], key=lambda trial: trial["trial"])
     assert first["settings"] == {"BASE_LR": 0.006, "WEIGHT_DECAY": 0.01, "LOSS.DICE": 1}

@@ -9,7 +9,7 @@ import pytest
 
 from unite.data.sources import source_at
 from unite.data.sources.video import Video
-from unite.inference.predict.inputs import find_inputs, is_video
+from unite.inference.predict.inputs import is_video
 from unite.inference.writers.video import VideoWriter
 from unite.utils.errors import UserError
 
@@ -150,14 +150,12 @@ def test_frames_come_in_order_and_evenly_from_time_zero(tmp_path, name):
     np.testing.assert_allclose(times, np.arange(12) / 25, atol=1e-6)
 
 
-def test_joined_recordings_have_one_clock_and_typescript_is_no_video(tmp_path):
+def test_joined_recordings_have_one_clock(tmp_path):
     path = moving_bar(tmp_path / "a.ts")
     path.write_bytes(2 * path.read_bytes())
     np.testing.assert_allclose(
         [frame.seconds for frame in Video(path)], np.arange(24) / 25, atol=1e-6
     )
-    (tmp_path / "viewer.ts").write_text("Gallery.show();")
-    assert [source.file for source in find_inputs([tmp_path])[0]] == [path]
 
 
 def test_a_live_recording_states_no_size(tmp_path):

@@ -8,8 +8,7 @@ from unite.building import build
 from unite.building.resolve import resolve
 from unite.settings.layers import Layer
 from unite.settings.schema import SCHEDULES
-from unite.training.optimiser import current_rates, make_optimiser
-from unite.training.schedules import make_schedule
+from unite.training.optimiser import current_rates, make_optimiser, make_schedule
 
 PEAKS = {
     "R18V1": {"trunk": 1e-3, "fusion": 0.1, "head": 0.05, "fc8_weight": 0.01, "fc8_bias": 0.02},

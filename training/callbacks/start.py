@@ -8,9 +8,8 @@ from determined.pytorch import PyTorchCallback
 
 from unite.modules import UNITENet
 from unite.training.earlier_run import start_from
-from unite.training.optimiser import fit_state
+from unite.training.optimiser import fit_state, move_to
 from unite.training.rehearsal import rehearse
-from unite.training.schedules import move_to
 from unite.training.starting_weights import StartingWeights
 from unite.training.state import TrialState
 from unite.utils.errors import UserError

@@ -47,8 +47,10 @@ def reading(path: Path | str, kind: str, remedy: str = "Replace the file") -> It
         raise UserError(f"{path} cannot be read as {kind} ({reason}). {remedy}.") from None
 
 
-def files_under(folder: Path, suffixes: Collection[str], depth: float = inf) -> Iterator[str]:
-    """Yield the relative paths with these suffixes, in order. Follow links; skip hidden names."""
+def files_under(
+    folder: Path, suffixes: Collection[str] | None, depth: float = inf
+) -> Iterator[str]:
+    """Yield the relative paths with these suffixes, or any. Follow links; skip hidden names."""
     seen = set()
     for parent, folders, names in os.walk(folder, onerror=refuse_unlistable, followlinks=True):
         seen.add(real := os.path.realpath(parent))
@@ -61,7 +63,8 @@ def files_under(folder: Path, suffixes: Collection[str], depth: float = inf) -> 
         if prefix.count("/") + 1 >= depth:
             folders.clear()
         for name in sorted(names):
-            if not name.startswith(".") and os.path.splitext(name)[1].lower() in suffixes:
+            fits = suffixes is None or os.path.splitext(name)[1].lower() in suffixes
+            if fits and not name.startswith("."):
                 yield prefix + name
 
 
@@ -92,3 +95,14 @@ def refuse_unlistable(error: Exception) -> None:
 def too_large(path: Path | str) -> UserError:
     """Return the error for an image of more than MAX_PIXELS."""
     return UserError(f"{path} has over {MAX_PIXELS // 10**6} megapixels. Shrink it, or cut it up.")
+
+
+def read_stems(root: Path, name: str) -> list[str]:
+    """Return the stems in the file that lists a split's frames, each once."""
+    if not (root / name).is_file():
+        raise UserError(
+            f"{root / name} does not exist. DATASET_DIR must be the folder that holds {name}."
+        )
+    if not (stems := list(dict.fromkeys(read_lines(root / name).values()))):
+        raise UserError(f"{root / name} is empty. It needs a line with each image's stem.")
+    return stems
