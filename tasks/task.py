@@ -90,10 +90,10 @@ class Task(ABC):
     def read_label(self, path: Path) -> np.ndarray:
         """Read one label file as H×W or H×W×C values, with `void` where it has no label.
 
-        By default an array is taken as it is, and an 8-bit or 16-bit picture as values in 0..1.
+        By default an array or a float TIFF is taken as it is, and any other picture as 0..1.
         """
-        if isinstance(picture := source_at(path).stored(), np.ndarray):
-            return picture
+        if isinstance(picture := source_at(path).stored(), np.ndarray) or picture.mode == "F":
+            return np.asarray(picture)
         if picture.mode.startswith("I"):
             return np.asarray(picture) / 65535
         return np.asarray(picture.convert("RGB" if np.ndim(self.void) else "L")) / 255

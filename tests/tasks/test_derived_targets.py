@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 import unite
 from tests.support.commands import CONST, TINY_SETTINGS
@@ -75,3 +76,9 @@ def test_it_trains_and_predicts_an_image_of_many_strips(tmp_path, no_plugins):
     sizes.clear()
     assert unite.load(run).predict(np.zeros((300, 400, 3), "B"))["upper"].shape == (300, 400)
     assert sizes == {(300, 400)}
+
+
+def test_a_float_tiff_keeps_its_values_as_a_label(tmp_path):
+    values = np.array([[0.25, 0.75], [-1, 300]], np.float32)
+    Image.fromarray(values).save(path := tmp_path / "a.tif")
+    np.testing.assert_array_equal(Upper("upper").read_label(path), values)
