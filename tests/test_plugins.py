@@ -12,10 +12,12 @@ import torch
 from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
+from torch.utils.data import DataLoader
 
 from tests.support.commands import (
     CONST,
     ROOT,
+    SMALL_OWN_DATA,
     TINY,
     figures,
     history,
@@ -28,8 +30,10 @@ from tests.support.datasets import frame, frames, save, settings, write_folder
 from tests.support.searches import write_search
 from tests.support.submitting import submit
 from unite import UserError
-from unite.building import build
+from unite.building import build, splits
+from unite.building.experiment import Overrides, load_experiment
 from unite.building.resolve import resolve
+from unite.data.sampling.batches import TrainingBatches
 from unite.plugins import FusionLayer, Head, Option, Task, Trunk, check_part, register
 from unite.settings.layers import Layer
 from unite.training import compare_fusions
@@ -295,3 +299,21 @@ def test_the_manuals_label_format(tmp_path):
     findings = unite("check", "data", *NAMED).stdout
     assert "outlines as JSON" in findings
     assert "table" in findings
+
+
+def test_parts_reach_a_loaders_worker_that_is_not_forked(tmp_path):
+    """That is how workers start on macOS and Windows, and from Python 3.14 on."""
+    (tmp_path / "my_parts.py").write_text(TASK_PY + TRANSFORM_PY + FORMAT_PY)
+    labels = re.search(r'{"kitchen.*', (ROOT / "docs/extending.md").read_text())[0]
+    for index, split in enumerate(("train", "val")):
+        save(tmp_path / f"data/images/{split}.jpg", frame(index)["image"])
+        save(tmp_path / f"data/saliency/{split}.png", frame(index)["seg"] > 2)
+        (tmp_path / f"data/{split}.outlines").write_text(labels.replace("kitchen", split))
+    chosen = {"DATASET_DIR": "data", "PLUGINS": "my_parts.py", "MTL.TASKS": ["seg", "saliency"]}
+    chosen |= {"TRAIN.AUGMENT": ["haze"]} | SMALL_OWN_DATA
+    cfg = load_experiment(ROOT / "experiments/folder/cpu.yaml", ROOT, Overrides(chosen)).cfg
+    samples = splits.training_samples(cfg, 0)
+    keys = [next(iter(TrainingBatches(1, 1, 0, 1, samples.sizes, samples.labelled())))]
+    options = {"batch_sampler": keys, "collate_fn": list}
+    spawned = DataLoader(samples, num_workers=1, multiprocessing_context="spawn", **options)
+    assert str(list(spawned)) == str(list(DataLoader(samples, **options)))

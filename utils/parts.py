@@ -7,6 +7,7 @@ A part is a class that users choose by name, such as a head or a loss. Its base 
 import importlib
 import importlib.util
 import math
+import os
 import re
 import sys
 from collections import defaultdict
@@ -14,9 +15,10 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from importlib import metadata
+from importlib.machinery import ModuleSpec
 from pathlib import Path
+from traceback import walk_tb
 from typing import Any, TypeVar
-from zlib import crc32
 
 from unite.utils.errors import UserError, unknown
 
@@ -27,6 +29,7 @@ TRANSFORM = "transform"
 # alone, so no two of them may have the same name. Any other role has its names to itself.
 TRAINING_ROLES = (TRUNK, HEAD, FUSION, KIND, LOSS, TRANSFORM, CALLBACK)
 ENTRY_POINTS = "unite.plugins"
+_FILE_MODULE = "unite_plugin_"  # followed by the path of the file, in hexadecimal
 
 PARTS: defaultdict[str, dict[str, Any]] = defaultdict(dict)  # by role, and then by name
 _Part = TypeVar("_Part")
@@ -137,6 +140,15 @@ def sources() -> list[str]:
     return list(dict.fromkeys(filter(None, paths)))
 
 
+def place_in_plugin(error: BaseException) -> str:
+    """Return the file and line of a plug-in at which `error` arose, or "" if it passed none."""
+    modules = {part.__module__ for part in plugged_in(list(PARTS)).values()}
+    for frame, line in reversed(list(walk_tb(error.__traceback__))):
+        if frame.f_globals.get("__name__") in modules:
+            return f"{frame.f_code.co_filename}, line {line}"
+    return ""
+
+
 def load_plugins(names: Iterable[str]) -> None:
     """Import the installed plug-ins, and these files or modules, unless they are imported already.
 
@@ -163,9 +175,25 @@ def _installed() -> list[str]:
 
 def _import_file(path: Path) -> None:
     """Import a file under a unique module name, so that a user's `utils.py` hides no module."""
-    name = f"unite_plugin_{crc32(bytes(path)):x}"
-    spec = importlib.util.spec_from_file_location(name, path)
-    if not (path.is_file() and spec and spec.loader):
+    if not path.is_file():
         raise UserError(f"PLUGINS: {path} is not a file. Correct the path.")
-    sys.modules[name] = module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
+    name = _FILE_MODULE + bytes(path.absolute()).hex()
+    sys.modules.pop(name, None)  # it has no parts in the table, so it runs again
+    importlib.import_module(name)
+
+
+class _FileFinder:
+    """Finds a plug-in's file by its module's name.
+
+    So a loader's worker that was not forked, as on macOS, imports the file as it unpickles a part.
+    """
+
+    @staticmethod
+    def find_spec(name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        if not (match := re.fullmatch(f"{_FILE_MODULE}((?:[0-9a-f][0-9a-f])+)", name)):
+            return None
+        file = os.fsdecode(bytes.fromhex(match[1]))
+        return importlib.util.spec_from_file_location(name, file, submodule_search_locations=None)
+
+
+sys.meta_path.append(_FileFinder)
