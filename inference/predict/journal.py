@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from hashlib import sha256
+from itertools import count
 from pathlib import Path
 from threading import Lock
 from typing import NamedTuple
@@ -56,6 +57,8 @@ class Journal:
         self.folder = folder
         self.names: dict[str, Origin] = {}  # the input that last had each name
         self.files: dict[str, dict[str, Origin]] = {}  # each version of a file, by its digest
+        self._turns: dict[str, int] = {}  # when each file was last written
+        self._clock = count()
         self._unlisted = predictions_without_origin(folder)
         with suppress(OSError), (folder / _JOURNAL).open("rb") as lines:
             for line in lines:
@@ -65,6 +68,7 @@ class Journal:
 
     def _remember(self, file: str, digest: str, origin: Origin) -> None:
         self.files.setdefault(file, {})[digest] = origin
+        self._turns[file] = next(self._clock)
         if origin.name:
             self.names[origin.name] = origin
 
@@ -83,6 +87,10 @@ class Journal:
     def wrote(self, file: str) -> bool:
         """Return whether `predict` wrote this file as it is now, with or without an origin."""
         return file in self._unlisted or self.origin(file) is not None
+
+    def wrote_before(self, file: str, other: str) -> bool:
+        """Return whether `predict` has written both files, and `other` more recently."""
+        return file in self._turns and self._turns[file] < self._turns.get(other, -1)
 
     @contextmanager
     def writing(self, file: str, origin: Origin) -> Iterator[Path]:

@@ -1,20 +1,23 @@
 """The folder of predictions. Only this file decides what is done and what may be replaced."""
 
+import inspect
 import json
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from pathlib import Path, PurePosixPath
+from os.path import splitext
+from pathlib import Path
 from typing import Any
 
 from unite.data.sources import FileSource, Source
 from unite.inference.predict.inputs import is_video
-from unite.inference.predict.journal import Journal, Origin, digest_of
+from unite.inference.predict.journal import Journal, Origin, digest_of, file_digest
 from unite.inference.predict.names import name_beside_earlier
 from unite.inference.writers.base import PredictedImage, Writer
 from unite.utils.errors import UserError
 from unite.utils.files import IMAGE_SUFFIXES
 from unite.utils.logs import log
+from unite.utils.parts import is_built_in, source_of
 
 _RECORDS = ".unite-records"  # what writers keep of each image, for their files of all images
 
@@ -36,6 +39,8 @@ class OutputFolder:
         self._overwrite, self._frames = overwrite, frames
         self._kept: dict[str, None] = {}  # the files that the user corrected
         self._have_written: set[Writer] = set()
+        self._versions = {writer: _version(writer) for writer in writers}
+        self._inputs: set[tuple[int, int]] = set()
         summaries = (file for writer in writers for file in writer.summary_files)
         self._users_summaries = set(filter(self.journal.is_users, summaries))
 
@@ -45,7 +50,7 @@ class OutputFolder:
             origins, self.journal.names, self._overwrite, self._has_corrections
         )
         files = (model, *(source.file for source in named))
-        inputs = {_identity(file) for file in files if file.exists()}
+        self._inputs = {_identity(file) for file in files if file.exists()}
         planned = list(self._files_to_write(named))
         for file, count in Counter(file for file, _ in planned).items():
             if count > 1 or file.startswith("/") or ".." in file.split("/"):
@@ -55,19 +60,19 @@ class OutputFolder:
                 )
         present = [(file, origin) for file, origin in planned if (self.path / file).exists()]
         for file, _ in present:
-            if _identity(path := self.path / file) in inputs:
+            if _identity(path := self.path / file) in self._inputs:
                 raise UserError(
                     f"{path} is an input, and would be written over. Give --out another folder."
                 )
         # Labels are named just as predictions are, so only this very prediction is safe to replace.
         for file, origin in present:
             if not (self._overwrite or self.journal.key(file) == origin.key):
-                why = "unite did not write it as it is"
+                why = "is yours, or was changed after unite wrote it"
                 if self.journal.wrote(file):
-                    why = "is from another model, other settings or another image"
+                    why = "is from another model, other settings, another image or other code"
                 raise UserError(
                     f"{self.path / file} exists, and {why}. Give --out a new folder, or add "
-                    "--overwrite."
+                    "--overwrite, which discards it."
                 )
         return named
 
@@ -79,10 +84,16 @@ class OutputFolder:
                 for writer in self._writers:
                     if not self._correction(writer, name, source, must_add=True):
                         files = writer.files(name, source).values()
-                        yield from ((file, _made_by(writer, origin)) for file in files)
+                        yield from ((file, self._made_by(writer, origin)) for file in files)
         for writer in self._writers:
             if not writer.file_to_correct:
                 yield from ((file, Origin()) for file in writer.summary_files)
+
+    def _made_by(self, writer: Writer, origin: Origin) -> Origin:
+        """Return the origin of a writer's files, which may depend on more than the model."""
+        if (version := self._versions[writer]) is None:
+            return origin
+        return origin._replace(model=digest_of(origin.model, version))
 
     def _names(self, name: str, source: FileSource) -> list[str]:
         """Return an image's name, or the names of those frames of a video that have any file."""
@@ -92,7 +103,7 @@ class OutputFolder:
             return []
         first = frame_name(name, 0)
         files = (file for writer in self._writers for file in writer.files(first, source).values())
-        folders = {(self.path / file).parent for file in files}
+        folders = {self.path / file.rpartition("000000")[0].rpartition("/")[0] for file in files}
         paths = (path for folder in folders for path in folder.glob("[0-9]" * 6 + "*"))
         return sorted({first, *(name + path.name[:6] for path in paths)})
 
@@ -110,7 +121,8 @@ class OutputFolder:
             return file if file and self.journal.is_users(file) else ""
         if file not in self._users_summaries:
             return ""
-        if any(map(self._namesakes, writer.files(name, source).values())):
+        copies = self._namesakes(writer, name, source)
+        if any(self.journal.wrote_before(copy, file) for copy in copies):  # so it has this image
             return file
         if must_add:
             raise self._cannot_add(file)
@@ -122,10 +134,12 @@ class OutputFolder:
             "--out another folder, or move that file away."
         )
 
-    def _namesakes(self, file: str) -> list[str]:
-        """Return the pictures that unite has written under this file's stem, with any suffix."""
-        files = (PurePosixPath(file).with_suffix(suffix).as_posix() for suffix in IMAGE_SUFFIXES)
-        return [f for f in files if f in self.journal.files and (self.path / f).exists()]
+    def _namesakes(self, writer: Writer, name: str, source: Source) -> set[str]:
+        """Return the pictures that unite has written under the stems of an image's files."""
+        stems = {splitext(file)[0] for file in writer.files(name, source).values()}
+        return {
+            stem + suffix for stem in stems for suffix in IMAGE_SUFFIXES
+        } & self.journal.files.keys()
 
     def writers_due(self, name: str, source: Source, origin: Origin) -> list[Writer]:
         """Return the writers whose files of this image are neither done nor corrected."""
@@ -137,7 +151,7 @@ class OutputFolder:
             if corrected := self._correction(writer, name, source):
                 self._kept[corrected] = None
             elif self._overwrite or not all(
-                self.journal.key(file) == _made_by(writer, origin).key for file in files
+                self.journal.key(file) == self._made_by(writer, origin).key for file in files
             ):
                 due.append(writer)
         return due
@@ -157,10 +171,13 @@ class OutputFolder:
 
     def write(self, writer: Writer, image: PredictedImage, origin: Origin) -> None:
         """Let a writer write one image's files, and then make them appear."""
+        if corrected := self._correction(writer, image.name, image.source):  # since it was due
+            self._kept[corrected] = None
+            return
         files = writer.files(image.name, image.source)
         with ExitStack() as stack:
             paths = {
-                key: stack.enter_context(self.journal.writing(file, _made_by(writer, origin)))
+                key: stack.enter_context(self.journal.writing(file, self._made_by(writer, origin)))
                 for key, file in reversed(list(files.items()))  # so that the first appears first
             }
             record = writer.write(image, paths)
@@ -170,9 +187,9 @@ class OutputFolder:
         if writer.summary_files:
             self._write_record(writer, image, origin, record)
         if writer.file_to_correct:
-            for namesake in (other for file in files.values() for other in self._namesakes(file)):
-                if namesake not in files.values() and self.journal.origin(namesake):
-                    (self.path / namesake).unlink()  # the copy of an image that had this name
+            for copy in self._namesakes(writer, image.name, image.source) - {*files.values()}:
+                if self.journal.origin(copy) and _identity(self.path / copy) not in self._inputs:
+                    (self.path / copy).unlink()  # it is of an image that had this name
 
     def _write_record(
         self, writer: Writer, image: PredictedImage, origin: Origin, record: object
@@ -180,17 +197,29 @@ class OutputFolder:
         """Keep a record, with one of its image's files. It holds for as long as that file does."""
         owner = writer if writer.files(image.name, image.source) else self._writers[0]
         file, *_ = owner.files(image.name, image.source).values()
-        text = json.dumps([image.name, file, _made_by(owner, origin).key, record])
-        self.journal.write_text(_record_file(writer, image.name), text, _made_by(writer, origin))
+        key, version = self._made_by(owner, origin).key, digest_of(self._versions[writer])
+        text = json.dumps([image.name, file, key, version, record], default=_as_list)
+        self.journal.write_text(
+            _record_file(writer, image.name), text, self._made_by(writer, origin)
+        )
 
     def _records(self, writer: Writer) -> dict[str, Any]:
         """Return the records of the images whose predictions were not deleted or replaced."""
         records, start = {}, _record_file(writer, "").removesuffix(".json")
+        n_outdated = 0
         for listed in self.journal.files:
             if listed.startswith(start) and self.journal.wrote(listed):
-                name, file, key, record = json.loads((self.path / listed).read_bytes())
-                if self.journal.is_users(file) or self.journal.key(file) == key:
+                name, file, key, version, record = json.loads((self.path / listed).read_bytes())
+                if version != digest_of(self._versions[writer]):
+                    n_outdated += 1
+                elif self.journal.key(file) == key or self.journal.is_users(file):
                     records[name] = record
+        if n_outdated:
+            log.warning(
+                "%s leaves out %d images that another version of its format wrote. To have them "
+                "in it, predict them again.",
+                *(self.path / writer.summary_files[0], n_outdated),
+            )
         return records
 
     def close(self) -> None:
@@ -228,11 +257,18 @@ def _record_file(writer: Writer, name: str) -> str:
     return f"{_RECORDS}/{writer.summary_files[0]}/{name}.json"
 
 
-def _made_by(writer: Writer, origin: Origin) -> Origin:
-    """Return the origin of a writer's files, which may depend on more than the model."""
-    if writer.depends_on is None:
-        return origin
-    return origin._replace(model=digest_of(origin.model, writer.depends_on))
+def _version(writer: Writer) -> object:
+    """Return what changes a writer's files besides the image and the model, such as its code."""
+    if is_built_in(cls := type(writer)) or not source_of(cls):
+        return writer.depends_on
+    return writer.depends_on, file_digest(Path(inspect.getfile(cls)))
+
+
+def _as_list(value: Any) -> Any:
+    """Convert a number or an array of NumPy or torch, for JSON."""
+    if not hasattr(value, "tolist"):
+        raise UserError(f"An output format's record holds {value!r}, which JSON cannot hold.")
+    return value.tolist()
 
 
 def _identity(path: Path) -> tuple[int, int]:

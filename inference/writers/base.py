@@ -61,7 +61,8 @@ class Writer(ABC):
 
     A writer never has to look at what the folder holds: unite skips what is done, refuses to
     replace the user's files, and makes each file appear whole or not at all. `write` gets the
-    images in their order, in a thread of this writer's own.
+    images in their order, in a thread of this writer's own. What was written before the plug-in's
+    file was edited does not count as done.
 
     Attributes:
         needs_confidence: Whether the predictions must include each segmentation's confidence.
@@ -72,8 +73,8 @@ class Writer(ABC):
             replaces it or the image's other `files`.
 
     Args:
-        model: The model that predicts. `self.tasks` are its tasks by name, and a task has
-            `class_names` if it is a segmentation.
+        model: The model that predicts. `self.tasks` are its tasks by name, and
+            `self.model.task_class_names` has the class names of each segmentation among them.
 
     Raises:
         UserError: If this format does not suit the model.
@@ -113,13 +114,17 @@ class Writer(ABC):
 
         Returns:
             If there are `summary_files`, this image's record: any value that JSON can hold.
+            NumPy's and torch's numbers and arrays become plain numbers and lists.
         """
 
     def summarise(self, records: Mapping[str, Any], folder: Path) -> Sequence[str]:
         """Return the text of each of `summary_files`. This is called after the last image.
 
         Args:
-            records: What `write` returned, by the image's name, in earlier commands too.
+            records: What `write` returned, by the image's name, in earlier commands too. They are
+                in the order in which the images were first predicted. An image drops out when its
+                first file, or with no `files` its first task's file, is deleted, or is replaced by
+                a command without this format.
             folder: The folder of predictions, for reading only.
         """
         return ()

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,8 @@ from unite.inference.trained import Trained
 from unite.inference.writers.base import PredictedImage
 from unite.inference.writers.outlines import polygons
 from unite.inference.writers.polygons import PolygonWriter
+from unite.utils.errors import UserError
+from unite.utils.files import read_lines
 from unite.utils.parts import register
 
 _INSET = 0.5  # pixels, since LabelMe counts an outline as part of its region
@@ -58,7 +61,12 @@ class LabelMeWriter(PolygonWriter):
 
     def summarise(self, records: Mapping[str, Any], folder: Path) -> Sequence[str]:
         """List the classes of all images, which several models may have predicted."""
-        names = dict.fromkeys(name for class_names in records.values() for name in class_names)
+        lists, own = list(records.values()), folder / self.folder
+        files = (path.relative_to(own).as_posix() for path in own.rglob("*.json"))
+        if any(file.removesuffix(".json") not in records for file in files):
+            with suppress(UserError):  # the classes of those files are only in the earlier list
+                lists.insert(0, read_lines(own / "class_names.txt").values())
+        names = dict.fromkeys(name for class_names in lists for name in class_names)
         return ["\n".join(lines) + "\n" for lines in (["__ignore__", *map(_label, names)], names)]
 
 

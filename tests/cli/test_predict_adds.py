@@ -177,3 +177,93 @@ def test_the_list_of_release_0_2_still_tells_predictions_from_photos(tiny_run, t
     old = photos(photos(tmp_path, a=0) / "seg", a=1) / "a.png"
     (tmp_path / ".unite-predictions.json").write_text(json.dumps({"seg/a.png": old.stat().st_size}))
     assert unite.predict(tiny_run, tmp_path, tmp_path / "out") == [tmp_path / "a.png"]
+
+
+def test_images_that_a_corrected_coco_file_lacks_do_not_count_as_done(
+    tiny_run, tmp_path, monkeypatch
+):
+    out, predict = tmp_path / "out", pipeline.predict_image
+    unite.predict(tiny_run, photos(tmp_path / "one", a=0), out, formats="coco")
+    corrected = (out / COCO_FILE).read_text() + " "
+
+    def correcting(*arguments):
+        (out / COCO_FILE).write_text(corrected)
+        return predict(*arguments)
+
+    monkeypatch.setattr(pipeline, "predict_image", correcting)
+    for _ in range(2):
+        with pytest.raises(unite.UserError, match="no images are added"):
+            unite.predict(tiny_run, photos(tmp_path / "two", b=1), out, formats="coco")
+    (out / "coco/images/default/a.png").unlink()
+    assert unite.predict(tiny_run, tmp_path / "one", out, formats="coco")
+    assert (out / COCO_FILE).read_text() == corrected
+
+
+def test_a_correction_that_is_saved_while_its_image_waits_stays(tiny_run, tmp_path, monkeypatch):
+    batch, out, predict = photos(tmp_path / "in", a=0), tmp_path / "out", pipeline.predict_image
+    unite.predict(tiny_run, batch, out, formats="labelme")
+    label = out / "labelme/a.json"
+    monkeypatch.setattr(
+        pipeline, "predict_image", lambda *a: label.write_text("{}") and predict(*a)
+    )
+    unite.predict(tiny_run, batch, out, formats="labelme", overwrite=True)
+    assert label.read_text() == "{}"
+
+
+def test_an_earlier_copy_that_is_an_input_is_not_removed(tiny_run, tmp_path):
+    out, new = tmp_path / "out", save(tmp_path / "new/a.jpg", frame(1)["image"])
+    unite.predict(tiny_run, photos(tmp_path / "in", a=0), out, formats="labelme")
+    (link := tmp_path / "new/b.png").symlink_to(out / "labelme/a.png")
+    unite.predict(tiny_run, [link, new], out, formats="labelme", overwrite=True)
+    assert link.exists()
+
+
+def test_the_classes_of_a_releases_labelme_files_stay_listed(tmp_path):
+    image = frame(0)["image"], np.ones((40, 48), np.uint8)
+    write_masks(tmp_path, "labelme", ("background", "cat"), {"a": image})
+    shutil.rmtree(tmp_path / ".unite-records")  # which the release did not write
+    write_masks(tmp_path, "labelme", ("background", "dog"), {"b": image})
+    assert (tmp_path / "labelme/class_names.txt").read_text() == "background\ncat\ndog\n"
+    assert (tmp_path / "labelme/labels.txt").read_text().endswith("_background_\ncat\ndog\n")
+
+
+TABLE = """
+import numpy as np
+from unite.plugins import Writer, register
+
+@register("table")
+class Table(Writer):
+    summary_files = ("table.txt",)
+
+    def files(self, name, source):
+        return {"note": f"notes/{name}/note.txt"}
+
+    def write(self, image, paths):
+        paths["note"].write_text("")
+        return np.float32(1)
+
+    def summarise(self, records, folder):
+        return [str(records)]
+"""
+
+
+def test_what_a_plugin_wrote_before_it_was_edited_is_not_mixed_in(tiny_run, tmp_path, no_plugins):
+    one, two, out = photos(tmp_path / "one", a=0), photos(tmp_path / "two", b=1), tmp_path / "out"
+    (plugin := tmp_path / "table.py").write_text(TABLE)
+    options = ["--out", out, "--format", "table", "--set", f"PLUGINS={plugin}"]
+    command("predict", tiny_run, one, *options)
+    assert (out / "table.txt").read_text() == "{'a': 1.0}"
+    no_plugins()
+    plugin.write_text(TABLE.replace("(1)", "(20)"))
+    assert "other code" in refusal("predict", tiny_run, one, *options)
+    assert "leaves out 1 images" in command("predict", tiny_run, two, *options).stderr
+    assert (out / "table.txt").read_text() == "{'b': 20.0}"
+
+
+def test_a_users_file_in_a_later_frames_folder_is_not_replaced(tiny_run, tmp_path, no_plugins):
+    (plugin := tmp_path / "table.py").write_text(TABLE)
+    film(tmp_path / "clip.mov", [frame(index)["image"] for index in range(5)])
+    (mine := tmp_path / "out/notes/clip/000001/note.txt").parent.mkdir(parents=True)
+    mine.write_text("mine")
+    options = ["--out", tmp_path / "out", "--format", "table", "--set", f"PLUGINS={plugin}"]
+    assert "is yours" in refusal("predict", tiny_run, tmp_path / "clip.mov", *options)
