@@ -140,7 +140,8 @@ def _class_names(values: Values, name: str, key: str, count: int | None) -> list
         DATASETS[values["DATASET_NAME"]].open(values, "train", [])  # report a worse fault first
         raise UserError(
             f"{root_of(values) / file} does not exist, so the classes are unknown. Write one name "
-            f"a line there, or set {key} or MTL.N_OUTPUT_PER_TASK."
+            f"a line there, or set {key} or MTL.N_OUTPUT_PER_TASK. If a plug-in reads these "
+            "labels, name it in PLUGINS."
         )
     if not 2 <= len(names) <= MAX_CLASSES:
         raise UserError(

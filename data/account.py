@@ -15,7 +15,7 @@ from unite.utils.files import IMAGE_SUFFIXES, LABEL_SUFFIXES, VIDEO_SUFFIXES, fi
 
 _TASKS = ("seg", "normal", "depth", "edge")
 _REASONS = {
-    LABEL_SUFFIXES: "images or masks that the layout has no place for",
+    LABEL_SUFFIXES: "images or masks that no label file names, or the layout has no place for",
     (".json", ".xml", ".txt", ".csv", ".yaml", ".yml"): "text that the layout does not read",
     VIDEO_SUFFIXES: "videos, which train only once saved as images",
     (".7z", ".gz", ".rar", ".tar", ".zip"): "archives, which are read only once unpacked",

@@ -13,6 +13,7 @@ from PIL import Image
 
 from unite.utils.errors import UserError
 from unite.utils.extras import require
+from unite.utils.parts import place_in_plugin
 
 MAX_PIXELS = 120_000_000
 IMAGE_SUFFIXES = frozenset(
@@ -44,6 +45,8 @@ def reading(path: Path | str, kind: str, remedy: str = "Replace the file") -> It
         raise too_large(path) from None
     except Exception as error:  # decoders raise a dozen kinds for a damaged file
         reason = f"it has no {error}" if isinstance(error, KeyError) else error
+        if place := place_in_plugin(error):
+            remedy = f"The {type(error).__name__} arose in {place}. Correct that code, or the file"
         raise UserError(f"{path} cannot be read as {kind} ({reason}). {remedy}.") from None
 
 

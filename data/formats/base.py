@@ -13,7 +13,7 @@ from unite.data.formats.class_names import BACKGROUND, tidy_names
 from unite.data.formats.paths import role_of
 from unite.data.index import FileIndex
 from unite.data.labels import ClassMap
-from unite.data.sources import Size
+from unite.data.sources import FileSource, Size
 
 LABEL_FORMAT = "label format"  # the role in which formats are registered
 
@@ -68,7 +68,9 @@ class Format(ABC):
         """Return the class names that the data set states, if any, in index order."""
 
     @abstractmethod
-    def mask(self, image: str, path: Path, kind: ClassMap, size: Size, void: bool) -> np.ndarray:
+    def mask(
+        self, image: str, label: FileSource, kind: ClassMap, size: Size, void: bool
+    ) -> np.ndarray:
         """Return an entry's mask. With `void`, pixels that no shape covers are unlabelled."""
 
     def points(self, path: Path) -> list[Point]:

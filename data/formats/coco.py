@@ -4,7 +4,7 @@ import json
 import marshal
 import posixpath
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -46,24 +46,25 @@ class _Annotation(Shape):
 
     form: ClassVar[str] = "polygon"
 
-    segmentation: Any
-    box: Any
+    packed: bytes  # the segmentation and the box, since lists take ten times the memory
 
     def outlines(self, size: Size) -> list[Any]:
-        if not self.form or isinstance(self.segmentation, dict):
+        segmentation, box = marshal.loads(self.packed)
+        if not self.form or isinstance(segmentation, dict):
             return []
-        return _polygons(self.segmentation or box_outline(*self.box))
+        return _polygons(segmentation or box_outline(*box))
 
     def draw(self, size: Size) -> painting.Patch:
-        if isinstance(self.segmentation, dict):
-            return painting.from_run_lengths(self.segmentation, size)
+        segmentation, _ = marshal.loads(self.packed)
+        if isinstance(segmentation, dict):
+            return painting.from_run_lengths(segmentation, size)
         return painting.from_polygons(self.outlines(size), size)
 
     def place(self, position: int) -> str:
         return f"annotation {self.object_id}"
 
     def fingerprint(self) -> Any:
-        return self.name, self.segmentation, self.box
+        return self.name, *marshal.loads(self.packed)
 
 
 class _OnlyBox(_Annotation):
@@ -75,10 +76,15 @@ class _WithoutArea(_Annotation):
 
 
 class _Packed(NamedTuple):
-    """This stands for an annotation while its file is parsed: objects take ten times the memory."""
+    """This stands for an annotation while its file is parsed, until its class's name is known."""
 
-    image_id: str
+    id: Any
+    image_id: Any
+    category_id: Any
+    sort: type[_Annotation]
     content: bytes
+    is_crowd: bool
+    is_pose: bool
 
 
 @register("coco")
@@ -109,25 +115,27 @@ class Coco(LabelFormat):
         content = _parse(path)
         (split,) = self.splits_of(path.relative_to(self.root).as_posix())
         names = {str(c["id"]): name_of_class(c["name"], c["id"]) for c in content["categories"]}
-        by_image: dict[str, list[tuple[int, bytes]]] = {str(i["id"]): [] for i in content["images"]}
-        for position, (image_id, packed) in enumerate(content.pop("annotations")):
-            if image_id not in by_image:
-                number = marshal.loads(packed).get("id", position)
-                raise _lacking(path, number, f"image_id {image_id}", "images")
-            by_image[image_id].append((position, packed))
+        by_image: dict[str, list[_Packed]] = {str(i["id"]): [] for i in content["images"]}
+        for position, entry in enumerate(content.pop("annotations")):
+            entry = entry._replace(id=position) if entry.id is None else entry
+            if (image_id := str(entry.image_id)) not in by_image:
+                raise _lacking(path, entry.id, f"image_id {image_id}", "images")
+            by_image[image_id].append(entry)
         used = set()
         for image in content["images"]:
             size = image.get("height"), image.get("width")
             drawing = Drawing(_image_name(str(image["file_name"])), size=size, split=split)
-            for position, packed in by_image.pop(str(image["id"])):
-                entry = {"id": position} | marshal.loads(packed)
-                used.add(category := str(entry["category_id"]))
+            for entry in by_image.pop(str(image["id"])):
+                used.add(category := str(entry.category_id))
                 if category not in names:
-                    raise _lacking(path, entry["id"], f"category_id {category}", "categories")
-                drawing.shapes.append(shape := _annotation(names[category], entry))
+                    raise _lacking(path, entry.id, f"category_id {category}", "categories")
+                shape = entry.sort(
+                    names[category], entry.content, object_id=entry.id, is_crowd=entry.is_crowd
+                )
+                drawing.shapes.append(shape)
                 if not shape.form:
                     drawing.unused.append("key points, or have no outline or under three points")
-                    if entry.get("keypoints"):
+                    if entry.is_pose:
                         self._files_with_poses.add(path)
             yield drawing
         # Roboflow adds a parent category, which may have a child's name.
@@ -187,28 +195,27 @@ def _parse(path: Path) -> dict[str, Any]:
     return content
 
 
-def _pack(entry: dict[str, Any]) -> Any:
-    is_annotation = "image_id" in entry and "category_id" in entry
-    return _Packed(str(entry["image_id"]), marshal.dumps(entry)) if is_annotation else entry
-
-
 def _lacking(path: Path, number: Any, what: str, key: str) -> UserError:
     return UserError(
         f"{path}: annotation {number} has {what}, which is not among its {key}. {AGAIN}."
     )
 
 
-def _annotation(name: str, entry: Mapping[str, Any]) -> _Annotation:
-    outline = entry.get("segmentation")
+def _pack(entry: dict[str, Any]) -> Any:
+    """Return an annotation packed, and any other object of the file as it is."""
+    if "image_id" not in entry or "category_id" not in entry:
+        return entry
+    outline, is_pose = entry.get("segmentation"), bool(entry.get("keypoints"))
     outline = outline if outline != [[]] else None
-    box = None if outline or entry.get("keypoints") else entry.get("bbox")
+    box = None if outline or is_pose else entry.get("bbox")
     attributes = entry.get("attributes")
     if box and isinstance(attributes, dict) and attributes.get("rotation"):  # from CVAT
         corners = np.reshape(box_outline(*box), (4, 2))
         outline, box = [turned(corners, float(attributes["rotation"]), *corners.mean(0))], None
     has_area = outline and not _too_few_points(outline)
     sort = _OnlyBox if box else _Annotation if has_area else _WithoutArea
-    return sort(name, outline, box, object_id=entry["id"], is_crowd=bool(entry.get("iscrowd")))
+    ids = entry.get("id"), entry["image_id"], entry["category_id"]
+    return _Packed(*ids, sort, marshal.dumps((outline, box)), bool(entry.get("iscrowd")), is_pose)
 
 
 def _polygons(outline: list[Any]) -> list[Any]:

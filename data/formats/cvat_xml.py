@@ -49,6 +49,7 @@ class CvatXml(LabelFormat):
     """CVAT's XML lists every image with its subset and its shapes, in layers by z_order."""
 
     title = "CVAT XML"
+    last_drawing_wins = True
 
     def __init__(self, root: Path) -> None:
         super().__init__(root)

@@ -7,7 +7,7 @@ from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -22,7 +22,7 @@ from unite.data.formats.paths import images_in, joined, names_in, role_of, split
 from unite.data.formats.shapes import Shape
 from unite.data.index import FileIndex
 from unite.data.labels import ClassMap
-from unite.data.sources import Size
+from unite.data.sources import FileSource, Size
 from unite.utils.errors import UserError
 from unite.utils.files import reading
 
@@ -71,10 +71,13 @@ class LabelFormat(Format):
             is read whenever it is needed, so no warning counts boxes or unused annotations.
         names_images_exactly: Set it if the tool writes true paths, all under one folder for each
             label file. A missing image is then not looked for in other folders.
+        last_drawing_wins: Set it if a file's later drawing of an image replaces the earlier ones.
+            One in a later file always does. A warning counts those.
     """
 
     one_file_per_image: ClassVar[bool] = False
     names_images_exactly: ClassVar[bool] = False
+    last_drawing_wins: ClassVar[bool] = False
 
     def __init__(self, root: Path) -> None:
         super().__init__(root)
@@ -100,7 +103,8 @@ class LabelFormat(Format):
             path: One of the paths from `find_files`.
 
         Returns:
-            A `Drawing` for each image that the file names.
+            A `Drawing` for each image that the file names. Several for one image are joined,
+            unless `one_file_per_image` is set.
 
         Raises:
             Exception: Any, if the file is damaged. The user gets it in a message with the path.
@@ -207,10 +211,11 @@ class LabelFormat(Format):
         source = self.root / posixpath.commonpath(self.files[split])
         self.drawings_of(split).report(index, source, self.has_outlines(split))
         entries, undrawn = [], []
+        in_use = cache(lambda label: self._in_use[self.root / label])  # joining paths is slow
         for image, listings in by_image.items():
             if not is_set_aside(index, image):
                 entries.append(entry := Entry(image, listings[0].key, listings[0].label))
-                self._in_use[self.root / entry.label][image] = listings
+                in_use(entry.label)[image] = listings
                 if entry.label and all(listing.is_empty for listing in listings):
                     undrawn.append(image)
         report_undrawn(index, source, undrawn, len(entries))
@@ -232,30 +237,36 @@ class LabelFormat(Format):
             yield from listings
 
     def listings_by_image(self, split: str, index: FileIndex) -> dict[str, list[Listing]]:
-        """Return the listings to paint on each image of a split: the last that has labels."""
-        chosen: dict[str, Listing] = {}
+        """Return the listings to paint on each image of a split: the last label file's."""
+        chosen: dict[str, list[Listing]] = {}
         repeated = []
         for listing in self.listings(split, index):
-            earlier = chosen.setdefault(listing.image, listing)
+            earlier = chosen.setdefault(listing.image, [listing])[0]
             if earlier.stated != listing.stated:
                 index.problems.append(
                     f"{self.root / listing.label} has {earlier.stated} and {listing.stated}, which "
                     f"both fit {listing.image}. Give each image the full name that it has there."
                 )
-            if listing.label and earlier is not listing:
-                chosen[listing.image] = listing
+            if earlier is listing or not listing.label:
+                continue
+            if earlier.label == listing.label and not self.last_drawing_wins:
+                chosen[listing.image].append(listing)
+            else:
+                chosen[listing.image] = [listing]
                 repeated += [listing] if earlier.label else []
         if repeated:
             index.warnings.append(
                 f"{len(repeated)} images are listed again, such as {repeated[0].stated} in "
                 f"{self.root / repeated[0].label}. Only the last listing is used. Remove the rest."
             )
-        return {image: [listing] for image, listing in chosen.items()}
+        return chosen
 
     def _entries_by_stem(self, split: str, index: FileIndex) -> list[Entry]:
         def images_folder(file: str) -> str:
-            places = self.image_folders(file, split)
-            return next((at for at in places if any(images_in(self.root / at))), places[0])
+            first, *others = places = dict.fromkeys(self.image_folders(file, split))
+            if not others:
+                return first
+            return next((at for at in places if any(images_in(self.root / at))), first)
 
         label_of = pair_by_stem(
             index, self.files[split], images_folder, lambda path: self.only_drawing(path).image
@@ -311,7 +322,10 @@ class LabelFormat(Format):
                         drawn.append((shape, shape.draw(size)))
         return sorted(drawn, key=lambda pair: (pair[0].layer, -pair[1].area))
 
-    def mask(self, image: str, path: Path, kind: ClassMap, size: Size, void: bool) -> np.ndarray:
+    def mask(
+        self, image: str, label: FileSource, kind: ClassMap, size: Size, void: bool
+    ) -> np.ndarray:
+        path = label.file
         if kind.offset or kind.value_map or kind.colours:
             raise UserError(
                 f"{path} names its classes, so LABELS.OFFSET, LABELS.VALUE_MAP and LABELS.COLORS "

@@ -64,6 +64,7 @@ class LabelStudio(LabelFormat):
     """Label Studio gives its shapes in percent of the image, and a brush as RGBA run lengths."""
 
     title = "Label Studio JSON"
+    last_drawing_wins = True
 
     def find_files(self) -> Iterable[Path]:
         return label_files(self.root, ".json", _fits)

@@ -6,7 +6,7 @@ import json
 import math
 import posixpath
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -24,7 +24,7 @@ from unite.data.formats.paths import joined, split_folders
 from unite.data.formats.shapes import LINE_WIDTH, Shape
 from unite.data.index import FileIndex
 from unite.data.labels import ClassMap
-from unite.data.sources import Size
+from unite.data.sources import FileSource, Size
 from unite.utils.files import files_under, read_text, reading
 from unite.utils.parts import register
 
@@ -82,7 +82,7 @@ class LabelMe(LabelFormat):
 
     def __init__(self, root: Path) -> None:
         super().__init__(root)
-        self._empty_files: set[Path] = set()
+        self._empty_files: set[str] = set()
 
     def find_files(self) -> Iterator[Path]:
         for split in split_folders(self.root):
@@ -91,7 +91,7 @@ class LabelMe(LabelFormat):
                 continue
             for path in _json_files(self.root / split):
                 if _NO_SHAPES.search(start := start_of(path, _START)):
-                    self._empty_files.add(path)
+                    self._empty_files.add(path.relative_to(self.root).as_posix())
                 if _KEYS.search(start) or not start:  # a file of no bytes is a damaged label
                     yield path
 
@@ -103,19 +103,24 @@ class LabelMe(LabelFormat):
         return [folder.replace(joined(split, "seg"), joined(split, "images"), 1), folder]
 
     def read(self, path: Path) -> Iterable[Drawing]:
+        content = self._parse(path)
+        shapes: list[Shape] = [
+            _Entry(fields["label"], fields, object_id=fields.get("group_id"), layer=number)
+            for number, fields in enumerate(content["shapes"], start=1)
+        ]
+        size = content.get("imageHeight"), content.get("imageWidth")
+        return [Drawing(str(content.get("imagePath")), shapes, size)]
+
+    def _parse(self, path: Path, parse_float: Callable[[str], Any] | None = None) -> Any:
         with reading(path, self.title, "Save it again in LabelMe, or remove it"):
-            content = json.loads(read_text(path))
-            size = content.get("imageHeight"), content.get("imageWidth")
-            drawing = Drawing(str(content.get("imagePath")), size=size)
+            content = json.loads(read_text(path), parse_float=parse_float)
             for number, fields in enumerate(content["shapes"], start=1):
-                if (name := fields.get("label")) in (None, ""):
+                if fields.get("label") in (None, ""):
                     raise ValueError(f"shape {number} has no label")
-                group = fields.get("group_id")
-                drawing.shapes.append(_Entry(name, fields, object_id=group, layer=number))
-        return [drawing]
+        return content
 
     def is_empty(self, file: str) -> bool:
-        return self.root / file in self._empty_files
+        return file in self._empty_files
 
     def _class_lists(self) -> list[str]:
         return [joined(folder, "labels.txt") for folder in ("", *self.splits_in_use)]
@@ -127,7 +132,11 @@ class LabelMe(LabelFormat):
         return next(filter(None, (listed_names(self.root / n) for n in self._class_lists())), ())
 
     def drawn_classes(self) -> list[str]:
-        return sorted(super().drawn_classes(), key=lambda name: name != BACKGROUND)
+        paths = (self.root / file for split in self.splits_in_use for file in self.files[split])
+        # Converting the points to numbers would take most of the time.
+        labels = {str(s["label"]) for path in paths for s in self._parse(path, str)["shapes"]}
+        names = (tidy_name(label) for label in labels if label.strip())
+        return sorted(names, key=lambda name: (name != BACKGROUND, name))
 
     def is_stray(self) -> bool:
         """Return whether no JSON file is in a folder seg, or belongs to an image that is there."""
@@ -136,9 +145,11 @@ class LabelMe(LabelFormat):
         index = FileIndex(self.root)
         return not any(entry.label for split in self.splits for entry in self.entries(split, index))
 
-    def mask(self, image: str, path: Path, kind: ClassMap, size: Size, void: bool) -> np.ndarray:
-        mask = super().mask(image, path, kind, size, void)
-        return np.full_like(mask, kind.invalid) if self.points(path) else mask
+    def mask(
+        self, image: str, label: FileSource, kind: ClassMap, size: Size, void: bool
+    ) -> np.ndarray:
+        mask = super().mask(image, label, kind, size, void)
+        return np.full_like(mask, kind.invalid) if self.points(label.file) else mask
 
     def points(self, path: Path) -> list[Point]:
         shapes: list[Any] = self.only_drawing(path).shapes

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
-from pathlib import Path
 
 import numpy as np
 from PIL import Image
@@ -28,12 +27,16 @@ class MaskFormat(Format):
         """Read one file. A format overrides this if it numbers or colours its classes itself."""
         return kind.read(source)
 
-    def mask(self, image: str, path: Path, kind: ClassMap, size: Size, void: bool) -> np.ndarray:
-        if path.suffix == ".txt":  # a list of classes stands in for the mask of an empty frame
+    def mask(
+        self, image: str, label: FileSource, kind: ClassMap, size: Size, void: bool
+    ) -> np.ndarray:
+        if (
+            label.file.suffix == ".txt"
+        ):  # a list of classes stands in for the mask of an empty frame
             fill = kind.invalid if self.background is None else self.background
             mask = np.full(size, fill, kind.invalid.dtype)
         else:
-            mask = self._read_like_the_rest(path, kind)
+            mask = self._read_like_the_rest(label, kind)
         if void and self.background is None:
             raise UserError(
                 f"LABELS.UNCOVERED is void, but no class of {self.root} is called {BACKGROUND}. "
@@ -41,7 +44,7 @@ class MaskFormat(Format):
             )
         return kind.masked(mask, mask != self.background) if void else mask
 
-    def _read_like_the_rest(self, path: Path, kind: ClassMap) -> np.ndarray:
+    def _read_like_the_rest(self, label: FileSource, kind: ClassMap) -> np.ndarray:
         """Read a mask by the masks' shared palette, and by the numbers of the class list."""
         if self._palettes:
             kind = replace(kind, palette=self._palettes[0])
@@ -56,7 +59,7 @@ class MaskFormat(Format):
                 "void with IGNORE_LABEL",
             )
         try:
-            return self.read_mask(source_at(path), kind)
+            return self.read_mask(label, kind)
         except InColoursError:
             if not self.mask_files():
                 raise

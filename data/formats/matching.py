@@ -118,7 +118,8 @@ class ImageFinder:
         Returns:
             Each image's folder and its path there. For a missing image, that is where it belongs.
         """
-        places = [self._place_of(name, folders) for name in stated]
+        present = [at for at in dict.fromkeys(folders) if os.path.isdir(self._index.root / at)]
+        places = [self._place_of(name, present) for name in stated]
         counts = Counter(place[0] for place in places if place)
         homes = [folder for folder, _ in counts.most_common(1)]
         if self._strict and len(counts) > 1:

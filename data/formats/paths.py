@@ -4,6 +4,7 @@ import os
 import re
 import unicodedata
 from collections.abc import Collection, Iterable, Iterator
+from functools import lru_cache
 from pathlib import Path
 
 from unite.data.index import FileIndex
@@ -17,6 +18,7 @@ _ROLES = {
 }
 
 
+@lru_cache  # since each of many label files asks for the same few names
 def role_of(name: str) -> str:
     """Return `train`, `val`, `test`, `both` or "" for a name such as `valid` or `train2017`."""
     number = r"[-_ ]?(\d*|\(\d+\))"

@@ -111,6 +111,8 @@ class Ellipse(Shape):
         return [(self.x, self.y)]
 
     def draw(self, size: Size) -> Patch:
+        if min(self.radius_x, self.radius_y) < 0:
+            raise ValueError("an ellipse has a negative radius")
         angles = np.linspace(0, math.tau, _ELLIPSE_CORNERS, endpoint=False)
         offsets = np.stack([self.radius_x * np.cos(angles), self.radius_y * np.sin(angles)], 1)
         outline = turned(np.add(offsets, (self.x, self.y)), self.degrees, self.x, self.y)

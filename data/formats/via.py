@@ -30,6 +30,7 @@ class Via(LabelFormat):
     """VIA has no classes as such, so one of the regions' attributes is taken as the class."""
 
     title = "VIA JSON"
+    last_drawing_wins = True
 
     def find_files(self) -> Iterable[Path]:
         return label_files(self.root, ".json", _KEYS.search)

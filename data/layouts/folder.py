@@ -224,7 +224,8 @@ class Folder:
         return (
             f"{self.path / role / 'images'} is missing or holds no image, and {self.path} is no "
             f"export that unite reads. It holds {holds}. Put the images in that folder, or give "
-            f"DATASET_DIR an unzipped export: {titles}."
+            f"DATASET_DIR an unzipped export: {titles}. For another format, name a plug-in that "
+            "reads it in PLUGINS."
         )
 
     def _has_files(self, task: str) -> bool:
@@ -430,7 +431,7 @@ class _Frames(FileFrames):
                 "photo and all its labels upright, or derive normals from depth."
             )
         if task == "seg" and isinstance(kind, ClassMap):
-            return self._mask(index, Path(source.name), kind, size or self.source(index).size, turn)
+            return self._mask(index, source, kind, size or self.source(index).size, turn)
         if task == "depth" and isinstance(kind, DepthMap) and not kind.unit:
             cameras = self.companions(index, task)
             camera = read_camera(cameras[0]) if cameras else given_camera(self._folder.camera)
@@ -438,15 +439,17 @@ class _Frames(FileFrames):
         label = kind.read(source)
         return label if turn == 1 else upright(label, turn)
 
-    def _mask(self, index: int, path: Path, kind: ClassMap, size: Size, turn: int) -> np.ndarray:
-        image, folder = self.name(index), self._folder
+    def _mask(
+        self, index: int, label: FileSource, kind: ClassMap, size: Size, turn: int
+    ) -> np.ndarray:
+        image, path, folder = self.name(index), label.file, self._folder
         mask = np.full(size, kind.invalid)
         source = f"{self._points_file}, for {image},"
         clicked = [row.point for row in self._clicked.get(image, ())]
         cells = cells_of(clicked, self._classes, size, source)
         if path.name != points.FILE:
             stored = size[::-1] if turn > 4 else size
-            mask = self._reader.mask(image, path, kind, stored, folder.void_uncovered)
+            mask = self._reader.mask(image, label, kind, stored, folder.void_uncovered)
             if not self._has_uncut_shapes:
                 overhang.refuse_far(overhang.extent_of(self._reader, image, path, stored))
             mask = mask if turn == 1 else upright(mask, turn)

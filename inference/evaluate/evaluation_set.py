@@ -146,8 +146,8 @@ def _tasks_to_score(
     for model, by_name in tasks.items():
         if not by_name.keys() & kept:
             raise UserError(
-                f"No task is left to score {model} on. {' '.join(reasons)} Check DATASET_DIR, or "
-                "score the runs apart."
+                f"No task is left to score {model} on. {' '.join(reasons)} Check DATASET_DIR, "
+                "name the plug-in that reads its format in PLUGINS, or score the runs apart."
             )
     for reason in reasons:
         log.warning(reason)

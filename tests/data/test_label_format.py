@@ -2,6 +2,7 @@
 
 import json
 import textwrap
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -16,7 +17,7 @@ from unite.data.formats import recognise
 from unite.data.index import FileIndex
 from unite.data.labels import ClassMap
 from unite.data.layouts.folder import Folder
-from unite.plugins import Bitmap, Drawing, LabelFormat, Polygon, register
+from unite.plugins import Bitmap, Drawing, Ellipse, LabelFormat, Polygon, register
 
 RECIPE = ROOT / "experiments/folder/cpu.yaml"
 SIZE = HEIGHT, WIDTH
@@ -147,3 +148,40 @@ def test_a_date_in_a_missing_coco_images_name_is_no_upload_prefix(tmp_path):
     photo(tmp_path / "images/20240102-f1.png", 1)
     (missing,) = Folder(tmp_path).open("train", ["seg"]).missing
     assert "20240101-f1.png does not exist" in missing
+
+
+def test_a_mistake_in_the_plugin_is_shown_with_its_line(settings):
+    plugin = Path(settings["PLUGINS"])
+    plugin.write_text(plugin.read_text().replace('o["class"], ', ""))
+    with pytest.raises(unite.UserError, match=r"TypeError arose in .*outlines\.py, line \d+"):
+        unite.check(RECIPE, settings=settings)
+
+
+def test_a_folder_of_an_unknown_format_points_to_plugins(settings):
+    with pytest.raises(unite.UserError, match="PLUGINS"):
+        unite.check(RECIPE, settings=settings | {"PLUGINS": []})
+
+
+def test_a_files_drawings_of_one_image_are_joined(tmp_path):
+    @register("rows")
+    class Rows(LabelFormat):
+        title = "rows"
+
+        def find_files(self):
+            return self.root.glob("*.rows")
+
+        def stated_classes(self):
+            return NAMES
+
+        def read(self, path):
+            for index, box in boxes(0).items():
+                yield Drawing("f0.png", [Polygon(NAMES[index], more.corners(box))])
+
+    photo(tmp_path / "f0.png", 0)
+    (tmp_path / "train.rows").touch()
+    np.testing.assert_array_equal(masks(tmp_path, "train"), [mask(0)])
+
+
+def test_an_ellipse_with_a_negative_radius_is_refused():
+    with pytest.raises(ValueError, match="negative radius"):
+        Ellipse("crate", 9, 9, 4, -2).draw(SIZE)

@@ -16,6 +16,7 @@ from tests.support.exports import HEIGHT, NAMES, WIDTH, mask, photo
 from unite.data.formats import painting, recognise
 from unite.data.index import FileIndex
 from unite.data.labels import ClassMap
+from unite.data.sources import source_at
 
 RECIPE = ROOT / "experiments/folder/cpu.yaml"
 SIZE = HEIGHT, WIDTH
@@ -29,7 +30,7 @@ def validation(root):
     kind = ClassMap(len(reader.class_names))
     entries = reader.entries(reader.splits_for("val")[0], index)
     masks = {
-        key: reader.mask(image, root / label, kind, SIZE, False)
+        key: reader.mask(image, source_at(root / label), kind, SIZE, False)
         for image, key, label in entries
         if label
     }
