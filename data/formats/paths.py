@@ -45,7 +45,8 @@ def split_folders(root: Path) -> list[str]:
 
 
 def images_in(folder: Path) -> Iterator[str]:
-    return (name for name in names_in(folder) if split_suffix(name)[1] in IMAGE_SUFFIXES)
+    suffixes = tuple(IMAGE_SUFFIXES)
+    return (name for name in names_in(folder) if name.lower().endswith(suffixes))
 
 
 def split_suffix(name: str) -> tuple[str, str]:
