@@ -352,7 +352,7 @@ def predict(
             files that the user corrected, are never replaced.
         settings: Settings that override the stored ones. They cannot change the trained network.
         formats: Any of `png`, `overlay`, `confidence`, `coco`, `labelme` and `ply`, or a
-            plug-in's. docs/commands.md says what each one writes.
+            plug-in's. docs/files.md says what each one writes.
         frames: Whether to write the files of each frame of a video too.
         trust: Whether to open a .pt2 file. That can run any code that its author put in it.
 
