@@ -17,7 +17,6 @@ from unite.settings.layers import flatten
 from unite.storage.checkpoint import STATE
 from unite.utils.errors import UserError
 from unite.utils.logs import log
-from unite.utils.memory import reuse_freed_memory
 from unite.utils.progress import track
 
 # These settings do not change what a trained model predicts, or its file alone decides them. Add
@@ -53,7 +52,6 @@ def predict_files(
     tell_skipped(skipped, out)
     if any(task.zoom_power for task in trained.tasks.values()):
         log.info("Depth holds for the training camera's field of view, and not for a crop's.")
-    reuse_freed_memory(trained.device.type)
     pipeline = Pipeline(trained, folder)
     with closing(folder):
         pipeline.add_images({source: origins[source] for source in sources if not is_video(source)})

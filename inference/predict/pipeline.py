@@ -27,6 +27,7 @@ from unite.inference.writers.video import VideoWriter
 from unite.utils.atomic import replacing
 from unite.utils.errors import UserError
 from unite.utils.logs import log
+from unite.utils.memory import reuse_freed_memory
 from unite.utils.progress import Progress, track
 
 _LARGE = 4_000_000  # pixels
@@ -137,6 +138,8 @@ class Pipeline:
 
     def _predict(self, job: _Job) -> PredictedImage:
         model, confidence = self._trained, any(writer.needs_confidence for writer in job.writers)
+        if job.pixels[0].numel() <= _LARGE:  # for a larger image, it raises the peak by a fifth
+            reuse_freed_memory(model.device.type)
         outputs = predict_image(model.predictor, model.tasks, job.pixels, model.device, confidence)
         return PredictedImage(job.name, job.source, job.pixels[:3].byte(), outputs)
 

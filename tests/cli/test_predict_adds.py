@@ -267,3 +267,12 @@ def test_a_users_file_in_a_later_frames_folder_is_not_replaced(tiny_run, tmp_pat
     mine.write_text("mine")
     options = ["--out", tmp_path / "out", "--format", "table", "--set", f"PLUGINS={plugin}"]
     assert "is yours" in refusal("predict", tiny_run, tmp_path / "clip.mov", *options)
+
+
+def test_freed_memory_is_kept_only_for_small_images(tiny_run, tmp_path, monkeypatch):
+    calls, batch = [], photos(tmp_path / "in", a=0)
+    monkeypatch.setattr(pipeline, "reuse_freed_memory", calls.append)
+    unite.predict(tiny_run, batch, tmp_path / "small")
+    monkeypatch.setattr(pipeline, "_LARGE", 100)
+    unite.predict(tiny_run, batch, tmp_path / "large")
+    assert len(calls) == 1
