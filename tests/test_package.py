@@ -1,6 +1,7 @@
 """The built wheel, away from the checkout, and the guides that start from `unite init`."""
 
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -91,7 +92,9 @@ def test_init_overwrites_nothing(tmp_path):
     assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
 
 
-def test_the_guide_to_own_data(trial):
+def test_the_guide_to_own_data(trial, monkeypatch):
+    monkeypatch.chdir(trial)
+    monkeypatch.setattr("unite.labelling.judges._STEPS", 10)  # test_audit.py tests their verdicts
     small = "--set MTL.BACKBONE_TYPE=Mini --set MTL.WEIGHT_PER_TASK=random --set CACHE.DIR=cache"
     small += " --set INPUT_SHORT_SIDE=42"  # and so free of downloads
     shutil.copytree(trial / "mydata/val/images", trial / "photos")
@@ -103,7 +106,9 @@ def test_the_guide_to_own_data(trial):
         save(trial / f"mydata/train/seg/{index}.png", frame(index)["seg"])
     script = "".join(blocks("own-data.md", "sh") + blocks("improving.md", "sh"))
     script = re.sub("unite train mydata.*", rf"\g<0> --epochs 2 {small}", script)
-    assert "next against mine" in shell(script, trial)
+    lines = [shlex.split(line, comments=True) for line in script.splitlines()]
+    assert {program for program, *_ in lines} == {"unite"}
+    assert "next against mine" in "".join(unite(*words).stdout for _, *words in lines)
     assert {"walk.mp4", "100.ply", "100.json"} < {
         path.name for path in trial.glob("predictions/*/*")
     }

@@ -58,8 +58,11 @@ def test_the_known_keys_are_those_of_determineds_schemas(shared):
 @pytest.mark.parametrize("path", EXPERIMENTS, ids=lambda path: path.stem)
 def test_every_experiment_builds_its_trial_as_the_local_test_mode_does(path, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path))
-    for slow in ("uniform_", "normal_"):  # random weights, which nothing here reads
+    # Nothing here reads the gigabytes of weights and momentum, so they are left unwritten.
+    for slow in ("uniform_", "normal_", "copy_"):
         monkeypatch.setattr(torch.Tensor, slow, lambda tensor, *_, **__: tensor)
+    monkeypatch.setattr(torch, "zeros_like", torch.empty_like)
+    monkeypatch.setattr(torch, "eye", lambda size: torch.empty(0, size))
     config = read_yaml(path)
     if "folder" in (path.parent.name, path.stem):  # its classes are in the user's files
         config["hyperparameters"]["DATASET_DIR"] = str(write_folder(tmp_path))

@@ -10,7 +10,9 @@ import pickle
 import shutil
 from pathlib import Path
 
+import pytest
 from determined import util
+from matplotlib.figure import Figure
 from PIL import Image
 from tensorboard.compat.proto.summary_pb2 import Summary
 from torch import _weights_only_unpickler as weights_only
@@ -25,6 +27,7 @@ def apply(patch):
     patch.setattr(weights_only, "Unpickler", _WeightsUnpickler)
     patch.setattr(summary, "make_image", _as_jpeg)
     patch.setattr(util, "write_user_code", _linking(util.write_user_code))
+    patch.setattr(Figure, "get_layout_engine", lambda _: None)  # which draws each chart twice
     patch.setattr(rooms, "render", _remembering(rooms.render))
 
 
@@ -45,7 +48,9 @@ class _WeightsUnpickler(weights_only.Unpickler):
         try:
             in_c = _AllowedNames(self._file, encoding=self.encoding)
             in_c.persistent_load = self.persistent_load
-            return in_c.load()
+            with pytest.MonkeyPatch.context() as patch:  # torch would ask anew for each tensor
+                patch.setattr("torch._guards.detect_fake_mode", lambda *_: None)
+                return in_c.load()
         except Exception:
             self._file.seek(start)
             return super().load()
