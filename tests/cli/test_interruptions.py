@@ -27,6 +27,7 @@ from tests.support.commands import (
     variant,
 )
 from tests.support.startup import forking
+from unite.data.sources import source_at
 from unite.data.sources.photos import read_rgb
 from unite.storage.checkpoint import read_checkpoint
 from unite.storage.run_folder import RunFolder
@@ -210,7 +211,7 @@ def test_a_file_is_not_blamed_for_a_lack_of_memory(tiny_run, monkeypatch):
     with pytest.raises(MemoryError):
         unite("evaluate", tiny_run)
     with pytest.raises(MemoryError):
-        read_rgb(tiny_run / "samples.png")
+        read_rgb(source_at(tiny_run / "samples.png"))
 
 
 @pytest.mark.parametrize("rank", [0, 1])

@@ -23,7 +23,7 @@ from tests.support.datasets import settings, write_folder
 from tests.support.oracles import one_cycle_rates
 from tests.support.startup import forking
 from tests.support.stub_master import StubMaster
-from tests.support.submitting import det, make_clone, small
+from tests.support.submitting import assert_only_code, det, make_clone, small
 
 ASHA = "experiments/search/asha.yaml"
 DOCUMENTED = [
@@ -116,7 +116,7 @@ def test_the_local_test_mode_needs_no_master(cluster, tmp_path):
     assert "The test experiment passed" in cluster.type("det experiment create --local --test")
     (code,) = tmp_path.glob("data/determined/*/code")
     assert (code / "experiments/configs/rooms.yaml").is_file()
-    assert sum(path.stat().st_size for path in code.rglob("*")) < 2_000_000
+    assert_only_code(code)
 
 
 def test_a_run_on_mounted_data_is_pulled_continued_and_used(cluster):

@@ -67,11 +67,13 @@ def test_a_search_killed_three_times_ends_as_one_left_alone(whole, tmp_path):
     }
     for name, number in moments.items():
         command = [BIN / "unite", "search", path, "--out", out]
-        with subprocess.Popen(command, env=offline_environment(tmp_path)) as process:
+        environment = offline_environment(tmp_path)
+        with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE) as process:
             while not (out / name).exists():
                 assert process.poll() is None
                 time.sleep(0.005)
             os.kill(process.pid, number)
+            process.communicate()
         assert process.returncode == (1 if number == signal.SIGTERM else -number)
     first = (out / "trial-001/train.log").read_text()
     assert unite("search", path, "--out", out).stdout == printed.replace(str(alone), str(out))

@@ -28,6 +28,15 @@ def make_clone(folder):
     return folder
 
 
+def assert_only_code(folder):
+    """The source alone has about 1.5 MB, and each file that must stay behind has 3 MB."""
+    sizes = {path: path.stat().st_size for path in folder.rglob("*")}
+    assert sum(sizes.values()) < 2_000_000
+    assert (
+        sum(size for path, size in sizes.items() if path.is_file() and path.suffix != ".py") < 2e5
+    )
+
+
 def small(experiment, without=(), **changes):
     """Return a shipped experiment, made to train a tiny model for two epochs of three steps."""
     config = {k: v for k, v in read_yaml(ROOT / experiment).items() if k not in without}
@@ -45,5 +54,5 @@ def submit(master, experiment, without=(), **changes):
     (clone / "small.yaml").write_text(json.dumps(config))
     created = det(master, "experiment", "create", "small.yaml", ".", folder=clone)
     assert "Created experiment 1" in created
-    assert sum(path.stat().st_size for path in master.experiments[0].upload.rglob("*")) < 2_000_000
+    assert_only_code(master.experiments[0].upload)
     return master.trials[0]

@@ -6,6 +6,7 @@ It then stands in for that fork: it passes signals on, and ends with the fork's 
 
 A fork is not the child of the test, nor in its process group. So a test of a process's family, its
 memory or its imports calls `leave_out`. `make test-all` uses no server.
+A fork dies a moment after its stand-in is killed. To wait for that, read its output to the end.
 """
 
 import atexit
