@@ -24,7 +24,6 @@ from tests.support.commands import (
 )
 from tests.support.commands import unite as command
 from tests.support.datasets import frame, save
-from unite.inference.export import writer as export
 from unite.reports import assemble
 from unite.storage.checkpoint import read_checkpoint
 from unite.storage.run_folder import RunFolder
@@ -184,7 +183,7 @@ def test_a_failed_first_write_gives_advice_that_works(tmp_path, monkeypatch):
 
 
 @pytest.mark.skipif(torch.__version__ < "2.9", reason="exporting needs torch 2.9")
-@pytest.mark.parametrize("suffix", [*export._WRITERS, ".pth"])
+@pytest.mark.parametrize("suffix", [".onnx", ".pt2", ".pth"])
 def test_an_export_to_a_full_disk_is_an_error(whole, tmp_path, suffix):
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     fixed = ["--size", 33, 33] * (suffix != ".pth")

@@ -132,12 +132,12 @@ def small_run(tmp_path_factory):
     ids=["channels", "shift", "scores", "axes", "scale", "nan", "rounding"],
 )
 def test_a_wrong_file_is_caught_and_rounding_is_not(small_run, tmp_path, monkeypatch, fault, task):
-    def faulty(model, names, metadata, path, form):
+    def faulty(model, metadata, path):
         path.write_text("new")
         return partial(fault, model)
 
     monkeypatch.setattr(torch.export, "export", lambda model, *_, **__: model)
-    monkeypatch.setitem(export._WRITERS, ".pt2", faulty)
+    monkeypatch.setattr(export, "_write_pt2", faulty)
     (tmp_path / "m.pt2").write_text("earlier")
     result = unite("export", small_run, "--out", tmp_path / "m.pt2", status=1 if task else 0)
     assert (f"exported {task} differs" if task else "on 3 validation frames") in result.output
