@@ -1,6 +1,6 @@
 """Reading, predicting and writing, all at the same time.
 
-One thread reads the next image, the caller's thread runs the network, and each writer has a thread.
+One thread reads the next image, one or two run the network, and each writer has a thread.
 """
 
 from collections import defaultdict, deque
@@ -8,10 +8,11 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from functools import partial
-from itertools import chain
+from itertools import chain, islice
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from unite.data.sources import FileSource, Source
@@ -31,7 +32,7 @@ from unite.utils.memory import reuse_freed_memory
 from unite.utils.progress import Progress, track
 
 _LARGE = 4_000_000  # pixels
-_MOST_WAITING = 2  # images that are predicted and not yet written
+_MOST_WAITING = 1  # images that are predicted and not yet written
 T = TypeVar("T")
 
 
@@ -56,8 +57,8 @@ class Pipeline:
 
     def add_images(self, origins: Mapping[FileSource, Origin]) -> None:
         with closing(_Threads()) as threads:
-            for job in _read_ahead(self._read_images(origins)):
-                threads.submit(self._writing(job, self._predict(job)))
+            for job, image in self._predicted(_read_ahead(self._read_images(origins))):
+                threads.submit(self._writing(job, image))
 
     def add_video(self, source: FileSource, origin: Origin) -> None:
         """Predict each frame. If the video breaks off, the outputs keep the earlier frames."""
@@ -89,8 +90,8 @@ class Pipeline:
                 writers[task].write(seconds, np.asarray(overlaid(self._trained.tasks[task], image)))
 
             threads = writing.enter_context(closing(_Threads()))
-            for job in jobs:
-                image, length = self._predict(job), length + 1
+            for job, image in self._predicted(jobs):
+                length += 1
                 frames = {t: partial(add_frame, t, image, job.source.seconds) for t in files}
                 threads.submit(self._writing(job, image) | frames)
             writing.close()  # which finishes the files
@@ -135,6 +136,31 @@ class Pipeline:
     def _skip(self, source: FileSource, error: UserError) -> None:
         log.error("Skipped: %s", error)
         self.unreadable.append(source)
+
+    def _predicted(self, jobs: Iterable[_Job]) -> Iterator[tuple[_Job, PredictedImage]]:
+        """Yield the predictions in order. A CPU makes two at a time, on half of its threads each.
+
+        Torch's threads wait for each other in every layer, so a writer would hold them all up.
+        """
+        model, n_threads = self._trained, torch.get_num_threads()
+        # Only unite's own layers are known to keep no state between calls.
+        is_own = not (model.record.get("plugins") or "probe" in model.record)
+        has_room = model.cfg.INPUT_SHORT_SIDE and model.device.type == "cpu" and n_threads > 1
+        first_two = list(islice(jobs := iter(jobs), 2))
+        if not (is_own and has_room and len(first_two) == 2):
+            yield from ((job, self._predict(job)) for job in chain(first_two, jobs))
+            return
+        running: deque[tuple[_Job, Future[PredictedImage]]] = deque()
+        try:
+            with ThreadPoolExecutor(2, "", torch.set_num_threads, (n_threads // 2,)) as pool:
+                for job in chain(first_two, jobs):
+                    running.append((job, pool.submit(self._predict, job)))
+                    if len(running) > 2:
+                        oldest, future = running.popleft()
+                        yield oldest, future.result()
+                yield from ((job, future.result()) for job, future in running)
+        finally:
+            torch.set_num_threads(n_threads)
 
     def _predict(self, job: _Job) -> PredictedImage:
         model, confidence = self._trained, any(writer.needs_confidence for writer in job.writers)

@@ -27,7 +27,8 @@ class FrozenBlocks:
     def __call__(self, tokens: Tensor) -> Tensor:
         with torch.no_grad(), torch.autocast("cpu", enabled=False):
             if (versions := [p._version for p in self._blocks.parameters()]) != self._versions:
-                self._versions, self._layers = versions, list(map(self._converted, self._blocks))
+                self._layers = list(map(self._converted, self._blocks))
+                self._versions = versions  # last, since another thread may be calling too
             return torch.stack([self._run(x) for x in tokens.float()])
 
     def _converted(self, block: Any) -> list["_Packed | _Int8 | _UInt8"]:

@@ -1,9 +1,12 @@
 """Output formats from plug-ins."""
 
+import json
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 
 import unite
@@ -95,3 +98,19 @@ def test_only_the_missing_formats_are_written(tiny_run, tmp_path):
     unite.predict(tiny_run, batch, out, formats="overlay")
     assert (out / "overlay/seg/a.jpg").exists()
     assert (out / "seg/a.png").stat().st_ino == mask.st_ino
+
+
+def test_two_images_at_a_time_keep_their_order_and_their_predictions(tiny_run, tmp_path):
+    batch, out = photos(tmp_path / "in", **{f"{i}": i for i in range(5)}), tmp_path / "out"
+    torch.set_num_threads(2)
+    try:
+        unite.predict(tiny_run, batch, out, formats="coco")
+        assert ThreadPoolExecutor().submit(torch.get_num_threads).result() == 2
+    finally:
+        torch.set_num_threads(1)
+    images = json.loads((out / "coco/annotations/instances_default.json").read_text())["images"]
+    assert [image["file_name"] for image in images] == [f"{i}.png" for i in range(5)]
+    model = unite.load(tiny_run)
+    for i in range(5):
+        expected = model.predict(batch / f"{i}.png")["normal"]
+        np.testing.assert_allclose(np.load(out / f"normal/{i}.npy"), expected, atol=1e-5)
