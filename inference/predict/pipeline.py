@@ -197,7 +197,9 @@ class _Threads:
     def _wait_until(self, n_left: int) -> None:
         while len(self._waiting) > n_left:
             for future in self._waiting.popleft():
-                future.result()
+                if error := future.exception():
+                    self._waiting.clear()  # so that `close` does not raise a later one in its place
+                    raise error
 
     def close(self) -> None:
         for thread in self._threads.values():

@@ -5,6 +5,8 @@ import pytest
 import torch
 
 from tests.support.models import as_if_trained, network
+from unite.modules.execution import Execution
+from unite.modules.precision import Precision
 from unite.training.feature_cache import FeatureCache
 from unite.utils.cache_folder import describe
 from unite.utils.errors import RunError
@@ -64,7 +66,7 @@ def test_the_key_follows_all_that_is_frozen_and_nothing_else(tmp_path):
         key(lambda net: block(net, 0).norm.running_var[0].mul_(2)),
         key(lambda net: net.first_trunk().mean[1].add_(1)),
         key(lambda net: net.first_trunk().set_extra_state(torch.tensor(1e-5))),
-        key(lambda net: setattr(net, "autocast", torch.bfloat16)),
+        key(lambda net: net.set_execution(Execution(Precision(torch.bfloat16)))),
         key(lambda net: setattr(net.first_trunk(), "scale_input", lambda x: x.flip(1) / 64 - 2)),
         key(OUTPUT_STRIDE=16),
         key(FROZEN_STAGES=3),
