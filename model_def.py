@@ -74,7 +74,8 @@ class UNITETrial(pytorch.PyTorchTrial):
             log.setLevel(logging.DEBUG)
         log.debug("Settings:\n%s", cfg)
 
-        torch.manual_seed(seed := harness.seed_of(context, loop.seed))
+        seed = cfg.SEED if cfg.SEED >= 0 else harness.seed_of(context, loop.seed)
+        torch.manual_seed(seed)
         self.net = build.network(cfg)
         device = context.device
         if cfg.TRAIN.SYNC_BN and slots > 1:

@@ -4,6 +4,7 @@ import json
 from collections.abc import Mapping
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
+from os import fspath
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from yacs.config import CfgNode
 
 from unite.building import build
 from unite.building.resolve import resolve
-from unite.settings.arguments import Place, as_path, check_counts
+from unite.settings.arguments import Place, as_layer, check_counts
 from unite.settings.determined_keys import check_keys
 from unite.settings.hyperparameters import read_hyperparameters
 from unite.settings.layers import Layer, plain
@@ -46,7 +47,7 @@ class Overrides:
         if epochs and batches:
             raise UserError("Give --epochs or --batches, not both.")
         length = {"epochs": epochs} if epochs else {"batches": batches} if batches else None
-        start = {"TRAIN.START_FROM": str(as_path(start_from).resolve())} if start_from else {}
+        start = as_layer({"TRAIN.START_FROM": fspath(start_from)}).parsed() if start_from else {}
         return Overrides(start, length, batch_size, seed)
 
     def on_top_of(self, earlier: "Overrides") -> "Overrides":
@@ -65,6 +66,11 @@ class Experiment:
     config: dict[str, Any]  # for Determined; its hyperparameters hold every setting, resolved
     lacking_metric: str | None  # searcher.metric if no task has it; validation_loss is then used
     layers: list[Layer]  # the layers that `cfg` was made from
+
+    @property
+    def seed(self) -> int:
+        """The seed of a local run."""
+        return self.cfg.SEED if self.cfg.SEED >= 0 else self.loop.seed
 
 
 def load_experiment(path: Path, folder: Path, overrides: Overrides) -> Experiment:
@@ -98,6 +104,8 @@ def experiment_from(
 
     hparams = read_hyperparameters(config["hyperparameters"], folder, source)
     layers = [*hparams.layers, Layer(overrides.settings, "--set")]
+    if overrides.seed is not None:
+        layers += _in_place_of_the_seed_setting(overrides, hparams.layers)
     cfg = resolve(layers)
     config["hyperparameters"] = {
         "global_batch_size": hparams.global_batch_size,
@@ -112,6 +120,14 @@ def experiment_from(
         config["searcher"] |= {"metric": "validation_loss", "smaller_is_better": True}
     check_metric(final := read_loop_config(config, source), tasks, source)
     return Experiment(cfg, final, config, loop.metric if lacking else None, layers)
+
+
+def _in_place_of_the_seed_setting(overrides: Overrides, layers: list[Layer]) -> list[Layer]:
+    """Return the layer by which `--seed` replaces the SEED of an experiment that has one."""
+    if (stated := overrides.settings.get("SEED", -1)) not in (-1, overrides.seed):
+        raise UserError(f"--seed is {overrides.seed}, and SEED is {stated}. Give only one of them.")
+    has_seed = any(layer.parsed().get("SEED", -1) >= 0 for layer in layers)
+    return [Layer({"SEED": overrides.seed}, "--seed")] if has_seed else []
 
 
 def check_metric(

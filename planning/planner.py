@@ -13,7 +13,7 @@ from unite.planning.rules import BATCH_SIZE, Draft, draft_plan
 from unite.planning.timing import fit_to_minutes, time_costs
 from unite.settings.layers import nest
 from unite.settings.loop import Length
-from unite.settings.schema import FOLDER, has
+from unite.settings.mounts import in_a_container
 from unite.training.earlier_run import inherited_settings
 from unite.utils.devices import default_device
 from unite.utils.logs import log, quiet_log
@@ -71,9 +71,6 @@ def _as_experiment(
 ) -> dict[str, Any]:
     """Return the recipe's keys for Determined, with the plan's settings, length and mounts."""
     period = {"batches": math.ceil(draft.steps / n_validations)}
-    paths = [
-        v for key, v in draft.settings.items() if has(key, FOLDER) and isinstance(v, str) and v
-    ]
     return recipe | {
         "hyperparameters": {
             "global_batch_size": overrides.batch_size or BATCH_SIZE,
@@ -87,12 +84,5 @@ def _as_experiment(
         "min_validation_period": period,
         "min_checkpoint_period": period,
         # Each path is the same in the container, so that one file works here and on a cluster.
-        "bind_mounts": [
-            {
-                "host_path": path,
-                "container_path": path,
-                "read_only": path != draft.settings.get("CACHE.DIR"),
-            }
-            for path in dict.fromkeys(paths)
-        ],
+        "bind_mounts": in_a_container(draft.settings)[1],
     }

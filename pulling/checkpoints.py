@@ -1,24 +1,21 @@
 """Downloading a trial's checkpoints into a run folder, each whole or not at all."""
 
 import tempfile
-from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import torch
 from determined.common.api import errors
 from determined.experimental import client
 
-from unite.pulling.mounts import on_the_host
+from unite.settings.mounts import Mounts, on_the_host
 from unite.storage.checkpoint import RECORD_KEY, STATE, read_record, read_tensors
 from unite.storage.run_folder import RunFolder
+from unite.training.master import step_of
 from unite.utils.atomic import PARTIAL, save_whole, sync
 from unite.utils.errors import DISK_FULL, RunError, UserError
 from unite.utils.logs import log
 from unite.utils.progress import track
-
-Mounts = Sequence[Mapping[str, Any]]
 
 _ROUTES = {client.DownloadMode.DIRECT: "directly", client.DownloadMode.MASTER: "through the master"}
 
@@ -41,12 +38,13 @@ class Downloader:
         completed = client.CheckpointState.COMPLETED
         stored = [c for c in trial.list_checkpoints() if c.state == completed]
         wanted = [c for c in stored if not (run.checkpoints / c.uuid).exists()]
-        wanted.sort(key=_step, reverse=True)
+        wanted.sort(key=step_of, reverse=True)
         n_downloaded, reasons = 0, []
         for checkpoint in track(wanted, f"trial {trial.id}", "checkpoint"):
             if not (failures := self._try_each_route(checkpoint, run)):
                 n_downloaded += 1
-                log.info("Trial %d: pulled the checkpoint of step %d.", trial.id, _step(checkpoint))
+                step = step_of(checkpoint)
+                log.info("Trial %d: pulled the checkpoint of step %d.", trial.id, step)
             elif not _is_deleted_by_now(checkpoint):
                 reasons.append("; ".join(failures))
         return n_downloaded, reasons
@@ -69,10 +67,6 @@ class Downloader:
                 self._modes = sorted(self._modes, key=lambda other: other != mode)
                 return []
         return failures
-
-
-def _step(checkpoint: client.Checkpoint) -> int:
-    return int((checkpoint.metadata or {}).get("steps_completed", 0))
 
 
 def _download(

@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from unite.pulling.checkpoints import Downloader
-from unite.pulling.master import master_address, open_experiment
 from unite.pulling.search import write_search
 from unite.pulling.trial import PulledTrial, pull_trial
 from unite.searching.outcome import folder_name
 from unite.settings.loop import read_loop_config
 from unite.storage.run_folder import PULLED, RunFolder
+from unite.training.master import first_request, later_requests, master_address
 from unite.utils.atomic import PARTIAL, write_text
 from unite.utils.errors import UserError
 from unite.utils.locks import locked
@@ -24,7 +24,10 @@ _LOCK = ".lock"
 def pull_experiment(number: int, out: Path, master: str | None) -> dict[str, Any]:
     """Bring `out` up to date with the experiment. `unite.pull` describes the result."""
     origin = {"master": (address := master_address(master)), "experiment": number}
-    with open_experiment(address, number) as experiment:
+    where_listed = "`det experiment list` shows the numbers."
+    with first_request(address, f"experiment {number}", where_listed) as master:
+        experiment = master.get_experiment(number)
+    with later_requests(address):
         config = experiment.config or {}
         read_loop_config(config, f"Experiment {number} is not one of unite's")
         is_search = config["searcher"]["name"] != "single"

@@ -13,7 +13,6 @@ from unite.building import build
 from unite.building.datasets import DATASETS
 from unite.building.resolve import resolve
 from unite.inference.trained import stored_settings
-from unite.pulling.mounts import on_the_host
 from unite.pulling.trial import PulledTrial, full_length
 from unite.searching import outcome
 from unite.searching.driver import quiet_optuna
@@ -22,6 +21,7 @@ from unite.searching.spaces import find_spaces
 from unite.settings.hyperparameters import read_hyperparameters
 from unite.settings.layers import flatten, nest
 from unite.settings.loop import LoopConfig, read_loop_config
+from unite.settings.mounts import on_the_host
 from unite.settings.schema import SCHEMA
 from unite.utils.errors import UserError
 from unite.utils.yaml_files import to_yaml

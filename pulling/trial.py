@@ -121,7 +121,7 @@ def _run_section(
         "smaller_is_better": loop.smaller_is_better,
         "pulled_from": dict(origin),
         "overrides": {},
-        "versions": {},
+        "versions": checkpoint.record["versions"],
     }
 
 

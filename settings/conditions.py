@@ -46,7 +46,8 @@ WINDOWS = other_than("INFERENCE.WINDOW", [-1, -1])
 WEIGHT_FILES = Condition(
     "unless MTL.WEIGHT_PER_TASK names files",
     lambda v: any(
-        e not in ("random", "imagenet") and e[:3] != "hf:" for e in v["MTL.WEIGHT_PER_TASK"]
+        e not in ("random", "imagenet") and not e.startswith(("hf:", "trial:", "checkpoint:"))
+        for e in v["MTL.WEIGHT_PER_TASK"]
     ),
 )
 TASKS = Condition("with one task", lambda v: len(v["MTL.TASKS"]) > 1)

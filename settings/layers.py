@@ -25,6 +25,11 @@ def is_path(entry: str) -> bool:
     return entry not in ("", "random", "imagenet", *PUBLISHED_WEIGHTS) and entry[:3] != "hf:"
 
 
+def is_on_master(entry: str) -> bool:
+    """Return whether the path of a run stands for a trial or a checkpoint on a master."""
+    return entry.startswith(("trial:", "checkpoint:"))
+
+
 @dataclass(frozen=True)
 class Layer:
     """The settings from one source, such as a file. A later layer overrides an earlier one."""
@@ -60,7 +65,7 @@ class Layer:
 
 def _make_absolute(values: dict[str, Any], folder: Path) -> None:
     for key, value in values.items():
-        if has(key, FOLDER) and value and isinstance(value, str):
+        if has(key, FOLDER) and value and isinstance(value, str) and not is_on_master(value):
             values[key] = _absolute(folder, value)
     for i, entry in enumerate(values.get("MTL.WEIGHT_PER_TASK", [])):
         if is_path(entry) and os.path.exists(path := _absolute(folder, entry)):

@@ -100,6 +100,7 @@ def upgrade_checkpoint(record: dict[str, Any], weights: dict[str, Any]) -> None:
         n_tiled = len(digests) // 16 if settings.get("TILES") else 0  # the other count is of tiles
         record["images"]["n_training"] = n_tiled or int(record["training_set"].split()[0])
         record["validation_labels"] = {}
+    record.setdefault("versions", {})
     record["format_version"] = FORMAT_VERSION
 
 
@@ -136,6 +137,8 @@ def upgrade_metadata(metadata: Values) -> dict[str, Any]:
 def upgrade_identity(identity: Values) -> dict[str, Any]:
     """Return what must stay the same in a begun search, as far as it can still be compared."""
     upgraded = dict(identity)
+    if "the range of SEED" not in upgraded:
+        upgraded.setdefault("SEED", -1)
     if isinstance(upgraded.get("the data"), list):
         upgraded["the number of images"] = int(upgraded.pop("the data")[0].split()[0])
     return upgraded

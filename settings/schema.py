@@ -276,7 +276,8 @@ SECTIONS = {
             PER_TASK | TRAINING | FREE | RESULT),
         "TRAIN.START_FROM": Setting("", text,
             "An [earlier run](backbones.md#from-an-earlier-run) whose weights training starts "
-            "from. `--from` sets it", FOLDER | TRAINING | FREE | RESULT),
+            "from: its folder, `trial:NUMBER` or `checkpoint:UUID`. `--from` sets it",
+            FOLDER | TRAINING | FREE | RESULT),
         "MTL.WEIGHT_DIR": Setting("", text,
             "A further folder in which to look for the files that `MTL.WEIGHT_PER_TASK` names",
             FOLDER | TRAINING | FREE, needs=[need.WEIGHT_FILES]),
@@ -347,6 +348,10 @@ SECTIONS = {
             FIXED, needs=[need.FUSION]),
     },
     "Optimiser": {
+        "SEED": Setting(-1, integer(-1, below=2**32),
+            "The random seed, which means the same here and on a cluster. With -1, it is "
+            "`reproducibility.experiment_seed` here, and a master draws one for each trial",
+            TRAINING),
         "OPTIMIZER": Setting("SGD", one_of(OPTIMISERS),
             "The optimiser: `SGD` or `AdamW`. AdamW needs far lower rates for adapters, fusion "
             "layers and heads, so set their learning-rate factors near 1", TRAINING),

@@ -2,6 +2,7 @@
 
 import platform
 from collections.abc import Collection, Mapping
+from functools import cache
 from importlib import metadata
 from itertools import islice
 from typing import Any
@@ -20,23 +21,29 @@ _PACKAGES = ("determined", "torch", "torchvision", "numpy", "pillow", "yacs")
 _FIXED_IN_RUN = ("seed", "global_batch_size", "accumulation")
 
 
-def describe(experiment: Experiment, overrides: Overrides) -> dict[str, Any]:
-    """Return the content of a run's config.yaml: its settings, length and package versions."""
-    loop = experiment.loop
+@cache
+def versions() -> dict[str, str]:
+    """Return the versions of Python, of unite, and of the packages that decide a run's numbers."""
     installed = {
         name: d.version for name in _PACKAGES for d in islice(metadata.distributions(name=name), 1)
     }
+    return {"python": platform.python_version(), "unite": VERSION} | installed
+
+
+def describe(experiment: Experiment, overrides: Overrides) -> dict[str, Any]:
+    """Return the content of a run's config.yaml: its settings, length and package versions."""
+    loop = experiment.loop
     return plain(experiment.cfg) | {
         RUN_SECTION: {
             "format": migrations.FORMAT_VERSION,
-            "seed": loop.seed,
+            "seed": experiment.seed,
             "global_batch_size": experiment.config["hyperparameters"]["global_batch_size"],
             "length": f"{loop.length.count} {loop.length.unit}",
             "accumulation": loop.accumulation,
             "metric": loop.metric,
             "smaller_is_better": loop.smaller_is_better,
             "overrides": vars(overrides),
-            "versions": {"python": platform.python_version(), "unite": VERSION} | installed,
+            "versions": versions(),
         }
     }
 

@@ -19,8 +19,8 @@ from unite.settings.layers import flatten
 from unite.settings.schema import FIXED, PER_TASK, SCHEMA, has
 from unite.storage.checkpoint import read_checkpoint, read_without_weights
 from unite.storage.selection import find_checkpoint
-from unite.training.starting_weights import StartingWeights
-from unite.utils.errors import UserError
+from unite.training.starting_weights import StartingWeights, run_path
+from unite.utils.errors import TemporaryError, UserError
 from unite.utils.logs import log
 
 KEY = "TRAIN.START_FROM"
@@ -82,9 +82,10 @@ def _shape(cfg: CfgNode) -> dict[str, Any]:
 
 def _checkpoint(cfg: CfgNode) -> Path:
     try:
-        return find_checkpoint(Path(cfg.TRAIN.START_FROM))
+        return find_checkpoint(run_path(cfg.TRAIN.START_FROM))
     except UserError as error:
-        raise UserError(f"{KEY} (--from): {error}") from None
+        kind = TemporaryError if isinstance(error, TemporaryError) else UserError
+        raise kind(f"{KEY} (--from): {error}") from None
 
 
 def start_from(cfg: CfgNode, net: UNITENet) -> None:

@@ -206,7 +206,7 @@ def local_context(
     ) as core_context:
         context = pytorch.PyTorchTrialContext(
             core_context=core_context,
-            trial_seed=experiment.loop.seed,
+            trial_seed=experiment.seed,
             hparams=experiment.config["hyperparameters"],
             slots_per_trial=slot.size,
             num_gpus=usable_gpus(),
@@ -259,9 +259,12 @@ class _Loop(pytorch._PyTorchTrialController):
     """This is Determined's loop, changed so that the last checkpoint holds the last validation."""
 
     def run(self) -> None:
-        """Let the checkpoint fix the hold-out. Determined loads it only once it has the data."""
-        state = self.trial.state  # type: ignore[attr-defined]
-        if self.latest_checkpoint and state.cfg.DATASET_NAME == "folder":
+        """Let the checkpoint fix the hold-out. Determined loads it only once it has the data.
+
+        So a resume does not need the run that this one started from.
+        """
+        cfg = (state := self.trial.state).cfg  # type: ignore[attr-defined]
+        if self.latest_checkpoint and (cfg.DATASET_NAME == "folder" or cfg.TRAIN.START_FROM):
             with self.core_context.checkpoint.restore_path(self.latest_checkpoint) as folder:
                 state.seen_before = seen_by(read_without_weights(folder).record, may_grow=True)
         super().run()

@@ -12,7 +12,7 @@ from yacs.config import CfgNode
 
 from unite.modules import Branch, UNITENet, weights
 from unite.modules.backbones import TIMM_PREFIX, backbone_named
-from unite.settings.layers import PUBLISHED_WEIGHTS, is_path
+from unite.settings.layers import PUBLISHED_WEIGHTS, is_on_master, is_path
 from unite.storage.checkpoint import RECORD_KEY, read_checkpoint, read_tensors
 from unite.storage.selection import find_checkpoint
 from unite.utils.errors import DISK_FULL, RunError, TemporaryError, UserError
@@ -81,11 +81,12 @@ class StartingWeights:
             return weights.load_trunk(branch.trunk, state, entry, **_hub_scaling(repository))
         if entry in PUBLISHED_WEIGHTS:
             return self._load_published(branch, entry)
-        path = Path(self.folder) / Path(entry).expanduser()
+        path = Path(self.folder) / run_path(entry)
         if not entry or not path.exists():
             raise UserError(
                 f"{_KEY}: {entry!r} is no path that exists, here or under MTL.WEIGHT_DIR. Give a "
-                "run, a checkpoint or a weights file, or random, imagenet or hf:OWNER/NAME."
+                "run, a checkpoint or a weights file, or random, imagenet, hf:OWNER/NAME, "
+                "trial:NUMBER or checkpoint:UUID."
             )
         if path.is_dir() or _is_ours(path):
             return self._load_run(branch, task, path)
@@ -128,6 +129,15 @@ class StartingWeights:
         if entry == "Normal" and self.normal_protocol != "nddr":
             log.warning("%s predicts in the nddr protocol, so its head has to relearn.", path)
         return weights.load_mtl_nas(branch, _state_dict(path), str(path), fc8=entry != "DeepLab")
+
+
+def run_path(entry: str) -> Path:
+    """Return the path that a setting names. A trial or a checkpoint on a master is fetched."""
+    if not is_on_master(entry):
+        return Path(entry).expanduser()
+    from unite.training.master_weights import fetch_model  # which imports Determined
+
+    return fetch_model(entry)
 
 
 def _shared_by_all(net: UNITENet) -> nn.Module:

@@ -23,7 +23,7 @@ from unite.utils.progress import track
 # each new one of that sort, or else the predictions that users have will count as another model's.
 _WITHOUT_EFFECT = (
     *("CACHE.", "CAMERA", "DATASET_DIR", "LOSS.GAPS", "MODEL.ALIGN_LAYERS", "MTL.WEIGHT_"),
-    *("PLUGINS", "TRAIN.SPLIT_BY_CLASS"),
+    *("PLUGINS", "SEED", "TRAIN.SPLIT_BY_CLASS"),
 )
 
 

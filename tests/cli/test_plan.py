@@ -141,7 +141,10 @@ def test_from_a_folder_to_a_run_that_later_commands_need_no_settings_for(tmp_pat
     assert again.metrics["mIoU"] == score
     assert "stripe" in api.check(run)["splits"]["train"]["tasks"]["seg"]["class_percent"]
     assert "Resuming from step 40" in unite("train", data, "--resume", "--batches", 42).stderr
-    later = api.train(data, start_from=run, batches=1, settings={"CACHE.DIR": "cache"})
+    places = {"CACHE.DIR": "cache", "MTL.WEIGHT_PER_TASK": "again"}
+    later = api.train(data, start_from=run, batches=1, settings=places)
+    mounted = {mount["host_path"] for mount in read_yaml(later.path / "plan.yaml")["bind_mounts"]}
+    assert mounted == {str(path) for path in (data, run, tmp_path / "cache", again.path)}
     assert later.path.name == "my data-2"
     assert later.metrics["mIoU"] > 90
 

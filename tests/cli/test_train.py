@@ -66,6 +66,24 @@ def test_the_run_folder(tiny_run):
     assert [e.step for e in events.Images("samples")] == [3, 6]
 
 
+def test_the_seed_is_a_setting_which_the_option_replaces(tmp_path):
+    short = [*TINY, "--batches", 1, "--set", "ROOMS.N_VAL=1"]
+    recipe = variant(tmp_path, "n_workers: 0", "SEED: 5")
+    for name, experiment, options in (
+        ("setting", recipe, []),
+        ("option", CONST, ["--seed", 5]),
+        ("both", recipe, ["--seed", 6]),
+    ):
+        unite("train", experiment, "--out", tmp_path / name, *short, *options)
+    assert (
+        metrics(tmp_path / "setting") == metrics(tmp_path / "option") != metrics(tmp_path / "both")
+    )
+    configs = [read_yaml(tmp_path / name / "config.yaml") for name in ("setting", "option", "both")]
+    assert [(c["SEED"], c["RUN"]["seed"]) for c in configs] == [(5, 5), (-1, 5), (6, 6)]
+    twice = ["--seed", 1, "--set", "SEED=2"]
+    assert "Give only one" in refusal("train", CONST, "--out", tmp_path / "twice", *twice)
+
+
 @pytest.mark.parametrize("protocol", ["geometric", "nddr"])
 def test_files_of_mixed_sizes_fewer_than_a_batch(tmp_path, monkeypatch, protocol):
     write_list_layout(tmp_path / "my nyu", sizes=[(40, 48), (51, 37), (40, 48)])

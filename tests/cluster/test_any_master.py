@@ -24,6 +24,8 @@ from tests.support.oracles import one_cycle_rates
 from tests.support.startup import forking
 from tests.support.stub_master import StubMaster
 from tests.support.submitting import assert_only_code, det, make_clone, small
+from unite.storage.run_config import forbidden_changes
+from unite.utils.yaml_files import read_yaml
 
 ASHA = "experiments/search/asha.yaml"
 DOCUMENTED = [
@@ -39,6 +41,7 @@ class Cluster:
     clone: Path
     host: Path  # a folder that the agents have too
     inside: Path  # where containers mount folders
+    is_stub: bool = False
 
     def write(self, experiment, **changes):
         (self.clone / experiment).write_text(json.dumps(small(experiment, **changes)))
@@ -90,7 +93,7 @@ def cluster(request, tmp_path, monkeypatch):
         for name, value in master.login.items():
             monkeypatch.setenv(name, value)
         master.schedule()
-        yield Cluster(master.environment, clone, tmp_path / "srv", tmp_path / "mnt")
+        yield Cluster(master.environment, clone, tmp_path / "srv", tmp_path / "mnt", is_stub=True)
 
 
 def assert_fails_once(trial, message):
@@ -98,6 +101,17 @@ def assert_fails_once(trial, message):
     assert trial.logPolicyMatched == "Mistake"
     before_the_launchers_traceback = trial.log.partition("Traceback")[0]
     assert message in "\n".join(before_the_launchers_traceback.splitlines()[-8:])
+
+
+def assert_same_run(local, pulled, cluster):
+    """Only the stub's containers are sure to have this machine's torch, and so its numbers."""
+    here, there = (read_yaml(run / "config.yaml") for run in (local, pulled))
+    assert forbidden_changes(there, here | {"SEED": there["SEED"]}, ["RUN.seed"]) == []
+    assert [e["step"] for e in history(local)] == [e["step"] for e in history(pulled)]
+    assert {"torch", "numpy"} <= there["RUN"]["versions"].keys()
+    if cluster.is_stub:
+        assert there["RUN"]["versions"] == here["RUN"]["versions"]
+        assert metrics(local) == metrics(pulled)
 
 
 def test_every_det_line_of_the_docs_is_typed_in_this_file():
@@ -130,7 +144,8 @@ def test_a_run_on_mounted_data_is_pulled_continued_and_used(cluster):
     )
     number, run = cluster.create("det experiment create const.yaml"), cluster.clone / "runs/pulled"
     cluster.type("det experiment wait", number)
-    assert "completed. New checkpoints: 1." in unite("pull", number, "--out", run).stdout
+    # The master also keeps the latest checkpoint of those that have no validation.
+    assert "completed. New checkpoints: 2." in unite("pull", number, "--out", run).stdout
     scored_here = json.loads(unite("evaluate", run, "--json").stdout)
     assert scored_here["mIoU"] == pytest.approx(metrics(run)["mIoU"], abs=0.05)
     assert scored_here["mean"] == pytest.approx(metrics(run)["mean"], rel=1e-3)
@@ -220,7 +235,7 @@ def test_a_search_is_pulled_with_a_recipe_that_trains_from_any_folder(cluster, t
         trial.id: trial.totalBatchesProcessed for trial in trials
     }
     best = out / rows[0]["run"]
-    seed = re.search(r"^  seed: (\d+)", (best / "config.yaml").read_text(), re.M)[1]
-    unite("train", out / "best.yaml", "--out", tmp_path / "again", "--seed", seed, *sets(held_out))
-    assert metrics(tmp_path / "again")["mean"] == pytest.approx(metrics(best)["mean"], rel=0.02)
+    seed, again = read_yaml(best / "config.yaml")["RUN"]["seed"], tmp_path / "again"
+    unite("train", out / "best.yaml", "--out", again, "--seed", seed, *sets(held_out))
+    assert_same_run(again, best, cluster)
     unite("train", out / "best.yaml", "--out", tmp_path / "next", "--from", best, "--batches", 1)

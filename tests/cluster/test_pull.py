@@ -19,9 +19,10 @@ from tests.support.commands import (
 from tests.support.loopback import RecordedMaster
 from tests.support.submitting import submit
 from unite.building.experiment import Overrides, load_experiment
-from unite.pulling.mounts import on_the_host
 from unite.pulling.trial import _last_message
+from unite.settings.mounts import in_a_container, on_the_host
 from unite.storage.run_folder import RunFolder
+from unite.utils.yaml_files import read_yaml
 
 
 def log_in(master, monkeypatch):
@@ -143,6 +144,9 @@ def test_a_running_trial_is_pulled_bit_by_bit_and_an_interruption_loses_nothing(
     assert "New checkpoints: 1." in unite("pull", 1, "--out", run).stdout
     for name in ("history.jsonl", "metrics.json", "details.json", "checkpoints.txt"):
         assert (run / name).read_text() == (tiny_run / name).read_text()
+    here, there = (read_yaml(folder / "config.yaml")["RUN"] for folder in (tiny_run, run))
+    assert there["versions"] == here["versions"]
+    assert there["versions"]["torch"].partition("+")[0] == torch.__version__.partition("+")[0]
     assert not list(run.glob(".unite-*"))
     master.experiments.append(master.experiments[0])
     assert "holds experiment 1 of" in refusal("pull", 2, "--out", run)
@@ -202,6 +206,24 @@ def test_paths_are_mapped_through_the_innermost_mount_that_holds_them(tmp_path):
         "DATASET_DIR": "/srv/new/a",
         "MTL": {"WEIGHT_PER_TASK": ["random", "/srv/w/a.pth", "/srv/all"]},
     }
+
+
+def test_a_container_gets_every_path_through_the_given_mounts_or_one_of_its_own():
+    given = [{"host_path": "/no/srv", "container_path": "/no/mnt", "read_only": True}]
+    here = {
+        "DATASET_DIR": "/no/srv/data",
+        "CAMERA": "/no/mnt/camera.json",
+        "CACHE.DIR": "/no/cache",
+        "TRAIN.START_FROM": "trial:3",
+        "MTL.WEIGHT_PER_TASK": ["/no/w.pth", "/no/run", "/no/w.pth", "hf:a/b", "under/dir.pth"],
+        "PLUGINS": ["/no/mine.py"],
+    }
+    inside, mounts = in_a_container(here, given)
+    assert inside == here | {"DATASET_DIR": "/no/mnt/data"}
+    assert mounts == given + [
+        {"host_path": path, "container_path": path, "read_only": path != "/no/cache"}
+        for path in ("/no/cache", "/no/w.pth", "/no/run")
+    ]
 
 
 def test_a_failures_reason_is_the_trials_line_and_not_the_launchers():

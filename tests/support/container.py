@@ -135,6 +135,7 @@ def _run(master, config, upload, files, command, hook, python=None, variables=No
         "PYTHONPATH": f"{container}:{STARTUP.parent}",
         "STUB_CONTAINER": os.fspath(container),
         "STUB_MODEL": os.fspath(upload),
+        "XDG_CACHE_HOME": os.fspath(container / "cache"),
         "CUDA_VISIBLE_DEVICES": "",
         "GLOO_SOCKET_IFNAME": socket.if_nameindex()[0][1],
         "DET_SESSION_TOKEN": "stub",

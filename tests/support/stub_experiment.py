@@ -12,6 +12,7 @@ DEFAULTS = {
     "bind_mounts": [],
     "checkpoint_policy": "best",
     "description": None,
+    "labels": [],
     "max_restarts": 5,
     "min_checkpoint_period": {"batches": 0},
     "min_validation_period": {"batches": 0},
@@ -32,7 +33,7 @@ BUILT_IN_POLICIES = [
     {"name": "ECC Error", "pattern": ".*uncorrectable ECC error encountered.*"},
 ]
 TIME = "2024-01-01T00:00:00Z"
-ENDED = ("COMPLETED", "ERROR")
+ENDED = ("COMPLETED", "ERROR", "CANCELED")
 
 
 class Refusal(Exception):
@@ -81,6 +82,7 @@ class Trial:
     reports: list = field(default_factory=list)  # of the group, the step and the metrics
     checkpoints: list = field(default_factory=list)  # of the step and the name
     deleted: set = field(default_factory=set)  # names of checkpoints
+    garbage: set = field(default_factory=set)  # names of those that the master is going to delete
 
     def reported(self, group):
         return {step: metrics for kind, step, metrics in self.reports if kind == group}
@@ -152,11 +154,15 @@ class Experiment:
         states = {trial.state for trial in self.trials}
         if not states or states - set(ENDED):
             return "RUNNING"
-        return "COMPLETED" if "COMPLETED" in states else "ERROR"
+        return states.pop() if len(states) == 1 else "COMPLETED"
 
     def go_on(self, override):
         """The change is stored, whatever the trial then makes of it."""
-        changes = YAML(typ="safe").load(override)
+        changes = YAML(typ="safe").load(override) or {}
+        if self.config["searcher"]["name"] == "grid" and not changes:
+            for trial in (trial for trial in self.trials if trial.state != "COMPLETED"):
+                trial.restarts, trial.state = 0, "ACTIVE"
+            return
         if "searcher" in changes and "name" not in changes["searcher"]:
             raise Refusal(
                 400,
@@ -177,6 +183,7 @@ class Experiment:
         return listed | {
             "id": self.id,
             "name": self.config["name"],
+            "labels": self.config["labels"],
             "state": f"STATE_{self.state}",
             "progress": int(self.state == "COMPLETED"),
             "config": self.config_as_json(),

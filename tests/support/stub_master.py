@@ -8,6 +8,7 @@ import re
 import shutil
 import threading
 import time
+from urllib.parse import parse_qs, urlsplit
 
 from tests.support.container import launch, run_command
 from tests.support.loopback import Loopback, split
@@ -44,6 +45,10 @@ class StubMaster(Loopback):
         if method == "POST":
             self.posts.append((path, body))
             return self._post(path, body)
+        if method == "DELETE":
+            _, number, _, label = path.split("/")[3:]
+            (labels := self.experiments[int(number) - 1].config["labels"]).remove(label)
+            return {"labels": labels}
         if path.endswith("/signals/preemption"):
             return {"preempt": self.preempt.wait(0 if query.get("timeout_seconds") == "0" else 1)}
         if path == "/info":
@@ -52,6 +57,12 @@ class StubMaster(Loopback):
             reports = self.trials[int(query["trialIds"]) - 1].metrics_as_json(query["group"])
             return [{"result": {"metrics": reports}}] if reports else []
         match path.split("/")[3:]:
+            case ["experiments"]:  # those that have every label
+                labels = set(parse_qs(urlsplit(address).query).get("labels", []))
+                listed = [e.as_json() for e in self.experiments if labels <= {*e.config["labels"]}]
+                return _page("experiments", listed)
+            case ["trials", number] if not 0 < int(number) <= len(self.trials):
+                raise Refusal(404, f"trial '{number}' not found")
             case ["experiments", number] if not 0 < int(number) <= len(self.experiments):
                 raise Refusal(404, f"experiment '{number}' not found")
             case ["experiments", number]:
@@ -62,14 +73,19 @@ class StubMaster(Loopback):
             case ["trials", number]:
                 return {"trial": self.trials[int(number) - 1].as_json()}
             case ["trials", number, "checkpoints"]:
-                return _page("checkpoints", self.trials[int(number) - 1].checkpoints_as_json())
+                listed = (trial := self.trials[int(number) - 1]).checkpoints_as_json()
+                if trial.experiment.state in ENDED:
+                    self._collect_garbage(trial)  # later than the end, and at the worst moment
+                return _page("checkpoints", listed)
             case ["trials", number, "logs"]:
                 return _log_lines(self.trials[int(number) - 1].log, trialId=int(number))
             case ["trials", _, "workloads"]:
                 return _page("workloads", [])
             case ["checkpoints", name]:
                 listed = [c for trial in self.trials for c in trial.checkpoints_as_json()]
-                return {"checkpoint": next(c for c in listed if c["uuid"] == name)}
+                for checkpoint in (c for c in listed if c["uuid"] == name):
+                    return {"checkpoint": checkpoint}
+                raise Refusal(404, f"checkpoint '{name}' not found")
             case ["tasks", number, "logs"]:  # which the command's `det` follows to its end
                 with self._agent:
                     _, log = run_command(self, *self.commands[int(number)])
@@ -131,7 +147,7 @@ class StubMaster(Loopback):
             if status == 0 and self.preempt.is_set():
                 break
             if status == 0:  # also after an early exit, of which the searcher hears nothing
-                self._collect_garbage(trial)
+                trial.garbage = self._garbage_of(trial)
                 trial.state = "COMPLETED"
             elif trial.restarts == experiment.config["max_restarts"] or any(
                 policy.get("action") == "cancel_retries" for policy in matched
@@ -144,12 +160,16 @@ class StubMaster(Loopback):
                 trial.state = "ERROR"
         return trial
 
-    def _collect_garbage(self, trial):
-        """Keep the latest checkpoint and the best one."""
+    def _garbage_of(self, trial):
+        """Keep the latest checkpoint, the best, and the latest of those with no validation."""
         searcher, scores = trial.experiment.config["searcher"], trial.reported("validation")
         sign = 1 if searcher["smaller_is_better"] else -1
         scored = [checkpoint for checkpoint in trial.checkpoints if checkpoint[0] in scores]
         best = sorted(scored, key=lambda c: sign * scores[c[0]][searcher["metric"]])[:1]
-        for _, name in set(trial.checkpoints[:-1]) - set(best):
+        unscored = [checkpoint for checkpoint in trial.checkpoints if checkpoint not in scored]
+        return {name for _, name in set(trial.checkpoints[:-1]) - {*best, *unscored[-1:]}}
+
+    def _collect_garbage(self, trial):
+        for name in trial.garbage:
             trial.deleted.add(name)
             shutil.rmtree(self.storage / name, ignore_errors=True)

@@ -1,7 +1,28 @@
-"""The stub master's searcher: one trial at a time, drawn and stopped as a real one's are."""
+"""The stub master's searcher, whose trials are drawn and stopped as a real one's are.
+
+It makes one trial at a time, but for a grid.
+"""
 
 import math
 import random
+from itertools import product
+
+
+def _as_json_gives(value):
+    """1.0 arrives as 1."""
+    if isinstance(value, list):
+        return list(map(_as_json_gives, value))
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def _grid(space):
+    """Return all values of a categorical space, or of a dict of them."""
+    if not isinstance(space, dict):
+        return [_as_json_gives(space)]
+    if "type" in space:
+        return _as_json_gives(space["vals"])
+    keys = sorted(space)
+    return [dict(zip(keys, x, strict=True)) for x in product(*(_grid(space[k]) for k in keys))]
 
 
 class Searcher:
@@ -18,7 +39,11 @@ class Searcher:
             self.rungs = [(max(int(top / divisor**down), 1), []) for down in downs]
 
     def start(self):
-        if self._created < self._config.get("max_trials", 1):
+        if self._config["name"] == "grid":
+            for hparams in _grid(self._spaces)[::-1][self._created :]:  # not in the order of `vals`
+                self._created += 1
+                self._add_trial(hparams, self._draws.getrandbits(31))
+        elif self._created < self._config.get("max_trials", 1):
             self._created += 1
             hparams = {key: self._draw(self._spaces[key]) for key in sorted(self._spaces)}
             self._add_trial(hparams, self._draws.getrandbits(31))
@@ -45,12 +70,12 @@ class Searcher:
 
     def _draw(self, space):
         if not isinstance(space, dict):
-            return space
+            return _as_json_gives(space)
         if "type" not in space:
             keys = self._map_order.sample(list(space), len(space))
             return {key: self._draw(space[key]) for key in keys}
         if space["type"] == "categorical":
-            return space["vals"][int(self._draws.random() * len(space["vals"]))]
+            return _as_json_gives(space["vals"][int(self._draws.random() * len(space["vals"]))])
         if space["type"] == "int":
             return self._draws.randint(space["minval"], space["maxval"])
         value = self._draws.uniform(space["minval"], space["maxval"])

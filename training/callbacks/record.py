@@ -13,7 +13,7 @@ from unite.settings.layers import flatten, plain
 from unite.settings.migrations import FORMAT_VERSION, is_as_recorded
 from unite.storage.checkpoint import RECORD_KEY, read_record
 from unite.storage.plugin_record import describe_plugins
-from unite.storage.run_config import forbidden_changes
+from unite.storage.run_config import forbidden_changes, versions
 from unite.training.state import TrialState
 from unite.utils.errors import UserError
 from unite.utils.logs import log
@@ -72,6 +72,7 @@ class Record(PyTorchCallback):
             "training_set": self._training_set,
             **self._scored_set,
             "run": self._run,
+            "versions": versions(),
             "images": self._state.seen.as_record() | {"n_training": self._state.n_training_images},
             **describe_plugins(self._state.cfg, self._net),
             **self._of_the_camera,
