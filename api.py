@@ -469,35 +469,48 @@ def compare(
     out: Place,
     *,
     settings: Settings = None,
-    seeds: int = 3,
+    rows: str | Iterable[str] = (),
+    seeds: int | None = None,
     jobs: int = 1,
     epochs: int | None = None,
     pretrain: int | None = None,
 ) -> dict[str, Any]:
-    """Train each task alone, and all tasks with each fusion, to measure what sharing gains.
+    """Train a study's rows at several seeds, and tabulate them.
 
     Args:
-        experiment: A Determined YAML file, or an installed recipe such as `const.yaml`.
-        out: The folder for the runs. A second call continues from what it holds.
+        experiment: A study file, a Determined YAML file, or an installed recipe such as
+            `const.yaml`. An experiment's rows are each task alone, and all tasks with each fusion.
+        out: The folder for the runs. A second call trains only what it lacks.
         settings: Settings that override the experiment's, such as `{"DATASET_DIR": "mydata"}`.
-        seeds: The number of runs of each model.
+            What a row states stays as it is.
+        rows: The rows to train and show, with those that they need. By default, all.
+        seeds: The number of runs of each row, in place of the study's seeds. By default, 3.
         jobs: The number of runs that train at the same time.
         epochs: The number of epochs of each run, in place of the experiment's length.
         pretrain: First train each task alone for this many epochs, and start from those weights.
+            In a study file, it is the length of each row that another starts from.
 
     Returns:
         What comparison.json holds.
 
     Raises:
         UserError: If an argument, a setting or a file is wrong.
-        RunError: If a run cannot go on, for example because the disk is full.
+        RunError: If a run has diverged or failed. The other runs are trained first, and the
+            error's `result` is what comparison.json holds.
     """
     from unite.storage.experiment_file import find_file
-    from unite.training.compare_fusions import run_comparison
+    from unite.studies.driver import run_study
 
     check_counts(seeds=seeds, jobs=jobs, epochs=epochs, pretrain=pretrain)
-    file = find_file(experiment, settings)
-    return run_comparison(*file, as_path(out), epochs, seeds, jobs, pretrain)
+    return run_study(
+        find_file(experiment, settings),
+        as_path(out),
+        rows=as_names(rows),
+        n_seeds=seeds,
+        epochs=epochs,
+        pretraining=pretrain,
+        n_jobs=jobs,
+    )
 
 
 @isolated()

@@ -1,6 +1,6 @@
-"""Warning of settings that were given and can have no effect."""
+"""Finding the settings that can have no effect, and warning of those that were given."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from yacs.config import CfgNode
 
@@ -19,8 +19,24 @@ def warn_of_unused(cfg: CfgNode, layers: Iterable[Layer], trained: bool = False)
 
     If the model is already `trained`, the settings that only training reads have none.
     """
-    values = flatten(cfg)
+    given = _given(layers)
+    reasons = without_effect(cfg, given, [key for key in given if given[key]])
     by_reason: dict[str, list[str]] = {}
+    for key in given:
+        if reason := "after training" if trained and has(key, TRAINING) else reasons.get(key):
+            by_reason.setdefault(reason, []).append(key)
+    for reason, keys in by_reason.items():
+        log.warning("%s %s no effect %s.", ", ".join(keys), "have" if keys[1:] else "has", reason)
+
+
+def without_effect(
+    cfg: CfgNode, keys: Iterable[str], for_other_tasks: Collection[str] = ()
+) -> dict[str, str]:
+    """Return those of `keys` that have no effect, each with words that complete "no effect ...".
+
+    The keys `for_other_tasks` are left out if they could have an effect on other tasks.
+    """
+    values = flatten(cfg)
     backbone = backbone_named(cfg.MTL.BACKBONE_TYPE)
     in_use = parts_in_use(values)
     values |= {
@@ -39,24 +55,23 @@ def warn_of_unused(cfg: CfgNode, layers: Iterable[Layer], trained: bool = False)
     may_derive_normals = values["DATASET_NAME"] == "folder" and "NORMAL_PROTOCOL" in read
     if may_derive_normals or "depth" in cfg.INPUT_BANDS:
         read |= {option.overrides for option in KINDS["depth"].options}
-    for key, for_other_tasks in _given(layers).items():
-        if trained and has(key, TRAINING):
-            reasons = ["after training"]
-        elif key.startswith("OPTIONS."):
+        read |= {f"TASKS.depth.{option.name}" for option in KINDS["depth"].options}
+    unused = {}
+    for key in keys:
+        if key.startswith("OPTIONS."):
             part = key.split(".")[1]
             reasons = [] if part in in_use else [f"unless a setting chooses {part}"]
         elif key in of_tasks or key not in SCHEMA:
-            idle = key not in read and not for_other_tasks
+            idle = key not in read and key not in for_other_tasks
             reasons = [f"on the tasks {', '.join(values['MTL.TASKS'])}"] if idle else []
         else:
             tested = values
-            if for_other_tasks:
+            if key in for_other_tasks:
                 tested = values | {"MTL.TASKS": SCHEMA["MTL.TASKS"].default}
             reasons = [need.otherwise for need in SCHEMA[key].needs if not need.holds(tested)]
         if reasons:
-            by_reason.setdefault(reasons[0], []).append(key)
-    for reason, keys in by_reason.items():
-        log.warning("%s %s no effect %s.", ", ".join(keys), "have" if keys[1:] else "has", reason)
+            unused[key] = reasons[0]
+    return unused
 
 
 def _given(layers: Iterable[Layer]) -> dict[str, bool]:

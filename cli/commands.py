@@ -19,10 +19,10 @@ T = TypeVar("T")
 
 
 def _show(work: Callable[[], T], as_text: Callable[[T], str]) -> None:
-    """Print the result of `work`. If it raises a UserError with a partial result, print that."""
+    """Print the result of `work`. If it raises an error with a partial result, print that."""
     try:
         click.echo(as_text(work()))
-    except unite.UserError as error:
+    except (unite.UserError, unite.RunError) as error:
         if error.result is not None:
             click.echo(as_text(error.result))
         raise
@@ -206,17 +206,24 @@ def report(**arguments: Any) -> None:
 @click.command()
 @options.experiment
 @options.path("--out", "FOLDER", "For the runs. The same command goes on from them.", required=True)
-@options.count("--seeds", "Runs of each model.")
+@click.option(
+    "--rows", metavar="A,B", multiple=True, help="Only these rows, and those that they need."
+)
+@options.count("--seeds", "Runs of each row. Without it, the study's seeds, or 3.")
 @options.count("--jobs", "Runs at a time.")
 @options.count("--pretrain", "First train each task alone for N epochs, and start all from there.")
 @options.epochs
 @options.settings
 @options.as_json
-def compare(as_json: bool, **arguments: Any) -> None:
-    """Train each task alone, and all tasks with each fusion, and tabulate what sharing gains."""
+def compare(as_json: bool, rows: tuple[str, ...], **arguments: Any) -> None:
+    """Train the rows of a study at several seeds, and tabulate them.
+
+    EXPERIMENT is a study file, or an experiment, whose rows are each task alone and each fusion.
+    """
     from unite.cli.search_tables import comparison_table
 
-    click.echo((to_json if as_json else comparison_table)(unite.compare(**arguments)))
+    names = [name.strip() for listed in rows for name in listed.split(",")]
+    _show(partial(unite.compare, rows=names, **arguments), to_json if as_json else comparison_table)
 
 
 @click.command()

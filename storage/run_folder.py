@@ -59,7 +59,7 @@ class RunFolder:
                 raise UserError(
                     f"{self.path} holds an earlier run. Add --resume, or give --out a new folder."
                 )
-        elif self.path.exists() and not self._holds_only_an_aborted_start():
+        elif self.path.exists() and not self.holds_only_an_aborted_start():
             raise UserError(f"{self.path} is not empty, and is no run. Give --out a new folder.")
         created = not self.path.exists()
         with locked(self.path / _LOCK, f"{self.path} is still being trained. Stop that run first."):
@@ -89,7 +89,8 @@ class RunFolder:
         """Return whether the run has ever saved a checkpoint."""
         return (self.path / _SAVED).exists()
 
-    def _holds_only_an_aborted_start(self) -> bool:
+    def holds_only_an_aborted_start(self) -> bool:
+        """Return whether the folder is empty, but for what a run writes before its first step."""
         names = {entry.name for entry in self.path.iterdir() if not entry.name.startswith(PARTIAL)}
         early = {_LOCK, _LOG, PLAN, self.checkpoints.name}
         return not names or (_LOCK in names and names <= early and not self.complete_checkpoints())

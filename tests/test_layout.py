@@ -17,6 +17,7 @@ LAYERS = [
     {"cli"},
     {"__init__"},
     {"api", "plugins"},
+    {"studies"},
     {"pulling"},
     {"model_def", "labelling", "planning", "searching"},
     {"training"},

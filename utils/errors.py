@@ -24,7 +24,14 @@ class TemporaryError(UserError):
 
 
 class RunError(RuntimeError):
-    """A run that cannot go on, for a known reason that is no mistake in its input."""
+    """A run that cannot go on, for a known reason that is no mistake in its input.
+
+    `result` is as in `UserError`.
+    """
+
+    def __init__(self, message: str, result: Any = None) -> None:
+        super().__init__(message)
+        self.result = result
 
 
 class Diverged(RunError):

@@ -1,0 +1,95 @@
+"""Running a study from its file to its tables."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from unite.building.experiment import Overrides, load_experiment
+from unite.reports.assemble import describe_run
+from unite.reports.summary import summarise
+from unite.storage.experiment_file import ExperimentFile
+from unite.storage.selection import find_checkpoint
+from unite.studies.definition import Study, default_study, is_study, read_study
+from unite.studies.folder import FINISHED, StudyFolder
+from unite.studies.local import train_here
+from unite.studies.runs import plan
+from unite.utils.atomic import write_text
+from unite.utils.errors import RunError, UserError
+from unite.utils.logs import log
+from unite.utils.text import to_json
+
+
+def run_study(
+    file: ExperimentFile,
+    out: Path,
+    *,
+    rows: Sequence[str],
+    n_seeds: int | None,
+    epochs: int | None,
+    pretraining: int | None,
+    n_jobs: int,
+) -> dict[str, Any]:
+    """Train what `out` lacks of a study file, or of an experiment's default study, and tabulate it.
+
+    Raises:
+        UserError, RunError: After the tables are written, if a run has not finished. The error's
+            `result` is then what would have been returned.
+    """
+    folder = StudyFolder(out)
+    if is_study(file.path):
+        study = read_study(file, pretraining)
+    else:
+        study = _default_study(file, folder, pretraining)
+    if rows:
+        study = study.with_rows(rows)
+    if n_seeds:
+        study = replace(study, seeds=list(range(n_seeds)))
+    if epochs:
+        study = replace(study, length={"epochs": epochs})
+        if keeping := [n for n, row in study.rows.items() if row.shown and row.changes.length]:
+            log.warning("--epochs does not change the length that %s states.", ", ".join(keeping))
+    planned = plan(study, folder)
+    with folder.locked():
+        folder.begin(planned.table)
+        errors = train_here(planned.runs, folder, n_jobs)
+        summary = _tables(folder, planned.table)
+    ends = {run.name: folder.runs[run.name] for run in planned.runs}
+    if lines := [
+        f"{n}: {e['state']}. {e['reason']}" for n, e in ends.items() if e["state"] != FINISHED
+    ]:
+        kind = UserError if any(isinstance(error, UserError) for error in errors) else RunError
+        raise kind(
+            "\n".join([f"{len(lines)} of {len(ends)} runs did not finish.", *lines]),
+            summary or None,
+        )
+    return summary
+
+
+def _tables(folder: StudyFolder, table: dict[str, Any]) -> dict[str, Any]:
+    models: dict[str, list[Any]] = {}
+    for row, by_seed in table["rows"].items():
+        for names in by_seed.values():
+            for name in names:
+                if folder.runs[name]["state"] != FINISHED:
+                    return {}
+                run = describe_run(name, find_checkpoint(folder.path / name))
+                models.setdefault(next(iter(run.tasks)) if names[1:] else row, []).append(run)
+    write_text(folder.path / "comparison.json", to_json(summary := summarise(models), indent=2))
+    return summary
+
+
+def _default_study(file: ExperimentFile, folder: StudyFolder, pretraining: int | None) -> Study:
+    """Return an experiment's default study, in which no model has the shortcut unless asked."""
+    cfg = load_experiment(file.path, file.folder, Overrides(file.settings)).cfg
+    if len(cfg.MTL.TASKS) < 2:
+        raise UserError(f"MTL.TASKS is {cfg.MTL.TASKS}. A comparison needs two tasks or more.")
+    settings = {"MODEL.SHORTCUT": False} | folder.settings_as_begun(cfg) | file.settings
+    if settings["MODEL.SHORTCUT"]:
+        log.warning("Only the fusions have the shortcut, so its gain counts as theirs.")
+    elif cfg.MODEL.SHORTCUT:
+        log.info("The single tasks and `shared` have no shortcut, so no model here has one.")
+    study = default_study(file._replace(settings=settings), pretraining)
+    for task in study.rows.keys() & cfg.MTL.TASKS:
+        raise UserError(f"The task {task} is named as a row is. Rename it to compare.")
+    return study

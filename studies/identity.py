@@ -1,0 +1,207 @@
+"""What a run is known by: all that decides its result, and nothing about where it lies."""
+
+import ast
+import json
+import sys
+from collections.abc import Mapping, Sequence
+from hashlib import sha256
+from importlib.util import resolve_name
+from pathlib import Path
+from typing import Any
+
+from yacs.config import CfgNode
+
+from unite.building import build, splits
+from unite.building.experiment import Experiment
+from unite.building.parts import parts_in_use
+from unite.building.unused import without_effect
+from unite.data.formats.base import LABEL_FORMAT
+from unite.data.splits.inventory import Inventory
+from unite.data.splits.seen import Seen
+from unite.modules.backbones import BACKBONES
+from unite.settings.layers import flatten, is_path, nest
+from unite.settings.migrations import upgrade_settings
+from unite.settings.schema import FREE, RESULT, RUN_SECTION, SECTIONS, has
+from unite.storage.checkpoint import STATE
+from unite.storage.selection import find_checkpoint
+from unite.training import earlier_run
+from unite.utils import parts
+from unite.utils.errors import UserError
+from unite.utils.isolation import cached_for_the_call, memo
+
+# A resume may change these, but they do change the numbers, if only a little.
+_ROUNDING = ("CACHE.ENABLED", "TRAIN.SYNC_BN")
+# The schema's conditions for these hold for unite's own layers, and perhaps not for other code.
+_OF_THE_LAYERS = {"TRAIN.DROPOUT", "MODEL.PADDING", "MODEL.FIT_INPUT", "MODEL.OUTPUT_STRIDE"}
+_OF_THE_LAYERS |= {"HEAD_FACTOR", "FC8_W_FACTOR", "FC8_B_FACTOR", "CLASSIFIER_FACTOR"}
+
+
+def key_of(experiment: Experiment, folder: Path, starts: Sequence[str], with_data: bool) -> str:
+    """Return the digest that a run is known by, which is the same on every machine.
+
+    Args:
+        experiment: The run's experiment, with its seed.
+        folder: The folder of the experiment's code.
+        starts: The keys of the runs that its tasks start from, if any.
+        with_data: Whether the data and the weights are on this machine. If not, their paths count.
+    """
+    cfg, loop = experiment.cfg, experiment.loop
+    values, before = flatten(cfg), upgrade_settings({})
+    counted = _deciding_settings(cfg) | {key: values[key] for key in _ROUNDING}
+    facts = {
+        # With the values of older runs left out, a release that adds a setting changes no key.
+        "settings": {key: value for key, value in counted.items() if value != before.get(key)},
+        "run": _run_facts(experiment),
+        "patience": [loop.metric, repr(loop.validation_period)] if cfg.TRAIN.PATIENCE else None,
+        "weights": list(starts) or _weights(cfg, with_data),
+        "camera": _contents(Path(cfg.CAMERA)) if _is_file(cfg.CAMERA) else cfg.CAMERA,
+        "data": _digest(data_of(cfg)["digests"]) if with_data else cfg.DATASET_DIR,
+        "code": code_of(experiment, folder),
+    }
+    return _digest(facts)
+
+
+def is_described_by(experiment: Experiment, config: Mapping[str, Any]) -> bool:
+    """Return whether a run's config.yaml agrees with the experiment in all that decides a result.
+
+    The starting weights are not compared, since their paths may have moved.
+    """
+    facts = _run_facts(experiment)
+    if any(config[RUN_SECTION].get(name) != fact for name, fact in facts.items()):
+        return False
+    stored = upgrade_settings(flatten({k: v for k, v in config.items() if k != RUN_SECTION}))
+    if len(stored["MTL.TASKS"]) == 1:  # its fusion may be a plug-in's that is not imported now
+        stored["MODEL.FUSION"] = experiment.cfg.MODEL.FUSION
+    wanted = _digest(_deciding_settings(experiment.cfg))
+    try:
+        return _digest(_deciding_settings(CfgNode(nest(stored)))) == wanted
+    except (UserError, LookupError):  # it uses a part that this study does not have
+        return False
+
+
+def _run_facts(experiment: Experiment) -> dict[str, Any]:
+    """Return what decides a run besides its settings, named as in config.yaml's RUN section."""
+    loop = experiment.loop
+    return {
+        "seed": loop.seed,
+        "global_batch_size": experiment.config["hyperparameters"]["global_batch_size"],
+        "length": f"{loop.length.count} {loop.length.unit}",
+        "accumulation": loop.accumulation,
+    }
+
+
+def _deciding_settings(cfg: CfgNode) -> dict[str, Any]:
+    """Return the settings that can change a run's result, but for the seed and the weights."""
+    values = flatten(cfg)
+    idle = set(without_effect(cfg, values))
+    roles = {part.role for part in parts_in_use(values).values()}
+    if cfg.MTL.BACKBONE_TYPE not in BACKBONES or roles & {parts.TRUNK, parts.HEAD, parts.FUSION}:
+        idle -= _OF_THE_LAYERS
+    if not any(task.fills_gaps for task in build.tasks(cfg).values()):
+        idle.add("LOSS.GAPS")
+    idle |= {f"TASKS.{task}.LOSS_FACTOR" for task in cfg.MTL.TASKS}  # MTL.LOSS_FACTORS has them
+    idle |= {"SEED", "MTL.WEIGHT_PER_TASK", "TRAIN.START_FROM"}
+    return {
+        key: value
+        for key, value in values.items()
+        if key not in idle and (has(key, RESULT) or not has(key, FREE))
+    }
+
+
+def _weights(cfg: CfgNode, must_exist: bool) -> list[str]:
+    """Return the names of the starting weights, with a digest in place of each path."""
+    names = []
+    for entry in (*cfg.MTL.WEIGHT_PER_TASK, cfg.TRAIN.START_FROM):
+        path = Path(cfg.MTL.WEIGHT_DIR) / Path(entry).expanduser()
+        if is_path(entry) and path.exists():
+            entry = _contents(path if path.is_file() else find_checkpoint(path) / STATE)
+        elif is_path(entry) and must_exist and not cfg.TRAIN.START_FROM:
+            raise UserError(
+                f"MTL.WEIGHT_PER_TASK: {path} does not exist. Give a run or a weights file, or "
+                "random, imagenet or hf:OWNER/NAME."
+            )
+        names.append(entry)
+    return names
+
+
+def data_of(cfg: CfgNode) -> dict[str, Any]:
+    """Check a run's data. Return it as a checkpoint's record would, and its files' `digests`."""
+    values = flatten(cfg)
+    starts = (*SECTIONS["Data"], "MTL.TASKS", "TASKS.", "LOSS.STRIDE", "TRAIN.START_FROM")
+    reading = repr([(key, value) for key, value in values.items() if key.startswith(starts)])
+    if reading not in (known := memo("the data of a study")):
+        seen = Seen()
+        if cfg.TRAIN.START_FROM and is_path(cfg.TRAIN.START_FROM):
+            seen = splits.seen_by(earlier_run.record_of(cfg), may_grow=True)
+        scored = splits.summary(cfg, splits.validation_samples(cfg, seen=seen).frames)
+        frames = splits.training_frames(cfg, seen)[0]
+        splits.training_samples(cfg, 0, frames)
+        images = Inventory.of(splits.listed(cfg, frames), with_labels=True)
+        labels = images.as_record()["labels"]
+        known[reading] = scored | {
+            "images": Seen(images).as_record() | {"n_training": len(frames)},
+            "digests": [scored, len(frames), images.rows["digest"].tolist(), labels],
+        }
+    return known[reading]
+
+
+def code_of(experiment: Experiment, folder: Path) -> dict[str, list[str]]:
+    """Return the digests of the user's files that a run trains with, by the name of each part."""
+    used = parts_in_use(flatten(experiment.cfg))
+    if experiment.cfg.DATASET_NAME == "folder":
+        used |= parts.plugged_in([LABEL_FORMAT])
+    files = {
+        name: _files_of(part.__module__)
+        for name, part in used.items()
+        if part.role != parts.CALLBACK  # which only watches
+    }
+    module = str(experiment.config.get("entrypoint")).partition(":")[0]
+    trial = folder / f"{module.replace('.', '/')}.py"
+    if trial.is_file() and not (module == "model_def" and (folder / "modules").is_dir()):
+        files[str(experiment.config["entrypoint"])] = {trial}
+    return {
+        name: sorted(_digest(path.read_text(errors="replace")) for path in paths)
+        for name, paths in files.items()
+    }
+
+
+def _files_of(first: str) -> set[Path]:
+    """Return the file of a plug-in's module, and those that it imports, except for libraries."""
+    files, waiting = set[Path](), [first]
+    while waiting:
+        module = sys.modules.get(name := waiting.pop())
+        path, package = Path(getattr(module, "__file__", None) or ""), name.partition(".")[0]
+        is_library = package in ("unite", *sys.stdlib_module_names) or any(
+            folder in path.parts for folder in ("site-packages", "dist-packages")
+        )
+        if not module or path.suffix != ".py" or path in files:
+            continue
+        if is_library and package != first.partition(".")[0]:
+            continue
+        files.add(path)
+        for node in ast.walk(ast.parse(path.read_bytes())):
+            if isinstance(node, ast.Import):
+                waiting += [alias.name for alias in node.names]
+            elif isinstance(node, ast.ImportFrom):
+                start = resolve_name("." * node.level + (node.module or ""), module.__package__)
+                waiting += [start, *(f"{start}.{alias.name}" for alias in node.names)]
+    return files
+
+
+def _is_file(value: object) -> bool:
+    return isinstance(value, str) and Path(value).is_file()
+
+
+@cached_for_the_call
+def _contents(path: Path) -> str:
+    digest = sha256()
+    with path.open("rb") as file:
+        while block := file.read(2**20):
+            digest.update(block)
+    return digest.hexdigest()
+
+
+def _digest(content: Any) -> str:
+    """Return a digest of plain values, in which 1 and 1.0 are the same."""
+    as_floats = json.loads(json.dumps(content), parse_int=lambda n: n if n[15:] else float(n))
+    return sha256(json.dumps(as_floats, sort_keys=True).encode()).hexdigest()[:32]

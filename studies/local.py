@@ -1,0 +1,130 @@
+"""Training a study's runs on this machine, a few at a time."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from unite.building.experiment import Overrides
+from unite.building.unused import without_effect
+from unite.settings.layers import flatten
+from unite.settings.migrations import upgrade_settings
+from unite.settings.schema import FREE, has, setting_of
+from unite.storage.checkpoint import read_without_weights
+from unite.storage.run_folder import RunFolder
+from unite.storage.selection import resume_point
+from unite.studies.folder import (
+    CANCELLED,
+    DIVERGED,
+    FAILED,
+    FINISHED,
+    RUNNING,
+    WAITING,
+    StudyFolder,
+)
+from unite.studies.identity import code_of
+from unite.studies.runs import PlannedRun
+from unite.training.jobs import Job, run_in_workers, train_job
+from unite.utils.errors import Diverged, UserError
+from unite.utils.logs import log
+from unite.utils.processes import Ended
+
+
+def train_here(runs: Sequence[PlannedRun], folder: StudyFolder, at_once: int) -> list[Exception]:
+    """Train or resume the runs that have neither finished nor diverged, and return their errors.
+
+    Each run's state goes to `folder`. A run that fails stops only those that start from it.
+    """
+    queue = _Queue(runs, folder)
+    try:
+        run_in_workers(queue.next_job, at_once)
+    finally:
+        for run in runs:
+            if folder.runs[run.name]["state"] == RUNNING:
+                folder.note(run.name, WAITING)
+    return queue.errors
+
+
+class _Queue:
+    """Makes a job of each run whose starting runs have finished, and notes how it ended."""
+
+    def __init__(self, runs: Sequence[PlannedRun], folder: StudyFolder) -> None:
+        self._folder, self.errors = folder, list[Exception]()
+        self._waiting = [run for run in runs if not self._has_ended(run)]
+        for run in self._waiting:
+            if self._state(run) != WAITING:
+                folder.note(run.name, WAITING)
+        if n_ended := len(runs) - len(self._waiting):
+            log.info("%d of the %d runs have ended already.", n_ended, len(runs))
+
+    def _state(self, run: PlannedRun) -> str:
+        return self._folder.runs[run.name]["state"]
+
+    def _has_ended(self, run: PlannedRun) -> bool:
+        has_saved = RunFolder(self._folder.path / run.name).saves()
+        return self._state(run) == DIVERGED or (self._state(run) == FINISHED and bool(has_saved))
+
+    def next_job(self) -> Job | None:
+        for run in list(self._waiting):
+            unfinished = {s.name: self._state(s) for s in run.starts if self._state(s) != FINISHED}
+            lost = {name: how for name, how in unfinished.items() if how not in (WAITING, RUNNING)}
+            if unfinished and not lost:
+                continue
+            self._waiting.remove(run)
+            if lost:
+                name, how = lost.popitem()
+                how = "did not run" if how == CANCELLED else how
+                self._folder.note(run.name, CANCELLED, f"It starts from {name}, which {how}.")
+                continue
+            try:
+                if job := self._job(run):
+                    return job
+            except UserError as error:
+                self._on_end(run, time.monotonic(), Ended(error=error))
+        return None
+
+    def _job(self, run: PlannedRun) -> Job | None:
+        """Return the job that trains a run, or None if its checkpoint shows that it is finished."""
+        place = RunFolder(self._folder.path / run.name)
+        overrides = _without_idle_options(run)
+        if checkpoint := resume_point(place)[1]:
+            record = read_without_weights(checkpoint).record
+            validated = [e["step"] for e in record["history"] if e["kind"] == "validation"]
+            if record["run"]["steps"] in validated:
+                self._folder.note(run.name, FINISHED)
+                return None
+            overrides = replace(overrides, settings=overrides.settings | _as_begun(place))
+        elif place.config.exists():  # it would remember its earlier options
+            with place.claim(resume=True):
+                place.reset()
+        if code_of(run.experiment, run.file.folder) != run.code:
+            raise UserError("Its plug-in was edited while the study ran. Give the command again.")
+        log.info("Starting %s, which logs to its folder. %d wait.", run.name, len(self._waiting))
+        self._folder.note(run.name, RUNNING)
+        work = partial(train_job, run.file.path, run.file.folder, place, overrides)
+        return Job(work, partial(self._on_end, run, time.monotonic()))
+
+    def _on_end(self, run: PlannedRun, started: float, ended: Ended) -> None:
+        if ended.error is None:
+            log.info("%s took %.1f minutes.", run.name, (time.monotonic() - started) / 60)
+            self._folder.note(run.name, FINISHED)
+            return
+        state = DIVERGED if isinstance(ended.error, Diverged) else FAILED
+        log.warning("%s %s. %s", run.name, state, ended.error)
+        self._folder.note(run.name, state, str(ended.error).partition("\nTraceback")[0])
+        self.errors.append(ended.error)
+
+
+def _without_idle_options(run: PlannedRun) -> Overrides:
+    """Return a run's overrides, less the options of other parts, which a resume may not know."""
+    options = [key for key in run.overrides.settings if key.startswith(("OPTIONS.", "TASKS."))]
+    idle = without_effect(run.experiment.cfg, options)
+    settings = {key: value for key, value in run.overrides.settings.items() if key not in idle}
+    return replace(run.overrides, settings=settings)
+
+
+def _as_begun(place: RunFolder) -> dict[str, Any]:
+    """Return the stored settings that a resume must keep, even if they have no effect."""
+    stored = upgrade_settings(flatten(place.read_config()))
+    return {key: value for key, value in stored.items() if setting_of(key) and not has(key, FREE)}
