@@ -126,6 +126,11 @@ def gains_over(run: Run, baselines: Mapping[str, float]) -> dict[str, float]:
     gains = {}
     for task in run.tasks.values():
         if (base := baselines.get(key := task.headline)) is not None:
-            sign = 1 if key in task.larger_is_better else -1
-            gains[key] = 100 * sign * (run.metrics[key] - base) / base if base else math.nan
+            gains[key] = percent_gained(task, run.metrics[key], base)
     return gains | {"Δm": fmean(gains.values())}
+
+
+def percent_gained(task: Task, score: float, base: float) -> float:
+    """Return by how many percent a task's headline `score` is better than `base`."""
+    sign = 1 if task.headline in task.larger_is_better else -1
+    return 100 * sign * (score - base) / abs(base) if base else math.nan

@@ -36,6 +36,11 @@ class Depth(Task):
         "depth_abs_rel": "the mean of error over depth",
         "depth_delta1": "% of pixels within a factor of 1.25",
     }
+    table_columns: ClassVar = {
+        "depth_rmse": "RMSE (m)",
+        "depth_abs_rel": "abs rel",
+        "depth_delta1": "δ1 (%)",
+    }
     headline, baseline = "depth_rmse", 0.5
     error_scale = (50, "% off")
     zoom_power = 1

@@ -76,6 +76,7 @@ class Edge(Task):
     headline, baseline = "edge_f", 50.0
     error_scale = (100, "% off")
     units: ClassVar = dict.fromkeys(metric_names, "%, at the best threshold")
+    table_columns: ClassVar = {"edge_f": "F (%)"}
     needs_whole_image = True  # an edge may be matched by one in another row
     disagreement_unit = " points"
     options = (

@@ -58,6 +58,11 @@ class Normal(Task):
         "rmse": "degrees, the root mean square angle off",
         **{name: f"% of pixels within {name}°" for name in _THRESHOLDS},
     }
+    table_columns: ClassVar = {
+        "mean": "mean (°)",
+        "median": "median (°)",
+        **{name: f"≤{name}° (%)" for name in ("11.25", "22.5", "30")},
+    }
     disagreement_unit = "°"
     headline, baseline = "mean", 20.0
     error_scale = (60, "°")

@@ -36,6 +36,7 @@ class Seg(Task):
         "mean_acc": "% right, the mean over classes",
     }
     suffix = ".png"
+    table_columns: ClassVar = {"mIoU": "mIoU (%)", "pixel_acc": "pixel acc. (%)"}
     disagreement_unit = "% of pixels"
     headline, baseline = "mIoU", 50.0
     error_scale = (100, "% wrong")
