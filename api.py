@@ -435,13 +435,13 @@ def report(
     settings: Settings = None,
     split: str | None = None,
 ) -> dict[str, float]:
-    """Write one self-contained HTML page on a run, or on several runs side by side.
+    """Write one self-contained HTML page on a run, on several side by side, or on a study.
 
     Each run is scored as `evaluate` scores it. If its data is out of reach, the page has the scores
-    that training stored, and says so.
+    that training stored, and says so. A study's page always has the stored scores.
 
     Args:
-        runs: A run folder or a checkpoint, or a list of them.
+        runs: A run folder or a checkpoint, or a list of them. Or one study's folder.
         out: The .html file to write.
         baselines: One single-task run for each task, to compute the multi-task gain Δm against.
         best: Whether to use a run's best checkpoint, and not its latest.
@@ -449,17 +449,27 @@ def report(
         split: `train`, `val`, `test` or `all`, to score in place of the validation set.
 
     Returns:
-        Each run's Δm in percent, by the run's name. It is empty if there are no baselines.
+        Each run's Δm in percent, by the run's name. It is empty if there are no baselines. For a
+        study, it is each row's mean.
 
     Raises:
         UserError: If an argument, a setting or a file is wrong, or the runs' protocols differ.
     """
     from unite.reports.assemble import write_report
+    from unite.studies.page import write_study_page
+    from unite.studies.results import STUDY_FILE
 
     run_paths, baseline_paths = as_paths(runs), as_paths(baselines)
     page = output_file(out, ".html", ".htm", inputs=[*run_paths, *baseline_paths])
     if not run_paths:
         raise UserError("There is no run to report on. Give one or more.")
+    if studies := [path for path in run_paths if (path / STUDY_FILE).is_file()]:
+        if run_paths[1:] or baseline_paths or best or split:
+            raise UserError(
+                f"{studies[0]} is a study. Give it by itself, with no --baseline, --best or "
+                "--split, or give some of the runs in it."
+            )
+        return write_study_page(studies[0], as_layer(settings), page)
     return write_report(run_paths, baseline_paths, best, as_layer(settings), split, page)
 
 

@@ -197,7 +197,7 @@ def export(**arguments: Any) -> None:
 @options.split
 @options.settings
 def report(**arguments: Any) -> None:
-    """Write one self-contained page on a run, or on several side by side."""
+    """Write one self-contained page on a run, on several side by side, or on a study."""
     for name, gain in unite.report(**arguments).items():
         click.echo(f"Δm of {name}: {gain:+.2f}%")
     click.echo(f"Report: {arguments['out']}")
@@ -220,10 +220,10 @@ def compare(as_json: bool, rows: tuple[str, ...], **arguments: Any) -> None:
 
     EXPERIMENT is a study file, or an experiment, whose rows are each task alone and each fusion.
     """
-    from unite.cli.search_tables import comparison_table
+    from unite.studies.table_files import as_markdown
 
     names = [name.strip() for listed in rows for name in listed.split(",")]
-    _show(partial(unite.compare, rows=names, **arguments), to_json if as_json else comparison_table)
+    _show(partial(unite.compare, rows=names, **arguments), to_json if as_json else as_markdown)
 
 
 @click.command()

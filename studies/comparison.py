@@ -47,10 +47,11 @@ def _baseline(results: Results) -> RowResults | None:
 def _columns(rows: Sequence[RowResults], baseline: RowResults | None) -> dict[str, dict[str, Any]]:
     columns = {}
     for name, task in all_tasks([run for row in rows for run in row.first_runs]).items():
+        headings = getattr(task, "table_columns", {})
         for metric, key in zip(task.metric_names, task.reported, strict=True):
-            if metric in task.table_columns or key == task.headline or not task.table_columns:
+            if metric in headings or key == task.headline or not headings:
                 heading, larger = (
-                    task.table_columns.get(metric, metric),
+                    headings.get(metric, metric),
                     key in task.larger_is_better,
                 )
                 columns[key] = {"task": name, "heading": heading, "larger_is_better": larger}
@@ -186,14 +187,14 @@ def _warnings(results: Results, rows: Mapping[str, Any]) -> Iterator[str]:
     for row in results.rows:
         if row.left_out:
             seeds = ", ".join(f"{seed} ({why.state})" for seed, why in row.left_out.items())
-            yield f"The row {row.name} lacks the seed{'s' * (len(row.left_out) > 1)} {seeds}."
+            yield f"The row “{row.name}” lacks the seed{'s' * (len(row.left_out) > 1)} {seeds}."
         if mismatch := rows[row.name]["mismatch"]:
-            yield f"The row {row.name} is not compared with the others. {mismatch}"
+            yield f"The row “{row.name}” is not compared with the others. {mismatch}"
             continue
         if keys := other_inference(reference.first_runs, row.first_runs):
-            yield f"The rows {reference.name} and {row.name} differ in {', '.join(keys)}."
+            yield f"The rows “{reference.name}” and “{row.name}” differ in {', '.join(keys)}."
         if other_training(reference.first_runs, row.first_runs):
-            yield f"The rows {reference.name} and {row.name} were trained on different files."
+            yield f"The rows “{reference.name}” and “{row.name}” were trained on different files."
     for package, title in PACKAGES.items():
         users: dict[str, list[str]] = {}
         for name, figures in rows.items():

@@ -6,18 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from unite.building.experiment import Overrides, load_experiment
-from unite.reports.assemble import describe_run
-from unite.reports.summary import summarise
 from unite.storage.experiment_file import ExperimentFile
-from unite.storage.selection import find_checkpoint
 from unite.studies.definition import Study, default_study, is_study, read_study
 from unite.studies.folder import FINISHED, StudyFolder
 from unite.studies.local import train_here
 from unite.studies.runs import plan
-from unite.utils.atomic import write_text
+from unite.studies.table_files import write_tables
 from unite.utils.errors import RunError, UserError
 from unite.utils.logs import log
-from unite.utils.text import to_json
 
 
 def run_study(
@@ -53,7 +49,7 @@ def run_study(
     with folder.locked():
         folder.begin(planned.table)
         errors = train_here(planned.runs, folder, n_jobs)
-        summary = _tables(folder, planned.table)
+        summary = write_tables(folder.path)
     ends = {run.name: folder.runs[run.name] for run in planned.runs}
     if lines := [
         f"{n}: {e['state']}. {e['reason']}" for n, e in ends.items() if e["state"] != FINISHED
@@ -61,21 +57,8 @@ def run_study(
         kind = UserError if any(isinstance(error, UserError) for error in errors) else RunError
         raise kind(
             "\n".join([f"{len(lines)} of {len(ends)} runs did not finish.", *lines]),
-            summary or None,
+            summary,
         )
-    return summary
-
-
-def _tables(folder: StudyFolder, table: dict[str, Any]) -> dict[str, Any]:
-    models: dict[str, list[Any]] = {}
-    for row, by_seed in table["rows"].items():
-        for names in by_seed.values():
-            for name in names:
-                if folder.runs[name]["state"] != FINISHED:
-                    return {}
-                run = describe_run(name, find_checkpoint(folder.path / name))
-                models.setdefault(next(iter(run.tasks)) if names[1:] else row, []).append(run)
-    write_text(folder.path / "comparison.json", to_json(summary := summarise(models), indent=2))
     return summary
 
 

@@ -15,6 +15,8 @@ _SYMBOLS = {
     "~": r"\textasciitilde{}",
     "^": r"\textasciicircum{}",
     "-": "-{}",  # two would make a dash
+    "“": "``",
+    "”": "''",
     "−": "$-$",
     "±": r"$\pm$",
     "×": r"$\times$",

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 from unite.data.splits.seen import training_difference
 from unite.reports.assemble import describe_run
 from unite.reports.gains import Run, all_tasks, first_difference
-from unite.searching.study import FINISHED
 from unite.settings.schema import RUN_SECTION
 from unite.storage.run_folder import RunFolder
 from unite.storage.selection import find_checkpoint
+from unite.studies.folder import FINISHED
 from unite.tasks import Task
 from unite.utils.errors import UserError
 from unite.utils.isolation import cached_for_the_call

@@ -122,14 +122,14 @@ def _scores_caption(comparison: Comparison) -> Iterable[str]:
     yield f"Scores at the last step, on {comparison['scored_on']}."
     yield "A cell is the mean ± the standard deviation over the row's seeds."
     if comparison["baseline"]:
-        yield f"Δm is the mean relative gain over the row {comparison['baseline']}."
+        yield f"Δm is the mean relative gain over “{comparison['baseline']}”."
     yield (
-        f"Bold is a best mean whose paired 95% interval against {against} excludes zero. For "
-        f"{against} itself, every other row's interval must."
+        f"Bold is a best mean whose paired 95% interval against “{against}” excludes zero. That "
+        "row itself is bold only if it beats every other in this way."
     )
     sizes = {name: "×".join(map(str, row["size"])) for name, row in rows.items() if row["size"]}
     (usual, _), *_ = Counter(sizes.values()).most_common()
-    others = ", ".join(f"{size} for {name}" for name, size in sizes.items() if size != usual)
+    others = ", ".join(f"{size} for “{name}”" for name, size in sizes.items() if size != usual)
     yield (
         f"FLOPs are for one {usual} image{f' ({others})' if others else ''}, and a multiply-add "
         "counts as two."
@@ -151,7 +151,7 @@ def _differences(comparison: Comparison, decimals: Mapping[str, int]) -> Table:
     column = comparison["columns"].get(main, {"task": "", "heading": ""})
     title = f"{column['task']} {column['heading']}".strip()
     caption = (
-        f"Each row minus {against}, paired by seed, with Student's 95% interval. † marks an "
+        f"Each row minus “{against}”, paired by seed, with Student's 95% interval. † marks an "
         "interval that excludes zero, with no correction for the number of cells. With the seeds "
         f"needed, the interval of {title} would exclude zero "
         f"in {POWER:.0%} of studies, if the observed difference and spread were the true ones."

@@ -46,9 +46,12 @@ def test_the_flops_are_those_that_hooks_count(changes):
     assert count_flops(cfg) == by_hooks(cfg)
 
 
+@pytest.mark.slow
 def test_a_frozen_transformer_counts_with_its_attention():
     pytest.importorskip("timm")
-    cfg = settings("DINOv2S", MODEL__FUSION="shared", MODEL__FROZEN_STAGES=-1)
+    cfg = settings(
+        "DINOv2S", MODEL__FUSION="shared", MODEL__FROZEN_STAGES=-1, MODEL__HEAD="large-fov"
+    )
     with torch.device("meta"):
         expected = by_hooks(cfg)
     assert count_flops(cfg) == expected > 2 * 21 * 21e6  # 21 tokens, and 21 million weights

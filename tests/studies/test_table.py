@@ -6,16 +6,19 @@ import math
 import shutil
 import subprocess
 from copy import deepcopy
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from markdown_it import MarkdownIt
 from scipy.stats import ttest_rel
+from torch import nn
 
 from tests.support.commands import refusal, unite
 from unite.building import build
 from unite.building.resolve import resolve
 from unite.inference.evaluate import scoring
+from unite.reports import assemble
 from unite.settings.layers import Layer, flatten, plain
 from unite.settings.schema import PER_TASK, SCHEMA, has
 from unite.storage.checkpoint import STATE, Checkpoint, read_checkpoint
@@ -95,7 +98,10 @@ def record(tiny_run):
 
 @pytest.fixture
 def folder(tmp_path, record, monkeypatch):
-    monkeypatch.setattr(comparing, "count_flops", lambda _: 10**9)  # `mixed` counts them
+    # Building and counting networks takes most of a table's time, and `mixed` covers it.
+    monkeypatch.setattr(comparing, "count_flops", lambda _: 10**9)
+    no_network = SimpleNamespace(tasks=build.tasks, network=lambda _: nn.Linear(1, 1))
+    monkeypatch.setattr(assemble, "build", no_network)
     return Folder(tmp_path, record)
 
 
@@ -253,6 +259,7 @@ def test_a_study_whose_runs_are_lost_still_has_a_table_and_a_page(folder):
 
 
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex, with booktabs")
+@pytest.mark.slow("twocolumn")
 @pytest.mark.parametrize("columns", ["onecolumn", "twocolumn"])
 def test_the_latex_compiles_and_fits_the_page(mixed, tmp_path, columns):
     shutil.copy(mixed.path / "table.tex", tmp_path)
