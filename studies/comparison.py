@@ -9,7 +9,7 @@ from unite.inference.trained import settings_at
 from unite.reports.gains import Run, all_tasks, percent_gained
 from unite.studies.cost import count_flops, input_size
 from unite.studies.estimates import paired, spread
-from unite.studies.results import Results, RowResults, other_inference, other_training
+from unite.studies.results import UNKNOWN, Results, RowResults, other_inference, other_training
 from unite.tasks import Task
 
 GAIN = "delta_m"
@@ -202,7 +202,8 @@ def _warnings(results: Results, rows: Mapping[str, Any]) -> Iterator[str]:
                 users.setdefault(version, []).append(name)
         if len(users) > 1:
             listing = "; ".join(f"{version} in {', '.join(of)}" for version, of in users.items())
+            had = "had" if len(users.keys() - {UNKNOWN}) > 1 else "may have had"
             yield (
-                f"The runs had different versions of {title}, with which one seed gives other "
+                f"The runs {had} different versions of {title}, with which one seed gives other "
                 f"numbers: {listing}."
             )

@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Iterator, Sequence
+from itertools import zip_longest
 
 from unite.studies.table import Cell, Table
 
@@ -57,7 +58,7 @@ def as_latex(tables: Sequence[Table], warnings: Sequence[str]) -> str:
 
 
 def _tabular(table: Table) -> Iterator[str]:
-    """Yield the lines of one table. Spreads and intervals go under their means, to save width."""
+    """Yield the lines of one table. To save width, a spread or an interval's end gets a line."""
     yield rf"\begin{{tabular}}{{@{{}}l{'c' * (len(table.headings) - 1)}@{{}}}}"
     yield r"\toprule"
     spans, rules, last = [], [], 0
@@ -77,9 +78,8 @@ def _tabular(table: Table) -> Iterator[str]:
         if cells is not table.lines[0]:
             yield r"\addlinespace[2pt]"
         yield _line([_text(cell) for cell in cells])
-        if any(cell.detail for cell in cells):
-            details = (escaped(cell.detail) for cell in cells)
-            yield _line([rf"\scriptsize {detail}" if detail else "" for detail in details])
+        for parts in zip_longest(*(re.findall(r"[^,]+,?", cell.detail) for cell in cells)):
+            yield _line([rf"\scriptsize {escaped(part)}" if part else "" for part in parts])
     yield r"\bottomrule"
     yield r"\end{tabular}%"
 

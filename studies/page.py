@@ -62,6 +62,7 @@ def write_study_page(folder: Path, layer: Layer, out: Path) -> dict[str, float]:
     )
     write_text(out, page)
     metrics = {name: row["metrics"] for name, row in comparison["rows"].items()}
+    metrics.pop(comparison["baseline"], None)
     return {name: scores[GAIN]["mean"] for name, scores in metrics.items() if GAIN in scores}
 
 

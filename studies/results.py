@@ -21,6 +21,7 @@ from unite.utils.isolation import cached_for_the_call
 from unite.utils.logs import log
 
 STUDY_FILE = "study.json"
+UNKNOWN = "unknown"  # the version of a package that a run did not record
 
 
 class LeftOut(NamedTuple):
@@ -77,10 +78,10 @@ class Results:
         return _scoring_difference(self.reference.first_runs, row.first_runs)
 
     def versions(self, row: RowResults, package: str) -> list[str]:
-        """Return the versions of a package that a row's runs had, with "unknown" for any other."""
+        """Return the versions of a package that a row's runs had."""
         runs = (run for of_seed in row.runs.values() for run in of_seed)
         known = (run.record.get("versions") or _versions(self.folder / run.name) for run in runs)
-        return sorted({versions.get(package, "unknown") for versions in known})
+        return sorted({versions.get(package, UNKNOWN) for versions in known})
 
 
 def read_results(folder: Path) -> Results:

@@ -156,6 +156,8 @@ def _differences(comparison: Comparison, decimals: Mapping[str, int]) -> Table:
         f"needed, the interval of {title} would exclude zero "
         f"in {POWER:.0%} of studies, if the observed difference and spread were the true ones."
     )
+    if comparison["baseline"] == against:
+        caption += " Here, each seed's Δm is over the scores of the same seed."
     headings = [("", "Row"), ("", "Pairs"), *_metric_headings(comparison), ("", "Seeds needed")]
     return Table("differences", caption, headings, lines)
 
