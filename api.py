@@ -479,11 +479,11 @@ def compare(
     out: Place,
     *,
     settings: Settings = None,
-    rows: str | Iterable[str] = (),
     seeds: int | None = None,
     jobs: int = 1,
     epochs: int | None = None,
     pretrain: int | None = None,
+    rows: str | Iterable[str] = (),
 ) -> dict[str, Any]:
     """Train a study's rows at several seeds, and tabulate them.
 
@@ -493,12 +493,12 @@ def compare(
         out: The folder for the runs. A second call trains only what it lacks.
         settings: Settings that override the experiment's, such as `{"DATASET_DIR": "mydata"}`.
             What a row states stays as it is.
-        rows: The rows to train and show, with those that they need. By default, all.
-        seeds: The number of runs of each row, in place of the study's seeds. By default, 3.
+        seeds: The number of runs of each row. By default, a study file's seeds, or else 3.
         jobs: The number of runs that train at the same time.
         epochs: The number of epochs of each run, in place of the experiment's length.
         pretrain: First train each task alone for this many epochs, and start from those weights.
             In a study file, it is the length of each row that another starts from.
+        rows: The rows to train and show, with those that they need. By default, all.
 
     Returns:
         What comparison.json holds.

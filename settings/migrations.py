@@ -113,6 +113,15 @@ def is_as_recorded(recorded: int | str | None, now: int | str) -> bool:
     return now.startswith(str(recorded)) if isinstance(now, str) else recorded in (None, now)
 
 
+def counts_the_same_images(record: Values, validation_set: str) -> bool:
+    """Return whether a record from before format 4 was scored on as many images as these.
+
+    Its digest is of the images' names, and cannot be compared with today's. It lists no labels.
+    """
+    is_earlier = not record["validation_labels"]
+    return is_earlier and record["validation_set"].split()[:1] == validation_set.split()[:1]
+
+
 def _as_inventories(images: Values, began_elsewhere: bool) -> dict[str, Any]:
     """Convert format 3's lists of digests in hex to rows that have no look and no stem."""
 

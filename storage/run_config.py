@@ -10,8 +10,9 @@ from typing import Any
 from yacs.config import CfgNode
 
 from unite.building.experiment import Experiment, Overrides
+from unite.building.unused import without_effect
 from unite.settings import migrations
-from unite.settings.layers import flatten, plain
+from unite.settings.layers import flatten, nest, plain
 from unite.settings.schema import FREE, RUN_SECTION, has, setting_of
 from unite.storage.run_folder import RunFolder
 from unite.utils.errors import UserError
@@ -78,6 +79,10 @@ def forbidden_changes(
     """Describe each difference between two sets of settings that a resume does not allow."""
     before, now = migrations.upgrade_settings(flatten(before)), flatten(now)
     keys = [key for key in now | before if setting_of(key) and not has(key, FREE)]
+    options = [key for key in keys if key.startswith(("OPTIONS.", "TASKS."))]
+    if changed := [key for key in options if before.get(key) != now.get(key)]:
+        idle = without_effect(CfgNode(nest(now)), changed)  # those of other parts and tasks
+        keys = [key for key in keys if key not in idle]
     return [
         f"{key.removeprefix(f'{RUN_SECTION}.')} was {before.get(key)} and is now {now.get(key)}"
         for key in (*keys, *also_fixed)

@@ -47,14 +47,9 @@ class Study:
     rows: Mapping[str, Row]
     seeds: list[int]
     against: str  # the row that the others are compared with
+    single: str | None  # the shown row whose single tasks Δm is measured against
     length: dict[str, int] | None = None  # in place of the experiment's
     source: str = ""  # the study file. The default study has none
-
-    @property
-    def single(self) -> str | None:
-        """The shown row whose single tasks Δm is measured against, if there is one."""
-        names = (self.against, *self.rows)
-        return next((n for n in names if self.rows[n].alone and self.rows[n].shown), None)
 
     def with_rows(self, names: Iterable[str]) -> "Study":
         """Return the study with only these rows, and those that they need."""
@@ -122,8 +117,9 @@ def read_study(file: ExperimentFile, pretraining: int | None = None) -> Study:
     experiment = find_file(path, None)._replace(settings=settings)
     if path == or_installed(name, folder) != folder / name:  # an installed recipe
         experiment = experiment._replace(folder=folder)
-    study = Study(experiment, rows, _seeds(content, source), _against(content, rows, source))
-    study = replace(study, source=source)
+    against = _against(content, rows, source)
+    single = next((n for n in (against, *rows) if rows[n].alone and rows[n].shown), None)
+    study = Study(experiment, rows, _seeds(content, source), against, single, source=source)
     for name in rows:
         study.lineage(name)
     return study
@@ -172,6 +168,8 @@ def _settings(
         if key not in options and not str(key)[:1].isupper():
             raise UserError(f"{source}: {unknown('the key', key, options)} A setting has capitals.")
     settings = {key: value for key, value in content.items() if key not in options}
+    if "SEED" in settings:
+        raise UserError(f"{source} sets SEED. Give the study's `seeds` in its place.")
     return Layer(settings, source, folder).parsed()
 
 
@@ -228,4 +226,5 @@ def default_study(experiment: ExperimentFile, pretraining: int | None = None) ->
     names = [row.name for row in rows]
     if twice := [name for name in names if names.count(name) > 1]:
         raise UserError(f"The fusion layer {twice[0]} is named as another row is. Rename it.")
-    return Study(experiment, dict(zip(names, rows, strict=True)), list(range(N_SEEDS)), SINGLE)
+    by_name = dict(zip(names, rows, strict=True))
+    return Study(experiment, by_name, list(range(N_SEEDS)), SINGLE, SINGLE)

@@ -1,7 +1,7 @@
 """A study's folder: study.json, and which of the run folders there is the run that is wanted."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Any
@@ -20,7 +20,8 @@ from unite.studies.identity import data_of, is_described_by
 from unite.utils.atomic import write_text
 from unite.utils.errors import UserError
 from unite.utils.locks import locked
-from unite.utils.text import to_json
+from unite.utils.logs import log
+from unite.utils.text import as_line, to_json
 
 FINISHED, DIVERGED, FAILED = "finished", "diverged", "failed"
 WAITING, RUNNING, CANCELLED = "waiting", "running", "cancelled"
@@ -76,7 +77,10 @@ class StudyFolder:
             config = flatten(run.read_config())
             kept = migrations.settings_to_compare_with(config, flatten(cfg))
             self._content["kept"] = kept | {"MODEL.SHORTCUT": config["MODEL.SHORTCUT"]}
-        return _without_plugins(self._content.get("kept", {}))
+        kept = _without_plugins(self._content.get("kept", {}))
+        if changed := {k: v for k, v in kept.items() if k != "MODEL.SHORTCUT"}:
+            log.info("New runs keep what this comparison began with: %s.", as_line(changed))
+        return kept
 
     def settings_kept_by(self, name: str, cfg: CfgNode) -> dict[str, Any]:
         """Return the settings that an earlier release's run keeps, though its recipe has moved."""
@@ -88,17 +92,29 @@ class StudyFolder:
         return run if (run := RunFolder(self.path / name)).saves() else None
 
     def name_run(
-        self, key: str, wanted: str, experiment: Experiment, kept: Mapping[str, Any]
+        self,
+        key: str,
+        wanted: str,
+        experiment: Experiment,
+        kept: Mapping[str, Any],
+        code: Collection[str],
     ) -> str:
         """Return the name of the folder that holds this run, or else of one that is free for it.
 
-        `kept` is what `settings_kept_by` gave for the name that is `wanted`.
+        `kept` is what `settings_kept_by` gave for the name that is `wanted`, and `code` names the
+        plug-ins' parts that the run uses.
         """
         names = [wanted, f"{wanted}-{key[:6]}", f"{wanted}-{key}"]
         known = [name for name, entry in self._earlier.items() if entry["key"] == key]
         entry: dict[str, Any] = {"key": key, "state": WAITING, "reason": ""}
-        for name in (*known, *(name for name in names if name not in self._earlier)):
+        for name in (*known, *(name for name in reversed(names) if name not in self._earlier)):
             if name not in self._named and self._holds(name, experiment):
+                if name not in known and code:
+                    log.warning(
+                        "%s is taken to have been trained with today's code of %s. If it was not, "
+                        "move it elsewhere.",
+                        *(self.path / name, " and ".join(code)),
+                    )
                 entry = self._earlier.get(name, entry) | ({"kept": dict(kept)} if kept else {})
                 break
         else:
@@ -137,8 +153,11 @@ class StudyFolder:
             read_without_weights(find_checkpoint(run.path)).record,
             data_of(experiment.cfg),
         )
-        is_scored_alike = not record["metrics"] or scored_alike(record, data)
-        return is_scored_alike and not training_difference(record, data).differs
+        if training_difference(record, data).differs:
+            return False
+        if not record["metrics"] or scored_alike(record, data):
+            return True
+        return migrations.counts_the_same_images(record, data["validation_set"])
 
     def _starts(self, values: Mapping[str, Any]) -> list[str]:
         """Return a run's starting weights. A run in this folder is named as if it had not moved."""

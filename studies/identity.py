@@ -13,15 +13,16 @@ from yacs.config import CfgNode
 
 from unite.building import build, splits
 from unite.building.experiment import Experiment
+from unite.building.named_tasks import involved, kind_of
 from unite.building.parts import parts_in_use
 from unite.building.unused import without_effect
 from unite.data.formats.base import LABEL_FORMAT
 from unite.data.splits.inventory import Inventory
 from unite.data.splits.seen import Seen
 from unite.modules.backbones import BACKBONES
-from unite.settings.layers import flatten, is_path, nest
+from unite.settings.layers import flatten, is_on_master, is_path, nest
 from unite.settings.migrations import upgrade_settings
-from unite.settings.schema import FREE, RESULT, RUN_SECTION, SECTIONS, has
+from unite.settings.schema import FREE, RESULT, RUN_SECTION, SCHEMA, SECTIONS, has
 from unite.storage.checkpoint import STATE
 from unite.storage.selection import find_checkpoint
 from unite.training import earlier_run
@@ -83,7 +84,7 @@ def _run_facts(experiment: Experiment) -> dict[str, Any]:
     """Return what decides a run besides its settings, named as in config.yaml's RUN section."""
     loop = experiment.loop
     return {
-        "seed": loop.seed,
+        "seed": experiment.seed,
         "global_batch_size": experiment.config["hyperparameters"]["global_batch_size"],
         "length": f"{loop.length.count} {loop.length.unit}",
         "accumulation": loop.accumulation,
@@ -92,7 +93,7 @@ def _run_facts(experiment: Experiment) -> dict[str, Any]:
 
 def _deciding_settings(cfg: CfgNode) -> dict[str, Any]:
     """Return the settings that can change a run's result, but for the seed and the weights."""
-    values = flatten(cfg)
+    values = flatten(cfg := _without_idle_loss(cfg))
     idle = set(without_effect(cfg, values))
     roles = {part.role for part in parts_in_use(values).values()}
     if cfg.MTL.BACKBONE_TYPE not in BACKBONES or roles & {parts.TRUNK, parts.HEAD, parts.FUSION}:
@@ -108,6 +109,13 @@ def _deciding_settings(cfg: CfgNode) -> dict[str, Any]:
     }
 
 
+def _without_idle_loss(cfg: CfgNode) -> CfgNode:
+    """Put LOSS.NORMAL back if no task reads it, so that its plug-in does not count as in use."""
+    if not without_effect(cfg, [key := "LOSS.NORMAL"]):
+        return cfg
+    return CfgNode(nest(flatten(cfg) | {key: SCHEMA[key].default}))
+
+
 def _weights(cfg: CfgNode, must_exist: bool) -> list[str]:
     """Return the names of the starting weights, with a digest in place of each path."""
     names = []
@@ -115,7 +123,7 @@ def _weights(cfg: CfgNode, must_exist: bool) -> list[str]:
         path = Path(cfg.MTL.WEIGHT_DIR) / Path(entry).expanduser()
         if is_path(entry) and path.exists():
             entry = _contents(path if path.is_file() else find_checkpoint(path) / STATE)
-        elif is_path(entry) and must_exist and not cfg.TRAIN.START_FROM:
+        elif is_path(entry) and must_exist and not (is_on_master(entry) or cfg.TRAIN.START_FROM):
             raise UserError(
                 f"MTL.WEIGHT_PER_TASK: {path} does not exist. Give a run or a weights file, or "
                 "random, imagenet or hf:OWNER/NAME."
@@ -131,7 +139,7 @@ def data_of(cfg: CfgNode) -> dict[str, Any]:
     reading = repr([(key, value) for key, value in values.items() if key.startswith(starts)])
     if reading not in (known := memo("the data of a study")):
         seen = Seen()
-        if cfg.TRAIN.START_FROM and is_path(cfg.TRAIN.START_FROM):
+        if cfg.TRAIN.START_FROM:
             seen = splits.seen_by(earlier_run.record_of(cfg), may_grow=True)
         scored = splits.summary(cfg, splits.validation_samples(cfg, seen=seen).frames)
         frames = splits.training_frames(cfg, seen)[0]
@@ -147,7 +155,9 @@ def data_of(cfg: CfgNode) -> dict[str, Any]:
 
 def code_of(experiment: Experiment, folder: Path) -> dict[str, list[str]]:
     """Return the digests of the user's files that a run trains with, by the name of each part."""
-    used = parts_in_use(flatten(experiment.cfg))
+    used = parts_in_use(values := flatten(_without_idle_loss(experiment.cfg)))
+    kinds = (kind_of(values, name) for name in involved(values))  # with those that give labels
+    used |= {kind.kind: kind for kind in kinds if not parts.is_built_in(kind)}
     if experiment.cfg.DATASET_NAME == "folder":
         used |= parts.plugged_in([LABEL_FORMAT])
     files = {

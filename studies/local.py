@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from unite.building import build
 from unite.building.experiment import Overrides
 from unite.building.unused import without_effect
 from unite.settings.layers import flatten
@@ -24,10 +25,12 @@ from unite.studies.folder import (
     StudyFolder,
 )
 from unite.studies.identity import code_of
-from unite.studies.runs import PlannedRun
+from unite.studies.runs import PlannedRun, naming_the_row
+from unite.training.earlier_run import start_from
 from unite.training.jobs import Job, run_in_workers, train_job
+from unite.training.starting_weights import StartingWeights
 from unite.utils.errors import Diverged, UserError
-from unite.utils.logs import log
+from unite.utils.logs import log, quiet_log
 from unite.utils.processes import Ended
 
 
@@ -36,6 +39,7 @@ def train_here(runs: Sequence[PlannedRun], folder: StudyFolder, at_once: int) ->
 
     Each run's state goes to `folder`. A run that fails stops only those that start from it.
     """
+    _try_the_weights([run for run in runs if not RunFolder(folder.path / run.name).has_begun()])
     queue = _Queue(runs, folder)
     try:
         run_in_workers(queue.next_job, at_once)
@@ -46,12 +50,33 @@ def train_here(runs: Sequence[PlannedRun], folder: StudyFolder, at_once: int) ->
     return queue.errors
 
 
+def _has_ended(run: PlannedRun, folder: StudyFolder) -> bool:
+    """Return whether a run has finished, or has diverged, as it would again."""
+    state = folder.runs[run.name]["state"]
+    return state == DIVERGED or bool(
+        state == FINISHED and RunFolder(folder.path / run.name).saves()
+    )
+
+
+def _try_the_weights(runs: Sequence[PlannedRun]) -> None:
+    """Load each row's starting weights once, so that a mistake in them shows before any run."""
+    for run in {(run.row, *run.experiment.cfg.MTL.TASKS): run for run in runs}.values():
+        cfg = run.experiment.cfg
+        if run.starts:
+            continue
+        with naming_the_row(run.row), quiet_log():
+            if cfg.TRAIN.START_FROM:
+                start_from(cfg, build.network(cfg))
+            elif set(cfg.MTL.WEIGHT_PER_TASK) != {"random"}:
+                StartingWeights.of(cfg).load_into(build.network(cfg))
+
+
 class _Queue:
     """Makes a job of each run whose starting runs have finished, and notes how it ended."""
 
     def __init__(self, runs: Sequence[PlannedRun], folder: StudyFolder) -> None:
         self._folder, self.errors = folder, list[Exception]()
-        self._waiting = [run for run in runs if not self._has_ended(run)]
+        self._waiting = [run for run in runs if not _has_ended(run, folder)]
         for run in self._waiting:
             if self._state(run) != WAITING:
                 folder.note(run.name, WAITING)
@@ -60,10 +85,6 @@ class _Queue:
 
     def _state(self, run: PlannedRun) -> str:
         return self._folder.runs[run.name]["state"]
-
-    def _has_ended(self, run: PlannedRun) -> bool:
-        has_saved = RunFolder(self._folder.path / run.name).saves()
-        return self._state(run) == DIVERGED or (self._state(run) == FINISHED and bool(has_saved))
 
     def next_job(self) -> Job | None:
         for run in list(self._waiting):
@@ -127,4 +148,5 @@ def _without_idle_options(run: PlannedRun) -> Overrides:
 def _as_begun(place: RunFolder) -> dict[str, Any]:
     """Return the stored settings that a resume must keep, even if they have no effect."""
     stored = upgrade_settings(flatten(place.read_config()))
-    return {key: value for key, value in stored.items() if setting_of(key) and not has(key, FREE)}
+    fixed = (key for key in stored if setting_of(key) and not has(key, FREE))
+    return {key: stored[key] for key in fixed if not key.startswith("TASKS.")}

@@ -5,15 +5,16 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
+from unite.building import build
 from unite.building.experiment import Experiment, Overrides, experiment_from, read_experiment
 from unite.building.unused import without_effect
 from unite.modules.fusion.table import ONE_TRUNK
-from unite.settings.layers import flatten, is_path
+from unite.settings.layers import flatten
 from unite.settings.loop import check_one_length
 from unite.settings.schema import PER_TASK, SCHEMA, has
 from unite.storage.experiment_file import ExperimentFile
 from unite.studies.definition import Row, Study
-from unite.studies.folder import StudyFolder
+from unite.studies.folder import FINISHED, StudyFolder
 from unite.studies.identity import code_of, key_of
 from unite.training.earlier_run import inherited_settings
 from unite.utils.errors import UserError, unknown
@@ -65,6 +66,16 @@ def plan(study: Study, folder: StudyFolder, with_data: bool = True) -> Plan:
     return Plan(list(planner.by_key.values()), table)
 
 
+@contextmanager
+def naming_the_row(name: str, source: str = "") -> Iterator[None]:
+    """Begin the message of a UserError in the block with a row's name, and the study's file."""
+    try:
+        yield
+    except UserError as error:
+        place = f"{source}, row" if source else "Row"
+        raise UserError(f"{place} {name}: {str(error).removeprefix('--set: ')}") from None
+
+
 class _Planner:
     def __init__(self, study: Study, folder: StudyFolder, with_data: bool) -> None:
         self._study, self._folder, self._with_data = study, folder, with_data
@@ -76,20 +87,12 @@ class _Planner:
         """Return a row's runs for one seed, after planning those that they start from."""
         if (row.name, seed) not in self._by_row:
             starts = self.runs_of(self._study.rows[row.start_from], seed) if row.start_from else []
-            with self._naming(row):
+            with naming_the_row(row.name, self._study.source):
                 runs = [self._run(row, *model, starts) for model in self._models(row, seed)]
             if seed == self._study.seeds[0] and self._study.source:
                 _warn_of_unused(row, runs)
             self._by_row[row.name, seed] = runs
         return self._by_row[row.name, seed]
-
-    @contextmanager
-    def _naming(self, row: Row) -> Iterator[None]:
-        try:
-            yield
-        except UserError as error:
-            place = f"{self._study.source}, row" if self._study.source else "Row"
-            raise UserError(f"{place} {row.name}: {str(error).removeprefix('--set: ')}") from None
 
     def _resolve(self, overrides: Overrides) -> Experiment:
         file = self._study.experiment
@@ -121,7 +124,7 @@ class _Planner:
         experiment = self._resolve(overrides)
         kept = {} if self._study.source else self._folder.settings_kept_by(wanted, experiment.cfg)
         settings = kept | overrides.settings
-        if is_path(experiment.cfg.TRAIN.START_FROM) and self._with_data:
+        if experiment.cfg.TRAIN.START_FROM and self._with_data:
             settings |= inherited_settings(experiment, settings)
         if starts := _starts(experiment, earlier):
             settings["MTL.WEIGHT_PER_TASK"] = [str(self._folder.path / run.name) for run in starts]
@@ -135,8 +138,10 @@ class _Planner:
         refuse_parts_of_this_process(flatten(experiment.cfg))
         key = key_of(experiment, file.folder, [run.key for run in starts], self._with_data)
         if key not in self.by_key:
-            name = self._folder.name_run(key, wanted, experiment, kept)
-            seed, code = experiment.loop.seed, code_of(experiment, file.folder)
+            seed, code = experiment.seed, code_of(experiment, file.folder)
+            name = self._folder.name_run(key, wanted, experiment, kept, code)
+            if seed == self._study.seeds[0] and self._folder.runs[name]["state"] != FINISHED:
+                build.network(experiment.cfg)  # in which a layer may refuse its options
             run = PlannedRun(key, name, row.name, seed, experiment, file, overrides, starts, code)
             self.by_key[key] = run
         return self.by_key[key]

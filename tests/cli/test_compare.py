@@ -1,6 +1,4 @@
 import json
-import time
-from functools import partial
 
 import numpy as np
 import pytest
@@ -9,8 +7,6 @@ from scipy.stats import ttest_rel
 from tests.support.commands import CONST, TINY_SETTINGS, metrics, refusal, sets, unite
 from tests.support.studies import in_this_process
 from unite.storage.run_folder import RunFolder
-from unite.training.jobs import run_jobs
-from unite.utils.errors import RunError, UserError
 
 MODELS = ["seg", "normal", "shared", "cross-stitch", "nddr", "unite-own", "unite-other"]
 HEADS = ["mIoU", "mean"]
@@ -51,8 +47,9 @@ def test_it_trains_every_model_tabulates_them_and_goes_on_where_it_stopped(tmp_p
     notice = "starts from random weights"
     assert notice in (tmp_path / "nddr-1/train.log").read_text()
     assert notice not in result.stderr
-    assert "{mean:+.2f}% ± {sd:.2f}".format(**rows["nddr"]["delta_m"]) in result.stdout
-    assert "% [{low:+.2f}, {high:+.2f}]".format(**paired["delta_m"]) in result.stdout
+    shown = result.stdout.replace("−", "-")
+    assert "{mean:+.2f} ± {sd:.2f}".format(**rows["nddr"]["delta_m"]) in shown.replace("**", "")
+    assert "[{low:+.2f}, {high:+.2f}]".format(**paired["delta_m"]) in shown
 
 
 @pytest.mark.slow
@@ -77,17 +74,3 @@ def test_with_pretraining_every_model_goes_on_from_its_seeds_first_runs(tmp_path
 def test_one_task_is_no_comparison(tmp_path):
     alone = ["--set", "MTL.TASKS=[seg]"]
     assert "two tasks or more" in refusal("compare", CONST, "--out", tmp_path, *alone)
-
-
-@pytest.mark.parametrize("kind", [UserError, pytest.param(RunError, marks=pytest.mark.slow)])
-def test_a_failed_job_ends_the_others_and_passes_on_its_message(kind):
-    script = f"import unite; raise unite.{kind.__name__}('Mend it.')"
-    started = time.monotonic()
-    with pytest.raises(kind, match=r"^second: Mend it\.$"):
-        run_jobs({"first": partial(time.sleep, 60), "second": partial(exec, script, {})}, 2)
-    assert time.monotonic() - started < 30
-
-
-def test_a_crashed_job_shows_its_traceback():
-    with pytest.raises(RunError, match=r"(?s)only: .*Traceback.*KeyError: 'x'"):
-        run_jobs({"only": partial(exec, "{}['x']", {})}, 1)

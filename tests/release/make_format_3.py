@@ -11,7 +11,7 @@ from PIL import Image
 from public_names import describe_public_names
 
 import unite as api
-from tests.support.commands import TINY, sets
+from tests.support.commands import TINY, TINY_SETTINGS, sets
 from tests.support.datasets import add_line, save, settings, write_folder
 from tests.support.searches import write_search
 from unite.building.experiment import Overrides, load_experiment
@@ -20,6 +20,7 @@ from unite.cli.main import main
 from unite.searching import driver
 from unite.settings.layers import flatten
 from unite.settings.migrations import FORMAT_VERSION
+from unite.training import compare_fusions
 
 assert FORMAT_VERSION == 3
 code, rng = Path("code").resolve(), np.random.default_rng(0)
@@ -99,3 +100,8 @@ rates = {"BASE_LR": {"type": "categorical", "vals": [0.001, 0.003, 0.01]}}
 photos = settings(Path("photos").resolve(), tasks=["seg"])
 driver.Worker = WorkerThread
 store_search(write_search(Path(), photos | rates, {"name": "grid", "max_length": {"epochs": 1}}))
+
+# A comparison of one fusion, whose jobs run in this process.
+compare_fusions.FUSIONS = ["nddr"]
+compare_fusions.run_jobs = lambda jobs, _: [job() for job in jobs.values()]
+api.compare("const.yaml", "comparison", settings=TINY_SETTINGS, seeds=1, epochs=1)

@@ -9,7 +9,17 @@ import torch
 from PIL import Image
 
 from tests.release.making import WorkerThread
-from tests.support.commands import CONST, assert_same_update, figures, history, unite
+from tests.support.commands import (
+    CONST,
+    TINY_SETTINGS,
+    assert_same_update,
+    figures,
+    history,
+    sets,
+    unite,
+)
+from tests.support.studies import in_this_process
+from unite.storage.run_folder import RunFolder
 
 pytestmark = pytest.mark.skipif(torch.__version__ < "2.9", reason="exporting needs a recent torch")
 
@@ -98,3 +108,21 @@ def test_a_half_finished_search_ends_with_the_same_table(
         assert row == old
     assert summary == expected
     unite("train", release / "search/whole/best.yaml", "--out", tmp_path / "best")
+
+
+def test_a_comparison_goes_on_from_its_runs_and_as_it_began(made_by, tmp_path, monkeypatch):
+    out = shutil.copytree(made_by(3) / "comparison", tmp_path / "out")
+    before, started = (
+        json.loads((out / "comparison.json").read_bytes()),
+        in_this_process(monkeypatch),
+    )
+    command = ["compare", CONST, "--out", out, "--seeds", 1, "--epochs", 1, *sets(TINY_SETTINGS)]
+    now = json.loads(unite(*command, "--rows", "nddr", "--json").stdout)
+    for name, model in before["models"].items():
+        for metric, spread in model["metrics"].items():
+            assert now["models"][name]["metrics"][metric]["values"] == pytest.approx(
+                spread["values"]
+            )
+    unite(*command, "--rows", "nddr,shared")
+    assert started == ["shared-0"]
+    assert RunFolder(out / "shared-0").read_config()["LOSS"]["GAPS"] == 0

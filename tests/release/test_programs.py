@@ -16,6 +16,7 @@ from unite.building.experiment import Overrides, load_experiment
 from unite.building.resolve import resolve
 from unite.cli.main import main
 from unite.settings.layers import Layer, flatten
+from unite.studies.definition import N_SEEDS
 
 SUBCLASS = """
 from model_def import UNITETrial
@@ -59,6 +60,12 @@ def test_every_function_flag_and_setting_remains(facts):
             list(now)[: len(parameters)], parameters, strict=True
         ):
             assert (parameter.name, parameter.kind.name) == (old_name, kind)
+            if (name, old_name) == (
+                "compare",
+                "seeds",
+            ):  # None is 3, or a study file's
+                assert (parameter.default, default) == (None, repr(N_SEEDS))
+                continue
             assert default in (repr(parameter.default), repr(parameter.empty))  # or gains one
     for name, flags in facts["flags"].items():
         now = {word for parameter in main.commands[name].params for word in parameter.opts}

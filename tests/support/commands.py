@@ -18,9 +18,10 @@ from unite.storage.selection import find_checkpoint
 
 ROOT = Path(__file__).resolve().parents[2]
 CONST = ROOT / "const.yaml"
+_NO_EXPERIMENTS = ("configs", "studies")
 EXPERIMENTS = [
     *sorted(ROOT.glob("*.yaml")),
-    *sorted(p for p in ROOT.glob("experiments/*/*.yaml") if p.parent.name != "configs"),
+    *sorted(p for p in ROOT.glob("experiments/*/*.yaml") if p.parent.name not in _NO_EXPERIMENTS),
 ]
 BIN = Path(sys.executable).parent
 FORKED_PYTHON = [sys.executable, "-X", "forked"]  # with torch imported. See startup/forking.py
