@@ -10,6 +10,7 @@ from statistics import fmean
 from typing import Any
 
 from unite.data.splits.seen import scored_alike
+from unite.settings.migrations import counts_the_same_images
 from unite.settings.schema import SCHEMA, SCORING, has
 from unite.storage.checkpoint import STATE
 from unite.tasks import Task
@@ -76,8 +77,13 @@ def _difference(a: Run, b: Run) -> str | None:
     for key, (first, second) in pairs.items():
         if first != second:
             return f"{key} is {first} and {second}"
-    if (images := a.record["validation_set"]) != b.record["validation_set"]:
-        return f"the validation sets are ({images}) and ({b.record['validation_set']})"
+    images, other_images = (run.record["validation_set"] for run in (a, b))
+    # Two releases' digests may be of different things. The sums below then have to tell.
+    is_of_two_releases = counts_the_same_images(a.record, other_images) != counts_the_same_images(
+        b.record, images
+    )
+    if images != other_images and not is_of_two_releases:
+        return f"the validation sets are ({images}) and ({other_images})"
     # Decoders of JPEG differ a little among machines.
     first, second = (next(iter(run.details.values()))["image_sum"] for run in (a, b))
     if not math.isclose(first, second, rel_tol=1e-4):
@@ -87,7 +93,9 @@ def _difference(a: Run, b: Run) -> str | None:
             if not math.isclose(a.details[name][key], b.details[name][key], rel_tol=1e-6):
                 return f"the {name} labels differ"
     # The sums miss labels that were swapped or moved, but earlier releases stored only those.
-    return None if scored_alike(a.record, b.record) else "the label files differ"
+    return (
+        None if is_of_two_releases or scored_alike(a.record, b.record) else "the label files differ"
+    )
 
 
 def multi_task_gains(runs: Sequence[Run], baselines: Sequence[Run]) -> dict[str, dict[str, float]]:

@@ -123,6 +123,7 @@ def test_a_comparison_goes_on_from_its_runs_and_as_it_began(made_by, tmp_path, m
             assert now["models"][name]["metrics"][metric]["values"] == pytest.approx(
                 spread["values"]
             )
-    unite(*command, "--rows", "nddr,shared")
+    now = json.loads(unite(*command, "--rows", "nddr,shared", "--json").stdout)
+    assert "delta_m" in now["models"]["shared"]["paired"]  # against the release's single tasks
     assert started == ["shared-0"]
     assert RunFolder(out / "shared-0").read_config()["LOSS"]["GAPS"] == 0
