@@ -6,9 +6,16 @@ from collections.abc import Callable, Iterable
 from dataclasses import asdict
 from pathlib import Path
 
-from benchmarks import frozen, loader, metrics, models, predicting, target
+from benchmarks import frozen, loader, metrics, models, target
 from benchmarks.timing import Row, machine
 from unite.utils.memory import own_the_process, reuse_freed_memory
+
+
+def _predicting(given: argparse.Namespace) -> Iterable[Row]:
+    from benchmarks.predicting import predicting  # the only part that needs yacs
+
+    return predicting(given.rounds, given.nyud, given.run)
+
 
 _PARTS: dict[str, Callable[[argparse.Namespace], Iterable[Row]]] = {
     "limit": lambda _: models.limit(),
@@ -17,7 +24,7 @@ _PARTS: dict[str, Callable[[argparse.Namespace], Iterable[Row]]] = {
     "metrics": lambda given: metrics.metrics(min(given.rounds, 3)),
     "frozen": lambda given: frozen.frozen(given.rounds),
     "evaluation": lambda given: models.evaluations(given.rounds),
-    "predict": lambda given: predicting.predicting(given.rounds, given.nyud, given.run),
+    "predict": _predicting,
     "step": lambda given: models.steps(given.rounds),
     "memory": lambda _: models.memory(),
     "target": lambda given: target.target(given.rounds, given.nyud),

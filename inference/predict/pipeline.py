@@ -146,14 +146,16 @@ class Pipeline:
         # Only unite's own layers are known to keep no state between calls.
         is_own = not (model.record.get("plugins") or "probe" in model.record)
         has_room = model.cfg.INPUT_SHORT_SIDE and model.device.type == "cpu" and n_threads > 1
-        first_two = list(islice(jobs := iter(jobs), 2))
-        if not (is_own and has_room and len(first_two) == 2):
-            yield from ((job, self._predict(job)) for job in chain(first_two, jobs))
+        first_two = deque(islice(jobs := iter(jobs), 2))
+        n_small = sum(job.pixels[0].numel() <= _LARGE for job in first_two)
+        jobs = chain((first_two.popleft() for _ in range(len(first_two))), jobs)  # which frees them
+        if not (is_own and has_room and n_small == 2):
+            yield from ((job, self._predict(job)) for job in jobs)
             return
         running: deque[tuple[_Job, Future[PredictedImage]]] = deque()
         try:
             with ThreadPoolExecutor(2, "", torch.set_num_threads, (n_threads // 2,)) as pool:
-                for job in chain(first_two, jobs):
+                for job in jobs:
                     running.append((job, pool.submit(self._predict, job)))
                     if len(running) > 2:
                         oldest, future = running.popleft()
