@@ -21,8 +21,6 @@ from unite.data.sources.bands import network_input
 from unite.modules.blocks import sync_batch_norms
 from unite.settings.hyperparameters import read_hyperparameters
 from unite.settings.loop import check_one_length, read_loop_config
-from unite.tasks.gaps import gap_gradients
-from unite.tasks.losses import mean_losses
 from unite.training.callbacks.areas import MatchAreas
 from unite.training.callbacks.caching import Caching
 from unite.training.callbacks.data_watch import DataWatch
@@ -38,7 +36,8 @@ from unite.training.callbacks.start import Start
 from unite.training.callbacks.stopping import Patience
 from unite.training.callbacks.validation import ValidationScores
 from unite.training.head_crops import cropped_batch
-from unite.training.optimiser import current_rates, make_optimiser, make_weighting
+from unite.training.objective import Objective
+from unite.training.optimiser import current_rates, make_optimiser
 from unite.training.state import TrialState
 from unite.training.tensorboard_names import tensorboard_names
 from unite.training.updates import Updates
@@ -86,9 +85,8 @@ class UNITETrial(pytorch.PyTorchTrial):
         self._model = context.wrap_model(self.net)
         dtype = build.speed(cfg).precision_on(device).dtype
         self._updates = Updates(dtype, device, cfg.MAX_GRAD_NORM)
-        self._factors = torch.tensor(cfg.MTL.LOSS_FACTORS, device=device)
-        self._weighting = make_weighting(cfg).to(device)
-        optimiser = context.wrap_optimizer(make_optimiser(cfg, self.net, self._weighting))
+        self._objective = objective = Objective(cfg, self.net, device, seed, slots)
+        optimiser = context.wrap_optimizer(make_optimiser(cfg, self.net, objective.weighting))
 
         batch_size, rank = self._hparams.global_batch_size, context.distributed.rank
         self.state = TrialState(
@@ -99,10 +97,9 @@ class UNITETrial(pytorch.PyTorchTrial):
         self._areas = MatchAreas(self.state, self.net, self._caching.features, allgather)
         self._progress = ShowProgress(self.state, self._caching.filling, allgather)
         self.predictor = build.predictor(cfg, self.net, frozen_source=self._caching.features)
-        self._losses = context.wrap_reducer(
-            TrainingLosses(build.loss_factors(cfg), cfg.MTL.WEIGHTING != "fixed"),
-            for_validation=False,
-        )
+        with_weights = cfg.MTL.WEIGHTING != "fixed"
+        losses = TrainingLosses(build.loss_factors(cfg), objective.across_tasks, with_weights)
+        self._losses = context.wrap_reducer(losses, for_validation=False)
         self._scores = context.wrap_reducer(ValidationScores(self.state), for_training=False)
 
     def build_callbacks(self) -> dict[str, pytorch.PyTorchCallback]:
@@ -118,7 +115,7 @@ class UNITETrial(pytorch.PyTorchTrial):
             "record": Record(state, self.net),  # before "start", so it can refuse a checkpoint
             "data": DataWatch(state),
             "start": Start(state, self.net),
-            "pending": PendingState(self.net, self._weighting, self._updates.scaler),
+            "pending": PendingState(self.net, self._objective.weighting, self._updates.scaler),
             "portable": Portable(state, context.get_hparams()),
             "previews": Previews(state, self.predictor, context),
             "progress": self._progress,
@@ -166,14 +163,13 @@ class UNITETrial(pytorch.PyTorchTrial):
             self.net, batch, state.device, self.cfg.TRAIN.HEAD_CROP, self._caching.features
         )
         outputs = self._model(network_input(stack), coarse=True, frozen=frozen)
-        losses = mean_losses(self._tasks, outputs, stack, state.slots, self.cfg.LOSS.STRIDE)
-        losses = losses + gap_gradients(self._tasks, outputs, stack, self.cfg.LOSS.GAPS)
-        total, weights = self._weighting(self._factors * losses, epoch_idx)
+        scale = self._updates.scaler.scale(torch.ones((), device=state.device))
+        step = self._objective(outputs, stack, epoch_idx, batch_idx, scale)
         rates = current_rates(state.optimiser)
-        self._updates.run(self.context, state.optimiser, total)
+        self._updates.run(self.context, state.optimiser, step.total)
 
         state.step = batch_idx + 1
-        self._losses.add(state.step, losses, weights, rates)
+        self._losses.add(state.step, step, rates)
         self._progress.trained(batch)
         return dict(rates)
 

@@ -14,7 +14,8 @@ from unite.inference.writers.base import PredictedImage, Writer
 from unite.modules.fusion.mixing import FusionLayer
 from unite.modules.heads.base import Head
 from unite.modules.trunks.base import Trunk
-from unite.tasks import Loss, Task
+from unite.tasks import CrossTaskLoss, Loss, Task, Weighting
+from unite.tasks.shared_parameters import SharedParameters
 from unite.training.callbacks.base import Callback
 from unite.utils.isolation import isolated
 from unite.utils.parts import Option, register
@@ -23,6 +24,7 @@ __all__ = [
     "Bitmap",
     "Box",
     "Callback",
+    "CrossTaskLoss",
     "Drawing",
     "Ellipse",
     "FusionLayer",
@@ -34,9 +36,11 @@ __all__ = [
     "Polygon",
     "PredictedImage",
     "Shape",
+    "SharedParameters",
     "Task",
     "Transform",
     "Trunk",
+    "Weighting",
     "Writer",
     "check_part",
     "register",
@@ -50,7 +54,8 @@ def check_part(name: str, *, settings: Mapping[str, Any] | None = None) -> list[
     It trains a small model with the part for a few steps, on made-up data. This takes seconds.
 
     Args:
-        name: A trunk, head, fusion layer, loss, kind of task or transform, or `timm:NAME`.
+        name: A trunk, head, fusion layer, loss, loss across tasks, weighting, kind of task or
+            transform, or `timm:NAME`.
         settings: Settings for that model, such as the part's options.
 
     Returns:

@@ -22,7 +22,7 @@ from unite.modules.trunks.adapters import Adapters
 from unite.modules.trunks.base import Stages, Trunk
 from unite.modules.trunks.low_rank import train_low_rank_only
 from unite.settings.layers import flatten
-from unite.tasks import Task
+from unite.tasks import CROSS_TASK_LOSSES, CrossTaskLoss, Task
 from unite.tasks.evaluator import Evaluator
 from unite.utils.errors import UserError
 
@@ -41,6 +41,12 @@ def bands(cfg: CfgNode) -> Bands | None:
 def loss_factors(cfg: CfgNode) -> dict[str, float]:
     """Return each task's loss factor, by the task's name."""
     return dict(zip(cfg.MTL.TASKS, cfg.MTL.LOSS_FACTORS, strict=True))
+
+
+def losses_across_tasks(cfg: CfgNode) -> dict[str, CrossTaskLoss]:
+    """Return the losses of LOSS.ACROSS_TASKS, by name. A single task has none."""
+    names = cfg.LOSS.ACROSS_TASKS if len(cfg.MTL.TASKS) > 1 else []
+    return {name: CROSS_TASK_LOSSES[name](**options_of(flatten(cfg), name)) for name in names}
 
 
 def evaluator(cfg: CfgNode, n_images: int) -> Evaluator:

@@ -7,7 +7,7 @@ from typing import Any
 from unite.settings.schema import TASK_SETTINGS
 from unite.settings.values import of_option, parse
 from unite.utils.errors import UserError
-from unite.utils.parts import CALLBACK, KIND, PARTS, plugged_in
+from unite.utils.parts import CALLBACK, KIND, PARTS, WEIGHTING, plugged_in
 
 Values = Mapping[str, Any]
 
@@ -17,7 +17,10 @@ def parts_in_use(values: Values) -> dict[str, Any]:
     names = [values[key] for key in ("MTL.BACKBONE_TYPE", "MODEL.HEAD", "LOSS.NORMAL")]
     names += values["TRAIN.AUGMENT"]
     if len(values["MTL.TASKS"]) > 1:
-        names.append(values["MODEL.FUSION"])
+        names += [values["MODEL.FUSION"], *values["LOSS.ACROSS_TASKS"]]
+    weighting = plugged_in([WEIGHTING]).get(values["MTL.WEIGHTING"])
+    if weighting and (len(values["MTL.TASKS"]) > 1 or not weighting.acts_only_on_shared):
+        names.append(values["MTL.WEIGHTING"])
     for task in values["MTL.TASKS"]:
         names += [values.get(f"TASKS.{task}.KIND", task), values.get(f"TASKS.{task}.LOSS")]
     return {name: part for name, part in plugged_in().items() if name in names} | PARTS[CALLBACK]

@@ -19,9 +19,9 @@ from unite.modules.precision import CPU_PRECISIONS
 from unite.modules.speed import MEMORY_FORMATS, PRECISIONS
 from unite.settings.layers import AUTO, Layer, flatten, is_path, nest
 from unite.settings.schema import MOMENTUM_SWING, PER_TASK, SCHEMA, has
-from unite.tasks import KINDS, LOSSES
-from unite.tasks.balancing import WEIGHTINGS
+from unite.tasks import KINDS, LOSSES, WEIGHTINGS
 from unite.tasks.evaluator import metric_names
+from unite.tasks.shared_parameters import NOT_WHEN_COMPILED
 from unite.utils import parts
 from unite.utils.errors import UserError, unknown
 
@@ -29,7 +29,6 @@ from unite.utils.errors import UserError, unknown
 _TABLES: dict[str, Collection[str]] = {
     "DATASET_NAME": DATASETS,
     "NORMAL_PROTOCOL": NORMAL_PROTOCOLS,
-    "MTL.WEIGHTING": WEIGHTINGS,
     "MODEL.SIMILARITY": SIMILARITIES,
     "MODEL.RECONSTRUCT_SRC": RECONSTRUCTIONS,
     "MODEL.CONTEXT_FROM": CONTEXT_SOURCES,
@@ -43,6 +42,7 @@ _OPEN_TABLES: dict[str, Collection[str]] = {
     "MTL.BACKBONE_TYPE": BACKBONES,
     "MODEL.HEAD": HEADS,
     "MODEL.FUSION": FUSIONS,
+    "MTL.WEIGHTING": WEIGHTINGS,
     "LOSS.NORMAL": LOSSES,
     "TASKS.KIND": KINDS,
     "TASKS.LOSS": LOSSES,
@@ -91,6 +91,7 @@ def resolve(layers: Iterable[Layer]) -> CfgNode:
     _check_together(cfg)
     _check_sharing(cfg)
     _check_bands(cfg)
+    _check_objective(cfg)
     cfg.freeze()
     return cfg
 
@@ -188,6 +189,25 @@ def _check_together(cfg: CfgNode) -> None:
             f"OneCycle would move MOMENTUM ({cfg.MOMENTUM}) by ±{MOMENTUM_SWING}, out of 0..1. "
             "Change it, or set CYCLE_MOMENTUM to false."
         )
+
+
+def _check_objective(cfg: CfgNode) -> None:
+    """Refuse a loss across tasks that lacks a task, and tasks' gradients that cannot be had."""
+    tasks = cfg.MTL.TASKS
+    for name in cfg.LOSS.ACROSS_TASKS if len(tasks) > 1 else []:
+        loss = parts.part_named(parts.CROSS_TASK_LOSS, name, "LOSS.ACROSS_TASKS")
+        if not (needed := getattr(loss, "tasks", ())) or isinstance(needed, str):
+            raise UserError(f'Name the tasks that {name} reads, as in tasks = ("depth", "normal").')
+        if not set(needed) <= set(tasks):
+            raise UserError(
+                f"The loss {name} reads {' and '.join(needed)}, but MTL.TASKS is {tasks}. Add what "
+                f"is missing, or take {name} out of LOSS.ACROSS_TASKS."
+            )
+        if name in tasks:
+            raise UserError(f"A task and a loss would both report {name}_loss. Rename one.")
+    by_gradients = WEIGHTINGS[cfg.MTL.WEIGHTING].acts_only_on_shared
+    if cfg.SPEED.COMPILE and (by_gradients or (cfg.TRAIN.COSINES_EVERY and len(tasks) > 1)):
+        raise UserError(NOT_WHEN_COMPILED)
 
 
 def _check_bands(cfg: CfgNode) -> None:

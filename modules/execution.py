@@ -1,7 +1,7 @@
 """How a network's layers are run: in which precision and memory format, and whether twice."""
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -42,18 +42,26 @@ class Execution:
             return function(*inputs)
         if is_compiling():  # a compiled graph updates buffers once anyway
             return checkpoint(function, *inputs, use_reentrant=False)
-        contexts = nullcontext(), _with_spare_buffers(module)
+        contexts = nullcontext(), _SpareBuffers(module)
         return checkpoint(function, *inputs, use_reentrant=False, context_fn=lambda: contexts)
 
 
-@contextmanager
-def _with_spare_buffers(owner: nn.Module) -> Iterator[None]:
-    """Replace the buffers by copies meanwhile, so that the second pass does not update them."""
-    buffers = [(m, *named) for m in owner.modules() for named in m.named_buffers(recurse=False)]
-    for module, name, buffer in buffers:
-        setattr(module, name, buffer.clone())
-    try:
-        yield
-    finally:
-        for module, name, buffer in buffers:
+class _SpareBuffers:
+    """A context that replaces the buffers by copies, so that recomputing does not update them.
+
+    Each backward pass enters it again, and there may be one for each task.
+    """
+
+    def __init__(self, owner: nn.Module) -> None:
+        self._owner = owner
+        self._buffers: list[tuple[nn.Module, str, Tensor]] = []
+
+    def __enter__(self) -> None:
+        modules = self._owner.modules()
+        self._buffers = [(m, *named) for m in modules for named in m.named_buffers(recurse=False)]
+        for module, name, buffer in self._buffers:
+            setattr(module, name, buffer.clone())
+
+    def __exit__(self, *_: object) -> None:
+        for module, name, buffer in self._buffers:
             setattr(module, name, buffer)

@@ -162,6 +162,19 @@ class UNITENet(SharingBranches):
                 groups.setdefault(name, []).extend(parameters)
         return {name: list(dict.fromkeys(group)) for name, group in groups.items() if group}
 
+    def parameters_by_stage(self) -> dict[int, list[nn.Parameter]]:
+        """Return by stage, from 1, the parameters of all trunks, adapters and fusion layers."""
+        branches = [self.branch(task) for task in self.branches]
+        stages: dict[int, list[nn.Parameter]] = {}
+        for index in range(len(self.first_trunk().stages)):
+            modules = [branch.trunk.stages[index] for branch in branches]
+            if index in self.own_stages:
+                place = self.own_stages.index(index)
+                modules += [b.adapters.stages[-1 - place] for b in branches if b.adapters]
+                modules += self.fusions[place : place + 1]
+            stages[index + 1] = list(nn.ModuleList(modules).parameters())
+        return stages
+
 
 def _join_and_mix(mix: nn.Module, maps: Sequence[Tensor]) -> Tensor:
     *earlier, last = maps

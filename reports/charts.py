@@ -3,6 +3,8 @@
 import base64
 import io
 from collections.abc import Mapping, Sequence
+from itertools import combinations
+from typing import Any
 
 import numpy as np
 from matplotlib import colormaps
@@ -11,6 +13,7 @@ from matplotlib.figure import Figure
 
 from unite.reports.fusion import Fusion, Percents
 from unite.reports.gains import Run, all_tasks
+from unite.tasks.cosines import ALL_STAGES, cosine_prefix
 
 Lines = Mapping[int, tuple[Sequence[float], Sequence[float]]]  # x and y, by the run's position
 
@@ -84,12 +87,34 @@ def mixing(fusion: Fusion) -> dict[str, str]:
     return charts
 
 
-def _chart(lines: Lines, x_label: str, dashed: Lines | None = None) -> str:
+def cosines(run: Run) -> dict[str, Any]:
+    """Return the stages whose cosines a run has logged, and each pair of tasks' chart and means."""
+    by_pair: dict[str, dict[str, list[tuple[float, float]]]] = {}
+    for pair in combinations(run.tasks, 2):
+        for entry in run.reports("training"):
+            for key in (key for key in entry if key.startswith(cosine_prefix(*pair))):
+                stage = key.removeprefix(cosine_prefix(*pair))
+                name = "All shared parameters" if stage == ALL_STAGES else f"Stage {stage}"
+                points = by_pair.setdefault(" and ".join(pair), {}).setdefault(name, [])
+                points.append((entry["epoch"], entry[key]))
+    names = {name for points in by_pair.values() for name in points}
+    stages = sorted(names, key=lambda name: (name.startswith("Stage"), len(name), name))
+    charts, means = {}, {}
+    for title, by_stage in by_pair.items():
+        lines = {stages.index(name): np.transpose(points) for name, points in by_stage.items()}
+        charts[title] = _chart({i: (x, y) for i, (x, y) in lines.items()}, "epoch", zero=True)
+        means[title] = [lines[i][1].mean() if i in lines else None for i in range(len(stages))]
+    return {"stages": stages, "charts": charts, "means": means}
+
+
+def _chart(lines: Lines, x_label: str, dashed: Lines | None = None, zero: bool = False) -> str:
     """Draw a line chart. If `dashed` is not None, the x axis has a tick at each whole stage."""
     figure = Figure(figsize=(3.8, 2.4), layout="constrained")
     axes = figure.subplots()
     for position, (x, y) in lines.items():
         axes.plot(x, y, color=colour(position), marker="o" if len(x) <= 30 else "", markersize=3)
+    if zero:
+        axes.axhline(0, color="black", linewidth=0.8)
     axes.set_xlabel(x_label)
     if dashed is None:
         axes.set_xlim(left=0)

@@ -66,6 +66,7 @@ def render_page(
         distributions=charts.distributions(runs, scored_alike=len(groups) == 1),
         examples=examples,
         mixing=charts.mixing,
+        cosines=charts.cosines,
     )
 
 

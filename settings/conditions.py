@@ -8,6 +8,8 @@ about the model to it: `n_stages`, `head`, `is_transformer`, `has_fixed_stride` 
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+from unite.utils.parts import PARTS, WEIGHTING, plugged_in
+
 Values = Mapping[str, Any]
 
 
@@ -63,6 +65,22 @@ SHARING = Condition(
         _left(v, "SHARED") < _left(v, "FROZEN")
         and (FUSION.holds(v) or ADAPTERS.holds(v) or v["MODEL.FUSION"] == "none")
     ),
+)
+SHARED_PARAMETERS = Condition(
+    "when the tasks share no parameter that trains",
+    lambda v: (
+        TASKS.holds(v) and (v["MODEL.FUSION"] != "none" or _left(v, "SHARED") < _left(v, "FROZEN"))
+    ),
+)
+SOMETHING_TO_BALANCE = Condition(
+    SHARED_PARAMETERS.otherwise,
+    lambda v: (
+        SHARED_PARAMETERS.holds(v) or not PARTS[WEIGHTING][v["MTL.WEIGHTING"]].acts_only_on_shared
+    ),
+)
+LEARNED_WEIGHTING = Condition(
+    "unless MTL.WEIGHTING is uncertainty",
+    lambda v: v["MTL.WEIGHTING"] in ("uncertainty", *plugged_in([WEIGHTING])),
 )
 TRAINED_TRUNK = Condition("with every stage frozen", lambda v: _left(v, "FROZEN"))
 LARGE_FOV = Condition("without a V1 head", lambda v: v["head"] == "large-fov")

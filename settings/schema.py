@@ -240,8 +240,22 @@ SECTIONS = {
             "tasks. The published 20 suits the `nddr` protocol; the recipes set their own factors",
             PER_TASK),
         "MTL.WEIGHTING": Setting("fixed", text,
-            "The method that [balances](metrics.md#balancing) the tasks' losses: `fixed`, "
-            "`uncertainty`, `dwa` or `geometric`", TRAINING),
+            "The method that [balances](balancing.md) the tasks. By their losses: "
+            "`fixed`, `uncertainty`, `dwa` or `geometric`. By their gradients: `pcgrad`, `cagrad`, "
+            "`mgda`, `nash-mtl`, `upgrad`, `dualproj`, `imtl-g` or `aligned-mtl`. Or a plug-in's",
+            TRAINING, needs=[need.SOMETHING_TO_BALANCE]),
+        "MTL.CAGRAD_C": Setting(0.4, number(0),
+            "The radius c within which `cagrad` may leave the mean gradient, as a share of that "
+            "gradient's length",
+            TRAINING, needs=[need.value("MTL.WEIGHTING", "cagrad"), need.SHARED_PARAMETERS]),
+        "TRAIN.COSINES_EVERY": Setting(0, integer(0),
+            "The number of steps between two measurements of the [cosines between the tasks' "
+            "gradients](balancing.md#is-there-a-conflict). 0 measures none",
+            TRAINING | FREE, needs=[need.SHARED_PARAMETERS]),
+        "LOSS.ACROSS_TASKS": Setting([], list_of(text),
+            "The plug-ins' [losses across tasks](extending.md#a-loss-across-tasks) that are added "
+            "to the tasks' total. A run with one task leaves them out",
+            TRAINING, needs=[need.TASKS]),
         "LOSS.CLASS_BALANCE": Setting(0.0, number(0, below=2),
             "The power p that favours rare classes in [the training loss](metrics.md#losses): a "
             "class is weighted by its share of the image to the power -p. 0 weights all classes "
@@ -380,9 +394,9 @@ SECTIONS = {
             "The learning-rate factor of every head but LargeFOV (`lr_classifier`)",
             TRAINING, needs=[need.OTHER_HEAD]),
         "WEIGHTING_FACTOR": Setting(10.0, number(0),
-            "The learning-rate factor of the `uncertainty` weighting's variances "
-            "(`lr_weighting`), which have no weight decay",
-            TRAINING, needs=[need.value("MTL.WEIGHTING", "uncertainty")]),
+            "The learning-rate factor of a weighting's own parameters (`lr_weighting`), such as "
+            "the variances of `uncertainty`. They have no weight decay",
+            TRAINING, needs=[need.LEARNED_WEIGHTING]),
         "MAX_GRAD_NORM": Setting(0.0, number(0),
             "The norm that the whole gradient is clipped to. 0 does not clip", TRAINING),
         "MOMENTUM": Setting(0.9, number(0, below=1),
@@ -474,6 +488,8 @@ TASK_SETTINGS = {
 # The options of a part in any other role are FIXED.
 _TRAITS_OF_OPTIONS = {
     parts.LOSS: TRAINING,
+    parts.CROSS_TASK_LOSS: TRAINING,
+    parts.WEIGHTING: TRAINING,
     parts.TRANSFORM: TRAINING,
     parts.CALLBACK: TRAINING | FREE,
 }

@@ -13,7 +13,7 @@ from unite.building.parts import parts_in_use
 from unite.modules import BACKBONES, UNITENet
 from unite.settings.layers import Layer, flatten
 from unite.settings.schema import PER_TASK, SCHEMA, has
-from unite.tasks import LOSSES
+from unite.tasks import LOSSES, WEIGHTINGS
 from unite.utils import parts
 from unite.utils.errors import UserError
 
@@ -102,10 +102,12 @@ def stored_layer(record: Mapping[str, Any], source: object, with_network: bool =
 
 
 def _without_training_parts(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Leave out losses and options of parts that have not been imported. Inference needs none."""
+    """Leave out the parts for training that have not been imported. Inference needs none."""
     return {
         key: value
         for key, value in values.items()
         if not (key.startswith("OPTIONS.") and key.split(".")[1] not in parts.plugged_in())
         if not ((key == "LOSS.NORMAL" or key.endswith(".LOSS")) and value not in LOSSES)
+        if not (key == "MTL.WEIGHTING" and value not in WEIGHTINGS)
+        if not (key == "LOSS.ACROSS_TASKS" and not parts.plugged_in().keys() >= set(value))
     }

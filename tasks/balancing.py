@@ -1,26 +1,64 @@
-"""Ways to balance the tasks' losses. docs/metrics.md has the formulas."""
+"""The base class of the ways to balance tasks, and the ways that need only the losses."""
 
-from typing import Any
+from abc import ABC, abstractmethod
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
+from unite.tasks.shared_parameters import SharedParameters
+from unite.utils.parts import WEIGHTING, Option, register
 
-class Weighting(nn.Module):
-    """Combines the tasks' losses into a total, and returns it with each loss's weight.
 
-    The losses are the global batch's, each times its factor. Every slot gives it the same values,
-    so its state and its own gradients agree on all of them. A loss of exactly zero is a task with
-    no valid pixel, and is left out. This base class gives every loss the weight 1.
+class Weighting(nn.Module, ABC):
+    """A way to balance the tasks, which `MTL.WEIGHTING` chooses.
+
+    Every slot gives it the same values and the same random numbers, so its state and its own
+    gradients agree on all of them. The optimiser trains its parameters, and checkpoints hold its
+    `state_dict`. So keep in parameters or buffers all that a later step needs.
+
+    Args:
+        n_tasks: The number of tasks, which may be 1.
+        **options: The values of `options`, which become attributes in lower case.
     """
 
-    def __init__(self, n_tasks: int) -> None:
-        super().__init__()
+    role = WEIGHTING
+    options: ClassVar[tuple[Option, ...]] = ()
+    acts_only_on_shared: ClassVar[bool] = False  # if so, it is `fixed` where nothing is shared
 
-    def forward(self, losses: Tensor, epoch: int) -> tuple[Tensor, Tensor]:
+    def __init__(self, n_tasks: int, **options: Any) -> None:
+        super().__init__()
+        vars(self).update(options)
+
+    @abstractmethod
+    def forward(
+        self, losses: Tensor, shared: SharedParameters, epoch: int
+    ) -> tuple[Tensor, Tensor]:
+        """Balance one batch.
+
+        Args:
+            losses: The T tasks' losses over the global batch, each times its factor. A loss of
+                exactly zero is a task with no valid pixel.
+            shared: The parameters that several tasks reach, with each task's gradient of them.
+            epoch: The epoch's number, from 0.
+
+        Returns:
+            The total to backpropagate, and the T weights to report. The total is a function of
+            `losses`, or `shared.total_with(gradient)`.
+        """
+
+
+@register("fixed")
+class Fixed(Weighting):
+    """Gives every loss the weight 1."""
+
+    def forward(
+        self, losses: Tensor, shared: SharedParameters, epoch: int
+    ) -> tuple[Tensor, Tensor]:
         return losses.sum(), torch.ones_like(losses)
 
 
+@register("uncertainty")
 class Uncertainty(Weighting):
     """Weights each loss by a learned s = log σ² (Kendall, Gal and Cipolla, CVPR 2018)."""
 
@@ -28,11 +66,14 @@ class Uncertainty(Weighting):
         super().__init__(n_tasks)
         self.log_variances = nn.Parameter(torch.zeros(n_tasks))
 
-    def forward(self, losses: Tensor, epoch: int) -> tuple[Tensor, Tensor]:
+    def forward(
+        self, losses: Tensor, shared: SharedParameters, epoch: int
+    ) -> tuple[Tensor, Tensor]:
         weights = (-self.log_variances).exp()
         return (weights * losses + self.log_variances * (losses != 0)).sum(), weights.detach()
 
 
+@register("dwa")
 class DynamicWeightAverage(Weighting):
     """Favours a loss that fell less in the last epoch (Liu, Johns and Davison, CVPR 2019)."""
 
@@ -46,7 +87,9 @@ class DynamicWeightAverage(Weighting):
         self.register_buffer("sums", torch.zeros(2, n_tasks))
         self.register_buffer("means", torch.zeros(2, n_tasks))
 
-    def forward(self, losses: Tensor, epoch: int) -> tuple[Tensor, Tensor]:
+    def forward(
+        self, losses: Tensor, shared: SharedParameters, epoch: int
+    ) -> tuple[Tensor, Tensor]:
         if epoch != self._epoch:
             self.means = torch.stack([self.means[1], self.sums[0] / self.sums[1].clamp(min=1)])
             self.sums, self._epoch = torch.zeros_like(self.sums), epoch
@@ -62,19 +105,14 @@ class DynamicWeightAverage(Weighting):
         self._epoch = state
 
 
+@register("geometric")
 class Geometric(Weighting):
     """Takes the geometric mean of the losses."""
 
-    def forward(self, losses: Tensor, epoch: int) -> tuple[Tensor, Tensor]:
+    def forward(
+        self, losses: Tensor, shared: SharedParameters, epoch: int
+    ) -> tuple[Tensor, Tensor]:
         present = losses > 0
         safe, count = torch.where(present, losses, 1), present.sum().clamp(min=1)
         mean = (safe.log().sum() / count).exp() * present.any()
         return mean, (present * mean / (count * safe)).detach()
-
-
-WEIGHTINGS: dict[str, type[Weighting]] = {
-    "fixed": Weighting,
-    "uncertainty": Uncertainty,
-    "dwa": DynamicWeightAverage,
-    "geometric": Geometric,
-}

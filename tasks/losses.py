@@ -8,7 +8,9 @@ from torch import Tensor
 
 from unite.data.sampling.samples import weight_key
 from unite.modules.unite_net import resize
-from unite.tasks import Task
+from unite.tasks import CrossTaskLoss, Task
+from unite.tasks.loss import masked, pixel_mean, without_void
+from unite.utils.errors import UserError
 
 
 def mean_losses(
@@ -31,6 +33,29 @@ def mean_losses(
         output = resize(outputs[name], valid.shape[-2:])
         losses.append(task.batch_loss(output, target, valid, weights, slots))
     return torch.stack(losses)
+
+
+def mean_across_tasks(
+    name: str,
+    loss: CrossTaskLoss,
+    tasks: Mapping[str, Task],
+    outputs: Mapping[str, Tensor],
+    labels: Mapping[str, Tensor],
+    slots: int = 1,
+    stride: int = 1,
+) -> Tensor:
+    """Return the mean of a loss across tasks over the global batch, as `mean_losses` does."""
+    labels = {task: thinned(labels[task], stride) for task in loss.tasks}
+    valid = {task: tasks[task].valid(label) for task, label in labels.items()}
+    shape = valid[loss.tasks[0]].shape
+    outputs = {task: resize(outputs[task], shape[1:]).float() for task in labels}
+    match loss(outputs, {task: without_void(labels[task], valid[task]) for task in labels}, valid):
+        case (losses, Tensor(dtype=torch.bool) as counted) if counted.shape == shape:
+            return pixel_mean(masked(losses, counted, f"The loss {name}"), counted, None, slots)
+    raise UserError(
+        f"The loss {name} must return two tensors of the shape B×H×W, here {list(shape)}: each "
+        "pixel's loss, and booleans that say which pixels count."
+    )
 
 
 def thinned(label: Tensor, stride: int) -> Tensor:

@@ -14,7 +14,7 @@ from torch import Tensor
 from unite.data.labels import LabelKind
 from unite.data.sources import FileSource, source_at
 from unite.tasks.colours import Colour
-from unite.tasks.loss import Loss, pixel_mean
+from unite.tasks.loss import Loss, masked, pixel_mean
 from unite.utils.errors import UserError
 from unite.utils.parts import KIND, Option
 
@@ -51,6 +51,7 @@ class Task(ABC):
     headline: str = ""  # the metric that `overall` and Δm compare. If empty, the first
     baseline: float = 1.0  # what `overall` sets the headline against, unless a setting gives one
     also_shown: tuple[str, ...] = ()  # the metrics beside the headline, where there is room for few
+    table_columns: ClassVar[Mapping[str, str]] = {}  # a study's headings, by metric. If empty, all
     units: ClassVar[Mapping[str, str]] = {}  # by metric, in words
     error_scale: ClassVar[tuple[float, str]] = (1.0, "")  # an error map's top, and its unit
 
@@ -112,10 +113,8 @@ class Task(ABC):
     def training_losses(self, output: Tensor, target: Tensor, valid: Tensor) -> Tensor:
         """Return the B×H×W losses that training minimises, with zero where not `valid`."""
         if self.loss is None:
-            return self.pixel_losses(output, target).where(valid, 0)
-        target = target.where(valid[:, None] if target.ndim == 4 else valid, 0)
-        target = target if target.is_floating_point() else target.long()
-        return self.loss(output.float(), target).where(valid, 0)
+            return masked(self.pixel_losses(output, target), valid, f"{self.kind}'s pixel_losses")
+        return self.loss.of_valid_pixels(output, target, valid)
 
     def batch_loss(
         self, output: Tensor, target: Tensor, valid: Tensor, weights: Tensor | None, slots: int

@@ -40,7 +40,8 @@ from unite.training import compare_fusions
 from unite.utils.parts import plugged_in
 
 EXAMPLES = re.findall(r"```python\n(.*?)```", (ROOT / "docs/extending.md").read_text(), re.S)
-PARTS_PY, CHECK_PY, NETWORK_PY, TASK_PY, TRANSFORM_PY, CALLBACK_PY, WRITER_PY, FORMAT_PY = EXAMPLES
+PARTS_PY, CHECK_PY, _, _, NETWORK_PY, TASK_PY, *LATER = EXAMPLES  # see training/test_objective.py
+TRANSFORM_PY, CALLBACK_PY, WRITER_PY, FORMAT_PY = LATER
 MINE = {"MODEL.FUSION": "gated", "OPTIONS.gated.START": 0.1, "TASKS.seg.LOSS": "focal"}
 NAMED = ("--set", "PLUGINS=my_parts.py")
 

@@ -1,6 +1,7 @@
 """Run the checks of `unite.plugins.check_part`, on a small model that has the part."""
 
 import copy
+import io
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -21,8 +22,8 @@ from unite.inference.trained import prepare_for_inference
 from unite.modules import UNITENet
 from unite.modules.backbones import TIMM_PREFIX
 from unite.settings.layers import Layer
-from unite.tasks import LOSSES, Task
-from unite.tasks.losses import mean_losses
+from unite.tasks import CROSS_TASK_LOSSES, KINDS, LOSSES, WEIGHTINGS, Task
+from unite.training.objective import Objective
 from unite.utils import parts
 from unite.utils.errors import UserError, unknown
 
@@ -71,7 +72,12 @@ def check_contract(name: str, settings: Mapping[str, Any]) -> list[str]:
     with checking("odd sizes"):
         _check_shapes(net, tasks, _SIZES[1:], channels)
     with checking("gradients"):
-        _check_gradients(net, tasks, channels)
+        _check_gradients(net, objective := Objective(cfg, net, _CPU), tasks, channels)
+    if name == cfg.MTL.WEIGHTING:
+        with checking("resuming"):
+            _check_resuming(net, objective, Objective(cfg, net, _CPU), tasks, channels)
+    if name in (cfg.MTL.WEIGHTING, *objective.across_tasks):  # neither is a part of the network
+        return passed
     with checking("no shift"):
         _check_no_shift(net)
     with checking("save and load"):
@@ -91,11 +97,16 @@ def _choosing(name: str) -> dict[str, Any]:
     if name in LOSSES:
         kind = (*LOSSES[name].kinds, "seg")[0]
         return {"MTL.TASKS": [kind], f"TASKS.{kind}.LOSS": name}
+    if name in CROSS_TASK_LOSSES:
+        tasks = [task for task in getattr(CROSS_TASK_LOSSES[name], "tasks", ()) if task in KINDS]
+        more = [task for task in ("seg", "normal") if task not in tasks]
+        return {"MTL.TASKS": [*tasks, *more][: max(len(tasks), 2)], "LOSS.ACROSS_TASKS": name}
     if name.startswith(TIMM_PREFIX):
         return {"MTL.BACKBONE_TYPE": name}
     keys = {known: key for role, key in _CHOSEN_BY.items() for known in parts.PARTS[role]}
+    keys = dict.fromkeys(WEIGHTINGS, "MTL.WEIGHTING") | keys
     if name not in keys:
-        raise unknown("The part", name, [*keys, *LOSSES])
+        raise unknown("The part", name, [*keys, *LOSSES, *CROSS_TASK_LOSSES])
     return {keys[name]: name}
 
 
@@ -146,22 +157,54 @@ def _check_shapes(net: UNITENet, tasks: Mapping[str, Task], sizes: Any, channels
             _require(losses.shape == (count, height, width), f"the losses are {losses.shape}.")
 
 
-def _check_gradients(net: UNITENet, tasks: Mapping[str, Task], channels: int) -> None:
-    """Train for a few steps, which also moves the weights and statistics from where they start."""
+def _check_gradients(
+    net: UNITENet, objective: Objective, tasks: Mapping[str, Task], channels: int
+) -> None:
+    """Train for a few steps, which also moves the weights and statistics from where they start.
+
+    In the second step, the last task has no label.
+    """
     trained = {name: p for name, p in net.train().named_parameters() if p.requires_grad}
-    optimiser = torch.optim.AdamW(trained.values(), lr=1e-3)
-    for _ in range(_STEPS):
+    optimiser = torch.optim.AdamW([*trained.values(), *objective.weighting.parameters()], lr=1e-3)
+    for step in range(_STEPS):
         labels = {name: _labels(task, *_SIZES[0]) for name, task in tasks.items()}
+        if step == 1 and len(tasks) > 1:
+            *_, last = tasks
+            labels[last][:] = labels[last][..., :1, :].clone()
         optimiser.zero_grad()
         outputs = net(_images(*_SIZES[0], channels), coarse=True)
-        mean_losses(tasks, outputs, labels).sum().backward()
+        results = objective(outputs, labels, epoch=step, step=step)
+        _require(
+            results.weights.isfinite().all(),
+            "a weight is not finite. Allow for a loss of zero, where a task has no label.",
+        )
+        results.total.backward()
         for name, parameter in trained.items():
             _require(
                 parameter.grad is not None and parameter.grad.isfinite().all(),
                 f"{name} gets no finite gradient, on which several slots would stop. Use it in "
-                "every step, or freeze it.",
+                "every step, also in one where a task has no label, or freeze it.",
             )
         optimiser.step()
+
+
+def _check_resuming(
+    net: UNITENet, trained: Objective, resumed: Objective, tasks: Mapping[str, Task], channels: int
+) -> None:
+    """Check that a new weighting with the trained one's state gives the same gradient."""
+    torch.save(trained.weighting.state_dict(), file := io.BytesIO())
+    file.seek(0)
+    resumed.weighting.load_state_dict(torch.load(file, weights_only=True))
+    labels = {name: _labels(task, *_SIZES[0]) for name, task in tasks.items()}
+    outputs = net(_images(*_SIZES[0], channels), coarse=True)
+    parameters = [p for p in net.parameters() if p.requires_grad]
+    totals = (one(outputs, labels, _STEPS, _STEPS).total for one in (trained, resumed))
+    first, second = (torch.autograd.grad(total, parameters, retain_graph=True) for total in totals)
+    _require(
+        all(torch.allclose(a, b, 1e-4, 1e-6) for a, b in zip(first, second, strict=True)),
+        "a new one with the saved state gives another gradient. Keep all state in parameters or "
+        "persistent buffers, and draw random numbers from torch's default generator.",
+    )
 
 
 def _check_no_shift(net: UNITENet) -> None:

@@ -96,6 +96,7 @@ def rename_curves(context: pytorch.PyTorchTrialContext, names: Mapping[str, str]
 
         def add_scalar(tag: str, *values: Any, **options: Any) -> None:
             name = names.get(tag, tag.replace("Determined/lr_", "learning rate/"))
+            name = name.replace("Determined/cosine/", "cosine/")
             type(writer).add_scalar(writer, name, *values, **options)
 
         writer.add_scalar = add_scalar

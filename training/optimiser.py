@@ -11,10 +11,13 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler, OneCycleLR
 from yacs.config import CfgNode
 
+from unite.building.parts import options_of
 from unite.modules import UNITENet
+from unite.settings.layers import flatten
 from unite.settings.schema import MOMENTUM_SWING
-from unite.tasks.balancing import WEIGHTINGS, Weighting
+from unite.tasks import WEIGHTINGS, Weighting
 from unite.utils.errors import UserError
+from unite.utils.parts import is_built_in
 
 _NORMS = (nn.BatchNorm2d, nn.SyncBatchNorm, nn.GroupNorm, nn.LayerNorm)
 _GROUP_FACTORS = {
@@ -62,7 +65,11 @@ def make_weighting(cfg: CfgNode) -> Weighting:
     """Build what balances the tasks' losses. The optimiser trains its parameters, if it has any."""
     if not any(cfg.MTL.LOSS_FACTORS):
         raise UserError("MTL.LOSS_FACTORS are all 0, so nothing would be learned. Raise one.")
-    return WEIGHTINGS[cfg.MTL.WEIGHTING](len(cfg.MTL.TASKS))
+    weighting = WEIGHTINGS[name := cfg.MTL.WEIGHTING]
+    options = {} if is_built_in(weighting) else options_of(flatten(cfg), name)
+    if name == "cagrad":
+        options["c"] = cfg.MTL.CAGRAD_C
+    return weighting(len(cfg.MTL.TASKS), **options)
 
 
 def make_optimiser(

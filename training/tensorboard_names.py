@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from unite.tasks import Task
+from unite.tasks import CROSS_TASK_LOSSES, Task
 from unite.tasks.overall import OVERALL
 
 
@@ -13,6 +13,7 @@ def tensorboard_names(tasks: Mapping[str, Task]) -> dict[str, str]:
         "validation_loss": "all tasks/validation loss",
         f"val_{OVERALL}": f"all tasks/validation {OVERALL} (% of the baselines)",
     }
+    names |= {f"{name}_loss": f"all tasks/training loss {name}" for name in CROSS_TASK_LOSSES}
     for name, task in tasks.items():
         names[f"{name}_loss"] = f"{name}/training loss"
         names[f"{name}_weight"] = f"{name}/weight of its loss"

@@ -43,13 +43,17 @@ SOMETIMES = (
 # A container installs these when they are first needed. The keys are their modules' names.
 ON_DEMAND = {
     "av": "av>=14.1",
+    "cvxpy": "cvxpy>=1.4",
     "onnx": "onnx",
     "onnxruntime": "onnxruntime",
     "onnxscript": "onnxscript",
     "OpenEXR": "OpenEXR>=3.3",
     "optuna": "optuna>=5",
     "pillow_heif": "pillow-heif>=0.18",
+    "qpsolvers": "qpsolvers>=1.0.1",
+    "quadprog": "quadprog>=0.1.11",
     "timm": "timm>=1.0",
+    "torchjd": "torchjd>=0.8.1",  # the last that accepts the stock image's torch
 }
 
 # The offline bundle's packages and their dependencies, except those of torch, matplotlib and

@@ -24,10 +24,11 @@ from unite.utils.errors import UserError, unknown
 
 TRUNK, HEAD, FUSION = "trunk", "head", "fusion layer"
 LOSS, KIND, CALLBACK = "loss", "kind of task", "callback"
-TRANSFORM = "transform"
+TRANSFORM, WEIGHTING, CROSS_TASK_LOSS = "transform", "weighting", "loss across tasks"
 # The parts in these roles are known to `OPTIONS`, to `check_part` and to checkpoints by their name
-# alone, so no two of them may have the same name. Any other role has its names to itself.
-TRAINING_ROLES = (TRUNK, HEAD, FUSION, KIND, LOSS, TRANSFORM, CALLBACK)
+# alone, so no two of them may have the same name. Any other role has its names to itself, and so
+# have unite's own weightings: a plug-in's loss may well be called `geometric`.
+TRAINING_ROLES = (TRUNK, HEAD, FUSION, KIND, LOSS, TRANSFORM, CALLBACK, WEIGHTING, CROSS_TASK_LOSS)
 ENTRY_POINTS = "unite.plugins"
 _FILE_MODULE = "unite_plugin_"  # followed by the path of the file, in hexadecimal
 
@@ -84,6 +85,8 @@ def register(name: str) -> Callable[[_Part], _Part]:
             raise UserError(f"{part.__name__} must be a subclass of a class in unite.plugins.")
         for role in TRAINING_ROLES if part.role in TRAINING_ROLES else [part.role]:
             earlier = PARTS[role].get(name)
+            if earlier and role == WEIGHTING != part.role and is_built_in(earlier):
+                continue
             # A notebook's cell that runs again may replace its own part.
             if earlier and (role, source_of(earlier)) != (part.role, source_of(part)):
                 owner = "unite" if is_built_in(earlier) else source_of(earlier) or "this script"

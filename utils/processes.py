@@ -105,6 +105,7 @@ def refuse_parts_of_this_process(settings: Mapping[str, Any]) -> None:
     """Refuse settings that name a part which no worker could import."""
     for name, part in parts.plugged_in().items():
         is_chosen = name in settings.values() or name in settings["MTL.TASKS"]
+        is_chosen |= name in settings["LOSS.ACROSS_TASKS"]
         if is_chosen and not parts.source_of(part):
             raise UserError(
                 f"The {part.role} {name!r} is defined in a script or a notebook, which other "

@@ -24,6 +24,7 @@ from unite.utils.progress import track
 _WITHOUT_EFFECT = (
     *("CACHE.", "CAMERA", "DATASET_DIR", "LOSS.GAPS", "MODEL.ALIGN_LAYERS", "MTL.WEIGHT_"),
     *("PLUGINS", "SEED", "TRAIN.SPLIT_BY_CLASS"),
+    *("LOSS.ACROSS_TASKS", "MTL.CAGRAD_C", "TRAIN.COSINES_EVERY"),
 )
 
 

@@ -20,10 +20,10 @@ from tests.support.commands import (
 )
 from unite.data.synthetic.rooms import Rooms, render
 from unite.modules.fusion.table import FUSIONS
-from unite.tasks.balancing import WEIGHTINGS
+from unite.tasks import WEIGHTINGS
 
 ALTERNATIVES = [("MODEL.FUSION", name) for name in FUSIONS]
-ALTERNATIVES += [("MTL.WEIGHTING", name) for name in list(WEIGHTINGS)[1:]]
+ALTERNATIVES += [("MTL.WEIGHTING", name) for name in WEIGHTINGS if name != "fixed"]
 
 
 def learn(folder, batches, settings):

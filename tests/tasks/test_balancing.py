@@ -4,19 +4,18 @@ import numpy as np
 import pytest
 import torch
 
-from unite.tasks.balancing import WEIGHTINGS
+from unite.tasks import WEIGHTINGS
 
 
 def weigh(weighting, values, epoch=0):
     losses = torch.tensor(values, requires_grad=True)
-    total, weights = weighting(losses, epoch)
+    total, weights = weighting(losses, None, epoch)
     total.backward()
     torch.testing.assert_close(weights, losses.grad)
     return total.item(), weights.tolist()
 
 
-@pytest.mark.parametrize("name", WEIGHTINGS)
-@pytest.mark.slow("R101", "R50V1", "R50V3-", "DINOv2LReg")
+@pytest.mark.parametrize("name", ["fixed", "uncertainty", "dwa", "geometric"])
 def test_contract(name):
     """Weights are the total's derivatives, void tasks do no harm, and the state is complete."""
     weighting, course = WEIGHTINGS[name](3), torch.rand(12, 3) * (torch.rand(12, 3) < 0.7)

@@ -1,46 +1,58 @@
 """Report the training losses, and keep a diverged model out of checkpoints."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NoReturn
 
 import torch
 from determined.pytorch import MetricReducer, PyTorchCallback
 from torch import Tensor, nn
 
+from unite.training.objective import Step
 from unite.training.state import TrialState
 
 
 class TrainingLosses(MetricReducer):
     """This keeps each step's losses on the device until the report, so no step waits for them."""
 
-    def __init__(self, loss_factors: Mapping[str, float], with_weights: bool) -> None:
+    def __init__(
+        self, loss_factors: Mapping[str, float], across_tasks: Iterable[str], with_weights: bool
+    ) -> None:
         self._factors, self._with_weights = loss_factors, with_weights
+        self._names = [*loss_factors, *across_tasks]
         self.non_finite: tuple[str, int] | None = None  # the first such task and step
         self.reset()
 
     def reset(self) -> None:
         self._losses: dict[int, Tensor] = {}
+        self._cosines: dict[str, list[Tensor]] = defaultdict(list)
         self._rates: Mapping[str, float] = {}
 
-    def add(self, step: int, losses: Tensor, weights: Tensor, rates: Mapping[str, float]) -> None:
-        self._losses[step] = torch.stack([losses.detach(), weights])
+    def add(self, step: int, results: Step, rates: Mapping[str, float]) -> None:
+        self._losses[step] = torch.cat([results.losses, results.weights])
+        for name, cosine in results.cosines.items():
+            self._cosines[name].append(cosine)
         self._rates = rates
 
     def per_slot_reduce(self) -> None:
         """Do nothing, since every slot already has the global batch's values."""
 
     def cross_slot_reduce(self, per_slot_metrics: list[Any]) -> dict[str, float]:
-        """Return the mean losses and weights since the last report, and the last step's rates."""
-        losses, weights = torch.stack(list(self._losses.values()), dim=1).cpu().double()
+        """Return the mean losses, weights and cosines since the last report, and the last rates."""
+        by_step = torch.stack(list(self._losses.values())).cpu().double()
+        losses, weights = (x.contiguous() for x in by_step.tensor_split([len(self._names)], dim=1))
         if bad := (~losses.isfinite()).nonzero().tolist():
-            self.non_finite = (list(self._factors)[bad[0][1]], list(self._losses)[bad[0][0]])
-        means = dict(zip(self._factors, losses.mean(0).tolist(), strict=True))
-        report = {"loss": sum(self._factors[task] * loss for task, loss in means.items())}
+            self.non_finite = (self._names[bad[0][1]], list(self._losses)[bad[0][0]])
+        means = dict(zip(self._names, losses.mean(0).tolist(), strict=True))
+        report = {"loss": sum(factor * means[task] for task, factor in self._factors.items())}
         report |= {f"{task}_loss": loss for task, loss in means.items()}
         if self._with_weights:
             names = (f"{task}_weight" for task in self._factors)
             report |= zip(names, weights.mean(0).tolist(), strict=True)
+        for name, cosines in self._cosines.items():
+            if not math.isnan(mean := torch.stack(cosines).nanmean().item()):
+                report[name] = mean
         return {**report, **self._rates}
 
 
