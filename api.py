@@ -483,6 +483,7 @@ def compare(
     jobs: int = 1,
     epochs: int | None = None,
     pretrain: int | None = None,
+    master: str | None = None,
     rows: str | Iterable[str] = (),
 ) -> dict[str, Any]:
     """Train a study's rows at several seeds, and tabulate them.
@@ -498,6 +499,8 @@ def compare(
         epochs: The number of epochs of each run, in place of the experiment's length.
         pretrain: First train each task alone for this many epochs, and start from those weights.
             In a study file, it is the length of each row that another starts from.
+        master: The address of a Determined master, which then trains the runs. The call waits for
+            them, and pulls them into `out`.
         rows: The rows to train and show, with those that they need. By default, all.
 
     Returns:
@@ -520,6 +523,7 @@ def compare(
         epochs=epochs,
         pretraining=pretrain,
         n_jobs=jobs,
+        master=master,
     )
 
 

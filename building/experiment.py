@@ -17,6 +17,7 @@ from unite.settings.determined_keys import check_keys
 from unite.settings.hyperparameters import read_hyperparameters
 from unite.settings.layers import Layer, plain
 from unite.settings.loop import LoopConfig, read_loop_config
+from unite.settings.mounts import found_here
 from unite.tasks import KINDS, Task
 from unite.tasks.evaluator import metric_names
 from unite.tasks.overall import is_larger_better
@@ -104,6 +105,7 @@ def experiment_from(
 
     hparams = read_hyperparameters(config["hyperparameters"], folder, source)
     layers = [*hparams.layers, Layer(overrides.settings, "--set")]
+    layers = [found_here(layer, config.get("bind_mounts") or []) for layer in layers]
     if overrides.seed is not None:
         layers += _in_place_of_the_seed_setting(overrides, hparams.layers)
     cfg = resolve(layers)

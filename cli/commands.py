@@ -212,6 +212,7 @@ def report(**arguments: Any) -> None:
 @options.count("--seeds", "Runs of each row. Without it, the study's seeds, or 3.")
 @options.count("--jobs", "Runs at a time.")
 @options.count("--pretrain", "First train each task alone for N epochs, and start all from there.")
+@click.option("--master", metavar="URL", help="Train on this Determined master, and pull the runs.")
 @options.epochs
 @options.settings
 @options.as_json

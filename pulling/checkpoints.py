@@ -1,6 +1,8 @@
 """Downloading a trial's checkpoints into a run folder, each whole or not at all."""
 
+import math
 import tempfile
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -26,17 +28,26 @@ class Downloader:
     The SDK's own fallback knows only a few errors, such as missing credentials.
     """
 
-    def __init__(self, mounts: Mounts) -> None:
-        self._mounts, self._modes = mounts, list(_ROUTES)
+    def __init__(self, mounts: Mounts, only_best_and_last: bool = False) -> None:
+        self._mounts, self._only_best_and_last = mounts, only_best_and_last
+        self._modes = list(_ROUTES)
 
-    def download_new(self, trial: client.Trial, run: RunFolder) -> tuple[int, list[str]]:
+    def download_new(
+        self, trial: client.Trial, run: RunFolder, ranks: Mapping[int, float]
+    ) -> tuple[int, list[str]]:
         """Download the checkpoints that the master still has and `run` lacks, the newest first.
+
+        `ranks` has a number for each validated step, which is smaller for a better score.
 
         Returns:
             How many were downloaded, and the reasons for each one that could not be.
         """
         completed = client.CheckpointState.COMPLETED
         stored = [c for c in trial.list_checkpoints() if c.state == completed]
+        if self._only_best_and_last and stored:  # the master keeps all until the experiment ends
+            steps = sorted(map(step_of, stored), reverse=True)
+            best = min(steps, key=lambda step: ranks.get(step, math.inf))
+            stored = [c for c in stored if step_of(c) in (best, steps[0])]
         wanted = [c for c in stored if not (run.checkpoints / c.uuid).exists()]
         wanted.sort(key=step_of, reverse=True)
         n_downloaded, reasons = 0, []

@@ -57,11 +57,12 @@ def pull_experiment(number: int, out: Path, master: str | None) -> dict[str, Any
         "search": search,
     }
     if reasons := [reason for trial in pulled for reason in trial.failed_downloads]:
-        raise UserError(_unreachable(config["checkpoint_storage"], reasons), result)
+        raise UserError(unreachable(config["checkpoint_storage"], reasons), result)
     return result
 
 
-def _unreachable(storage: Mapping[str, Any], reasons: list[str]) -> str:
+def unreachable(storage: Mapping[str, Any], reasons: list[str]) -> str:
+    """Return the message for checkpoints that could not be downloaded from `storage`."""
     if folder := storage.get("host_path") or storage.get("container_path"):
         place, remedy = folder, "Pull on a machine that can read that folder"
     else:

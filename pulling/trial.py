@@ -73,8 +73,11 @@ def pull_trial(
     if not (run.path / PULLED).exists():
         write_text(run.path / PULLED, json.dumps(origin))
     run.discard_incomplete()
-    n_new, failed_downloads = downloader.download_new(trial, run)
-    saves, loop = run.saves(), read_loop_config(config)
+    loop = read_loop_config(config)
+    scores = trial.iter_metrics("validation")
+    ranks = {score.steps_completed: loop.sort_key(_numbers(score.metrics)) for score in scores}
+    n_new, failed_downloads = downloader.download_new(trial, run, ranks)
+    saves = run.saves()
     checkpoint = read_without_weights(saves[-1][1]) if saves else None
     history = read_history(trial, checkpoint.record if checkpoint else None)
     run.write_history(history)
@@ -190,15 +193,20 @@ def read_history(trial: client.Trial, record: Mapping[str, Any] | None) -> list[
     per_epoch = steps_per_epoch(list(recorded.values())) or min(bounds, default=math.inf)
     history = {}
     for (step, kind), metrics in reports.items():
-        values: Entry = {
-            name: _NOT_FINITE.get(value, value) if isinstance(value, str) else value
-            for name, value in metrics.items()
-            if name not in ("batches", "epochs")
-        }
+        values = _numbers(metrics)
         if kind == "validation" and record:
             values = with_protocol(values, record["settings"]["NORMAL_PROTOCOL"])
         history[step, kind] = {"kind": kind, "step": step, "epoch": step / per_epoch, **values}
     return [entry for _, entry in sorted((history | recorded).items())]
+
+
+def _numbers(metrics: Mapping[str, Any]) -> Entry:
+    """Return a report's results. The master gives a number that is not finite as text."""
+    return {
+        name: _NOT_FINITE.get(value, value) if isinstance(value, str) else value
+        for name, value in metrics.items()
+        if name not in ("batches", "epochs")
+    }
 
 
 def steps_per_epoch(history: Sequence[Mapping[str, Any]]) -> int:

@@ -2,10 +2,11 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import PurePosixPath
 from typing import Any
 
-from unite.settings.layers import flatten, nest
+from unite.settings.layers import PUBLISHED_WEIGHTS, Layer, flatten, is_on_master, is_path, nest
 from unite.settings.schema import FOLDER, has
 
 Mounts = Sequence[Mapping[str, Any]]
@@ -26,6 +27,21 @@ def on_the_host(settings: Mapping[str, Any], mounts: Mounts) -> dict[str, Any]:
     return nest(_with_paths(settings, mapped))
 
 
+def found_here(layer: Layer, mounts: Mounts) -> Layer:
+    """Return the layer with the host's path in place of each container's path that is not here."""
+    hosts = {
+        _inside(mount): PurePosixPath(mount["host_path"])
+        for mount in mounts
+        if isinstance(mount, Mapping) and {"host_path", "container_path"} <= mount.keys()
+    }
+
+    def mapped(_: str, path: str) -> str:
+        outside = _moved(path, hosts)
+        return outside if os.path.exists(outside) and not os.path.exists(path) else path
+
+    return replace(layer, values=_with_paths(layer.values, mapped)) if hosts else layer
+
+
 def in_a_container(
     settings: Mapping[str, Any], mounts: Mounts = ()
 ) -> tuple[dict[str, Any], list[Mapping[str, Any]]]:
@@ -37,8 +53,11 @@ def in_a_container(
     places = {_inside(mount): _inside(mount) for mount in mounts}
     places |= {PurePosixPath(os.path.realpath(m["host_path"])): _inside(m) for m in mounts}
     added: dict[str, Mapping[str, Any]] = {}
+    entries = flatten(settings).get("MTL.WEIGHT_PER_TASK", [])
 
     def mapped(key: str, path: str) -> str:
+        if key == "MTL.WEIGHT_DIR" and not any(map(_is_under_the_weights_folder, entries)):
+            return ""
         if key == "PLUGINS" or not os.path.isabs(path):
             return path
         if inside := _moved(path, places):
@@ -49,6 +68,11 @@ def in_a_container(
         return path
 
     return _with_paths(settings, mapped), [*mounts, *added.values()]
+
+
+def _is_under_the_weights_folder(entry: str) -> bool:
+    is_relative = is_path(entry) and not (is_on_master(entry) or os.path.isabs(entry))
+    return is_relative or entry in PUBLISHED_WEIGHTS
 
 
 def _with_paths(settings: Mapping[str, Any], change: Callable[[str, str], str]) -> dict[str, Any]:

@@ -1,7 +1,9 @@
 """Running a study from its file to its tables."""
 
-from collections.abc import Sequence
+import os
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +27,7 @@ def run_study(
     epochs: int | None,
     pretraining: int | None,
     n_jobs: int,
+    master: str | None,
 ) -> dict[str, Any]:
     """Train what `out` lacks of a study file, or of an experiment's default study, and tabulate it.
 
@@ -32,6 +35,7 @@ def run_study(
         UserError, RunError: After the tables are written, if a run has not finished. The error's
             `result` is then what would have been returned.
     """
+    train = partial(train_here, at_once=n_jobs) if master is None else _on(master, n_jobs)
     folder = StudyFolder(out)
     if is_study(file.path):
         study = read_study(file, pretraining)
@@ -45,10 +49,10 @@ def run_study(
         study = replace(study, length={"epochs": epochs})
         if keeping := [n for n, row in study.rows.items() if row.shown and row.changes.length]:
             log.warning("--epochs does not change the length that %s states.", ", ".join(keeping))
-    planned = plan(study, folder)
+    planned = plan(study, folder, for_master=master is not None)
     with folder.locked():
         folder.begin(planned.table)
-        errors = train_here(planned.runs, folder, n_jobs)
+        errors = train(planned.runs, folder)
         summary = write_tables(folder.path)
     ends = {run.name: folder.runs[run.name] for run in planned.runs}
     if lines := [
@@ -60,6 +64,17 @@ def run_study(
             summary,
         )
     return summary
+
+
+def _on(master: str, n_jobs: int) -> Callable[..., list[Exception]]:
+    """Return the function that trains runs on a master. Weights are then fetched from there too."""
+    from unite.studies.on_master import train_on_master  # which imports Determined
+    from unite.training.master import master_address
+
+    if n_jobs > 1:
+        raise UserError("A master runs as many trials as its slots allow, so leave out --jobs.")
+    os.environ["DET_MASTER"] = address = master_address(master)
+    return partial(train_on_master, address=address)
 
 
 def _default_study(file: ExperimentFile, folder: StudyFolder, pretraining: int | None) -> Study:

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Collection, Mapping
 from contextlib import AbstractContextManager, suppress
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -67,6 +68,22 @@ class StudyFolder:
         """Record the state of a run in study.json."""
         self.runs[name] |= {"state": state, "reason": reason}
         self._write()
+
+    def has_ended(self, name: str) -> bool:
+        """Return whether a run has finished, or has diverged, as it would again."""
+        state = self.runs[name]["state"]
+        return state == DIVERGED or (state == FINISHED and bool(self._saved_run(name)))
+
+    def make_room(self, name: str, origin: Mapping[str, Any] | None = None) -> None:
+        """Rename a run's folder if it holds a try that was made in another place.
+
+        `origin` is the master and the experiment of the new try, or None for this machine.
+        """
+        marker = (place := self.path / name) / PULLED
+        earlier = json.loads(marker.read_bytes()) if marker.is_file() else None
+        if place.exists() and earlier != origin:
+            names = (self.path / f"{name}.earlier-{number}" for number in count(1))
+            place.rename(next(path for path in names if not path.exists()))
 
     def _write(self) -> None:
         write_text(self._file, f"{to_json(self._content, indent=2)}\n")

@@ -22,6 +22,7 @@ from unite.data.splits.seen import Seen
 from unite.modules.backbones import BACKBONES
 from unite.settings.layers import flatten, is_on_master, is_path, nest
 from unite.settings.migrations import upgrade_settings
+from unite.settings.mounts import in_a_container
 from unite.settings.schema import FREE, RESULT, RUN_SECTION, SCHEMA, SECTIONS, has
 from unite.storage.checkpoint import STATE
 from unite.storage.selection import find_checkpoint
@@ -29,12 +30,14 @@ from unite.training import earlier_run
 from unite.utils import parts
 from unite.utils.errors import UserError
 from unite.utils.isolation import cached_for_the_call, memo
+from unite.utils.trial_folders import is_built_in_trial
 
 # A resume may change these, but they do change the numbers, if only a little.
 _ROUNDING = ("CACHE.ENABLED", "TRAIN.SYNC_BN")
 # The schema's conditions for these hold for unite's own layers, and perhaps not for other code.
 _OF_THE_LAYERS = {"TRAIN.DROPOUT", "MODEL.PADDING", "MODEL.FIT_INPUT", "MODEL.OUTPUT_STRIDE"}
 _OF_THE_LAYERS |= {"HEAD_FACTOR", "FC8_W_FACTOR", "FC8_B_FACTOR", "CLASSIFIER_FACTOR"}
+_OF_THE_WEIGHTS = ("MTL.WEIGHT_PER_TASK", "MTL.WEIGHT_DIR", "TRAIN.START_FROM")
 
 
 def key_of(experiment: Experiment, folder: Path, starts: Sequence[str], with_data: bool) -> str:
@@ -44,19 +47,30 @@ def key_of(experiment: Experiment, folder: Path, starts: Sequence[str], with_dat
         experiment: The run's experiment, with its seed.
         folder: The folder of the experiment's code.
         starts: The keys of the runs that its tasks start from, if any.
-        with_data: Whether the data and the weights are on this machine. If not, their paths count.
+        with_data: Whether the files of the data and the weights count. If not, their paths do, as a
+            container sees them, and they are not read.
     """
     cfg, loop = experiment.cfg, experiment.loop
     values, before = flatten(cfg), upgrade_settings({})
     counted = _deciding_settings(cfg) | {key: values[key] for key in _ROUNDING}
+    if with_data:
+        weights = list(starts) or _weights(cfg)
+        camera = _contents(Path(cfg.CAMERA)) if _is_file(cfg.CAMERA) else cfg.CAMERA
+        data = _digest(data_of(cfg)["digests"])
+    else:
+        paths = in_a_container(values, experiment.config.get("bind_mounts") or [])[0]
+        weights = list(starts) or [paths[key] for key in _OF_THE_WEIGHTS]
+        camera, data = paths["CAMERA"], paths["DATASET_DIR"]
+        # The names are read from the data where it is at hand.
+        counted = {key: value for key, value in counted.items() if not key.endswith("CLASS_NAMES")}
     facts = {
         # With the values of older runs left out, a release that adds a setting changes no key.
         "settings": {key: value for key, value in counted.items() if value != before.get(key)},
         "run": _run_facts(experiment),
         "patience": [loop.metric, repr(loop.validation_period)] if cfg.TRAIN.PATIENCE else None,
-        "weights": list(starts) or _weights(cfg, with_data),
-        "camera": _contents(Path(cfg.CAMERA)) if _is_file(cfg.CAMERA) else cfg.CAMERA,
-        "data": _digest(data_of(cfg)["digests"]) if with_data else cfg.DATASET_DIR,
+        "weights": weights,
+        "camera": camera,
+        "data": data,
         "code": code_of(experiment, folder),
     }
     return _digest(facts)
@@ -116,14 +130,14 @@ def _without_idle_loss(cfg: CfgNode) -> CfgNode:
     return CfgNode(nest(flatten(cfg) | {key: SCHEMA[key].default}))
 
 
-def _weights(cfg: CfgNode, must_exist: bool) -> list[str]:
+def _weights(cfg: CfgNode) -> list[str]:
     """Return the names of the starting weights, with a digest in place of each path."""
     names = []
     for entry in (*cfg.MTL.WEIGHT_PER_TASK, cfg.TRAIN.START_FROM):
         path = Path(cfg.MTL.WEIGHT_DIR) / Path(entry).expanduser()
         if is_path(entry) and path.exists():
             entry = _contents(path if path.is_file() else find_checkpoint(path) / STATE)
-        elif is_path(entry) and must_exist and not (is_on_master(entry) or cfg.TRAIN.START_FROM):
+        elif is_path(entry) and not (is_on_master(entry) or cfg.TRAIN.START_FROM):
             raise UserError(
                 f"MTL.WEIGHT_PER_TASK: {path} does not exist. Give a run or a weights file, or "
                 "random, imagenet or hf:OWNER/NAME."
@@ -161,13 +175,13 @@ def code_of(experiment: Experiment, folder: Path) -> dict[str, list[str]]:
     if experiment.cfg.DATASET_NAME == "folder":
         used |= parts.plugged_in([LABEL_FORMAT])
     files = {
-        name: _files_of(part.__module__)
+        name: {*modules_of(part.__module__).values()}
         for name, part in used.items()
         if part.role != parts.CALLBACK  # which only watches
     }
     module = str(experiment.config.get("entrypoint")).partition(":")[0]
     trial = folder / f"{module.replace('.', '/')}.py"
-    if trial.is_file() and not (module == "model_def" and (folder / "modules").is_dir()):
+    if trial.is_file() and not is_built_in_trial(module, folder):
         files[str(experiment.config["entrypoint"])] = {trial}
     return {
         name: sorted(_digest(path.read_text(errors="replace")) for path in paths)
@@ -175,20 +189,20 @@ def code_of(experiment: Experiment, folder: Path) -> dict[str, list[str]]:
     }
 
 
-def _files_of(first: str) -> set[Path]:
-    """Return the file of a plug-in's module, and those that it imports, except for libraries."""
-    files, waiting = set[Path](), [first]
+def modules_of(first: str) -> dict[str, Path]:
+    """Return the files of a plug-in's module, and of those that it imports, but for libraries."""
+    files, waiting = dict[str, Path](), [first]
     while waiting:
         module = sys.modules.get(name := waiting.pop())
         path, package = Path(getattr(module, "__file__", None) or ""), name.partition(".")[0]
         is_library = package in ("unite", *sys.stdlib_module_names) or any(
             folder in path.parts for folder in ("site-packages", "dist-packages")
         )
-        if not module or path.suffix != ".py" or path in files:
+        if not module or path.suffix != ".py" or name in files:
             continue
         if is_library and package != first.partition(".")[0]:
             continue
-        files.add(path)
+        files[name] = path
         for node in ast.walk(ast.parse(path.read_bytes())):
             if isinstance(node, ast.Import):
                 waiting += [alias.name for alias in node.names]

@@ -50,14 +50,6 @@ def train_here(runs: Sequence[PlannedRun], folder: StudyFolder, at_once: int) ->
     return queue.errors
 
 
-def _has_ended(run: PlannedRun, folder: StudyFolder) -> bool:
-    """Return whether a run has finished, or has diverged, as it would again."""
-    state = folder.runs[run.name]["state"]
-    return state == DIVERGED or bool(
-        state == FINISHED and RunFolder(folder.path / run.name).saves()
-    )
-
-
 def _try_the_weights(runs: Sequence[PlannedRun]) -> None:
     """Load each row's starting weights once, so that a mistake in them shows before any run."""
     for run in {(run.row, *run.experiment.cfg.MTL.TASKS): run for run in runs}.values():
@@ -76,7 +68,7 @@ class _Queue:
 
     def __init__(self, runs: Sequence[PlannedRun], folder: StudyFolder) -> None:
         self._folder, self.errors = folder, list[Exception]()
-        self._waiting = [run for run in runs if not _has_ended(run, folder)]
+        self._waiting = [run for run in runs if not folder.has_ended(run.name)]
         for run in self._waiting:
             if self._state(run) != WAITING:
                 folder.note(run.name, WAITING)
@@ -107,6 +99,7 @@ class _Queue:
 
     def _job(self, run: PlannedRun) -> Job | None:
         """Return the job that trains a run, or None if its checkpoint shows that it is finished."""
+        self._folder.make_room(run.name)
         place = RunFolder(self._folder.path / run.name)
         overrides = _without_idle_options(run)
         if checkpoint := resume_point(place)[1]:

@@ -1,5 +1,6 @@
 """Planning a study's runs: their settings, their keys, their names and their order."""
 
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -11,6 +12,7 @@ from unite.building.unused import without_effect
 from unite.modules.fusion.table import ONE_TRUNK
 from unite.settings.layers import flatten
 from unite.settings.loop import check_one_length
+from unite.settings.mounts import in_a_container
 from unite.settings.schema import PER_TASK, SCHEMA, has
 from unite.storage.experiment_file import ExperimentFile
 from unite.studies.definition import Row, Study
@@ -35,6 +37,8 @@ class PlannedRun:
     overrides: Overrides
     starts: tuple["PlannedRun", ...]  # the run that each task starts from, or none at all
     code: dict[str, list[str]]  # the digests of its plug-ins' files, as they were at planning
+    has_data: bool  # whether this machine has its data and weights. If not, `key` is `path_key`
+    path_key: str  # for a master, its key with the paths of those files in place of their contents
 
 
 @dataclass(frozen=True)
@@ -45,15 +49,15 @@ class Plan:
     table: dict[str, Any]  # study.json's `seeds`, `against`, `single` and `rows`
 
 
-def plan(study: Study, folder: StudyFolder, with_data: bool = True) -> Plan:
+def plan(study: Study, folder: StudyFolder, for_master: bool = False) -> Plan:
     """Resolve and check every run of a study, and find or choose its name in `folder`.
 
-    Without `with_data`, the data and the weights are on other machines, and are not read.
+    With `for_master`, the data and the weights need not be on this machine.
 
     Raises:
         UserError: If a row has a mistake. The message names the row.
     """
-    planner = _Planner(study, folder, with_data)
+    planner = _Planner(study, folder, for_master)
     rows = {
         name: {str(seed): [run.name for run in planner.runs_of(row, seed)] for seed in study.seeds}
         for name, row in study.rows.items()
@@ -77,10 +81,11 @@ def naming_the_row(name: str, source: str = "") -> Iterator[None]:
 
 
 class _Planner:
-    def __init__(self, study: Study, folder: StudyFolder, with_data: bool) -> None:
-        self._study, self._folder, self._with_data = study, folder, with_data
+    def __init__(self, study: Study, folder: StudyFolder, for_master: bool) -> None:
+        self._study, self._folder, self._for_master = study, folder, for_master
         self._config = read_experiment(study.experiment.path)
         self._by_row: dict[tuple[str, int], list[PlannedRun]] = {}
+        self._absent: set[str] = set()
         self.by_key: dict[str, PlannedRun] = {}
 
     def runs_of(self, row: Row, seed: int) -> list[PlannedRun]:
@@ -124,7 +129,7 @@ class _Planner:
         experiment = self._resolve(overrides)
         kept = {} if self._study.source else self._folder.settings_kept_by(wanted, experiment.cfg)
         settings = kept | overrides.settings
-        if experiment.cfg.TRAIN.START_FROM and self._with_data:
+        if experiment.cfg.TRAIN.START_FROM:
             settings |= inherited_settings(experiment, settings)
         if starts := _starts(experiment, earlier):
             settings["MTL.WEIGHT_PER_TASK"] = [str(self._folder.path / run.name) for run in starts]
@@ -136,15 +141,31 @@ class _Planner:
         if not overrides.length:
             check_one_length(experiment.config, str(file.path))
         refuse_parts_of_this_process(flatten(experiment.cfg))
-        key = key_of(experiment, file.folder, [run.key for run in starts], self._with_data)
+        path_key, has_data = "", True
+        if self._for_master:
+            path_key = key_of(experiment, file.folder, [run.path_key for run in starts], False)
+            has_data = self._has_data(experiment, starts)
+        key = key_of(experiment, file.folder, [run.key for run in starts], has_data)
         if key not in self.by_key:
             seed, code = experiment.seed, code_of(experiment, file.folder)
             name = self._folder.name_run(key, wanted, experiment, kept, code)
             if seed == self._study.seeds[0] and self._folder.runs[name]["state"] != FINISHED:
                 build.network(experiment.cfg)  # in which a layer may refuse its options
-            run = PlannedRun(key, name, row.name, seed, experiment, file, overrides, starts, code)
-            self.by_key[key] = run
+            resolved = (experiment, file, overrides, starts, code)
+            self.by_key[key] = PlannedRun(key, name, row.name, seed, *resolved, has_data, path_key)
         return self.by_key[key]
+
+    def _has_data(self, experiment: Experiment, starts: Sequence[PlannedRun]) -> bool:
+        """Return whether this machine has a run's files. A `folder` must be here to be resolved."""
+        values = flatten(experiment.cfg) | ({"MTL.WEIGHT_PER_TASK": []} if starts else {})
+        paths = [mount["host_path"] for mount in in_a_container(values)[1] if mount["read_only"]]
+        absent = [path for path in paths if not os.path.exists(path)]
+        if values["DATASET_NAME"] == "folder" and values["DATASET_DIR"] in absent:
+            return True  # and so it is reported as missing
+        for path in (path for path in absent if path not in self._absent):
+            log.warning("%s is not on this machine, so a change to it would go unnoticed.", path)
+        self._absent.update(absent)
+        return not absent and all(run.has_data for run in starts)
 
 
 def _starts(experiment: Experiment, earlier: Sequence[PlannedRun]) -> tuple[PlannedRun, ...]:

@@ -31,7 +31,7 @@ from unite.utils.processes import refuse_parts_of_this_process
 from unite.utils.slots import Slot, run_on_slots
 from unite.utils.stop_signal import catching_signals
 from unite.utils.text import as_line
-from unite.utils.trial_folders import INSTALLED, code_files, copy_files
+from unite.utils.trial_folders import INSTALLED, code_files, copy_files, is_built_in_trial
 
 
 def train(
@@ -154,9 +154,7 @@ def _train(
 def _entrypoint(entrypoint: object, folder: Path) -> tuple[Any, Path]:
     """Return the trial's class, and the folder that holds its code."""
     name, _, class_name = str(entrypoint).partition(":")
-    is_builtin = name == "model_def" and (
-        (folder / "modules").is_dir() or not (folder / "model_def.py").is_file()
-    )
+    is_builtin = is_built_in_trial(name, folder)
     try:
         module = import_module("unite.model_def") if is_builtin else import_in(folder, name)
         return getattr(module, class_name), INSTALLED if is_builtin else folder

@@ -11,6 +11,7 @@ from determined.experimental import client
 from unite.utils.errors import RunError, TemporaryError, UserError
 
 _FAILED_REQUEST = (errors.BadRequestException, errors.BadResponseException)
+ENDED_TRIAL = (client.TrialState.COMPLETED, client.TrialState.CANCELED, client.TrialState.ERROR)
 
 
 def master_address(address: str | None) -> str:

@@ -9,14 +9,13 @@ from appdirs import user_cache_dir
 from determined.experimental import client
 
 from unite.storage.checkpoint import read_checkpoint
-from unite.training.master import first_request, master_address, step_of
+from unite.training.master import ENDED_TRIAL, first_request, master_address, step_of
 from unite.utils.atomic import PARTIAL
 from unite.utils.errors import DISK_FULL, RunError, TemporaryError, UserError
 from unite.utils.isolation import cached_for_the_call
 from unite.utils.logs import log
 
 _NAME = re.compile(r"trial:(\d{1,9})|checkpoint:([0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12})")
-_ENDED = (client.TrialState.COMPLETED, client.TrialState.CANCELED, client.TrialState.ERROR)
 _WHERE_LISTED = "`det experiment list-trials` and `list-checkpoints` show an experiment's."
 
 
@@ -52,7 +51,7 @@ def _last_checkpoint(number: int) -> str:
     with first_request(master_address(None), f"trial {number}", _WHERE_LISTED) as master:
         trial = master.get_trial(number)
         checkpoints = trial.list_checkpoints()
-    if trial.state not in _ENDED:
+    if trial.state not in ENDED_TRIAL:
         raise UserError(f"Trial {number} has not ended. Wait for it, or give checkpoint:UUID.")
     if not checkpoints:
         raise UserError(f"Trial {number} has saved no checkpoint. Give another trial.")

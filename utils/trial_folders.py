@@ -27,6 +27,13 @@ def trial_folder_of(experiment: Path) -> Path | None:
     return next((folder for folder in parents if (folder / "model_def.py").is_file()), None)
 
 
+def is_built_in_trial(module: str, folder: Path) -> bool:
+    """Return whether the module of an entrypoint in `folder` stands for unite's own trial."""
+    return module == "model_def" and (
+        (folder / "modules").is_dir() or not (folder / "model_def.py").is_file()
+    )
+
+
 def code_files(folder: Path) -> Iterator[Path]:
     """Yield the files of a folder's code and packages, but not of a trial folder inside it."""
     suffixes = (".py",) if (folder / "model_def.py").exists() else (".py", ".html")  # templates

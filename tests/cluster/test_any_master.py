@@ -9,6 +9,7 @@ import re
 import shlex
 import shutil
 import subprocess
+import sys
 import tempfile
 import time
 from dataclasses import dataclass
@@ -23,6 +24,7 @@ from tests.support.datasets import settings, write_folder
 from tests.support.oracles import one_cycle_rates
 from tests.support.startup import forking
 from tests.support.stub_master import StubMaster
+from tests.support.studies import in_this_process
 from tests.support.submitting import assert_only_code, det, make_clone, small
 from unite.storage.run_config import forbidden_changes
 from unite.utils.yaml_files import read_yaml
@@ -33,6 +35,21 @@ DOCUMENTED = [
     for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
     for line in re.findall(r"^ *det .*", page.read_text().replace("\\\n", ""), re.M)
 ]
+
+PLUGIN = """
+import torch
+from tasks import START
+from unite.plugins import FusionLayer, register
+
+@register("gate")
+class Gate(FusionLayer):
+    def __init__(self, channels, n_tasks):
+        super().__init__()
+        self.gate = torch.nn.Parameter(torch.tensor(START))
+
+    def forward(self, maps):
+        return [x + self.gate * sum(maps) for x in maps]
+"""
 
 
 @dataclass
@@ -175,6 +192,47 @@ def test_a_run_on_mounted_data_is_pulled_continued_and_used(cluster):
     latest = re.search(r"latest.*checkpoints/(\S+)", (run / "checkpoints.txt").read_text())[1]
     cluster.type("det checkpoint download", uuid=latest)
     assert "step 10 of 10" in unite("export", "checkpoint", "--out", "model.pth").stderr
+
+
+@pytest.mark.parametrize("seeds", [1, 2])
+@pytest.mark.slow("2")
+@pytest.mark.usefixtures("no_plugins")
+def test_a_study_gives_the_same_folder_there_and_here(cluster, tmp_path, monkeypatch, seeds):
+    """The plug-in lies outside the clone, and imports a module that is named as one of unite's."""
+    (mine := tmp_path / "mine").mkdir()
+    (mine / "gate.py").write_text(PLUGIN)
+    (mine / "tasks.py").write_text("START = 0.25")
+    monkeypatch.syspath_prepend(mine)
+    monkeypatch.setitem(sys.modules, "tasks", None)
+    del sys.modules["tasks"]
+    changes = {"searcher": {"max_length": {"epochs": 1}}, "hyperparameters": {"ROOMS.N_VAL": 2}}
+    if seeds > 1:
+        data = write_folder(cluster.host / "mydata")
+        changes["hyperparameters"] = settings(inside := cluster.inside / "mydata")
+        changes["bind_mounts"] = [{"host_path": str(data), "container_path": str(inside)}]
+    cluster.write("const.yaml", **changes)
+    rows = {"single": {"alone": True}, "gate": {"MODEL.FUSION": "gate", "start_from": "single"}}
+    study = {"experiment": str(cluster.clone / "const.yaml"), "PLUGINS": ["gate.py"], "rows": rows}
+    first = 7 if cluster.is_stub else int(time.time())  # a real master has the last test's runs
+    (mine / "study.yaml").write_text(json.dumps(study | {"seeds": [first, first - 1][:seeds]}))
+    trained_here = in_this_process(monkeypatch)
+
+    def compare(out, *options):
+        return unite("compare", mine / "study.yaml", "--out", tmp_path / out, "--json", *options)
+
+    master = ["--master", os.environ["DET_MASTER"]]
+    there = json.loads(compare("there", *master).stdout)
+    again = compare("on another machine", *master)
+    assert (json.loads(again.stdout), "Submitted" in again.stderr) == (there, False)
+    assert (json.loads(compare("there").stdout), trained_here) == (there, [])
+
+    here = json.loads(compare("here").stdout)
+    assert len(trained_here) == 3 * seeds
+    for name in trained_here:
+        assert_same_run(tmp_path / "here" / name, tmp_path / "there" / name, cluster)
+    for name in ("study.json", "table.csv", "table.tex") if cluster.is_stub else ["study.json"]:
+        assert (tmp_path / "here" / name).read_text() == (tmp_path / "there" / name).read_text()
+    assert here == there or not cluster.is_stub
 
 
 def test_a_command_runs_on_the_cluster(cluster, tiny_run):

@@ -224,6 +224,9 @@ def test_a_container_gets_every_path_through_the_given_mounts_or_one_of_its_own(
         {"host_path": path, "container_path": path, "read_only": path != "/no/cache"}
         for path in ("/no/cache", "/no/w.pth", "/no/run")
     ]
+    for entry, n_mounts in (("under/dir.pth", 1), ("DeepLab", 1), ("imagenet", 0), ("trial:3", 0)):
+        settings = {"MTL.WEIGHT_DIR": "/no/weights", "MTL.WEIGHT_PER_TASK": [entry]}
+        assert len(in_a_container(settings)[1]) == n_mounts
 
 
 def test_a_failures_reason_is_the_trials_line_and_not_the_launchers():

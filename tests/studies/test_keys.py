@@ -177,14 +177,14 @@ def test_a_mistake_outside_the_rows_is_refused(tmp_path, top, message):
 @pytest.mark.parametrize("path", sorted(ROOT.glob("experiments/studies/*")), ids=lambda p: p.stem)
 def test_every_shipped_study_resolves_to_rows_that_differ(path, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)  # so that it is found as an installed recipe
-    study = read_study(find_file(path.relative_to(ROOT), None))
+    study = read_study(find_file(path.relative_to(ROOT), elsewhere := {"DATASET_DIR": "/no/data"}))
     with torch.device("meta"):
-        runs = plan(replace(study, seeds=[2]), StudyFolder(tmp_path), with_data=False).runs
+        runs = plan(replace(study, seeds=[2]), StudyFolder(tmp_path), for_master=True).runs
     assert {run.row for run in runs} == set(study.rows)
     if path.stem in ("nyud_vgg16v1", "nyud_r50v3p"):
         by_name = {run.name: run for run in runs}
         assert [run.name for run in by_name["unite-2"].starts] == ["seg-2", "normal-2"]
         for task in ("seg", "normal"):  # which are the runs of the single-task recipes
             recipe = ROOT / f"experiments/nyud/{path.stem.removeprefix('nyud_')}_{task}.yaml"
-            alone = load_experiment(recipe, ROOT, Overrides(seed=2))
+            alone = load_experiment(recipe, ROOT, Overrides(elsewhere, seed=2))
             assert key_of(alone, ROOT, [], False) == by_name[f"{task}-2"].key

@@ -34,7 +34,7 @@ class _Handler(BaseHTTPRequestHandler):
         for line in reply if isinstance(reply, list) else [reply]:  # a list is a stream
             self.wfile.write(json.dumps(line).encode() + b"\n")
 
-    do_POST = do_DELETE = do_GET
+    do_POST = do_GET
 
     def log_message(self, *_):
         pass

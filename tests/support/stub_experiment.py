@@ -136,6 +136,7 @@ class Trial:
 class Experiment:
     def __init__(self, master, request):
         self.master, self.id, self.trials = master, len(master.experiments) + 1, []
+        self.archived = False
         self.upload = master.home / f"upload-{self.id}"
         unpack(request["modelDefinition"], self.upload)
         written = YAML(typ="safe").load(request["config"])
@@ -189,7 +190,7 @@ class Experiment:
             "config": self.config_as_json(),
             "searcherType": self.config["searcher"]["name"],
             "numTrials": len(self.trials),
-            "archived": False,
+            "archived": self.archived,
             "projectId": 1,
             "projectOwnerId": 1,
             "startTime": TIME,

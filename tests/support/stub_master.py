@@ -45,10 +45,6 @@ class StubMaster(Loopback):
         if method == "POST":
             self.posts.append((path, body))
             return self._post(path, body)
-        if method == "DELETE":
-            _, number, _, label = path.split("/")[3:]
-            (labels := self.experiments[int(number) - 1].config["labels"]).remove(label)
-            return {"labels": labels}
         if path.endswith("/signals/preemption"):
             return {"preempt": self.preempt.wait(0 if query.get("timeout_seconds") == "0" else 1)}
         if path == "/info":
@@ -103,6 +99,8 @@ class StubMaster(Loopback):
             case ["experiments", "continue"]:
                 (experiment := self.experiments[body["id"] - 1]).go_on(body["overrideConfig"])
                 return {"experiment": experiment.as_json()}
+            case ["experiments", number, "archive"]:
+                self.experiments[int(number) - 1].archived = True
             case ["commands"]:
                 number = str(len(self.commands))
                 unpack(body["files"], upload := self.home / f"command-{number}")
