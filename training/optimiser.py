@@ -1,15 +1,16 @@
 """Build the optimiser with its learning-rate groups, and its schedule over the run's steps."""
 
+from __future__ import annotations
+
 import math
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler, OneCycleLR
-from yacs.config import CfgNode
 
 from unite.building.parts import options_of
 from unite.modules import UNITENet
@@ -18,6 +19,9 @@ from unite.settings.schema import MOMENTUM_SWING
 from unite.tasks import WEIGHTINGS, Weighting
 from unite.utils.errors import UserError
 from unite.utils.parts import is_built_in
+
+if TYPE_CHECKING:  # the benchmarks import this file where there is no yacs
+    from yacs.config import CfgNode
 
 _NORMS = (nn.BatchNorm2d, nn.SyncBatchNorm, nn.GroupNorm, nn.LayerNorm)
 _GROUP_FACTORS = {
