@@ -106,7 +106,7 @@ def _character(character: str) -> str:
     if character in _GREEK:
         name = unicodedata.name(character).split()[-1].lower().replace("lamda", "lambda")
         return f"$\\{name.title() if character.isupper() else name}$"
-    letter, *marks = unicodedata.normalize("NFD", character)
-    if letter.isascii() and (accent := _ACCENTS.get("".join(marks))):
-        return f"\\{accent}{{{letter}}}"
+    parts = unicodedata.normalize("NFD", character)  # a letter, and then its accents
+    if parts[0].isascii() and (accent := _ACCENTS.get(parts[1:])):
+        return f"\\{accent}{{{parts[0]}}}"
     return f"{{[}}U+{ord(character):04X}{{]}}"
