@@ -20,7 +20,8 @@ Lines = Mapping[int, tuple[Sequence[float], Sequence[float]]]  # x and y, by the
 
 def colour(position: int) -> str:
     """Return the colour of the run or task at this position."""
-    return to_hex(colormaps["tab10"](position % 10))
+    is_light = position // 10 % 2  # the second ten get the first ten's lighter shades
+    return to_hex(colormaps["tab20"](2 * (position % 10) + is_light))
 
 
 def curves(runs: Sequence[Run], validated_alike: bool) -> dict[str, str]:

@@ -47,14 +47,14 @@ def _baseline(results: Results) -> RowResults | None:
 def _columns(rows: Sequence[RowResults], baseline: RowResults | None) -> dict[str, dict[str, Any]]:
     columns = {}
     for name, task in all_tasks([run for row in rows for run in row.first_runs]).items():
-        headings = getattr(task, "table_columns", {})
+        headings = task.table_columns
         for metric, key in zip(task.metric_names, task.reported, strict=True):
             if metric in headings or key == task.headline or not headings:
-                heading, larger = (
-                    headings.get(metric, metric),
-                    key in task.larger_is_better,
-                )
-                columns[key] = {"task": name, "heading": heading, "larger_is_better": larger}
+                columns[key] = {
+                    "task": name,
+                    "heading": headings.get(metric, metric),
+                    "larger_is_better": key in task.larger_is_better,
+                }
     if baseline:
         columns[GAIN] = {"task": "", "heading": "Δm (%)", "larger_is_better": True}
     return columns
