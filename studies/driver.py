@@ -54,15 +54,15 @@ def run_study(
         folder.begin(planned.table)
         errors = train(planned.runs, folder)
         summary = write_tables(folder.path)
-    ends = {run.name: folder.runs[run.name] for run in planned.runs}
-    if lines := [
-        f"{n}: {e['state']}. {e['reason']}" for n, e in ends.items() if e["state"] != FINISHED
-    ]:
+    unfinished = [
+        f"{run.name}: {entry['state']}. {entry['reason']}"
+        for run in planned.runs
+        if (entry := folder.runs[run.name])["state"] != FINISHED
+    ]
+    if unfinished:
         kind = UserError if any(isinstance(error, UserError) for error in errors) else RunError
-        raise kind(
-            "\n".join([f"{len(lines)} of {len(ends)} runs did not finish.", *lines]),
-            summary,
-        )
+        count = f"{len(unfinished)} of {len(planned.runs)} runs did not finish."
+        raise kind("\n".join([count, *unfinished]), summary)
     return summary
 
 

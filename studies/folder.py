@@ -102,7 +102,10 @@ class StudyFolder:
     def settings_kept_by(self, name: str, cfg: CfgNode) -> dict[str, Any]:
         """Return the settings that an earlier release's run keeps, though its recipe has moved."""
         if name not in self._earlier and (run := self._saved_run(name)):
-            return settings_to_keep(run, cfg)
+            kept = settings_to_keep(run, cfg)
+            if any(entry.endswith("-first") for entry in kept.get("MTL.WEIGHT_PER_TASK", [])):
+                del kept["MTL.WEIGHT_PER_TASK"]  # which came from --pretrain, not from the recipe
+            return kept
         return _without_plugins(self._earlier.get(name, {}).get("kept", {}))
 
     def _saved_run(self, name: str) -> RunFolder | None:

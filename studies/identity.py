@@ -30,6 +30,7 @@ from unite.training import earlier_run
 from unite.utils import parts
 from unite.utils.errors import UserError
 from unite.utils.isolation import cached_for_the_call, memo
+from unite.utils.logs import quiet_log
 from unite.utils.trial_folders import is_built_in_trial
 
 # A resume may change these, but they do change the numbers, if only a little.
@@ -156,8 +157,9 @@ def data_of(cfg: CfgNode) -> dict[str, Any]:
         if cfg.TRAIN.START_FROM:
             seen = splits.seen_by(earlier_run.record_of(cfg), may_grow=True)
         scored = splits.summary(cfg, splits.validation_samples(cfg, seen=seen).frames)
-        frames = splits.training_frames(cfg, seen)[0]
-        splits.training_samples(cfg, 0, frames)
+        with quiet_log():  # each run's log says what it trains on
+            frames = splits.training_frames(cfg, seen)[0]
+            splits.training_samples(cfg, 0, frames)
         images = Inventory.of(splits.listed(cfg, frames), with_labels=True)
         labels = images.as_record()["labels"]
         known[reading] = scored | {

@@ -28,6 +28,7 @@ from unite.studies.identity import code_of
 from unite.studies.runs import PlannedRun, naming_the_row
 from unite.training.earlier_run import start_from
 from unite.training.jobs import Job, run_in_workers, train_job
+from unite.training.optimiser import make_weighting
 from unite.training.starting_weights import StartingWeights
 from unite.utils.errors import Diverged, UserError
 from unite.utils.logs import log, quiet_log
@@ -39,7 +40,7 @@ def train_here(runs: Sequence[PlannedRun], folder: StudyFolder, at_once: int) ->
 
     Each run's state goes to `folder`. A run that fails stops only those that start from it.
     """
-    _try_the_weights([run for run in runs if not RunFolder(folder.path / run.name).has_begun()])
+    _try_to_start([run for run in runs if not RunFolder(folder.path / run.name).has_begun()])
     queue = _Queue(runs, folder)
     try:
         run_in_workers(queue.next_job, at_once)
@@ -50,16 +51,16 @@ def train_here(runs: Sequence[PlannedRun], folder: StudyFolder, at_once: int) ->
     return queue.errors
 
 
-def _try_the_weights(runs: Sequence[PlannedRun]) -> None:
-    """Load each row's starting weights once, so that a mistake in them shows before any run."""
+def _try_to_start(runs: Sequence[PlannedRun]) -> None:
+    """Make each row's objective and load its weights, so that a mistake shows before any run."""
     for run in {(run.row, *run.experiment.cfg.MTL.TASKS): run for run in runs}.values():
         cfg = run.experiment.cfg
-        if run.starts:
-            continue
         with naming_the_row(run.row), quiet_log():
+            make_weighting(cfg)
+            build.losses_across_tasks(cfg)
             if cfg.TRAIN.START_FROM:
                 start_from(cfg, build.network(cfg))
-            elif set(cfg.MTL.WEIGHT_PER_TASK) != {"random"}:
+            elif not run.starts and set(cfg.MTL.WEIGHT_PER_TASK) != {"random"}:
                 StartingWeights.of(cfg).load_into(build.network(cfg))
 
 

@@ -28,6 +28,7 @@ from tests.support.commands import (
 )
 from tests.support.datasets import frame, frames, save, settings, write_folder
 from tests.support.searches import write_search
+from tests.support.studies import in_this_process
 from tests.support.submitting import submit
 from unite import UserError
 from unite.building import build, splits
@@ -36,7 +37,6 @@ from unite.building.resolve import resolve
 from unite.data.sampling.batches import TrainingBatches
 from unite.plugins import FusionLayer, Head, Option, Task, Trunk, check_part, register
 from unite.settings.layers import Layer
-from unite.training import compare_fusions
 from unite.utils.parts import plugged_in
 
 EXAMPLES = re.findall(r"```python\n(.*?)```", (ROOT / "docs/extending.md").read_text(), re.S)
@@ -133,10 +133,11 @@ def test_a_search_ranges_over_an_option_and_a_comparison_lists_the_layer(tmp_pat
     assert {trial["settings"]["OPTIONS.gated.START"] for trial in trials} == {0, 1}
     assert trials[0]["metrics"] != trials[1]["metrics"]
 
-    monkeypatch.setattr(compare_fusions, "run_jobs", lambda jobs, _: [j() for j in jobs.values()])
-    monkeypatch.setattr(compare_fusions, "FUSIONS", {"gated": compare_fusions.FUSIONS["gated"]})
-    table = unite("compare", "search/best.yaml", "--out", "compared", "--seeds", 1).stdout
-    assert re.search(r"^\| gated .*%", table, re.M)
+    started = in_this_process(monkeypatch)
+    options = ["--out", "compared", "--seeds", 1, "--rows", "gated"]
+    table = unite("compare", "search/best.yaml", *options).stdout
+    assert started == ["seg-0", "normal-0", "gated-0"]
+    assert re.search(r"^\| gated .*\| [+−]\d", table, re.M)
 
 
 @pytest.mark.slow

@@ -1,8 +1,7 @@
-"""Run the trials of a search or the runs of a comparison, a few at a time, in worker processes."""
+"""Run the trials of a search or the runs of a study, a few at a time, in worker processes."""
 
 import gc
-import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from multiprocessing.connection import Connection, wait
@@ -11,9 +10,9 @@ from typing import Any, NamedTuple
 
 from unite.building.experiment import Overrides
 from unite.storage.run_folder import RunFolder
-from unite.utils.errors import RunError, UserError
+from unite.utils.errors import RunError
 from unite.utils.isolation import isolated
-from unite.utils.logs import file_log, log
+from unite.utils.logs import file_log
 from unite.utils.processes import Ended, Worker, share_of_the_machine
 from unite.utils.stop_signal import catching_signals
 
@@ -70,30 +69,6 @@ def _serve(pipe: Connection) -> None:
             return
         pipe.send(Ended(result=work(pipe)))
         gc.collect()
-
-
-def run_jobs(functions: Mapping[str, Callable[[], Any]], at_once: int) -> None:
-    """Call each of the named functions in a worker. The first failure stops them all."""
-    waiting = list(functions)
-
-    def next_job() -> Job | None:
-        if not waiting:
-            return None
-        name = waiting.pop(0)
-        log.info("Starting %s, which logs to its folder. %d wait.", name, len(waiting))
-        return Job(partial(_call, functions[name]), partial(_report, name, time.monotonic()))
-
-    run_in_workers(next_job, at_once)
-
-
-def _call(function: Callable[[], Any], _: Connection) -> None:
-    function()
-
-
-def _report(name: str, started: float, ended: Ended) -> None:
-    if error := ended.error:
-        raise (UserError if isinstance(error, UserError) else RunError)(f"{name}: {error}")
-    log.info("%s took %.1f minutes.", name, (time.monotonic() - started) / 60)
 
 
 @isolated()

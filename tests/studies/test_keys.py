@@ -48,6 +48,7 @@ def usual(tmp_path_factory):
     [
         ({"MODEL.SIMILARITY": "bilinear"}, {"unite-0"}),
         ({"MODEL.SHORTCUT": False, "UNITES_FACTOR": 2}, {"nddr-0", "unite-0"}),
+        ({"MTL.WEIGHTING": "pcgrad"}, {"nddr-0", "unite-0"}),
         ({"LOSS.DICE": 1}, ALL - {"normal-0"}),
         ({"LOSS.NORMAL": "chord", "LOSS.GAPS": 0}, ALL - {"seg-0"}),
         ({"TASKS.normal.LOSS_FACTOR": 7}, ALL - {"seg-0"}),
