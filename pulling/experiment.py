@@ -25,8 +25,8 @@ def pull_experiment(number: int, out: Path, master: str | None) -> dict[str, Any
     """Bring `out` up to date with the experiment. `unite.pull` describes the result."""
     origin = {"master": (address := master_address(master)), "experiment": number}
     where_listed = "`det experiment list` shows the numbers."
-    with first_request(address, f"experiment {number}", where_listed) as master:
-        experiment = master.get_experiment(number)
+    with first_request(address, f"experiment {number}", where_listed) as session:
+        experiment = session.get_experiment(number)
     with later_requests(address):
         config = experiment.config or {}
         read_loop_config(config, f"Experiment {number} is not one of unite's")

@@ -64,6 +64,7 @@ def train_on_master(
             )
     with first_request(address, "experiments") as master:
         master.list_experiments(labels=labels_to_look_for(wanted[0])[:1])
+    log.info("If you stop this command, the trials go on. Give it again to go on from there.")
     with tempfile.TemporaryDirectory(prefix="unite-") as temporary, later_requests(address):
         upload = write_upload(wanted[0], Path(temporary, "code"))
         _Rounds(master, address, folder, upload).repeat_for(wanted)

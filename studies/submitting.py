@@ -44,7 +44,8 @@ def config_of(run: PlannedRun, start_trials: Sequence[int], upload: Upload) -> d
     config, resolved = run.experiment.config, flatten(run.experiment.cfg)
     stated = {key: resolved[key] for layer in run.experiment.layers for key in layer.parsed()}
     stated.pop("SEED", None)
-    stated["PLUGINS"] = upload.plugins
+    if upload.plugins:
+        stated["PLUGINS"] = upload.plugins
     if start_trials:
         stated["MTL.WEIGHT_PER_TASK"] = [f"trial:{number}" for number in start_trials]
     given = config.get("bind_mounts") or []

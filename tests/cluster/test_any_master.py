@@ -30,6 +30,7 @@ from unite.storage.run_config import forbidden_changes
 from unite.utils.yaml_files import read_yaml
 
 ASHA = "experiments/search/asha.yaml"
+TWO_TASKS = ("seg", "normal")
 DOCUMENTED = [
     line.strip()
     for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
@@ -208,7 +209,7 @@ def test_a_study_gives_the_same_folder_there_and_here(cluster, tmp_path, monkeyp
     changes = {"searcher": {"max_length": {"epochs": 1}}, "hyperparameters": {"ROOMS.N_VAL": 2}}
     if seeds > 1:
         data = write_folder(cluster.host / "mydata")
-        changes["hyperparameters"] = settings(inside := cluster.inside / "mydata")
+        changes["hyperparameters"] = settings(inside := cluster.inside / "mydata", tasks=TWO_TASKS)
         changes["bind_mounts"] = [{"host_path": str(data), "container_path": str(inside)}]
     cluster.write("const.yaml", **changes)
     rows = {"single": {"alone": True}, "gate": {"MODEL.FUSION": "gate", "start_from": "single"}}

@@ -1,5 +1,6 @@
 """Starting from a trial or a checkpoint on a master. The stub's trial is `tiny_run`."""
 
+import json
 import shutil
 
 import pytest
@@ -17,6 +18,7 @@ from tests.support.commands import (
     weights,
 )
 from tests.support.stub_experiment import Experiment
+from tests.support.submitting import small
 from unite import UserError
 from unite.storage.run_folder import RunFolder
 from unite.training import failures
@@ -63,6 +65,20 @@ def test_each_task_takes_its_branch_from_one_download(trial, tiny_run, tmp_path)
     for task in ("seg", "normal"):
         key = f"branches.{task}.trunk.stages.0.0.conv.weight"
         torch.testing.assert_close(taken[key], source[key], rtol=0, atol=0)
+
+
+@pytest.mark.slow
+def test_two_slots_share_one_download(trial, master, tiny_run):
+    start = {"TRAIN.START_FROM": "trial:1", "BASE_FACTOR": 0}
+    config = small("distributed.yaml", hyperparameters=start)
+    request = {"modelDefinition": [], "config": json.dumps(config)}
+    master.experiments.append(experiment := Experiment(master, request))
+    unite("init", experiment.upload)
+    experiment.searcher.start()
+    later = master.run(master.trials[1])
+    assert (later.state, later.log.count("Fetching checkpoint")) == ("COMPLETED", 1), later.log
+    key = "branches.seg.trunk.stages.0.0.conv.weight"
+    assert weights(master.storage / later.checkpoints[-1][1])[key].equal(weights(tiny_run)[key])
 
 
 def test_each_way_to_miss_the_weights_has_its_remedy(trial, master, tmp_path, monkeypatch):

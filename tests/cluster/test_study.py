@@ -7,6 +7,7 @@ import json
 import shutil
 import subprocess
 import sys
+from importlib import import_module
 
 import pytest
 
@@ -166,6 +167,37 @@ def test_the_experiment_keeps_the_bases_keys_and_a_master_would_take_it(study, m
     write_list_layout(data, sizes=[(40, 48)] * 3)
     study.run("a")
     assert study.submitted()[2:] == [[("all", 0)]]
+
+
+@pytest.mark.usefixtures("no_plugins")
+def test_the_upload_has_a_package_of_parts_a_trial_and_a_hook_of_the_users(
+    study, master, tmp_path, monkeypatch
+):
+    files = {
+        "lib/lab_parts/__init__.py": "",
+        "lib/lab_parts/needed_later.py": "",
+        "lib/lab_parts/notes.txt": "",
+        "lib/lab_parts/watch.py": "from unite.plugins import Callback, register\n"
+        "register('watch')(type('Watch', (Callback,), {'__module__': __name__}))",
+        "study/model_def.py": "from unite.model_def import UNITETrial",
+        "study/startup-hook.sh": "pip install einops",
+    }
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    monkeypatch.syspath_prepend(tmp_path / "lib")
+    import_module("lab_parts.watch")  # as a script would, with no PLUGINS
+    study.write({"only": {}})
+    study.run("a")
+    upload, config = master.experiments[0].upload, master.experiments[0].config
+    sent = {str(path.relative_to(upload)) for path in upload.rglob("*.*")}
+    assert {name for name in sent if not name.startswith("unite/")} == {
+        name.partition("/")[2] for name in files if not name.endswith(".txt")
+    }
+    assert config["entrypoint"] == "model_def:UNITETrial"
+    assert config["hyperparameters"]["PLUGINS"] == ["lab_parts.watch"]
+    hook = (ROOT / "startup-hook.sh").read_text()
+    assert (upload / "startup-hook.sh").read_text() == f"{hook}\npip install einops"
 
 
 def test_nothing_is_submitted_without_a_master_or_with_jobs(study, master, monkeypatch):
