@@ -79,10 +79,9 @@ def _difference(a: Run, b: Run) -> str | None:
             return f"{key} is {first} and {second}"
     images, other_images = (run.record["validation_set"] for run in (a, b))
     # Two releases' digests may be of different things. The sums below then have to tell.
-    is_of_two_releases = counts_the_same_images(a.record, other_images) != counts_the_same_images(
-        b.record, images
-    )
-    if images != other_images and not is_of_two_releases:
+    is_earlier = [counts_the_same_images(r.record, n) for r, n in ((a, other_images), (b, images))]
+    is_mixed = sum(is_earlier) == 1
+    if images != other_images and not is_mixed:
         return f"the validation sets are ({images}) and ({other_images})"
     # Decoders of JPEG differ a little among machines.
     first, second = (next(iter(run.details.values()))["image_sum"] for run in (a, b))
@@ -93,9 +92,7 @@ def _difference(a: Run, b: Run) -> str | None:
             if not math.isclose(a.details[name][key], b.details[name][key], rel_tol=1e-6):
                 return f"the {name} labels differ"
     # The sums miss labels that were swapped or moved, but earlier releases stored only those.
-    return (
-        None if is_of_two_releases or scored_alike(a.record, b.record) else "the label files differ"
-    )
+    return None if is_mixed or scored_alike(a.record, b.record) else "the label files differ"
 
 
 def multi_task_gains(runs: Sequence[Run], baselines: Sequence[Run]) -> dict[str, dict[str, float]]:

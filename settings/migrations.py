@@ -116,9 +116,9 @@ def is_as_recorded(recorded: int | str | None, now: int | str) -> bool:
 def counts_the_same_images(record: Values, validation_set: str) -> bool:
     """Return whether a record from before format 4 was scored on as many images as these.
 
-    Its digest is of the images' names, and cannot be compared with today's. It lists no labels.
+    Its digest is of the images' names, and cannot be compared with today's.
     """
-    is_earlier = not record["validation_labels"]
+    is_earlier = not record["validation_labels"] and "," not in record["training_set"]
     return is_earlier and record["validation_set"].split()[:1] == validation_set.split()[:1]
 
 

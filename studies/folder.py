@@ -175,7 +175,10 @@ class StudyFolder:
         )
         if training_difference(record, data).differs:
             return False
-        if not record["metrics"] or scored_alike(record, data):
+        has_steps_left = (
+            record["step"] < record["run"]["steps"] and not experiment.cfg.TRAIN.PATIENCE
+        )
+        if has_steps_left or not record["metrics"] or scored_alike(record, data):
             return True
         return migrations.counts_the_same_images(record, data["validation_set"])
 

@@ -157,7 +157,9 @@ class _Planner:
 
     def _has_data(self, experiment: Experiment, starts: Sequence[PlannedRun]) -> bool:
         """Return whether this machine has a run's files. A `folder` must be here to be resolved."""
-        values = flatten(experiment.cfg) | ({"MTL.WEIGHT_PER_TASK": []} if starts else {})
+        values = flatten(experiment.cfg)
+        if starts:
+            values["MTL.WEIGHT_PER_TASK"] = []
         paths = [mount["host_path"] for mount in in_a_container(values)[1] if mount["read_only"]]
         absent = [path for path in paths if not os.path.exists(path)]
         if values["DATASET_NAME"] == "folder" and values["DATASET_DIR"] in absent:
