@@ -27,7 +27,9 @@ def colour(position: int) -> str:
 def curves(runs: Sequence[Run], validated_alike: bool) -> dict[str, str]:
     """Return the training and validation curves as data URLs, by title."""
     tasks = all_tasks(runs)
-    wanted = [("training", f"{name}_loss") for name in tasks]
+    logged = (key for run in runs for entry in run.reports("training")[:1] for key in entry)
+    losses = [f"{name}_loss" for name in tasks] + [key for key in logged if key.endswith("_loss")]
+    wanted = [("training", key) for key in dict.fromkeys(losses)]  # with those across tasks
     wanted += [("validation", task.headline) for task in tasks.values()]
     wanted += [("validation", f"{name}_loss") for name in tasks]
     wanted += [("training", f"{name}_weight") for name in tasks]

@@ -1,6 +1,7 @@
 """A study's page: its tables, each row's curves over its seeds, and the same frames from each."""
 
 from collections.abc import Mapping, Sequence
+from itertools import permutations
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ from unite.settings.layers import Layer
 from unite.studies.comparison import GAIN, compare_rows
 from unite.studies.results import Results, RowResults, read_results
 from unite.studies.table import tables
+from unite.tasks.cosines import ALL_STAGES, cosine_prefix
 from unite.utils.atomic import write_text
 from unite.utils.devices import default_device
 from unite.utils.errors import UserError
@@ -81,6 +83,11 @@ def _charts(results: Results) -> dict[str, str]:
             if name in row.tasks:
                 title = f"{key}, {kind}{apart.get(row.name, '')}{unit.removesuffix(' ()')}"
                 charts.setdefault(title, {})[place] = _curve(row, name, kind, key)
+    for place, row in enumerate(results.rows):
+        for pair in permutations(row.tasks, 2):
+            if (curve := _curve(row, pair[0], "training", cosine_prefix(*pair) + ALL_STAGES))[0]:
+                title = f"cosine between the gradients of {' and '.join(sorted(pair))}"
+                charts.setdefault(title, {})[place] = curve
     return {title: _chart(curves) for title, curves in charts.items()}
 
 

@@ -24,6 +24,7 @@ from tests.support.commands import (
     variant,
 )
 from tests.support.models import as_if_trained
+from tests.support.studies import write_study
 from unite import UserError
 from unite.building import build, splits
 from unite.building.resolve import resolve
@@ -31,6 +32,10 @@ from unite.building.unused import warn_of_unused
 from unite.data.sampling.samples import collate
 from unite.plugins import CrossTaskLoss, Loss, Weighting, check_part, register
 from unite.settings.layers import Layer
+from unite.storage.experiment_file import find_file
+from unite.studies.definition import read_study
+from unite.studies.folder import StudyFolder
+from unite.studies.runs import plan
 from unite.tasks.losses import mean_across_tasks, mean_losses
 from unite.training.objective import Objective
 
@@ -141,7 +146,7 @@ def test_cosines_change_no_bit_and_reach_the_history_tensorboard_and_the_report(
 
 EVERYTHING = NAMED | THREE | {"LOSS.ACROSS_TASKS": "tilt", "TRAIN.COSINES_EVERY": 2}
 EVERYTHING |= {"MAX_GRAD_NORM": 1, "SPEED.RECOMPUTE": True, "MODEL.FUSION": "shared"}
-EVERYTHING |= {"ROOMS.N_VAL": 2}
+EVERYTHING |= {"ROOMS.N_VAL": 2, "MODEL.FROZEN_STAGES": 2}
 ACCUMULATING = "min_checkpoint_period: {batches: 3}\noptimizations: {aggregation_frequency: 2}"
 
 
@@ -183,6 +188,17 @@ def test_float16_skips_its_overflows_and_then_trains_as_float32_does(tmp_path):
     assert not results[2**40].isfinite().all()
 
 
+@pytest.mark.slow
+def test_a_run_in_float16_lowers_its_scale_and_goes_on(tmp_path):
+    settings = {"MTL.WEIGHTING": "cagrad", "SPEED.PRECISION": "float16", "MODEL.FUSION": "shared"}
+    settings |= {"MTL.LOSS_FACTORS": [30, 30], "MAX_GRAD_NORM": 1, "TRAIN.COSINES_EVERY": 1}
+    unite("train", CONST, "--out", "run", "--epochs", 6, *TINY, *sets(settings))
+    first, *_, last = (e for e in history(tmp_path / "run") if e["kind"] == "training")
+    assert "cosine/seg-normal/all" not in first  # every step has overflowed
+    assert abs(last["cosine/seg-normal/all"]) < 1
+    assert last["loss"] < first["loss"]
+
+
 def test_the_manuals_loss_is_zero_on_the_rooms_exact_geometry_in_any_view():
     views = {"ROOMS.SIZE": [97, 129], "TRAIN.OUTPUT_SIZE": [65, 65], "TRAIN.RANDOM_TURN": True}
     chosen = {"LOSS.ACROSS_TASKS": "tilt", "OPTIONS.tilt.FACTOR": 1, "TRAIN.RANDOM_SCALE": False}
@@ -214,6 +230,24 @@ def test_a_loss_across_tasks_trains_only_where_its_tasks_are():
     objective(outputs, batch).total.backward()
     assert expected.any()
     torch.testing.assert_close(head.grad, expected)
+
+
+def test_in_a_study_the_manuals_parts_leave_the_single_tasks_alone(tmp_path):
+    mine = {"LOSS.ACROSS_TASKS": "tilt", "OPTIONS.tilt.FACTOR": 1, "MTL.WEIGHTING": "fairgrad"}
+    rows = {"single": {"alone": True}, "same": {"alone": True, **mine}, "usual": {}, "mine": mine}
+    file = write_study(tmp_path, rows, **NAMED, **{"MTL.TASKS": ["depth", "normal"]})
+    study = plan(read_study(find_file(file, None), None), StudyFolder(tmp_path / "out"))
+    assert study.table["rows"]["same"] == study.table["rows"]["single"]
+    losses = {run.name: list(build.losses_across_tasks(run.experiment.cfg)) for run in study.runs}
+    assert losses == {"depth-0": [], "normal-0": [], "usual-0": [], "mine-0": ["tilt"]}
+
+
+@pytest.mark.slow
+def test_a_studys_page_draws_its_rows_cosines(tmp_path):
+    rows = {"single": {"alone": True}, "pcgrad": {"MTL.WEIGHTING": "pcgrad"}}
+    unite("compare", write_study(tmp_path, rows, **{"TRAIN.COSINES_EVERY": 1}), "--out", "out")
+    unite("report", "out", "--out", "page.html")
+    assert "cosine between the gradients of normal and seg" in (tmp_path / "page.html").read_text()
 
 
 @pytest.mark.parametrize(
