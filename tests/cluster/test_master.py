@@ -194,6 +194,7 @@ def test_a_search_gives_the_same_trials_for_the_same_seed(path):
     assert trials(config, 0) == trials(config, 1)
     space = {"type": "double", "minval": 0, "maxval": 1}
     config["hyperparameters"]["NESTED"] = {"A": space, "B": space}
+    config["searcher"]["name"] = "random"  # a grid draws nothing
     assert trials(config, 0) != trials(config, 1)
 
 
