@@ -5,6 +5,7 @@ import zipfile
 from importlib import metadata
 
 import pytest
+from packaging.requirements import Requirement
 
 from tests.support.commands import ROOT, TINY_SETTINGS, sets
 from tests.support.container import image, launch, run_command
@@ -85,6 +86,6 @@ def test_the_dockerfile_installs_every_dependency_that_the_image_lacks(monkeypat
     monkeypatch.setattr("sys.argv", ["packages.py", *arguments.split()])
     with pytest.raises(SystemExit, match="0"):
         packages.main()
-    in_the_image = ("determined", "torch", "numpy")
-    assert set(installed) == {text for text in needed if not text.startswith(in_the_image)}
+    in_the_image = ("determined", "torch", "torchvision", "numpy")
+    assert set(installed) == {t for t in needed if Requirement(t).name not in in_the_image}
     assert next(text for text in needed if text.startswith("determined")) in packages.BUNDLED
