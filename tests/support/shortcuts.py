@@ -28,7 +28,6 @@ def apply(patch):
     patch.setattr(summary, "make_image", _as_jpeg)
     patch.setattr(util, "write_user_code", _linking(util.write_user_code))
     patch.setattr(Figure, "get_layout_engine", lambda _: None)  # which draws each chart twice
-    patch.setattr(os, "fsync", lambda _: None)  # which matters only when the power fails
     patch.setattr(rooms, "render", _remembering(rooms.render))
 
 
