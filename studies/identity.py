@@ -29,6 +29,7 @@ from unite.storage.selection import find_checkpoint
 from unite.training import earlier_run
 from unite.utils import parts
 from unite.utils.errors import UserError
+from unite.utils.files import sha256_of
 from unite.utils.isolation import cached_for_the_call, memo
 from unite.utils.logs import quiet_log
 from unite.utils.trial_folders import is_built_in_trial
@@ -218,13 +219,7 @@ def _is_file(value: object) -> bool:
     return isinstance(value, str) and Path(value).is_file()
 
 
-@cached_for_the_call
-def _contents(path: Path) -> str:
-    digest = sha256()
-    with path.open("rb") as file:
-        while block := file.read(2**20):
-            digest.update(block)
-    return digest.hexdigest()
+_contents = cached_for_the_call(sha256_of)
 
 
 def _digest(content: Any) -> str:

@@ -4,6 +4,7 @@ import os
 import warnings
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from hashlib import sha256
 from importlib import import_module
 from math import inf
 from pathlib import Path
@@ -75,6 +76,15 @@ def read_text(path: Path, limit: int = -1) -> str:
     """Return at most `limit` characters of the file, with every line ending as a newline."""
     with reading(path, "UTF-8 text", "Save it as UTF-8"), path.open(encoding="utf-8-sig") as file:
         return file.read(limit)
+
+
+def sha256_of(path: Path) -> str:
+    """Return the hash of a file's bytes in hexadecimal, without holding them all in memory."""
+    digest = sha256()
+    with path.open("rb") as file:
+        while block := file.read(2**20):
+            digest.update(block)
+    return digest.hexdigest()
 
 
 def read_lines(path: Path) -> dict[int, str]:

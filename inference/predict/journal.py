@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from unite.settings.migrations import predictions_without_origin
 from unite.utils.atomic import replacing
+from unite.utils.files import sha256_of
 
 _JOURNAL = ".unite-predictions.jsonl"
 _APPENDING = Lock()  # since each writer has a thread
@@ -38,11 +39,8 @@ def digest_of(*facts: object) -> str:
 
 def file_digest(path: Path) -> str:
     """Return a short hash of a file's bytes, or "" if it cannot be read."""
-    digest = sha256()
-    with suppress(OSError), path.open("rb") as file:
-        while block := file.read(2**20):
-            digest.update(block)
-        return digest.hexdigest()[:16]
+    with suppress(OSError):
+        return sha256_of(path)[:16]
     return ""
 
 
