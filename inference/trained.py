@@ -14,11 +14,13 @@ from unite.building.named_tasks import value_in_use
 from unite.building.resolve import resolve
 from unite.building.unused import warn_of_unused
 from unite.data.sources.bands import Bands
+from unite.data.sources.source import Size
 from unite.inference.export.deployable import Form
 from unite.inference.export.exported import ExportedNet, Runner, open_exported
 from unite.modules import Predictor, UNITENet
 from unite.modules.folding import fold_batch_norms
 from unite.modules.precision import Precision
+from unite.modules.predictor import zoomed_size
 from unite.modules.trunks.low_rank import merge_low_rank
 from unite.settings.arguments import Place, as_path
 from unite.settings.layers import Layer, flatten
@@ -33,6 +35,7 @@ from unite.utils.logs import log
 
 # Export builds these settings into the file, so they cannot change afterwards.
 _BUILT_IN = ("INPUT_SHORT_SIDE", "INPUT_STRETCH", "INFERENCE.MIRROR", "INFERENCE.SCALES")
+_UNLIMITED_WINDOW = 1024  # the side of a raster's windows, where INFERENCE.WINDOW sets no limit
 
 
 @dataclass(frozen=True)
@@ -66,6 +69,40 @@ class Trained:
         """Return the class names of the task `seg`, or else of the first segmentation task."""
         by_task = self.task_class_names
         return by_task.get("seg") or next(iter(by_task.values()), [])
+
+    def window(self, size: Size) -> Size:
+        """Return the size of the windows that cover a raster. Both are in the network's pixels.
+
+        A model that resizes its images has never seen a longer shorter side than INPUT_SHORT_SIDE.
+        """
+        limits = self._fixed_size or self.cfg.INFERENCE.WINDOW
+        height, width = (
+            min(side, limit if limit > 0 else _UNLIMITED_WINDOW)
+            for side, limit in zip(size, limits, strict=True)
+        )
+        if not self._fixed_size and 0 < (short_side := self.cfg.INPUT_SHORT_SIDE) < min(
+            height, width
+        ):
+            return short_side, short_side
+        return height, width
+
+    def raster_predictor(self, size: Size, scale: Sequence[float] = (1.0, 1.0)) -> Predictor:
+        """Return the predictor for a raster of `size`, at the `scale` that `raster_scale` gives.
+
+        By default it resizes nothing, so it also predicts one window that was read at that scale.
+        """
+        # An exported file would enlarge a smaller window, so a checkpoint pads it in the same way.
+        side = min(
+            side for side in (self.cfg.INPUT_SHORT_SIDE, *self.cfg.INFERENCE.WINDOW) if side >= 0
+        )
+        window = self.window(zoomed_size(size, scale))
+        return self.predictor.zoomed(scale, window, self._fixed_size or (side, side))
+
+    @property
+    def _fixed_size(self) -> Size | None:
+        """Return the one size that an exported file takes, if it was exported for one."""
+        size = self.record.get("input", {}).get("size")
+        return (size[0], size[1]) if size else None
 
 
 def model_path(run: Place, best: bool, trust: bool) -> Path:

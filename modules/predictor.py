@@ -1,5 +1,6 @@
 """Inference: at the resolution that a network was trained for, in windows, and averaged."""
 
+import copy
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -59,6 +60,20 @@ class Predictor(nn.Module):
         self._thinning = 1 + n_outputs // 128
         self._frozen_source = frozen_source
         self._places: dict[str, list[int]] = {}
+        self._zoom: Sequence[float] | None = None
+        self._padded_to: Sequence[int] = (0, 0)
+
+    def zoomed(
+        self, zoom: Sequence[float], window: Sequence[int], padded_to: Sequence[int] = (0, 0)
+    ) -> "Predictor":
+        """Return a predictor of the same network that resizes by `zoom`, whatever an image's size.
+
+        `zoom` is the factor for the height and that for the width. A window that is smaller than
+        `padded_to` is padded for the network.
+        """
+        predictor = copy.copy(self)
+        predictor._zoom, predictor._window, predictor._padded_to = zoom, window, padded_to
+        return predictor
 
     def renumber(self, task: str, places: Sequence[int | None]) -> None:
         """Reorder a task's classes: from now on, output channel i is the logit `places[i]`.
@@ -101,6 +116,9 @@ class Predictor(nn.Module):
 
     def view(self, image: Tensor, scale: float = 1.0) -> Tensor:
         """Resize the image to the size that the network sees at `scale`."""
+        if self._zoom:
+            zoomed = zoomed_size(image.shape[2:], [scale * factor for factor in self._zoom])
+            return image if zoomed == image.shape[2:] else resized_input(image, zoomed)
         shorter = torch.sym_min(*image.shape[2:])
         if not (isinstance(shorter, int) or self.short_side or scale != 1):
             return image  # an export, whose symbolic sizes are then far simpler
@@ -134,6 +152,15 @@ class Predictor(nn.Module):
 
     def _coarse(self, view: Tensor, scale: float) -> Outputs:
         """Return this scale's share of the mean output, at the heads' resolution."""
+        if self._zoom:
+            height, width = view.shape[2:]
+            least = [max(round(side * scale), MIN_SIDE) for side in self._padded_to]
+            if height < least[0] or width < least[1]:
+                padded = _mirrored_to(view, least)
+                return {
+                    task: resize(output, padded.shape[2:])[..., :height, :width]
+                    for task, output in self._coarse(padded, scale).items()
+                }
         outputs = self._head_outputs(view)
         if self._mirror:
             for task, output in self._head_outputs(view.flip(3)).items():
@@ -162,6 +189,20 @@ class Predictor(nn.Module):
                 )
                 for task in held[0][2]
             }
+
+
+def zoomed_size(size: Sequence[int], zoom: Sequence[float]) -> tuple[int, int]:
+    """Return a height and a width, each multiplied by its factor in `zoom`."""
+    return max(round(size[0] * zoom[0]), 1), max(round(size[1] * zoom[1]), 1)
+
+
+def _mirrored_to(image: Tensor, least: Sequence[int]) -> Tensor:
+    """Extend a batch of images downwards and to the right, by mirroring it as often as needed."""
+    for axis, wanted in zip((2, 3), least, strict=True):
+        side = image.shape[axis]
+        places = torch.arange(max(wanted, side), device=image.device) % (2 * side)
+        image = image.index_select(axis, places.minimum(2 * side - 1 - places))
+    return image
 
 
 def resized_input(image: Tensor, size: Sequence[int]) -> Tensor:
