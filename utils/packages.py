@@ -50,8 +50,11 @@ ON_DEMAND = {
     "OpenEXR": "OpenEXR>=3.3",
     "optuna": "optuna>=5",
     "pillow_heif": "pillow-heif>=0.18",
+    "pyogrio": "pyogrio>=0.10",
     "qpsolvers": "qpsolvers>=1.0.1",
     "quadprog": "quadprog>=0.1.11",
+    "rasterio": "rasterio>=1.4",
+    "shapely": "shapely>=2.0",
     "timm": "timm>=1.0",
     "torchjd": "torchjd>=0.8.1",  # the last that accepts the stock image's torch
 }

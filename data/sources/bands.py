@@ -12,7 +12,9 @@ from torch import Tensor
 
 from unite.data.labels import DepthMap, LabelKind
 from unite.data.sources import FileSource, Source, source_at
-from unite.data.sources.photos import is_alpha, white_level, without_spikes
+from unite.data.sources.opening import tiff_page
+from unite.data.sources.photos import valid_values, white_level, without_spikes
+from unite.data.sources.source import Pixels, is_alpha
 from unite.data.sources.tiff import TiffPage
 from unite.utils.errors import UserError
 from unite.utils.files import LABEL_SUFFIXES
@@ -37,24 +39,55 @@ class Bands(LabelKind):
 
     def read(self, source: Source, metres: np.ndarray | None = None) -> np.ndarray:
         """Join the wanted bands of an image and its depth."""
-        values = np.atleast_3d(source.read().values) if reads_bands(self) else np.empty(0)
-        planes = []
-        for band in self.names:
-            if band != DEPTH:
-                planes.append(_band(values, int(band), source))
-            elif metres is None:
+        pixels = source.read() if reads_bands(self) else None
+        ranges = self.ranges(pixels, source) if pixels else {}
+        return self.joined(pixels, ranges, self.checked_depth(source, metres))
+
+    def ranges(self, sample: Pixels, source: Source) -> dict[str, tuple[float, ...]]:
+        """Return the white level, the least and the greatest value of each of an image's bands."""
+        values, ranges = np.atleast_3d(valid_values(*sample)), dict[str, tuple[float, ...]]()
+        white = 255 if values.dtype == np.uint8 else white_level(values[..., :3])
+        for name in self.names:
+            if name == DEPTH:
+                continue
+            if (n_bands := np.atleast_3d(sample.values).shape[2]) < int(name):
                 raise UserError(
-                    f"{source} has no depth, which INPUT_BANDS takes. Put a file that is named as "
-                    "the image in the folder `depth`, or give `Model.predict` its `depth`."
+                    f"INPUT_BANDS takes band {name}, but {source} has {n_bands}. Give images "
+                    "with the same bands throughout."
                 )
-            elif metres.shape != (size := source.size):
-                raise UserError(
-                    f"{source} is {size[0]}×{size[1]}, but its depth has the shape {metres.shape}. "
-                    "Align the depth to the image, and save both at one size."
-                )
-            else:
-                planes.append(self.depth.decode(metres))
-        return np.stack(planes).transpose(1, 2, 0)
+            band = without_spikes(_band(values, name), 100) if values.size else np.zeros(1)
+            ranges[name] = (white, float(band.min()), float(band.max()))
+        return ranges
+
+    def checked_depth(self, source: Source, metres: np.ndarray | None) -> np.ndarray | None:
+        """Return an image's depth if it is an input, or raise a UserError if it does not fit."""
+        if DEPTH not in self.names:
+            return None
+        if metres is None:
+            raise UserError(
+                f"{source} has no depth, which INPUT_BANDS takes. Put a file that is named as "
+                "the image in the folder `depth`, or give `Model.predict` its `depth`."
+            )
+        if metres.shape != (size := source.size):
+            raise UserError(
+                f"{source} is {size[0]}×{size[1]}, but its depth has the shape {metres.shape}. "
+                "Align the depth to the image, and save both at one size."
+            )
+        return metres
+
+    def joined(
+        self,
+        pixels: Pixels | None,
+        ranges: Mapping[str, tuple[float, ...]],
+        metres: np.ndarray | None,
+    ) -> np.ndarray:
+        """Return the inputs for one window, from its pixels and its depth where they are wanted."""
+        planes = {} if metres is None else {DEPTH: self.depth.decode(metres)}
+        for name, (white, low, high) in ranges.items():
+            assert pixels
+            band = _band(np.atleast_3d(pixels.values), name).astype(np.float32)
+            planes[name] = band.clip(low, high) * np.float32(255 / white) * pixels.valid
+        return np.stack([planes[name] for name in self.names]).transpose(1, 2, 0)
 
     def zoomed(self, decoded: np.ndarray, scale: float) -> np.ndarray:
         return decoded / np.array([scale if band == DEPTH else 1 for band in self.names], "f")
@@ -75,7 +108,7 @@ def extra_band_numbers(source: Source) -> set[int]:
     """Return the numbers of a TIFF's bands after the third, except for an alpha band."""
     if not (isinstance(source, TiffPage) and source.has_plain_values()):
         return set()
-    values = np.atleast_3d(source.read().values)
+    values = np.atleast_3d(source.sample().values)
     return {n + 1 for n in range(3, values.shape[2]) if not is_alpha(values[..., n])}
 
 
@@ -86,19 +119,12 @@ def depth_beside(image: FileSource) -> FileSource:
         for suffix in sorted(LABEL_SUFFIXES):
             depth = folder.with_name(DEPTH) / file.relative_to(folder).with_suffix(suffix)
             if depth != file and depth.is_file():
-                return source_at(depth) if image.page is None else TiffPage(depth, image.page)
+                return source_at(depth) if image.page is None else tiff_page(depth, image.page)
     raise UserError(
         f"This model takes depth as an input, and {image} has none. Save it as "
         f"{file.parent.parent / DEPTH / file.stem}.png, or as .tif or .npy."
     )
 
 
-def _band(values: np.ndarray, number: int, source: Source) -> np.ndarray:
-    if values.shape[2] < number:
-        raise UserError(
-            f"INPUT_BANDS takes band {number}, but {source} has {values.shape[2]}. Give images "
-            "with the same bands throughout."
-        )
-    band = np.nan_to_num(values[..., number - 1], posinf=0, neginf=0).clip(min=0)
-    white = 255 if values.dtype == np.uint8 else white_level(values[..., :3])
-    return without_spikes(band, 100) * np.float32(255 / white)
+def _band(values: np.ndarray, name: str) -> np.ndarray:
+    return np.nan_to_num(values[..., int(name) - 1], posinf=0, neginf=0).clip(min=0)

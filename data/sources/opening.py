@@ -12,8 +12,9 @@ from PIL import Image, ImageOps
 
 from unite.data.sources.arrays import ARRAY_SUFFIXES, ArrayFile
 from unite.data.sources.pictures import PictureFile
+from unite.data.sources.raster import RasterPage
 from unite.data.sources.source import ArraySource, FileSource, Source
-from unite.data.sources.tiff import TiffPage, count_pages, is_tiff
+from unite.data.sources.tiff import TiffPage, count_pages, is_for_gdal, is_tiff
 from unite.utils.files import TIFF_SUFFIXES
 
 
@@ -23,10 +24,15 @@ def source_at(path: Path) -> FileSource:
     if suffix in TIFF_SUFFIXES:
         stack = path.parent
         if stack.suffix.lower() in TIFF_SUFFIXES and path.stem.isdecimal() and stack.is_file():
-            return TiffPage(stack, int(path.stem))
+            return tiff_page(stack, int(path.stem))
         if is_tiff(path):
-            return TiffPage(path)
+            return tiff_page(path)
     return ArrayFile(path) if suffix in ARRAY_SUFFIXES else PictureFile(path)
+
+
+def tiff_page(file: Path, page: int | None = None) -> TiffPage:
+    """Return the source of a TIFF file or of one of its pages, with the reader that it needs."""
+    return (RasterPage if is_for_gdal(file, page or 0) else TiffPage)(file, page)
 
 
 def sources_in(path: Path) -> list[FileSource]:
@@ -36,7 +42,7 @@ def sources_in(path: Path) -> list[FileSource]:
     """
     source = source_at(path)
     if isinstance(source, TiffPage) and source.page is None and (count := count_pages(path)) > 1:
-        return [TiffPage(path, page) for page in range(count)]
+        return [tiff_page(path, page) for page in range(count)]
     return [source]
 
 

@@ -1,6 +1,7 @@
 """Convert an image of any range to the 8-bit RGB that the network sees."""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -8,8 +9,10 @@ from PIL import ExifTags, Image
 from torch import Tensor
 
 from unite.data.sources.arrays import three_channels
-from unite.data.sources.source import Raw, Source, is_deep
+from unite.data.sources.source import Raw, Source, is_alpha, is_deep, without_nan
 from unite.utils.errors import UserError
+
+NEUTRAL = (124, 116, 104)  # the colour of invalid pixels: ImageNet's mean, which is 0 to a trunk
 
 _SPREADS = 4  # standard deviations, beyond which a pixel does not widen a stretched range
 _GLIMPSE = 256  # pixels a side, which are enough to judge an image by
@@ -17,7 +20,8 @@ _GLIMPSE = 256  # pixels a side, which are enough to judge an image by
 
 def read_rgb(source: Source, stretch: bool = False) -> Image.Image:
     """Read an image as 8-bit RGB. With `stretch`, it fills the range of a byte."""
-    return as_rgb(source.decode(), source, stretch)
+    raw, valid = source.decode_masked()
+    return as_rgb(raw, source, stretch, valid)
 
 
 def examine_rgb(
@@ -27,20 +31,41 @@ def examine_rgb(
 
     With `reads_bands`, further bands are expected. `dark_too` also doubts an almost black image.
     """
-    raw = source.decode()
+    return examined(*source.decode_masked(), source, stretch, reads_bands, dark_too)
+
+
+def examined(
+    raw: Raw,
+    valid: np.ndarray | None,
+    source: Source,
+    stretch: bool,
+    reads_bands: bool,
+    dark_too: bool,
+) -> tuple[Image.Image, list[str]]:
+    """Do what `examine_rgb` does, for a source that is already decoded."""
     if reads_bands and isinstance(raw, np.ndarray) and raw.ndim == 3:
         raw = raw[..., :3]
-    image, doubts = as_rgb(raw, source, stretch), []
+    image = as_rgb(raw, source, stretch, valid)
+    return image, doubts_about(raw, valid, stretch, reads_bands, dark_too)
+
+
+def doubts_about(
+    raw: Raw, valid: np.ndarray | None, stretch: bool, reads_bands: bool, dark_too: bool = False
+) -> list[str]:
+    """Return the likely mistakes in an image's valid pixels. See `examine_rgb`."""
+    doubts = list[str]()
+    if valid is not None and not valid.any():
+        return doubts
     if not reads_bands and _has_a_fourth_band(raw):
         doubts.append(
             "the image has a fourth band that is not alpha. Only three are used, unless the model "
             "is trained with INPUT_BANDS"
         )
-    if not stretch and is_narrow(raw):
+    if not stretch and is_narrow(raw, valid):
         doubts.append("the image uses little of its range of values. Set INPUT_STRETCH to true")
     elif not stretch and dark_too and _is_almost_black(raw):
         doubts.append("the image is almost black. If it holds 12 bits in 16, set INPUT_STRETCH")
-    return image, doubts
+    return doubts
 
 
 def usual_bands(bands: np.ndarray) -> np.ndarray:
@@ -56,35 +81,26 @@ def usual_bands(bands: np.ndarray) -> np.ndarray:
     return bands.clip(min=0).astype(np.float32)
 
 
-def as_rgb(raw: Raw, source: Source, stretch: bool = False) -> Image.Image:
-    """Convert an image to 8-bit RGB.
+class Levels(NamedTuple):
+    """Levels map an image's values to bytes. All the windows of a raster share them."""
 
-    Floats may span 0..1 or 0..255, or any range with `stretch`. Highlights and hot pixels are
-    clipped, and NaN is black. `source` is for error messages.
-    """
-    if isinstance(raw, np.ndarray):
-        grey = raw.ndim == 2 and raw.size and (raw.dtype.kind == "f" or raw.dtype in ("B", "H"))
-        if raw.ndim == 3 and raw.size and raw.dtype == "H" and raw.shape[2] in (3, 4):
-            values = raw[..., :3]
-        else:
-            values = raw if grey else three_channels(raw, source)
-    elif is_deep(raw):  # Pillow would clip these
-        values = np.asarray(raw)
-    else:
-        try:
-            image = raw.convert("RGBA") if "transparency" in raw.info else raw
-            image = image if image.mode == "RGB" else image.convert("RGB")
-        except (ValueError, OSError) as error:
-            raise UserError(f"{source} cannot be read as RGB ({error}). Save it as PNG.") from None
-        if not stretch:
-            return image
-        values = np.asarray(image)
-    if values.dtype.kind == "f" and not np.isfinite(values).any():
-        raise UserError(f"{source} holds only NaN or infinity. Save it again, as 8-bit RGB.")
-    if stretch:
-        flat = torch.from_numpy(without_spikes(values, 1e5)).reshape(1, -1)
-        values = stretched(flat).round().byte().numpy().reshape(values.shape)
-    elif values.dtype != np.uint8:
+    white: int = 255
+    stretch: tuple[float, float, float] | None = None  # an offset, then black and white from it
+
+    @classmethod
+    def of(cls, values: np.ndarray, source: Source, stretch: bool) -> "Levels":
+        """Choose the levels for these valid values. `source` is for error messages."""
+        if not values.size:
+            return cls()
+        if values.dtype.kind == "f" and not np.isfinite(values).any():
+            raise UserError(f"{source} holds only infinity. Save it again, as 8-bit RGB.")
+        if stretch:
+            flat = torch.from_numpy(without_spikes(values, 1e5)).reshape(1, -1)
+            offset = flat.mean(1, keepdim=True)
+            clipped = _without_outliers(flat - offset)
+            return cls(stretch=(float(offset), float(clipped.min()), float(clipped.max())))
+        if values.dtype == np.uint8:
+            return cls()
         white = white_level(values)
         shares = _sample(values) / white
         if (
@@ -97,9 +113,64 @@ def as_rgb(raw: Raw, source: Source, stretch: bool = False) -> Image.Image:
                 f"{source} holds values from {low:g} to {high:g}, which fit neither 0..1 nor "
                 f"0..{max(white, 255)}. Save it as 8-bit RGB, or train with INPUT_STRETCH."
             )
-        levels = np.nan_to_num(values.astype(np.float32), copy=False).clip(0, white)
-        values = (levels * np.float32(255 / white)).round().astype(np.uint8)
-    return Image.fromarray(values).convert("RGB")
+        return cls(white)
+
+    def rgb(self, values: np.ndarray, valid: np.ndarray) -> Image.Image:
+        """Convert H×W or H×W×3 values to 8-bit RGB, with invalid pixels in the neutral colour."""
+        if self.stretch or values.dtype != np.uint8:
+            levels = np.nan_to_num(values.astype(np.float32), copy=False)
+            if self.stretch:
+                offset, low, high = map(np.float32, self.stretch)
+                levels = 255 * ((levels - offset).clip(low, high) - low) / max(high - low, 1e-9)
+            else:
+                levels = levels.clip(0, self.white) * np.float32(255 / self.white)
+            values = levels.round().astype(np.uint8)
+        return neutralised(Image.fromarray(values).convert("RGB"), valid)
+
+
+def neutralised(image: Image.Image, valid: np.ndarray) -> Image.Image:
+    """Paint the invalid pixels of an RGB image in the neutral colour, in place."""
+    if not valid.all():
+        image.paste(NEUTRAL, mask=Image.fromarray(~valid))
+    return image
+
+
+def as_rgb(
+    raw: Raw, source: Source, stretch: bool = False, valid: np.ndarray | None = None
+) -> Image.Image:
+    """Convert an image to 8-bit RGB.
+
+    Floats may span 0..1 or 0..255, or any range with `stretch`. Highlights and hot pixels are
+    clipped. Pixels that are NaN or not `valid` do not count, and become neutral. `source` is for
+    error messages.
+    """
+    if isinstance(raw, Image.Image) and not (is_deep(raw) or stretch or valid is not None):
+        return _converted(raw, source)
+    values, valid = without_nan(colour_values(raw, source), valid)
+    return Levels.of(valid_values(values, valid), source, stretch).rgb(values, valid)
+
+
+def colour_values(raw: Raw, source: Source) -> np.ndarray:
+    """Return an image's H×W greys or H×W×3 colours, in their own range."""
+    if isinstance(raw, Image.Image):  # Pillow would clip deep values
+        return np.asarray(raw if is_deep(raw) else _converted(raw, source))
+    if raw.ndim == 3 and raw.size and raw.dtype == "H" and raw.shape[2] in (3, 4):
+        return raw[..., :3]
+    grey = raw.ndim == 2 and raw.size and (raw.dtype.kind == "f" or raw.dtype in ("B", "H"))
+    return raw if grey else three_channels(raw, source)
+
+
+def valid_values(values: np.ndarray, valid: np.ndarray | None) -> np.ndarray:
+    """Return the values of the valid pixels, as an image of one column unless all are valid."""
+    return values if valid is None or valid.all() else values[valid][:, None]
+
+
+def _converted(picture: Image.Image, source: Source) -> Image.Image:
+    try:
+        image = picture.convert("RGBA") if "transparency" in picture.info else picture
+        return image if image.mode == "RGB" else image.convert("RGB")
+    except (ValueError, OSError) as error:
+        raise UserError(f"{source} cannot be read as RGB ({error}). Save it as PNG.") from None
 
 
 def stretched(images: Tensor) -> Tensor:
@@ -110,7 +181,14 @@ def stretched(images: Tensor) -> Tensor:
     if images.ndim == 4 and images.shape[1] > 3:
         return torch.cat([stretched(images[:, :3].contiguous()), images[:, 3:]], 1)
     values = images.flatten(1)
-    values = values - values.mean(1, keepdim=True)  # so that float32 keeps small differences
+    # Without their mean, the values keep small differences in float32.
+    values = _without_outliers(values - values.mean(1, keepdim=True))
+    low, high = values.amin(1, keepdim=True), values.amax(1, keepdim=True)
+    return (255 * (values - low) / (high - low).clamp(min=1e-9)).view_as(images)
+
+
+def _without_outliers(values: Tensor) -> Tensor:
+    """Clip each row of values to the range that a stretch keeps."""
     for _ in range(3):  # a hot pixel widens the first spread
         mean = values.mean(1, keepdim=True)
         reach = _SPREADS * (values - mean).square().mean(1, keepdim=True).sqrt()
@@ -122,17 +200,19 @@ def stretched(images: Tensor) -> Tensor:
     spread = (((values - centre) * usual).square().mean(1, keepdim=True) / share).sqrt()
     dwarfed = (share > 0.999) & (reach > 3 * _SPREADS * spread) & (spread > 1e-5 * reach)
     clipped = values.maximum(centre - _SPREADS * spread).minimum(centre + _SPREADS * spread)
-    values = torch.where(dwarfed, clipped, values)
-    low, high = values.amin(1, keepdim=True), values.amax(1, keepdim=True)
-    return (255 * (values - low) / (high - low).clamp(min=1e-9)).view_as(images)
+    return torch.where(dwarfed, clipped, values)
 
 
-def is_narrow(raw: Raw) -> bool:
+def is_narrow(raw: Raw, valid: np.ndarray | None = None) -> bool:
     """Return whether an image has over 8 bits, and uses under a quarter of their range."""
     if isinstance(raw, Image.Image) and not is_deep(raw):
         return False
-    values = np.asarray(raw)
-    if values.dtype == np.uint8 or (values.ndim == 3 and values.dtype.kind == "f"):
+    values = valid_values(np.asarray(raw), valid)
+    if (
+        not values.size
+        or values.dtype == np.uint8
+        or (values.ndim == 3 and values.dtype.kind == "f")
+    ):
         return False
     values = values[..., :3] if values.ndim == 3 else values
     sample = _sample(values)
@@ -160,11 +240,6 @@ def _has_a_fourth_band(raw: Raw) -> bool:
         tags = getattr(raw, "tag_v2", {})
         return raw.mode != "CMYK" and tags.get(ExifTags.Base.SamplesPerPixel, 0) > 3
     return not is_alpha(band)
-
-
-def is_alpha(band: np.ndarray) -> bool:
-    """Return whether a band is mostly at its least or its greatest value, as transparency is."""
-    return bool(((band > np.nanmin(band)) & (band < np.nanmax(band))).mean() <= 0.5)
 
 
 def white_level(values: np.ndarray) -> int:

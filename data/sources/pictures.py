@@ -40,6 +40,7 @@ class PictureFile(FileSource):
                 deep=is_deep(image) or _has_deep_colours(image),
                 n_bands=len(image.getbands()),
                 has_palette=image.mode == "P",
+                masked=image.mode == "F",
             )
 
     def decode(self) -> Raw:

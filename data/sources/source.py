@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
+from unite.data.sources.georeference import Georeference
 from unite.utils.errors import UserError
 
 Size = tuple[int, int]  # height, width
@@ -22,6 +23,7 @@ class Header(NamedTuple):
     deep: bool = False  # whether it may have over 8 bits
     n_bands: int = 3
     has_palette: bool = False
+    masked: bool = False  # whether it may have invalid pixels. A photo's alpha does not count
 
 
 class Window(NamedTuple):
@@ -51,12 +53,15 @@ class Source(ABC):
     """A source is one upright image, which is read on demand.
 
     A subclass gives `header`, and `decode` if the image is decoded whole. One that can read a
-    window alone also overrides `read`.
+    window alone also overrides `read`, `sample` and `picture`, and sets `reads_windows`.
 
     Args:
         name: What messages and records call the image.
         file: The file that holds the image, perhaps with others, or None if no file does.
     """
+
+    georeference: Georeference | None = None  # its place on a map
+    reads_windows = False  # whether `read` decodes only the window that it is asked for
 
     def __init__(self, name: str, file: Path | None = None) -> None:
         self.name, self.file = name, file
@@ -90,19 +95,27 @@ class Source(ABC):
             window: The part to read. By default it is the whole image.
 
         Returns:
-            The values, and which pixels are valid: those that have no NaN.
+            The values, and which pixels are valid. NaN, a no-data value, a mask and full
+            transparency mark those that are not.
 
         Raises:
             UserError: If the image cannot be read.
         """
-        image = self._with_all_bands()
-        values = window.cut(image) if window else np.asarray(image)
-        if values.dtype.kind != "f":
-            return Pixels(values, np.broadcast_to(True, values.shape[:2]))
-        return Pixels(values, ~np.isnan(np.atleast_3d(values)).any(2))
+        image = self.decode()
+        values, valid = without_nan(np.asarray(image), opaque(image))
+        return Pixels(window.cut(values), window.cut(valid)) if window else Pixels(values, valid)
 
-    def _with_all_bands(self) -> Raw:
-        return self.decode()
+    def decode_masked(self) -> tuple[Raw, np.ndarray | None]:
+        """Return `decode`'s image, and which pixels are valid if the file marks some as not."""
+        return self.decode(), None
+
+    def sample(self) -> Pixels:
+        """Read enough pixels from all over the image to judge its range, in no special order."""
+        return self.read()
+
+    def picture(self, values: np.ndarray) -> Raw:
+        """Return values from `read` in the form that `decode` gives, if it `reads_windows`."""
+        return values
 
 
 class ArraySource(Source):
@@ -117,11 +130,12 @@ class ArraySource(Source):
         image = self._image
         if isinstance(image, Image.Image):
             size, n_bands = (image.height, image.width), len(image.getbands())
-            return Header(size, 1, is_deep(image), n_bands, image.mode == "P")
+            return Header(size, 1, is_deep(image), n_bands, image.mode == "P", image.mode == "F")
         if image.ndim not in (2, 3):
             raise wrong_shape(image, self)
         height, width, n_bands = np.atleast_3d(image).shape
-        return Header((height, width), 1, image.dtype != np.uint8, n_bands)
+        deep, masked = image.dtype != np.uint8, image.dtype.kind == "f"
+        return Header((height, width), 1, deep, n_bands, masked=masked)
 
     def decode(self) -> Raw:
         return self._image
@@ -162,6 +176,10 @@ class FileSource(Source):
             UserError: If the file cannot be read.
         """
 
+    def stored_masked(self, exact: bool = True) -> tuple[Raw, np.ndarray | None]:
+        """Return `stored`'s values, and which pixels are valid if the file marks some as not."""
+        return self.stored(exact), None
+
     def version(self) -> bytes:
         """Return bytes that change whenever the file may have. A missing file has none."""
         try:
@@ -169,6 +187,28 @@ class FileSource(Source):
         except OSError:
             return b""
         return b"%d %d" % (status.st_size, status.st_ctime_ns)
+
+
+def without_nan(values: np.ndarray, valid: np.ndarray | None = None) -> Pixels:
+    """Return the pixels, of which those with NaN in any band are invalid too."""
+    valid = np.broadcast_to(True, values.shape[:2]) if valid is None else valid
+    if values.dtype.kind == "f":
+        valid = valid & ~np.isnan(np.atleast_3d(values)).any(2)
+    return Pixels(values, valid)
+
+
+def opaque(image: Raw) -> np.ndarray | None:
+    """Return where a picture is not fully transparent, or None if it has no real alpha band."""
+    if not (isinstance(image, Image.Image) and image.mode in ("RGBA", "LA")):
+        return None
+    alpha = np.asarray(image.getchannel("A"))
+    return alpha > 0 if is_alpha(alpha) and alpha.any() else None
+
+
+def is_alpha(band: np.ndarray) -> bool:
+    """Return whether a band is mostly opaque where it is not transparent, as infrared is not."""
+    low, high = np.nanmin(band), np.nanmax(band)
+    return bool(np.count_nonzero((band > low) & (band < high)) <= np.count_nonzero(band == high))
 
 
 def is_deep(image: Image.Image) -> bool:

@@ -1,23 +1,50 @@
-"""Read TIFF files, and the pages of a stack."""
+"""Read TIFF files and the pages of a stack, and tell which of them only GDAL reads rightly."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import lru_cache
+import math
+import os
+from functools import cached_property, lru_cache
+from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tifffile
 from PIL import ExifTags, Image, ImageOps
-from tifffile import PHOTOMETRIC, TIFF
+from tifffile import PHOTOMETRIC
 
 from unite.data.sources.arrays import one_channel, upright
 from unite.data.sources.photos import usual_bands
-from unite.data.sources.source import FileSource, Header, Raw, lossy
+from unite.data.sources.source import (
+    FileSource,
+    Header,
+    Pixels,
+    Raw,
+    Window,
+    is_alpha,
+    lossy,
+    without_nan,
+)
 from unite.utils.errors import UserError
-from unite.utils.files import MAX_PIXELS, reading, too_large
+from unite.utils.files import MAX_PIXELS, reading
 
 _LOSSY = ("JPEG", "OJPEG", "JPEG_LOSSY", "ALT_JPEG")
+_LARGE = 2**24  # pixels, from which reading by windows is better, though it is not needed
+_GEO_TAGS = ("ModelPixelScaleTag", "ModelTiepointTag", "ModelTransformationTag")
+_SIDECARS = ("{stem}.tfw", "{stem}.TFW", "{name}w", "{stem}.wld", "{name}.aux.xml", "{name}.msk")
+_PILLOW_COMPRESSIONS = ("LZW", "JPEG", "OJPEG", "ADOBE_DEFLATE", "DEFLATE", "ZSTD")
+
+
+class _Form(NamedTuple):
+    """This is what the tags say about one image of a file."""
+
+    indices: tuple[int, ...]  # of its page among all in the file, or of a page for each channel
+    header: Header
+    is_plain: bool  # whether it holds greys, RGB or bands, as opposed to a palette, inks or bits
+    is_inverted: bool  # whether 0 is shown as white
+    is_lossy: bool
+    has_alpha: bool  # whether the last band is marked so
+    suits_tifffile: bool
+    reason_for_gdal: str  # is empty if tifffile or Pillow reads it rightly
 
 
 class TiffPage(FileSource):
@@ -28,96 +55,108 @@ class TiffPage(FileSource):
         if page is not None:
             self.name, self.page = f"{file}/{page:04d}.tif", page
 
-    @contextmanager
-    def _opened(self) -> Iterator[Any]:
-        """Open the `tifffile.TiffPage` and check its size, without decoding it."""
+    @cached_property
+    def _form(self) -> _Form:
         with reading(self.name, "an image", "Save it again as PNG"):
-            indices, number = _page_indices(self.file), self.page or 0
-            if self.page is None and len(indices) > 1:
-                raise UserError(
-                    f"{self} is a stack of {len(indices)} pages, where one image is needed. Name "
-                    f"one page, as in {TiffPage(self.file, 0)}, or save each page as a file."
-                )
-            if number >= len(indices):
-                raise UserError(
-                    f"{self.file} has no page {number:04d}: its pages are 0 to {len(indices) - 1}. "
-                    "Give a stack of images and its labels the same number of pages."
-                )
-            with tifffile.TiffFile(self.file) as stack:
-                page: Any = stack.pages[indices[number]]
-                if page.imagelength * page.imagewidth > MAX_PIXELS or page.size > 4 * MAX_PIXELS:
-                    raise too_large(self.name)
-                yield page
+            forms, number = _forms(self.file), self.page or 0
+        if self.page is None and len(forms) > 1:
+            raise UserError(
+                f"{self} is a stack of {len(forms)} pages, where one image is needed. Name "
+                f"one page, as in {TiffPage(self.file, 0)}, or save each page as a file."
+            )
+        if number >= len(forms):
+            raise UserError(
+                f"{self.file} has no page {number:04d}: its pages are 0 to {len(forms) - 1}. "
+                "Give a stack of images and its labels the same number of pages."
+            )
+        return forms[number]
 
     @property
     def header(self) -> Header:
-        with self._opened() as page:
-            orientation, size = _orientation(page), (page.imagelength, page.imagewidth)
-            return Header(
-                size[::-1] if orientation > 4 else size,
-                orientation,
-                deep=bool(np.max(page.bitspersample) > 8),
-                n_bands=page.samplesperpixel,
-                has_palette=page.colormap is not None,
-            )
+        return self._form.header
 
     def has_plain_values(self) -> bool:
         """Return whether it holds greys, RGB or bands, as opposed to a palette, inks or bits."""
-        with self._opened() as page:
-            return _is_plain(page)
+        return self._form.is_plain
+
+    def read(self, window: Window | None = None) -> Pixels:
+        with reading(self.name, "an image", "Save it again as PNG"):
+            values = np.asarray(self._by_pillow()) if self._is_decoded_by_pillow() else self._all()
+        if self._form.is_inverted and self._is_decoded_by_pillow():
+            values = ~values  # as they were before Pillow inverted them
+        alpha = values[..., -1] if self._has_alpha() and values.ndim == 3 else None
+        # Some programs write an alpha band of zeros, and mean nothing by it.
+        marks = alpha is not None and alpha.any() and is_alpha(alpha)
+        values, valid = without_nan(values, values[..., -1] > 0 if marks else None)
+        return Pixels(window.cut(values), window.cut(valid)) if window else Pixels(values, valid)
 
     def decode(self) -> Raw:
-        image = self._with_all_bands()
-        return image if isinstance(image, Image.Image) else usual_bands(image)
+        return self.decode_masked()[0]
 
-    def _with_all_bands(self) -> Raw:
-        return self.stored(exact=False)
+    def decode_masked(self) -> tuple[Raw, np.ndarray | None]:
+        if self._is_decoded_by_pillow() and not self._form.is_plain:
+            return self._by_pillow(), None
+        values, valid = self.read()
+        return self.picture(values), None if valid.all() else valid
+
+    def picture(self, values: np.ndarray) -> Raw:
+        if self._form.is_inverted and values.dtype == np.uint8:
+            values = ~values
+        image = self._as_image(values, exact=False)
+        return image if isinstance(image, Image.Image) else usual_bands(image)
 
     def stored(self, exact: bool = True) -> Raw:
         """Return a picture. Unless `exact`, return H×W×C bands if no picture can hold them."""
-        with self._opened() as page:
-            if exact and getattr(page.compression, "name", "") in _LOSSY:
-                raise lossy(self, "TIFF")
-            if (values := _decoded(page)) is None:
-                return self._decoded_by_pillow(page, exact)
-            values = upright(values, _orientation(page))
-            if values.shape[2:] == (2,) and any(page.extrasamples) and values.dtype != np.uint8:
-                values = values[..., 0]  # grey with alpha
-            if values.ndim == 2:
-                return _grey_picture(values)
+        return self.stored_masked(exact)[0]
+
+    def stored_masked(self, exact: bool = True) -> tuple[Raw, np.ndarray | None]:
+        if exact and self._form.is_lossy:
+            raise lossy(self, "TIFF")
+        if not self._form.is_plain:
+            return self.decode_masked()
+        values, valid = self.read()
+        return self._as_image(values, exact), None if valid.all() else valid
+
+    def _is_decoded_by_pillow(self) -> bool:
+        return not self._form.suits_tifffile
+
+    def _has_alpha(self) -> bool:
+        return self._form.has_alpha
+
+    def _as_image(self, values: np.ndarray, exact: bool) -> Raw:
+        if values.shape[2:] == (2,) and self._has_alpha() and values.dtype != np.uint8:
+            values = values[..., 0]  # grey with alpha
+        if values.ndim == 3:
             n_bands = values.shape[2]
-            n_colours = n_bands - any(page.extrasamples[-1:])  # all bands but alpha
+            n_colours = n_bands - self._has_alpha()
             if values.dtype == np.uint8 and (n_colours in (1, 3) or (exact and n_bands <= 4)):
                 return Image.fromarray(values)
             if not exact:
                 return values
-            if n_bands > 2 and (plane := one_channel(values)) is not None:
-                return _grey_picture(plane)
-        raise UserError(
-            f"{self} has {n_bands} channels of {values.dtype}. Save it with one channel."
-        )
+            if n_bands == 2 or (plane := one_channel(values)) is None:
+                raise UserError(
+                    f"{self} has {n_bands} channels of {values.dtype}. Save it with one channel."
+                )
+            values = plane
+        with reading(self.name, "an image", "Save it again as PNG"):
+            return _grey_picture(values)
 
-    def _decoded_by_pillow(self, page: Any, exact: bool) -> Image.Image:
-        """Decode palettes, inks and single bits, and LZW and JPEG where imagecodecs is missing."""
-        needs_codecs = UserError(
-            f"{self} needs one more package to decompress. Run: pip install imagecodecs"
-        )
-        # Pillow drops the low bytes of colours, and misreads or drops other bands.
-        is_plain = _is_plain(page)
-        loses_bytes = is_plain and page.samplesperpixel > 1 and np.max(page.bitspersample) > 8
-        if loses_bytes and (exact or page.planarconfig != 1):
-            raise needs_codecs
-        try:
-            with Image.open(self.file) as image:
-                image.seek(page.index)
-                image.load()
-                ImageOps.exif_transpose(image, in_place=True)
-        except Image.UnidentifiedImageError:
-            if is_plain:
-                raise needs_codecs from None
-            raise
-        if loses_bytes and np.percentile(np.asarray(image)[..., :3], 99) < 64:
-            raise needs_codecs  # the picture is in the bytes that were dropped
+    def _all(self) -> np.ndarray:
+        """Return the upright H×W or H×W×C values as they are stored."""
+        with tifffile.TiffFile(self.file) as stack:
+            pages = [stack.pages[index].aspage() for index in self._form.indices]
+            planes = [page.asarray(maxworkers=1) for page in pages]
+        if pages[0].axes.startswith("S"):
+            planes = [np.moveaxis(plane, 0, -1) for plane in planes]
+        return upright(np.dstack(planes) if planes[1:] else planes[0], self.header.orientation)
+
+    def _by_pillow(self) -> Image.Image:
+        """Decode palettes, inks and single bits, and the usual forms of LZW and JPEG."""
+        index = self._form.indices[0]
+        with reading(self.name, "an image", "Save it again as PNG"), Image.open(self.file) as image:
+            image.seek(index)
+            image.load()
+            ImageOps.exif_transpose(image, in_place=True)
         return image
 
 
@@ -132,38 +171,25 @@ def is_tiff(path: Path) -> bool:
 
 def count_pages(path: Path) -> int:
     """Count a TIFF file's images, without thumbnails, masks and a pyramid's levels."""
+    return len(_forms_if_sound(path)) or 1
+
+
+def is_for_gdal(path: Path, page: int) -> bool:
+    """Return whether a page needs rasterio, or is large and can have it."""
+    if page >= len(forms := _forms_if_sound(path)):
+        return False
+    form = forms[page]
+    is_large = form.is_plain and math.prod(form.header.size) >= _LARGE
+    return bool(form.reason_for_gdal or (is_large and find_spec("rasterio")))
+
+
+def _forms_if_sound(path: Path) -> tuple[_Form, ...]:
     try:
-        return len(_page_indices(path))
+        return _forms(path)
     except MemoryError:
         raise
     except Exception:  # tifffile raises many kinds for a damaged file, which is reported later
-        return 1
-
-
-def _orientation(page: Any) -> int:
-    """Return a page's orientation, as EXIF numbers it."""
-    orientation = page.tags.valueof(ExifTags.Base.Orientation.value, 1)
-    return int(orientation) if orientation in range(1, 9) else 1
-
-
-def _is_plain(page: Any) -> bool:
-    plain = page.photometric in (PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.RGB)
-    return bool(plain and np.min(page.bitspersample) >= 8)
-
-
-def _decoded(page: Any) -> np.ndarray | None:
-    """Return a page's H×W or H×W×C values as stored, or None if Pillow must decode it."""
-    if not _is_plain(page):
-        return None
-    if page.imagedepth > 1:
-        raise ValueError(f"it is a volume of {page.imagedepth} slices in one page")
-    if page.compression not in TIFF.DECOMPRESSORS or page.predictor not in TIFF.UNPREDICTORS:
-        return None
-    try:
-        values = page.asarray(maxworkers=1)
-    except (ImportError, NotImplementedError):  # as for packed 12-bit values
-        return None
-    return np.moveaxis(values, 0, -1) if page.axes.startswith("S") else values
+        return ()
 
 
 def _grey_picture(values: np.ndarray) -> Image.Image:
@@ -178,32 +204,108 @@ def _grey_picture(values: np.ndarray) -> Image.Image:
     return Image.fromarray(narrowed)
 
 
-def _page_indices(path: Path) -> tuple[int, ...]:
-    """Return the place of each page among all the images in the file."""
+def _forms(path: Path) -> tuple[_Form, ...]:
+    """Describe each image in a file."""
     status = path.stat()
-    return _list_pages(path.absolute(), (status.st_ino, status.st_size, status.st_mtime_ns))
+    names = (pattern.format(stem=path.stem, name=path.name) for pattern in _SIDECARS)
+    sidecar = next((name for name in names if os.path.isfile(path.with_name(name))), "")
+    version = (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    return _list_forms(path.absolute(), version, sidecar)
 
 
 @lru_cache(maxsize=1024)  # or else reading a stack would take the square of its length
-def _list_pages(path: Path, version: tuple[int, ...]) -> tuple[int, ...]:
+def _list_forms(path: Path, version: tuple[int, ...], sidecar: str) -> tuple[_Form, ...]:
     with tifffile.TiffFile(path) as stack:
-        indices, full_size = list[int](), 0
+        pages, full_size = list[Any](), 0
+        reason = f"is described by {sidecar}" if sidecar else ""
         for index in range(len(stack.pages)):
             page = stack.pages[index].aspage()
             size = page.imagelength * page.imagewidth
             # Slide scanners and libvips may leave a pyramid's levels unmarked.
             is_level = size < full_size and (page.is_tiled or stack.is_svs or stack.is_ndpi)
-            if not (page.is_reduced or page.is_mask or is_level):
-                indices.append(index)
+            if page.is_mask:
+                reason = "has a mask band"
+            elif not (page.is_reduced or is_level):
+                pages.append(page)
                 full_size = full_size or size
         # tifffile only logs it when the chain of pages points beyond the end of the file.
         stack.filehandle.seek(stack.pages.next_page_offset or 0)
         if any(stack.filehandle.read(stack.tiff.offsetsize)) or not len(stack.pages):
-            raise ValueError(f"it breaks off after {len(indices)} pages")
+            raise ValueError(f"it breaks off after {len(pages)} pages")
         stated = (stack.imagej_metadata or {}).get("images", 0)
         if len(stack.pages) == 1 and stated > stack.pages.first.samplesperpixel:
             raise UserError(
                 f"{path} is an ImageJ stack that lists only the first of its {stated} pages. "
                 "Save it as an image sequence, or as BigTIFF."
             )
-    return tuple(indices) or (0,)
+        images = _by_image(stack, pages or [stack.pages.first])
+        return tuple(_form_of(channels, reason) for channels in images)
+
+
+def _by_image(stack: Any, pages: list[Any]) -> list[list[Any]]:
+    """Group the pages that ImageJ's or OME's metadata calls the channels of one image."""
+    first = pages[0]
+    if pages[1:] and (stack.is_imagej or stack.is_ome) and first.samplesperpixel == 1:
+        series = stack.series[0]
+        axes, shape = series.axes[:-2], series.shape[:-2]
+        if "C" in axes and math.prod(shape) == len(pages) and first.bitspersample >= 8:
+            numbers = np.moveaxis(np.arange(len(pages)).reshape(shape), axes.index("C"), -1)
+            return [[pages[n] for n in row] for row in numbers.reshape(-1, numbers.shape[-1])]
+    return [[page] for page in pages]
+
+
+def _form_of(channels: list[Any], reason_for_gdal: str) -> _Form:
+    page = channels[0]
+    if page.imagedepth > 1:
+        raise ValueError(f"it is a volume of {page.imagedepth} slices in one page")
+    orientation = page.tags.valueof(ExifTags.Base.Orientation.value, 1)
+    orientation = int(orientation) if orientation in range(1, 9) else 1
+    size, bits = (page.imagelength, page.imagewidth), int(np.max(page.bitspersample))
+    has_alpha, is_single = any(page.extrasamples[-1:]), len(channels) == 1
+    is_inverted = page.photometric == PHOTOMETRIC.MINISWHITE and bits > 1 and is_single
+    is_plain = page.photometric in (PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.RGB) and bits > 1
+    is_plain = is_plain or is_inverted or not is_single
+    compression = getattr(page.compression, "name", "")
+    suits_tifffile = is_plain and bits in (8, 16, 32, 64) and _has_codecs(page, compression)
+    header = Header(
+        size[::-1] if orientation > 4 else size,
+        orientation,
+        deep=bits > 8,
+        n_bands=len(channels) * page.samplesperpixel,
+        has_palette=page.photometric == PHOTOMETRIC.PALETTE and is_single,
+        masked=is_plain and (has_alpha or page.sampleformat == tifffile.SAMPLEFORMAT.IEEEFP),
+    )
+    if any(name in page.tags for name in _GEO_TAGS):
+        reason_for_gdal = "is georeferenced"
+    elif "GDAL_NODATA" in page.tags:
+        reason_for_gdal = "has a no-data value"
+    elif "colorinterp" in page.tags.valueof("GDAL_METADATA", "") and header.n_bands > 1:
+        reason_for_gdal = "names the colours of its bands"
+    elif math.prod(size) > MAX_PIXELS or math.prod(size) * header.n_bands > 4 * MAX_PIXELS:
+        reason_for_gdal = "is too large to be read whole"
+    elif is_plain and not (suits_tifffile or (is_single and _suits_pillow(page, compression))):
+        reason_for_gdal = f"holds {bits}-bit values with the compression {compression}"
+    indices = tuple(channel.index for channel in channels)
+    is_lossy = compression in _LOSSY
+    return _Form(
+        indices, header, is_plain, is_inverted, is_lossy, has_alpha, suits_tifffile, reason_for_gdal
+    )
+
+
+def _has_codecs(page: Any, compression: str) -> bool:
+    """Return whether tifffile can decompress a page. For most methods it needs imagecodecs."""
+    built_in = compression in ("NONE", "ADOBE_DEFLATE", "DEFLATE", "PACKBITS", "LZMA")
+    return (built_in and page.predictor in (1, 2)) or bool(find_spec("imagecodecs"))
+
+
+def _suits_pillow(page: Any, compression: str) -> bool:
+    """Return whether a page of plain values is one of the forms that Pillow reads exactly."""
+    if compression not in _PILLOW_COMPRESSIONS:
+        return False
+    if page.bitspersample == 8 and page.dtype == np.uint8:
+        colours = 3 if page.photometric == PHOTOMETRIC.RGB else 1
+        alpha = page.extrasamples == (tifffile.EXTRASAMPLE.UNASSALPHA,) and page.planarconfig == 1
+        return bool(page.samplesperpixel == colours + alpha)
+    is_grey = page.samplesperpixel == 1 and page.photometric == PHOTOMETRIC.MINISBLACK
+    kinds = ("u2", "i2", "i4", "f4") if page.parent.byteorder == "<" else ("u2",)
+    return is_grey and page.dtype in kinds and page.bitspersample == 8 * page.dtype.itemsize
