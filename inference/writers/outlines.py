@@ -12,14 +12,11 @@ from contourpy import contour_generator
 from scipy import ndimage
 
 from unite.data.formats.class_names import BACKGROUND
+from unite.inference.writers.specks import LEAST_AREA, are_specks
 
 # A border may move by a share of the thinner neighbour's width, so that a crack keeps its area, and
 # at most by a share of the image's diagonal, or by a pixel in a small image.
 _OF_THE_WIDTH, _OF_THE_DIAGONAL = 0.15, 0.005
-_LEAST_AREA = 6  # pixels
-# A speck has under _SPECK pixels, and under _OF_TYPICAL of a typical region's, so that a mask of
-# small things keeps them. Together, specks are at most a share of all but the commonest class.
-_SPECK, _OF_TYPICAL, _ALL_SPECKS = 200, 0.1, 0.02
 _N_SIDES = 4  # each side of the image counts as a region, so that its corners stay
 _AROUND = np.ones((3, 3))
 
@@ -47,7 +44,7 @@ def polygons(
         outermost = outermost or columns.stop == mask.shape[1]
         inside, corner = regions[rows, columns] == region, np.array([columns.start, rows.start])
         number = int(mask[rows, columns][inside][0])
-        if inside.sum() < _LEAST_AREA or (outermost and is_background[number]):
+        if inside.sum() < LEAST_AREA or (outermost and is_background[number]):
             continue
         filled = ndimage.binary_fill_holes(inside, _AROUND)
         points, area = borders.around(filled, corner, inset), filled.sum()
@@ -70,11 +67,9 @@ def _regions(mask: np.ndarray) -> np.ndarray:
 def _without_specks(mask: np.ndarray) -> np.ndarray:
     """Give each pixel of the smallest regions the class of the nearest larger region."""
     areas = np.bincount((regions := _regions(mask)).ravel())
-    if not len(others := areas[regions[mask != np.bincount(mask.ravel()).argmax()]]):
-        return mask
-    order, limit = areas.argsort(), min(_SPECK, _OF_TYPICAL * np.median(others))
-    specks = order[(areas[order] < limit) & (areas[order].cumsum() <= _ALL_SPECKS * len(others))]
-    if not (is_speck := np.isin(regions, specks)).any():
+    classes = np.zeros(len(areas), int)
+    classes[regions] = mask
+    if not (is_speck := are_specks(areas, classes)[regions]).any():
         return mask
     nearest = ndimage.distance_transform_edt(is_speck, return_distances=False, return_indices=True)
     return mask[tuple(nearest)]
@@ -160,7 +155,7 @@ def _with_holes(
     """Lead an outline round each hole, by a cut of no width, since COCO's polygons only add up."""
     holes, _ = ndimage.label(gaps, _AROUND)
     for number, (rows, columns) in enumerate(ndimage.find_objects(holes), start=1):
-        if (hole := holes[rows, columns] == number).sum() >= _LEAST_AREA:
+        if (hole := holes[rows, columns] == number).sum() >= LEAST_AREA:
             # Just below 0.5, pixels that touch at a corner have one outline.
             start = corner + np.array([columns.start, rows.start])
             ring = borders.around(hole, start, level=0.499)[::-1]

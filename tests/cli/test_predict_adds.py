@@ -159,7 +159,7 @@ def test_cocos_library_sees_the_holes(tmp_path, monkeypatch):
     assert sum(shape["area"] for shape in shapes) == pytest.approx(mask.sum(), rel=0.01)
 
     # The limit above allows for the smallest holes, which are specks and are closed on purpose.
-    monkeypatch.setattr("unite.inference.writers.outlines._SPECK", 0)
+    monkeypatch.setattr("unite.inference.writers.specks._SPECK", 0)
     write_masks(exact := tmp_path / "exact", "coco", ["background", "net"], {"a": (mask, mask)})
     export = COCO(exact / COCO_FILE)
     shapes = export.loadAnns(export.getAnnIds(catIds=[2]))

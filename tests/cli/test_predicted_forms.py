@@ -117,7 +117,7 @@ def test_polygons_are_read_back_within_a_few_points(tmp_path_factory, form, seed
         return validation_set(root / form, tasks=["seg"]).load(0)["seg"].numpy()
 
     with pytest.MonkeyPatch.context() as patch:  # keep every speck, and move no border
-        patch.setattr("unite.inference.writers.outlines._SPECK", 0)
+        patch.setattr("unite.inference.writers.specks._SPECK", 0)
         patch.setattr("unite.inference.writers.outlines._OF_THE_WIDTH", 0)
         assert seg_metrics(mask, written_and_read())["mIoU"] > 98
 
