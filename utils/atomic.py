@@ -17,12 +17,19 @@ PARTIAL = ".unite-"  # the prefix of temporary folders, which a killed process m
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a temporary path of the same name, which replaces `path` if the block succeeds."""
-    try:
+    with writing_errors(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=PARTIAL, dir=path.parent) as folder:
             yield Path(folder, path.name)
             sync(Path(folder, path.name))
             Path(folder, path.name).replace(path)
+
+
+@contextmanager
+def writing_errors(path: Path) -> Iterator[None]:
+    """Turn the system's errors in writing `path` into ones that give a remedy."""
+    try:
+        yield
     except OSError as error:
         reason = f"Cannot write {path}: {error.strerror or error}."
         # NumPy reports a short write with no errno.

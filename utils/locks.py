@@ -1,8 +1,9 @@
 """Keeping two commands out of one folder."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import TextIO
 
 from unite.utils.errors import UserError
 
@@ -26,3 +27,11 @@ def locked(path: Path, if_taken: str) -> Iterator[None]:
         except (BlockingIOError, PermissionError):
             raise UserError(if_taken) from None
         yield
+
+
+def wait_for_lock(file: TextIO) -> None:
+    """Lock an open file against other processes until it is closed, where the system has locks."""
+    with suppress(ImportError, OSError):
+        import fcntl
+
+        fcntl.lockf(file, fcntl.LOCK_EX)

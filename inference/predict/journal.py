@@ -1,7 +1,7 @@
 """Recording which files `predict` wrote, and from what, so that a later call can tell."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from hashlib import sha256
 from itertools import count
@@ -10,8 +10,9 @@ from threading import Lock
 from typing import NamedTuple
 
 from unite.settings.migrations import predictions_without_origin
-from unite.utils.atomic import replacing
+from unite.utils.atomic import replacing, writing_errors
 from unite.utils.files import sha256_of
+from unite.utils.locks import wait_for_lock
 
 _JOURNAL = ".unite-predictions.jsonl"
 _APPENDING = Lock()  # since each writer has a thread
@@ -55,6 +56,7 @@ class Journal:
         self.folder = folder
         self.names: dict[str, Origin] = {}  # the input that last had each name
         self.files: dict[str, dict[str, Origin]] = {}  # each version of a file, by its digest
+        self._ranks: dict[str, int] = {}  # the order in which the names were first used
         self._turns: dict[str, int] = {}  # when each file was last written
         self._clock = count()
         self._unlisted = predictions_without_origin(folder)
@@ -65,6 +67,9 @@ class Journal:
                     self._remember(file, digest, Origin(*origin))
 
     def _remember(self, file: str, digest: str, origin: Origin) -> None:
+        self._ranks.setdefault(origin.name, len(self._ranks))
+        if not file:
+            return
         self.files.setdefault(file, {})[digest] = origin
         self._turns[file] = next(self._clock)
         if origin.name:
@@ -99,10 +104,26 @@ class Journal:
 
     def note(self, file: str, partial: Path, origin: Origin) -> None:
         """List the finished file `partial`, which is about to become `file`."""
-        digest = file_digest(partial)
+        self._append([(file, file_digest(partial), origin)])
+
+    def fix_order(self, names: Iterable[str]) -> None:
+        """Note the order of some inputs, before several slots predict them in any order."""
+        if new := [("", "", Origin(name)) for name in names if name not in self._ranks]:
+            with writing_errors(self.folder / _JOURNAL):
+                self.folder.mkdir(parents=True, exist_ok=True)
+                self._append(new)
+
+    def in_order(self, start: str) -> list[str]:
+        """Return the files that begin with `start`, in the order of their inputs' first use."""
+        files = (file for file in self.files if file.startswith(start))
+        return sorted(files, key=lambda f: self._ranks[next(iter(self.files[f].values())).name])
+
+    def _append(self, entries: list[tuple[str, str, Origin]]) -> None:
         with _APPENDING, (self.folder / _JOURNAL).open("a", encoding="ascii") as lines:
-            lines.write(f"\n{json.dumps([file, digest, *origin])}")
-            self._remember(file, digest, origin)
+            wait_for_lock(lines)  # since on a network's disk, two appends may overwrite each other
+            for file, digest, origin in entries:
+                lines.write(f"\n{json.dumps([file, digest, *origin])}")
+                self._remember(file, digest, origin)
 
     def write_text(self, file: str, text: str, origin: Origin) -> None:
         """Write and list a UTF-8 text file."""
