@@ -112,7 +112,8 @@ class UNITETrial(pytorch.PyTorchTrial):
             "norms": PreciseBN(state, self.net, self._caching.features),
             "areas": self._areas,  # before "portable", which copies the weights
             "guard": Guard(state, self.net, self._losses, context.distributed.allgather, give_up),
-            "record": Record(state, self.net),  # before "start", so it can refuse a checkpoint
+            # Before "start", so that it can refuse a checkpoint.
+            "record": Record(state, self.net, self._caching.features),
             "data": DataWatch(state),
             "start": Start(state, self.net),
             "pending": PendingState(self.net, self._objective.weighting, self._updates.scaler),

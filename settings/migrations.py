@@ -28,6 +28,7 @@ Values = Mapping[str, Any]
 # The main metric of each task of format 1, with its baseline and its power in `overall`.
 _FIRST_HEADLINES = {"mIoU": (50.0, 1), "mean": (20.0, -1), "depth_rmse": (0.5, -1)}
 _ADDED_IN_FORMAT_3: dict[str, Any] = {"plugins": {}, "images": {"trained": "", "held_out": ""}}
+_ADDED_WITH_RASTERS: dict[str, Any] = {"image_sizes": None, "features": []}
 _FIRST_BACKBONES = ("VGG16V1", "R18V", "R50V", "R101V", "DINOv2", "Mini")
 
 
@@ -101,6 +102,7 @@ def upgrade_checkpoint(record: dict[str, Any], weights: dict[str, Any]) -> None:
         record["images"]["n_training"] = n_tiled or int(record["training_set"].split()[0])
         record["validation_labels"] = {}
     record.setdefault("versions", {})
+    record.update(_ADDED_WITH_RASTERS | record)
     record["format_version"] = FORMAT_VERSION
 
 
@@ -137,7 +139,8 @@ def _as_inventories(images: Values, began_elsewhere: bool) -> dict[str, Any]:
 
 def upgrade_metadata(metadata: Values) -> dict[str, Any]:
     """Return an exported file's metadata, with the entries that came later."""
-    upgraded = _ADDED_IN_FORMAT_3 | dict(metadata)
+    upgraded = _ADDED_IN_FORMAT_3 | _ADDED_WITH_RASTERS | {"window": None, "features_at": None}
+    upgraded |= metadata
     if "trained" in upgraded["images"]:
         upgraded["images"] = _as_inventories(upgraded["images"], began_elsewhere=False)
     return upgraded

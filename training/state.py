@@ -58,6 +58,11 @@ class TrialState:
         return splits.training_frames(self.cfg, self.seen_before)
 
     @property
+    def training_frames(self) -> Frames:
+        """The frames that are trained on, before they are cut into tiles."""
+        return self._frames[0]
+
+    @property
     def n_training_images(self) -> int:
         return len(self._frames[0])
 

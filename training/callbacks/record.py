@@ -8,12 +8,15 @@ from determined.pytorch import PyTorchCallback
 
 from unite.building import splits
 from unite.building.datasets import normal_axes
+from unite.data.sizes import measure_sizes
 from unite.modules import UNITENet
 from unite.settings.layers import flatten, plain
 from unite.settings.migrations import FORMAT_VERSION, is_as_recorded
 from unite.storage.checkpoint import RECORD_KEY, read_record
 from unite.storage.plugin_record import describe_plugins
 from unite.storage.run_config import forbidden_changes, versions
+from unite.training.feature_summary import feature_summary
+from unite.training.head_crops import FrozenSource
 from unite.training.state import TrialState
 from unite.utils.errors import UserError
 from unite.utils.logs import log
@@ -26,7 +29,8 @@ _FIXED = {
 
 
 class Record(PyTorchCallback):
-    def __init__(self, state: TrialState, net: UNITENet) -> None:
+    def __init__(self, state: TrialState, net: UNITENet, cached: FrozenSource) -> None:
+        self._cached = cached
         self._state, self._net, self._settings = state, net, plain(state.cfg)
         # What the validation set was when the metrics were taken.
         self._scored_set: dict[str, Any] = {"validation_set": "", "validation_labels": {}}
@@ -39,6 +43,11 @@ class Record(PyTorchCallback):
     def _of_the_camera(self) -> dict[str, Any]:
         length = splits.focal_length(cfg := self._state.cfg, self._state.training.frames)
         return {"focal_length": length, "normal_axes": normal_axes(flatten(cfg))}
+
+    @cached_property
+    def _image_sizes(self) -> dict[str, Any] | None:
+        sizes = measure_sizes(self._state.training_frames, self._state.cfg.INPUT_SHORT_SIDE)
+        return sizes._asdict() if sizes else None
 
     @property
     def _run(self) -> dict[str, int]:
@@ -76,6 +85,8 @@ class Record(PyTorchCallback):
             "images": self._state.seen.as_record() | {"n_training": self._state.n_training_images},
             **describe_plugins(self._state.cfg, self._net),
             **self._of_the_camera,
+            "image_sizes": self._image_sizes,
+            "features": feature_summary(self._state, self._net, self._cached),
             **{key: getattr(self._state, key) for key in ("step", "history", "metrics", "details")},
         }
 
