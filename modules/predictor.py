@@ -132,6 +132,10 @@ class Predictor(nn.Module):
             size = [min(new, max(old, _LONGEST * wanted)) for new, old in sides]
         return resized_input(image, size)
 
+    def window_outputs(self, views: Tensor) -> list[Outputs]:
+        """Return each scale's share of the outputs for windows that are at the network's scale."""
+        return [self._coarse(self.view(views, scale), scale) for scale in self._scales]
+
     def pixels_seen(self, image: Tensor) -> int:
         """Count the pixels that the network sees in all the views and windows of one image."""
         total = 0

@@ -154,6 +154,10 @@ class Edge(Task):
         shares = values.cpu().numpy().astype(np.float32)[..., None]
         return np.where(shares == VOID, 0, 255 - shares * [20, 165, 255]).astype(np.uint8)
 
+    @property
+    def no_data(self) -> np.ndarray:
+        return np.array(0, np.float32)
+
     def write(self, prediction: Tensor, path: Path) -> None:
         Image.fromarray(_levels(prediction).cpu().numpy()).save(path)
 

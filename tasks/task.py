@@ -186,6 +186,11 @@ class Task(ABC):
         """Return the colours of `picture(values)` that have names."""
         return {}
 
+    @property
+    def no_data(self) -> np.ndarray:
+        """Return a pixel's prediction where the image has no data. By default, it is void."""
+        return self.label_kind.invalid
+
     def as_array(self, prediction: Tensor) -> np.ndarray:
         """Return one image's prediction as an H×W or H×W×C array."""
         values = prediction.movedim(0, -1) if prediction.ndim == 3 else prediction

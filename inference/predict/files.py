@@ -13,6 +13,7 @@ from unite.inference.predict.output_folder import OutputFolder
 from unite.inference.predict.pipeline import Pipeline
 from unite.inference.trained import Trained
 from unite.inference.writers import writers_for
+from unite.inference.writers.geotiff import gets_geotiffs
 from unite.settings.layers import flatten
 from unite.storage.checkpoint import STATE
 from unite.utils.errors import UserError
@@ -87,5 +88,8 @@ def _origins(
         if DEPTH in trained.cfg.INPUT_BANDS:  # so that a changed depth file gives a new prediction
             with suppress(UserError):  # which is reported when the image is read
                 made_with = digest_of(model_digest, bytes_digest(depth_beside(source).file))
+        if gets_geotiffs(source):  # whose place and mask may lie in files beside it
+            mask = file_digest(Path(f"{source.file}.msk"))
+            made_with = digest_of(made_with, source.georeference, source.header.masked, mask)
         origins[source] = Origin("", digest_of(source.name), content, made_with)
     return origins

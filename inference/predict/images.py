@@ -18,10 +18,12 @@ def predict_image(
     image: Tensor,
     device: torch.device,
     confidence: bool = False,
+    valid: Tensor | None = None,
 ) -> dict[str, Tensor]:
     """Return each task's prediction for a 3×H×W image, on the CPU.
 
-    With `confidence`, each segmentation task NAME also gets the entry NAME_confidence.
+    With `confidence`, each segmentation task NAME also gets the entry NAME_confidence. Pixels that
+    are not `valid` are marked as having no data.
     """
     predictions: dict[str, Tensor] = {}
     whole_outputs: dict[str, Tensor] = {}
@@ -36,7 +38,29 @@ def predict_image(
                 _put(predictions, f"{name}_confidence", shares, rows, image)
     for name, output in whole_outputs.items():
         predictions[name] = tasks[name].predict(output[None])[0]
+    if valid is not None:
+        mark_no_data(predictions, tasks, valid)
     return predictions
+
+
+def predictions_from(
+    outputs: Mapping[str, Tensor], tasks: Mapping[str, Task], confidence: bool
+) -> dict[str, Tensor]:
+    """Return what `predict_image` does, from one image's whole 1×C×H×W outputs."""
+    predictions = {name: task.predict(outputs[name])[0] for name, task in tasks.items()}
+    for name, task in tasks.items():
+        if confidence and task.class_names:
+            predictions[f"{name}_confidence"] = confidence_of(outputs[name])[0]
+    return predictions
+
+
+def mark_no_data(
+    predictions: Mapping[str, Tensor], tasks: Mapping[str, Task], valid: Tensor
+) -> None:
+    """Give the pixels that are not `valid` each task's `no_data`, and a confidence of 0."""
+    for name, values in predictions.items():
+        no_data = torch.tensor(tasks[name].no_data if name in tasks else 0).to(values.dtype)
+        torch.where(valid, values, no_data[..., None, None], out=values)
 
 
 def _put(wholes: dict[str, Tensor], name: str, strip: Tensor, rows: slice, image: Tensor) -> None:

@@ -3,24 +3,27 @@
 One thread reads the next image, one or two run the network, and each writer has a thread.
 """
 
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from functools import partial
-from itertools import chain, islice
-from typing import Any, NamedTuple, TypeVar
+from itertools import chain, groupby, islice
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from unite.data.sources import FileSource, Source
-from unite.data.sources.inputs import read_input
+from unite.data.sources.inputs import InputReader, read_photo
 from unite.data.sources.video import Video
 from unite.inference.predict.images import predict_image
 from unite.inference.predict.journal import Origin
 from unite.inference.predict.output_folder import OutputFolder, frame_name
+from unite.inference.predict.parts import Parts, PredictedRaster, is_in_parts
+from unite.inference.predict.threads import Threads, read_ahead
+from unite.inference.scale import Scale, raster_scale
 from unite.inference.trained import Trained
 from unite.inference.writers.base import PredictedImage, Writer
 from unite.inference.writers.overlay import overlaid
@@ -32,8 +35,6 @@ from unite.utils.memory import reuse_freed_memory
 from unite.utils.progress import Progress, track
 
 _LARGE = 4_000_000  # pixels
-_MOST_WAITING = 1  # images that are predicted and not yet written
-T = TypeVar("T")
 
 
 class _Job(NamedTuple):
@@ -44,6 +45,17 @@ class _Job(NamedTuple):
     origin: Origin
     pixels: Tensor
     writers: Sequence[Writer]
+    valid: Tensor | None
+    scale: Scale | None  # None for a photo
+
+
+class _LargeJob(NamedTuple):
+    """This job is a raster that is read and predicted in parts."""
+
+    source: FileSource
+    origin: Origin
+    writers: Sequence[Writer]
+    scale: Scale
 
 
 class Pipeline:
@@ -51,14 +63,55 @@ class Pipeline:
 
     def __init__(self, trained: Trained, folder: OutputFolder) -> None:
         self._trained, self._folder = trained, folder
-        self._warns_of_size = not (trained.cfg.INPUT_SHORT_SIDE or trained.cfg.TRAIN.TILES)
         self.n_done = 0
         self.unreadable: list[FileSource] = []
 
     def add_images(self, origins: Mapping[FileSource, Origin]) -> None:
-        with closing(_Threads()) as threads:
-            for job, image in self._predicted(_read_ahead(self._read_images(origins))):
-                threads.submit(self._writing(job, image))
+        jobs: Any
+        for kind, jobs in groupby(read_ahead(self._read_images(origins)), type):
+            if kind is _LargeJob:
+                for job in jobs:
+                    self._add_raster(job)
+                continue
+            with closing(Threads()) as threads:
+                for job, image in self._predicted(jobs):
+                    threads.submit(self._writing(job, image))
+
+    def _add_raster(self, job: _LargeJob) -> None:
+        """Predict the parts that are missing, and then let the writers read them all."""
+        try:
+            parts = self._parts(job)
+            for doubt in parts.reader.doubts():
+                log.warning("%s: %s.", job.source, doubt)
+            parts.predict()
+        except UserError as error:
+            return self._skip(job.source, error)
+        log.info("Writing the files of %s.", job.source)
+        image: PredictedImage = PredictedRaster(job.origin.name, parts)
+        whole = image
+        if any(writer.needs_whole(job.source) for writer in job.writers):
+            whole = image.shrunk(max(image.size))
+        with closing(Threads()) as threads:
+            for writer in job.writers:
+                given = whole if writer.needs_whole(job.source) else image
+                threads.submit({writer: partial(self._folder.write, writer, given, job.origin)})
+        self._folder.delete_parts(job.origin.name)
+
+    def add_parts(self, source: FileSource, origin: Origin, rank: int, n_slots: int) -> None:
+        """Predict one slot's share of a large raster. `add_images` then finds those parts done."""
+        with suppress(UserError):  # which `add_images` reports
+            writers = self._folder.writers_due(origin.name, source, origin)
+            scale = raster_scale(self._trained, source) if writers else None
+            if scale and is_in_parts(source.size, scale):
+                self._parts(_LargeJob(source, origin, writers, scale)).predict(rank, n_slots)
+
+    def _parts(self, job: _LargeJob) -> Parts:
+        for writer in job.writers:
+            writer.check(job.source)
+        model, confidence = self._trained, self._folder.needs_confidence
+        reader = InputReader(job.source, model.cfg.INPUT_STRETCH, model.bands)
+        folder = self._folder.parts_folder(job.origin.name)
+        return Parts(folder, job.origin, model, reader, job.scale, confidence)
 
     def add_video(self, source: FileSource, origin: Origin) -> None:
         """Predict each frame. If the video breaks off, the outputs keep the earlier frames."""
@@ -71,7 +124,7 @@ class Pipeline:
             video = Video(source.file)
         except UserError as error:
             return self._skip(source, error)
-        jobs = _read_ahead(self._read_frames(video, source, origin))
+        jobs = read_ahead(self._read_frames(video, source, origin))
         if first := next(jobs, None):
             self._write_video(chain([first], jobs), video, source, origin)
 
@@ -89,7 +142,7 @@ class Pipeline:
             def add_frame(task: str, image: PredictedImage, seconds: float) -> None:
                 writers[task].write(seconds, np.asarray(overlaid(self._trained.tasks[task], image)))
 
-            threads = writing.enter_context(closing(_Threads()))
+            threads = writing.enter_context(closing(Threads()))
             for job, image in self._predicted(jobs):
                 length += 1
                 frames = {t: partial(add_frame, t, image, job.source.seconds) for t in files}
@@ -99,13 +152,18 @@ class Pipeline:
             for task, file in files.items():
                 self._folder.journal.note(file, partials[task], whole)
 
-    def _read_images(self, origins: Mapping[FileSource, Origin]) -> Iterator[_Job]:
+    def _read_images(self, origins: Mapping[FileSource, Origin]) -> Iterator[_Job | _LargeJob]:
         for source, origin in track(list(origins.items()), "predicting", "image"):
             if not (writers := self._folder.writers_due(origin.name, source, origin)):
+                self._folder.delete_parts(origin.name)  # which a kill may have left
                 self.n_done += 1
                 continue
             try:
-                yield self._read(origin.name, source, origin, writers)
+                scale = raster_scale(self._trained, source)
+                if scale and is_in_parts(source.size, scale):
+                    yield _LargeJob(source, origin, writers, scale)
+                else:
+                    yield self._read(origin.name, source, origin, writers, scale)
             except UserError as error:
                 self._skip(source, error)
 
@@ -120,18 +178,19 @@ class Pipeline:
             except UserError as error:
                 self._skip(source, error)
 
-    def _read(self, name: str, source: Source, origin: Origin, writers: Sequence[Writer]) -> _Job:
-        pixels = read_input(source, self._trained.cfg.INPUT_STRETCH, self._trained.bands)
+    def _read(
+        self,
+        name: str,
+        source: Source,
+        origin: Origin,
+        writers: Sequence[Writer],
+        scale: Scale | None = None,
+    ) -> _Job:
+        image = read_photo(source, self._trained.cfg.INPUT_STRETCH, self._trained.bands)
         for writer in writers:
             writer.check(source)
-        if self._warns_of_size and pixels[0].numel() > _LARGE:
-            self._warns_of_size = False
-            log.warning(
-                "%s is predicted at its full size. If the training images were smaller, it is "
-                "faster and better to add --set INPUT_SHORT_SIDE=N, with their shorter side.",
-                source,
-            )
-        return _Job(name, source, origin, pixels, writers)
+        valid = None if image.valid.all() else torch.tensor(image.valid)
+        return _Job(name, source, origin, image.tensor(), writers, valid, scale)
 
     def _skip(self, source: FileSource, error: UserError) -> None:
         log.error("Skipped: %s", error)
@@ -168,42 +227,13 @@ class Pipeline:
         model, confidence = self._trained, any(writer.needs_confidence for writer in job.writers)
         if job.pixels[0].numel() <= _LARGE:  # for a larger image, it raises the peak by a fifth
             reuse_freed_memory(model.device.type)
-        outputs = predict_image(model.predictor, model.tasks, job.pixels, model.device, confidence)
-        return PredictedImage(job.name, job.source, job.pixels[:3].byte(), outputs)
+        predictor = model.predictor
+        if job.scale:
+            predictor = model.raster_predictor(job.source.size, job.scale)
+        outputs = predict_image(
+            predictor, model.tasks, job.pixels, model.device, confidence, job.valid
+        )
+        return PredictedImage(job.name, job.source, job.pixels[:3].byte(), outputs, job.valid)
 
     def _writing(self, job: _Job, image: PredictedImage) -> dict[object, Callable[[], None]]:
         return {w: partial(self._folder.write, w, image, job.origin) for w in job.writers}
-
-
-def _read_ahead(items: Iterator[T]) -> Iterator[T]:
-    """Yield `items`, while a thread fetches the next one."""
-    with ThreadPoolExecutor(1) as thread:
-        coming = thread.submit(next, items, None)
-        while (item := coming.result()) is not None:
-            coming = thread.submit(next, items, None)
-            yield item
-
-
-class _Threads:
-    """Runs each writer's calls in a thread of its own, and raises their errors in the caller's."""
-
-    def __init__(self) -> None:
-        self._threads: dict[object, ThreadPoolExecutor] = defaultdict(lambda: ThreadPoolExecutor(1))
-        self._waiting: deque[list[Future[None]]] = deque()
-
-    def submit(self, calls: Mapping[object, Callable[[], None]]) -> None:
-        """Start one image's calls, by writer. Wait while the writers are too far behind."""
-        self._waiting.append([self._threads[writer].submit(call) for writer, call in calls.items()])
-        self._wait_until(_MOST_WAITING)
-
-    def _wait_until(self, n_left: int) -> None:
-        while len(self._waiting) > n_left:
-            for future in self._waiting.popleft():
-                if error := future.exception():
-                    self._waiting.clear()  # so that `close` does not raise a later one in its place
-                    raise error
-
-    def close(self) -> None:
-        for thread in self._threads.values():
-            thread.shutdown()
-        self._wait_until(0)

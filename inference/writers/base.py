@@ -6,9 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
+import torch
 from torch import Tensor
 
 from unite.data.sources import Source
+from unite.data.sources.source import Size, Window
 from unite.inference.trained import Trained
 
 _STRIP_PIXELS = 2**20
@@ -22,6 +24,14 @@ class Strip(NamedTuple):
     predictions: Mapping[str, Tensor]
 
 
+class Block(NamedTuple):
+    """A block is the predictions for one rectangle of an image, and which pixels are valid."""
+
+    window: Window
+    predictions: Mapping[str, Tensor]
+    valid: Tensor
+
+
 @dataclass(frozen=True)
 class PredictedImage:
     """One image with its predictions, on the CPU. All writers share them, so change nothing.
@@ -32,24 +42,52 @@ class PredictedImage:
         rgb: The upright image, as 3×H×W bytes.
         predictions: An H×W or C×H×W tensor for each task, by name. `Task.as_array` converts one
             to NumPy. With `Writer.needs_confidence`, a task with classes also has NAME_confidence.
+        valid: H×W booleans, or None if every pixel is valid. Where the image has no data, a
+            prediction is its task's `no_data`, and the confidence is 0.
     """
 
     name: str
     source: Source
     rgb: Tensor
     predictions: Mapping[str, Tensor]
+    valid: Tensor | None = None
+
+    @property
+    def size(self) -> Size:
+        """Return the image's height and width."""
+        *_, height, width = next(iter(self.predictions.values())).shape
+        return height, width
 
     def strips(self) -> Iterator[Strip]:
         """Yield the image from top to bottom, about a megapixel at a time.
 
         A large image's tensors lie on the disk, so work on one strip at a time where you can.
         """
-        _, height, width = self.rgb.shape
-        step = _STRIP_PIXELS // width + 1
-        for top in range(0, height, step):
-            rows = slice(top, min(top + step, height))
-            predictions = {name: values[..., rows, :] for name, values in self.predictions.items()}
-            yield Strip(rows, self.rgb[:, rows], predictions)
+        for rows in strip_rows(self.size):
+            yield Strip(rows, self.rgb[:, rows], self._predictions_in(rows))
+
+    def blocks(self, whole_rows: bool = False) -> Iterator[Block]:
+        """Yield the predictions in rectangles, row by row. Unlike `strips`, it reads no input.
+
+        With `whole_rows`, each is as wide as the image.
+        """
+        for rows in strip_rows(self.size):
+            size = rows.stop - rows.start, self.size[1]
+            valid = torch.ones(size, dtype=torch.bool) if self.valid is None else self.valid[rows]
+            yield Block(Window(rows.start, 0, *size), self._predictions_in(rows), valid)
+
+    def shrunk(self, longest: int) -> "PredictedImage":
+        """Return an image with whole tensors. A raster in parts is shrunk to a `longest` side."""
+        return self
+
+    def _predictions_in(self, rows: slice) -> dict[str, Tensor]:
+        return {name: values[..., rows, :] for name, values in self.predictions.items()}
+
+
+def strip_rows(size: Size) -> list[slice]:
+    """Divide an image's rows into strips of about a megapixel."""
+    step = _STRIP_PIXELS // size[1] + 1
+    return [slice(top, min(top + step, size[0])) for top in range(0, size[0], step)]
 
 
 class Writer(ABC):
@@ -71,6 +109,8 @@ class Writer(ABC):
         file_to_correct: For an annotation tool's format, the path of the file that users correct,
             in which `{name}` stands for the image's. Once a user has changed that file, nothing
             replaces it or the image's other `files`.
+        streams: Whether `write` does without the image's `rgb`, `predictions` and `valid`, and uses
+            only its methods. Otherwise a raster of over 120 megapixels is refused.
 
     Args:
         model: The model that predicts. `self.tasks` are its tasks by name, and
@@ -85,6 +125,7 @@ class Writer(ABC):
     summary_files: Sequence[str] = ()
     depends_on: object = None
     file_to_correct = ""
+    streams = False
 
     def __init__(self, model: Trained) -> None:
         self.model, self.tasks = model, model.tasks
@@ -100,6 +141,10 @@ class Writer(ABC):
         For example: `{task: f"tiff/{task}/{name}.tif" for task in self.tasks}`.
         """
         return {}
+
+    def needs_whole(self, source: Source) -> bool:
+        """Return whether `write` needs this image's whole tensors."""
+        return not self.streams
 
     def check(self, source: Source) -> None:  # noqa: B027
         """Raise a UserError if this image cannot be written. It is then reported and skipped."""

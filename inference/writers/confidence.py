@@ -5,17 +5,19 @@ from pathlib import Path
 
 import numpy as np
 from PIL import Image
+from torch import Tensor
 
 from unite.data.sources import Source
 from unite.inference.trained import Trained
 from unite.inference.writers.base import PredictedImage, Writer
+from unite.inference.writers.geotiff import GeoTiff, gets_geotiffs
 from unite.utils.errors import UserError
 from unite.utils.parts import register
 
 
 @register("confidence")
 class ConfidenceWriter(Writer):
-    """Writes confidence/TASK/NAME.png, in which 255 stands for 1."""
+    """Writes confidence/TASK/NAME.png or .tif, in which 255 stands for 1, and 0 for no data."""
 
     needs_confidence = True
 
@@ -25,10 +27,23 @@ class ConfidenceWriter(Writer):
             raise UserError("--format confidence needs a segmentation, which this model lacks.")
 
     def files(self, name: str, source: Source) -> Mapping[str, str]:
-        return {task: f"confidence/{task}/{name}.png" for task in self.model.task_class_names}
+        file = name + (".tif" if gets_geotiffs(source) else ".png")
+        return {task: f"confidence/{task}/{file}" for task in self.model.task_class_names}
+
+    def needs_whole(self, source: Source) -> bool:
+        return not gets_geotiffs(source)
 
     def write(self, image: PredictedImage, paths: Mapping[str, Path]) -> None:
         for task, path in paths.items():
-            shares = (strip.predictions[f"{task}_confidence"] for strip in image.strips())
-            levels = [(255 * share).round().byte().numpy() for share in shares]
-            Image.fromarray(np.concatenate(levels)).save(path)
+            name = f"{task}_confidence"
+            if gets_geotiffs(image.source):
+                with GeoTiff(path, image.source, name, no_data=0) as file:
+                    for window, predictions, valid in image.blocks():
+                        file.write(window, _levels(predictions[name]).clip(min=1), valid.numpy())
+            else:
+                levels = [_levels(strip.predictions[name]) for strip in image.strips()]
+                Image.fromarray(np.concatenate(levels)).save(path)
+
+
+def _levels(shares: Tensor) -> np.ndarray:
+    return (255 * shares).round().byte().numpy()

@@ -37,14 +37,16 @@ def polygons(
     wherever no later polygon covers it.
     """
     mask = _without_specks(mask)
-    is_background = np.array([name.lower() == BACKGROUND for name in names])
-    borders, outlines = _Borders(regions := _regions(mask), is_background[mask]), []
+    is_background = np.array([*(name.lower() == BACKGROUND for name in names), True])
+    regions, outlines = _regions(mask), []
+    borders = _Borders(regions, is_background[np.minimum(mask, len(names))])
     for region, (rows, columns) in enumerate(ndimage.find_objects(regions), start=1):
         outermost = 0 in (rows.start, columns.start) or rows.stop == mask.shape[0]
         outermost = outermost or columns.stop == mask.shape[1]
         inside, corner = regions[rows, columns] == region, np.array([columns.start, rows.start])
         number = int(mask[rows, columns][inside][0])
-        if inside.sum() < LEAST_AREA or (outermost and is_background[number]):
+        has_no_data = number >= len(names)
+        if has_no_data or inside.sum() < LEAST_AREA or (outermost and is_background[number]):
             continue
         filled = ndimage.binary_fill_holes(inside, _AROUND)
         points, area = borders.around(filled, corner, inset), filled.sum()

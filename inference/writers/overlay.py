@@ -7,10 +7,13 @@ from PIL import Image
 
 from unite.data.sources import Source
 from unite.inference.writers.base import PredictedImage, Writer
+from unite.inference.writers.geotiff import gets_geotiffs
 from unite.tasks import Task
 from unite.tasks.overlays import overlay
 from unite.tasks.sheet import with_legend
 from unite.utils.parts import register
+
+_LONGEST = 4096  # pixels, of a large map's overlay
 
 
 @register("overlay")
@@ -20,7 +23,11 @@ class OverlayWriter(Writer):
     def files(self, name: str, source: Source) -> Mapping[str, str]:
         return {task: f"overlay/{task}/{name}.jpg" for task in self.tasks}
 
+    def needs_whole(self, source: Source) -> bool:
+        return not gets_geotiffs(source)
+
     def write(self, image: PredictedImage, paths: Mapping[str, Path]) -> None:
+        image = image.shrunk(_LONGEST)
         for name, task in self.tasks.items():
             overlaid(task, image).save(paths[name], quality=90)
 

@@ -22,7 +22,7 @@ _TYPES = {"<f4": "float", "|u1": "uchar", "<u2": "ushort"}
 
 @register("ply")
 class PointCloudWriter(Writer):
-    """Writes a binary PLY file with one point per pixel, in metres: x right, y away and z up."""
+    """Writes a binary PLY with a point per valid pixel, in metres: x right, y away and z up."""
 
     def __init__(self, model: Trained) -> None:
         super().__init__(model)
@@ -56,12 +56,12 @@ class PointCloudWriter(Writer):
         if self._derives_normals:
             columns |= zip(("nx", "ny", "nz"), _normals_of(columns["y"], rays), strict=True)
         columns |= zip(("red", "green", "blue"), image.rgb.numpy(), strict=True)
+        n_points = columns["y"].size if image.valid is None else int(image.valid.sum())
         with paths["cloud"].open("wb") as file:
-            file.write(self._header(columns, columns["y"].size).encode())
-            for strip in image.strips():
-                file.write(
-                    np.rec.fromarrays([c[strip.rows].ravel() for c in columns.values()]).data
-                )
+            file.write(self._header(columns, n_points).encode())
+            for window, _, valid in image.blocks(whole_rows=True):
+                points = np.rec.fromarrays([window.cut(c).ravel() for c in columns.values()])
+                file.write((points if image.valid is None else points[valid.ravel().numpy()]).data)
 
     def _header(self, columns: Mapping[str, np.ndarray], n_points: int) -> str:
         lines = ["ply", "format binary_little_endian 1.0"]

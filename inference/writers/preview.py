@@ -8,13 +8,18 @@ from unite.data.sources import Source
 from unite.inference.writers.base import PredictedImage, Writer
 from unite.tasks.sheet import draw_sheet
 
+_HEIGHT = 360
+
 
 class PreviewWriter(Writer):
     """Writes preview/NAME.png."""
+
+    streams = True
 
     def files(self, name: str, source: Source) -> Mapping[str, str]:
         return {"sheet": f"preview/{name}.png"}
 
     def write(self, image: PredictedImage, paths: Mapping[str, Path]) -> None:
-        sheet = draw_sheet(self.tasks, [image.rgb], [image.predictions], height=360)
+        image = image.shrunk(4 * _HEIGHT)
+        sheet = draw_sheet(self.tasks, [image.rgb], [image.predictions], height=_HEIGHT)
         sheet.save(paths["sheet"], compress_type=zlib.Z_RLE)

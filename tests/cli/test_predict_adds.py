@@ -16,7 +16,7 @@ from tests.support.commands import unite as command
 from tests.support.datasets import film, frame, save
 from tests.support.predictions import write_masks
 from unite.data.sources import sources_in
-from unite.inference.predict import pipeline
+from unite.inference.predict import pipeline, threads
 from unite.inference.predict.journal import Journal
 from unite.inference.writers.point_cloud import _normals_of
 
@@ -72,6 +72,7 @@ def test_a_rerun_finishes_the_job_whenever_the_kill_came(
     with monkeypatch.context() as patch:
         patch.setattr(Journal, "note", copying)
         patch.setattr(pipeline, "ThreadPoolExecutor", OneThread)
+        patch.setattr(threads, "ThreadPoolExecutor", OneThread)
         unite.predict(tiny_run, batch, out, formats=BOTH)
     for killed in (*kills[1::3], kills[-1]):
         for partial in set(killed.rglob(".unite-*/")) - {killed / ".unite-records"}:

@@ -1,0 +1,71 @@
+"""The files that are about all images, and the record of each image that they are made from."""
+
+import json
+from typing import Any, NamedTuple
+
+from unite.inference.predict.journal import Journal, Origin
+from unite.inference.writers.base import Writer
+from unite.utils.errors import UserError
+from unite.utils.logs import log
+
+RECORDS = ".unite-records"
+
+
+class Record(NamedTuple):
+    """A record is what a writer keeps of one image. It holds for as long as `file` does."""
+
+    name: str  # of the image
+    file: str  # one of the image's files
+    key: str  # of that file's origin
+    version: str  # a digest of the writer's version
+    content: Any
+
+    def as_json(self) -> str:
+        return json.dumps(self, default=_as_list)
+
+
+def record_file(writer: Writer, name: str) -> str:
+    """Return the file of one image's record."""
+    return f"{RECORDS}/{writer.summary_files[0]}/{name}.json"
+
+
+def write_summaries(journal: Journal, writer: Writer, version: str, replaces_users: bool) -> None:
+    """Write a writer's `summary_files`, from the records of its present `version`."""
+    if not (records := _records(journal, writer, version)):
+        return
+    texts = writer.summarise(records, journal.folder)
+    for file, text in zip(writer.summary_files, texts, strict=True):
+        if replaces_users or not journal.is_users(file):
+            journal.write_text(file, text, Origin())
+            continue
+        path = journal.folder / file
+        lines = path.read_text(encoding="utf-8-sig", errors="replace").splitlines()
+        if lacking := ", ".join(line for line in text.splitlines() if line not in lines):
+            log.warning("%s is yours, so it stays. Add %s to it.", path, lacking)
+
+
+def _records(journal: Journal, writer: Writer, version: str) -> dict[str, Any]:
+    """Return the records of the images whose predictions were not deleted or replaced."""
+    contents, n_outdated = {}, 0
+    start = record_file(writer, "").removesuffix(".json")
+    for file in journal.files:
+        if file.startswith(start) and journal.wrote(file):
+            record = Record(*json.loads((journal.folder / file).read_bytes()))
+            if record.version != version:
+                n_outdated += 1
+            elif journal.key(record.file) == record.key or journal.is_users(record.file):
+                contents[record.name] = record.content
+    if n_outdated:
+        log.warning(
+            "%s leaves out %d images that another version of its format wrote. To have them "
+            "in it, predict them again.",
+            *(journal.folder / writer.summary_files[0], n_outdated),
+        )
+    return contents
+
+
+def _as_list(value: Any) -> Any:
+    """Convert a number or an array of NumPy or torch, for JSON."""
+    if not hasattr(value, "tolist"):
+        raise UserError(f"An output format's record holds {value!r}, which JSON cannot hold.")
+    return value.tolist()
