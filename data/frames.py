@@ -4,7 +4,9 @@ import os
 from abc import ABC, abstractmethod
 from bisect import bisect
 from collections.abc import Callable, Mapping, Sequence, Sized
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from hashlib import sha256
 from itertools import accumulate
 from pathlib import Path
@@ -20,6 +22,7 @@ from unite.data.sources import FileSource, Size, Source, source_at
 from unite.data.sources.bands import BANDS, DEPTH, Bands, reads_bands
 from unite.data.sources.photos import examine_rgb, read_rgb
 from unite.utils.errors import UserError
+from unite.utils.files import TIFF_SUFFIXES
 
 if TYPE_CHECKING:
     from unite.data.points.table import Row
@@ -156,6 +159,11 @@ class FileFrames(Frames):
                 f"{source} is {label.shape[0]}×{label.shape[1]}, but its image "
                 f"{self.name(index)} is {size[0]}×{size[1]}{turned}. Save both at one size{hint}."
             )
+        # Without `size`, a fault of the image is left for its own reader to report.
+        with nullcontext() if size else suppress(UserError):
+            gaps = _gaps(image := self.root / self.name(index), source_at(image).version())
+            if gaps is not None and gaps.shape == label.shape[:2]:
+                return kind.masked(label, ~gaps)
         return label
 
     def read_label(
@@ -166,6 +174,13 @@ class FileFrames(Frames):
     def companions(self, index: int, task: str) -> list[Path]:
         """Return the other files that decoding a label needs, such as a camera."""
         return [self.root / name for name in self.index.labels(index)[task][1:]]
+
+
+@lru_cache(maxsize=1)  # for the frame's other labels
+def _gaps(image: Path, version: bytes) -> np.ndarray | None:
+    """Return where an image has no data, and so no label counts; or None if that is nowhere."""
+    may_have_gaps = image.suffix.lower() in (*TIFF_SUFFIXES, ".pfm")
+    return source_at(image).gaps() if may_have_gaps else None
 
 
 def _of_the_original(method: str) -> Callable[..., Any]:

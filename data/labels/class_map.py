@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,7 +12,9 @@ from PIL import Image
 from unite.data.labels.kind import LabelKind
 from unite.data.sources import FileSource
 from unite.data.sources.arrays import one_channel
+from unite.data.sources.source import Raw
 from unite.utils.errors import UserError
+from unite.utils.logs import log
 
 VOID = 255  # a decoded class map's invalid pixels, whatever the files use
 MAX_CLASSES = 4096
@@ -52,6 +54,15 @@ def colours_remedy(colours: Collection[tuple[int, ...]]) -> str:
     )
 
 
+@cache  # once for a folder of masks
+def _warn_of_no_data(folder: Path, value: float, number: int) -> None:
+    log.warning(
+        "A mask in %s declares %g as its no-data value, but that is also class %d, and is read as "
+        "the class. If such pixels have no label, set IGNORE_LABEL to that value.",
+        *(folder, value, number),
+    )
+
+
 @dataclass(frozen=True)
 class ClassMap(LabelKind):
     """Read H×W class indices, with `invalid` for void: uint8, or int16 for over 255 classes.
@@ -78,7 +89,26 @@ class ClassMap(LabelKind):
         return np.array(_WIDE_VOID, np.int16) if wide else np.array(VOID, np.uint8)
 
     def read(self, source: FileSource) -> np.ndarray:
-        values = self._values(source)
+        image, valid = source.stored_masked()
+        if valid is None or self._is_a_class(source):
+            return self._decoded(self._values(image, source), source)
+        classes = np.full(valid.shape, self.invalid)
+        if valid.any():
+            classes[valid] = self._decoded(self._values(image, source, valid), source).ravel()
+        return classes
+
+    def _is_a_class(self, source: FileSource) -> bool:
+        """Return whether a file's no-data value is a class, as a rasterised background often is."""
+        if (value := source.no_data) is None:
+            return False
+        if self.colours and source.header.n_bands >= 3:
+            value = self.colours.index(grey) if (grey := (value,) * 3) in self.colours else np.nan
+        number = int(self._classes(np.array([value]))[0])
+        if is_class := number not in (self.invalid, _WRONG):
+            _warn_of_no_data(source.file.parent, source.no_data, number)
+        return is_class
+
+    def _decoded(self, values: np.ndarray, source: FileSource) -> np.ndarray:
         if values.dtype == self.invalid.dtype == np.uint8:
             as_decoded = (self.ignore_label, self.offset, self.value_map) == (VOID, 0, ())
             if as_decoded and (values + 1).max() <= self.n_classes:  # VOID wraps to 0
@@ -119,8 +149,11 @@ class ClassMap(LabelKind):
             classes[values == value] = target if is_class else self.invalid if is_void else _WRONG
         return classes.astype(np.uint16)
 
-    def _values(self, source: FileSource) -> np.ndarray:
-        if isinstance(image := source.stored(), np.ndarray):
+    def _values(
+        self, image: Raw, source: FileSource, valid: np.ndarray | None = None
+    ) -> np.ndarray:
+        """Return each pixel's value, or with `valid` one column of the values of those pixels."""
+        if isinstance(image, np.ndarray):
             pixels = image
         else:
             if image.mode == "P" and not self.colours:
@@ -128,6 +161,8 @@ class ClassMap(LabelKind):
             pixels = np.asarray(image.convert("RGBA") if self.colours else image)
             if image.mode == "P" and self.palette and not self.colours:
                 pixels = self._reindexed(pixels, palette_of(image, source.file), self.palette)
+        if valid is not None:
+            pixels = pixels[valid][:, None]
         if (
             pixels.shape[2:] in ((2,), (4,))
             and np.ptp(pixels[..., -1])

@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 import numpy as np
 
 from unite.data.sources import FileSource
+from unite.data.sources.tiff import TiffPage
 
 
 class LabelKind(ABC):
@@ -52,9 +53,22 @@ class LabelKind(ABC):
 
 
 def stored_values(source: FileSource, palette_mode: str = "RGBA", exact: bool = True) -> np.ndarray:
-    """Return a label file's values. A picture with a palette is converted to `palette_mode`."""
-    stored = source.stored(exact)
-    if isinstance(stored, np.ndarray):
-        return stored
-    mode = {"P": palette_mode, "1": "L"}.get(stored.mode)
-    return np.asarray(stored.convert(mode) if mode else stored)
+    """Return a label file's values, with 0 where it marks no data.
+
+    A picture with a palette is converted to `palette_mode`.
+    """
+    stored, valid = source.stored_masked(exact)
+    if not isinstance(stored, np.ndarray):
+        mode = {"P": palette_mode, "1": "L"}.get(stored.mode)
+        stored = np.asarray(stored.convert(mode) if mode else stored)
+    if valid is not None:
+        stored = stored.copy()
+        stored[~valid] = 0
+    return stored
+
+
+def without_no_data(kind: LabelKind, label: np.ndarray, source: FileSource) -> np.ndarray:
+    """Return a label that was read from `source`, with the pixels that it marks made invalid."""
+    is_masked = isinstance(source, TiffPage) and source.header.masked
+    valid = source.stored_masked(exact=False)[1] if is_masked else None
+    return label if valid is None or valid.shape != label.shape[:2] else kind.masked(label, valid)

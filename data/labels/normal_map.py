@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from unite.data.labels.kind import LabelKind, stored_values
+from unite.data.labels.kind import LabelKind, stored_values, without_no_data
 from unite.data.sources import FileSource
 from unite.data.sources.arrays import channels_last, three_channels
 from unite.data.sources.tiff import TiffPage
@@ -36,7 +36,8 @@ class NormalMap(LabelKind):
     def read(self, source: FileSource) -> np.ndarray:
         stored = read_channels(source)
         if stored.dtype != np.uint16:
-            return stored
+            # To nddr, the black that stands for no data is a direction.
+            return without_no_data(self, stored, source) if self.protocol == "nddr" else stored
         vectors = stored / np.float32(32767.5) - 1
         return self.masked(vectors, np.linalg.norm(vectors, axis=-1) < _CORNER)
 

@@ -31,7 +31,7 @@ from unite.data.points.masks import Cell, Footprint, cells_of, paint
 from unite.data.points.masks import spread as spread_points
 from unite.data.sources import FileSource, Size, source_at, sources_in
 from unite.data.sources.arrays import upright
-from unite.data.sources.photos import is_narrow
+from unite.data.sources.photos import has_narrow_range
 from unite.utils.errors import UserError
 from unite.utils.files import (
     IMAGE_SUFFIXES,
@@ -99,7 +99,7 @@ class Folder:
         with suppress(UserError):  # raised later, when a run opens the folder
             frames = self.open("train", [])
             tried = spread(frames, min(_N_TRIED, len(frames)))
-            narrow = [s.header.deep and is_narrow(s.decode()) for s in map(frames.source, tried)]
+            narrow = [has_narrow_range(frames.source(index)) for index in tried]
             return 2 * sum(narrow) > len(narrow)
         return False
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from unite.data.labels import DepthMap, LabelKind
 from unite.data.sources import FileSource, Source, source_at
 from unite.data.sources.opening import tiff_page
-from unite.data.sources.photos import valid_values, white_level, without_spikes
+from unite.data.sources.photos import spike_limits, valid_values, white_level
 from unite.data.sources.source import Pixels, is_alpha
 from unite.data.sources.tiff import TiffPage
 from unite.utils.errors import UserError
@@ -44,7 +44,7 @@ class Bands(LabelKind):
         return self.joined(pixels, ranges, self.checked_depth(source, metres))
 
     def ranges(self, sample: Pixels, source: Source) -> dict[str, tuple[float, ...]]:
-        """Return the white level, the least and the greatest value of each of an image's bands."""
+        """Return the white level, and the two limits for spikes, of each of an image's bands."""
         values, ranges = np.atleast_3d(valid_values(*sample)), dict[str, tuple[float, ...]]()
         white = 255 if values.dtype == np.uint8 else white_level(values[..., :3])
         for name in self.names:
@@ -55,8 +55,7 @@ class Bands(LabelKind):
                     f"INPUT_BANDS takes band {name}, but {source} has {n_bands}. Give images "
                     "with the same bands throughout."
                 )
-            band = without_spikes(_band(values, name), 100) if values.size else np.zeros(1)
-            ranges[name] = (white, float(band.min()), float(band.max()))
+            ranges[name] = (white, *spike_limits(_band(values, name), 100))
         return ranges
 
     def checked_depth(self, source: Source, metres: np.ndarray | None) -> np.ndarray | None:
@@ -108,8 +107,11 @@ def extra_band_numbers(source: Source) -> set[int]:
     """Return the numbers of a TIFF's bands after the third, except for an alpha band."""
     if not (isinstance(source, TiffPage) and source.has_plain_values()):
         return set()
-    values = np.atleast_3d(source.sample().values)
-    return {n + 1 for n in range(3, values.shape[2]) if not is_alpha(values[..., n])}
+    if source.header.n_bands <= 3:
+        return set()
+    values = valid_values(*source.sample())
+    extra = range(3, values.shape[2])  # an empty image cannot tell, and so rules out none
+    return {n + 1 for n in extra if not (values.size and is_alpha(values[..., n]))}
 
 
 def depth_beside(image: FileSource) -> FileSource:

@@ -234,7 +234,7 @@ def _read_whole(
     metres: np.ndarray | None,
     is_mosaic: bool = False,
 ) -> tuple[Input, list[str]]:
-    """Return an image's input and its likely mistakes. A mosaic's transparent pixels are invalid."""
+    """Return an image's input and its likely mistakes. In a mosaic, transparency is invalid."""
     raw, valid = source.decode_masked()
     if is_mosaic and valid is None:
         valid = opaque(raw)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from PIL import ExifTags, Image
+from PIL import Image
 from torch import Tensor
 
 from unite.data.sources.arrays import three_channels
@@ -75,7 +75,6 @@ def usual_bands(bands: np.ndarray) -> np.ndarray:
         bands = np.pad(bands, ((0, 0), (0, 0), (0, 1)))
     if bands.dtype.kind == "f" or bands.dtype in ("B", "H"):
         return bands
-    # Signed bands mark the pixels that have no data with a negative value.
     if _usual_range(bands)[1] <= 65535:
         return bands.clip(0, min(65535, np.iinfo(bands.dtype).max)).astype(np.uint16)
     return bands.clip(min=0).astype(np.float32)
@@ -95,7 +94,7 @@ class Levels(NamedTuple):
         if values.dtype.kind == "f" and not np.isfinite(values).any():
             raise UserError(f"{source} holds only infinity. Save it again, as 8-bit RGB.")
         if stretch:
-            flat = torch.from_numpy(without_spikes(values, 1e5)).reshape(1, -1)
+            flat = torch.from_numpy(_without_spikes(values)).reshape(1, -1)
             offset = flat.mean(1, keepdim=True)
             clipped = _without_outliers(flat - offset)
             return cls(stretch=(float(offset), float(clipped.min()), float(clipped.max())))
@@ -118,7 +117,8 @@ class Levels(NamedTuple):
     def rgb(self, values: np.ndarray, valid: np.ndarray) -> Image.Image:
         """Convert H×W or H×W×3 values to 8-bit RGB, with invalid pixels in the neutral colour."""
         if self.stretch or values.dtype != np.uint8:
-            levels = np.nan_to_num(values.astype(np.float32), copy=False)
+            with np.errstate(over="ignore"):  # of a no-data value
+                levels = np.nan_to_num(values.astype(np.float32), copy=False)
             if self.stretch:
                 offset, low, high = map(np.float32, self.stretch)
                 levels = 255 * ((levels - offset).clip(low, high) - low) / max(high - low, 1e-9)
@@ -222,6 +222,16 @@ def is_narrow(raw: Raw, valid: np.ndarray | None = None) -> bool:
     return high - low < white_level(values) / 4
 
 
+def has_narrow_range(source: Source) -> bool:
+    """Return whether a source's valid pixels fill little of their range. See `is_narrow`."""
+    if not source.header.deep:
+        return False
+    if not source.reads_windows:
+        return is_narrow(*source.decode_masked())
+    values, valid = source.sample()
+    return is_narrow(source.picture(values), valid)
+
+
 def _is_almost_black(raw: Raw) -> bool:
     return (
         isinstance(raw, Image.Image) and raw.mode in ("L", "RGB") and np.max(raw.getextrema()) < 17
@@ -237,8 +247,7 @@ def _has_a_fourth_band(raw: Raw) -> bool:
     elif raw.mode == "RGBA":
         band = np.asarray(raw.resize((_GLIMPSE,) * 2, Image.Resampling.NEAREST).getchannel("A"))
     else:
-        tags = getattr(raw, "tag_v2", {})
-        return raw.mode != "CMYK" and tags.get(ExifTags.Base.SamplesPerPixel, 0) > 3
+        return False
     return not is_alpha(band)
 
 
@@ -258,14 +267,19 @@ def white_level(values: np.ndarray) -> int:
     return 1 if shown >= 2 * clipped + 100 * bright else 255
 
 
-def without_spikes(values: np.ndarray, most: float) -> np.ndarray:
-    """Return finite float32 values, at most `most` times their usual range beyond that range."""
-    if values.dtype == np.uint8:
-        return values.astype(np.float32)
+def spike_limits(values: np.ndarray, most: float) -> tuple[float, float]:
+    """Return the limits that lie `most` times the values' usual range beyond that range."""
     low, high = _usual_range(values)
-    reach = most * (high - low) or np.inf  # a flat image has only its outliers to show
-    finite = np.nan_to_num(values.astype(np.float32), False, nan=low, neginf=low, posinf=high)
-    return finite.clip(low - reach, high + reach, out=finite)
+    # A flat image has only its outliers to show, and bytes have no spikes.
+    reach = np.inf if values.dtype == np.uint8 or low == high else most * (high - low)
+    return low - reach, high + reach
+
+
+def _without_spikes(values: np.ndarray) -> np.ndarray:
+    """Return finite float32 values, with none so large that float32 would lose the others."""
+    low, high = _usual_range(values)
+    finite = np.nan_to_num(values.astype(np.float32), False, neginf=low, posinf=high)
+    return finite.clip(*spike_limits(values, 1e5), out=finite)
 
 
 def _usual_range(values: np.ndarray) -> tuple[float, float]:

@@ -6,7 +6,7 @@ import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cached_property, lru_cache
+from functools import cache, cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ from unite.data.sources.georeference import Georeference
 from unite.data.sources.source import Header, Pixels, Raw, Window, is_alpha, without_nan
 from unite.data.sources.tiff import TiffPage
 from unite.utils.files import MAX_PIXELS, optional, reading, too_large
+from unite.utils.logs import log
 
 _CACHE_BYTES = 2**28  # for decoded blocks. GDAL would take 5% of the machine's memory
 _SAMPLED = 2**22  # pixels, beyond which a raster is judged by patches of it
@@ -42,8 +43,15 @@ class RasterPage(TiffPage):
     def georeference(self) -> Georeference | None:  # type: ignore[override]
         with self._datasets() as (dataset, *_):
             if dataset.transform.is_identity or dataset.transform.is_degenerate:
+                if dataset.gcps[0]:
+                    _warn_of_control_points(self.file.parent)
                 return None
             return Georeference(dataset.crs.to_wkt() if dataset.crs else "", dataset.transform[:6])
+
+    @cached_property
+    def no_data(self) -> float | None:  # type: ignore[override]
+        with self._datasets() as (dataset, *_):
+            return dataset.nodata
 
     @property
     def reads_windows(self) -> bool:  # type: ignore[override]
@@ -90,7 +98,7 @@ class RasterPage(TiffPage):
         picture.putpalette(colours.tobytes())
         return picture
 
-    def _is_decoded_by_pillow(self) -> bool:
+    def _is_left_to_pillow(self) -> bool:
         return False
 
     def _has_alpha(self) -> bool:
@@ -118,7 +126,8 @@ class RasterPage(TiffPage):
         lefts = np.linspace(0, size[1] - width, _PATCHES, dtype=int).tolist()
         patches = [self._read(Window(y, x, height, width), alpha) for y in tops for x in lefts]
         sample = Pixels(*map(np.concatenate, zip(*patches, strict=True)))
-        if sample.valid.mean() > 0.05:
+        values = np.atleast_3d(sample.values)[sample.valid]
+        if sample.valid.mean() > 0.05 and (values != values[0]).any():
             return sample
         # The patches have missed the picture, as they may miss a survey along a road.
         step = math.sqrt(math.prod(size) / _SAMPLED)
@@ -146,6 +155,15 @@ class RasterPage(TiffPage):
                 valid &= ~_is_no_data(bands, dataset.nodata)
         values = planes[0] if len(planes) == 1 else np.ascontiguousarray(planes.transpose(1, 2, 0))
         return without_nan(values, valid)
+
+
+@cache  # once for a folder of them
+def _warn_of_control_points(folder: Path) -> None:
+    log.warning(
+        "An image in %s is placed only by control points, so it counts as having no place on the "
+        "map. To give it one, run gdalwarp on it.",
+        folder,
+    )
 
 
 def _colours(dataset: Any) -> list[str]:

@@ -109,6 +109,11 @@ class Source(ABC):
         """Return `decode`'s image, and which pixels are valid if the file marks some as not."""
         return self.decode(), None
 
+    def gaps(self) -> np.ndarray | None:
+        """Return where `decode`'s image is invalid, or None if it is nowhere."""
+        valid = self.read().valid if self.header.masked else None
+        return None if valid is None or valid.all() else ~valid
+
     def sample(self) -> Pixels:
         """Read enough pixels from all over the image to judge its range, in no special order."""
         return self.read()
@@ -160,6 +165,7 @@ class FileSource(Source):
     """This source is an image file, or one page of a stack. It may hold a label."""
 
     file: Path
+    no_data: float | None = None  # the value that the file declares for its invalid pixels
     page: int | None = None  # its number in the stack, or None for a file that is one image
 
     def __init__(self, file: Path) -> None:

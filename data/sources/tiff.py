@@ -1,5 +1,6 @@
 """Read TIFF files and the pages of a stack, and tell which of them only GDAL reads rightly."""
 
+import logging
 import math
 import os
 from functools import cached_property, lru_cache
@@ -10,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tifffile
 from PIL import ExifTags, Image, ImageOps
-from tifffile import PHOTOMETRIC
+from tifffile import PHOTOMETRIC, TIFF
 
 from unite.data.sources.arrays import one_channel, upright
 from unite.data.sources.photos import usual_bands
@@ -30,8 +31,21 @@ from unite.utils.files import MAX_PIXELS, reading
 _LOSSY = ("JPEG", "OJPEG", "JPEG_LOSSY", "ALT_JPEG")
 _LARGE = 2**24  # pixels, from which reading by windows is better, though it is not needed
 _GEO_TAGS = ("ModelPixelScaleTag", "ModelTiepointTag", "ModelTransformationTag")
-_SIDECARS = ("{stem}.tfw", "{stem}.TFW", "{name}w", "{stem}.wld", "{name}.aux.xml", "{name}.msk")
-_PILLOW_COMPRESSIONS = ("LZW", "JPEG", "OJPEG", "ADOBE_DEFLATE", "DEFLATE", "ZSTD")
+_SIDECARS = ("{stem}.tfw", "{stem}.TFW", "{name}w", "{stem}.wld", "{name}.msk")
+_DESCRIPTIONS = (b"<GeoTransform", b"<NoDataValue", b"<ColorInterp")  # in a file NAME.aux.xml
+_PILLOW_COMPRESSIONS = (
+    "NONE",
+    "PACKBITS",
+    "LZW",
+    "JPEG",
+    "OJPEG",
+    "ADOBE_DEFLATE",
+    "DEFLATE",
+    "ZSTD",
+)
+
+# tifffile objects to some no-data values, which only GDAL reads here.
+logging.getLogger("tifffile").addFilter(lambda record: "GDAL_NODATA" not in record.getMessage())
 
 
 class _Form(NamedTuple):
@@ -39,6 +53,7 @@ class _Form(NamedTuple):
 
     indices: tuple[int, ...]  # of its page among all in the file, or of a page for each channel
     header: Header
+    bits: int  # of each value
     is_plain: bool  # whether it holds greys, RGB or bands, as opposed to a palette, inks or bits
     is_inverted: bool  # whether 0 is shown as white
     is_lossy: bool
@@ -81,9 +96,7 @@ class TiffPage(FileSource):
 
     def read(self, window: Window | None = None) -> Pixels:
         with reading(self.name, "an image", "Save it again as PNG"):
-            values = np.asarray(self._by_pillow()) if self._is_decoded_by_pillow() else self._all()
-        if self._form.is_inverted and self._is_decoded_by_pillow():
-            values = ~values  # as they were before Pillow inverted them
+            values = self._by_tifffile() if self._form.suits_tifffile else self._values_by_pillow()
         alpha = values[..., -1] if self._has_alpha() and values.ndim == 3 else None
         # Some programs write an alpha band of zeros, and mean nothing by it.
         marks = alpha is not None and alpha.any() and is_alpha(alpha)
@@ -94,12 +107,14 @@ class TiffPage(FileSource):
         return self.decode_masked()[0]
 
     def decode_masked(self) -> tuple[Raw, np.ndarray | None]:
-        if self._is_decoded_by_pillow() and not self._form.is_plain:
+        if self._is_left_to_pillow():
             return self._by_pillow(), None
         values, valid = self.read()
         return self.picture(values), None if valid.all() else valid
 
     def picture(self, values: np.ndarray) -> Raw:
+        if self._form.bits < 8:
+            values = values * (255 // (2**self._form.bits - 1))
         if self._form.is_inverted and values.dtype == np.uint8:
             values = ~values
         image = self._as_image(values, exact=False)
@@ -112,13 +127,17 @@ class TiffPage(FileSource):
     def stored_masked(self, exact: bool = True) -> tuple[Raw, np.ndarray | None]:
         if exact and self._form.is_lossy:
             raise lossy(self, "TIFF")
-        if not self._form.is_plain:
-            return self.decode_masked()
+        if self._is_left_to_pillow():
+            return self._by_pillow(), None
         values, valid = self.read()
-        return self._as_image(values, exact), None if valid.all() else valid
+        has_palette = self.header.has_palette and values.dtype == np.uint8
+        image = self.picture(values) if has_palette else self._as_image(values, exact)
+        # A label that was drawn on a transparent layer has its background there.
+        is_drawn = self._has_alpha() and not self.georeference
+        return image, None if is_drawn or valid.all() else valid
 
-    def _is_decoded_by_pillow(self) -> bool:
-        return not self._form.suits_tifffile
+    def _is_left_to_pillow(self) -> bool:
+        return not self._form.is_plain
 
     def _has_alpha(self) -> bool:
         return self._form.has_alpha
@@ -141,7 +160,7 @@ class TiffPage(FileSource):
         with reading(self.name, "an image", "Save it again as PNG"):
             return _grey_picture(values)
 
-    def _all(self) -> np.ndarray:
+    def _by_tifffile(self) -> np.ndarray:
         """Return the upright H×W or H×W×C values as they are stored."""
         with tifffile.TiffFile(self.file) as stack:
             pages = [stack.pages[index].aspage() for index in self._form.indices]
@@ -149,6 +168,13 @@ class TiffPage(FileSource):
         if pages[0].axes.startswith("S"):
             planes = [np.moveaxis(plane, 0, -1) for plane in planes]
         return upright(np.dstack(planes) if planes[1:] else planes[0], self.header.orientation)
+
+    def _values_by_pillow(self) -> np.ndarray:
+        """Return the values as they are stored, where Pillow gives them as they are shown."""
+        values, form = np.asarray(self._by_pillow()), self._form
+        if form.is_inverted:
+            values = ~values
+        return values // (255 // (2**form.bits - 1)) if form.is_plain and form.bits < 8 else values
 
     def _by_pillow(self) -> Image.Image:
         """Decode palettes, inks and single bits, and the usual forms of LZW and JPEG."""
@@ -179,7 +205,7 @@ def is_for_gdal(path: Path, page: int) -> bool:
     if page >= len(forms := _forms_if_sound(path)):
         return False
     form = forms[page]
-    is_large = form.is_plain and math.prod(form.header.size) >= _LARGE
+    is_large = (form.is_plain or form.is_lossy) and math.prod(form.header.size) >= _LARGE
     return bool(form.reason_for_gdal or (is_large and find_spec("rasterio")))
 
 
@@ -195,11 +221,16 @@ def _forms_if_sound(path: Path) -> tuple[_Form, ...]:
 def _grey_picture(values: np.ndarray) -> Image.Image:
     """Return H×W values as a picture, in the one of Pillow's modes that holds them."""
     if values.dtype.kind == "f":
-        return Image.fromarray(values.astype(np.float32, copy=False))
+        with np.errstate(over="ignore"):  # of a no-data value
+            return Image.fromarray(values.astype(np.float32, copy=False))
     if values.dtype.itemsize == 1:
         return Image.fromarray(values.view(np.uint8))
     narrowed = values if values.dtype == np.uint16 else values.astype(np.int32, casting="same_kind")
-    if values.dtype.itemsize > 2 and (narrowed != values).any():
+    # The greatest number is the usual no-data value.
+    if (
+        values.dtype.itemsize > 2
+        and (values[narrowed != values] != np.iinfo(values.dtype).max).any()
+    ):
         raise ValueError("its values do not fit in 32 bits")
     return Image.fromarray(narrowed)
 
@@ -207,10 +238,19 @@ def _grey_picture(values: np.ndarray) -> Image.Image:
 def _forms(path: Path) -> tuple[_Form, ...]:
     """Describe each image in a file."""
     status = path.stat()
-    names = (pattern.format(stem=path.stem, name=path.name) for pattern in _SIDECARS)
-    sidecar = next((name for name in names if os.path.isfile(path.with_name(name))), "")
     version = (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-    return _list_forms(path.absolute(), version, sidecar)
+    return _list_forms(path.absolute(), version, _sidecar(path))
+
+
+def _sidecar(path: Path) -> str:
+    """Return the name of any file beside a TIFF that gives its place or its invalid pixels."""
+    # QGIS also leaves such a file beside any image that it has shown, with only statistics in it.
+    if os.path.isfile(notes := path.with_name(f"{path.name}.aux.xml")):
+        content = notes.read_bytes()
+        if any(tag in content for tag in _DESCRIPTIONS):
+            return notes.name
+    names = (pattern.format(stem=path.stem, name=path.name) for pattern in _SIDECARS)
+    return next((name for name in names if os.path.isfile(path.with_name(name))), "")
 
 
 @lru_cache(maxsize=1024)  # or else reading a stack would take the square of its length
@@ -243,15 +283,16 @@ def _list_forms(path: Path, version: tuple[int, ...], sidecar: str) -> tuple[_Fo
 
 
 def _by_image(stack: Any, pages: list[Any]) -> list[list[Any]]:
-    """Group the pages that ImageJ's or OME's metadata calls the channels of one image."""
-    first = pages[0]
-    if pages[1:] and (stack.is_imagej or stack.is_ome) and first.samplesperpixel == 1:
-        series = stack.series[0]
-        axes, shape = series.axes[:-2], series.shape[:-2]
-        if "C" in axes and math.prod(shape) == len(pages) and first.bitspersample >= 8:
-            numbers = np.moveaxis(np.arange(len(pages)).reshape(shape), axes.index("C"), -1)
-            return [[pages[n] for n in row] for row in numbers.reshape(-1, numbers.shape[-1])]
-    return [[page] for page in pages]
+    """Group the pages that ImageJ's metadata calls the channels of one image."""
+    count = (stack.imagej_metadata or {}).get("channels", 1)
+    if (
+        not isinstance(count, int)
+        or count < 1
+        or len(pages) % count
+        or pages[0].samplesperpixel > 1
+    ):
+        count = 1
+    return [pages[start : start + count] for start in range(0, len(pages), count)]
 
 
 def _form_of(channels: list[Any], reason_for_gdal: str) -> _Form:
@@ -266,7 +307,8 @@ def _form_of(channels: list[Any], reason_for_gdal: str) -> _Form:
     is_plain = page.photometric in (PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.RGB) and bits > 1
     is_plain = is_plain or is_inverted or not is_single
     compression = getattr(page.compression, "name", "")
-    suits_tifffile = is_plain and bits in (8, 16, 32, 64) and _has_codecs(page, compression)
+    has_codecs = page.compression in TIFF.DECOMPRESSORS and page.predictor in TIFF.UNPREDICTORS
+    suits_tifffile = is_plain and bits in (8, 16, 32, 64) and has_codecs
     header = Header(
         size[::-1] if orientation > 4 else size,
         orientation,
@@ -284,28 +326,35 @@ def _form_of(channels: list[Any], reason_for_gdal: str) -> _Form:
     elif math.prod(size) > MAX_PIXELS or math.prod(size) * header.n_bands > 4 * MAX_PIXELS:
         reason_for_gdal = "is too large to be read whole"
     elif is_plain and not (suits_tifffile or (is_single and _suits_pillow(page, compression))):
-        reason_for_gdal = f"holds {bits}-bit values with the compression {compression}"
+        reason_for_gdal = (
+            f"holds {header.n_bands} × {bits} bits a pixel, with the compression {compression}"
+        )
     indices = tuple(channel.index for channel in channels)
     is_lossy = compression in _LOSSY
     return _Form(
-        indices, header, is_plain, is_inverted, is_lossy, has_alpha, suits_tifffile, reason_for_gdal
+        indices,
+        header,
+        bits,
+        is_plain,
+        is_inverted,
+        is_lossy,
+        has_alpha,
+        suits_tifffile,
+        reason_for_gdal,
     )
-
-
-def _has_codecs(page: Any, compression: str) -> bool:
-    """Return whether tifffile can decompress a page. For most methods it needs imagecodecs."""
-    built_in = compression in ("NONE", "ADOBE_DEFLATE", "DEFLATE", "PACKBITS", "LZMA")
-    return (built_in and page.predictor in (1, 2)) or bool(find_spec("imagecodecs"))
 
 
 def _suits_pillow(page: Any, compression: str) -> bool:
     """Return whether a page of plain values is one of the forms that Pillow reads exactly."""
     if compression not in _PILLOW_COMPRESSIONS:
         return False
-    if page.bitspersample == 8 and page.dtype == np.uint8:
-        colours = 3 if page.photometric == PHOTOMETRIC.RGB else 1
-        alpha = page.extrasamples == (tifffile.EXTRASAMPLE.UNASSALPHA,) and page.planarconfig == 1
-        return bool(page.samplesperpixel == colours + alpha)
-    is_grey = page.samplesperpixel == 1 and page.photometric == PHOTOMETRIC.MINISBLACK
-    kinds = ("u2", "i2", "i4", "f4") if page.parent.byteorder == "<" else ("u2",)
-    return is_grey and page.dtype in kinds and page.bitspersample == 8 * page.dtype.itemsize
+    bits, is_rgb = page.bitspersample, page.photometric == PHOTOMETRIC.RGB
+    if bits in (2, 4, 8) and page.sampleformat == tifffile.SAMPLEFORMAT.UINT:
+        if page.samplesperpixel == (3 if is_rgb else 1):
+            return bits == 8 or not is_rgb
+        has_alpha = page.extrasamples in (((1,), (2,)) if is_rgb else ((2,),))
+        return has_alpha and bits == 8 and page.planarconfig == 1
+    if page.samplesperpixel > 1 or page.photometric != PHOTOMETRIC.MINISBLACK:
+        return False
+    forms = ("u12", "u16", "i16", "u32", "i32", "f32") if page.parent.byteorder == "<" else ("u16",)
+    return page.dtype is not None and f"{page.dtype.kind}{bits}" in forms

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from unite.data.sources import source_at
 from unite.data.sources.bands import Bands, extra_band_numbers
-from unite.data.sources.photos import as_rgb, is_narrow, read_rgb, stretched
+from unite.data.sources.photos import NEUTRAL, as_rgb, is_narrow, read_rgb, stretched
 from unite.utils.errors import UserError
 
 RGB = np.random.default_rng(0).integers(0, 256, (48, 64, 3), np.uint8)
@@ -31,7 +31,7 @@ def test_one_float_pixel(white, extreme):
         plain = seen(values, stretch=True)
         values[0, 0] = extreme * white if abs(extreme) < 1e30 else extreme
         assert (seen(values)[1:] == levels[1:]).all()
-        assert (seen(values)[0, 0] == 255 * (extreme > 0)).all()
+        assert (seen(values)[0, 0] == (NEUTRAL if np.isnan(extreme) else 255 * (extreme > 0))).all()
         if not -1 < extreme < 4:  # which a stretch takes for part of the picture
             assert np.corrcoef(seen(values, True)[1:].ravel(), plain[1:].ravel())[0, 1] > 0.999
         assert seen(values, True)[1:].std() > plain.std() / 2
@@ -52,7 +52,7 @@ def test_dark_and_sparse_images_in_0_to_255_stay_so():
 
 
 @pytest.mark.parametrize(
-    "values", [RGB / 127.5 - 1, RGB * 16.0, RGB / 10 + 290, np.full((4, 4), np.nan)]
+    "values", [RGB / 127.5 - 1, RGB * 16.0, RGB / 10 + 290, np.full((4, 4), np.inf)]
 )
 def test_floats_of_another_range_are_refused(values):
     with pytest.raises(UserError, match=r"a\.tif holds"):

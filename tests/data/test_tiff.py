@@ -1,5 +1,7 @@
 """TIFF files: bits, bands, compression and stacks."""
 
+import sys
+
 import numpy as np
 import pytest
 import tifffile
@@ -23,6 +25,7 @@ def path(tmp_path):
 @pytest.fixture
 def no_codecs(monkeypatch):
     monkeypatch.setattr(tifffile.TIFF, "DECOMPRESSORS", {1: None})
+    monkeypatch.setitem(sys.modules, "rasterio", None)
 
 
 def page(path, number):
@@ -38,7 +41,7 @@ def test_bands(path, planes, count, dtype, scale):
     tifffile.imwrite(path, stored, photometric="minisblack", planarconfig=planes, byteorder=">")
     assert (len(sources_in(path)), source_at(path).header) == (
         1,
-        ((32, 48), 1, dtype != "B", count, False),
+        ((32, 48), 1, dtype != "B", count, False, dtype == "f"),
     )
     assert (np.asarray(read_rgb(source_at(path))) == RGB * [1, 1, count > 2]).all()
     assert any("fourth band" in doubt for doubt in examine_rgb(source_at(path), True)[1]) == (
@@ -132,14 +135,12 @@ def test_what_pillow_compresses(path, request, codecs, mode, compression):
 
 
 def test_deep_colours_are_not_read_as_black_without_the_codecs(path, no_codecs):
-    tifffile.imwrite(path, RGB.astype("H") * 257, compression=8)
-    assert (np.asarray(read_rgb(source_at(path))) == RGB).all()
     tifffile.imwrite(path, RGB.astype("H") * 16, compression=8)
-    with pytest.raises(UserError, match="pip install imagecodecs"):
+    with pytest.raises(UserError, match="pip install rasterio"):
         source_at(path).decode()
 
 
 def test_a_missing_package_is_named(path, no_codecs):
     tifffile.imwrite(path, BANDS, photometric="minisblack", planarconfig="contig", compression=8)
-    with pytest.raises(UserError, match=r"a\.tif.*pip install imagecodecs"):
+    with pytest.raises(UserError, match=r"a\.tif.*pip install rasterio"):
         source_at(path).decode()

@@ -1,0 +1,352 @@
+"""Rasters: reading them as GDAL does, their invalid pixels, their windows and their place."""
+
+import itertools
+import logging
+import pickle
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import tifffile
+from PIL import Image
+
+from unite.data.frames import FileFrames
+from unite.data.index import FileIndex
+from unite.data.labels import ClassMap, DepthMap, NormalMap
+from unite.data.sources import Georeference, Window, inputs, raster, source_at, tiff
+from unite.data.sources.bands import Bands, extra_band_numbers
+from unite.data.sources.inputs import InputReader, read_input, read_photo
+from unite.data.sources.photos import NEUTRAL, examine_rgb, has_narrow_range, read_rgb
+from unite.utils.errors import UserError
+
+rasterio = pytest.importorskip("rasterio")
+pytestmark = pytest.mark.filterwarnings("ignore::rasterio.errors.NotGeoreferencedWarning")
+
+BANDS = np.random.default_rng(0).integers(1, 255, (32, 48, 5), np.uint8)
+RGB, GREY = BANDS[..., :3], BANDS[..., 0]
+VALID = np.broadcast_to(np.arange(48) >= 20, (32, 48))
+ALPHA = VALID * np.uint8(255)
+PLACE = {"crs": "EPSG:32616", "transform": rasterio.Affine(0.5, 0, 500000, 0, -0.5, 4000000)}
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "a.tif"
+
+
+def write(path, values, colours="", mask=None, palette=None, **options):
+    """Have GDAL write H×W or H×W×C values, and return their source."""
+    planes = np.atleast_3d(values).transpose(2, 0, 1)
+    count, height, width = planes.shape
+    with rasterio.open(
+        path, "w", "GTiff", width, height, count, dtype=values.dtype, **options
+    ) as f:
+        if colours:
+            f.colorinterp = [rasterio.enums.ColorInterp[name] for name in colours.split()]
+        if palette:
+            f.write_colormap(1, palette)
+        f.write(planes)
+        if mask is not None:
+            f.write_mask(mask)
+    return source_at(path)
+
+
+def with_gaps(values, no_data):
+    values = values.copy()
+    values[~VALID] = no_data
+    return values
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "uint16", "int16", "uint32", "float32"])
+def test_a_form_is_read_exactly_and_without_rasterio_exactly_or_not_at_all(
+    tmp_path, monkeypatch, dtype
+):
+    forms = itertools.product(
+        [(1, "minisblack"), (2, "minisblack"), (3, "minisblack"), (3, "rgb"), (4, "rgb")],
+        ["pixel", "band"],
+        ["little", "big"],
+        [("lzw", 1), ("deflate", 3 if dtype == "float32" else 2)],
+    )
+    for number, ((count, photometric), interleave, order, (method, predictor)) in enumerate(forms):
+        values = (BANDS[..., :count].astype(dtype) * (1 if dtype == "uint8" else 101)).squeeze()
+        path = tmp_path / f"{number}.tif"
+        options = {"photometric": photometric, "interleave": interleave, "endianness": order}
+        source = write(path, values, compress=method, predictor=predictor, **options)
+        np.testing.assert_array_equal(source.read().values, values, str((options, method)))
+        is_ordinary = (count, order) == (1, "little") or (count, photometric, dtype) == (
+            3,
+            "rgb",
+            "uint8",
+        )
+        with monkeypatch.context() as without:
+            without.setitem(sys.modules, "rasterio", None)
+            if isinstance(source, raster.RasterPage):
+                assert not is_ordinary
+                with pytest.raises(UserError, match=rf"{number}\.tif .*pip install rasterio$"):
+                    source_at(path).read()
+            else:
+                np.testing.assert_array_equal(source_at(path).read().values, values)
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        (PLACE, "is georeferenced"),
+        ({"nodata": 0}, "has a no-data value"),
+        ({"mask": VALID}, "has a mask band"),
+        ({"colours": "blue green red", "photometric": "minisblack"}, "names the colours"),
+    ],
+)
+def test_a_file_that_needs_rasterio_says_so(path, monkeypatch, options, reason):
+    write(path, RGB, **options)
+    monkeypatch.setitem(sys.modules, "rasterio", None)
+    for read in (read_rgb, ClassMap(2).read, lambda s: s.size, lambda s: s.georeference):
+        with pytest.raises(UserError, match=rf"a\.tif {reason}.*pip install rasterio"):
+            read(source_at(path))
+
+
+def test_files_beside_a_tiff(path):
+    tifffile.imwrite(path, RGB)
+    path.with_name("a.tif.aux.xml").write_text("<PAMDataset><Metadata/></PAMDataset>")
+    assert type(source_at(path)) is tiff.TiffPage
+    path.with_suffix(".tfw").write_text("2\n0\n0\n-2\n101\n199\n")
+    assert source_at(path).georeference == Georeference("", (2, 0, 100, 0, -2, 200))
+    assert source_at(path).georeference.pixel_metres((32, 48)) is None
+
+
+def test_a_damaged_raster_is_named(path):
+    write(path, RGB, compress="deflate", **PLACE)
+    path.write_bytes(path.read_bytes()[:2000])
+    with pytest.raises(UserError, match=r"a\.tif cannot be read"):
+        read_rgb(source_at(path))
+
+
+@pytest.mark.parametrize("place", [{}, PLACE])
+@pytest.mark.parametrize(
+    ("bits", "photometric"), [(2, "minisblack"), (4, "minisblack"), (8, "miniswhite")]
+)
+@pytest.mark.parametrize("method", ["none", "lzw"])
+def test_a_mask_keeps_its_numbers_and_an_image_its_looks(path, place, bits, photometric, method):
+    source = write(path, GREY % 4, nbits=bits, photometric=photometric, compress=method, **place)
+    np.testing.assert_array_equal(ClassMap(4).read(source), GREY % 4)
+    shown = 255 - GREY % 4 if bits == 8 else GREY % 4 * (255 // (2**bits - 1))
+    np.testing.assert_array_equal(np.asarray(read_rgb(source))[..., 0], shown)
+
+
+def test_a_palette_gives_classes_and_colours(path):
+    colours = np.array([(0, 0, 0), (255, 0, 0), (0, 0, 255)], np.uint8)
+    palette = dict(enumerate(map(tuple, colours.tolist())))
+    source = write(path, with_gaps(GREY % 3, 255), palette=palette, nodata=255, **PLACE)
+    for kind in (ClassMap(3, None), ClassMap(3, None, colours=tuple(palette.values()))):
+        np.testing.assert_array_equal(kind.read(source), with_gaps(GREY % 3, 255))
+    image = InputReader(source).read().image
+    np.testing.assert_array_equal(image, with_gaps(colours[GREY % 3], NEUTRAL))
+
+
+def test_bands_go_by_their_colours(path):
+    colours = "blue green red undefined"
+    source = write(path, BANDS[..., :4], colours, photometric="minisblack")
+    np.testing.assert_array_equal(read_rgb(source), RGB[..., ::-1])
+    np.testing.assert_array_equal(Bands(("4",)).read(source), BANDS[..., 3:4])
+
+
+MARKED = {
+    "no-data": (with_gaps(RGB, 0), {"nodata": 0}),
+    "16 bits": (with_gaps(RGB.astype("H") * 257, 65535), {"nodata": 65535}),
+    "floats": (with_gaps(RGB / np.float32(255), -9999), {"nodata": -9999}),
+    "one band": (np.dstack([RGB[..., :2], with_gaps(RGB[..., 2] * 1.0, -9999)]), {"nodata": -9999}),
+    "doubles": (with_gaps(RGB / 255, -sys.float_info.max), {"nodata": -sys.float_info.max}),
+    "NaN": (with_gaps(RGB / np.float32(255), np.nan), {}),
+    "mask": (RGB, {"mask": VALID}),
+    "alpha": (np.dstack([RGB, ALPHA]), {"alpha": "yes"}),
+    "alpha on a map": (np.dstack([RGB, ALPHA]), {"alpha": "yes", **PLACE}),
+}
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.parametrize("form", MARKED)
+def test_invalid_pixels_are_neutral_and_count_in_no_range(path, form):
+    values, options = MARKED[form]
+    source = write(path, values, **options)
+    np.testing.assert_array_equal(source.read().valid, VALID)
+    Image.fromarray(RGB[:, 20:]).save(part := path.with_name("part.png"))
+    for stretch in (False, True):
+        expected = np.full_like(RGB, NEUTRAL)
+        expected[:, 20:] = read_rgb(source_at(part), stretch)
+        image, doubts = examine_rgb(source, stretch)
+        np.testing.assert_allclose(image, expected, atol=stretch)
+        assert not doubts
+        for seen in (read_photo(source, stretch), InputReader(source, stretch).read()):
+            assert seen.image.tobytes() == image.tobytes()
+            np.testing.assert_array_equal(seen.valid, VALID)
+    reader = InputReader(source)
+    assert reader.is_empty(Window(0, 0, 32, 20))
+    assert not reader.is_empty(Window(0, 0, 32, 21))
+
+
+def test_a_colour_with_one_black_band_is_valid(path):
+    assert write(path, RGB * np.uint8([1, 1, 0]), nodata=0).read().valid.all()
+
+
+def test_no_data_hides_no_narrow_range_and_no_band(path):
+    source = write(path, with_gaps(BANDS.astype("H") + 900, 65535), nodata=65535)
+    assert has_narrow_range(source)
+    assert extra_band_numbers(source) == {4, 5}
+    expected = with_gaps((BANDS[..., 4:] + 900.0) / 257, 0)
+    np.testing.assert_allclose(Bands(("5",)).read(source), expected, rtol=1e-6)
+
+
+def test_an_empty_raster_is_neutral(path):
+    source = write(path, np.full((8, 8, 4), -9999, "f"), nodata=-9999)
+    seen = read_photo(source, True, Bands(("4",)))
+    assert ([*NEUTRAL, 0] == seen.tensor().numpy().T).all()
+    assert not seen.valid.any()
+    assert InputReader(source, True, Bands(("4",))).read().tensor().equal(seen.tensor())
+
+
+@pytest.mark.parametrize("place", [{}, PLACE])
+def test_infrared_that_is_marked_as_alpha_is_a_band(path, place):
+    values = np.dstack([RGB, BANDS[..., 3] * ~VALID])  # of which most is black, as water is
+    source = write(path, values, alpha="yes", **place)
+    assert source.read().valid.all()
+    assert extra_band_numbers(source) == {4}
+    assert "fourth band" in InputReader(source).doubts()[0]
+    np.testing.assert_array_equal(read_input(source, bands=Bands(("4",))).permute(1, 2, 0), values)
+
+
+def test_the_alpha_of_a_png_counts_in_a_mosaic_and_not_in_a_photo(tmp_path):
+    Image.fromarray(np.dstack([RGB, ALPHA])).save(path := tmp_path / "a.png")
+    photo, mosaic = read_photo(source_at(path)), InputReader(source_at(path)).read()
+    np.testing.assert_array_equal(photo.image, RGB)
+    assert photo.valid.all()
+    np.testing.assert_array_equal(mosaic.image, with_gaps(RGB, NEUTRAL))
+    np.testing.assert_array_equal(mosaic.valid, VALID)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "no_data"), [("B", 7), ("h", -9999), ("I", 2**32 - 1), ("f", np.nan)]
+)
+def test_no_data_in_a_mask_or_a_depth_has_no_label(path, dtype, no_data):
+    source = write(path, with_gaps((GREY % 3 + 1).astype(dtype), no_data), nodata=no_data)
+    np.testing.assert_array_equal(ClassMap(4).read(source), with_gaps(GREY % 3 + 1, 255))
+    np.testing.assert_array_equal(DepthMap(1.0).read(source), with_gaps(GREY % 3 + 1, 0))
+
+
+@pytest.mark.parametrize("protocol", ["geometric", "nddr"])
+def test_no_data_in_normals_has_no_label(path, protocol):
+    kind = NormalMap(protocol)
+    source = write(path, np.full((32, 48, 3), (128, 128, 255), "B"), mask=VALID)
+    np.testing.assert_array_equal(kind.decode(kind.read(source)).any(2), VALID)
+
+
+def test_no_data_that_is_a_class_is_that_class_with_a_warning(path, caplog):
+    source = write(path, GREY % 2, nodata=0)
+    with caplog.at_level(logging.WARNING, "unite"):
+        np.testing.assert_array_equal(ClassMap(2).read(source), GREY % 2)
+    assert "also class 0" in caplog.text
+    np.testing.assert_array_equal(ClassMap(2, 0).read(source), np.where(GREY % 2, 1, 255))
+
+
+def test_a_mask_drawn_on_a_transparent_layer_keeps_its_background(path):
+    source = write(path, np.dstack([VALID.astype("B"), ALPHA]), alpha="yes")
+    np.testing.assert_array_equal(ClassMap(2).read(source), VALID)
+
+
+def test_no_label_counts_where_its_image_has_no_data(path):
+    write(path, with_gaps(RGB, 0), nodata=0)
+    Image.fromarray(GREY % 3).save(path.with_name("seg.png"))
+    Image.fromarray(GREY.astype("H")).save(path.with_name("depth.png"))
+    index = FileIndex(path.parent)
+    index.add("a", "a.tif", {"seg": ["seg.png"], "depth": ["depth.png"]})
+    labels = FileFrames(index).read(0, {"seg": ClassMap(3), "depth": DepthMap(1.0)}).labels
+    np.testing.assert_array_equal(labels["seg"], with_gaps(GREY % 3, 255))
+    np.testing.assert_array_equal(labels["depth"], with_gaps(GREY, 0))
+
+
+@pytest.mark.parametrize("stretch", [False, True])
+def test_the_windows_of_a_large_raster_agree(path, monkeypatch, stretch):
+    monkeypatch.setattr(raster, "_SAMPLED", 100)
+    monkeypatch.setattr(raster, "_PATCH", 2)
+    monkeypatch.setattr(raster, "MAX_PIXELS", 100)
+    # The top rows alone would pass for values in 0..1.
+    values = with_gaps(BANDS * np.linspace(0.001, 1, 32, dtype="f")[:, None, None], -9999)
+    source = write(path, values, nodata=-9999, **PLACE)
+    with pytest.raises(UserError, match="megapixels"):
+        source.decode()
+    reader = InputReader(source, stretch, Bands(("5",)))
+    whole = reader.read().tensor().permute(1, 2, 0).numpy()
+    assert np.corrcoef(whole[VALID][:, :3].ravel(), values[VALID][:, :3].ravel())[0, 1] > 0.999
+    windows = [Window(0, 22, 1, 9), Window(20, 10, 12, 30), Window(3, 0, 5, 5)]
+    with ThreadPoolExecutor(3) as threads:
+        parts = list(threads.map(pickle.loads(pickle.dumps(reader)).read, windows))
+    for window, part in zip(windows, parts, strict=True):
+        np.testing.assert_array_equal(part.tensor().permute(1, 2, 0), window.cut(whole))
+
+
+def test_a_tiff_too_large_to_decode_is_read_by_windows(path, monkeypatch):
+    monkeypatch.setattr(tiff, "MAX_PIXELS", 100)
+    with tifffile.TiffWriter(path) as writer:
+        for values in (RGB, RGB[::-1]):
+            writer.write(values, tile=(16, 16))
+    source, window = source_at(path / "0001.tif"), Window(3, 20, 7, 9)
+    assert (source.reads_windows, source.georeference) == (True, None)
+    np.testing.assert_array_equal(source.read(window).values, window.cut(RGB[::-1]))
+
+
+@pytest.mark.parametrize("grid", [(11, 13), (50, 70)])
+@pytest.mark.parametrize("suffix", [".tif", ".png"])
+def test_resampled_windows_are_parts_of_the_resampled_image(path, monkeypatch, grid, suffix):
+    monkeypatch.setattr(inputs, "_RESAMPLED_AT_ONCE", 200)
+    write(path, RGB, **PLACE)
+    Image.fromarray(RGB).save(path.with_suffix(".png"))
+    reader, window = InputReader(source_at(path.with_suffix(suffix))), Window(4, 3, 7, 6)
+    expected = np.asarray(Image.fromarray(RGB).resize(grid[::-1], Image.Resampling.BILINEAR), int)
+    np.testing.assert_allclose(reader.read(size=grid).image, expected, atol=1)
+    np.testing.assert_allclose(
+        reader.read_on_grid(window, grid).image, window.cut(expected), atol=1
+    )
+
+
+@pytest.mark.parametrize(
+    ("code", "step", "x", "y", "metres"),
+    [
+        (32616, 0.5, 700000, 4e6, (0.5, 0.5)),
+        (2263, 1, 1e6, 2e5, (0.3048, 0.3048)),  # in feet
+        (4326, 1e-5, 10, 60, (1.11412, 0.558)),  # the published lengths of a degree there
+        (3857, 1, 0, 8399738, (0.50042, 0.50126)),  # at 60° north too
+    ],
+)
+def test_a_pixel_is_measured_in_true_metres(code, step, x, y, metres):
+    place = Georeference(rasterio.CRS.from_epsg(code).to_wkt(), (step, 0, x, 0, -step, y))
+    assert place.pixel_metres((10, 10)) == pytest.approx(metres, rel=1e-4)
+
+
+def test_the_place_of_a_window_and_of_another_grid():
+    turned = rasterio.Affine(3, 1, 100, 2, -4, 200)
+    place = (
+        Georeference("", turned[:6]).of_window(Window(5, 7, 10, 30)).resampled((10, 30), (5, 10))
+    )
+    expected = turned @ rasterio.Affine.translation(7, 5) @ rasterio.Affine.scale(3, 2)
+    assert place.transform == expected[:6]
+
+
+def test_the_reference_files_are_read_as_gdal_reads_them(shared):
+    paths = sorted((shared / "data/rasters").glob("[bfr]*/*.tif"))
+    assert len(paths) > 20
+    for path in paths:
+        source = source_at(path)
+        values, valid = source.read()
+        with rasterio.open(path) as dataset:
+            expected = dataset.read().transpose(1, 2, 0)
+            if dataset.colorinterp[0].name == "blue":
+                expected[..., :3] = expected[..., 2::-1].copy()
+            np.testing.assert_array_equal(valid, dataset.dataset_mask() > 0, path.name)
+            place = source.georeference.transform if source.georeference else (1, 0, 0, 0, 1, 0)
+            assert place == dataset.transform[:6]
+        np.testing.assert_array_equal(np.atleast_3d(values), expected, path.name)
+        if (truth := path.with_suffix(".npy")).exists():
+            np.testing.assert_array_equal(values, np.load(truth).squeeze(), path.name)
+            if path.name.startswith("lab_"):
+                np.testing.assert_array_equal(ClassMap(255).read(source), values)
+        assert read_input(source, stretch=True).shape == (3, *valid.shape)
