@@ -3,7 +3,14 @@
 from collections.abc import Iterable
 
 from unite.inference.trained import Trained
-from unite.inference.writers import coco, confidence, labelme, overlay, point_cloud  # noqa: F401
+from unite.inference.writers import (  # noqa: F401
+    coco,
+    confidence,
+    labelme,
+    maps,
+    overlay,
+    point_cloud,
+)
 from unite.inference.writers.base import Writer
 from unite.inference.writers.preview import PreviewWriter
 from unite.inference.writers.task_files import TaskFileWriter

@@ -11,26 +11,27 @@ from unite.data.sources.georeference import Georeference
 from unite.inference.writers.tracing import Outline
 
 _BATCH_POINTS = 100_000
-_LONGEST_EDGE = 64  # pixels, since a straight edge is a curve in longitude and latitude
+_MOST_BEND = 0.05  # pixels, by which a straight line in degrees may leave the pixels' edge
+_GRID = 64  # steps along each side of a raster, at which its degrees are examined
 
 Placing = Callable[[np.ndarray], np.ndarray]  # from N×2 pixels' x and y to N×2 coordinates
 Rings = Iterator[np.ndarray]  # a polygon's outer ring and then its holes
 
 
 def placed(
-    outlines: Iterable[Outline], placing: Placing, curved: bool = False
+    outlines: Iterable[Outline], placing: Placing, longest_edge: float = math.inf
 ) -> Iterator[tuple[int, Rings]]:
     """Yield each outline's value and rings. Read the rings before you ask for the next outline.
 
-    An outer ring runs counterclockwise, and a hole clockwise. With `curved`, long edges get more
-    points, so that they follow the pixels.
+    An outer ring runs counterclockwise, and a hole clockwise. An edge of over `longest_edge` pixels
+    gets more points.
     """
     rings = (
         ((number, outline.value), ring, place == 0)
         for number, outline in enumerate(outlines)
         for place, ring in enumerate(outline.rings)
     )
-    moved = (pair for batch in _batches(rings) for pair in _moved(batch, placing, curved))
+    moved = (pair for batch in _batches(rings) for pair in _moved(batch, placing, longest_edge))
     for (_, value), pairs in groupby(moved, itemgetter(0)):
         yield value, map(itemgetter(1), pairs)
 
@@ -51,15 +52,15 @@ def _batches(rings: Iterable[_Ring]) -> Iterator[list[_Ring]]:
 
 
 def _moved(
-    batch: list[_Ring], placing: Placing, curved: bool
+    batch: list[_Ring], placing: Placing, longest_edge: float
 ) -> Iterator[tuple[tuple[int, int], np.ndarray]]:
     import shapely
 
     keys, rings, are_outer = zip(*batch, strict=True)
     owners = np.arange(len(rings)).repeat(list(map(len, rings)))
     lines = shapely.linearrings(np.concatenate(rings), indices=owners)
-    if curved:
-        lines = shapely.segmentize(lines, _LONGEST_EDGE)
+    if longest_edge < math.inf:
+        lines = shapely.segmentize(lines, longest_edge)
     lines = shapely.transform(lines, placing)
     lines = np.where(shapely.is_ccw(lines) == are_outer, lines, shapely.reverse(lines))
     ends = shapely.get_num_points(lines).cumsum()
@@ -84,6 +85,7 @@ class Degrees:
 
     Attributes:
         passes_180: Whether the raster lies on both sides of that meridian.
+        longest_edge: For how many pixels a row or a column is as good as straight in degrees.
 
     Raises:
         ValueError: If the raster does not lie on the Earth, or has a pole in it.
@@ -96,17 +98,21 @@ class Degrees:
         self._middle = math.remainder(middle[0], 360)
         pixel = np.hypot(*((np.array(beside) - middle + 180) % 360 - 180).T).min()
         self._decimals = 3 - math.floor(math.log10(pixel))
-        steps, corners = np.linspace(0, 4, 65), [0, 1, 1, 0, 0]
-        border = [np.interp(steps, range(5), ends) for ends in (corners, [0, *corners[:-1]])]
-        longitudes = self(np.stack(border, axis=1) * corner)[:, 0]
-        if np.abs(np.diff(longitudes)).max() > 180:
+        steps = np.linspace(0, 1, _GRID + 1)
+        points = np.stack(np.meshgrid(steps, steps, indexing="ij"), -1) * corner
+        grid = self._unwrapped(points.reshape(-1, 2)).reshape(points.shape)
+        if max(np.abs(np.diff(grid[..., 0], axis=axis)).max() for axis in (0, 1)) > 180:
             raise ValueError("it has a pole in it")
-        self.passes_180 = bool(np.abs(longitudes).max() > 180)
+        self.passes_180 = bool(np.abs(grid[..., 0]).max() > 180)
+        self.longest_edge = _longest_edge(grid, corner / _GRID)
 
     def __call__(self, points: np.ndarray) -> np.ndarray:
+        return self._unwrapped(points).round(self._decimals)
+
+    def _unwrapped(self, points: np.ndarray) -> np.ndarray:
         degrees = self._transformed(points)
         degrees[:, 0] -= 360 * ((degrees[:, 0] - self._middle) / 360).round(9).round()
-        return degrees.round(self._decimals)
+        return degrees
 
     def _transformed(self, points: np.ndarray) -> np.ndarray:
         from rasterio.warp import transform
@@ -118,6 +124,20 @@ class Degrees:
         if not (np.abs(degrees) < [720, 90.001]).all():
             raise ValueError("its CRS gives it no place on the Earth")
         return degrees
+
+
+def _longest_edge(grid: np.ndarray, steps: np.ndarray) -> float:
+    """Return the length of an edge that bends by `_MOST_BEND`. A bend grows with its square.
+
+    `grid` holds the degrees of points that are `steps` pixels apart, along x and then along y.
+    """
+    to_pixels = np.linalg.pinv(np.stack(np.gradient(grid, *steps, axis=(0, 1)), -1))
+    curvature = 1e-12
+    for axis, step in enumerate(steps):
+        bends = np.diff(grid, 2, axis)[..., None] / step**2
+        in_pixels = to_pixels.take(range(1, _GRID), axis) @ bends
+        curvature = max(np.abs(in_pixels).max(), curvature)
+    return max(math.sqrt(8 * _MOST_BEND / curvature), 1)
 
 
 def cut_at_180(rings: Rings) -> list[Rings]:
