@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from unite.data.frames import Frames
+from unite.data.sources.sidecars import is_sidecar, sidecar_names
 from unite.utils.files import IMAGE_SUFFIXES, LABEL_SUFFIXES, VIDEO_SUFFIXES, files_under
 
 _TASKS = ("seg", "normal", "depth", "edge")
@@ -60,7 +61,10 @@ def account_for(
         for frames in parts:
             reasons |= dict.fromkeys(_files(frames), reason)
     n_used, unused, prefix = 0, dict[str, list[str]](), os.path.normpath(folder)
-    for name in files_under(folder, LABEL_SUFFIXES if only_images else None):
+    names = list(files_under(folder, LABEL_SUFFIXES if only_images else None))
+    if any(map(is_sidecar, names)):
+        used |= {name for path in used for name in sidecar_names(path)}
+    for name in names:
         if (path := os.path.join(prefix, name)) in used:
             n_used += 1
         else:

@@ -51,10 +51,13 @@ def _rank(member: Member) -> bytes:
     return sha256(b"pool " + os.fsencode(member.name)).digest()
 
 
-def candidates(features: Tensor, taken: Tensor, count: int, rng: torch.Generator) -> Tensor:
+def candidates(
+    features: Tensor, taken: Tensor, gaps: np.ndarray | None, count: int, rng: torch.Generator
+) -> Tensor:
     """Return up to `count` patch centres, as N×2 (y, x) shares of the image.
 
     None is at the image's edge, on a border between things, or in a patch with a `taken` place.
+    Nor is any in the `gaps`, which mark the image's pixels that have no data.
     """
     unit, size = F.normalize(features, dim=2), torch.tensor(features.shape[:2])
     down, across = (unit[1:] * unit[:-1]).sum(2), (unit[:, 1:] * unit[:, :-1]).sum(2)
@@ -63,8 +66,10 @@ def candidates(features: Tensor, taken: Tensor, count: int, rng: torch.Generator
     if alike.numel():
         free = F.pad(alike >= alike.quantile(_ON_BORDERS), (1, 1, 1, 1))
     free[_cells(taken, size)] = False
-    cells = free.nonzero()
-    return (cells[torch.randperm(len(cells), generator=rng)[:count]] + 0.5) / size
+    places = (free.nonzero() + 0.5) / size
+    if gaps is not None:
+        places = places[~torch.from_numpy(gaps)[_cells(places, torch.tensor(gaps.shape))]]
+    return places[torch.randperm(len(places), generator=rng)[:count]]
 
 
 def labelled_places(mask: np.ndarray, void: np.ndarray, rng: torch.Generator) -> Tensor:

@@ -196,6 +196,9 @@ class Suggester:
         occupied = (torch.tensor([(at.y, at.x) for at in taken]).reshape(-1, 2) + 0.5) / size
         for place, at_place in zip(taken, pool.features_at(features, occupied), strict=True):
             self.pixels.setdefault(place, Pixels(at_place[None]))
+        gaps = member.frames.source(member.number).gaps()
+        if gaps is not None and gaps.all():
+            return
         if (mask := frame.labels.get("seg")) is not None:
             labelled = pool.labelled_places(mask, kind.invalid, rng)
             occupied = torch.cat([occupied, shares := (labelled + 0.5) / size])
@@ -203,9 +206,10 @@ class Suggester:
                 names = [self._task.class_names[mask[y, x]] for y, x in labelled.tolist()]
                 examples = zip(pool.features_at(features, shares), names, strict=True)
                 self._from_masks[member.name] = list(examples)
-            if not is_sparse(mask, kind.invalid):
+            if not is_sparse(mask if gaps is None else mask[~gaps], kind.invalid):
                 return
-        places = pool.candidates(features, occupied, count, rng)
+        if not len(places := pool.candidates(features, occupied, gaps, count, rng)):
+            return
         candidates.places += [Place(member.name, x, y) for y, x in (places * size).long().tolist()]
         candidates.features.append(pool.features_at(features, places))
         if (of_model := self.model_probabilities(frame.image, places)) is not None:

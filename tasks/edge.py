@@ -13,7 +13,7 @@ from PIL import Image
 from torch import Tensor
 
 from unite.data.labels import VOID, LabelKind
-from unite.data.labels.kind import stored_values
+from unite.data.labels.kind import stored_values, without_no_data
 from unite.data.sources import FileSource, source_at
 from unite.data.sources.arrays import one_channel
 from unite.tasks.task import MetricState, Task
@@ -30,10 +30,12 @@ class EdgeMap(LabelKind):
     invalid = np.array(VOID, np.uint8)
 
     def read(self, source: FileSource) -> np.ndarray:
-        return (_plane(source) > 0).astype(np.uint8)
+        edges = (_plane(source) > 0).astype(np.uint8)
+        # A GIS often declares the background of drawn lines as no-data.
+        return edges if source.no_data == 0 else without_no_data(self, edges, source)
 
     def doubt(self, stored: np.ndarray) -> str | None:
-        if stored.mean() > 0.5:
+        if np.count_nonzero(stored == 1) > np.count_nonzero(stored == 0):
             return "most pixels count as edges. Save edges as white on black"
         return None
 

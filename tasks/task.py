@@ -12,6 +12,7 @@ from PIL import Image
 from torch import Tensor
 
 from unite.data.labels import LabelKind
+from unite.data.labels.kind import without_no_data
 from unite.data.sources import FileSource, source_at
 from unite.tasks.colours import Colour
 from unite.tasks.loss import Loss, masked, pixel_mean
@@ -234,4 +235,5 @@ class _FloatLabels(LabelKind):
                 "of task a `void` with one entry for each channel."
             )
         known: Any = np.isfinite(values)
-        return self.masked(values, known.all(2) if values.ndim == 3 else known)
+        values = self.masked(values, known.all(2) if values.ndim == 3 else known)
+        return without_no_data(self, values, source)

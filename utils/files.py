@@ -107,7 +107,10 @@ def refuse_unlistable(error: Exception) -> None:
 
 def too_large(path: Path | str) -> UserError:
     """Return the error for an image of more than MAX_PIXELS."""
-    return UserError(f"{path} has over {MAX_PIXELS // 10**6} megapixels. Shrink it, or cut it up.")
+    return UserError(
+        f"{path} has over {MAX_PIXELS // 10**6} megapixels, and would have to be read whole. "
+        "Shrink it, or cut it up. A map or a scan is read in windows if it is a TIFF."
+    )
 
 
 def read_stems(root: Path, name: str) -> list[str]:

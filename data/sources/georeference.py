@@ -2,10 +2,12 @@
 
 import math
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import cache, lru_cache
+from pathlib import Path
 from typing import Any
 
 from unite.utils.files import optional
+from unite.utils.logs import log
 
 _EQUATOR_RADIUS, _ECCENTRICITY_SQUARED = 6378137.0, 0.00669437999014  # of WGS 84
 
@@ -22,6 +24,15 @@ class Georeference:
 
     crs: str
     transform: tuple[float, ...]
+
+    @staticmethod
+    def of(dataset: Any, file: Path) -> "Georeference | None":
+        """Return the place of a file that rasterio has opened as `dataset`, if it has one."""
+        if dataset.transform.is_identity or dataset.transform.is_degenerate:
+            if dataset.gcps[0]:
+                _warn_of_control_points(file.parent)
+            return None
+        return Georeference(dataset.crs.to_wkt() if dataset.crs else "", dataset.transform[:6])
 
     def place(self, row: float, column: float) -> tuple[float, float]:
         """Return the map's x and y for a place in the grid."""
@@ -62,6 +73,15 @@ class Georeference:
         ):
             return stated
         return measured
+
+
+@cache  # once for a folder of them
+def _warn_of_control_points(folder: Path) -> None:
+    log.warning(
+        "An image in %s is placed only by control points, so it counts as having no place on the "
+        "map. To give it one, run gdalwarp on it.",
+        folder,
+    )
 
 
 @lru_cache(maxsize=64)

@@ -1,16 +1,22 @@
 """Read the files that Pillow decodes, such as JPEG, PNG and HEIC."""
 
 import re
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
+from unite.data.sources.georeference import Georeference
+from unite.data.sources.sidecars import sidecar_of
 from unite.data.sources.source import FileSource, Header, Raw, is_deep, lossy
 from unite.utils.errors import UserError
 from unite.utils.files import MAX_PIXELS, optional, reading, too_large
+
+_GDAL_DRIVERS: dict[str | None, str] = {"PNG": "PNG", "JPEG": "JPEG", "MPO": "JPEG"}
 
 
 class PictureFile(FileSource):
@@ -25,6 +31,23 @@ class PictureFile(FileSource):
             if image.width * image.height > MAX_PIXELS:
                 raise too_large(self.file)
             yield image
+
+    @cached_property
+    def georeference(self) -> Georeference | None:  # type: ignore[override]
+        """The place that a world file or GDAL's notes give a PNG or a JPEG."""
+        with reading(self.file, "a map", "Check it with gdalinfo"):
+            if not (sidecar := sidecar_of(self.file)) or self.header.orientation != 1:
+                return None
+            with self.opened() as image:
+                if not (driver := _GDAL_DRIVERS.get(image.format)):
+                    return None
+            rasterio = optional("rasterio", f"{self} is described by {sidecar}, so it")
+            warnings.simplefilter("ignore", rasterio.errors.NotGeoreferencedWarning)
+            with (
+                rasterio.Env(GDAL_DISABLE_READDIR_ON_OPEN=True),
+                rasterio.open(self.file.absolute(), driver=driver) as dataset,
+            ):
+                return Georeference.of(dataset, self.file)
 
     @property
     def header(self) -> Header:

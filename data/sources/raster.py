@@ -6,7 +6,7 @@ import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache, cached_property, lru_cache
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,6 @@ from unite.data.sources.georeference import Georeference
 from unite.data.sources.source import Header, Pixels, Raw, Window, is_alpha, without_nan
 from unite.data.sources.tiff import TiffPage
 from unite.utils.files import MAX_PIXELS, optional, reading, too_large
-from unite.utils.logs import log
 
 _CACHE_BYTES = 2**28  # for decoded blocks. GDAL would take 5% of the machine's memory
 _SAMPLED = 2**22  # pixels, beyond which a raster is judged by patches of it
@@ -42,11 +41,7 @@ class RasterPage(TiffPage):
     @cached_property
     def georeference(self) -> Georeference | None:  # type: ignore[override]
         with self._datasets() as (dataset, *_):
-            if dataset.transform.is_identity or dataset.transform.is_degenerate:
-                if dataset.gcps[0]:
-                    _warn_of_control_points(self.file.parent)
-                return None
-            return Georeference(dataset.crs.to_wkt() if dataset.crs else "", dataset.transform[:6])
+            return Georeference.of(dataset, self.file)
 
     @cached_property
     def no_data(self) -> float | None:  # type: ignore[override]
@@ -155,15 +150,6 @@ class RasterPage(TiffPage):
                 valid &= ~_is_no_data(bands, dataset.nodata)
         values = planes[0] if len(planes) == 1 else np.ascontiguousarray(planes.transpose(1, 2, 0))
         return without_nan(values, valid)
-
-
-@cache  # once for a folder of them
-def _warn_of_control_points(folder: Path) -> None:
-    log.warning(
-        "An image in %s is placed only by control points, so it counts as having no place on the "
-        "map. To give it one, run gdalwarp on it.",
-        folder,
-    )
 
 
 def _colours(dataset: Any) -> list[str]:

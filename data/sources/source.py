@@ -205,7 +205,11 @@ def without_nan(values: np.ndarray, valid: np.ndarray | None = None) -> Pixels:
 
 def opaque(image: Raw) -> np.ndarray | None:
     """Return where a picture is not fully transparent, or None if it has no real alpha band."""
-    if not (isinstance(image, Image.Image) and image.mode in ("RGBA", "LA")):
+    if not isinstance(image, Image.Image):
+        return None
+    if "transparency" in image.info and image.mode in ("RGB", "L", "P"):  # as GDAL saves no-data
+        image = image.convert("RGBA")
+    if image.mode not in ("RGBA", "LA"):
         return None
     alpha = np.asarray(image.getchannel("A"))
     return alpha > 0 if is_alpha(alpha) and alpha.any() else None

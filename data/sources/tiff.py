@@ -2,7 +2,6 @@
 
 import logging
 import math
-import os
 from functools import cached_property, lru_cache
 from importlib.util import find_spec
 from pathlib import Path
@@ -15,6 +14,7 @@ from tifffile import PHOTOMETRIC, TIFF
 
 from unite.data.sources.arrays import one_channel, upright
 from unite.data.sources.photos import usual_bands
+from unite.data.sources.sidecars import sidecar_of
 from unite.data.sources.source import (
     FileSource,
     Header,
@@ -31,8 +31,6 @@ from unite.utils.files import MAX_PIXELS, reading
 _LOSSY = ("JPEG", "OJPEG", "JPEG_LOSSY", "ALT_JPEG")
 _LARGE = 2**24  # pixels, from which reading by windows is better, though it is not needed
 _GEO_TAGS = ("ModelPixelScaleTag", "ModelTiepointTag", "ModelTransformationTag")
-_SIDECARS = ("{stem}.tfw", "{stem}.TFW", "{name}w", "{stem}.wld", "{name}.msk")
-_DESCRIPTIONS = (b"<GeoTransform", b"<NoDataValue", b"<ColorInterp")  # in a file NAME.aux.xml
 _PILLOW_COMPRESSIONS = (
     "NONE",
     "PACKBITS",
@@ -239,18 +237,7 @@ def _forms(path: Path) -> tuple[_Form, ...]:
     """Describe each image in a file."""
     status = path.stat()
     version = (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-    return _list_forms(path.absolute(), version, _sidecar(path))
-
-
-def _sidecar(path: Path) -> str:
-    """Return the name of any file beside a TIFF that gives its place or its invalid pixels."""
-    # QGIS also leaves such a file beside any image that it has shown, with only statistics in it.
-    if os.path.isfile(notes := path.with_name(f"{path.name}.aux.xml")):
-        content = notes.read_bytes()
-        if any(tag in content for tag in _DESCRIPTIONS):
-            return notes.name
-    names = (pattern.format(stem=path.stem, name=path.name) for pattern in _SIDECARS)
-    return next((name for name in names if os.path.isfile(path.with_name(name))), "")
+    return _list_forms(path.absolute(), version, sidecar_of(path))
 
 
 @lru_cache(maxsize=1024)  # or else reading a stack would take the square of its length

@@ -9,8 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import tifffile
+import torch
 from PIL import Image
 
+from unite.data.account import account_for
 from unite.data.frames import FileFrames
 from unite.data.index import FileIndex
 from unite.data.labels import ClassMap, DepthMap, NormalMap
@@ -18,6 +20,8 @@ from unite.data.sources import Georeference, Window, inputs, raster, source_at, 
 from unite.data.sources.bands import Bands, extra_band_numbers
 from unite.data.sources.inputs import InputReader, read_input, read_photo
 from unite.data.sources.photos import NEUTRAL, examine_rgb, has_narrow_range, read_rgb
+from unite.labelling import pool
+from unite.tasks.edge import EdgeMap
 from unite.utils.errors import UserError
 
 rasterio = pytest.importorskip("rasterio")
@@ -113,6 +117,34 @@ def test_files_beside_a_tiff(path):
     path.with_suffix(".tfw").write_text("2\n0\n0\n-2\n101\n199\n")
     assert source_at(path).georeference == Georeference("", (2, 0, 100, 0, -2, 200))
     assert source_at(path).georeference.pixel_metres((32, 48)) is None
+
+
+def test_a_mask_beside_a_tiff_is_read_and_counts_as_used(tmp_path):
+    with rasterio.Env(GDAL_TIFF_INTERNAL_MASK=False):
+        source = write(tmp_path / "a#1?!é.tif", RGB, mask=VALID)
+    np.testing.assert_array_equal(source.read().valid, VALID)
+    (tmp_path / "b.tfw").touch()
+    index = FileIndex(tmp_path)
+    index.add("1", source.file.name, {})
+    account = account_for(tmp_path, [FileFrames(index)], {}, only_images=False)
+    assert (account.n_used, *account.unused.values()) == (2, ["b.tfw"])
+
+
+@pytest.mark.parametrize(("name", "driver"), [("a.png", "PNG"), ("a.jpg", "JPEG")])
+def test_a_picture_has_the_place_that_the_files_beside_it_give(path, monkeypatch, name, driver):
+    from rasterio.shutil import copy
+
+    expected = write(path, RGB, **PLACE).georeference
+    copy(path, picture := path.with_name(name), driver)
+    place = source_at(picture).georeference
+    assert (place.transform, place.pixel_metres((32, 48))) == (expected.transform, (0.5, 0.5))
+    path.with_name(f"{name}.aux.xml").unlink()
+    assert source_at(picture).georeference is None
+    picture.with_suffix(f".{name[2]}gw").write_text("2\n0\n0\n-2\n101\n199\n")
+    assert source_at(picture).georeference == Georeference("", (2, 0, 100, 0, -2, 200))
+    monkeypatch.setitem(sys.modules, "rasterio", None)
+    with pytest.raises(UserError, match=rf"{name} is described by a\..gw.*pip install rasterio"):
+        _ = source_at(picture).georeference
 
 
 def test_a_damaged_raster_is_named(path):
@@ -215,6 +247,11 @@ def test_infrared_that_is_marked_as_alpha_is_a_band(path, place):
     np.testing.assert_array_equal(read_input(source, bands=Bands(("4",))).permute(1, 2, 0), values)
 
 
+def test_the_transparent_colour_of_a_png_counts_in_a_mosaic(tmp_path):
+    Image.fromarray(with_gaps(RGB, 0)).save(path := tmp_path / "a.png", transparency=(0, 0, 0))
+    np.testing.assert_array_equal(InputReader(source_at(path)).read().valid, VALID)
+
+
 def test_the_alpha_of_a_png_counts_in_a_mosaic_and_not_in_a_photo(tmp_path):
     Image.fromarray(np.dstack([RGB, ALPHA])).save(path := tmp_path / "a.png")
     photo, mosaic = read_photo(source_at(path)), InputReader(source_at(path)).read()
@@ -238,6 +275,21 @@ def test_no_data_in_normals_has_no_label(path, protocol):
     kind = NormalMap(protocol)
     source = write(path, np.full((32, 48, 3), (128, 128, 255), "B"), mask=VALID)
     np.testing.assert_array_equal(kind.decode(kind.read(source)).any(2), VALID)
+
+
+def test_no_data_in_edges_has_no_label_unless_it_is_their_background(path):
+    edges = (GREY < 30).astype("B")
+    label = EdgeMap().read(write(path, with_gaps(edges, 9), nodata=9))
+    np.testing.assert_array_equal(label, with_gaps(edges, 255))
+    assert EdgeMap().doubt(label) is None
+    np.testing.assert_array_equal(EdgeMap().read(write(path, edges, nodata=0)), edges)
+
+
+def test_no_point_without_data_is_asked_about(path):
+    rng, gaps = torch.Generator().manual_seed(0), write(path, RGB, mask=VALID).gaps()
+    places = pool.candidates(torch.rand(16, 24, 4, generator=rng), torch.zeros(0, 2), gaps, 50, rng)
+    assert len(places) == 50
+    assert (places[:, 1] * 48 >= 20).all()
 
 
 def test_no_data_that_is_a_class_is_that_class_with_a_warning(path, caplog):
