@@ -10,7 +10,7 @@ from torch import Tensor
 from unite.data.sources import Source
 from unite.inference.trained import Trained
 from unite.inference.writers.base import PredictedImage, Writer
-from unite.inference.writers.geotiff import GeoTiff, gets_geotiffs
+from unite.inference.writers.geotiff import GeoTiff, geotiff_files, gets_geotiffs
 from unite.utils.errors import UserError
 from unite.utils.parts import register
 
@@ -27,22 +27,24 @@ class ConfidenceWriter(Writer):
             raise UserError("--format confidence needs a segmentation, which this model lacks.")
 
     def files(self, name: str, source: Source) -> Mapping[str, str]:
-        file = name + (".tif" if gets_geotiffs(source) else ".png")
-        return {task: f"confidence/{task}/{file}" for task in self.model.task_class_names}
+        stems = {task: f"confidence/{task}/{name}" for task in self.model.task_class_names}
+        if gets_geotiffs(source):
+            return geotiff_files(stems, source)
+        return {task: f"{stem}.png" for task, stem in stems.items()}
 
     def needs_whole(self, source: Source) -> bool:
         return not gets_geotiffs(source)
 
     def write(self, image: PredictedImage, paths: Mapping[str, Path]) -> None:
-        for task, path in paths.items():
+        for task in self.model.task_class_names:
             name = f"{task}_confidence"
             if gets_geotiffs(image.source):
-                with GeoTiff(path, image.source, name, no_data=0) as file:
+                with GeoTiff(paths, task, image.source, name, no_data=0) as file:
                     for window, predictions, valid in image.blocks():
                         file.write(window, _levels(predictions[name]).clip(min=1), valid.numpy())
             else:
                 levels = [_levels(strip.predictions[name]) for strip in image.strips()]
-                Image.fromarray(np.concatenate(levels)).save(path)
+                Image.fromarray(np.concatenate(levels)).save(paths[task])
 
 
 def _levels(shares: Tensor) -> np.ndarray:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from unite.data.sources import Source
 from unite.inference.writers.base import PredictedImage, Writer
-from unite.inference.writers.geotiff import SIDECAR, GeoTiff, gets_geotiffs, write_class_names
+from unite.inference.writers.geotiff import GeoTiff, geotiff_files, gets_geotiffs
 from unite.utils.parts import register
 
 
@@ -16,11 +16,8 @@ class TaskFileWriter(Writer):
     def files(self, name: str, source: Source) -> Mapping[str, str]:
         if not gets_geotiffs(source):
             return {key: f"{key}/{name}{task.suffix}" for key, task in self.tasks.items()}
-        files = {task: f"{task}/{name}.tif" for task in self.tasks}
-        # The sidecars appear first, so that a GeoTIFF never lacks its class names.
-        return {
-            task + SIDECAR: files[task] + SIDECAR for task in self.model.task_class_names
-        } | files
+        stems = {task: f"{task}/{name}" for task in self.tasks}
+        return geotiff_files(stems, source, self.model.task_class_names)
 
     def needs_whole(self, source: Source) -> bool:
         return not gets_geotiffs(source)
@@ -37,13 +34,11 @@ class TaskFileWriter(Writer):
             for name, task in self.tasks.items():
                 colours = task.describe().get("class_colors", ())
                 classes = list(zip(task.class_names, colours, strict=False))
-                file = GeoTiff(paths[name], image.source, name, task.no_data.flat[0], classes)
+                file = GeoTiff(paths, name, image.source, name, task.no_data.flat[0], classes)
                 files[name] = stack.enter_context(file)
             for window, predictions, valid in image.blocks():
                 for name, task in self.tasks.items():
                     files[name].write(window, task.as_array(predictions[name]), valid.numpy())
-        for name, class_names in self.model.task_class_names.items():
-            write_class_names(paths[name + SIDECAR], class_names)
 
 
 @register("png")
