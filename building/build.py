@@ -184,6 +184,7 @@ def predictor(
         zoom_powers={name: task.zoom_power for name, task in tasks_by_name.items()},
         n_outputs=sum(cfg.MTL.N_OUTPUT_PER_TASK),
         frozen_source=frozen_source,
+        callers_window=(-1, -1) if windows else cfg.INFERENCE.WINDOW,
     )
 
 

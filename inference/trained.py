@@ -1,29 +1,41 @@
 """A trained model, rebuilt from a checkpoint or an exported file alone."""
 
-from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 from yacs.config import CfgNode
 
 from unite.building import build
-from unite.building.datasets import normal_axes
+from unite.building.datasets import normal_axes, own_folder
 from unite.building.named_tasks import value_in_use
 from unite.building.resolve import resolve
 from unite.building.unused import warn_of_unused
+from unite.data.sizes import ImageSizes, measure_sizes
 from unite.data.sources.bands import Bands
 from unite.data.sources.source import Size
 from unite.inference.export.deployable import Form
-from unite.inference.export.exported import ExportedNet, Runner, open_exported
+from unite.inference.export.exported import (
+    ExportedNet,
+    ExportedPredictor,
+    Runner,
+    inner_runner,
+    open_exported,
+)
 from unite.modules import Predictor, UNITENet
+from unite.modules.descriptors import described_map
 from unite.modules.folding import fold_batch_norms
 from unite.modules.precision import Precision
-from unite.modules.predictor import zoomed_size
+from unite.modules.predictor import resized_side, window_side, zoomed_size
 from unite.modules.trunks.low_rank import merge_low_rank
 from unite.settings.arguments import Place, as_path
 from unite.settings.layers import Layer, flatten
+from unite.settings.migrations import upgrade_settings
 from unite.settings.schema import FIXED, has
 from unite.storage.checkpoint import Checkpoint, is_exported, read_checkpoint, read_without_weights
 from unite.storage.plugin_record import check_probe, stored_layer
@@ -48,6 +60,8 @@ class Trained:
     record: dict[str, Any]  # the checkpoint's record, or an exported file's metadata
     device: torch.device
     has_losses: bool = True  # false for an exported file that gives class ids, and no logits
+    files_map: Callable[[Tensor], Tensor | None] | None = None  # an exported file's described map
+    told: set[str] = field(default_factory=set)  # the decisions about scale that have been logged
 
     @property
     def normal_axes(self) -> str:
@@ -70,19 +84,58 @@ class Trained:
         by_task = self.task_class_names
         return by_task.get("seg") or next(iter(by_task.values()), [])
 
+    @property
+    def is_exported(self) -> bool:
+        return "input" in self.record
+
+    @cached_property
+    def image_sizes(self) -> ImageSizes | None:
+        """The training images' sizes. If the record lacks them, the data set may still be there."""
+        if sizes := self.record["image_sizes"]:
+            return ImageSizes(**sizes)
+        stored = upgrade_settings(flatten(self.record["settings"]))
+        if stored["DATASET_NAME"] == "folder" and stored["DATASET_DIR"]:
+            with suppress(UserError):
+                frames = own_folder(stored).open("train", [])
+                return measure_sizes(frames, stored["INPUT_SHORT_SIDE"])
+        return None
+
+    @property
+    def has_another_short_side(self) -> bool:
+        """Return whether the user has changed INPUT_SHORT_SIDE since the model was stored."""
+        return self.record["settings"].get("INPUT_SHORT_SIDE", 0) != self.cfg.INPUT_SHORT_SIDE
+
+    def described_map(self, image: Tensor) -> Tensor | None:
+        """Return the trunk's map that describes a view, or None if an exported file hides it."""
+        if self.is_exported:
+            return self.files_map(image) if self.files_map else None
+        return described_map(self.predictor.net, image)
+
+    @property
+    def fixed_size(self) -> Size | None:
+        """Return the one size that an exported file takes, if it was exported for one."""
+        size = self.record["input"]["size"] if self.is_exported else None
+        return (size[0], size[1]) if size else None
+
+    @property
+    def input_gain(self) -> float:
+        """Return the pixels of the input to one of the network's. A file of one size may resize."""
+        if not (size := self.fixed_size):
+            return 1.0
+        window = self.record["window"] and self.record["settings"]["INFERENCE"]["WINDOW"]
+        return float(min(size) / resized_side(size, self.cfg.INPUT_SHORT_SIDE, window or ()))
+
     def window(self, size: Size) -> Size:
         """Return the size of the windows that cover a raster. Both are in the network's pixels.
 
         A model that resizes its images has never seen a longer shorter side than INPUT_SHORT_SIDE.
         """
-        limits = self._fixed_size or self.cfg.INFERENCE.WINDOW
+        short_side, limits = self.cfg.INPUT_SHORT_SIDE, self.fixed_size or self.predictor.window
         height, width = (
-            min(side, limit if limit > 0 else _UNLIMITED_WINDOW)
+            min(side, limit if limit > 0 else max(_UNLIMITED_WINDOW, short_side))
             for side, limit in zip(size, limits, strict=True)
         )
-        if not self._fixed_size and 0 < (short_side := self.cfg.INPUT_SHORT_SIDE) < min(
-            height, width
-        ):
+        if not self.fixed_size and 0 < short_side < min(height, width):
             return short_side, short_side
         return height, width
 
@@ -92,17 +145,9 @@ class Trained:
         By default it resizes nothing, so it also predicts one window that was read at that scale.
         """
         # An exported file would enlarge a smaller window, so a checkpoint pads it in the same way.
-        side = min(
-            side for side in (self.cfg.INPUT_SHORT_SIDE, *self.cfg.INFERENCE.WINDOW) if side >= 0
-        )
+        side = window_side(self.cfg.INPUT_SHORT_SIDE, self.predictor.window)
         window = self.window(zoomed_size(size, scale))
-        return self.predictor.zoomed(scale, window, self._fixed_size or (side, side))
-
-    @property
-    def _fixed_size(self) -> Size | None:
-        """Return the one size that an exported file takes, if it was exported for one."""
-        size = self.record.get("input", {}).get("size")
-        return (size[0], size[1]) if size else None
+        return self.predictor.zoomed(scale, window, self.fixed_size or (side, side))
 
 
 def model_path(run: Place, best: bool, trust: bool) -> Path:
@@ -195,20 +240,30 @@ def _load_exported(path: Path, layers: Sequence[Layer]) -> Trained:
                 *(name, plugin["source"]),
             )
     as_ids = any(output.get("values") == "class ids" for output in metadata["outputs"].values())
-    predictor = exported_predictor(cfg, run, Form.described_by(metadata["input"], as_ids))
+    form = Form.described_by(metadata["input"], as_ids)
+    # A file that resizes its input leaves alone only the windows that it was exported with.
+    window = metadata["window"] and metadata["settings"]["INFERENCE"]["WINDOW"]
+    predictor = exported_predictor(cfg, run, form, window)
     log.info("Using the exported step %d, on the CPU.", metadata["step"])
-    return Trained(cfg, build.tasks(cfg), predictor, metadata, torch.device("cpu"), not as_ids)
+    files_map = inner_runner(path, name, form) if (name := metadata["features_at"]) else None
+    cpu = torch.device("cpu")
+    return Trained(cfg, build.tasks(cfg), predictor, metadata, cpu, not as_ids, files_map)
 
 
-def exported_predictor(cfg: CfgNode, run: Runner, form: Form) -> Predictor:
-    """Wrap an exported file in a Predictor.
+def exported_predictor(
+    cfg: CfgNode, run: Runner, form: Form, kept_window: Sequence[int] | None
+) -> Predictor:
+    """Wrap an exported file in a Predictor, which adds sliding windows.
 
-    The file does its own resizing and averaging, so the Predictor adds only sliding windows.
+    `kept_window` is the INFERENCE.WINDOW whose windows the file does not resize, if it has one.
     """
-    net: Any = ExportedNet(run, form, build.tasks(cfg), cfg.INPUT_SHORT_SIDE)
-    window = (-1, -1) if cfg.INPUT_SHORT_SIDE else form.size or cfg.INFERENCE.WINDOW
-    n_outputs = sum(cfg.MTL.N_OUTPUT_PER_TASK)
-    return Predictor(net, window=window, overlap=cfg.INFERENCE.OVERLAP, n_outputs=n_outputs)
+    net: Any = ExportedNet(run, form, build.tasks(cfg), short_side := cfg.INPUT_SHORT_SIDE)
+    options = {"overlap": cfg.INFERENCE.OVERLAP, "n_outputs": sum(cfg.MTL.N_OUTPUT_PER_TASK)}
+    if not short_side:
+        return Predictor(net, window=form.size or cfg.INFERENCE.WINDOW, **options)
+    if kept_window and (not form.size or [*form.size] == [*kept_window]):
+        return ExportedPredictor(net, short_side, window=kept_window, **options)
+    return Predictor(net, **options)
 
 
 def _changed(

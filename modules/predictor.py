@@ -37,6 +37,8 @@ class Predictor(nn.Module):
         zoom_powers: By task, a power p. The output at the scale s is multiplied by s ** p.
         n_outputs: The output channels of all tasks together. With hundreds, `strips` are thinner.
         frozen_source: A cache that returns `net.frozen_features` of an image, or None.
+        callers_window: For an export, which has no windows, the `window` that its caller uses. An
+            input that is such a window is not resized.
     """
 
     def __init__(
@@ -52,16 +54,17 @@ class Predictor(nn.Module):
         zoom_powers: Mapping[str, float] | None = None,
         n_outputs: int = 1,
         frozen_source: Callable[[Tensor], Sequence[Tensor] | None] | None = None,
+        callers_window: Sequence[int] = (-1, -1),
     ) -> None:
         super().__init__()
         self.net, self.short_side = net, short_side
-        self._window, self._overlap, self._scales, self._mirror = window, overlap, scales, mirror
+        self.window, self._overlap, self._scales, self._mirror = window, overlap, scales, mirror
         self._mirror_signs, self._zoom_powers = mirror_signs or {}, zoom_powers or {}
         self._thinning = 1 + n_outputs // 128
-        self._frozen_source = frozen_source
+        self._frozen_source, self._callers_window = frozen_source, callers_window
         self._places: dict[str, list[int]] = {}
-        self._zoom: Sequence[float] | None = None
-        self._padded_to: Sequence[int] = (0, 0)
+        self.zoom: Sequence[float] | None = None
+        self.padded_to: Sequence[int] = (0, 0)
 
     def zoomed(
         self, zoom: Sequence[float], window: Sequence[int], padded_to: Sequence[int] = (0, 0)
@@ -72,7 +75,7 @@ class Predictor(nn.Module):
         `padded_to` is padded for the network.
         """
         predictor = copy.copy(self)
-        predictor._zoom, predictor._window, predictor._padded_to = zoom, window, padded_to
+        predictor.zoom, predictor.window, predictor.padded_to = zoom, window, padded_to
         return predictor
 
     def renumber(self, task: str, places: Sequence[int | None]) -> None:
@@ -91,7 +94,7 @@ class Predictor(nn.Module):
         Returns:
             A B×n_outputs×H×W tensor for each task, by name.
         """
-        if max(self._window) > 0:
+        if max(self.window) > 0:
             strips = [outputs for _, outputs in self.strips(image)]
             return {task: torch.cat([strip[task] for strip in strips], dim=2) for task in strips[0]}
         total: Outputs = {}  # with no loop over sizes, so that it exports
@@ -116,13 +119,14 @@ class Predictor(nn.Module):
 
     def view(self, image: Tensor, scale: float = 1.0) -> Tensor:
         """Resize the image to the size that the network sees at `scale`."""
-        if self._zoom:
-            zoomed = zoomed_size(image.shape[2:], [scale * factor for factor in self._zoom])
+        if self.zoom:
+            zoomed = zoomed_size(image.shape[2:], [scale * factor for factor in self.zoom])
             return image if zoomed == image.shape[2:] else resized_input(image, zoomed)
         shorter = torch.sym_min(*image.shape[2:])
         if not (isinstance(shorter, int) or self.short_side or scale != 1):
             return image  # an export, whose symbolic sizes are then far simpler
-        wanted = ((self.short_side or shorter) * round(1000 * scale) + 500) // 1000
+        side = resized_side(image.shape[2:], self.short_side, self._callers_window)
+        wanted = (side * round(1000 * scale) + 500) // 1000
         wanted = torch.sym_max(wanted, MIN_SIDE)
         if isinstance(shorter, int) and wanted == shorter:
             return image
@@ -140,7 +144,7 @@ class Predictor(nn.Module):
         """Count the pixels that the network sees in all the views and windows of one image."""
         total = 0
         for scale in self._scales:
-            sides = zip(self.view(image, scale).shape[2:], self._window, strict=True)
+            sides = zip(self.view(image, scale).shape[2:], self.window, strict=True)
             windows = [cover(side, side, length, self._overlap) for side, length in sides]
             total += math.prod(
                 sum(len(window.target) for window in along_axis) for along_axis in windows
@@ -156,9 +160,9 @@ class Predictor(nn.Module):
 
     def _coarse(self, view: Tensor, scale: float) -> Outputs:
         """Return this scale's share of the mean output, at the heads' resolution."""
-        if self._zoom:
+        if self.zoom:
             height, width = view.shape[2:]
-            least = [max(round(side * scale), MIN_SIDE) for side in self._padded_to]
+            least = [max(round(side * scale), MIN_SIDE) for side in self.padded_to]
             if height < least[0] or width < least[1]:
                 padded = _mirrored_to(view, least)
                 return {
@@ -177,7 +181,7 @@ class Predictor(nn.Module):
         view = self.view(image, scale)
         rows, columns = (
             cover(view.shape[axis], image.shape[axis], length, self._overlap)
-            for axis, length in zip((2, 3), self._window, strict=True)
+            for axis, length in zip((2, 3), self.window, strict=True)
         )
         held: list[tuple[Window, Window, Outputs]] = []
         for strip in strips:
@@ -193,6 +197,24 @@ class Predictor(nn.Module):
                 )
                 for task in held[0][2]
             }
+
+
+def window_side(short_side: int, window: Sequence[int]) -> int:
+    """Return the shorter side of the windows of an image that is resized to `short_side`."""
+    return min(side for side in (short_side, *window) if side >= 0)
+
+
+def resized_side(size: Sequence[int], short_side: int, window: Sequence[int]) -> Any:
+    """Return the shorter side to which an export resizes an input. One window keeps its own."""
+    shorter, kept = torch.sym_min(*size), window_side(short_side, window)
+    if kept == short_side:
+        return short_side or shorter
+    # Arithmetic stands in for an `if`, since an export's sizes are symbols.
+    misfit = torch.sym_max(shorter - kept, kept - shorter)
+    for side, limit in zip(size, window, strict=True):
+        if limit > 0:
+            misfit = torch.sym_max(misfit, side - limit)
+    return kept + (short_side - kept) * torch.sym_min(misfit, 1)
 
 
 def zoomed_size(size: Sequence[int], zoom: Sequence[float]) -> tuple[int, int]:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from unite.data.sources.bands import network_input
-from unite.inference.evaluate.scoring import Scored
+from unite.inference.evaluate.scoring import Scored, predictor_of_sample
 from unite.inference.predict.images import predict_image
 from unite.reports.fusion import Fusion
 from unite.reports.pictures import FramePictures
@@ -77,5 +77,6 @@ def _predicted(scored: Scored, name: str, index: int) -> tuple[FramePictures, Te
     """Return a scored frame to draw on, and the model's prediction of a task for it."""
     trained, sample = scored.trained, scored.samples.load(index)
     task, image = trained.tasks[name], network_input(sample)
-    prediction = predict_image(trained.predictor, {name: task}, image, trained.device)[name]
+    predictor = predictor_of_sample(trained, scored.samples, index, sample)
+    prediction = predict_image(predictor, {name: task}, image, trained.device)[name]
     return FramePictures(task, sample["image"], sample[name]), prediction

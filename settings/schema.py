@@ -15,6 +15,7 @@ from unite.settings.values import (
     band,
     camera,
     colour,
+    input_scale,
     integer,
     list_of,
     number,
@@ -213,6 +214,10 @@ SECTIONS = {
             "all", SCORING),
     },
     "Inference": {
+        "INPUT_SCALE": Setting("auto", input_scale,
+            "How `predict` and `evaluate` read an image: `photo` shrinks it to the training "
+            "images' size, a number resizes it by that factor in place of `INPUT_SHORT_SIDE`, and "
+            "`auto` [decides for each image](commands.md#photo-or-raster)", FREE),
         "INFERENCE.WINDOW": Setting([640, 1024], list_of(side(original_size=-1), 2),
             "The largest height and width that the network sees at once, after the resize to "
             "`INPUT_SHORT_SIDE`. A larger image is covered by sliding windows. -1 is no limit",

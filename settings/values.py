@@ -215,6 +215,14 @@ def unit(value: Any) -> float:
         raise ValueError("m, cm, mm, or a length in metres such as 1/256") from None
 
 
+def input_scale(value: Any) -> str | float:
+    """Parse how images are read: `auto`, `photo`, or a factor."""
+    try:
+        return value if value in ("auto", "photo") else number(0.001, below=16)(value)
+    except ValueError:
+        raise ValueError("auto, photo, or a number from 0.001 and below 16") from None
+
+
 def camera(value: Any) -> str | list[float]:
     """Parse a camera: the path of its file, or [fx, fy, cx, cy]."""
     if not isinstance(value, list | tuple) and not text(value).lstrip().startswith(("[", "(")):

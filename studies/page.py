@@ -12,6 +12,7 @@ from torch import Tensor
 from unite.data.frames import spread
 from unite.data.sources.bands import network_input
 from unite.inference.evaluate.evaluation_set import find_evaluation_set
+from unite.inference.evaluate.scoring import predictor_of_sample
 from unite.inference.predict.images import predict_image
 from unite.reports.charts import colour, svg_url
 from unite.reports.gains import Run, all_tasks
@@ -125,7 +126,8 @@ def _frames(rows: Mapping[str, Sequence[Run]], layer: Layer) -> dict[str, dict[s
         for index in spread(samples, _N_FRAMES):
             sample: Any = samples.load(index)
             image = network_input(sample)
-            predicted = predict_image(trained.predictor, trained.tasks, image, trained.device)
+            predictor = predictor_of_sample(trained, samples, index, sample)
+            predicted = predict_image(predictor, trained.tasks, image, trained.device)
             for name, task in trained.tasks.items():
                 if (key := (name, samples.frames.name(index))) not in canvases:
                     canvases[key] = FramePictures(

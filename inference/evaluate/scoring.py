@@ -1,9 +1,10 @@
 """Scoring a validation set outside training: from a model, or from saved predictions."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 from functools import partial
+from itertools import groupby
 from math import isnan
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,10 +16,12 @@ from yacs.config import CfgNode
 from unite.building import build, splits
 from unite.data.sampling.augment import Augmentation
 from unite.data.sampling.batches import validation_batches
-from unite.data.sampling.samples import Samples, Skipped, collate, count_images, unpack
+from unite.data.sampling.samples import Sample, Samples, Skipped, collate, count_images, unpack
 from unite.inference.evaluate.evaluation_set import EvaluationSet, find_evaluation_set
 from unite.inference.predict.names import locate_predictions
+from unite.inference.scale import Scale, predictor_for, raster_scale
 from unite.inference.trained import Trained, stored_settings
+from unite.modules import Predictor
 from unite.settings.layers import Layer
 from unite.storage.checkpoint import read_without_weights
 from unite.storage.run_folder import RunFolder
@@ -118,7 +121,8 @@ def score_model(
         for batch in loader:
             skipped.note(batch)
             for stack in unpack(batch, trained.device):
-                added = evaluator.update_from(trained.predictor, stack)
+                for predictor, part in _by_scale(trained, samples, stack):
+                    added = evaluator.update_from(predictor, part)
                 if per_frame:
                     frames[int(stack["index"])] = evaluator.metrics(added)
             progress.advance(count_images(batch))
@@ -134,6 +138,37 @@ def score_model(
         {samples.frames.name(index): frames[index] for index in sorted(frames)},
         {name: evaluator.image_errors(name) for name in trained.tasks},
     )
+
+
+def predictor_of_sample(
+    trained: Trained, samples: Samples, index: int, sample: Sample
+) -> Predictor:
+    """Return the predictor with which one of a validation set's samples is scored."""
+    size = (sample["image"].shape[-2], sample["image"].shape[-1])
+    return predictor_for(trained, size, _scale_of(trained, samples, index, sample))
+
+
+def _scale_of(trained: Trained, samples: Samples, index: int, sample: Sample) -> Scale | None:
+    """Return the scale at which `predict` reads a sample's image. A crop of it has none."""
+    if sample.get("skipped"):
+        return None
+    source = samples.frames.source(index)
+    return raster_scale(trained, source) if source.size == sample["image"].shape[-2:] else None
+
+
+def _by_scale(
+    trained: Trained, samples: Samples, stack: Sample
+) -> Iterator[tuple[Predictor, Sample]]:
+    """Yield the runs of a stack's images that `predict` would read alike, with their predictor."""
+    size = (stack["image"].shape[2], stack["image"].shape[3])
+    scales = [
+        _scale_of(trained, samples, index, {key: values[row] for key, values in stack.items()})
+        for row, index in enumerate(stack["index"].tolist())
+    ]
+    for scale, group in groupby(range(len(scales)), scales.__getitem__):
+        rows = list(group)
+        part = {key: values[rows[0] : rows[-1] + 1] for key, values in stack.items()}
+        yield predictor_for(trained, size, scale), part
 
 
 def _scores(evaluator: Evaluator, cfg: CfgNode, samples: Samples) -> Scores:

@@ -1,6 +1,7 @@
 """The model as it is exported: its input, its outputs, and the metadata that describes both."""
 
 from collections.abc import Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +14,7 @@ from unite.tasks import Task
 from unite.tasks.seg import confidence_of
 from unite.utils.extras import require
 
+FEATURES = "_described_map"
 INPUTS = ("float", "rgb8", "bgr8")
 
 
@@ -37,6 +39,7 @@ class Form:
         """Convert a B×3×H×W RGB batch to the file's input layout and dtype."""
         if self.input == "float":
             return image.float().contiguous()
+        image = image.round() if image.is_floating_point() else image
         return (image.flip(1) if self.input == "bgr8" else image).byte().movedim(1, 3).contiguous()
 
     @property
@@ -58,19 +61,34 @@ class Form:
 
 
 class Deployable(nn.Module):
-    """The module that is exported: input conversion, the predictor, and postprocessing."""
+    """The module that is exported: input conversion, the predictor, and postprocessing.
+
+    With `described`, a stage of the trunk and the number of one of its calls, the last output is
+    that call's map. The writer notes its name, and takes it out of the file's outputs.
+    """
 
     def __init__(
-        self, predictor: Predictor, tasks: Mapping[str, Task], form: Form, stretch: bool
+        self,
+        predictor: Predictor,
+        tasks: Mapping[str, Task],
+        form: Form,
+        stretch: bool,
+        described: tuple[nn.Module, int] | None = None,
     ) -> None:
         super().__init__()
         self.predictor, self._tasks, self._form, self._stretch = predictor, tasks, form, stretch
+        self._described = described
 
     def forward(self, image: Tensor) -> dict[str, Tensor]:
         if self._form.input != "float":
             image = image.float().permute(0, 3, 1, 2).contiguous()
             image = image.flip(1) if self._form.input == "bgr8" else image
-        outputs = self.predictor(stretched(image) if self._stretch else image)
+        maps: list[Any] = []
+        with ExitStack() as hooks:
+            if self._described:
+                hook = self._described[0].register_forward_hook(lambda _, __, x: maps.append(x))
+                hooks.enter_context(hook)
+            outputs = self.predictor(stretched(image) if self._stretch else image)
         finished: dict[str, Tensor] = {}
         for name, task in self._tasks.items():
             if self._form.class_ids and task.class_names:
@@ -79,6 +97,9 @@ class Deployable(nn.Module):
                 finished |= {name: ids, f"{name}_confidence": confidence_of(outputs[name])}
             else:
                 finished[name] = task.postprocess(outputs[name])
+        if self._described and maps:
+            flow = maps[self._described[1]]
+            finished[FEATURES] = flow[0] if isinstance(flow, tuple) else flow
         return finished
 
     def describe_outputs(self) -> dict[str, dict[str, Any]]:

@@ -2,7 +2,8 @@
 
 import json
 import zipfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any
 from zlib import crc32
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from unite.inference.export.deployable import Form, need_onnx
-from unite.modules.predictor import resized_input
+from unite.modules.predictor import Outputs, Predictor, resized_input
 from unite.settings.migrations import upgrade_metadata
 from unite.tasks import Task
 from unite.utils.errors import UserError
@@ -21,12 +22,13 @@ from unite.utils.logs import log
 Runner = Callable[[Tensor], Mapping[str, Tensor]]
 
 _KEYS = ("settings", "input", "outputs", "step", "normal_axes")
-_LATER_KEYS = ("plugins", "images")  # which not every file has
+# Not every file has these.
+_LATER_KEYS = ("plugins", "images", "window", "image_sizes", "features", "features_at")
 _MOST_PIXELS = 2**21  # limits the input's size, since a file gives all its outputs at once
 
 
-def onnx_runner(path: Path) -> Runner:
-    """Return a function that runs an ONNX file on the CPU."""
+def onnx_runner(path: Path | bytes) -> Runner:
+    """Return a function that runs an ONNX file, or its content, on the CPU."""
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
@@ -88,6 +90,56 @@ def _open_pt2(path: Path) -> tuple[Runner, dict[str, str]]:
             file, extra_files=(texts := dict.fromkeys((*_KEYS, *_LATER_KEYS), ""))
         )
     return program.module(), texts
+
+
+def inner_runner(path: Path, name: str, form: Form) -> Callable[[Tensor], Tensor | None]:
+    """Return a function that runs a file on an RGB image, and gives the graph's tensor `name`.
+
+    It gives None if the graph has no such tensor. The file is opened at the first call.
+    """
+    opened = cache(
+        lambda: (_inner_onnx if path.suffix.lower() == ".onnx" else _inner_pt2)(path, name)
+    )
+    return lambda image: opened()(form.encoded(image)).get(name)
+
+
+def _inner_onnx(path: Path, name: str) -> Runner:
+    import onnx
+
+    model = onnx.load_from_string(path.read_bytes())
+    if any(name in node.output for node in model.graph.node):
+        model.graph.output.add(name=name)
+    return onnx_runner(model.SerializeToString())
+
+
+def _inner_pt2(path: Path, name: str) -> Runner:
+    module: Any = _open_pt2(path)[0]
+
+    def run(image: Tensor) -> dict[str, Tensor]:
+        kept = {}
+
+        class Keeping(torch.fx.Interpreter):
+            def run_node(self, n: torch.fx.Node) -> Any:
+                value = super().run_node(n)
+                if n.name == name:
+                    kept[name] = value
+                return value
+
+        Keeping(module).run(image)
+        return kept
+
+    return run
+
+
+class ExportedPredictor(Predictor):
+    """A predictor for a file that resizes its input, which it leaves to the file where it can."""
+
+    def strips(self, image: Tensor) -> Iterator[tuple[slice, Outputs]]:
+        if not self.zoom:
+            sides = zip(self.view(image[:1, :1]).shape[2:], self.window, strict=True)
+            if all(limit < 0 or side <= limit for side, limit in sides):
+                return self.zoomed((1, 1), (-1, -1)).strips(image)
+        return super().strips(image)
 
 
 class ExportedNet(nn.Module):

@@ -92,7 +92,8 @@ def compare_files(
     """Score and time each ONNX file, on validation frames that are spread over the set."""
     cfg = trained.cfg
     runners = {name: onnx_runner(path) for name, path in files.items()}
-    predictors = {name: exported_predictor(cfg, run, form) for name, run in runners.items()}
+    window = cfg.INFERENCE.WINDOW
+    predictors = {name: exported_predictor(cfg, run, form, window) for name, run in runners.items()}
     evaluators = {name: build.evaluator(cfg, len(samples)) for name in files}
     chosen = spread(samples.frames, _N_SCORED)
     for index in track(chosen, "scoring both files", "image"):

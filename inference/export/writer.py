@@ -4,6 +4,7 @@ import copy
 import io
 import json
 import logging
+import sys
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stdout
@@ -12,15 +13,18 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.utils._pytree import tree_structure
 
 from unite.building import build
 from unite.data.sources.photos import stretched
 from unite.inference.export import export_check, quantising
-from unite.inference.export.deployable import INPUTS, Deployable, Form, InHalf, need_onnx
+from unite.inference.export.deployable import FEATURES, INPUTS, Deployable, Form, InHalf, need_onnx
 from unite.inference.export.exported import Runner, onnx_runner, save_onnx
 from unite.inference.trained import Trained, checkpoint_path, load_trained
 from unite.modules import Predictor
+from unite.modules.descriptors import described_stage
+from unite.modules.predictor import resized_side
 from unite.modules.trunks.timm_models import TimmTrunk
 from unite.settings.arguments import Place, check_counts
 from unite.settings.layers import Layer, flatten, nest
@@ -76,6 +80,7 @@ def _export_trained(trained: Trained, form: Form, path: Path) -> dict[str, Any]:
         "input_bands": trained.cfg.INPUT_BANDS,
         "input_short_side": trained.cfg.INPUT_SHORT_SIDE,
         "focal_length": record["focal_length"],
+        **_scale_metadata(trained, form),
         "plugins": record["plugins"],
         "images": record["images"],
         "step": record["step"],
@@ -98,6 +103,25 @@ def _export_trained(trained: Trained, form: Form, path: Path) -> dict[str, Any]:
         report |= quantising.compare_files({"float32": full, "int8": small}, trained, form, samples)
         _describe_quantised(small, full, report)
     return report
+
+
+def _scale_metadata(trained: Trained, form: Form) -> dict[str, Any]:
+    """Return the entries that say how to cut a raster into inputs of the file."""
+    cfg, sizes = trained.cfg, trained.image_sizes
+    scale = sizes and sizes.scale(cfg.INPUT_SHORT_SIDE)
+    if scale and form.size:  # the file may resize its one size
+        scale *= min(form.size) / resized_side(
+            form.size, cfg.INPUT_SHORT_SIDE, cfg.INFERENCE.WINDOW
+        )
+    # The summary is of views at the training's size.
+    has_summary = 1 in cfg.INFERENCE.SCALES and not trained.has_another_short_side
+    return {
+        "window": form.size or trained.window((sys.maxsize, sys.maxsize)),
+        "scale": scale,
+        "pixel_size": sizes.pixel_size / scale if sizes and sizes.pixel_size and scale else None,
+        "image_sizes": sizes and sizes._asdict(),
+        "features": trained.record["features"] if has_summary else [],
+    }
 
 
 def _without_paths(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -136,7 +160,8 @@ def export_model(
     if form.float16:
         to_export = copy.deepcopy(predictor)
         to_export.add_module("net", InHalf(to_export.net))
-    model = Deployable(to_export, tasks, form, stretch).eval()
+    stage = _described_call(to_export, metadata) if metadata.get("features") else None
+    model = Deployable(to_export, tasks, form, stretch, stage).eval()
     described = {"input": form.describe_input(stretch), "outputs": model.describe_outputs()}
     texts = {
         key: json.dumps(json.loads(to_json(v))) for key, v in {**metadata, **described}.items()
@@ -151,7 +176,7 @@ def export_model(
             if as_onnx:
                 run = _write_onnx(program, list(described["outputs"]), texts, file, form)
             else:
-                run = _write_pt2(program, texts, file)
+                run = _write_pt2(program, list(described["outputs"]), texts, file)
         batches = export_check.as_batches(
             frames or export_check.rendered_frames(n_bands), form.size
         )
@@ -162,6 +187,18 @@ def export_model(
             form,
             batches,
         )
+
+
+def _described_call(predictor: Predictor, metadata: Mapping[str, Any]) -> tuple[nn.Module, int]:
+    """Return the stage that describes a view, and which of its calls is for the unchanged one."""
+    net: Any = predictor.net.net if isinstance(predictor.net, InHalf) else predictor.net
+    averaged = metadata["settings"]["INFERENCE"]
+    call = averaged["SCALES"].index(1) * (1 + averaged["MIRROR"])
+    return net.first_trunk().stages[described_stage(net)], call
+
+
+def _has_features(program: Any, names: Sequence[str]) -> bool:
+    return len(program.graph_signature.user_outputs) > len(names)
 
 
 def _traced(model: Deployable, example: Tensor, free_axes: Mapping[int, Any]) -> Any:
@@ -195,7 +232,14 @@ def _refuse_the_impossible(predictor: Predictor, as_onnx: bool, form: Form) -> N
         raise UserError("An ONNX file holds at most 2 GB, and this model has more. Export a .pt2.")
 
 
-def _write_pt2(program: Any, metadata: dict[str, str], path: Path) -> Runner:
+def _write_pt2(program: Any, names: Sequence[str], metadata: dict[str, str], path: Path) -> Runner:
+    if _has_features(program, names):
+        *outputs, features = (node := program.graph.output_node()).args[0]
+        node.args = (tuple(outputs),)
+        program.graph_module.recompile()
+        program.graph_signature.output_specs.pop()
+        program.module_call_graph[0].signature.out_spec = tree_structure(dict.fromkeys(names, 0))
+        metadata = metadata | {"features_at": json.dumps(features.name)}
     save_whole(lambda file: torch.export.save(program, file, extra_files=metadata), path)
     with path.open("rb") as file:
         return torch.export.load(file).module()
@@ -206,7 +250,7 @@ def _write_onnx(
 ) -> Runner:
     options: dict[str, Any] = {
         "input_names": ["image"],
-        "output_names": names,
+        "output_names": [*names, FEATURES] if _has_features(program, names) else names,
         "opset_version": form.opset or _USUAL_OPSET,
     }
     options["dynamic_shapes"] = None if form.size else (form.free_axes,)
@@ -220,6 +264,8 @@ def _write_onnx(
             raise refusal
         for node in onnx.model.graph.all_nodes():
             node.metadata_props.clear()  # these hold stack traces, with this machine's paths
+        if _has_features(program, names):
+            metadata = metadata | {"features_at": json.dumps(onnx.model.graph.outputs.pop().name)}
         save_onnx(onnx.model_proto, metadata, path)
         return onnx_runner(path)
     except Exception as error:  # the converters and the runtime raise many exception types

@@ -75,7 +75,8 @@ def _origins(
     sources: Sequence[FileSource], trained: Trained, model: Path
 ) -> dict[FileSource, Origin]:
     """Return each input's origin, which has no name yet."""
-    settings = sorted(flatten(trained.cfg).items())
+    # INPUT_SCALE counts only where it is stated, so that earlier predictions stay this model's.
+    settings = sorted(s for s in flatten(trained.cfg).items() if s != ("INPUT_SCALE", "auto"))
     model_digest = digest_of(
         file_digest(model if model.is_file() else model / STATE),
         [(key, value) for key, value in settings if not key.startswith(_WITHOUT_EFFECT)],
