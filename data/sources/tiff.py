@@ -290,11 +290,13 @@ def _form_of(channels: list[Any], reason_for_gdal: str) -> _Form:
     orientation = int(orientation) if orientation in range(1, 9) else 1
     size, bits = (page.imagelength, page.imagewidth), int(np.max(page.bitspersample))
     has_alpha, is_single = any(page.extrasamples[-1:]), len(channels) == 1
-    is_inverted = page.photometric == PHOTOMETRIC.MINISWHITE and bits > 1 and is_single
-    is_plain = page.photometric in (PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.RGB) and bits > 1
+    is_bitmap = bits == 1 and page.samplesperpixel == 1
+    is_inverted = page.photometric == PHOTOMETRIC.MINISWHITE and not is_bitmap and is_single
+    is_plain = page.photometric in (PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.RGB) and not is_bitmap
     is_plain = is_plain or is_inverted or not is_single
     compression = getattr(page.compression, "name", "")
     has_codecs = page.compression in TIFF.DECOMPRESSORS and page.predictor in TIFF.UNPREDICTORS
+    has_codecs &= compression != "ZSTD"  # which tifffile lists even where it lacks the library
     suits_tifffile = is_plain and bits in (8, 16, 32, 64) and has_codecs
     header = Header(
         size[::-1] if orientation > 4 else size,
@@ -312,7 +314,7 @@ def _form_of(channels: list[Any], reason_for_gdal: str) -> _Form:
         reason_for_gdal = "names the colours of its bands"
     elif math.prod(size) > MAX_PIXELS or math.prod(size) * header.n_bands > 4 * MAX_PIXELS:
         reason_for_gdal = "is too large to be read whole"
-    elif is_plain and not (suits_tifffile or (is_single and _suits_pillow(page, compression))):
+    elif not (suits_tifffile or (is_single and _suits_pillow(page, compression, is_plain))):
         reason_for_gdal = (
             f"holds {header.n_bands} × {bits} bits a pixel, with the compression {compression}"
         )
@@ -331,8 +333,13 @@ def _form_of(channels: list[Any], reason_for_gdal: str) -> _Form:
     )
 
 
-def _suits_pillow(page: Any, compression: str) -> bool:
-    """Return whether a page of plain values is one of the forms that Pillow reads exactly."""
+def _suits_pillow(page: Any, compression: str, is_plain: bool) -> bool:
+    """Return whether a page is in one of the forms that Pillow reads exactly."""
+    is_sparse, file = not all(page.databytecounts), page.parent
+    if is_sparse or (file.is_bigtiff and file.byteorder == ">"):
+        return False
+    if not is_plain:
+        return not compression.startswith("LERC")
     if compression not in _PILLOW_COMPRESSIONS:
         return False
     bits, is_rgb = page.bitspersample, page.photometric == PHOTOMETRIC.RGB
@@ -343,5 +350,5 @@ def _suits_pillow(page: Any, compression: str) -> bool:
         return has_alpha and bits == 8 and page.planarconfig == 1
     if page.samplesperpixel > 1 or page.photometric != PHOTOMETRIC.MINISBLACK:
         return False
-    forms = ("u12", "u16", "i16", "u32", "i32", "f32") if page.parent.byteorder == "<" else ("u16",)
+    forms = ("u12", "u16", "i16", "u32", "i32", "f32") if file.byteorder == "<" else ("u16",)
     return page.dtype is not None and f"{page.dtype.kind}{bits}" in forms

@@ -3,6 +3,7 @@
 import itertools
 import logging
 import pickle
+import random
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -91,6 +92,24 @@ def test_a_form_is_read_exactly_and_without_rasterio_exactly_or_not_at_all(
                     source_at(path).read()
             else:
                 np.testing.assert_array_equal(source_at(path).read().values, values)
+
+
+def test_random_forms_are_read_exactly(tmp_path):
+    choose = random.Random(0).choice
+    for number in range(150):
+        dtype, bits = choose([("B", 1), ("B", 4), ("B", 8), ("H", 12), ("H", 16), ("f", 32)])
+        values = BANDS[..., : choose([1, 1, 2, 3, 5])] % np.array(min(2**bits, 255), dtype)
+        values[:16] = 0  # which a sparse file leaves out
+        options = {
+            "compress": choose(["none", "lzw", "deflate", "zstd", "packbits", "lzma"]),
+            "interleave": choose(["pixel", "band"]),
+            "endianness": choose(["little", "big"]),
+            **{key: choose(["yes", "no"]) for key in ("bigtiff", "sparse_ok", "tiled")},
+        }
+        blocks = {"blockxsize": 16, "blockysize": 16}
+        source = write(tmp_path / f"{number}.tif", values, nbits=bits, **blocks, **options)
+        np.testing.assert_array_equal(source.read().values, values.squeeze(), str((bits, options)))
+        assert read_rgb(source, stretch=True).size == (48, 32)
 
 
 @pytest.mark.parametrize(
