@@ -32,7 +32,7 @@ def is_huge(source: Source) -> bool:
 def gets_geotiffs(source: Source) -> bool:
     """Return whether an image has a place on the map, or is too large for any other format."""
     with suppress(UserError):
-        return source.reads_windows and (source.georeference is not None or is_huge(source))
+        return source.georeference is not None or is_huge(source)
     return False
 
 
