@@ -337,6 +337,7 @@ def predict(
     settings: Settings = None,
     formats: str | Iterable[str] = (),
     frames: bool = False,
+    slots: int = 1,
     trust: bool = False,
 ) -> list[Path]:
     """Predict every task for images or videos, and add the predictions to a folder.
@@ -348,12 +349,14 @@ def predict(
         inputs: An image, a folder of images or a video, or a list of them.
         out: The folder for the predictions.
         best: Whether to use a run's best checkpoint, and not its latest.
-        overwrite: Whether to replace files of the same names in `out`. Inputs, and LabelMe or COCO
-            files that the user corrected, are never replaced.
+        overwrite: Whether to replace files of the same names in `out`. Inputs, and polygons that
+            the user corrected, are never replaced.
         settings: Settings that override the stored ones. They cannot change the trained network.
-        formats: Any of `png`, `overlay`, `confidence`, `coco`, `labelme` and `ply`, or a
-            plug-in's. docs/files.md says what each one writes.
+        formats: Any of `png`, `overlay`, `confidence`, `coco`, `labelme`, `geojson`, `gpkg` and
+            `ply`, or a plug-in's. docs/files.md says what each one writes.
         frames: Whether to write the files of each frame of a video too.
+        slots: The number of GPUs, or of CPU processes, that share the inputs, and a large raster's
+            windows.
         trust: Whether to open a .pt2 file. That can run any code that its author put in it.
 
     Returns:
@@ -365,14 +368,19 @@ def predict(
             predicted first, and the error's `result` holds their paths.
         RunError: If the disk is full.
     """
-    from unite.inference.predict.files import predict_files
-    from unite.inference.trained import load_trained, model_path
-    from unite.utils.devices import chosen_device
+    from unite.inference.predict.files import predict_on_slots
+    from unite.inference.trained import model_path
 
+    check_counts(slots=slots)
     layer = as_layer(settings)
-    trained = load_trained(model := model_path(run, best, trust), chosen_device(None), [layer])
-    formats = as_names(formats)
-    return predict_files(trained, model, as_paths(inputs), as_path(out), overwrite, formats, frames)
+    return predict_on_slots(
+        *(slots, model_path(run, best, trust), layer),
+        inputs=as_paths(inputs),
+        out=as_path(out),
+        overwrite=overwrite,
+        formats=as_names(formats),
+        frames=frames,
+    )
 
 
 @isolated()

@@ -138,10 +138,11 @@ def score(as_json: bool, **arguments: Any) -> None:
     metavar="NAME",
     multiple=True,
     help="png writes depth in millimetres and normals as small PNGs, in place of arrays. overlay "
-    "and confidence add pictures, coco and labelme add polygons, and ply adds point clouds. A "
-    "plug-in may add more. May be repeated.",
+    "and confidence add pictures, coco and labelme add polygons to correct, geojson and gpkg add "
+    "polygons on the map, and ply adds point clouds. A plug-in may add more. May be repeated.",
 )
 @click.option("--frames", is_flag=True, help="For a video, also write each frame's files.")
+@options.slots
 @options.trust
 @options.settings
 def predict(**arguments: Any) -> None:

@@ -1,5 +1,6 @@
 """Progress as a bar on a terminal, and as plain lines in a log."""
 
+import os
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -18,7 +19,10 @@ OneOff = Callable[[], tuple[float, float]]
 
 
 class Progress:
-    """Shows progress and the time left: as a bar on a terminal, or else as lines in the log."""
+    """Shows progress and the time left: as a bar on a terminal, or else as lines in the log.
+
+    Of a machine's slots, only the first shows it.
+    """
 
     def __init__(
         self,
@@ -29,6 +33,7 @@ class Progress:
         show: bool = True,
         one_off: OneOff = lambda: (0, 0),
     ) -> None:
+        show = show and os.environ.get("LOCAL_RANK", "0") == "0"
         self._label, self._total, self._unit, self._show = label, total, unit, show
         self._first = self.done = done
         self._started = self._logged = time.monotonic()

@@ -7,7 +7,7 @@ import socket
 import tempfile
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from functools import partial
@@ -20,7 +20,7 @@ import torch.distributed as dist
 
 from unite.utils.devices import usable_gpus
 from unite.utils.errors import RunError, UserError
-from unite.utils.logs import log, quiet_log
+from unite.utils.logs import console_log, log, quiet_log
 from unite.utils.processes import Crashed, Died, Worker
 
 _GRACE_SECONDS = 15
@@ -51,6 +51,18 @@ class Slot:
             dist.broadcast_object_list(values, 0, self.group)
         return values[0]
 
+    def alone(self) -> "Slot":
+        """Return this slot for work that it does not share."""
+        return Slot(has_lost_one=self.has_lost_one)
+
+    def barrier(self) -> None:
+        """Wait until every slot has got here."""
+        self.allgather(None)
+
+    def logging_once(self) -> AbstractContextManager[None]:
+        """Let only the chief log during a block in which all slots do the same."""
+        return quiet_log() if self.rank else nullcontext()
+
     def check_others(self) -> None:
         """Raise an error if another slot has failed. `run_on_slots` then reports the cause."""
         if self.has_lost_one():
@@ -66,8 +78,8 @@ def run_on_slots(size: int, work: Callable[[Slot], T], in_step: bool = True) -> 
         size: The number of slots.
         work: What each slot does.
         in_step: Whether the slots exchange tensors in every step. If not, they may work alone for
-            any time, and should call `Slot.check_others` now and then. They may then also be the
-            processes that Determined's launcher has started, on any number of machines.
+            any time, and should call `Slot.check_others` now and then. Each then logs for itself,
+            and they may be the processes of Determined's launcher, on any number of machines.
     """
     if not in_step and (n_launched := _n_launched()) > 1:
         if size == n_launched:
@@ -163,9 +175,10 @@ class _Others:
 def _serve(
     rank: int, size: int, meeting: str, in_step: bool, work: Callable[[Slot], Any], _: Connection
 ) -> None:
-    log.setLevel(logging.ERROR)
-    log.addHandler(logging.NullHandler())
-    with _joined(rank, size, meeting, in_step) as slot:
+    if in_step:
+        log.setLevel(logging.ERROR)
+        log.addHandler(logging.NullHandler())
+    with console_log(), _joined(rank, size, meeting, in_step) as slot:
         work(slot)
 
 
@@ -201,8 +214,6 @@ def _launched() -> Iterator[Slot]:
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     dist.init_process_group("gloo")
     try:
-        group = dist.new_group(timeout=_NO_TIME_LIMIT)
-        with quiet_log() if dist.get_rank() else nullcontext():
-            yield Slot(dist.get_rank(), dist.get_world_size(), group)
+        yield Slot(dist.get_rank(), dist.get_world_size(), dist.new_group(timeout=_NO_TIME_LIMIT))
     finally:
         dist.destroy_process_group()

@@ -10,6 +10,7 @@ from unite.inference.writers.base import Writer
 from unite.utils.errors import UserError
 from unite.utils.files import IMAGE_SUFFIXES
 from unite.utils.logs import log
+from unite.utils.slots import Slot
 
 
 class Corrections:
@@ -50,6 +51,10 @@ class Corrections:
         stems = {splitext(file)[0] for file in writer.files(name, source).values()}
         pictures = {stem + suffix for stem in stems for suffix in IMAGE_SUFFIXES}
         return pictures & self._journal.files.keys()
+
+    def merge(self, slot: Slot) -> None:
+        """Learn of the files that the other slots have kept."""
+        self._kept = {file: None for kept in slot.allgather(self._kept) for file in kept}
 
     def warn(self) -> None:
         """Say which files were kept in place of new predictions."""

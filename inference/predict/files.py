@@ -1,9 +1,12 @@
 """Predicting for image and video files, and adding the results to a folder."""
 
-from collections.abc import Collection, Sequence
-from contextlib import closing, suppress
-from functools import cache
+import math
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import closing, nullcontext, suppress
+from functools import cache, partial
+from itertools import chain
 from pathlib import Path
+from typing import Any
 
 from unite.data.sources import FileSource
 from unite.data.sources.bands import DEPTH, depth_beside
@@ -11,14 +14,17 @@ from unite.inference.predict.inputs import find_inputs, is_video, tell_skipped
 from unite.inference.predict.journal import Origin, digest_of, file_digest
 from unite.inference.predict.output_folder import OutputFolder
 from unite.inference.predict.pipeline import Pipeline
-from unite.inference.trained import Trained
+from unite.inference.predict.shares import check_is_shared, share_of
+from unite.inference.trained import Trained, load_trained
 from unite.inference.writers import writers_for
 from unite.inference.writers.geotiff import gets_geotiffs
-from unite.settings.layers import flatten
+from unite.settings.layers import Layer, flatten
 from unite.storage.checkpoint import STATE
+from unite.utils.devices import default_device
 from unite.utils.errors import UserError
 from unite.utils.logs import log
 from unite.utils.progress import track
+from unite.utils.slots import Slot, run_on_slots
 
 # These settings do not change what a trained model predicts, or its file alone decides them. Add
 # each new one of that sort, or else the predictions that users have will count as another model's.
@@ -29,6 +35,19 @@ _WITHOUT_EFFECT = (
 )
 
 
+def predict_on_slots(slots: int, model: Path, layer: Layer, **arguments: Any) -> list[Path]:
+    """Load the model on each slot, and call `predict_files` there with these arguments."""
+    return run_on_slots(slots, partial(_load_and_predict, model, layer, arguments), in_step=False)
+
+
+def _load_and_predict(
+    model: Path, layer: Layer, arguments: Mapping[str, Any], slot: Slot
+) -> list[Path]:
+    with slot.logging_once():
+        trained = load_trained(model, default_device(), [layer])
+    return predict_files(trained, model, **arguments, slot=slot)
+
+
 def predict_files(
     trained: Trained,
     model: Path,
@@ -37,32 +56,39 @@ def predict_files(
     overwrite: bool = False,
     formats: Collection[str] = (),
     frames: bool = False,
+    slot: Slot = Slot(),  # noqa: B008
 ) -> list[Path]:
     """Add the predictions for images and videos to `out`, and return the inputs that have them.
 
     `model` is where `trained` was loaded from. An input that cannot be read is logged and skipped,
-    and raises a UserError at the end.
+    and raises a UserError at the end. Each slot does a share, and gets the whole result.
     """
     if not inputs or out.is_file():
         raise UserError(f"Give images, and a folder for --out. It is {out}.")
-    sources, skipped = find_inputs(inputs)
-    if trained.cfg.NORMAL_PROTOCOL != "geometric":
-        log.warning("This model's normals follow the nddr protocol: they are not true directions.")
-    frames = frames or bool({*formats} - {"overlay"})
-    folder = OutputFolder(out, writers_for(trained, formats), overwrite, frames)
-    origins = folder.admit(_origins(sources, trained, model), model)
-    tell_skipped(skipped, out)
-    if any(task.zoom_power for task in trained.tasks.values()):
-        log.info("Depth holds for the training camera's field of view, and not for a crop's.")
-    pipeline = Pipeline(trained, folder)
-    with closing(folder):
-        pipeline.add_images({source: origins[source] for source in sources if not is_video(source)})
-        for video in filter(is_video, sources):
-            pipeline.add_video(video, origins[video])
-    if n_done := pipeline.n_done:
+    with slot.logging_once():
+        # Every slot looks, so that all raise the same error. But files may arrive meanwhile.
+        sources, skipped = slot.broadcast(find_inputs(inputs))
+        frames = frames or bool({*formats} - {"overlay"})
+        folder = OutputFolder(out, writers_for(trained, formats), overwrite, frames)
+        origins = folder.admit(_origins(sources, trained, model, slot), model)
+    if slot.size > 1:
+        check_is_shared(out, slot)
+    if not slot.rank:
+        if slot.size > 1:
+            folder.journal.fix_order(origins[s].name for s in sorted(sources, key=is_video))
+        tell_skipped(skipped, out)
+        _tell_limits(trained)
+    pipeline = Pipeline(trained, folder, slot)
+    with nullcontext() if slot.rank else closing(folder):
+        _predict_share(pipeline, {source: origins[source] for source in sources}, slot)
+        folder.merge(slot)
+    # This also keeps each slot until the chief is done, since a launcher ends all if one fails.
+    outcomes = slot.allgather((pipeline.n_done, [source.name for source in pipeline.unreadable]))
+    if (n_done := sum(n for n, _ in outcomes)) and not slot.rank:
         log.info("%d of the %d inputs had this model's predictions already.", n_done, len(sources))
-    predicted = [Path(source.name) for source in sources if source not in pipeline.unreadable]
-    if unreadable := pipeline.unreadable:
+    failed = {name for _, names in outcomes for name in names}
+    predicted = [Path(source.name) for source in sources if source.name not in failed]
+    if unreadable := [source for source in sources if source.name in failed]:
         raise UserError(
             f"{len(unreadable)} of {len(sources)} images could not be read, such as "
             f"{unreadable[0]}. Mend them, and run the command again.",
@@ -71,10 +97,28 @@ def predict_files(
     return predicted
 
 
+def _tell_limits(trained: Trained) -> None:
+    if trained.cfg.NORMAL_PROTOCOL != "geometric":
+        log.warning("This model's normals follow the nddr protocol: they are not true directions.")
+    if any(task.zoom_power for task in trained.tasks.values()):
+        log.info("Depth holds for the training camera's field of view, and not for a crop's.")
+
+
+def _predict_share(pipeline: Pipeline, origins: Mapping[FileSource, Origin], slot: Slot) -> None:
+    common, inputs = share_of(list(origins), slot)
+    with slot.logging_once():
+        for source in common:
+            pipeline.add_parts(source, origins[source])
+    slot.barrier()
+    pipeline.add_images({source: origins[source] for source in inputs if not is_video(source)})
+    for video in filter(is_video, inputs):
+        pipeline.add_video(video, origins[video])
+
+
 def _origins(
-    sources: Sequence[FileSource], trained: Trained, model: Path
+    sources: Sequence[FileSource], trained: Trained, model: Path, slot: Slot
 ) -> dict[FileSource, Origin]:
-    """Return each input's origin, which has no name yet."""
+    """Return each input's origin, which has no name yet. Each slot reads some of the files."""
     # INPUT_SCALE counts only where it is stated, so that earlier predictions stay this model's.
     settings = sorted(s for s in flatten(trained.cfg).items() if s != ("INPUT_SCALE", "auto"))
     model_digest = digest_of(
@@ -82,8 +126,8 @@ def _origins(
         [(key, value) for key, value in settings if not key.startswith(_WITHOUT_EFFECT)],
     )
     bytes_digest = cache(file_digest)  # a stack's pages share a file
-    origins = {}
-    for source in track(sources, "reading", "file"):
+    origins, step = [], math.ceil(len(sources) / slot.size)
+    for source in track(sources[slot.rank * step :][:step], "reading", "file"):
         content = digest_of(source.file.name, Path(source.name).name, bytes_digest(source.file))
         made_with = model_digest
         if DEPTH in trained.cfg.INPUT_BANDS:  # so that a changed depth file gives a new prediction
@@ -92,5 +136,5 @@ def _origins(
         if gets_geotiffs(source):  # whose place and mask may lie in files beside it
             mask = file_digest(Path(f"{source.file}.msk"))
             made_with = digest_of(made_with, source.georeference, source.header.masked, mask)
-        origins[source] = Origin("", digest_of(source.name), content, made_with)
-    return origins
+        origins.append(Origin("", digest_of(source.name), content, made_with))
+    return dict(zip(sources, chain(*slot.allgather(origins)), strict=True))

@@ -5,7 +5,7 @@ import shutil
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
-from itertools import product
+from itertools import compress, product
 from pathlib import Path
 
 from unite.data.sources import FileSource, Source
@@ -19,6 +19,7 @@ from unite.inference.writers.geotiff import is_huge, without_sidecars
 from unite.utils.errors import UserError
 from unite.utils.files import MAX_PIXELS
 from unite.utils.parts import PARTS, is_built_in, source_of
+from unite.utils.slots import Slot
 
 
 class OutputFolder:
@@ -165,10 +166,7 @@ class OutputFolder:
 
     def delete_parts(self, name: str) -> None:
         """Delete a raster's parts, with any that other models have left."""
-        shutil.rmtree(folder := self.parts_folder(name), ignore_errors=True)
-        with suppress(OSError):  # unless they hold more
-            folder.parent.rmdir()
-            folder.parent.parent.rmdir()
+        shutil.rmtree(self.parts_folder(name), ignore_errors=True)
 
     def write(self, writer: Writer, image: PredictedImage, origin: Origin) -> None:
         """Let a writer write one image's files, and then make them appear."""
@@ -203,8 +201,17 @@ class OutputFolder:
             record_file(writer, image.name), text, self._made_by(writer, origin)
         )
 
+    def merge(self, slot: Slot) -> None:
+        """Wait for the other slots, and learn what `close` must know of their work."""
+        self._corrections.merge(slot)
+        by_slot = slot.allgather([writer in self._have_written for writer in self._writers])
+        self._have_written = set(compress(self._writers, map(any, zip(*by_slot, strict=True))))
+
     def close(self) -> None:
-        """Write the files that are about all images."""
+        """Write the files that are about all images. Of several slots, only the chief does."""
+        with suppress(OSError):  # unless they hold more
+            self.parts_folder("").parent.rmdir()
+            (self.path / RECORDS).rmdir()
         self._corrections.warn()
         self.journal = Journal(self.path)  # since another command may have added to the folder
         for writer in (writer for writer in self._writers if writer.summary_files):

@@ -28,6 +28,7 @@ from unite.utils.errors import RunError
 from unite.utils.logs import log
 from unite.utils.paging import empty_tensor
 from unite.utils.progress import Progress
+from unite.utils.slots import Slot
 from unite.utils.version import VERSION
 
 _MOST_WHOLE = 2**22  # pixels, of the raster or as the network sees it
@@ -74,9 +75,9 @@ class Parts:
     def _file(self, part: Window) -> Path:
         return self._folder / "{}-{}-{}x{}.npz".format(*part)
 
-    def predict(self, rank: int = 0, n_slots: int = 1) -> None:
-        """Predict the parts that are missing, of those that fall to one of several slots."""
-        parts = self._predictor.parts
+    def predict(self, slot: Slot) -> None:
+        """Predict the parts that are missing, of those that fall to this slot."""
+        parts, rank, n_slots = self._predictor.parts, slot.rank, slot.size
         n_runs = n_slots * max(len(parts) // (n_slots * _RUN), 1)
         share = [p for i, p in enumerate(parts) if i * n_runs // len(parts) % n_slots == rank]
         if not (missing := [part for part in share if not self._file(part).exists()]):
@@ -84,13 +85,14 @@ class Parts:
         if n_done := len(share) - len(missing):
             log.info("%s goes on after %d of its %d parts.", self.reader.source, n_done, len(share))
         with (
-            closing(Progress(self._name, len(share), "part", n_done, show=not rank)) as progress,
+            closing(Progress(self._name, len(share), "part", n_done)) as progress,
             closing(Threads(_SAVERS)) as threads,
             closing(self._predictor.blocks(missing)) as blocks,
         ):
             for number, block in enumerate(blocks):
                 threads.submit({number % _SAVERS: partial(self._save, block)})
                 progress.advance()
+                slot.check_others()
 
     def _save(self, block: Block) -> None:
         arrays = {name: values.numpy() for name, values in block.predictions.items()}

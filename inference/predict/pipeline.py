@@ -33,6 +33,7 @@ from unite.utils.errors import UserError
 from unite.utils.logs import log
 from unite.utils.memory import reuse_freed_memory
 from unite.utils.progress import Progress, track
+from unite.utils.slots import Slot
 
 _LARGE = 4_000_000  # pixels
 
@@ -61,8 +62,8 @@ class _LargeJob(NamedTuple):
 class Pipeline:
     """Predicts for images and videos, and notes those that were done already or cannot be read."""
 
-    def __init__(self, trained: Trained, folder: OutputFolder) -> None:
-        self._trained, self._folder = trained, folder
+    def __init__(self, trained: Trained, folder: OutputFolder, slot: Slot) -> None:
+        self._trained, self._folder, self._slot = trained, folder, slot
         self.n_done = 0
         self.unreadable: list[FileSource] = []
 
@@ -83,7 +84,7 @@ class Pipeline:
             parts = self._parts(job)
             for doubt in parts.reader.doubts():
                 log.warning("%s: %s.", job.source, doubt)
-            parts.predict()
+            parts.predict(self._slot.alone())
         except UserError as error:
             return self._skip(job.source, error)
         log.info("Writing the files of %s.", job.source)
@@ -97,13 +98,13 @@ class Pipeline:
                 threads.submit({writer: partial(self._folder.write, writer, given, job.origin)})
         self._folder.delete_parts(job.origin.name)
 
-    def add_parts(self, source: FileSource, origin: Origin, rank: int, n_slots: int) -> None:
-        """Predict one slot's share of a large raster. `add_images` then finds those parts done."""
+    def add_parts(self, source: FileSource, origin: Origin) -> None:
+        """Predict this slot's share of a large raster. `add_images` then finds those parts done."""
         with suppress(UserError):  # which `add_images` reports
             writers = self._folder.writers_due(origin.name, source, origin)
             scale = raster_scale(self._trained, source) if writers else None
             if scale and is_in_parts(source.size, scale):
-                self._parts(_LargeJob(source, origin, writers, scale)).predict(rank, n_slots)
+                self._parts(_LargeJob(source, origin, writers, scale)).predict(self._slot)
 
     def _parts(self, job: _LargeJob) -> Parts:
         for writer in job.writers:
@@ -153,7 +154,8 @@ class Pipeline:
                 self._folder.journal.note(file, partials[task], whole)
 
     def _read_images(self, origins: Mapping[FileSource, Origin]) -> Iterator[_Job | _LargeJob]:
-        for source, origin in track(list(origins.items()), "predicting", "image"):
+        label = "predicting" if self._slot.size == 1 else f"slot {self._slot.rank}, predicting"
+        for source, origin in track(list(origins.items()), label, "image"):
             if not (writers := self._folder.writers_due(origin.name, source, origin)):
                 self._folder.delete_parts(origin.name)  # which a kill may have left
                 self.n_done += 1
@@ -224,6 +226,7 @@ class Pipeline:
             torch.set_num_threads(n_threads)
 
     def _predict(self, job: _Job) -> PredictedImage:
+        self._slot.check_others()
         model, confidence = self._trained, any(writer.needs_confidence for writer in job.writers)
         if job.pixels[0].numel() <= _LARGE:  # for a larger image, it raises the peak by a fifth
             reuse_freed_memory(model.device.type)

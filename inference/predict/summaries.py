@@ -48,8 +48,8 @@ def _records(journal: Journal, writer: Writer, version: str) -> dict[str, Any]:
     """Return the records of the images whose predictions were not deleted or replaced."""
     contents, n_outdated = {}, 0
     start = record_file(writer, "").removesuffix(".json")
-    for file in journal.files:
-        if file.startswith(start) and journal.wrote(file):
+    for file in journal.in_order(start):
+        if journal.wrote(file):
             record = Record(*json.loads((journal.folder / file).read_bytes()))
             if record.version != version:
                 n_outdated += 1
