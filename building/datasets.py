@@ -10,6 +10,7 @@ from unite.data.labels import DepthMap
 from unite.data.layouts import cityscapes, nyud, pascal_context, taskonomy
 from unite.data.layouts.folder import Folder
 from unite.data.points.masks import Footprint
+from unite.data.scenes.frames import SceneOptions, Scenes
 from unite.data.synthetic import rooms
 from unite.utils.errors import UserError
 
@@ -81,7 +82,7 @@ def _is_there(values: Values) -> bool:
     return bool(values["DATASET_DIR"]) and Path(values["DATASET_DIR"]).is_dir()
 
 
-def own_folder(values: Values) -> Folder:
+def own_folder(values: Values, may_cut: bool = False) -> Folder:
     """Return the reader for the user's data set, which has the DATASET_NAME `folder`."""
     unit = values.get("TASKS.depth.UNIT", values["LABELS.DEPTH_UNIT"])
     limits = values.get("TASKS.depth.RANGE", values["LABELS.DEPTH_RANGE"])
@@ -96,7 +97,20 @@ def own_folder(values: Values) -> Folder:
         tuple(values.get("TASKS.seg.CLASS_NAMES", values["CLASS_NAMES"])),
         Footprint(values["INPUT_SHORT_SIDE"], values["LOSS.STRIDE"], least_scale),
         values["LABELS.SPREAD_POINTS"],
+        SceneOptions(
+            values["BLOCKS.SIDE"],
+            values["BLOCKS.PIXEL_SIZE"],
+            values["LABELS.ATTRIBUTE"],
+            values["LABELS.LINE_WIDTH"],
+            may_cut,
+        ),
     )
+
+
+def _blocks(values: Values, may_cut: bool = False) -> tuple[int, float]:
+    """Return the side and the pixel size of a folder's blocks, or zeros if it has no scenes."""
+    reader = own_folder(values, may_cut).reader if _is_there(values) else None
+    return (reader.side, reader.pixel_size) if isinstance(reader, Scenes) else (0, 0.0)
 
 
 def _unit_of_input_depth(values: Values) -> float:
@@ -157,6 +171,8 @@ DATASETS = {
         has_usual_axes=lambda v: _is_there(v) and own_folder(v).derives_normals(),
         derived={},
         defaults={
+            "BLOCKS.SIDE": lambda v: _blocks(v, may_cut=not v["TRAIN.TILES"])[0],
+            "BLOCKS.PIXEL_SIZE": lambda v: _blocks(v)[1],
             "INPUT_STRETCH": lambda v: _is_there(v) and own_folder(v).has_narrow_images(),
             "LABELS.DEPTH_UNIT": _unit_of_input_depth,
         },

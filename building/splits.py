@@ -206,9 +206,10 @@ def _divided(cfg: CfgNode, frames: Frames, seen: Seen) -> _Division:
             frames, share, seen, classes if cfg.TRAIN.SPLIT_BY_CLASS else None
         )
         if gap := len(frames) - len(rest) - len(held):
-            warnings.append(
-                f"As a gap beside the held-out frames of a clip, training leaves out {gap} more."
-            )
+            reason = "As a gap beside the held-out frames of a clip"
+            if frames.has_blocks:
+                reason = "Since they overlap the held-out blocks"
+            warnings.append(f"{reason}, training leaves out {gap} more.")
     else:
         rest, held = hold_out(frames, share)
         held = seen.without_trained(held) if cfg.DATASET_NAME == "folder" else held
@@ -311,8 +312,9 @@ def share_held_out(cfg: CfgNode) -> float:
 
 def _no_validation(frames: Frames, held: Frames) -> str:
     """Return the warning that frames are held out because there is no validation split."""
+    unit = "blocks" if frames.has_blocks else "images"
     return (
-        f"There is no validation split, so {len(held)} of the {len(frames)} images are held out "
+        f"There is no validation split, so {len(held)} of the {len(frames)} {unit} are held out "
         "for it, with their near-copies. TRAIN.HOLDOUT sets the share."
     )
 

@@ -18,6 +18,7 @@ from PIL import Image
 from unite.data.geometry.camera import Camera
 from unite.data.index import FileIndex
 from unite.data.labels import ClassMap, LabelKind
+from unite.data.scenes.blocks import Block
 from unite.data.sources import FileSource, Size, Source, source_at
 from unite.data.sources.bands import BANDS, DEPTH, Bands, reads_bands
 from unite.data.sources.photos import examine_rgb, read_rgb
@@ -45,6 +46,7 @@ class Frames(ABC):
     warnings: Sequence[str] = ()
     format = ""  # the format's name for the user, if it was recognised
     may_hold_points = False
+    has_blocks = False  # whether each source is a `Block` of a scene, and its name no file's
     bands: Bands | None = None  # the inputs beyond RGB, which `label` reads as the task BANDS
     stretch = False  # whether `image` fills the range of a byte
     encoded_as_set = False  # True if the label kinds set the files' encoding, not the layout
@@ -69,7 +71,9 @@ class Frames(ABC):
 
     def image(self, index: int) -> Image.Image:
         """Return the image as the 8-bit RGB that the network sees."""
-        return read_rgb(self.source(index), self.stretch)
+        if isinstance(source := self.source(index), Block):
+            return source.input(self.stretch).image
+        return read_rgb(source, self.stretch)
 
     def camera(self, index: int) -> Camera | None:
         return None
@@ -84,7 +88,10 @@ class Frames(ABC):
 
     def examine(self, index: int) -> tuple[Image.Image, list[str]]:
         """Return the image, and the likely mistakes in its frame."""
-        image, doubts = examine_rgb(self.source(index), self.stretch, reads_bands(self.bands))
+        if isinstance(source := self.source(index), Block):
+            image, doubts = self.image(index), source.scene.doubts(self.stretch, self.bands)
+        else:
+            image, doubts = examine_rgb(source, self.stretch, reads_bands(self.bands))
         if self.bands:
             self.label(index, BANDS, self.bands, (image.height, image.width))  # for its errors
         return image, doubts + self.doubts(index)
@@ -200,7 +207,7 @@ class Subset(Frames):
         self.frames, self.indices = frames, range(len(frames)) if indices is None else indices
         self.bands, self.stretch = frames.bands, frames.stretch
         self.root, self.left_out = frames.root, frames.left_out
-        self.may_hold_points = frames.may_hold_points
+        self.may_hold_points, self.has_blocks = frames.may_hold_points, frames.has_blocks
         self.description_files = frames.description_files
 
     def __len__(self) -> int:
@@ -249,6 +256,8 @@ class ForTasks(Subset):
         if not isinstance(kind, Bands):
             return self.frames.label(index, self._labels_of[task], kind.stored_as, size)
         source, metres = self.source(index), None
+        if isinstance(source, Block):
+            return np.asarray(source.input(self.stretch, kind).bands)
         if DEPTH in kind.names and DEPTH in self.frames.labelled(index):
             metres = self.frames.label(index, DEPTH, kind.depth, size or source.size)
         return kind.read(source, metres)

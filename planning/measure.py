@@ -12,6 +12,7 @@ from unite.data.frames import Frames, spread
 from unite.data.labels import ClassMap
 from unite.data.points import table as points
 from unite.data.points.masks import is_sparse
+from unite.data.scenes.blocks import Block
 from unite.data.sources.bands import extra_band_numbers
 from unite.tasks import Task
 from unite.utils.errors import UserError
@@ -33,6 +34,7 @@ class Measures:
     # Each measured class's mean width, as a share of the shorter side, and its name.
     class_widths: list[tuple[float, str]]
     # From 0, if each class is as common in the images' upper halves as in the lower, to 1.
+    # It is 0 for blocks, since a map or a scan has no top.
     uprightness: float
     bands: tuple[int, ...] = ()  # the numbers of the bands beyond RGB that every image has
 
@@ -45,8 +47,9 @@ def measure(cfg: CfgNode) -> Measures:
     sizes, bands, has_masks = [], [], False
     for index in (labelled[place] for place in spread(labelled, _N_MEASURED)):
         try:
-            sizes.append(size := frames.source(index).size)
-            bands.append(extra_band_numbers(frames.source(index)))
+            sizes.append(size := (source := frames.source(index)).size)
+            image = source.scene.source if isinstance(source, Block) else source
+            bands.append(extra_band_numbers(image))
             for name, file in frames.labelled(index).items():
                 if name in shapes and not file.endswith(points.FILE):
                     has_masks |= shapes[name].add(frames, index, size)
@@ -66,7 +69,7 @@ def measure(cfg: CfgNode) -> Measures:
         geometry=[name for name in tasks if name not in shapes],
         has_only_points=bool(shapes) and not has_masks,
         class_widths=[entry for of_task in shapes.values() for entry in of_task.widths()],
-        uprightness=float(np.mean(imbalances)) if imbalances else 0.0,
+        uprightness=float(np.mean(imbalances)) if imbalances and not cfg.BLOCKS.SIDE else 0.0,
         bands=tuple(sorted(set.intersection(*bands))) if bands else (),
     )
 

@@ -85,7 +85,8 @@ SECTIONS = {
             ENCODING),
         "LABELS.FORMAT": Setting("auto", text,
             "The [label format](formats.md) of a `folder`, needed where two formats fit: "
-            "`masks`, `coco`, `yolo` and so on. `auto` detects it", PLACE, needs=[need.OWN_DATA]),
+            "`masks`, `coco`, `yolo`, `scenes` and so on. `auto` detects it", PLACE,
+            needs=[need.OWN_DATA]),
         "LABELS.UNCOVERED": Setting("background", one_of(("background", "void")),
             "The label of pixels that no drawn shape covers: `background`, or `void` to "
             "leave them unlabelled, as for scribbles", needs=[need.OWN_DATA]),
@@ -93,6 +94,19 @@ SECTIONS = {
             "The orientation of the labels of a photo with an EXIF rotation: `upright`, or "
             "`stored` as the photo's pixels are. `auto` is `upright`, with a warning",
             needs=[need.OWN_DATA]),
+        "LABELS.ATTRIBUTE": Setting("", text,
+            "The attribute that holds the class of [shapes on a map](formats.md#labels-on-a-map). "
+            "If left out, it is one with a usual name, such as `class`", needs=[need.OWN_DATA]),
+        "LABELS.LINE_WIDTH": Setting(0.0, number(0),
+            "The width of lines on a map in metres, or in pixels for an image with no CRS. 0 takes "
+            "their attribute `width`, or else 10 pixels", needs=[need.OWN_DATA]),
+        "BLOCKS.SIDE": Setting(0, side(original_size=0),
+            "The side in pixels of the [blocks](formats.md#blocks) that scenes are cut into. If "
+            "left out, the data decides. With 0, images with masks in plain folders stay whole",
+            needs=[need.OWN_DATA]),
+        "BLOCKS.PIXEL_SIZE": Setting(0.0, number(0),
+            "The size on the ground of a block's pixels, in metres. If left out, it is the median "
+            "of the training scenes'", needs=[need.OWN_DATA]),
         "LABELS.SPREAD_POINTS": Setting(True, switch,
             "Whether, in training, a [point](points.md#how-points-train) labels the surface "
             "around it, found from the frame's normals and depth", TRAINING, needs=[need.OWN_DATA]),

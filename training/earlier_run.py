@@ -33,6 +33,7 @@ _RESOLUTION = (
     "TRAIN.HEAD_CROP",
     "INFERENCE.WINDOW",
 )
+_BLOCKS = ("BLOCKS.SIDE", "BLOCKS.PIXEL_SIZE")
 _OF_THE_LABELS = [key for key in SCHEMA if key.startswith("LABELS.") or key == "IGNORE_LABEL"]
 _OF_THE_LABELS.remove("LABELS.FORMAT")  # which is told from the new folder
 
@@ -48,6 +49,8 @@ def inherited_settings(experiment: Experiment, stated: Collection[str]) -> dict[
     if earlier["DATASET_NAME"] == current["DATASET_NAME"]:
         written = {key for layer in experiment.layers for key in layer.parsed()}
         inherited |= {key: earlier[key] for key in _OF_THE_LABELS if key not in written}
+    # With the same blocks, none that was trained on is held out later.
+    inherited |= {key: earlier[key] for key in _BLOCKS if earlier[key] and current[key]}
     if any(key in stated for key in _RESOLUTION):  # whose values only fit together
         inherited = {key: value for key, value in inherited.items() if key not in _RESOLUTION}
     return {k: v for k, v in inherited.items() if k not in stated and v != current.get(k)}

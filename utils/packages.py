@@ -54,7 +54,7 @@ ON_DEMAND = {
     "qpsolvers": "qpsolvers>=1.0.1",
     "quadprog": "quadprog>=0.1.11",
     "rasterio": "rasterio>=1.4",
-    "shapely": "shapely>=2.0",
+    "shapely": "shapely>=2.1",
     "timm": "timm>=1.0",
     "torchjd": "torchjd>=0.8.1",  # the last that accepts the stock image's torch
 }

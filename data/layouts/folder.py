@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from unite.data.account import what_it_holds
-from unite.data.formats import FORMATS, overhang, recognise
+from unite.data.formats import FORMATS, overhang
 from unite.data.formats.base import Entry, Format
 from unite.data.formats.class_names import listed_names
 from unite.data.formats.label_format import LabelFormat
@@ -29,6 +29,8 @@ from unite.data.layouts.beside import labels_beside, orphans_of
 from unite.data.points import table as points
 from unite.data.points.masks import Cell, Footprint, cells_of, paint
 from unite.data.points.masks import spread as spread_points
+from unite.data.scenes.choice import reader_of
+from unite.data.scenes.frames import BlockFrames, SceneOptions, Scenes
 from unite.data.sources import FileSource, Size, source_at, sources_in
 from unite.data.sources.arrays import upright
 from unite.data.sources.photos import has_narrow_range
@@ -61,11 +63,12 @@ class Folder:
     classes: tuple[str, ...] = ()  # of `seg`, where the settings give them
     footprint: Footprint = Footprint()  # noqa: RUF009
     spreads_points: bool = False
+    scenes: SceneOptions = SceneOptions()  # noqa: RUF009
     to_label: bool = False  # whether to keep the images with no label, and to leave out points.csv
 
     @property
     def reader(self) -> Format:
-        return recognise(self.path, self.format)
+        return reader_of(self.path, self.format, self.scenes)
 
     @property
     def points_file(self) -> Path:
@@ -117,6 +120,13 @@ class Folder:
 
     def open(self, role: str, tasks: Sequence[str]) -> Frames:
         reader, index = self.reader, FileIndex(self.reader.root)
+        if isinstance(reader, Scenes):
+            if self.to_label or self.point_rows:
+                raise UserError(
+                    f"{self.path} is read as {reader.title}, which take no {points.FILE}. Draw "
+                    "more shapes in QGIS, or correct those of `predict --format gpkg`."
+                )
+            return BlockFrames(reader, role, tasks, self.void_uncovered)
         has_points = "seg" in tasks and not self.to_label and self.point_rows
         clicked = self._clicked(index, role) if has_points else {}
         derived = "normal" in tasks and self.derives_normals()
@@ -229,6 +239,8 @@ class Folder:
         )
 
     def _has_files(self, task: str) -> bool:
+        if isinstance(self.reader, Scenes):
+            return False
         splits, root = self.reader.splits_in_use, self.reader.root
         return any(label_folders(root, split, task) for split in ("", *splits))
 

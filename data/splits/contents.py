@@ -12,7 +12,7 @@ import time
 from contextlib import suppress
 from hashlib import sha256, shake_128
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, cast
 from zipfile import BadZipFile
 
 import numpy as np
@@ -21,7 +21,8 @@ from appdirs import user_cache_dir
 from PIL import ExifTags, Image, ImageOps
 
 from unite.data.frames import Frames
-from unite.data.sources import Source, source_at
+from unite.data.scenes.blocks import Block
+from unite.data.sources import FileSource, Source, source_at
 from unite.data.sources.photos import as_rgb
 from unite.data.workers import read_each
 from unite.utils.atomic import replacing
@@ -34,6 +35,7 @@ LOOK = 16  # numbers in a look. All are 0 where the look is not known
 _ROW = np.dtype([("digest", "<u8"), ("look", "<i2", LOOK), ("thumbnail", "u1", SIDE**2)])
 _SECONDS_WORTH_SAVING = 2
 _LOOK_SIDE = 24
+_FILLED_SIDE = 256  # to which an image with invalid pixels is shrunk before they are filled
 _BITS = np.unpackbits(np.frombuffer(shake_128(b"look").digest(2 * _LOOK_SIDE**2), np.uint8))
 _SIGNS = 2.0 * _BITS.reshape(LOOK, -1)[1:] - 1
 # Resizing changes the outermost cells most, so they count for less.
@@ -56,15 +58,18 @@ class Contents(NamedTuple):
 
 def contents_of(frames: Frames) -> Contents:
     """Read the images, except those that this call, or a slow earlier one, has read unchanged."""
-    paths = [frames.root / frames.name(index) for index in range(len(frames))]
-    keys, known = list(map(_key, paths)), memo("image rows")
+    images = [
+        cast(Block, frames.source(index)) if frames.has_blocks else frames.root / frames.name(index)
+        for index in range(len(frames))
+    ]
+    keys, known = list(map(_key, images)), memo("image rows")
     if not all(key in known for key in keys):
-        folder = _digest(os.fsencode(paths[0].parent))
+        folder = _digest(os.fsencode((frames.root / frames.name(0)).parent))
         store = Path(user_cache_dir("unite"), "images", f"looks-{folder:016x}.npz")
         with suppress(OSError, ValueError, KeyError, BadZipFile), np.load(store) as saved:
             known.update(zip(saved["keys"].tolist(), map(bytes, saved["rows"]), strict=True))
         started = time.monotonic()
-        new = {key: path for key, path in zip(keys, paths, strict=True) if key not in known}
+        new = {key: image for key, image in zip(keys, images, strict=True) if key not in known}
         known.update(zip(new, read_each(_row, [*new.values()], "looking for copies"), strict=True))
         if time.monotonic() - started > _SECONDS_WORTH_SAVING:
             with suppress(UserError, RunError), replacing(store) as partial:
@@ -121,13 +126,33 @@ def _in_grey(source: Source, content: bytes = b"") -> tuple[Image.Image, Image.I
         # The smaller size is rounded up, and `box` is the part of it that the image covers.
         box = (image.draft("L", (3 * SIDE, 3 * SIDE)) or (None, None))[1]
     else:
-        raw = source.decode()
-        image = as_rgb(raw, source, stretch=isinstance(raw, np.ndarray) or source.header.deep)
+        raw, valid = source.decode_masked()
+        image = as_rgb(raw, source, isinstance(raw, np.ndarray) or source.header.deep, valid)
+        if valid is not None:
+            image = _of_valid_pixels(image.convert("L"), valid, source)
     grey = image if image.mode == "L" else image.convert("L")
     small = grey.resize((3 * _LOOK_SIDE,) * 2, Image.Resampling.BILINEAR, box)
     if is_jpeg and image.getexif().get(ExifTags.Base.Orientation, 1) != 1:
         grey, small = map(ImageOps.exif_transpose, (grey, small))
     return grey, small
+
+
+def _of_valid_pixels(grey: Image.Image, valid: np.ndarray, source: Source) -> Image.Image:
+    """Crop an image to its valid pixels, and fill the gaps that remain from the nearest of those.
+
+    With one colour in the gaps, any two tiles at the edge of a mosaic would look alike.
+    """
+    from scipy import ndimage  # which takes long to import
+
+    alpha = Image.fromarray(valid).convert("L")
+    if not (box := alpha.getbbox()):
+        raise UserError(f"{source} has no valid pixel, so it cannot be compared. Remove it.")
+    both = Image.merge("LA", (grey, alpha)).crop(box)
+    both.thumbnail((_FILLED_SIDE,) * 2, Image.Resampling.BOX)  # in which a gap has no weight
+    levels, weights = np.asarray(both).transpose(2, 0, 1)
+    gaps = weights < weights.max() / 2
+    nearest = ndimage.distance_transform_edt(gaps, return_distances=False, return_indices=True)
+    return Image.fromarray(levels[tuple(nearest)])
 
 
 def _look(small: Image.Image) -> np.ndarray:
@@ -137,23 +162,27 @@ def _look(small: Image.Image) -> np.ndarray:
     return (_STEPS * np.array([1 + mean, *sums])).round().clip(-(2**15), 2**15 - 1)
 
 
-def _key(path: Path) -> int:
-    """Return a number that changes whenever the file may have."""
-    return _digest(os.fsencode(path) + source_at(path).version())
+def _key(image: Path | Block) -> int:
+    """Return a number that changes whenever the image may have."""
+    if isinstance(image, Block):
+        place = repr((image.name, image.window, image.filled, image.size))
+        return _digest(os.fsencode(place) + image.scene.source.version())
+    return _digest(os.fsencode(image) + source_at(image).version())
 
 
-def _row(path: Path) -> bytes:
-    source, content, row = source_at(path), b"", np.zeros((), _ROW)
+def _row(image: Path | Block) -> bytes:
+    source = image if isinstance(image, Block) else source_at(image)
+    content, row = b"", np.zeros((), _ROW)
     try:
-        if source.page is None:
-            content = path.read_bytes()
-        else:  # a page is identified by its pixels, since its stack may be very large
+        if isinstance(source, FileSource) and source.page is None:
+            content = source.file.read_bytes()
+        else:  # a page or a block is identified by its pixels, since its file may be very large
             content = b"page" + np.asarray(source.decode()).tobytes()
         grey, small = _in_grey(source, content)
         row["thumbnail"] = np.asarray(grey.resize((SIDE, SIDE), Image.Resampling.BILINEAR)).ravel()
         row["look"] = _look(small)
     except Exception:  # which is reported when the frame is read
-        content += os.fsencode(path.name)
+        content += os.fsencode(image.name)
     row["digest"] = _digest(content)
     return row.tobytes()
 

@@ -9,7 +9,13 @@ from unite.data.frames import Frames, Subset
 from unite.data.splits.clips import continues, is_in_order
 from unite.data.splits.contents import Contents, contents_of
 from unite.data.splits.inventory import Inventory
-from unite.data.splits.near_copies import copy_groups, natural_order, piece_sources, scene_groups
+from unite.data.splits.near_copies import (
+    copy_groups,
+    natural_order,
+    piece_sources,
+    same_ground,
+    scene_groups,
+)
 from unite.data.splits.seen import Seen
 from unite.utils.errors import UserError
 from unite.utils.isolation import memo
@@ -18,6 +24,7 @@ from unite.utils.logs import log
 _BLOCKS = 3  # a scene too large to hold out whole is cut into runs of a third of the hold-out
 _SHORTEST_CLIP, _WIDEST_GAP = 5, 10  # frames
 _NO_CLIP, _BY_LOOK, _BY_NAME = range(3)
+_SAME_GROUND = 0.9  # of a block. With less in common, another is only kept out of training
 _ENOUGH_TO_CUT = 3  # images of a class, if one scene has them all
 
 
@@ -36,7 +43,8 @@ def hold_out_scenes(
     """Return the frames to train on, and about `share` to hold out, with no near-copy in both.
 
     The choice ignores seeds and folders. Whatever a model has held out stays held out, and nothing
-    joins it that the model has trained on a near-copy of.
+    joins it that the model has trained on a near-copy of. A block that overlaps a held-out one on
+    the map is in neither part.
 
     Args:
         frames: All labelled frames.
@@ -47,11 +55,14 @@ def hold_out_scenes(
             one are in neither part. None asks for none of this.
     """
     contents, names = contents_of(frames), [frames.name(index) for index in range(len(frames))]
+    overlapping, shares = same_ground(frames)
     # A run asks for its hold-out more than once.
     if (key := (*names, contents.digests.tobytes(), bool(classes))) not in (
         known := memo("relations")
     ):
-        known[key] = _find_relations(names, contents, with_clips=bool(classes))
+        twins = overlapping[shares > _SAME_GROUND].tolist()
+        with_clips = bool(classes) and not frames.has_blocks
+        known[key] = _find_relations(names, contents, with_clips, twins)
     roles, wanted = seen.roles(Inventory.of(frames)), max(round(share * len(frames)), 1)
     split = _Split(known[key], wanted, roles.trained)
     split.hold(np.flatnonzero(roles.validated))
@@ -63,12 +74,15 @@ def hold_out_scenes(
         split.grow(_groups(known[key], contents, wanted, limit, has_class), closed, has_class)
     if not split.held.any():
         raise UserError(_nothing_to_hold_out(bool(closed.any())))
+    split.gap[overlapping[split.held[overlapping[:, 1]], 0]] = True
     rest = np.flatnonzero(~(split.held | split.gap))
     return Subset(frames, rest), Subset(frames, np.flatnonzero(split.held))
 
 
-def _find_relations(names: Sequence[str], contents: Contents, with_clips: bool) -> _Relations:
-    order, copies = natural_order(names), copy_groups(names, contents)
+def _find_relations(
+    names: Sequence[str], contents: Contents, with_clips: bool, twins: Sequence[tuple[int, int]]
+) -> _Relations:
+    order, copies = natural_order(names), copy_groups(names, contents, twins)
     follows = moves = np.zeros(max(len(names) - 1, 0), bool)
     if with_clips := with_clips and len(names) >= _SHORTEST_CLIP:
         follows, moves = continues(contents.thumbnails[order])

@@ -41,7 +41,8 @@ class Inventory:
         """List the frames' images, in order."""
         contents, rows = contents_of(frames), np.zeros(len(frames), _ROW)
         rows["digest"], rows["look"] = contents.digests, contents.looks
-        stems = (PurePosixPath(frames.name(index)).stem for index in range(len(frames)))
+        paths = (PurePosixPath(frames.name(index)) for index in range(len(frames)))
+        stems = (path.name if frames.has_blocks else path.stem for path in paths)
         rows["stem"] = [crc32(os.fsencode(_ROBOFLOW_ENDING.sub("", stem))) for stem in stems]
         return Inventory(rows, _label_checksums(frames) if with_labels else {})
 

@@ -2,10 +2,12 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from typing import cast
 
 import numpy as np
 
-from unite.data.frames import Frames
+from unite.data.frames import Frames, Joined
+from unite.data.scenes.blocks import Block, overlaps
 from unite.data.splits.contents import SIDE, Contents, contents_of, thumbnail
 from unite.data.splits.inventory import Inventory
 
@@ -26,10 +28,12 @@ _CLOSE_UP = 128
 _N_GRIDS, _GRID_STEP, _N_NEIGHBOURS = 8, 16, 2
 
 
-def copy_groups(names: Sequence[str], contents: Contents) -> np.ndarray:
-    """Number the images so that Roboflow's copies, and all but equal images, share a number."""
+def copy_groups(
+    names: Sequence[str], contents: Contents, twins: Sequence[tuple[int, int]] = ()
+) -> np.ndarray:
+    """Number the images so that Roboflow's copies, `twins` and all but equal images share one."""
     sources = [_ROBOFLOW_COPY.sub("", name) for name in names]
-    return _components(len(names), [*_same(sources), *_alike_pairs(contents)])
+    return _components(len(names), [*_same(sources), *twins, *_alike_pairs(contents)])
 
 
 def piece_sources(names: Sequence[str]) -> list[str]:
@@ -78,7 +82,16 @@ def repeats(training: Frames, validation: Frames) -> dict[int, int]:
         sources = training.source(index), validation.source(row)
         return _largest_gap(*(thumbnail(image, _CLOSE_UP) for image in sources)) <= _ALIKE_CLOSE_UP
 
-    return {index: row for index, row in enumerate(rows) if row >= 0 and is_copy(index, row)}
+    copies = {index: row for index, row in enumerate(rows) if row >= 0 and is_copy(index, row)}
+    pairs = same_ground(Joined([training, validation]))[0]
+    across = pairs[(pairs[:, 0] < len(training)) & (pairs[:, 1] >= len(training))]
+    return dict((across - (0, len(training))).tolist()) | copies
+
+
+def same_ground(frames: Frames) -> tuple[np.ndarray, np.ndarray]:
+    """Return the N×2 pairs of blocks that overlap on the map, and the share of each first one."""
+    indices = range(len(frames) if frames.has_blocks else 0)
+    return overlaps([cast(Block, frames.source(index)) for index in indices])
 
 
 def _largest_gap(first: np.ndarray, second: np.ndarray) -> int:

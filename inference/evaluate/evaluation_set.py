@@ -25,7 +25,7 @@ from unite.utils.logs import log
 
 _HOLDOUT = "TRAIN.HOLDOUT"
 _OF_THE_DATA = (
-    *("DATASET_", "LABELS.", "TEST.", "ROOMS.", "TASKONOMY.", "TASKS."),
+    *("DATASET_", "LABELS.", "BLOCKS.", "TEST.", "ROOMS.", "TASKONOMY.", "TASKS."),
     *(_HOLDOUT, "SKIP_BAD_FRAMES", "CAMERA", "IGNORE_LABEL"),
 )
 

@@ -7,16 +7,20 @@ from functools import partial
 from itertools import groupby
 from math import isnan
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch.utils.data import DataLoader
 from yacs.config import CfgNode
 
 from unite.building import build, splits
+from unite.data.labels import ClassMap
 from unite.data.sampling.augment import Augmentation
 from unite.data.sampling.batches import validation_batches
 from unite.data.sampling.samples import Sample, Samples, Skipped, collate, count_images, unpack
+from unite.data.scenes.blocks import Block
+from unite.data.scenes.masks import MapMask
+from unite.data.sources import source_at
 from unite.inference.evaluate.evaluation_set import EvaluationSet, find_evaluation_set
 from unite.inference.predict.names import locate_predictions
 from unite.inference.scale import Scale, predictor_for, raster_scale
@@ -38,6 +42,8 @@ from unite.utils.memory import reuse_freed_memory
 from unite.utils.progress import Progress, track
 from unite.utils.slots import Slot, run_on_slots
 from unite.utils.text import with_protocol
+
+_MOST_UNPREDICTED = 0.01  # of a block
 
 
 class Scored(NamedTuple):
@@ -198,15 +204,22 @@ def score_files(folder: Path, cfg: CfgNode) -> dict[str, Any]:
             i for i in track(readable, "reading", "image") if not samples.load(i)["skipped"]
         ]
         log.info("Skipped %d frames as bad.", len(samples) - len(readable))
-    images = [samples.frames.name(index) for index in readable]
-    files = {
-        name: locate_predictions(folder / name, task.suffix, images)
-        for name, task in evaluator.tasks.items()
-    }
+    images, blocks = [samples.frames.name(index) for index in readable], list[Block]()
+    if samples.frames.has_blocks:  # whose predictions are those of their scenes
+        blocks = [cast(Block, samples.frames.source(index)) for index in readable]
+        images = [block.scene.name for block in blocks]
+    unique = list(dict.fromkeys(images))
+    files = {}
+    for name, task in evaluator.tasks.items():
+        paths = locate_predictions(folder / name, task.suffix, unique)
+        files[name] = list(map(dict(zip(unique, paths, strict=True)).__getitem__, images))
     for index in track(range(len(readable)), "scoring", "image"):
         labels = {name: label[None] for name, label in samples.load(readable[index]).items()}
         predictions = {}
         for name, task in evaluator.tasks.items():
+            if blocks:
+                predictions[name] = _on_block(files[name][index], blocks[index], task, labels[name])
+                continue
             predictions[name] = task.read(files[name][index])[None]
             size, wanted = predictions[name].shape[-2:], labels[name].shape[-2:]
             if size != wanted:
@@ -217,6 +230,19 @@ def score_files(folder: Path, cfg: CfgNode) -> dict[str, Any]:
         evaluator.update_predictions(predictions, labels, readable[index])
     log.info("Scored %d images.", len(readable))
     return as_results(*_scores(evaluator, cfg, samples), evaluator.tasks)
+
+
+def _on_block(path: Path, block: Block, task: Task, label: torch.Tensor) -> torch.Tensor:
+    """Return the 1×H×W classes that a scene's saved prediction has under one of its blocks."""
+    if not task.class_names:
+        raise UserError(f"Only classes are scored by place. Leave {task.name} out of MTL.TASKS.")
+    kind = ClassMap(task.n_outputs)
+    classes = torch.from_numpy(MapMask(source_at(path), block.scene).classes(block, kind))[None]
+    lacking = classes == int(kind.invalid)
+    # Two grids may differ by a pixel along the edge of no-data.
+    if (lacking & (label != int(kind.invalid))).float().mean() > _MOST_UNPREDICTED:
+        raise UserError(f"{path} has no class for a part of {block}. Predict the whole scene.")
+    return classes.masked_fill(lacking, 0)
 
 
 def differences(

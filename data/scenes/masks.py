@@ -1,0 +1,121 @@
+"""Warp a raster of classes from its own grid onto a block."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from unite.data.labels import VOID, ClassMap
+from unite.data.scenes.blocks import IN_PIXELS, Block, Scene, outline, reprojected
+from unite.data.sources import FileSource
+from unite.data.sources.georeference import Georeference
+from unite.data.sources.source import Header, Raw, Window
+from unite.utils.errors import UserError
+
+_SCANNED = 2**24  # pixels, from which a mask is searched for its labelled part
+_CELL = 512
+
+
+class MapMask:
+    """This is a mask, or a prediction, that lies on a scene.
+
+    One with no place of its own must have the scene's size.
+    """
+
+    def __init__(self, source: FileSource, scene: Scene) -> None:
+        self.source, self._scene, self.grid = source, scene, source.georeference or IN_PIXELS
+        if IN_PIXELS in (self.grid, scene.georeference):
+            self.grid = scene.georeference
+            if source.size != scene.size:
+                raise UserError(
+                    f"{source} is {source.size[0]}×{source.size[1]}, but {scene.source} is "
+                    f"{scene.size[0]}×{scene.size[1]}. Save both at one size, or both as GeoTIFF."
+                )
+
+    def area(self) -> Any:
+        """Return where the mask may label its scene, in the scene's ground coordinates."""
+        import shapely
+
+        windows, (height, width) = [Window(0, 0, *self.source.size)], self.source.size
+        if height * width > _SCANNED and self.source.reads_windows:
+            common = self._window(self._scene.georeference, self._scene.size)
+            top, left, bottom, right = *common[:2], *np.add(common[:2], common[2:]).tolist()
+            cells = (
+                Window(y, x, min(_CELL, bottom - y), min(_CELL, right - x))
+                for y in range(top, bottom, _CELL)
+                for x in range(left, right, _CELL)
+            )
+            windows = list(filter(self._has_labels, cells))
+        if not windows:
+            return shapely.Polygon()
+        rings = np.stack([outline(self.grid.of_window(window), window[2:]) for window in windows])
+        rings = reprojected(rings, self.grid.crs, self._scene.georeference.crs)
+        return shapely.union_all(shapely.polygons(self._scene.from_map(rings)))
+
+    def _has_labels(self, window: Window) -> bool:
+        values, valid = self.source.read(window)
+        return bool(values.ndim > 2 or (valid & (values != VOID)).any())
+
+    def _window(self, grid: Georeference, size: tuple[int, int]) -> Window:
+        """Return the mask's window that covers another grid. It is empty if they do not meet."""
+        a, b, c, d, e, f = self.grid.transform
+        ring = reprojected(outline(grid, size, 1), grid.crs, self.grid.crs)
+        places = ((ring - (c, f)) @ np.linalg.inv([[a, d], [b, e]]))[:, ::-1]
+        first = np.floor(places.min(0)).clip(0, self.source.size).astype(int)
+        last = np.ceil(places.max(0)).clip(0, self.source.size).astype(int)
+        return Window(*first.tolist(), *(last - first).tolist())
+
+    def content(self, block: Block) -> bytes:
+        """Return the stored values under a block, for a checksum."""
+        window = self._window(block.grid, block.filled)
+        return self.source.read(window).values.tobytes() if math.prod(window[2:]) else b""
+
+    def classes(self, block: Block, kind: ClassMap) -> np.ndarray:
+        """Return the class of the nearest pixel for each of a block's, or void if it has none."""
+        from rasterio import Affine
+        from rasterio.warp import reproject
+
+        warped = np.full(block.size, kind.invalid)
+        window = self._window(block.grid, block.filled)
+        if not math.prod(window[2:]):
+            return warped
+        if self.source.reads_windows:
+            values, valid = self.source.read(window)
+            # Tools often mark the background as no-data. The list of classes says if 0 is a class.
+            valid = valid | (np.atleast_3d(values) == 0).all(2) & (not kind.colours)
+            if not valid.any():
+                return warped
+            values = np.where(np.atleast_3d(valid), np.atleast_3d(values), values[valid][0])
+            values = values[..., 0] if values.shape[2] == 1 else values
+            stored = self.source.picture(values) if kind.colours else values
+            classes = kind.masked(kind.read(_Part(self.source, stored)), valid)
+        else:
+            classes = window.cut(kind.read(self.source))
+        crs = self.grid.crs and block.grid.crs
+        return reproject(
+            np.ascontiguousarray(classes),
+            warped,
+            src_transform=Affine(*self.grid.of_window(window).transform),
+            src_crs=self.grid.crs if crs else "EPSG:3857",  # with no CRS, any one serves for both
+            dst_transform=Affine(*block.grid.transform),
+            dst_crs=crs or "EPSG:3857",
+            init_dest_nodata=False,
+        )[0]
+
+
+class _Part(FileSource):
+    """This is a window of a mask that has been read, under the name of the mask's file."""
+
+    def __init__(self, source: FileSource, values: Raw) -> None:
+        super().__init__(source.file)
+        self._values = values
+
+    @property
+    def header(self) -> Header:
+        return Header(np.shape(self._values)[:2])
+
+    def decode(self) -> Raw:
+        return self._values
+
+    def stored(self, exact: bool = True) -> Raw:
+        return self._values
