@@ -29,6 +29,20 @@ class _Region:
     shells: list[np.ndarray]
     holes: list[np.ndarray]
 
+    def join(self) -> None:
+        """Make the pieces one. Holes touch no later piece, so they take no part in any union."""
+        import shapely
+
+        if len(self.shells) > 1:
+            union = shapely.union_all([shapely.polygons(shell) for shell in self.shells])
+            shell, *holes = (_corners(shapely.get_coordinates(r)) for r in shapely.get_rings(union))
+            self.shells = [shell]
+            self.holes += holes
+
+    @property
+    def outline(self) -> Outline:
+        return Outline(self.value, self.shells + self.holes)
+
 
 def trace(strips: Iterable[np.ndarray], left_out: Collection[int] = ()) -> Iterator[Outline]:
     """Yield each region of a raster whole, as soon as the strips have passed it.
@@ -61,11 +75,13 @@ def trace(strips: Iterable[np.ndarray], left_out: Collection[int] = ()) -> Itera
                 region.shells += piece.shells
                 region.holes += piece.holes
         going_on, places = np.unique(numbers[last[last >= 0]], return_inverse=True)
+        for region in regions.values():
+            region.join()
         unfinished = [regions.pop(number) for number in going_on.tolist()]
-        yield from map(_joined, regions.values())
+        yield from (region.outline for region in regions.values())
         last[last >= 0] = places
         above, last_row, top = last, strip[-1].copy(), bottom
-    yield from map(_joined, unfinished)
+    yield from (region.outline for region in unfinished)
 
 
 def components(count: int, these: np.ndarray, those: np.ndarray) -> np.ndarray:
@@ -92,17 +108,6 @@ def _mark(row: np.ndarray, ring: np.ndarray, y: int, number: int) -> None:
     for start in np.flatnonzero(is_on_line[:-1] & is_on_line[1:]).tolist():
         left, right = sorted(ring[start : start + 2, 0].tolist())
         row[left:right] = number
-
-
-def _joined(region: _Region) -> Outline:
-    """Join a region's pieces. Their holes touch no other piece, so the union can do without."""
-    import shapely
-
-    rings = region.shells
-    if len(rings) > 1:
-        union = shapely.union_all([shapely.polygons(shell) for shell in rings])
-        rings = [_corners(shapely.get_coordinates(ring)) for ring in shapely.get_rings(union)]
-    return Outline(region.value, rings + region.holes)
 
 
 def _corners(ring: np.ndarray) -> np.ndarray:
