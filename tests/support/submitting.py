@@ -3,6 +3,7 @@
 import json
 import shutil
 import subprocess
+from filecmp import cmp
 
 from tests.support.commands import BIN, ROOT, TINY_SETTINGS
 from tests.support.stub_experiment import merged
@@ -29,12 +30,15 @@ def make_clone(folder):
 
 
 def assert_only_code(folder):
-    """The source alone has about 1.5 MB, and each file that must stay behind has 3 MB."""
-    sizes = {path: path.stat().st_size for path in folder.rglob("*")}
-    assert sum(sizes.values()) < 2_000_000
-    assert (
-        sum(size for path, size in sizes.items() if path.is_file() and path.suffix != ".py") < 2e5
-    )
+    """Beside the package's own modules, there is under 0.2 MB. Each decoy file has 3 MB."""
+
+    def is_module(path):
+        name = path.relative_to(folder)
+        is_shipped = path.suffix == ".py" and name.parts[0] not in ("tests", "benchmarks")
+        return is_shipped and (ROOT / name).is_file() and cmp(path, ROOT / name, shallow=False)
+
+    others = [path for path in folder.rglob("*") if path.is_file() and not is_module(path)]
+    assert sum(path.stat().st_size for path in others) < 2e5
 
 
 def small(experiment, without=(), **changes):
