@@ -105,7 +105,7 @@ def refuse_unlistable(error: Exception) -> None:
         raise UserError(f"{error.filename} cannot be listed: {error.strerror}. Make it readable.")
 
 
-def too_large(path: Path | str) -> UserError:
+def too_large(path: object) -> UserError:
     """Return the error for an image of more than MAX_PIXELS."""
     return UserError(
         f"{path} has over {MAX_PIXELS // 10**6} megapixels, and would have to be read whole. "

@@ -33,7 +33,7 @@ from unite.data.scenes.choice import reader_of
 from unite.data.scenes.frames import BlockFrames, SceneOptions, Scenes
 from unite.data.sources import FileSource, Size, source_at, sources_in
 from unite.data.sources.arrays import upright
-from unite.data.sources.photos import has_narrow_range
+from unite.data.sources.photos import needs_stretch
 from unite.utils.errors import UserError
 from unite.utils.files import (
     IMAGE_SUFFIXES,
@@ -102,7 +102,7 @@ class Folder:
         with suppress(UserError):  # raised later, when a run opens the folder
             frames = self.open("train", [])
             tried = spread(frames, min(_N_TRIED, len(frames)))
-            narrow = [has_narrow_range(frames.source(index)) for index in tried]
+            narrow = [needs_stretch(frames.source(index)) for index in tried]
             return 2 * sum(narrow) > len(narrow)
         return False
 

@@ -222,14 +222,23 @@ def is_narrow(raw: Raw, valid: np.ndarray | None = None) -> bool:
     return high - low < white_level(values) / 4
 
 
-def has_narrow_range(source: Source) -> bool:
-    """Return whether a source's valid pixels fill little of their range. See `is_narrow`."""
+def needs_stretch(source: Source) -> bool:
+    """Return whether an image `is_narrow`, or is a raster whose values fit no usual range."""
     if not source.header.deep:
         return False
-    if not source.reads_windows:
-        return is_narrow(*source.decode_masked())
-    values, valid = source.sample()
-    return is_narrow(source.picture(values), valid)
+    if source.reads_windows:
+        values, valid = source.sample()
+        raw = source.picture(values)
+    else:
+        raw, marked = source.decode_masked()
+        if not source.georeference:
+            return is_narrow(raw, marked)
+        valid = without_nan(np.asarray(raw), marked).valid
+    try:
+        Levels.of(valid_values(colour_values(raw, source), valid), source, stretch=False)
+    except UserError:  # as for heights, or for reflectance from 0 to 10000
+        return True
+    return is_narrow(raw, valid)
 
 
 def _is_almost_black(raw: Raw) -> bool:

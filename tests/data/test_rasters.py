@@ -20,7 +20,9 @@ from unite.data.labels import ClassMap, DepthMap, NormalMap
 from unite.data.sources import Georeference, Window, inputs, raster, source_at, tiff
 from unite.data.sources.bands import Bands, extra_band_numbers
 from unite.data.sources.inputs import InputReader, read_input, read_photo
-from unite.data.sources.photos import NEUTRAL, examine_rgb, has_narrow_range, read_rgb
+from unite.data.sources.photos import NEUTRAL, examine_rgb, needs_stretch, read_rgb
+from unite.data.splits.contents import contents_of, thumbnail
+from unite.data.splits.near_copies import copy_groups
 from unite.labelling import pool
 from unite.tasks.edge import EdgeMap
 from unite.utils.errors import UserError
@@ -242,10 +244,16 @@ def test_a_colour_with_one_black_band_is_valid(path):
 
 def test_no_data_hides_no_narrow_range_and_no_band(path):
     source = write(path, with_gaps(BANDS.astype("H") + 900, 65535), nodata=65535)
-    assert has_narrow_range(source)
+    assert needs_stretch(source)
     assert extra_band_numbers(source) == {4, 5}
     expected = with_gaps((BANDS[..., 4:] + 900.0) / 257, 0)
     np.testing.assert_allclose(Bands(("5",)).read(source), expected, rtol=1e-6)
+
+
+@pytest.mark.parametrize(("white", "is_needed"), [(1, False), (255, False), (10000, True)])
+def test_a_raster_of_floats_needs_a_stretch_unless_its_range_is_usual(path, white, is_needed):
+    values = with_gaps(RGB * np.float32(white / 255), -9999)
+    assert needs_stretch(write(path, values, nodata=-9999)) == is_needed
 
 
 def test_an_empty_raster_is_neutral(path):
@@ -333,6 +341,24 @@ def test_no_label_counts_where_its_image_has_no_data(path):
     labels = FileFrames(index).read(0, {"seg": ClassMap(3), "depth": DepthMap(1.0)}).labels
     np.testing.assert_array_equal(labels["seg"], with_gaps(GREY % 3, 255))
     np.testing.assert_array_equal(labels["depth"], with_gaps(GREY, 0))
+
+
+def test_images_are_compared_by_their_valid_pixels(path):
+    Image.fromarray(RGB[:, 20:]).save(part := path.with_name("part.png"))
+    expected = thumbnail(source_at(part), 8)
+    np.testing.assert_array_equal(thumbnail(write(path, RGB, mask=VALID), 8), expected)
+
+
+def test_tiles_are_no_copies_for_sharing_their_no_data(tmp_path):
+    ring = np.pad(np.zeros((252, 252), bool), 2, constant_values=True)
+    index = FileIndex(tmp_path)
+    tiles = [(100, 0, ring), (112, 0, ring), (100, 255, ring), (1, 1, ring & 0), (2, 2, ring & 0)]
+    for number, (grey, hidden, valid) in enumerate(tiles):
+        write(tmp_path / f"{number}.tif", np.where(ring, grey, hidden).astype("B"), mask=valid > 0)
+    for number in range(len(tiles)):
+        index.add(str(number), f"{number}.tif", {})
+    contents = contents_of(FileFrames(index))
+    assert copy_groups(list("abcde"), contents).tolist() == [0, 1, 0, 2, 3]
 
 
 @pytest.mark.parametrize("stretch", [False, True])
