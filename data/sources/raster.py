@@ -19,7 +19,9 @@ from unite.data.sources.source import Header, Pixels, Raw, Window, is_alpha, wit
 from unite.data.sources.tiff import TiffPage
 from unite.utils.files import MAX_PIXELS, optional, reading, too_large
 
-_CACHE_BYTES = 2**28  # for decoded blocks. GDAL would take 5% of the machine's memory
+# Decoded blocks take this many bytes, where GDAL would take 5% of the machine's memory.
+_LEAST_CACHE, _MOST_CACHE = 2**26, 2**28
+_CACHED_ROWS = 1024  # of blocks as wide as a file's own, which in a file of strips are whole rows
 _SAMPLED = 2**22  # pixels, beyond which a raster is judged by patches of it
 _PATCH, _PATCHES = 64, 16  # their side, and their number along each axis
 
@@ -182,12 +184,16 @@ def _open(path: Path, index: int, stamp: object) -> Any:
     """
     import rasterio
 
-    if "GDAL_CACHEMAX" not in os.environ:
-        rasterio.env.set_gdal_config("GDAL_CACHEMAX", _CACHE_BYTES)
     # To find the files that belong to a tile, GDAL would list its whole folder.
     with warnings.catch_warnings(), rasterio.Env(GDAL_DISABLE_READDIR_ON_OPEN=True):
         warnings.simplefilter("ignore", rasterio.errors.NotGeoreferencedWarning)
-        return rasterio.open(f"GTIFF_DIR:{index + 1}:{path}" if index else path, driver="GTiff")
+        name = f"GTIFF_DIR:{index + 1}:{path}" if index else path
+        dataset = rasterio.open(name, driver="GTiff")
+    if "GDAL_CACHEMAX" not in os.environ:
+        pixel_bytes = dataset.count * np.dtype(dataset.dtypes[0]).itemsize + 1  # with its mask
+        wanted = _CACHED_ROWS * dataset.block_shapes[0][1] * pixel_bytes
+        rasterio.env.set_gdal_config("GDAL_CACHEMAX", min(max(wanted, _LEAST_CACHE), _MOST_CACHE))
+    return dataset
 
 
 if hasattr(os, "register_at_fork"):  # or else two processes would move one position in a file

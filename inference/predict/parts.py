@@ -26,6 +26,7 @@ from unite.modules.predictor import zoomed_size
 from unite.utils.atomic import replacing
 from unite.utils.errors import RunError
 from unite.utils.logs import log
+from unite.utils.memory import share_freed_memory
 from unite.utils.paging import empty_tensor
 from unite.utils.progress import Progress
 from unite.utils.slots import Slot
@@ -77,6 +78,7 @@ class Parts:
 
     def predict(self, slot: Slot) -> None:
         """Predict the parts that are missing, of those that fall to this slot."""
+        share_freed_memory()
         parts, rank, n_slots = self._predictor.parts, slot.rank, slot.size
         n_runs = n_slots * max(len(parts) // (n_slots * _RUN), 1)
         share = [p for i, p in enumerate(parts) if i * n_runs // len(parts) % n_slots == rank]
