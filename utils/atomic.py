@@ -3,6 +3,7 @@
 import errno
 import io
 import os
+import shutil
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -23,6 +24,13 @@ def replacing(path: Path) -> Iterator[Path]:
             yield Path(folder, path.name)
             sync(Path(folder, path.name))
             Path(folder, path.name).replace(path)
+
+
+def delete_partials(path: Path) -> None:
+    """Delete what killed processes have left of their attempts at `replacing` this path."""
+    for folder in path.parent.glob(f"{PARTIAL}*"):
+        if os.path.isfile(folder / path.name):
+            shutil.rmtree(folder, ignore_errors=True)
 
 
 @contextmanager

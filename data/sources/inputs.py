@@ -220,8 +220,9 @@ def read_input(
 def read_photo(
     source: Source, stretch: bool = False, bands: Bands | None = None, depth: Depth = None
 ) -> Input:
-    """Read an image as `read_input` does, with its valid pixels. A PNG's alpha marks none."""
-    whole, doubts = _read_whole(source, stretch, bands, _metres(source, bands, depth))
+    """Read an image as `read_input` does, with its valid pixels. A photo's alpha marks none."""
+    is_map = source.georeference is not None and not source.reads_windows
+    whole, doubts = _read_whole(source, stretch, bands, _metres(source, bands, depth), is_map)
     for doubt in doubts:
         log.warning("%s: %s.", source, doubt)
     return whole

@@ -16,6 +16,7 @@ from unite.inference.predict.names import name_beside_earlier
 from unite.inference.predict.summaries import RECORDS, Record, record_file, write_summaries
 from unite.inference.writers.base import PredictedImage, Writer
 from unite.inference.writers.geotiff import is_huge, without_sidecars
+from unite.utils.atomic import delete_partials
 from unite.utils.errors import UserError
 from unite.utils.files import MAX_PIXELS
 from unite.utils.parts import PARTS, is_built_in, source_of
@@ -173,6 +174,9 @@ class OutputFolder:
         if self._corrections.keep(writer, image.name, image.source):  # since it was due
             return
         files = writer.files(image.name, image.source)
+        if self.parts_folder(image.name).exists():  # a large raster's half files may be gigabytes
+            for file in files.values():
+                delete_partials(self.path / file)
         with ExitStack() as stack:
             paths = {
                 key: stack.enter_context(self.journal.writing(file, self._made_by(writer, origin)))
