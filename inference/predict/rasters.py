@@ -59,6 +59,10 @@ class RasterPredictor:
         confidence: Whether each segmentation task NAME also gets the entry NAME_confidence.
 
     Attributes:
+        rows: The windows of the grid, downwards.
+        columns: Those across.
+        view_size: A window's size, in the network's pixels.
+        batch_size: How many windows the network gets at a time.
         parts: The rectangles that make up the raster, in the order that computes least.
     """
 
@@ -69,17 +73,15 @@ class RasterPredictor:
         self._size = reader.size
         self.view_size = trained.window(zoomed_size(self._size, scale))
         self._predictor = trained.raster_predictor(self.view_size)
-        self._rows, self._columns = (
+        self.rows, self.columns = (
             cover(side, side, max(round(seen / factor), 1), trained.cfg.INFERENCE.OVERLAP)
             for side, seen, factor in zip(self._size, self.view_size, scale, strict=True)
         )
         self._margin = _MARGIN * any(task.needs_whole_image for task in trained.tasks.values())
         batch_pixels, self._most_blended = _ON_CPU if trained.device.type == "cpu" else _ON_GPU
-        self._batch_size = max(batch_pixels // math.prod(self.view_size), 1)
+        self.batch_size = max(batch_pixels // math.prod(self.view_size), 1)
         # The outputs' shapes tell how many windows can be held, and what an empty part holds.
-        corner = reader.read(
-            Window(0, 0, 1, 1),
-        ).tensor()
+        corner = reader.read(Window(0, 0, 1, 1)).tensor()
         self._example = self._outputs(corner.repeat(1, 1, *self.view_size))[0]
         self._blank = self._predict(Window(0, 0, 1, 1), [])
         (height, width), lane = self._size, self._lane_width()
@@ -92,10 +94,10 @@ class RasterPredictor:
         """Return the width of lanes that are equal, and whose windows fit in the memory."""
         height, width = self._size
         each = sum(output.numel() for outputs in self._example for output in outputs.values())
-        reach = TILE + 2 * self._margin + len(self._rows[0].target)
-        n_rows = min(math.ceil(reach * len(self._rows) / height), len(self._rows))
+        reach = TILE + 2 * self._margin + len(self.rows[0].target)
+        n_rows = min(math.ceil(reach * len(self.rows) / height), len(self.rows))
         n_columns = _MOST_HELD // (each * n_rows)
-        widest = min(max(n_columns * width // len(self._columns), 4 * TILE), _WIDEST_LANE)
+        widest = min(max(n_columns * width // len(self.columns), 4 * TILE), _WIDEST_LANE)
         return TILE * math.ceil(width / math.ceil(width / widest) / TILE)
 
     def blocks(self, parts: Iterable[Window]) -> Generator[Block, None, None]:
@@ -115,7 +117,7 @@ class RasterPredictor:
         for part in parts:
             rows, columns = self._with_margin(part)
             valid = torch.tensor(self._reader.valid(_window(rows, columns)))
-            cells = list(product(_touching(self._rows, rows), _touching(self._columns, columns)))
+            cells = list(product(_touching(self.rows, rows), _touching(self.columns, columns)))
             yield (held := held.intersection(cells))
             cells = [
                 (row, column)
@@ -123,8 +125,8 @@ class RasterPredictor:
                 if valid[_within(rows, row.target), _within(columns, column.target)].numpy().any()
             ]
             new = [cell for cell in cells if cell not in held]
-            for start in range(0, len(new), self._batch_size):
-                batch = new[start : start + self._batch_size]
+            for start in range(0, len(new), self.batch_size):
+                batch = new[start : start + self.batch_size]
                 places = (_window(row.target, column.target) for row, column in batch)
                 views = [self._reader.read(place, self.view_size).tensor() for place in places]
                 yield _Batch(batch, torch.stack(views))
