@@ -15,6 +15,7 @@ import torch
 from pyogrio import raw
 from rasterio import Affine, features, warp
 
+from tests.data.test_scenes import pasted, settings
 from tests.inference.test_tracing import noise, regions_of
 from unite.data.sources import source_at
 from unite.inference.predict.journal import Origin
@@ -23,6 +24,7 @@ from unite.inference.writers import map_shapes, maps, writers_for
 from unite.inference.writers.base import PredictedImage
 from unite.tasks.seg import Seg
 from unite.utils.errors import UserError
+from unite.utils.isolation import isolated
 
 NAMES = ["background", 'wé"ed', "crop"]
 UTM = "EPSG:32633", Affine(0.05, 0, 5e5, 0, -0.05, 5e6)
@@ -90,6 +92,26 @@ def test_the_polygons_lie_on_their_input_and_give_the_mask(tmp_path, monkeypatch
         told = subprocess.run(["ogrinfo", "-al", "-so", path], capture_output=True, text=True)
         assert f"Feature Count: {len(polygons)}" in told.stdout
         assert not told.stderr
+
+
+@pytest.mark.filterwarnings("ignore::rasterio.errors.NotGeoreferencedWarning")
+@pytest.mark.parametrize("first_class", ["background", "soil"])
+@pytest.mark.parametrize(
+    ("form", "grid"),
+    [
+        ("geojson", GRIDS["turned"]),
+        ("gpkg", UTM),
+        ("geojson", (None, Affine(2, 0, 1000, 0, -2, 5000))),
+        ("geojson", (None, None)),
+    ],
+)
+def test_the_polygons_are_read_back_as_labels(tmp_path, monkeypatch, form, grid, first_class):
+    monkeypatch.setattr("unite.inference.writers.specks._SPECK", 0)
+    mask, names = np.where(MASK == 255, 0, MASK).repeat(4, 0), [first_class, *NAMES[1:]]
+    written(tmp_path, form, mask, *grid, names=names)
+    (tmp_path / "class_names.txt").write_text("\n".join(names), encoding="utf-8")
+    with isolated():
+        np.testing.assert_array_equal(pasted(settings(tmp_path))["a.tif"], mask)
 
 
 def test_a_polygon_across_the_180th_meridian_is_cut_there(tmp_path):
