@@ -1,6 +1,7 @@
 """Warp a raster of classes from its own grid onto a block."""
 
 import math
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from unite.data.sources.georeference import Georeference
 from unite.data.sources.source import Header, Raw, Window
 from unite.utils.errors import UserError
 
-_SCANNED = 2**24  # pixels, from which a mask is searched for its labelled part
+_SCANNED = 2**22  # pixels, from which a mask is searched for its labelled part
 _CELL = 512
 
 
@@ -36,25 +37,32 @@ class MapMask:
         """Return where the mask may label its scene, in the scene's ground coordinates."""
         import shapely
 
-        windows, (height, width) = [Window(0, 0, *self.source.size)], self.source.size
-        if height * width > _SCANNED and self.source.reads_windows:
-            common = self._window(self._scene.georeference, self._scene.size)
-            top, left, bottom, right = *common[:2], *np.add(common[:2], common[2:]).tolist()
-            cells = (
-                Window(y, x, min(_CELL, bottom - y), min(_CELL, right - x))
-                for y in range(top, bottom, _CELL)
-                for x in range(left, right, _CELL)
-            )
-            windows = list(filter(self._has_labels, cells))
-        if not windows:
-            return shapely.Polygon()
+        windows = [Window(0, 0, *self.source.size)]
+        if math.prod(self.source.size) > _SCANNED and self.source.reads_windows:
+            windows = self._labelled_windows() or windows
         rings = np.stack([outline(self.grid.of_window(window), window[2:]) for window in windows])
         rings = reprojected(rings, self.grid.crs, self._scene.georeference.crs)
         return shapely.union_all(shapely.polygons(self._scene.from_map(rings)))
 
-    def _has_labels(self, window: Window) -> bool:
-        values, valid = self.source.read(window)
-        return bool(values.ndim > 2 or (valid & (values != VOID)).any())
+    def _labelled_windows(self) -> list[Window]:
+        """Return a window around the labelled pixels of each cell of the mask.
+
+        A mask of only 0 and 255 gives none, since its 255 may be a class.
+        """
+        top, left, height, width = self._window(self._scene.georeference, self._scene.size)
+        windows, has_classes = [], False
+        for y, x in product(range(top, top + height, _CELL), range(left, left + width, _CELL)):
+            cell = Window(y, x, min(_CELL, top + height - y), min(_CELL, left + width - x))
+            values, valid = self.source.read(cell)
+            labelled = valid | (np.atleast_3d(values) == 0).all(2)  # see `classes`
+            if values.ndim == 2:
+                labelled &= values != VOID
+            if labelled.any():
+                has_classes = has_classes or bool(values[labelled].any())
+                rows, columns = (np.flatnonzero(labelled.any(axis)).tolist() for axis in (1, 0))
+                size = rows[-1] - rows[0] + 1, columns[-1] - columns[0] + 1
+                windows.append(Window(y + rows[0], x + columns[0], *size))
+        return windows if has_classes else []
 
     def _window(self, grid: Georeference, size: tuple[int, int]) -> Window:
         """Return the mask's window that covers another grid. It is empty if they do not meet."""
@@ -112,7 +120,7 @@ class _Part(FileSource):
 
     @property
     def header(self) -> Header:
-        return Header(np.shape(self._values)[:2])
+        return Header(np.asarray(self._values).shape[:2])
 
     def decode(self) -> Raw:
         return self._values

@@ -23,8 +23,8 @@ from unite.utils.errors import UserError
 from unite.utils.files import optional, reading
 from unite.utils.progress import track
 
-_ATTRIBUTES = ("class", "class_name", "classname", "classification", "label", "category")
-_ATTRIBUTES += ("class_id", "classid")
+_ATTRIBUTES = ["class", "class_name", "classname", "classification", "label", "category"]
+_ATTRIBUTES += ["class_id", "classid"]
 _UNNAMED = "object"
 _NO_CLASS = re.compile(
     r"labels?|annotations?|geo|geojson\w*|json|gpkg|shp|shapes?|polygons?|vectors?|data|layer"
@@ -130,7 +130,7 @@ class MapShapes:
         listed: Sequence[str],
     ) -> list[list[str]]:
         """Return the class of each feature of each layer."""
-        wanted = [attribute.lower()] if attribute else list(_ATTRIBUTES)
+        wanted = [attribute.lower()] if attribute else _ATTRIBUTES
         values = defaultdict[str, set[str]](set)
         for layer in layers:
             for key, column in layer.columns.items():

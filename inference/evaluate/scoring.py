@@ -158,6 +158,9 @@ def _scale_of(trained: Trained, samples: Samples, index: int, sample: Sample) ->
     """Return the scale at which `predict` reads a sample's image. A crop of it has none."""
     if sample.get("skipped"):
         return None
+    is_as_trained = trained.record["settings"].get("BLOCKS") == dict(trained.cfg.BLOCKS)
+    if samples.frames.has_blocks and is_as_trained and trained.cfg.INPUT_SCALE == "auto":
+        return None  # the block has been resampled already, as for validation
     source = samples.frames.source(index)
     return raster_scale(trained, source) if source.size == sample["image"].shape[-2:] else None
 

@@ -3,6 +3,7 @@
 import json
 import math
 import shutil
+import sys
 
 import numpy as np
 import pytest
@@ -15,9 +16,12 @@ from tests.support.scenes import LEFT, TOP, UTM, box, texture, write_map, write_
 from unite.building import build, splits
 from unite.building.datasets import own_folder
 from unite.building.resolve import resolve
+from unite.data.labels import ClassMap
 from unite.data.sources import source_at
+from unite.data.sources.bands import BANDS
 from unite.data.sources.inputs import InputReader
 from unite.inference.trained import record_at
+from unite.planning.measure import measure
 from unite.settings.layers import Layer, flatten
 from unite.storage.selection import find_checkpoint
 from unite.utils.errors import UserError
@@ -263,6 +267,52 @@ def test_blocks_have_the_stretch_of_their_scene(tmp_path):
         wanted = frames.source(index).window.cut(whole)
         np.testing.assert_array_equal(frames.image(index), wanted)
         np.testing.assert_array_equal(frames.examine(index)[0], wanted)
+
+
+def test_blocks_give_their_further_bands(tmp_path):
+    image = np.dstack([texture(256, 256), texture(256, 256, 1)[..., :2]])
+    write_map(field(tmp_path) / "scene.tif", image, photometric="minisblack")
+    cfg = settings(tmp_path, INPUT_BANDS=[5])
+    frames = splits.training_frames(cfg)[0]
+    band = frames.label(3, BANDS, build.bands(cfg), None)
+    np.testing.assert_array_equal(band, frames.source(3).window.cut(image)[..., 4:])
+    assert measure(settings(tmp_path)).bands == (4, 5)
+
+
+@pytest.mark.parametrize("n_images", [1, 3])
+def test_images_with_no_place_take_shapes_in_pixels_as_qupath_saves_them(tmp_path, n_images):
+    properties = [{"classification": {"name": name, "color": [1, 2, 3]}} for name in NAMES]
+    features = [
+        {"type": "Feature", "properties": of, "geometry": shapely.box(*plot).__geo_interface__}
+        for plot, of in zip(2 * np.array(PLOTS), properties, strict=True)
+    ]
+    for n in range(n_images):
+        Image.fromarray(texture(256, 256, n)).save(tmp_path / f"{n}.png")
+        content = {"type": "FeatureCollection", "features": features}
+        (tmp_path / f"{n}.geojson").write_text(json.dumps(content))
+    mask = pasted(cfg := settings(tmp_path))["0.png"]
+    np.testing.assert_array_equal(mask[8:230, 8:240], drawn()[8:230, 8:240])
+    assert bool(cfg.BLOCKS.SIDE) == (n_images == 1)
+    assert all(map(len, splits.training_frames(cfg)))
+
+
+def test_of_a_large_mask_only_the_labelled_part_gives_blocks(tmp_path):
+    options = {"tiled": True, "compress": "lzw"}
+    mask = np.full((2100, 2100), VOID, np.uint8)
+    mask[1400:1656, 900:1156] = drawn()
+    write_map(tmp_path / "scene.tif", texture(2100, 2100)[..., 0], **options)
+    write_map(tmp_path / "mask.tif", mask, nodata=VOID, **options)
+    (tmp_path / "class_names.txt").write_text("soil\npond\nroof\n")
+    np.testing.assert_array_equal(pasted(cfg := settings(tmp_path))["scene.tif"], mask)
+    for frames in splits.training_frames(cfg):
+        labels = (frames.label(i, "seg", ClassMap(3), None) for i in range(len(frames)))
+        assert {bool((label != VOID).any()) for label in labels} == {True}
+
+
+def test_shapes_are_refused_by_name_without_the_extra(tmp_path, monkeypatch):
+    field(tmp_path)
+    monkeypatch.setitem(sys.modules, "pyogrio", None)
+    assert "geojson needs one more package" in refusal("check", tmp_path)
 
 
 def test_the_class_may_be_any_attribute(tmp_path):
