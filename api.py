@@ -106,7 +106,7 @@ class Model:
         depth: Place | np.ndarray | None = None,
         confidence: bool = False,
     ) -> dict[str, np.ndarray]:
-        """Predict every task for one image.
+        """Predict every task for one image. A raster is read in windows, at the model's scale.
 
         Args:
             image: A path, a PIL image, or an array: H×W×3 RGB bytes or floats, or H×W grey. For a
@@ -117,20 +117,17 @@ class Model:
 
         Returns:
             An array for each task, at the image's size: H×W class indices for a segmentation, H×W×3
-            for normals, H×W metres for depth, and H×W in 0..1 for edges.
+            for normals, H×W metres for depth, and H×W in 0..1 for edges. Where the image has no
+            data, it holds the no-data value that `predict` writes.
 
         Raises:
-            UserError: If the image cannot be read.
+            UserError: If the image cannot be read, or if it may be either a mosaic or a sharp photo
+                and INPUT_SCALE does not say which.
         """
         from unite.data.sources import as_source
-        from unite.data.sources.inputs import read_input
-        from unite.inference.predict.images import predict_image
+        from unite.inference.predict.arrays import predict_arrays
 
-        trained = self._trained
-        pixels = read_input(as_source(image), trained.cfg.INPUT_STRETCH, trained.bands, depth)
-        outputs = predict_image(trained.predictor, trained.tasks, pixels, self.device, confidence)
-        arrays = {name: task.as_array(outputs.pop(name)) for name, task in trained.tasks.items()}
-        return arrays | {name: values.numpy() for name, values in outputs.items()}
+        return predict_arrays(self._trained, as_source(image), depth, confidence)
 
 
 def init(folder: Place) -> Path:

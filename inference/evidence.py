@@ -1,6 +1,7 @@
 """Evidence of whether a large image with no place on a map is a sharp photo or a mosaic."""
 
 from itertools import islice
+from statistics import median
 
 import torch
 import torch.nn.functional as F
@@ -13,7 +14,7 @@ from unite.data.sources.inputs import Input, InputReader
 from unite.data.sources.pictures import PictureFile
 from unite.data.sources.source import ArraySource, Size, Source, Window
 from unite.inference.trained import Trained
-from unite.modules.descriptors import descriptors, distances, from_texts
+from unite.modules.descriptors import descriptors, distances, from_texts, usual_distance
 from unite.modules.predictor import zoomed_size
 
 _N_WINDOWS = 3
@@ -83,8 +84,11 @@ def mosaic_odds(
     maps = [trained.described_map(_as_batch(view, size, trained)) for view in views]
     if len(present := [x for x in maps if x is not None]) < len(maps):
         return None
-    whole, *parts = distances(torch.cat([*map(descriptors, present)]), from_texts(summary))
-    return float(whole / torch.stack(parts).quantile(0.5))
+    known = from_texts(summary)
+    whole, *parts = distances(torch.cat([*map(descriptors, present)]), known).tolist()
+    # A trunk that has learned little is blind to scale. It finds both readings familiar.
+    usual = usual_distance(known)
+    return max(whole, usual) / max(median(parts), usual)
 
 
 def _window_at(reader: InputReader, grid: Size, size: Size, place: tuple[float, float]) -> Input:

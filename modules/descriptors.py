@@ -45,6 +45,12 @@ def distances(vectors: Tensor, known: Tensor) -> Tensor:
     return (1 - vectors @ known.T).amin(1).clamp(min=1e-6)
 
 
+def usual_distance(known: Tensor) -> float:
+    """Return the distance within which nine in ten of the `known` descriptors have a neighbour."""
+    similarities = (known @ known.T).fill_diagonal_(-1)
+    return float((1 - similarities.amax(1)).quantile(0.9))
+
+
 def as_texts(vectors: Tensor) -> list[str]:
     """Return each descriptor as float16 in base64, which is how a record holds it."""
     return [b64encode(row.tobytes()).decode() for row in vectors.numpy().astype("<f2")]

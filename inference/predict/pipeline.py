@@ -23,7 +23,7 @@ from unite.inference.predict.journal import Origin
 from unite.inference.predict.output_folder import OutputFolder, frame_name
 from unite.inference.predict.parts import Parts, PredictedRaster, is_in_parts
 from unite.inference.predict.threads import Threads, read_ahead
-from unite.inference.scale import Scale, raster_scale
+from unite.inference.scale import Scale, predictor_for, raster_scale
 from unite.inference.trained import Trained
 from unite.inference.writers.base import PredictedImage, Writer
 from unite.inference.writers.overlay import overlaid
@@ -170,12 +170,14 @@ class Pipeline:
                 self._skip(source, error)
 
     def _read_frames(self, video: Video, source: FileSource, origin: Origin) -> Iterator[_Job]:
+        has_scale = self._trained.cfg.INPUT_SCALE != "auto"  # a frame is never a mosaic
         with closing(Progress(source.file.name, video.length, "frame")) as progress:
             try:
                 for frame in video:
                     name = frame_name(origin.name, frame.number)
                     writers = self._folder.writers_due(name, frame, origin)
-                    yield self._read(name, frame, origin, writers)
+                    scale = raster_scale(self._trained, frame) if has_scale else None
+                    yield self._read(name, frame, origin, writers, scale)
                     progress.advance()
             except UserError as error:
                 self._skip(source, error)
@@ -230,9 +232,7 @@ class Pipeline:
         model, confidence = self._trained, any(writer.needs_confidence for writer in job.writers)
         if job.pixels[0].numel() <= _LARGE:  # for a larger image, it raises the peak by a fifth
             reuse_freed_memory(model.device.type)
-        predictor = model.predictor
-        if job.scale:
-            predictor = model.raster_predictor(job.source.size, job.scale)
+        predictor = predictor_for(model, job.source.size, job.scale)
         outputs = predict_image(
             predictor, model.tasks, job.pixels, model.device, confidence, job.valid
         )

@@ -1,0 +1,53 @@
+"""Predicting for one source into arrays, with the values that `unite predict` would write."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from unite.data.sources import Source
+from unite.data.sources.inputs import Depth, InputReader, read_photo
+from unite.inference.predict.images import predict_image
+from unite.inference.predict.parts import is_in_parts
+from unite.inference.predict.rasters import RasterPredictor
+from unite.inference.scale import Scale, predictor_for, raster_scale
+from unite.inference.trained import Trained
+from unite.utils.logs import log
+from unite.utils.paging import empty_tensor
+
+
+def predict_arrays(
+    trained: Trained, source: Source, depth: Depth, confidence: bool
+) -> dict[str, np.ndarray]:
+    """Return each task's prediction, and with `confidence` each segmentation's NAME_confidence."""
+    scale, reading = (
+        raster_scale(trained, source),
+        (trained.cfg.INPUT_STRETCH, trained.bands, depth),
+    )
+    if scale and is_in_parts(source.size, scale):
+        predictions = _from_parts(trained, InputReader(source, *reading), scale, confidence)
+    else:
+        image = read_photo(source, *reading)
+        valid = None if image.valid.all() else torch.tensor(image.valid)
+        pixels, predictor = image.tensor(), predictor_for(trained, source.size, scale)
+        del image  # a second copy of the pixels
+        predictions = predict_image(
+            predictor, trained.tasks, pixels, trained.device, confidence, valid
+        )
+    arrays = {name: task.as_array(predictions.pop(name)) for name, task in trained.tasks.items()}
+    return arrays | {name: values.numpy() for name, values in predictions.items()}
+
+
+def _from_parts(
+    trained: Trained, reader: InputReader, scale: Scale, confidence: bool
+) -> dict[str, Tensor]:
+    """Predict a large raster part by part, so that only the predictions are held whole."""
+    for doubt in reader.doubts():
+        log.warning("%s: %s.", reader.source, doubt)
+    predictor = RasterPredictor(trained, reader, scale, confidence)
+    wholes: dict[str, Tensor] = {}
+    for (top, left, height, width), predictions, _ in predictor.blocks(predictor.parts):
+        for name, values in predictions.items():
+            if name not in wholes:
+                wholes[name] = empty_tensor((*values.shape[:-2], *reader.size), values.dtype)
+            wholes[name][..., top : top + height, left : left + width] = values
+    return wholes
