@@ -126,6 +126,14 @@ def _plain_scale(trained: Trained, source: Source) -> float:
     """Return the scale of an image that has no place on a map."""
     short_side, side = trained.cfg.INPUT_SHORT_SIDE, min(source.size)
     usual, n_pixels = _usual_scale(trained, source), math.prod(source.size)
+    if trained.cfg.BLOCKS.SIDE > 0 and (sizes := trained.image_sizes):
+        if abs((scale := sizes.scale(short_side)) / usual - 1) >= _SAME:
+            how = (
+                "is read pixel for pixel as the training scenes were, since it has no size on the "
+                f"ground. That is INPUT_SCALE={scale:.3g}. If it has another scale, set that."
+            )
+            _tell_once(trained, source, logging.WARNING, how)
+        return scale
     if short_side and trained.has_another_short_side:  # which states the scale
         return usual
     if side < _SMALL_SIDE and not trained.record["features"]:

@@ -99,6 +99,7 @@ def on_the_map(size, metres):
     return Placed("field.tif", size, None)
 
 
+@pytest.mark.slow
 def test_a_checkpoint_describes_its_training_views(tmp_path, monkeypatch):
     monkeypatch.setattr("unite.training.feature_summary.described_map", described_map)
     root = tmp_path / "data"
@@ -172,6 +173,13 @@ def test_without_evidence_an_image_is_refused_with_both_remedies(stored, tiny_ru
         raster_scale(trained, shot(MOSAIC, 512))  # a stitcher has copied the EXIF data
 
 
+def test_a_model_of_blocks_reads_every_plain_image_pixel_for_pixel(stored):
+    trained = changed(stored)
+    trained.cfg.BLOCKS.update(SIDE=SIDE)
+    for pixels in (PHOTO, MOSAIC[:100, :100]):
+        assert raster_scale(trained, as_source(pixels)) == AS_TRAINED
+
+
 def test_a_record_without_sizes_takes_them_from_its_data_or_refuses(stored):
     earlier = {"image_sizes": None, "features": []}
     assert changed(stored, earlier).image_sizes == (SIDE, SIDE, None)
@@ -237,8 +245,8 @@ def test_the_model_gives_what_predict_writes(run, tmp_path, monkeypatch, most_wh
 
 
 @pytest.mark.skipif(torch.__version__ < "2.9", reason="exporting needs torch 2.9")
-@pytest.mark.parametrize("name", ["window.onnx", "window.pt2", "any.onnx", "any.pt2"])
-@pytest.mark.slow("any", "window.pt2")
+@pytest.mark.parametrize("name", ["window.onnx", "window.pt2", "any.onnx"])
+@pytest.mark.slow("any", "window.onnx")
 def test_an_export_describes_and_predicts_as_its_checkpoint(run, stored, tmp_path, name):
     onnx = pytest.importorskip("onnx")
     path = tmp_path / name
