@@ -23,7 +23,7 @@ def predict_arrays(
         raster_scale(trained, source),
         (trained.cfg.INPUT_STRETCH, trained.bands, depth),
     )
-    if scale and is_in_parts(source.size, scale):
+    if scale and is_in_parts(source, scale):
         predictions = _from_parts(trained, InputReader(source, *reading), scale, confidence)
     else:
         image = read_photo(source, *reading)

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from unite.data.sampling.augment import nearest_pixels
 from unite.data.sources.inputs import InputReader
-from unite.data.sources.source import Size, Window
+from unite.data.sources.source import Size, Source, Window
 from unite.inference.predict.journal import Origin, digest_of
 from unite.inference.predict.rasters import RasterPredictor
 from unite.inference.predict.threads import Threads
@@ -38,9 +38,10 @@ _SAVERS = 3  # threads
 _VALID = "valid pixels"  # which cannot be a task's name
 
 
-def is_in_parts(size: Size, scale: Scale) -> bool:
+def is_in_parts(source: Source, scale: Scale) -> bool:
     """Return whether a raster is large enough to be predicted in parts."""
-    return max(math.prod(size), math.prod(zoomed_size(size, scale))) > _MOST_WHOLE
+    most = _MOST_WHOLE // 4 if source.header.masked else _MOST_WHOLE  # parts skip empty windows
+    return max(math.prod(source.size), math.prod(zoomed_size(source.size, scale))) > most
 
 
 class Parts:

@@ -103,7 +103,7 @@ class Pipeline:
         with suppress(UserError):  # which `add_images` reports
             writers = self._folder.writers_due(origin.name, source, origin)
             scale = raster_scale(self._trained, source) if writers else None
-            if scale and is_in_parts(source.size, scale):
+            if scale and is_in_parts(source, scale):
                 self._parts(_LargeJob(source, origin, writers, scale)).predict(self._slot)
 
     def _parts(self, job: _LargeJob) -> Parts:
@@ -162,7 +162,7 @@ class Pipeline:
                 continue
             try:
                 scale = raster_scale(self._trained, source)
-                if scale and is_in_parts(source.size, scale):
+                if scale and is_in_parts(source, scale):
                     yield _LargeJob(source, origin, writers, scale)
                 else:
                     yield self._read(origin.name, source, origin, writers, scale)
