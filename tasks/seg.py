@@ -193,7 +193,7 @@ class Seg(Task):
         return {f"{self.prefix}class": self.as_array(prediction)}
 
     def read(self, path: Path) -> Tensor:
-        return torch.from_numpy(ClassMap(self.n_outputs, None).read(source_at(path)))
+        return torch.from_numpy(ClassMap(self.n_outputs).read(source_at(path)))
 
 
 def confidence_of(logits: Tensor) -> Tensor:

@@ -22,6 +22,7 @@ from unite.data.scenes.blocks import Block
 from unite.data.scenes.masks import MapMask
 from unite.data.sources import source_at
 from unite.inference.evaluate.evaluation_set import EvaluationSet, find_evaluation_set
+from unite.inference.evaluate.saved import read_prediction
 from unite.inference.predict.names import locate_predictions
 from unite.inference.scale import Scale, predictor_for, raster_scale
 from unite.inference.trained import Trained, stored_settings
@@ -220,16 +221,11 @@ def score_files(folder: Path, cfg: CfgNode) -> dict[str, Any]:
         labels = {name: label[None] for name, label in samples.load(readable[index]).items()}
         predictions = {}
         for name, task in evaluator.tasks.items():
+            path, label = files[name][index], labels[name]
             if blocks:
-                predictions[name] = _on_block(files[name][index], blocks[index], task, labels[name])
-                continue
-            predictions[name] = task.read(files[name][index])[None]
-            size, wanted = predictions[name].shape[-2:], labels[name].shape[-2:]
-            if size != wanted:
-                raise UserError(
-                    f"{files[name][index]} is {size[0]}×{size[1]}, but its label is "
-                    f"{wanted[0]}×{wanted[1]}. Save predictions at the image's size."
-                )
+                predictions[name] = _on_block(path, blocks[index], task, label)
+            else:
+                predictions[name] = read_prediction(task, path, label[0])[None]
         evaluator.update_predictions(predictions, labels, readable[index])
     log.info("Scored %d images.", len(readable))
     return as_results(*_scores(evaluator, cfg, samples), evaluator.tasks)

@@ -113,7 +113,7 @@ def locate_predictions(folder: Path, suffix: str, images: Sequence[str]) -> list
         path = PurePosixPath(image)
         tails = [PurePosixPath(*path.parts[start:]) for start in range(len(path.parts))]
         names = [name for tail in tails for name in (tail, tail.with_suffix(""))]
-        files = (folder / f"{name}{end}" for end in (suffix, ".png") for name in names)
+        files = (folder / f"{name}{end}" for end in (suffix, ".png", ".tif") for name in names)
         file = next(filter(Path.is_file, files), None)
         if file is None:
             raise UserError(

@@ -15,8 +15,11 @@ from tests.support.commands import refusal
 from tests.support.photos import photo
 from unite.data.sources import ArraySource, source_at
 from unite.data.sources.inputs import InputReader
+from unite.data.sources.source import Window
+from unite.inference.evaluate.saved import read_prediction
 from unite.inference.predict import parts, pipeline, rasters
 from unite.inference.predict.images import predict_image
+from unite.inference.predict.names import locate_predictions
 from unite.inference.trained import load_trained
 from unite.inference.writers import geotiff
 from unite.inference.writers.base import PredictedImage
@@ -183,7 +186,7 @@ def test_a_killed_run_goes_on_with_its_own_parts_only(
             shutil.copytree(killed, tmp_path / out)
         windows.clear()
         unite.predict(tiny_run, path, tmp_path / out, settings=settings)
-        assert not (tmp_path / out / ".unite-records").exists()
+        assert not list((tmp_path / out).rglob(".unite-*/"))
         return len(windows) - 1  # one tells the outputs' shapes
 
     with monkeypatch.context() as patch:
@@ -191,6 +194,8 @@ def test_a_killed_run_goes_on_with_its_own_parts_only(
         with pytest.raises(KeyboardInterrupt):
             unite.predict(tiny_run, path, killed)
     assert not files(killed)
+    (half := killed / "seg/.unite-killed/a.tif").parent.mkdir(parents=True)
+    half.write_bytes(b"II")
     assert (n_windows("whole"), n_windows("resumed")) == (12, 3)
     assert files(tmp_path / "resumed") == files(tmp_path / "whole")
     assert n_windows("other settings", **{"INFERENCE.OVERLAP": 0.26}) == 12
@@ -258,3 +263,58 @@ def test_a_cloud_has_no_point_where_the_image_has_no_data(tmp_path):
     header, points = (tmp_path / "a.ply").read_bytes().split(b"end_header\n")
     assert b"element vertex 4\n" in header
     assert np.frombuffer(points, "f4,f4,f4,u1,u1,u1")["f1"].tolist() == [2, 2, 2, 2]
+
+
+@pytest.mark.parametrize("kept", [0, 0.3, 0.74, 0.9, 0.999])
+def test_a_geotiff_that_the_disk_cuts_short_is_an_error(tmp_path, kept):
+    resource, path = pytest.importorskip("resource"), tmp_path / "a.tif"
+    classes = np.random.default_rng(0).integers(0, 3, (600, 600), dtype=np.uint8)
+
+    def write():
+        with geotiff.GeoTiff({"seg": path}, "seg", ArraySource(classes), "seg", 255) as file:
+            file.write(Window(0, 0, 600, 600), classes, classes < 3)
+
+    write()
+    limits, size = resource.getrlimit(resource.RLIMIT_FSIZE), path.stat().st_size
+    path.unlink()
+    resource.setrlimit(resource.RLIMIT_FSIZE, (int(kept * size), limits[1]))
+    try:
+        with pytest.raises(RunError, match="disk has room"):
+            write()
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+def test_a_crs_that_no_tag_can_hold_is_kept(tiny_run, tmp_path):
+    crs = rasterio.CRS.from_string("+proj=eqearth +lon_0=20 +datum=WGS84")
+    write_map(path := tmp_path / "a.tif", (40, 40), border=(0, 0), place=PLACE | {"crs": crs})
+    unite.predict(tiny_run, path, tmp_path / "out", formats=["confidence"])
+    for folder in ("seg", "normal", "confidence/seg"):
+        with rasterio.open(tmp_path / "out" / folder / "a.tif") as file:
+            assert file.crs == crs
+
+
+def test_geotiffs_are_read_back_for_scoring(tiny_run, tmp_path):
+    valid = torch.tensor(write_map(path := tmp_path / "a.tif", (48, 70)))
+    unite.predict(tiny_run, path, tmp_path / "out")
+    for name, task in model(tiny_run).tasks.items():
+        (file,) = locate_predictions(tmp_path / "out" / name, task.suffix, ["images/a.tif"])
+        label = torch.from_numpy(np.nan_to_num(read(file))).squeeze(0)
+        assert task.valid(label[None])[0].equal(valid)
+        assert read_prediction(task, file, label).equal(label)
+        with pytest.raises(UserError, match="at pixels that have a label"):
+            read_prediction(task, file, label.flip(-1))
+
+
+@pytest.mark.parametrize("is_large", [False, True])
+def test_a_png_with_a_world_file_is_a_map(tiny_run, tmp_path, request, is_large):
+    if is_large:
+        request.getfixturevalue("in_parts")
+    pixels = np.array(photo(0, (60, 40)).convert("RGBA"))
+    pixels[:10, :20, 3] = 0
+    Image.fromarray(pixels).save(tmp_path / "a.png")
+    (tmp_path / "a.pgw").write_text("2\n0\n0\n-2\n101\n499\n")
+    unite.predict(tiny_run, tmp_path / "a.png", tmp_path / "out")
+    with rasterio.open(tmp_path / "out/seg/a.tif") as file:
+        assert file.transform == rasterio.Affine(2, 0, 100, 0, -2, 500)
+        assert ((file.read(1) == 255) == (pixels[..., 3] == 0)).all()
