@@ -14,6 +14,7 @@ from unite.data.sources.inputs import read_input
 from unite.data.synthetic.rooms import Rooms
 from unite.inference.predict.files import predict_files
 from unite.inference.trained import Trained, load_trained, prepare_for_inference
+from unite.settings.layers import plain
 from unite.storage.selection import find_checkpoint
 from unite.utils.devices import default_device
 
@@ -51,7 +52,9 @@ def predicting(rounds: int, nyud: Path | None, run: Path | None) -> Iterator[Row
 def _untrained() -> Trained:
     cfg, device = load_experiment(_RECIPE, _ROOT, Overrides()).cfg, default_device()
     prepare_for_inference(net := build.network(cfg), cfg, device, fast=True)
-    return Trained(cfg, build.tasks(cfg), build.predictor(cfg, net).to(device).eval(), {}, device)
+    predictor = build.predictor(cfg, net).to(device).eval()
+    record = {"settings": plain(cfg), "image_sizes": None, "features": []}
+    return Trained(cfg, build.tasks(cfg), predictor, record, device)
 
 
 def _rooms(folder: Path) -> list[Path]:
