@@ -3,6 +3,7 @@
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -53,7 +54,7 @@ def _untrained() -> Trained:
     cfg, device = load_experiment(_RECIPE, _ROOT, Overrides()).cfg, default_device()
     prepare_for_inference(net := build.network(cfg), cfg, device, fast=True)
     predictor = build.predictor(cfg, net).to(device).eval()
-    record = {"settings": plain(cfg), "image_sizes": None, "features": []}
+    record: dict[str, Any] = {"settings": plain(cfg), "image_sizes": None, "features": []}
     return Trained(cfg, build.tasks(cfg), predictor, record, device)
 
 

@@ -55,7 +55,8 @@ def _describes_itself(picture: Image.Image) -> bool:
         return False
     details = exif.get_ifd(ExifTags.IFD.Exif)
     sides = [details.get(ExifTags.Base.ExifImageWidth), details.get(ExifTags.Base.ExifImageHeight)]
-    has_grown = all(isinstance(side, int) for side in sides) and max(picture.size) > max(sides)
+    stated = [side for side in sides if isinstance(side, int)]
+    has_grown = len(stated) == 2 and max(picture.size) > max(stated)
     return not has_grown and max(picture.size) <= _MOST_ASPECT * min(picture.size)
 
 
