@@ -40,7 +40,7 @@ _BORDER, _TILE = 300, 256  # pixels
 def write_mosaic(path: Path, photos: Sequence[Path], border: int) -> Window:
     """Lay each photo down once, losslessly, inside a border with no data. Return where they lie."""
     n_rows = max(n for n in range(1, math.isqrt(len(photos)) + 1) if len(photos) % n == 0)
-    pixels = np.stack([Image.open(photo).convert("RGB") for photo in photos])
+    pixels = np.stack([np.asarray(Image.open(photo).convert("RGB")) for photo in photos])
     rows = [np.concatenate(row, 1) for row in np.split(pixels, n_rows)]
     inner = np.concatenate(rows).transpose(2, 0, 1)
     bands = np.pad(inner, ((0, 0), (border, border), (border, border)))
@@ -79,7 +79,7 @@ def cover(run: Path, data: Path, folder: Path, picture: Path) -> Iterator[str]:
     picture.parent.mkdir(parents=True, exist_ok=True)
     picture.write_bytes((out / "overlay/seg/mosaic.jpg").read_bytes())
     labels, alone = (
-        np.stack([Image.open(masks / f"{photo.stem}.png") for photo in photos])
+        np.stack([np.asarray(Image.open(masks / f"{photo.stem}.png")) for photo in photos])
         for masks in (data / "val/seg", folder / "photos/seg")
     )
     classes, confidence = (
@@ -87,8 +87,8 @@ def cover(run: Path, data: Path, folder: Path, picture: Path) -> Iterator[str]:
         for name in ("seg", "confidence/seg")
     )
     height, width = labels.shape[1:]
-    together = classes.reshape(-1, height, inner.width // width, width).swapaxes(1, 2)
-    together = together.reshape(labels.shape)
+    by_photo = classes.reshape(-1, height, inner.width // width, width).swapaxes(1, 2)
+    together = by_photo.reshape(labels.shape)
     model = load_trained(find_checkpoint(run), default_device())
     yield "| Class | Labels | Photos | Mosaic | Difference | IoU of photos | IoU of mosaic |"
     yield "|---|---|---|---|---|---|---|"

@@ -158,9 +158,9 @@ def _is_whole(path: Path, n_pages: int) -> bool:
     """Check every tile's checksum, since rasterio reports no write that fails in closing a file."""
     with suppress(ValueError, IndexError, struct.error, zlib.error), TiffFile(path) as file:
         for page in file.pages:
-            for tile, _ in file.filehandle.read_segments(
-                page.dataoffsets, page.databytecounts, buffersize=2**22
-            ):
+            places = page.dataoffsets, page.databytecounts
+            tiles: Any = file.filehandle.read_segments(*places, buffersize=2**22)
+            for tile, _ in tiles:
                 zlib.decompress(tile or b"")
         return len(file.pages) == n_pages
     return False
