@@ -160,9 +160,9 @@ class UNITETrial(pytorch.PyTorchTrial):
         torch.manual_seed(int(entropy.generate_state(1)[0]))
         self._areas.undo()
         torch.backends.cudnn.benchmark = True
-        stack, frozen = cropped_batch(
-            self.net, batch, state.device, self.cfg.TRAIN.HEAD_CROP, self._caching.features
-        )
+        side, features = self.cfg.TRAIN.HEAD_CROP, self._caching.features
+        tasks = self._tasks.values()
+        stack, frozen = cropped_batch(self.net, batch, state.device, side, features, tasks)
         outputs = self._model(network_input(stack), coarse=True, frozen=frozen)
         scale = self._updates.scaler.scale(torch.ones((), device=state.device))
         step = self._objective(outputs, stack, epoch_idx, batch_idx, scale)

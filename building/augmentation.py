@@ -7,7 +7,7 @@ from yacs.config import CfgNode
 from unite.building import build
 from unite.building.datasets import USUAL_AXES, normal_axes
 from unite.building.parts import options_of
-from unite.data.labels import NormalMap
+from unite.data.labels import NormalMap, ObjectMap
 from unite.data.sampling.augment import Augmentation
 from unite.data.sampling.transforms import Transform
 from unite.settings.layers import flatten
@@ -45,7 +45,7 @@ def task_that_cannot_turn(cfg: CfgNode) -> str | None:
         if isinstance(kind := task.label_kind, NormalMap):
             if kind.x_channel or normal_axes(flatten(cfg)) != USUAL_AXES:
                 return name
-        elif min(task.mirror_signs) < 0:
+        elif min(task.mirror_signs) < 0 and not isinstance(kind, ObjectMap):
             return name
     return None
 

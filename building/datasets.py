@@ -58,7 +58,7 @@ def root_of(values: Values) -> Path:
 def labelled_tasks(values: Values) -> list[str]:
     """Return which of seg, normal and depth have labels. A missing `folder` has none."""
     labels = DATASETS[values["DATASET_NAME"]].labels
-    usual = ["seg", "normal", "depth"]
+    usual = ["seg", "instances", "normal", "depth"]
     if "depth" in values["INPUT_BANDS"]:  # which is then no label, and neither are its normals
         usual.remove("depth")
         if labels is None and _is_there(values) and own_folder(values).derives_normals():

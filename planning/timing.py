@@ -83,7 +83,8 @@ def time_costs(
 
         def step() -> None:
             batch = collate([sample] * batch_size)
-            stack, frozen = cropped_batch(net, batch, device, cfg.TRAIN.HEAD_CROP, features)
+            side = cfg.TRAIN.HEAD_CROP
+            stack, frozen = cropped_batch(net, batch, device, side, features, tasks.values())
             outputs = net(network_input(stack), coarse=True, frozen=frozen)
             mean_losses(tasks, outputs, stack, stride=cfg.LOSS.STRIDE).sum().backward()
             optimiser.step()

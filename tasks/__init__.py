@@ -5,6 +5,7 @@ from unite.tasks.seg import Seg  # noqa: I001
 from unite.tasks.normal import Normal
 from unite.tasks.depth import Depth
 from unite.tasks.edge import Edge
+from unite.tasks.instances import Instances
 from unite.tasks import gradient_balancing
 from unite.tasks.balancing import Weighting
 from unite.tasks.cross_task_loss import CrossTaskLoss
@@ -20,6 +21,7 @@ __all__ = [
     "CrossTaskLoss",
     "Depth",
     "Edge",
+    "Instances",
     "Loss",
     "Normal",
     "Seg",

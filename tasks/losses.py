@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from unite.data.sampling.samples import weight_key
+from unite.data.sampling.samples import target_key, weight_key
 from unite.modules.unite_net import resize
 from unite.tasks import CrossTaskLoss, Task
 from unite.tasks.loss import masked, pixel_mean, without_void
@@ -27,7 +27,8 @@ def mean_losses(
     """
     losses = []
     for name, task in tasks.items():  # each output is at full size only while its loss is taken
-        target = thinned(task.training_target(labels[name]), stride)
+        target = labels.get(target_key(name))
+        target = thinned(task.training_target(labels[name]) if target is None else target, stride)
         valid = task.valid(thinned(labels[name], stride))
         weights = thinned(labels[key], stride) if (key := weight_key(name)) in labels else None
         output = resize(outputs[name], valid.shape[-2:])

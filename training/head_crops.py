@@ -1,18 +1,24 @@
 """Crop a batch after the frozen trunk has seen its whole images, so that a step costs less."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch import Tensor
 
-from unite.data.sampling.samples import Batch, Sample, unpack
+from unite.data.sampling.samples import Batch, Sample, target_key, unpack
 from unite.modules import UNITENet
+from unite.tasks import Task
 
 FrozenSource = Callable[[Tensor], Sequence[Tensor] | None]
 
 
 def cropped_batch(
-    net: UNITENet, batch: Batch, device: torch.device, side: int, source: FrozenSource
+    net: UNITENet,
+    batch: Batch,
+    device: torch.device,
+    side: int,
+    source: FrozenSource,
+    tasks: Iterable[Task] = (),
 ) -> tuple[Sample, Sequence[Tensor] | None]:
     """Return a training batch and its frozen features, both cropped if `side` is not 0.
 
@@ -22,10 +28,14 @@ def cropped_batch(
         device: Where the network is.
         side: About how many pixels long each side of a crop is. Crops hold whole cells.
         source: Returns the cached features of some images, or None if there is no cache.
+        tasks: Their targets are derived from the whole labels, and then cropped.
     """
     (on_cpu,), (stack,) = unpack(batch, torch.device("cpu")), unpack(batch, device)
     if not side:
         return stack, source(on_cpu["image"])
+    for task in tasks:
+        if (target := task.training_target(stack[task.name])) is not stack[task.name]:
+            stack[target_key(task.name)] = target
     tiles_image = net.first_trunk().tiles_image
     samples, features = list[Sample](), list[list[Tensor]]()
     for index, image in enumerate(on_cpu["image"].split(1)):  # so few whole maps are held

@@ -4,6 +4,7 @@ from unite.data.labels.class_map import MAX_CLASSES, VOID, ClassMap
 from unite.data.labels.depth_map import DepthMap
 from unite.data.labels.kind import LabelKind
 from unite.data.labels.normal_map import NORMAL_PROTOCOLS, NormalMap
+from unite.data.labels.object_map import ObjectMap
 
 __all__ = [
     "MAX_CLASSES",
@@ -13,4 +14,5 @@ __all__ = [
     "DepthMap",
     "LabelKind",
     "NormalMap",
+    "ObjectMap",
 ]

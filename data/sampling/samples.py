@@ -172,6 +172,11 @@ def weight_key(task: str) -> str:
     return f"{task} weight"
 
 
+def target_key(task: str) -> str:
+    """Return the key under which a cropped batch holds the targets from before the crop."""
+    return f"{task} target"
+
+
 def channels_first(array: np.ndarray) -> Tensor:
     """Convert an H×W×C array to a C×H×W tensor. An H×W array keeps its shape."""
     return torch.from_numpy((array.transpose(2, 0, 1) if array.ndim == 3 else array).copy())

@@ -1,0 +1,1 @@
+"""What the task `instances` needs: flows from objects, objects from flows, and their scores."""
