@@ -20,6 +20,7 @@ _LONGEST = 32  # no side is enlarged beyond this many times the shorter side
 _STRIP_PIXELS = 2**19
 _CACHED_PIXELS = 2**15  # the logits of a strip of this size stay in a CPU's cache
 _FEW_ROWS = 80
+_LONGEST_STRIDE = 64  # which divides the sides of a raster's parts
 Outputs = dict[str, Tensor]
 
 
@@ -135,6 +136,12 @@ class Predictor(nn.Module):
             sides = zip(size, image.shape[2:], strict=True)
             size = [min(new, max(old, _LONGEST * wanted)) for new, old in sides]
         return resized_input(image, size)
+
+    def stride(self, size: Sequence[int]) -> int:
+        """Return an image's pixels to one of the network's, rounded down to a power of two."""
+        zoom = max(self.zoom) if self.zoom else self.short_side / min(size) or 1
+        pixels = int(1 / (zoom * max(self._scales)) + 1e-6)
+        return min(1 << max(pixels.bit_length() - 1, 0), _LONGEST_STRIDE)
 
     def window_outputs(self, views: Tensor) -> list[Outputs]:
         """Return each scale's share of the outputs for windows that are at the network's scale."""
