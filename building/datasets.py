@@ -56,16 +56,22 @@ def root_of(values: Values) -> Path:
 
 
 def labelled_tasks(values: Values) -> list[str]:
-    """Return which of seg, normal and depth have labels. A missing `folder` has none."""
+    """Return which of seg, normal and depth have labels. A missing `folder` has none.
+
+    Objects are a task only where nothing else is labelled. Beside other labels, a plan adds them.
+    """
     labels = DATASETS[values["DATASET_NAME"]].labels
-    usual = ["seg", "instances", "normal", "depth"]
+    usual = ["seg", "normal", "depth"]
     if "depth" in values["INPUT_BANDS"]:  # which is then no label, and neither are its normals
         usual.remove("depth")
         if labels is None and _is_there(values) and own_folder(values).derives_normals():
             usual.remove("normal")
     if labels is not None:
         return [task for task in usual if task in labels]
-    return [task for task in usual if _is_there(values) and own_folder(values).has_labels(task)]
+    if not _is_there(values):
+        return []
+    has_labels = own_folder(values).has_labels
+    return [*filter(has_labels, usual)] or [*filter(has_labels, ["instances"])]
 
 
 def normal_axes(values: Values) -> str:

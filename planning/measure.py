@@ -9,15 +9,19 @@ from yacs.config import CfgNode
 
 from unite.building import build, splits
 from unite.data.frames import Frames, spread
-from unite.data.labels import ClassMap
+from unite.data.labels import ClassMap, ObjectMap
 from unite.data.points import table as points
 from unite.data.points.masks import is_sparse
 from unite.data.scenes.blocks import Block
+from unite.data.sizes import measure_sizes
 from unite.data.sources.bands import extra_band_numbers
+from unite.planning.objects import ObjectSample, ObjectSizes, take_census
 from unite.tasks import Task
 from unite.utils.errors import UserError
 
 _N_MEASURED = 48
+# A few crowded images may hold most objects, so more are measured where that is quick.
+_N_IF_SMALL, _SMALL_SIDE = 200, 600
 _MOST_SIDE = 4096  # a larger mask is measured in its middle
 _LEAST_IMAGES = 3  # a class that fewer of the measured images have decides nothing
 
@@ -29,7 +33,7 @@ class Measures:
     n_training: int
     n_validation: int
     size: tuple[int, int]  # the height and width of the image of median area
-    geometry: list[str]  # the tasks that are not segmentations
+    geometry: list[str]  # the tasks that have neither classes nor objects
     has_only_points: bool
     # Each measured class's mean width, as a share of the shorter side, and its name.
     class_widths: list[tuple[float, str]]
@@ -37,10 +41,15 @@ class Measures:
     # It is 0 for blocks, since a map or a scan has no top.
     uprightness: float
     bands: tuple[int, ...] = ()  # the numbers of the bands beyond RGB that every image has
+    objects: ObjectSizes | None = None
+    has_classes: bool = True
 
 
-def measure(cfg: CfgNode) -> Measures:
-    """Measure the data set that `cfg` names. This reads no labels of the validation set."""
+def measure(cfg: CfgNode, objects: ObjectSizes | None = None) -> Measures:
+    """Measure the data set that `cfg` names. This reads no labels of the validation set.
+
+    `objects` are the sizes of its objects, if they are to be learned.
+    """
     frames, tasks = splits.training_frames(cfg)[0], build.tasks(cfg)
     labelled = [index for index in range(len(frames)) if frames.labelled(index)]
     shapes = {name: _Shapes(task) for name, task in tasks.items() if task.class_names}
@@ -66,12 +75,50 @@ def measure(cfg: CfgNode) -> Measures:
         n_training=len(labelled),
         n_validation=len(splits.validation_samples(cfg)),
         size=median_low((math.prod(size), size) for size in sizes)[1],
-        geometry=[name for name in tasks if name not in shapes],
+        geometry=[
+            name
+            for name, task in tasks.items()
+            if name not in shapes and not isinstance(task.label_kind, ObjectMap)
+        ],
         has_only_points=bool(shapes) and not has_masks,
         class_widths=[entry for of_task in shapes.values() for entry in of_task.widths()],
         uprightness=float(np.mean(imbalances)) if imbalances and not cfg.BLOCKS.SIDE else 0.0,
         bands=tuple(sorted(set.intersection(*bands))) if bands else (),
+        objects=objects,
+        has_classes=bool(shapes),
     )
+
+
+def sample_objects(cfg: CfgNode, name: str) -> ObjectSample:
+    """Measure the objects of the task `name` in some training images, with the classes of `seg`."""
+    frames, tasks = splits.training_frames(cfg)[0], build.tasks(cfg)
+    class_names = tasks["seg"].class_names if "seg" in tasks else ["object"]
+    needed = {name, "seg"} & tasks.keys()
+    labelled = [index for index in range(len(frames)) if name in frames.labelled(index)]
+    labelled = [index for index in labelled if needed <= frames.labelled(index).keys()]
+    censuses, n, typical = [], len(class_names), measure_sizes(frames, 0)
+    is_small = typical and typical.typical_side <= _SMALL_SIDE
+    for index in (labelled[i] for i in spread(labelled, _N_IF_SMALL if is_small else _N_MEASURED)):
+        try:
+            size = frames.source(index).size
+            labels = {task: _middle(_decoded(frames, index, tasks[task], size)) for task in needed}
+        except UserError:
+            if not cfg.SKIP_BAD_FRAMES:
+                raise
+            continue
+        ids = labels[name]
+        mask = labels["seg"].astype(np.uint16) if "seg" in labels else np.zeros_like(ids)
+        censuses.append(take_census(ids, np.minimum(mask, n), n, size))
+    return ObjectSample(censuses, class_names)
+
+
+def _decoded(frames: Frames, index: int, task: Task, size: tuple[int, int]) -> np.ndarray:
+    return task.label_kind.decode(frames.label(index, task.name, task.label_kind, size))
+
+
+def _middle(label: np.ndarray) -> np.ndarray:
+    top, left = (max(side - _MOST_SIDE, 0) // 2 for side in label.shape)
+    return label[top : len(label) - top, left : label.shape[1] - left]
 
 
 class _Shapes:
@@ -87,11 +134,10 @@ class _Shapes:
         kind, n, shorter = self._task.label_kind, len(self._outlines), min(size)
         if not isinstance(kind, ClassMap):
             return True
-        mask = kind.decode(frames.label(index, self._task.name, kind, size))
+        mask = _decoded(frames, index, self._task, size)
         if frames.may_hold_points and is_sparse(mask, kind.invalid):
             return False
-        top, left = (max(side - _MOST_SIDE, 0) // 2 for side in size)
-        mask = np.minimum(mask[top : size[0] - top, left : size[1] - left].astype(np.uint16), n)
+        mask = np.minimum(_middle(mask).astype(np.uint16), n)
 
         def count(classes: np.ndarray) -> np.ndarray:
             return np.bincount(classes.ravel(), minlength=n + 1)[:n]

@@ -10,11 +10,12 @@ from typing import Any
 from unite.building.experiment import Overrides, experiment_from, read_experiment
 from unite.planning.measure import measure
 from unite.planning.rules import BATCH_SIZE, Draft, draft_plan
+from unite.planning.task_choice import choose_tasks
 from unite.planning.timing import fit_to_minutes, time_costs
 from unite.settings.layers import nest
 from unite.settings.loop import Length
 from unite.settings.mounts import in_a_container
-from unite.training.earlier_run import inherited_settings
+from unite.training.earlier_run import earlier_resolution, inherited_settings
 from unite.utils.devices import default_device
 from unite.utils.logs import log, quiet_log
 from unite.utils.trial_folders import INSTALLED, OWN_DATA_RECIPE
@@ -35,11 +36,17 @@ def plan_run(folder: Path, overrides: Overrides, minutes: float | None, slots: i
     with quiet_log():  # the run gives each warning about the data once
         first = experiment_from(recipe, _SOURCE, INSTALLED, Overrides(stated))
         if first.cfg.TRAIN.START_FROM:
-            stated = inherited_settings(first, stated) | stated
+            inherited = earlier_resolution(first.cfg, stated) | inherited_settings(first, stated)
+            stated = inherited | stated
             first = experiment_from(recipe, _SOURCE, INSTALLED, Overrides(stated))
-        data = measure(first.cfg)
+        choice = choose_tasks(first.cfg, first.layers, stated)
+        stated |= choice.settings
+        first = experiment_from(recipe, _SOURCE, INSTALLED, Overrides(stated))
+        data = measure(first.cfg, choice.sizes)
         on_gpu = default_device().type == "cuda"
         draft = draft_plan(data, stated | {"MTL.TASKS": list(first.cfg.MTL.TASKS)}, on_gpu)
+        if choice.reason:
+            draft.reasons = {"Objects": choice.reason} | draft.reasons
         batch_size = overrides.batch_size or BATCH_SIZE
         if overrides.length:
             ((unit, count),) = overrides.length.items()

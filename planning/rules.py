@@ -3,9 +3,11 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from statistics import geometric_mean
 from typing import Any
 
 from unite.planning.measure import Measures
+from unite.planning.objects import ObjectSizes
 
 BATCH_SIZE = 8
 
@@ -20,6 +22,19 @@ _MANY_CLASSES, _FEW_THIN = 10, 0.1  # a count, and a share of the classes
 _MATCHED = "Each class's predicted area is matched to its labelled one."
 _MIRRORED = "Each prediction is averaged with that of the mirror image."
 _STEPS, _STEPS_FOR_SCENES, _EPOCHS = 800, 1000, 6
+_CROP, _CROP_FOR_SCENES = 140, 224
+
+# For objects. Lengths are in the network's pixels.
+_LEAST_DIAMETER, _MOST_DIAMETER = 24, 54  # of the median object
+_LEAST_SMALL_DIAMETER = 10  # below which shrinking does not take the small objects
+_LEAST_ZOOM, _MOST_ZOOM = 0.1, 2
+_SAME_ZOOM = 1.1  # images are not resized by less than this factor
+_ONE_FRAMING = 0.75  # the least `growth` at which all images are resized to one shorter side
+_SCALE_JITTER = 1.25
+_OBJECT_VIEW_SIDE, _OBJECT_WINDOW = 336, 504
+_OBJECT_VIEWS = 560  # of all images together, where each has few
+_LEAST_OBJECT_CROP, _MOST_OBJECT_CROP, _CROP_DIAMETERS = 140, 196, 3.2
+_OBJECT_STEPS = 1600
 
 
 @dataclass
@@ -50,10 +65,12 @@ def draft_plan(data: Measures, stated: Mapping[str, Any], on_gpu: bool) -> Draft
     """Apply the rules. The settings in `stated` stay as they are, and later rules follow them."""
     draft = Draft(stated)
     has_bands = data.bands or stated.get("INPUT_BANDS")
-    if data.geometry or data.has_only_points:
+    if data.geometry or (data.has_only_points and not data.objects):
         _plan_for_surfaces(draft, data)
     elif _needs_recognition(data) and not has_bands:
         _plan_for_recognition(draft, data)
+    elif data.objects:
+        _plan_for_objects(draft, data, data.objects, on_gpu)
     else:
         _plan_for_masks(draft, data, on_gpu)
     if has_bands:
@@ -121,9 +138,9 @@ def _plan_for_recognition(draft: Draft, data: Measures) -> None:
     _choose_length(draft, data.n_training, least_steps=500, epochs=10)
 
 
-def _plan_for_masks(draft: Draft, data: Measures, on_gpu: bool) -> None:
+def _choose_detail(draft: Draft, data: Measures) -> None:
+    """Choose the network that follows edges, and the classes' loss."""
     draft.base = "experiments/configs/detail.yaml"
-    is_upright = data.uprightness > _UPRIGHT
     draft.choose(
         "Head",
         "The detail head, which follows the masks' edges at the image's own resolution.",
@@ -134,13 +151,16 @@ def _plan_for_masks(draft: Draft, data: Measures, on_gpu: bool) -> None:
         "DINOv2-small, frozen, so that its features are computed once for each view.",
         {"MTL.BACKBONE_TYPE": "DINOv2S"},
     )
-    draft.choose(
-        "Loss",
-        "Cross-entropy plus Dice, with no class weights, which would make rare classes too large. "
-        + _MATCHED,
-        {"LOSS.DICE": 1, "LOSS.CLASS_BALANCE": 0},
-    )
-    _choose_resolution(draft, data, is_upright)
+    if data.has_classes:
+        draft.choose(
+            "Loss",
+            "Cross-entropy plus Dice, with no class weights, which would make rare classes too "
+            "large. " + _MATCHED,
+            {"LOSS.DICE": 1, "LOSS.CLASS_BALANCE": 0},
+        )
+
+
+def _choose_turns(draft: Draft, is_upright: bool) -> None:
     if is_upright:
         reason = "Mirrors but no turns, since the classes differ between the top and the bottom."
     else:
@@ -148,9 +168,16 @@ def _plan_for_masks(draft: Draft, data: Measures, on_gpu: bool) -> None:
     draft.choose("Augmentation", reason, {"TRAIN.RANDOM_TURN": not is_upright})
     if not is_upright:  # a scene may be enlarged already, and is slow enough
         draft.choose("Prediction", _MIRRORED, {"INFERENCE.MIRROR": True})
+
+
+def _plan_for_masks(draft: Draft, data: Measures, on_gpu: bool) -> None:
+    is_upright = data.uprightness > _UPRIGHT
+    _choose_detail(draft, data)
+    _choose_resolution(draft, data, is_upright)
+    _choose_turns(draft, is_upright)
     parts = _choose_views(draft, data)
     if not on_gpu and draft.settings.get("MODEL.FROZEN_STAGES", -1) == -1:
-        crop = 224 if is_upright else 140
+        crop = _CROP_FOR_SCENES if is_upright else _CROP
         draft.choose(
             "Crops",
             f"The head trains on crops of {crop} pixels"
@@ -162,12 +189,18 @@ def _plan_for_masks(draft: Draft, data: Measures, on_gpu: bool) -> None:
     )
 
 
-def _choose_resolution(draft: Draft, data: Measures, is_upright: bool) -> None:
+def _side_for_classes(data: Measures, is_upright: bool) -> int:
+    """Return the shorter side at which the network should see a typical image's classes."""
     shorter = min(data.size)
     # Enlarging adds no detail, but the trunk then recognises a scene's small objects better.
     most = max(shorter, min(1.4 * shorter, _MOST_VIEW_SIDE) if is_upright else 0, 224)
+    width, _ = min(data.class_widths, default=(math.inf, ""))
+    return round(min(max(_WANTED_WIDTH / width, _MOST_VIEW_SIDE), most))
+
+
+def _choose_resolution(draft: Draft, data: Measures, is_upright: bool) -> None:
+    shorter, side = min(data.size), _side_for_classes(data, is_upright)
     width, thinnest = min(data.class_widths, default=(math.inf, ""))
-    side = round(min(max(_WANTED_WIDTH / width, _MOST_VIEW_SIDE), most))
     reason = f"A shorter side of {side} pixels, where a typical image has {shorter}."
     if thinnest:
         reason += f" The thinnest class, {thinnest!r}, is then {side * width:.1f} pixels wide."
@@ -200,6 +233,97 @@ def _choose_views(draft: Draft, data: Measures) -> int:
     return parts
 
 
+def _plan_for_objects(draft: Draft, data: Measures, objects: ObjectSizes, on_gpu: bool) -> None:
+    """Let the objects' diameters decide, but give classes no less than they would get alone."""
+    is_upright = data.uprightness > _UPRIGHT
+    _choose_detail(draft, data)
+    zoom = _choose_zoom(draft, data, objects, is_upright)
+    _choose_turns(draft, is_upright)
+    # With INPUT_SHORT_SIDE=0, the range of scales is what resizes the training images.
+    middle = 1.0 if draft.settings["INPUT_SHORT_SIDE"] else zoom
+    scales = [round(middle / _SCALE_JITTER, 3), round(middle * _SCALE_JITTER, 3)]
+    draft.choose(
+        "Augmentation",
+        f"{draft.reasons['Augmentation']} Each view is larger or smaller by up to {_SCALE_JITTER}.",
+        {"TRAIN.RANDOM_SCALE": True, "TRAIN.SCALE_RANGE": scales},
+    )
+
+    height, width = (zoom * side for side in data.size)
+    wanted = max(_OBJECT_VIEW_SIDE, 2 * zoom * objects.large)
+    side = _in_patches(min(_MOST_VIEW_SIDE if data.has_classes else wanted, _MOST_VIEW_SIDE))
+    side = min(side, _in_patches(min(height, width)))
+    draft.choose(
+        "Tiles",
+        f"Each view is a random square of {side} pixels, and images are predicted in windows of "
+        f"{_OBJECT_WINDOW}.",
+        {"TRAIN.OUTPUT_SIZE": [side, side], "INFERENCE.WINDOW": [_OBJECT_WINDOW] * 2},
+    )
+    parts = max(round(height * width / side**2), 1)
+    views = max(min(round(_OBJECT_VIEWS / data.n_training / 2) * 2, 8), 2 * parts)
+    draft.choose(
+        "Views",
+        f"{views} fixed views of each of the {data.n_training} images, with cached features.",
+        {"TRAIN.VIEWS": views},
+    )
+    if not on_gpu and draft.settings.get("MODEL.FROZEN_STAGES", -1) == -1:
+        diameter, least = zoom * objects.median, _LEAST_OBJECT_CROP
+        crop = _in_patches(min(max(_CROP_DIAMETERS * diameter, least), _MOST_OBJECT_CROP))
+        crop = min(max(crop, _CROP_FOR_SCENES if is_upright else 0), side)
+        reason = f"The head trains on crops of {crop} pixels, or {crop / diameter:.1f} diameters."
+        draft.choose("Crops", reason, {"TRAIN.HEAD_CROP": crop})
+    _choose_length(draft, data.n_training * parts, _OBJECT_STEPS, _EPOCHS)
+
+
+def _in_patches(length: float) -> int:
+    """Round a length down to whole patches, of which there are at least three."""
+    return _PATCH * max(round(length) // _PATCH, 3)
+
+
+def _zoom_for_objects(objects: ObjectSizes) -> float:
+    """Return the factor that brings the median object into the range that flows work best in."""
+    zoom = min(max(objects.median, _LEAST_DIAMETER), _MOST_DIAMETER) / objects.median
+    zoom = max(zoom, min(_LEAST_SMALL_DIAMETER / objects.small, 1))
+    return min(max(zoom, _LEAST_ZOOM), _MOST_ZOOM)
+
+
+def _choose_zoom(draft: Draft, data: Measures, objects: ObjectSizes, is_upright: bool) -> float:
+    """Choose the resolution for objects. Return the factor by which it resizes a typical image."""
+    shorter, stated = min(data.size), draft.stated
+    zoom = _zoom_for_objects(objects)
+    if data.has_classes:
+        zoom = max(zoom, min(_side_for_classes(data, is_upright) / shorter, _MOST_ZOOM))
+    zoom = 1.0 if 1 / _SAME_ZOOM < zoom < _SAME_ZOOM else round(zoom, 2)
+    by_factor = zoom == 1 if objects.growth is None else objects.growth < _ONE_FRAMING
+    side = stated.get(
+        "INPUT_SHORT_SIDE", 0 if by_factor else max(round(zoom * shorter), 3 * _PATCH)
+    )
+    settings: dict[str, Any] = {"INPUT_SHORT_SIDE": side}
+    if side:
+        zoom = side / shorter
+        reason = f"A shorter side of {side} pixels, where a typical image has {shorter}."
+    else:
+        zoom = _stated_zoom(stated) or zoom
+        reason = (
+            "Every image keeps its size" if zoom == 1 else f"Every image is resized by {zoom:g}"
+        )
+        has_one_scale = by_factor and objects.growth is not None
+        reason += ", since larger images have no larger objects." if has_one_scale else "."
+        if zoom != 1:
+            settings["INFERENCE.SCALES"] = [zoom]
+    reason += f" The median object is then {zoom * objects.median:.0f} pixels across."
+    draft.choose("Resolution", reason, settings)
+    return zoom
+
+
+def _stated_zoom(stated: Mapping[str, Any]) -> float | None:
+    """Return the factor that the user's settings imply, so that training and prediction agree."""
+    if stated.get("TRAIN.RANDOM_SCALE") is False:
+        return 1.0
+    if scales := stated.get("INFERENCE.SCALES") or stated.get("TRAIN.SCALE_RANGE"):
+        return max(round(geometric_mean(scales), 2), _LEAST_ZOOM)
+    return 1.0 if "INPUT_SHORT_SIDE" in stated else None
+
+
 def _choose_length(draft: Draft, n_tiles: int, least_steps: int, epochs: int) -> None:
     draft.steps = max(least_steps, math.ceil(epochs * n_tiles / BATCH_SIZE))
     reason = "the least for this head" if draft.steps == least_steps else f"{epochs} passes"
@@ -209,6 +333,7 @@ def _choose_length(draft: Draft, n_tiles: int, least_steps: int, epochs: int) ->
 def _fine_tune(draft: Draft) -> None:
     """Change the plan for a GPU, as experiments/nyud/dinov2_gpu.yaml changes the CPU's recipe."""
     draft.n_workers = 4
+    scales = draft.chosen.get("TRAIN.SCALE_RANGE", [0.8, 1.5])  # which objects have already
     draft.choose(
         "Trunk",
         "DINOv2-base, fine-tuned by low-rank updates, since there is a GPU.",
@@ -229,7 +354,7 @@ def _fine_tune(draft: Draft) -> None:
             "TRAIN.VIEWS": 0,
             "CACHE.ENABLED": False,
             "TRAIN.RANDOM_SCALE": True,
-            "TRAIN.SCALE_RANGE": [0.8, 1.5],
+            "TRAIN.SCALE_RANGE": scales,
             "TRAIN.AUGMENT": ["brightness", "contrast"],
         },
     )

@@ -11,6 +11,7 @@ from yacs.config import CfgNode
 
 from unite.building import build
 from unite.building.experiment import Experiment
+from unite.building.named_tasks import kind_of
 from unite.data.formats.class_names import places_of_classes
 from unite.inference.trained import stored_settings
 from unite.modules import UNITENet, weights
@@ -33,6 +34,8 @@ _RESOLUTION = (
     "TRAIN.HEAD_CROP",
     "INFERENCE.WINDOW",
 )
+# For objects, a plan may state the resolution as a factor in these.
+_ZOOM = ("INFERENCE.SCALES", "TRAIN.RANDOM_SCALE", "TRAIN.SCALE_RANGE")
 _BLOCKS = ("BLOCKS.SIDE", "BLOCKS.PIXEL_SIZE")
 _OF_THE_LABELS = [key for key in SCHEMA if key.startswith("LABELS.") or key == "IGNORE_LABEL"]
 _OF_THE_LABELS.remove("LABELS.FORMAT")  # which is told from the new folder
@@ -44,16 +47,22 @@ def inherited_settings(experiment: Experiment, stated: Collection[str]) -> dict[
     Those are its model and its resolution, so that a gain is the new data's. On the same kind of
     data set, its way of reading labels applies too, unless the experiment has a way of its own.
     """
-    current, earlier = flatten(experiment.cfg), _earlier_settings(experiment.cfg)
-    inherited = _shape(experiment.cfg) | {key: earlier[key] for key in _RESOLUTION}
+    current, earlier = flatten(experiment.cfg), earlier_settings(experiment.cfg)
+    inherited = _shape(experiment.cfg) | earlier_resolution(experiment.cfg, stated)
     if earlier["DATASET_NAME"] == current["DATASET_NAME"]:
         written = {key for layer in experiment.layers for key in layer.parsed()}
         inherited |= {key: earlier[key] for key in _OF_THE_LABELS if key not in written}
     # With the same blocks, none that was trained on is held out later.
     inherited |= {key: earlier[key] for key in _BLOCKS if earlier[key] and current[key]}
-    if any(key in stated for key in _RESOLUTION):  # whose values only fit together
-        inherited = {key: value for key, value in inherited.items() if key not in _RESOLUTION}
     return {k: v for k, v in inherited.items() if k not in stated and v != current.get(k)}
+
+
+def earlier_resolution(cfg: CfgNode, stated: Collection[str]) -> dict[str, Any]:
+    """Return the earlier run's resolution, or nothing if any part of another is `stated`."""
+    earlier = earlier_settings(cfg)
+    has_objects = any(kind_of(earlier, name).kind == "instances" for name in earlier["MTL.TASKS"])
+    keys = (*_RESOLUTION, *_ZOOM) if has_objects else _RESOLUTION  # which only fit together
+    return {} if any(key in stated for key in keys) else {key: earlier[key] for key in keys}
 
 
 def record_of(cfg: CfgNode) -> dict[str, Any]:
@@ -61,7 +70,8 @@ def record_of(cfg: CfgNode) -> dict[str, Any]:
     return read_without_weights(_checkpoint(cfg)).record
 
 
-def _earlier_settings(cfg: CfgNode) -> dict[str, Any]:
+def earlier_settings(cfg: CfgNode) -> dict[str, Any]:
+    """Return the settings of the run that this one starts from, by dotted key."""
     return flatten(stored_settings(read_without_weights(_checkpoint(cfg))))
 
 
@@ -78,7 +88,7 @@ def refuse_other_models(cfg: CfgNode, ranged: Collection[str], stated: Collectio
 
 def _shape(cfg: CfgNode) -> dict[str, Any]:
     """Return the earlier run's settings that shape its model."""
-    earlier = _earlier_settings(cfg)
+    earlier = earlier_settings(cfg)
     options = [key for key in earlier if key.startswith("OPTIONS.") and has(key, FIXED)]
     return {key: earlier[key] for key in (*_SHAPING, *options)}
 
