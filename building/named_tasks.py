@@ -88,6 +88,8 @@ def make_task(values: Values, name: str, as_source: bool = False) -> Task:
     loss = arguments.pop("LOSS", "") or values.get(f"TASKS.{name}.LOSS")
     if not as_source and (source := _source(values, name)):
         arguments["SOURCE"] = make_task(values, source, as_source=True)
+    if kind.takes_classes and "seg" in values["MTL.TASKS"]:
+        arguments["SEGMENTATION"] = make_task(values, "seg", as_source=True)
     task = kind(name, **{option_name.lower(): value for option_name, value in arguments.items()})
     task.baseline = values.get(f"TASKS.{name}.BASELINE", task.baseline)
     if loss:

@@ -12,11 +12,11 @@ from unite.data.sources.bands import network_input
 from unite.modules import Predictor
 from unite.tasks.intervals import interval
 from unite.tasks.overall import OVERALL, overall
-from unite.tasks.task import MetricState, Task
+from unite.tasks.task import ROWS, MetricState, Task
 
 MetricStates = dict[str, MetricState]
 
-_ERRORS = "image_errors"  # a row for each labelled image: its mean error and its index
+_ERRORS = f"error{ROWS}"  # a row for each labelled image: its mean error and its index
 _N_EXTREMES = 3
 _N_BLOCKS = 10  # a block holds neighbouring images, because they often show the same scene
 
@@ -77,13 +77,10 @@ class Evaluator:
         states: MetricStates = {}
         sums: dict[str, Any] = dict.fromkeys(self.tasks, 0)
         held: dict[str, list[Tensor]] = {}
-
-        def count_errors(name: str, output: Tensor, label: Tensor) -> None:
-            task = self.tasks[name]
-            prediction, valid = task.predict(output), task.valid(label)
-            errors = task.errors(prediction, label).where(valid, 0)
-            _add(states, {name: task.metric_state(prediction, label)})
-            sums[name] += torch.stack([_by_image(errors), valid.sum((1, 2))])
+        # The predicted strips of each segmentation that another task takes its classes from.
+        classes: dict[str, list[Tensor]] = {
+            task.classes_from: [] for task in self.tasks.values() if task.classes_from
+        }
 
         for rows, outputs in strips:
             for name, task in self.tasks.items():
@@ -91,18 +88,26 @@ class Evaluator:
                 _add(states, {name: _loss_state(task, outputs[name], target, label)})
                 if task.needs_whole_image:
                     held.setdefault(name, []).append(outputs[name])
-                else:
-                    count_errors(name, outputs[name], label)
+                    continue
+                prediction = task.predict(outputs[name])
+                _add(states, {name: task.metric_state(prediction, label)})
+                sums[name] += task.error_sums(prediction, label)
+                if name in classes:
+                    classes[name].append(prediction)
+        predictions = {name: torch.cat(parts, 1) for name, parts in classes.items()}
         for name, parts in held.items():
-            count_errors(name, torch.cat(parts, 2), labels[name])
+            task, output = self.tasks[name], torch.cat(parts, 2)
+            predictions[name] = task.predict(output)
+            _add(states, {name: task.joint_metric_state(predictions, labels, output)})
+            sums[name] = task.error_sums(predictions[name], labels[name])
         return states, sums
 
     def update_predictions(
         self, predictions: Mapping[str, Tensor], labels: Mapping[str, Tensor], index: int = 0
     ) -> None:
         """Count finished predictions, which have no loss, in the block of the image at `index`."""
-        for name, prediction in predictions.items():
-            self.add({name: self.tasks[name].metric_state(prediction, labels[name])}, index)
+        for name in predictions:
+            self.add({name: self.tasks[name].joint_metric_state(predictions, labels, None)}, index)
 
     def state(self) -> list[MetricStates]:
         """Return each block's counts and sums so far, on the CPU."""
@@ -183,7 +188,7 @@ def _add(sums: MetricStates, states: MetricStates) -> None:
                 of_task[key] = value
             else:
                 old = of_task[key]
-                of_task[key] = torch.cat([old, value]) if key == _ERRORS else old + value
+                of_task[key] = torch.cat([old, value]) if key.endswith(ROWS) else old + value
 
 
 def _total(blocks: Iterable[MetricStates]) -> MetricStates:

@@ -1,6 +1,6 @@
 """Objects that are told apart, also where they touch."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -12,11 +12,17 @@ from torch import Tensor
 
 from unite.data.labels import ObjectMap
 from unite.tasks.loss import pixel_mean
+from unite.tasks.objects.average_precision import AP_NAMES, average_precisions, detections_of
+from unite.tasks.objects.classes import ObjectClasses
 from unite.tasks.objects.decoding import decode, field_of
+from unite.tasks.objects.drawing import object_picture
 from unite.tasks.objects.flows import flow_targets
-from unite.tasks.objects.matching import match_counts
-from unite.tasks.task import MetricState, Task
+from unite.tasks.objects.matching import Matching
+from unite.tasks.objects.scores import N_COUNTS, counts_of, figures_of
+from unite.tasks.task import ROWS, MetricState, Task
 from unite.utils.parts import Option, register
+
+_DETECTIONS = f"detection{ROWS}"
 
 
 @register("instances")
@@ -30,23 +36,42 @@ class Instances(Task):
     suffix = ".png"
     n_outputs = 3
     mirror_signs = (1.0, -1.0, 1.0)
-    metric_names = ("PQ", "F1", "count_error")
-    larger_is_better = ("PQ", "F1")
+    metric_names: tuple[str, ...] = ("PQ", "F1", "count_error")
+    larger_is_better = ("PQ", "F1", *AP_NAMES)
     headline, baseline = "PQ", 50.0
     also_shown = ("count_error",)
     units: ClassVar = {
         "PQ": "%, the panoptic quality of the objects",
         "F1": "% of objects matched, at an IoU of 0.5",
         "count_error": "% of the true count, summed over the images",
+        "AP": "%, COCO's average precision of masks",
+        "AP50": "%, at an IoU of 0.5",
+        "AP75": "%, at an IoU of 0.75",
     }
     table_columns: ClassVar = {"PQ": "PQ (%)", "count_error": "count error (%)"}
-    error_scale = (100, "% wrong")
+    error_scale = (100, "% of the objects' area wrong")
     disagreement_unit = "% of pixels"
     needs_whole_image = True
-    options = (Option("CLASSES", [], "The classes whose objects count. If empty, all do"),)
+    takes_classes = True
+    options = (
+        Option("CLASSES", [], "The classes whose objects count. If empty, all do"),
+        Option("AP", False, "Whether the metrics include COCO's average precision"),
+    )
 
-    def __init__(self, name: str, classes: tuple[str, ...] = ()) -> None:
+    def __init__(
+        self,
+        name: str,
+        classes: Sequence[str] = (),
+        ap: bool = False,
+        segmentation: Task | None = None,
+    ) -> None:
+        if ap:
+            self.metric_names += AP_NAMES
         super().__init__(name)
+        class_names = segmentation.class_names if segmentation else ()
+        self.classes_from = segmentation.name if segmentation else ""
+        self.object_classes = ObjectClasses(class_names, classes)
+        self._n_seg_classes, self._gives_ap = len(class_names), ap
         self.label_kind = ObjectMap(tuple(classes))
 
     def valid(self, label: Tensor) -> Tensor:
@@ -74,27 +99,67 @@ class Instances(Task):
         return {"values": "the logit of an object, and the x and y of the flow"}
 
     def errors(self, prediction: Tensor, label: Tensor) -> Tensor:
-        return 100.0 * ((prediction > 0) != (label > 0))
+        pairs = zip(prediction.cpu().numpy(), label.cpu().numpy(), strict=True)
+        is_wrong = np.stack([Matching(*pair).wrong_pixels() for pair in pairs])
+        return 100.0 * torch.from_numpy(is_wrong).to(label.device)
+
+    def error_sums(self, prediction: Tensor, label: Tensor) -> Tensor:
+        """Count only the objects' pixels, or an image would rank well for being nearly empty."""
+        errors, n_valid = super().error_sums(prediction, label)
+        in_objects = ((label > 0) | (prediction > 0) & (label == 0)).sum((1, 2))
+        return torch.stack([errors, n_valid.minimum(in_objects.clamp(min=1))])
 
     def metric_state(self, prediction: Tensor, label: Tensor) -> MetricState:
-        counts = map(match_counts, prediction.cpu().numpy(), label.cpu().numpy())
-        return {"counts": torch.from_numpy(np.sum(list(counts), 0))}
+        return self.joint_metric_state({self.name: prediction}, {self.name: label}, None)
+
+    def joint_metric_state(
+        self, predictions: Mapping[str, Tensor], labels: Mapping[str, Tensor], output: Tensor | None
+    ) -> MetricState:
+        n_classes, detections = len(self.object_classes.names), []
+        counts = np.zeros((1 + n_classes, N_COUNTS), np.int64)  # of all objects, then by class
+        for index in range(len(labels[self.name])):
+            predicted, true = (
+                maps[self.name][index].cpu().numpy() for maps in (predictions, labels)
+            )
+            matching = Matching(predicted, true)
+            counts[:1] += counts_of(matching)
+            predicted_seg, true_seg = (
+                maps[self.classes_from][index].cpu().numpy() if self.classes_from in maps else None
+                for maps in (predictions, labels)
+            )
+            if n_classes > 1 and true_seg is not None and true_seg.min() >= self._n_seg_classes:
+                continue  # the image has no labels of classes
+            classes = (
+                self.object_classes.of(predicted, predicted_seg)[matching.predicted_ids - 1],
+                self.object_classes.of(true, true_seg)[matching.true_ids - 1],
+            )
+            counts[1:] += counts_of(matching, classes, n_classes)
+            if self._gives_ap:
+                scores = np.ones(len(matching.predicted_ids))
+                if output is not None:
+                    field = field_of(output[index : index + 1])[0].cpu().numpy()
+                    scores = decode(field).scores[matching.predicted_ids - 1]
+                detections.append(detections_of(matching, scores, *classes))
+        state = {"counts": torch.from_numpy(counts)}
+        if detections:
+            state[_DETECTIONS] = torch.from_numpy(np.concatenate(detections))
+        return state
 
     def metrics(self, state: Mapping[str, Tensor]) -> dict[str, float]:
-        true, predicted, matched, iou, off = state["counts"]
-        values = (
-            200 * iou / (true + predicted),
-            200 * matched / (true + predicted),
-            100 * off / true,
-        )
-        return dict(zip(self.metric_names, map(float, values), strict=True))
+        figures = figures_of(state["counts"][0].tolist())
+        if self._gives_ap:
+            detections = state.get(_DETECTIONS, torch.empty(0, 2)).numpy()
+            figures |= average_precisions(detections, state["counts"][1:, 0].numpy())
+        return {name: figures[name] for name in self.metric_names}
+
+    def details(self, state: Mapping[str, Tensor]) -> dict[str, Any]:
+        of_all, *by_class = map(figures_of, state["counts"].tolist())
+        classes = dict(zip(self.object_classes.names, by_class, strict=True))
+        classes = {name: of for name, of in classes.items() if of["true"] or of["predicted"]}
+        return {"objects": {**of_all, "classes": classes}}
 
     def picture(self, values: Tensor) -> np.ndarray:
-        ids = values.cpu().numpy()
-        colours = np.random.default_rng(0).integers(70, 256, (256, 3), np.uint8)
-        return np.where(ids[..., None] > 0, colours[ids % 256], 30 * (ids[..., None] == 0)).astype(
-            np.uint8
-        )
+        return object_picture(values.cpu().numpy())
 
     def write(self, prediction: Tensor, path: Path) -> None:
         Image.fromarray(prediction.clamp(min=0).cpu().numpy().astype(np.uint16)).save(path)

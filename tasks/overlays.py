@@ -8,9 +8,11 @@ import torch
 from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
 
+from unite.data.labels import ObjectMap
 from unite.data.points.masks import pieces
 from unite.data.sampling.augment import nearest_pixels
 from unite.tasks.colours import Colour
+from unite.tasks.objects.drawing import outlined
 from unite.tasks.task import Task
 
 _OPACITY = 0.6
@@ -24,6 +26,8 @@ _Point = tuple[int, int]  # a row and a column
 def overlay(task: Task, image: Tensor, values: Tensor, height: int = 0) -> Image.Image:
     """Draw a label or a prediction over its image, at `height` or at their own size."""
     photo, small = photo_tile(image, height), shrunk(values, height) if height else values
+    if isinstance(task.label_kind, ObjectMap):
+        return outlined(photo, small.cpu().numpy())
     colours = task.picture(small)
     if task.class_names:  # a dark border shows a thin shape, even beside a colour as light
         ids = small.cpu().numpy()

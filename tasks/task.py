@@ -21,6 +21,7 @@ from unite.utils.parts import KIND, Option
 
 # Counts and sums of a fixed size, which add up over batches and slots, and give the metrics.
 MetricState = dict[str, Tensor]
+ROWS = "_rows"  # an entry whose key ends in this is a table, and is joined in place of added
 
 
 class Task(ABC):
@@ -61,6 +62,9 @@ class Task(ABC):
     mirror_signs: Sequence[float] = (1.0,)  # what mirroring does to each output channel
     disagreement_unit: ClassVar[str] = "% off"
 
+    # If true, and the model has the task `seg`, the constructor gets that as `segmentation`.
+    takes_classes: ClassVar[bool] = False
+    classes_from = ""  # the name of that task, if the constructor got it
     run_settings: ClassVar[tuple[str, ...]] = ()  # settings that the constructor gets as well
     class_names: Sequence[str] = ()
     unscored: Sequence[int] = ()  # classes that have no IoU, since their labels were made void
@@ -139,6 +143,21 @@ class Task(ABC):
         valid = self.valid(label)
         total = self.errors(prediction, label).where(valid, 0).sum(dtype=torch.float64)
         return {"error_sum": total, "error_count": valid.sum()}
+
+    def joint_metric_state(
+        self, predictions: Mapping[str, Tensor], labels: Mapping[str, Tensor], output: Tensor | None
+    ) -> MetricState:
+        """Return `metric_state`, for a task that needs more than its own prediction and label.
+
+        The mappings also hold the task `classes_from`. Saved predictions come with no `output`.
+        """
+        return self.metric_state(predictions[self.name], labels[self.name])
+
+    def error_sums(self, prediction: Tensor, label: Tensor) -> Tensor:
+        """Return 2×B sums, whose ratio ranks the images: of the errors, and of the valid pixels."""
+        valid = self.valid(label)
+        errors = self.errors(prediction, label).where(valid, 0)
+        return torch.stack([errors.sum(2).sum(1, dtype=torch.float64), valid.sum((1, 2))])
 
     def metrics(self, state: Mapping[str, Tensor]) -> dict[str, float]:
         """Return the values of `metric_names`, which are NaN if no pixel had a label."""

@@ -1,0 +1,45 @@
+"""Pictures of objects, in which neighbours differ in colour and each has an outline."""
+
+from colorsys import hsv_to_rgb
+
+import numpy as np
+from PIL import Image
+
+_GOLDEN = (5**0.5 - 1) / 2  # a step between hues that keeps those of near ids far apart
+_PALETTE = np.array(
+    [hsv_to_rgb(n * _GOLDEN % 1, 0.9 - 0.2 * (n % 3), 255) for n in range(233)], np.uint8
+)
+_BACKGROUND = 60  # a level of grey, since black stands for void
+_TINT, _VOID_SHADE = 50, 150  # opacities, of 255
+_PIXELS_A_LINE = 700  # an outline is one pixel wider for each so many of the shorter side
+
+
+def object_picture(ids: np.ndarray) -> np.ndarray:
+    """Draw H×W ids as H×W×3 bytes, with a grey background and black where they are void."""
+    colours = _colours(ids)
+    colours[_outlines(ids)] //= 2
+    colours[ids == 0] = _BACKGROUND
+    return colours
+
+
+def outlined(photo: Image.Image, ids: np.ndarray) -> Image.Image:
+    """Draw each object's outline and a light tint over a photo of their size. Void is dark."""
+    opacity = np.array([_VOID_SHADE, 0, _TINT], np.uint8)[ids.clip(-1, 1) + 1]
+    opacity[_outlines(ids)] = 255
+    return Image.composite(Image.fromarray(_colours(ids)), photo, Image.fromarray(opacity))
+
+
+def _colours(ids: np.ndarray) -> np.ndarray:
+    colours = _PALETTE.take(ids % len(_PALETTE), axis=0)
+    colours[ids < 0] = 0
+    return colours
+
+
+def _outlines(ids: np.ndarray) -> np.ndarray:
+    """Return H×W booleans for the pixels along the inside of each object's edge."""
+    width, is_edge = 1 + min(ids.shape) // _PIXELS_A_LINE, np.zeros(ids.shape, bool)
+    for edges, values in ((is_edge, ids), (is_edge.T, ids.T)):
+        differs = values[width:] != values[:-width]
+        edges[width:] |= differs
+        edges[:-width] |= differs
+    return is_edge & (ids > 0)
