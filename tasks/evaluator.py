@@ -57,7 +57,8 @@ class Evaluator:
         for _, group in groupby(range(len(indices)), lambda row: self._block_of(indices[row])):
             rows = list(group)
             part = {key: values[rows] for key, values in stack.items()}
-            states, sums = self.count(predictor.strips(network_input(part)), part)
+            stride = predictor.stride(part["image"].shape[2:])
+            states, sums = self.count(predictor.strips(network_input(part)), part, stride)
             image_sum = part["image"][..., ::4, ::4].sum()
             for name, (errors, pixels) in sums.items():
                 by_image = torch.stack([errors / pixels, part["index"]], dim=1)[pixels > 0]
@@ -67,7 +68,10 @@ class Evaluator:
         return added
 
     def count(
-        self, strips: Iterable[tuple[slice, Mapping[str, Tensor]]], labels: Mapping[str, Tensor]
+        self,
+        strips: Iterable[tuple[slice, Mapping[str, Tensor]]],
+        labels: Mapping[str, Tensor],
+        stride: int = 1,
     ) -> tuple[MetricStates, dict[str, Tensor]]:
         """Count the network's outputs, which come a few rows at a time.
 
@@ -87,7 +91,7 @@ class Evaluator:
                 label, target = labels[name][..., rows, :], targets[name][..., rows, :]
                 _add(states, {name: _loss_state(task, outputs[name], target, label)})
                 if task.needs_whole_image:
-                    held.setdefault(name, []).append(outputs[name])
+                    held.setdefault(name, []).append(task.kept_of(outputs[name]))
                     continue
                 prediction = task.predict(outputs[name])
                 _add(states, {name: task.metric_state(prediction, label)})
@@ -96,9 +100,9 @@ class Evaluator:
                     classes[name].append(prediction)
         predictions = {name: torch.cat(parts, 1) for name, parts in classes.items()}
         for name, parts in held.items():
-            task, output = self.tasks[name], torch.cat(parts, 2)
-            predictions[name] = task.predict(output)
-            _add(states, {name: task.joint_metric_state(predictions, labels, output)})
+            task = self.tasks[name]
+            predictions |= task.predict_from_kept(torch.cat(parts, 2), stride)
+            _add(states, {name: task.joint_metric_state(predictions, labels)})
             sums[name] = task.error_sums(predictions[name], labels[name])
         return states, sums
 
@@ -107,7 +111,7 @@ class Evaluator:
     ) -> None:
         """Count finished predictions, which have no loss, in the block of the image at `index`."""
         for name in predictions:
-            self.add({name: self.tasks[name].joint_metric_state(predictions, labels, None)}, index)
+            self.add({name: self.tasks[name].joint_metric_state(predictions, labels)}, index)
 
     def state(self) -> list[MetricStates]:
         """Return each block's counts and sums so far, on the CPU."""

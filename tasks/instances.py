@@ -9,15 +9,17 @@ import torch
 import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from unite.data.labels import ObjectMap
 from unite.tasks.loss import pixel_mean
 from unite.tasks.objects.average_precision import AP_NAMES, average_precisions, detections_of
 from unite.tasks.objects.classes import ObjectClasses
-from unite.tasks.objects.decoding import decode, field_of
+from unite.tasks.objects.decoding import field_of
 from unite.tasks.objects.drawing import object_picture
 from unite.tasks.objects.flows import flow_targets
 from unite.tasks.objects.matching import Matching
+from unite.tasks.objects.pieces import decode_in_pieces
 from unite.tasks.objects.scores import N_COUNTS, counts_of, figures_of
 from unite.tasks.task import ROWS, MetricState, Task
 from unite.utils.parts import Option, register
@@ -92,8 +94,21 @@ class Instances(Task):
         return inside + pixel_mean(_flow_losses(output, target), valid, target[:, 3], slots)
 
     def predict(self, output: Tensor) -> Tensor:
-        ids = [decode(field).ids for field in field_of(output.detach()).cpu().numpy()]
-        return torch.from_numpy(np.stack(ids)).to(output.device)
+        return self.predict_from_kept(self.kept_of(output), 1)[self.name]
+
+    def kept_of(self, output: Tensor) -> Tensor:
+        return field_of(output.detach())
+
+    def predict_from_kept(self, kept: Tensor, stride: int) -> dict[str, Tensor]:
+        """Return the ids, and as NAME_scores a row of scores for each image, padded with zeros."""
+        images = [decode_in_pieces(field, stride) for field in kept.cpu().numpy()]
+        ids = [torch.from_numpy(objects.ids) for objects in images]
+        scores = [torch.from_numpy(objects.scores) for objects in images]
+        return {
+            # One image's ids may lie in a temporary file, and `stack` would read them into memory.
+            self.name: (ids[0][None] if len(ids) == 1 else torch.stack(ids)).to(kept.device),
+            f"{self.name}_scores": pad_sequence(scores, batch_first=True),
+        }
 
     def describe(self) -> dict[str, Any]:
         return {"values": "the logit of an object, and the x and y of the flow"}
@@ -110,10 +125,10 @@ class Instances(Task):
         return torch.stack([errors, n_valid.minimum(in_objects.clamp(min=1))])
 
     def metric_state(self, prediction: Tensor, label: Tensor) -> MetricState:
-        return self.joint_metric_state({self.name: prediction}, {self.name: label}, None)
+        return self.joint_metric_state({self.name: prediction}, {self.name: label})
 
     def joint_metric_state(
-        self, predictions: Mapping[str, Tensor], labels: Mapping[str, Tensor], output: Tensor | None
+        self, predictions: Mapping[str, Tensor], labels: Mapping[str, Tensor]
     ) -> MetricState:
         n_classes, detections = len(self.object_classes.names), []
         counts = np.zeros((1 + n_classes, N_COUNTS), np.int64)  # of all objects, then by class
@@ -136,9 +151,8 @@ class Instances(Task):
             counts[1:] += counts_of(matching, classes, n_classes)
             if self._gives_ap:
                 scores = np.ones(len(matching.predicted_ids))
-                if output is not None:
-                    field = field_of(output[index : index + 1])[0].cpu().numpy()
-                    scores = decode(field).scores[matching.predicted_ids - 1]
+                if (by_image := predictions.get(f"{self.name}_scores")) is not None:
+                    scores = by_image[index].numpy()[matching.predicted_ids - 1]
                 detections.append(detections_of(matching, scores, *classes))
         state = {"counts": torch.from_numpy(counts)}
         if detections:

@@ -91,6 +91,17 @@ class Task(ABC):
     def predict(self, output: Tensor) -> Tensor:
         """Turn the network's output into a prediction, which has the form of the labels."""
 
+    def kept_of(self, output: Tensor) -> Tensor:
+        """With `needs_whole_image`, return what is kept of some rows' output until all are done."""
+        return output
+
+    def predict_from_kept(self, kept: Tensor, stride: int) -> dict[str, Tensor]:
+        """Return whole images' prediction under this task's name, and whatever comes with it.
+
+        `stride` is about the number of the images' pixels to one of the network's.
+        """
+        return {self.name: self.predict(kept)}
+
     # Labels
 
     def read_label(self, path: Path) -> np.ndarray:
@@ -145,11 +156,12 @@ class Task(ABC):
         return {"error_sum": total, "error_count": valid.sum()}
 
     def joint_metric_state(
-        self, predictions: Mapping[str, Tensor], labels: Mapping[str, Tensor], output: Tensor | None
+        self, predictions: Mapping[str, Tensor], labels: Mapping[str, Tensor]
     ) -> MetricState:
         """Return `metric_state`, for a task that needs more than its own prediction and label.
 
-        The mappings also hold the task `classes_from`. Saved predictions come with no `output`.
+        The mappings also hold the task `classes_from`. Unless they were read from files, the
+        predictions hold all that `predict_from_kept` gave.
         """
         return self.metric_state(predictions[self.name], labels[self.name])
 

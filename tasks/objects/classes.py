@@ -1,12 +1,13 @@
 """An object's class is the commonest countable class under it, in the model's segmentation."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from unite.data.formats.class_names import BACKGROUND, places_of_classes
 
 OBJECT = "object"  # the class of an object that has no other
+_AT_A_TIME = 2**20  # pixels that vote, or objects whose classes are elected
 
 
 class ObjectClasses:
@@ -33,17 +34,30 @@ class ObjectClasses:
 
     def of(self, ids: np.ndarray, seg: np.ndarray | None) -> np.ndarray:
         """Return the index in `names` of each of the objects 1 to N, from H×W ids and classes."""
-        count = int(ids.max(initial=0))
-        if seg is None or len(self.names) == 1:
-            return np.full(count, len(self.names) - 1)
-        return self.elected(self.votes(ids, seg), count)
+        step = _AT_A_TIME // ids.shape[1] + 1
+        strips = [slice(top, top + step) for top in range(0, len(ids), step)]
+        pieces = [] if seg is None else [(ids[rows], seg[rows]) for rows in strips]
+        return self.of_pieces(pieces, int(ids.max(initial=0)))
+
+    def of_pieces(self, pieces: Iterable[tuple[np.ndarray, np.ndarray]], count: int) -> np.ndarray:
+        """Return what `of` does for `count` objects, from the ids and classes of each piece."""
+        classes = np.full(count, len(self.names) - 1, np.int32)
+        if len(self.names) > 1 and (votes := [self.votes(*p).astype(np.int32) for p in pieces]):
+            for start in range(0, count, _AT_A_TIME):
+                stop = min(start + _AT_A_TIME, count)
+                some = np.hstack([v[:, (start < v[0]) & (v[0] <= stop)] for v in votes])
+                classes[start:stop] = self.elected(some - [[start], [0], [0]], stop - start)
+        return classes
 
     def votes(self, ids: np.ndarray, seg: np.ndarray) -> np.ndarray:
         """Return 3×M numbers: an object's id, an index in `names`, and the pixels in both."""
-        inside = ids > 0
-        classes = self._by_place.take(seg[inside], mode="clip")
-        keys = ids[inside].astype(np.int64) * len(self.names) + classes
-        pairs, pixels = np.unique(keys[classes >= 0], return_counts=True)
+        ids, seg = ids.ravel(), seg.ravel()
+        starts = np.flatnonzero(np.append(True, (ids[1:] != ids[:-1]) | (seg[1:] != seg[:-1])))
+        lengths, ids = np.diff(starts, append=len(ids)), ids[starts].astype(np.int64)
+        classes = self._by_place.take(seg[starts], mode="clip")
+        counts = (ids > 0) & (classes >= 0)
+        pairs, runs = np.unique((ids * len(self.names) + classes)[counts], return_inverse=True)
+        pixels = np.bincount(runs, lengths[counts]).astype(np.int64)
         return np.stack([*np.divmod(pairs, len(self.names)), pixels])
 
     def elected(self, votes: np.ndarray, count: int) -> np.ndarray:
