@@ -120,6 +120,10 @@ class Model:
             for normals, H×W metres for depth, and H×W in 0..1 for edges. Where the image has no
             data, it holds the no-data value that `predict` writes.
 
+            The task `instances` gives H×W int32 ids: 0 for the background, the objects from 1 with
+            no gap, and −1 for no data. `instances_classes` has the name of each object's class, and
+            `instances_scores` its score in 0..1. Their entry i is that of the id i + 1.
+
         Raises:
             UserError: If the image cannot be read, or if it may be either a mosaic or a sharp photo
                 and INPUT_SCALE does not say which.

@@ -104,7 +104,7 @@ def parse_points(text: str, path: Path) -> Table:
 
 def new_row(table: Table, image: str, x: int, y: int, name: str) -> str:
     """Return the line that adds a point to the table's file."""
-    stated = {"image": _guarded(image, "image"), "x": x, "y": y, "class": _guarded(name, "class")}
+    stated = {"image": guarded(image, "image"), "x": x, "y": y, "class": guarded(name, "class")}
     return _line([str(stated.get(column, "")) for column in table.header], table.delimiter)
 
 
@@ -120,7 +120,7 @@ def with_classes(table: Table, names: Mapping[int, str | None]) -> str:
         edited = cells + [""] * (len(table.header) - len(cells)) if line in names else [*cells]
         for place, column in enumerate(table.header[: len(edited)] if line in rows else ()):
             if column == "class" and line in names:
-                edited[place] = _guarded(name, column)
+                edited[place] = guarded(name, column)
             elif column in _NOT_TEXT and _NOT_TEXT[column].match(cell := edited[place].strip()):
                 edited[place] = cell if cell.startswith("'") else f"'{cell}"
         lines.append(text if edited == cells else _line(edited, table.delimiter))
@@ -154,7 +154,7 @@ def _open_quote(path: Path, line: int) -> UserError:
     return UserError(f"{path}, line {line} has a quote that is not closed. Close it, or remove it.")
 
 
-def _guarded(name: str, column: str) -> str:
+def guarded(name: str, column: str) -> str:
     """Return the name, with an apostrophe before it if a spreadsheet would alter it."""
     return f"'{name}" if _NOT_TEXT[column].match(name) else name
 

@@ -13,6 +13,7 @@ from unite.data.sources.inputs import read_input
 from unite.data.synthetic.rooms import Rooms
 from unite.inference.export.deployable import Form
 from unite.inference.export.exported import Runner, resized_to_levels
+from unite.inference.objects import object_tasks
 from unite.tasks import Task
 from unite.tasks.seg import confidence_of
 from unite.utils.errors import RunError, UserError
@@ -70,9 +71,12 @@ def disagreements(
         expected, actual = model(image), written(form.encoded(image))
         for name, task in tasks.items():
             as_ids = f"{name}_confidence" in actual and form.class_ids
-            from_model = task.predict(expected[name])
-            from_file = actual[name] if as_ids else task.predict_from_postprocessed(actual[name])
-            gaps = {task.disagreement_unit: float(task.disagreement(from_file, from_model))}
+            if name in object_tasks(tasks):
+                gaps = _gaps_of_flows(task, actual[name], expected[name])
+            else:
+                from_model, from_file = task.predict(expected[name]), actual[name]
+                from_file = from_file if as_ids else task.predict_from_postprocessed(from_file)
+                gaps = {task.disagreement_unit: float(task.disagreement(from_file, from_model))}
             if task.class_names:  # scores may be wrong though no pixel changes class
                 confidence = actual[f"{name}_confidence"] if as_ids else confidence_of(actual[name])
                 gaps[" points of confidence"] = float(
@@ -83,6 +87,17 @@ def disagreements(
                     raise RunError(_refusal(name, f"{gap:.2g}{unit}", image, form))
             worst[name] = max(worst[name], gaps[task.disagreement_unit])
     return worst
+
+
+def _gaps_of_flows(task: Task, actual: Tensor, expected: Tensor) -> dict[str, float]:
+    """Compare the outputs that objects are decoded from. Rounding alone may split an object."""
+    crossings = (actual[:, 0] > 0) != (expected[:, 0] > 0)
+    differences = {
+        task.disagreement_unit: crossings.float(),
+        " points of confidence": actual[:, 0].sigmoid() - expected[:, 0].sigmoid(),
+        "% of a flow's length": actual[:, 1:] - expected[:, 1:],
+    }
+    return {unit: float(100 * values.abs().mean()) for unit, values in differences.items()}
 
 
 def _refusal(task: str, gap: str, image: Tensor, form: Form) -> str:

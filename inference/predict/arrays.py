@@ -6,7 +6,8 @@ from torch import Tensor
 
 from unite.data.sources import Source
 from unite.data.sources.inputs import Depth, InputReader, read_photo
-from unite.inference.predict.images import predict_image
+from unite.inference.objects import object_tasks
+from unite.inference.predict.images import predict_image, take_objects
 from unite.inference.predict.parts import is_in_parts
 from unite.inference.predict.rasters import RasterPredictor
 from unite.inference.scale import Scale, predictor_for, raster_scale
@@ -18,7 +19,10 @@ from unite.utils.paging import empty_tensor
 def predict_arrays(
     trained: Trained, source: Source, depth: Depth, confidence: bool
 ) -> dict[str, np.ndarray]:
-    """Return each task's prediction, and with `confidence` each segmentation's NAME_confidence."""
+    """Return each task's prediction, and with `confidence` each segmentation's NAME_confidence.
+
+    A task with objects also gets NAME_classes and NAME_scores.
+    """
     scale, reading = (
         raster_scale(trained, source),
         (trained.cfg.INPUT_STRETCH, trained.bands, depth),
@@ -33,7 +37,11 @@ def predict_arrays(
         predictions = predict_image(
             predictor, trained.tasks, pixels, trained.device, confidence, valid
         )
+    tables = take_objects(predictions, trained.tasks)
     arrays = {name: task.as_array(predictions.pop(name)) for name, task in trained.tasks.items()}
+    for name, task in object_tasks(trained.tasks).items():
+        arrays[f"{name}_classes"] = np.array(task.object_classes.names)[tables[name].classes]
+        arrays[f"{name}_scores"] = tables[name].scores
     return arrays | {name: values.numpy() for name, values in predictions.items()}
 
 

@@ -18,7 +18,7 @@ from torch import Tensor
 from unite.data.sources import FileSource, Source
 from unite.data.sources.inputs import InputReader, read_photo
 from unite.data.sources.video import Video
-from unite.inference.predict.images import predict_image
+from unite.inference.predict.images import predict_image, take_objects
 from unite.inference.predict.journal import Origin
 from unite.inference.predict.output_folder import OutputFolder, frame_name
 from unite.inference.predict.parts import Parts, PredictedRaster, is_in_parts
@@ -236,7 +236,8 @@ class Pipeline:
         outputs = predict_image(
             predictor, model.tasks, job.pixels, model.device, confidence, job.valid
         )
-        return PredictedImage(job.name, job.source, job.pixels[:3].byte(), outputs, job.valid)
+        rgb, objects = job.pixels[:3].byte(), take_objects(outputs, model.tasks)
+        return PredictedImage(job.name, job.source, rgb, outputs, job.valid, objects)
 
     def _writing(self, job: _Job, image: PredictedImage) -> dict[object, Callable[[], None]]:
         return {w: partial(self._folder.write, w, image, job.origin) for w in job.writers}

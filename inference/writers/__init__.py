@@ -2,16 +2,18 @@
 
 from collections.abc import Iterable
 
+from unite.inference.objects import object_tasks
 from unite.inference.trained import Trained
 from unite.inference.writers import (  # noqa: F401
     coco,
     confidence,
     labelme,
     maps,
-    overlay,
     point_cloud,
 )
 from unite.inference.writers.base import Writer
+from unite.inference.writers.object_table import ObjectTableWriter
+from unite.inference.writers.overlay import OutlineWriter, OverlayWriter
 from unite.inference.writers.preview import PreviewWriter
 from unite.inference.writers.task_files import TaskFileWriter
 from unite.utils.parts import part_named
@@ -23,5 +25,10 @@ def writers_for(model: Trained, formats: Iterable[str]) -> list[Writer]:
     if not any(issubclass(cls, TaskFileWriter) for cls in chosen):
         chosen.append(TaskFileWriter)
     chosen.sort(key=lambda cls: not issubclass(cls, TaskFileWriter))
-    classes = dict.fromkeys([chosen[0], PreviewWriter, *chosen])
+    always = [chosen[0], PreviewWriter]
+    if object_tasks(model.tasks):
+        always.append(ObjectTableWriter)
+        if OverlayWriter not in chosen:
+            always.append(OutlineWriter)
+    classes = dict.fromkeys([*always, *chosen])
     return [writer for cls in classes for writer in cls.for_model(model)]

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from unite.data.sources import Source
 from unite.data.sources.source import Size, Window
+from unite.inference.objects import ObjectTable
 from unite.inference.trained import Trained
 
 _STRIP_PIXELS = 2**20
@@ -44,6 +45,7 @@ class PredictedImage:
             to NumPy. With `Writer.needs_confidence`, a task with classes also has NAME_confidence.
         valid: H×W booleans, or None if every pixel is valid. Where the image has no data, a
             prediction is its task's `no_data`, and the confidence is 0.
+        objects: For each task whose prediction holds objects' ids, their classes and scores.
     """
 
     name: str
@@ -51,6 +53,7 @@ class PredictedImage:
     rgb: Tensor
     predictions: Mapping[str, Tensor]
     valid: Tensor | None = None
+    objects: Mapping[str, ObjectTable] = field(default_factory=dict)
 
     @property
     def size(self) -> Size:

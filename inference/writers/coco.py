@@ -1,6 +1,7 @@
-"""Segmentations as polygons in one COCO file, with the folder layout that CVAT uses."""
+"""Segmentations and objects as polygons in one COCO file, with the folder layout that CVAT uses."""
 
 import json
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,12 +15,12 @@ from unite.inference.writers.outlines import polygons
 from unite.inference.writers.polygons import PolygonWriter
 from unite.utils.parts import register
 
-_SHAPE = ("iscrowd", "segmentation", "area", "bbox")  # the fields of an annotation but its ids
+_IDS = ("id", "image_id", "category_id")
 
 
 class _Record(NamedTuple):
     image: dict[str, Any]  # its entry in the COCO file, without its id
-    # Each annotation's class, and its `_SHAPE` as JSON, which takes far less memory than a dict.
+    # Each annotation's class, and its fields but `_IDS` as JSON, which takes little memory.
     shapes: list[tuple[str, str]]
 
 
@@ -39,11 +40,18 @@ class CocoWriter(PolygonWriter):
 
     def write(self, image: PredictedImage, paths: Mapping[str, Path]) -> _Record:
         self.write_copy(image, paths["copy"])
-        mask, shapes = self.mask(image), []
-        for area, number, points in polygons(mask, self.class_names, holes=True):
-            box = [*points.min(0).tolist(), *np.ptp(points, axis=0).round(1).tolist()]
-            shape = dict(zip(_SHAPE, (0, [points.ravel().tolist()], area, box), strict=True))
-            shapes.append((self.class_names[number], json.dumps(shape)))
+        mask, ids = self.regions(image.predictions), self.ids(image.predictions)
+        shapes, pieces = [], defaultdict(list)
+        for area, number, points, is_object in polygons(mask, self.class_names, 0, True, ids):
+            if is_object:
+                pieces[number].append(points)
+            else:
+                shapes.append((self.class_names[number], _shape([points], area)))
+        if ids is not None:
+            for object_id, area in enumerate(np.bincount(ids[ids > 0])[1:].tolist(), start=1):
+                name, score = self.class_and_score(image, object_id)
+                shape = _shape(pieces[object_id], area, object_id=object_id, score=score)
+                shapes.append((name, shape))
         file, (height, width) = image.name + paths["copy"].suffix, mask.shape
         return _Record({"file_name": file, "height": height, "width": width}, shapes)
 
@@ -67,6 +75,15 @@ class CocoWriter(PolygonWriter):
         return f'{json.dumps(head)[:-1]}, "annotations": [{annotations}]}}', class_list
 
 
+def _shape(outlines: Sequence[np.ndarray], area: float, **further_fields: float) -> str:
+    """Return an annotation without its `_IDS`, as JSON."""
+    points = np.concatenate(outlines)
+    box = [*points.min(0).tolist(), *np.ptp(points, axis=0).round(1).tolist()]
+    segmentation = [outline.ravel().tolist() for outline in outlines]
+    fields = {"iscrowd": 0, "segmentation": segmentation, "area": area, "bbox": box}
+    return json.dumps(fields | further_fields)
+
+
 def _read(path: Path) -> dict[str, _Record]:
     """Return the images of a COCO file that unite wrote, by name."""
     if not path.exists():
@@ -75,6 +92,6 @@ def _read(path: Path) -> dict[str, _Record]:
     classes = {category["id"]: category["name"] for category in content["categories"]}
     images = {entry.pop("id"): _Record(entry, []) for entry in content["images"]}
     for entry in content["annotations"]:
-        shape = json.dumps({key: entry[key] for key in _SHAPE})
+        shape = json.dumps({key: value for key, value in entry.items() if key not in _IDS})
         images[entry["image_id"]].shapes.append((classes[entry["category_id"]], shape))
     return {record.image["file_name"].rpartition(".")[0]: record for record in images.values()}

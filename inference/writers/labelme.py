@@ -1,4 +1,4 @@
-"""Segmentations as polygons in LabelMe's format."""
+"""Segmentations and objects as polygons in LabelMe's format."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -36,17 +36,17 @@ class LabelMeWriter(PolygonWriter):
 
     def write(self, image: PredictedImage, paths: Mapping[str, Path]) -> list[str]:
         self.write_copy(image, paths["copy"])
-        mask = self.mask(image)
-        shapes = [
-            {
-                "label": _label(self.class_names[number]),
-                "points": points.tolist(),
-                "shape_type": "polygon",
-                "group_id": None,
-                "flags": {},
-            }
-            for _, number, points in polygons(mask, self.class_names, _INSET)
-        ]
+        mask, ids = self.regions(image.predictions), self.ids(image.predictions)
+        shapes, names = [], dict.fromkeys(self.class_names)
+        for _, number, points, is_object in polygons(mask, self.class_names, _INSET, ids=ids):
+            shape = {"points": points.tolist(), "shape_type": "polygon", "group_id": None}
+            if is_object:
+                name, score = self.class_and_score(image, number)
+                shape |= {"group_id": number, "score": score}
+            else:
+                name = self.class_names[number]
+            names[name] = None
+            shapes.append({"label": _label(name), **shape, "flags": {}})
         content: dict[str, Any] = {
             "version": "5.4.1",
             "flags": {},
@@ -57,7 +57,7 @@ class LabelMeWriter(PolygonWriter):
             "imageWidth": mask.shape[1],
         }
         paths["polygons"].write_text(json.dumps(content), encoding="ascii")
-        return self.class_names
+        return list(names)
 
     def summarise(self, records: Mapping[str, Any], folder: Path) -> Sequence[str]:
         """List the classes of all images, which several models may have predicted."""

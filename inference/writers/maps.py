@@ -1,14 +1,18 @@
-"""Segmentations as polygons for a GIS or for QuPath: GeoJSON and GeoPackage."""
+"""Segmentations and objects as polygons for a GIS or for QuPath: GeoJSON and GeoPackage."""
 
 import json
 import math
 import os
 import struct
-from collections.abc import Iterable, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import groupby, repeat
+from operator import itemgetter
 from pathlib import Path
-from typing import Any, ClassVar, TextIO
+from typing import Any, ClassVar, NamedTuple, TextIO
 
 import numpy as np
+from torch import Tensor
 
 from unite.data.formats.class_names import BACKGROUND
 from unite.data.sources import Source
@@ -32,8 +36,17 @@ _BATCH_BYTES = 2**24
 _COVERS = {"covers": "scene"}
 
 
+class _Feature(NamedTuple):
+    """A feature is a region of one class, or an object."""
+
+    name: str  # of its class
+    pieces: list[Rings]
+    object_id: int = 0  # 0 for a region
+    score: float = math.nan
+
+
 class MapWriter(PolygonWriter):
-    """Writes one segmentation's regions as polygons, along the edges of their pixels."""
+    """Writes one task's regions and objects as polygons, along the edges of their pixels."""
 
     streams = True
     packages: ClassVar[tuple[str, ...]] = ("rasterio", "shapely")
@@ -47,11 +60,38 @@ class MapWriter(PolygonWriter):
     def files(self, name: str, source: Source) -> Mapping[str, str]:
         return {"polygons": self.file_to_correct.format(name=name)}
 
-    def outlines(self, image: PredictedImage) -> Iterator[Outline]:
-        """Return the outlines of the regions, but not of specks, the background and no-data."""
-        no_data = int(self.tasks[self.task].label_kind.invalid)
+    def features(
+        self, image: PredictedImage, placing: Placing, longest_edge: float = math.inf
+    ) -> Iterator[_Feature]:
+        """Yield each region and each object. Read its rings before you ask for the next."""
+        shapes = placed(self._outlines(image), placing, longest_edge)
+        for value, alike in groupby(shapes, itemgetter(0)):
+            if value < self.no_data:
+                yield from (_Feature(self.class_names[value], [rings]) for _, rings in alike)
+            else:
+                name, score = self.class_and_score(image, object_id := value - self.no_data)
+                yield _Feature(name, [iter(list(rings)) for _, rings in alike], object_id, score)
+
+    def _outlines(self, image: PredictedImage) -> Iterator[Outline]:
+        """Return the outlines of the objects, and of the regions but specks and the background."""
         names = {n: name for n, name in enumerate(self.class_names) if name.lower() != BACKGROUND}
-        specks = Specks(self._strips(image), no_data)
+        names = {n: name for n, name in names.items() if name not in self.object_names}
+        left_out = {self.no_data, *range(len(self.class_names))} - names.keys()
+        if not self.object_names:
+            return trace(self._without_specks(image, names), left_out)
+        areas = np.zeros(len(image.objects[self.task].scores) + 1, np.int64)
+        for ids in _strips(image, self.ids):
+            areas += np.bincount(ids[ids > 0], minlength=len(areas))
+        masks = self._without_specks(image, names) if names else repeat(self.no_data)
+        strips = (
+            np.where(ids > 0, self.no_data + ids, mask)
+            for ids, mask in zip(_strips(image, self.ids), masks, strict=False)
+        )
+        return _with_whole_objects(trace(strips, left_out), self.no_data, areas)
+
+    def _without_specks(self, image: PredictedImage, names: dict[int, str]) -> Iterator[np.ndarray]:
+        """Return the regions in strips, and warn if one of the classes in `names` loses much."""
+        specks = Specks(_strips(image, self._beside_objects), self.no_data)
         losses = [(share, names[n]) for n, share in enumerate(specks.shares) if n in names]
         share, name = max(losses, default=(0, ""))
         if share > _NOTABLE_LOSS and not self._has_warned:
@@ -59,22 +99,47 @@ class MapWriter(PolygonWriter):
             log.warning(
                 "In %s, %.0f%% of the class %s is specks, which get no polygon. Other images may "
                 "have them too. Take areas and counts from the masks in %s.",
-                *(image.source, 100 * share, name, f"{self.task}/"),
+                *(image.source, 100 * share, name, f"{self.segmentation}/"),
             )
-        left_out = {no_data, *range(len(self.class_names))} - names.keys()
-        return trace(specks.removed_from(self._strips(image)), left_out)
+        return specks.removed_from(_strips(image, self._beside_objects))
 
-    def _strips(self, image: PredictedImage) -> Iterator[np.ndarray]:
-        """Yield the mask in strips of one height, whatever the height of its blocks."""
-        height, width = image.size
-        step, rows = min(_STRIP_PIXELS // width + 1, height), []
-        for block in image.blocks(whole_rows=True):
-            rows += list(self.tasks[self.task].as_array(block.predictions[self.task]))
-            while len(rows) >= step:
-                yield np.stack(rows[:step])
-                del rows[:step]
-        if rows:
-            yield np.stack(rows)
+    def _beside_objects(self, predictions: Mapping[str, Tensor]) -> np.ndarray:
+        """Return the regions, with no data where an object lies."""
+        mask, ids = self.regions(predictions), self.ids(predictions)
+        return mask if ids is None else np.where(ids > 0, mask.dtype.type(self.no_data), mask)
+
+
+def _strips(
+    image: PredictedImage, mask_of: Callable[[Mapping[str, Tensor]], Any]
+) -> Iterator[np.ndarray]:
+    """Yield a mask in strips of one height, whatever the height of the image's blocks."""
+    height, width = image.size
+    step, rows = min(_STRIP_PIXELS // width + 1, height), []
+    for block in image.blocks(whole_rows=True):
+        rows += list(mask_of(block.predictions))
+        while len(rows) >= step:
+            yield np.stack(rows[:step])
+            del rows[:step]
+    if rows:
+        yield np.stack(rows)
+
+
+def _with_whole_objects(
+    outlines: Iterable[Outline], offset: int, areas: np.ndarray
+) -> Iterator[Outline]:
+    """Hold back an object's pieces until they make up its area, so that they follow each other.
+
+    An object's value is its id plus `offset`, and `areas` has each id's pixels.
+    """
+    held = defaultdict[int, list[Outline]](list)
+    for outline in outlines:
+        if (object_id := outline.value - offset) <= 0:
+            yield outline
+            continue
+        held[object_id].append(outline)
+        areas[object_id] -= outline.area
+        if not areas[object_id]:
+            yield from held.pop(object_id)
 
 
 @register("geojson")
@@ -92,20 +157,25 @@ class GeoJsonWriter(MapWriter):
     def write(self, image: PredictedImage, paths: Mapping[str, Path]) -> None:
         degrees, georeference = _degrees(image.source), image.source.georeference
         placing: Placing = degrees or (in_crs(georeference) if georeference else np.asarray)
-        properties: list[dict[str, Any]] = [{"class": name} | _COVERS for name in self.class_names]
+        names = list(dict.fromkeys([*self.class_names, *self.object_names]))
+        by_class: dict[str, dict[str, Any]] = {name: {"class": name} | _COVERS for name in names}
         if not georeference:  # QuPath reads these
-            for entry, colour in zip(properties, class_colours(self.class_names), strict=True):
+            for entry, colour in zip(by_class.values(), class_colours(names), strict=True):
                 entry["objectType"] = "annotation"
                 entry["classification"] = {"name": entry["class"], "color": colour}
         most_points = 0
         with paths["polygons"].open("w", encoding="ascii") as file:
             file.write('{"type":"FeatureCollection","features":[')
             longest_edge = degrees.longest_edge if degrees else math.inf
-            shapes = placed(self.outlines(image), placing, longest_edge)
-            for number, (value, rings) in enumerate(shapes):
+            features = self.features(image, placing, longest_edge)
+            for number, (name, pieces, object_id, score) in enumerate(features):
+                properties = by_class[name]
+                if object_id:
+                    properties = properties | {"object_id": object_id, "score": score}
                 file.write(f'{"," if number else ""}\n{{"type":"Feature",')
-                file.write(f'"properties":{_json(properties[value])},"geometry":')
-                pieces = cut_at_180(rings) if degrees and degrees.passes_180 else [rings]
+                file.write(f'"properties":{_json(properties)},"geometry":')
+                if degrees and degrees.passes_180:
+                    pieces = [side for rings in pieces for side in cut_at_180(rings)]
                 most_points = max(_write_geometry(file, pieces), most_points)
                 file.write("}")
             file.write("\n]}\n")
@@ -172,19 +242,25 @@ class GeoPackageWriter(MapWriter):
 
         georeference = image.source.georeference
         assert georeference  # see `check`
-        shapes = placed(self.outlines(image), in_crs(georeference))
-        for number, (values, polygons) in enumerate(_as_binary(shapes)):
-            fields = {"class": [self.class_names[value] for value in values]}
-            fields |= {key: [text] * len(values) for key, text in _COVERS.items()}
+        has_objects = bool(self.object_names)  # which may have several pieces
+        batches = _as_binary(self.features(image, in_crs(georeference)), has_objects)
+        for number, (features, polygons) in enumerate(batches):
+            fields = {"class": np.array([feature.name for feature in features], object)}
+            fields |= {key: np.full(len(features), text, object) for key, text in _COVERS.items()}
+            if has_objects:
+                fields["object_id"] = np.array([one.object_id for one in features], np.int32)
+                fields["score"] = np.array([one.score for one in features], float)
+            nulls = [column == 0 if key == "object_id" else None for key, column in fields.items()]
             try:
                 raw.write(
                     paths["polygons"],
                     np.array(polygons, object),
-                    [np.array(column, object) for column in fields.values()],
+                    list(fields.values()),
                     list(fields),
+                    field_mask=nulls,
                     layer=self.task,
                     driver="GPKG",
-                    geometry_type="Polygon",
+                    geometry_type="MultiPolygon" if has_objects else "Polygon",
                     crs=georeference.crs,
                     append=number > 0,
                     dataset_options={"VERSION": "1.2"},  # older GDALs warn of a newer one
@@ -196,16 +272,20 @@ class GeoPackageWriter(MapWriter):
                 ) from error
 
 
-def _as_binary(shapes: Iterable[tuple[int, Rings]]) -> Iterator[tuple[list[int], list[bytes]]]:
-    """Yield batches of values and of polygons as WKB. The last batch may be empty."""
-    values, polygons, n_bytes = list[int](), list[bytes](), 0
-    for value, rings in shapes:
-        values.append(value)
-        polygons.append(_wkb(rings))
+def _as_binary(
+    features: Iterable[_Feature], as_multipolygons: bool
+) -> Iterator[tuple[list[_Feature], list[bytes]]]:
+    """Yield batches of features and of their polygons as WKB. The last batch may be empty."""
+    batch, polygons, n_bytes = list[_Feature](), list[bytes](), 0
+    for feature in features:
+        pieces = list(map(_wkb, feature.pieces))
+        head = [struct.pack("<BII", 1, 6, len(pieces))] if as_multipolygons else []
+        polygons.append(b"".join(head + pieces))
+        batch.append(feature._replace(pieces=[]))
         if (n_bytes := n_bytes + len(polygons[-1])) > _BATCH_BYTES:
-            yield values, polygons
-            values, polygons, n_bytes = [], [], 0
-    yield values, polygons
+            yield batch, polygons
+            batch, polygons, n_bytes = [], [], 0
+    yield batch, polygons
 
 
 def _wkb(rings: Rings) -> bytes:

@@ -12,7 +12,7 @@ from contourpy import contour_generator
 from scipy import ndimage
 
 from unite.data.formats.class_names import BACKGROUND
-from unite.inference.writers.specks import LEAST_AREA, are_specks
+from unite.inference.writers.specks import LEAST_AREA, are_specks, regions_of
 
 # A border may move by a share of the thinner neighbour's width, so that a crack keeps its area, and
 # at most by a share of the image's diagonal, or by a pixel in a small image.
@@ -23,52 +23,69 @@ _AROUND = np.ones((3, 3))
 
 class Polygon(NamedTuple):
     area: float
-    number: int  # the class id
+    number: int  # the class id, or for a piece of an object the object's id
     points: np.ndarray  # N×2: x and y, with the first pixel's corner at 0
+    is_object: bool = False
 
 
 def polygons(
-    mask: np.ndarray, names: Sequence[str], inset: float = 0, holes: bool = False
+    mask: np.ndarray,
+    names: Sequence[str],
+    inset: float = 0,
+    holes: bool = False,
+    ids: np.ndarray | None = None,
 ) -> list[Polygon]:
     """Return each region's outline, largest first. It goes round the holes only with `holes`.
 
     Drawn in that order, a hole is covered by the region that fills it. So the background has
     polygons only where it is a hole. An outline runs between the pixels, or `inset` inside that
-    wherever no later polygon covers it.
+    wherever no later polygon covers it. The objects in `ids` lie on top of the mask, and each has
+    at least one polygon, however small it is.
     """
-    mask = _without_specks(mask)
-    is_background = np.array([*(name.lower() == BACKGROUND for name in names), True])
-    regions, outlines = _regions(mask), []
-    borders = _Borders(regions, is_background[np.minimum(mask, len(names))])
-    for region, (rows, columns) in enumerate(ndimage.find_objects(regions), start=1):
+    no_data = len(names)
+    mask = _without_specks(mask).astype(np.int32).clip(max=no_data)
+    is_background = np.array([*(name.lower() == BACKGROUND for name in names), True, False])
+    if ids is not None:
+        mask = np.where(ids > 0, no_data + ids, mask)
+    regions, outlines = regions_of(mask), []
+    borders = _Borders(regions, is_background.take(mask, mode="clip"))
+    areas, values = np.bincount(regions.ravel()), np.zeros(regions.max() + 1, int)
+    values[regions] = mask
+    is_drawn = (areas >= LEAST_AREA) & (values != no_data)
+    is_drawn[_largest_of_each(values, areas, above=no_data)] = True
+    boxes, is_covered = ndimage.find_objects(regions), np.zeros(mask.shape, bool)
+    of_background = is_background.take(values, mode="clip")
+    for region in sorted(np.flatnonzero(is_drawn), key=lambda r: (of_background[r], values[r])):
+        rows, columns = box = boxes[region - 1]
         outermost = 0 in (rows.start, columns.start) or rows.stop == mask.shape[0]
         outermost = outermost or columns.stop == mask.shape[1]
-        inside, corner = regions[rows, columns] == region, np.array([columns.start, rows.start])
-        number = int(mask[rows, columns][inside][0])
-        has_no_data = number >= len(names)
-        if has_no_data or inside.sum() < LEAST_AREA or (outermost and is_background[number]):
+        inside, corner = regions[box] == region, np.array([columns.start, rows.start])
+        # The gaps between objects that touch are many, and are no holes.
+        is_gap = ids is not None and not is_covered[box][inside].all()
+        if of_background[region] and (outermost or is_gap):
             continue
         filled = ndimage.binary_fill_holes(inside, _AROUND)
+        is_covered[box] |= inside if holes else filled
         points, area = borders.around(filled, corner, inset), filled.sum()
         if holes:
             points, area = _with_holes(points, filled & ~inside, corner, borders), inside.sum()
         if len(points) > 2:
-            outlines.append(Polygon(float(area), number, points.round(1)))
+            is_object = (value := int(values[region])) > no_data
+            number = value - no_data if is_object else value
+            outlines.append(Polygon(float(area), number, points.round(1), is_object))
     return sorted(outlines, key=lambda polygon: -polygon.area)
 
 
-def _regions(mask: np.ndarray) -> np.ndarray:
-    """Number the connected areas of one class, from 1."""
-    regions, count = np.zeros(mask.shape, np.int32), 0
-    for number in np.unique(mask):
-        of_class, n_regions = ndimage.label(inside := mask == number)
-        regions[inside], count = of_class[inside] + count, count + n_regions
-    return regions
+def _largest_of_each(values: np.ndarray, areas: np.ndarray, above: int) -> np.ndarray:
+    """Return the largest region of each value that is `above` a limit."""
+    order = np.argsort(-areas)
+    distinct, firsts = np.unique(values[order], return_index=True)
+    return order[firsts[distinct > above]]
 
 
 def _without_specks(mask: np.ndarray) -> np.ndarray:
     """Give each pixel of the smallest regions the class of the nearest larger region."""
-    areas = np.bincount((regions := _regions(mask)).ravel())
+    areas = np.bincount((regions := regions_of(mask)).ravel())
     classes = np.zeros(len(areas), int)
     classes[regions] = mask
     if not (is_speck := are_specks(areas, classes)[regions]).any():

@@ -6,6 +6,8 @@ from pathlib import Path
 from PIL import Image
 
 from unite.data.sources import Source
+from unite.inference.objects import object_tasks
+from unite.inference.trained import Trained
 from unite.inference.writers.base import PredictedImage, Writer
 from unite.inference.writers.geotiff import gets_geotiffs
 from unite.tasks import Task
@@ -14,6 +16,7 @@ from unite.tasks.sheet import with_legend
 from unite.utils.parts import register
 
 _LONGEST = 4096  # pixels, of a large map's overlay
+_LONGEST_JPEG = 65500  # pixels
 
 
 @register("overlay")
@@ -29,7 +32,17 @@ class OverlayWriter(Writer):
     def write(self, image: PredictedImage, paths: Mapping[str, Path]) -> None:
         image = image.shrunk(_LONGEST)
         for name, task in self.tasks.items():
-            overlaid(task, image).save(paths[name], quality=90)
+            picture = overlaid(task, image)
+            picture.thumbnail((_LONGEST_JPEG, _LONGEST_JPEG))
+            picture.save(paths[name], quality=90)
+
+
+class OutlineWriter(OverlayWriter):
+    """Writes the overlays of objects unasked, since a file of ids looks black in most viewers."""
+
+    def __init__(self, model: Trained) -> None:
+        super().__init__(model)
+        self.tasks = {**object_tasks(model.tasks)}
 
 
 def overlaid(task: Task, image: PredictedImage) -> Image.Image:

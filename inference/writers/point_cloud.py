@@ -17,7 +17,7 @@ from unite.utils.errors import UserError
 from unite.utils.logs import log
 from unite.utils.parts import register
 
-_TYPES = {"<f4": "float", "|u1": "uchar", "<u2": "ushort"}
+_TYPES = {"<f4": "float", "|u1": "uchar", "<u2": "ushort", "<i4": "int"}
 
 
 @register("ply")

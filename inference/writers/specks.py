@@ -97,6 +97,12 @@ class Specks:
             yield values.astype(strip.dtype).repeat(runs.lengths).reshape(strip.shape)
 
 
+def regions_of(mask: np.ndarray) -> np.ndarray:
+    """Number the connected areas of one value, from 1."""
+    runs = _runs(mask)
+    return (runs.pieces + 1).repeat(runs.lengths).reshape(mask.shape)
+
+
 def _runs(strip: np.ndarray) -> _Runs:
     width, is_start = strip.shape[1], np.ones(strip.shape, bool)
     np.not_equal(strip[:, 1:], strip[:, :-1], out=is_start[:, 1:])

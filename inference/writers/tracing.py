@@ -20,6 +20,15 @@ class Outline(NamedTuple):
     # pixel's corner at 0.
     rings: list[np.ndarray]
 
+    @property
+    def area(self) -> int:
+        """Return the number of its pixels."""
+        shell, *holes = (
+            abs(int(ring[1:, 0].astype(np.int64) @ (ring[1:, 1] - ring[:-1, 1])))
+            for ring in self.rings
+        )
+        return shell - sum(holes)
+
 
 @dataclass
 class _Region:
