@@ -7,7 +7,6 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 import torch.nn.functional as F
-from PIL import Image
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
@@ -18,6 +17,7 @@ from unite.tasks.objects.classes import ObjectClasses
 from unite.tasks.objects.decoding import field_of
 from unite.tasks.objects.drawing import object_picture
 from unite.tasks.objects.flows import flow_targets
+from unite.tasks.objects.id_files import read_ids, write_ids
 from unite.tasks.objects.matching import Matching
 from unite.tasks.objects.pieces import decode_in_pieces
 from unite.tasks.objects.scores import N_COUNTS, counts_of, figures_of
@@ -111,7 +111,10 @@ class Instances(Task):
         }
 
     def describe(self) -> dict[str, Any]:
-        return {"values": "the logit of an object, and the x and y of the flow"}
+        return {
+            "values": "the logit of an object, and the x and y of the flow",
+            "object_classes": self.object_classes.names,
+        }
 
     def errors(self, prediction: Tensor, label: Tensor) -> Tensor:
         pairs = zip(prediction.cpu().numpy(), label.cpu().numpy(), strict=True)
@@ -176,7 +179,15 @@ class Instances(Task):
         return object_picture(values.cpu().numpy())
 
     def write(self, prediction: Tensor, path: Path) -> None:
-        Image.fromarray(prediction.clamp(min=0).cpu().numpy().astype(np.uint16)).save(path)
+        write_ids(self.as_array(prediction), path)
+
+    def read(self, path: Path) -> Tensor:
+        return torch.from_numpy(read_ids(path))
+
+    def cloud_columns(
+        self, prediction: Tensor, rays: Sequence[np.ndarray]
+    ) -> dict[str, np.ndarray]:
+        return {f"{self.prefix}object": self.as_array(prediction)}
 
 
 def _inside_losses(output: Tensor, target: Tensor) -> Tensor:
