@@ -214,7 +214,7 @@ def _choose_views(draft: Draft, data: Measures) -> int:
     longer = shorter * max(data.size) / min(data.size)
     is_small = shorter <= _MOST_VIEW_SIDE and longer <= _MOST_ASPECT * _MOST_VIEW_SIDE
     turns = draft.settings["TRAIN.RANDOM_TURN"]
-    side = _PATCH * (min(shorter, _MOST_VIEW_SIDE) // _PATCH)
+    side = _in_patches(min(shorter, _MOST_VIEW_SIDE))
     is_whole = is_small and not turns  # only a square stays the same size when it is turned
     parts = 1 if is_whole else max(round(shorter * longer / side**2), 1)
     each = min(max(round(_WANTED_VIEWS / data.n_training / 2) * 2, 2), 8) if turns else 2

@@ -51,6 +51,12 @@ def test_labelme_files_of_points_alone_get_the_plan_for_points(tmp_path, shape):
     assert measured(tmp_path).has_only_points == (shape == "point")
 
 
+@pytest.mark.parametrize("side", [32, 41])
+def test_a_small_stated_side_gets_views_that_the_settings_allow(side):
+    draft = draft_plan(LEAVES, {"INPUT_SHORT_SIDE": side}, on_gpu=False)
+    assert draft.settings["TRAIN.OUTPUT_SIZE"] == [42, 42]
+
+
 @given(
     size=st.tuples(st.integers(32, 9000), st.integers(32, 9000)),
     width=st.floats(1e-4, 1) | st.just(math.inf),
