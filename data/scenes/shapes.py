@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import combinations
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -28,10 +29,12 @@ _ATTRIBUTES += ["class_id", "classid"]
 _UNNAMED = "object"
 _NO_CLASS = re.compile(
     r"labels?|annotations?|geo|geojson\w*|json|gpkg|shp|shapes?|polygons?|vectors?|data|layer"
-    r"|export|tier|aoi|osm|gt|seg|masks?|.*\d.*"
+    r"|export|tier|aoi|osm|gt|seg|masks?|.*\d.*|input|source|raw|images|chips|tiles|part"
+    r"|north|south|(north|south)?(east|west)"
 )
 _MOST_NAMED_FILES = 12  # with more names than these, files are not named after classes
 _FEW_CLASSES = 20
+_SAME_GROUND = 0.1  # of the smaller of two files' areas, from which they label one place
 _REACH = 64  # pixels outside a scene, from which a line's width may reach into it
 
 
@@ -146,10 +149,13 @@ class MapShapes:
             wanted = [key for key in wanted if len(values[key]) <= max(most, len(listed))]
         keys = [next((k for k in wanted if k in one.columns and values[k]), "") for one in layers]
         names = [_name_of(layer, images.get(layer.file, "")) for layer in layers]
-        if len(set(names)) > _MOST_NAMED_FILES:
+        if len(set(names) - set(listed)) > _MOST_NAMED_FILES:
             names = [_UNNAMED] * len(names)
         if len(listed) == 2:  # so the only class needs no name in the files
             names = [name if name in listed else listed[1] for name in names]
+        if not listed:
+            rows = zip(layers, names, keys, strict=True)
+            self._refuse_places([(layer, name) for layer, name, key in rows if not key])
         classes, unnamed, lacking = [], set(), []
         for layer, key, name in zip(layers, keys, names, strict=True):
             if key:
@@ -170,12 +176,41 @@ class MapShapes:
                 "Shapes with no attribute `class` take their class from their file's name: "
                 f"{', '.join(sorted(unnamed))}."
             )
-            if len(unnamed) > 1:
+            if unnamed == {_UNNAMED}:
+                warning = (
+                    f"Shapes with no attribute `class` have the class {_UNNAMED}. To name it, list "
+                    "background and it in class_names.txt."
+                )
+            elif len(unnamed) > 1:
                 warning += " If they are one class, list background and it in class_names.txt."
             if others:
                 warning += f" LABELS.ATTRIBUTE may name another attribute: {', '.join(others)}."
             self.warnings.append(warning)
         return classes
+
+    def _refuse_places(self, layers: Sequence[tuple[_Layer, str]]) -> None:
+        """Refuse layers' names as classes if each has its own ground, as those of places do."""
+        import shapely
+
+        if len({name for _, name in layers}) < 2:
+            return
+        corners = defaultdict(list)
+        for layer, name in layers:
+            hull = shapely.convex_hull(shapely.geometrycollections(layer.geometries))
+            if len(points := shapely.get_coordinates(hull)):
+                with reading(self.root / layer.file, "a map", "Correct its CRS"):
+                    corners[name].append(reprojected(points, layer.crs, layers[0][0].crs))
+        hulls = [shapely.multipoints(np.concatenate(of)).convex_hull for of in corners.values()]
+        if len(hulls) > 1 and not any(
+            a.intersects(b) and a.intersection(b).area >= _SAME_GROUND * min(a.area, b.area)
+            for a, b in combinations(hulls, 2)
+        ):
+            raise UserError(
+                f"The shapes of {', '.join(sorted(corners))} have no attribute `class` and lie "
+                "apart, so those names may be of classes or of places. In "
+                f"{self.root / 'class_names.txt'}, list background and then either those names, or "
+                "one name for all the shapes."
+            )
 
     def on_scenes(self, scenes: Sequence[Scene]) -> Iterator[tuple[Scene, np.ndarray, np.ndarray]]:
         """Yield each scene with the indices of the shapes near it, and those in its CRS."""

@@ -329,6 +329,34 @@ def test_an_attribute_that_names_each_shape_is_no_class(tmp_path):
     np.testing.assert_array_equal(pasted(settings(tmp_path))["scene.tif"], drawn() > 0)
 
 
+@pytest.mark.parametrize(
+    ("files", "lie_apart", "listed", "classes"),
+    [
+        (("north", "south"), True, "", ["object"]),
+        (("input/roofs_east", "input/roofs_west"), True, "", ["roofs"]),
+        (("roof", "pond"), False, "", ["pond", "roof"]),
+        (("accra", "kampala"), True, "roof", ["roof"]),
+        (("roof", "pond"), True, "roof pond", ["roof", "pond"]),
+        (("accra", "kampala"), True, "", None),
+        (tuple("abcdefghijklm"), False, " ".join("abcdefghijklm"), list("abcdefghijklm")),
+    ],
+)
+def test_files_are_classes_unless_they_may_be_places(tmp_path, files, lie_apart, listed, classes):
+    write_map(tmp_path / "scene.tif", texture(256, 256))
+    for n, file in enumerate(files):
+        plots = PLOTS[18 * n : 18 * n + 18] if lie_apart else PLOTS[n :: len(files)]
+        file, crs = (f"{file}.gpkg", UTM) if n % 2 else (f"{file}.geojson", "EPSG:4326")
+        write_shapes(tmp_path / file, [box(*plot) for plot in plots], crs)
+    if listed:
+        (tmp_path / "class_names.txt").write_text("\n".join(["background", *listed.split()]))
+    if not classes:
+        assert "accra, kampala have no attribute" in refusal("check", tmp_path)
+        return
+    mask = pasted(cfg := settings(tmp_path))["scene.tif"]
+    assert cfg.CLASS_NAMES[1:] == classes
+    assert set(mask[drawn() > 0]) == set(range(1, len(classes) + 1))
+
+
 def test_labels_that_are_damaged_or_elsewhere_are_refused_by_name(tmp_path):
     write_shapes(field(tmp_path, area=False) / "labels.geojson", [box(9000, 0, 9010, 10)])
     assert "labels.geojson, lies on an image" in refusal("check", tmp_path)
@@ -339,7 +367,7 @@ def test_labels_that_are_damaged_or_elsewhere_are_refused_by_name(tmp_path):
 def test_one_scene_trains_and_is_scored_on_its_held_out_blocks(tmp_path):
     root, run = field(tmp_path / "data"), tmp_path / "run"
     assert "3 used, 0 not used" in unite("check", root).output
-    small = sets(SMALL_OWN_DATA | {"INPUT_SHORT_SIDE": 56})
+    small = sets(SMALL_OWN_DATA)
     unite("train", root, "--out", run, "--batches", 2, "--batch-size", 2, *small)
     assert record_at(find_checkpoint(run))["image_sizes"]["pixel_size"] == pytest.approx(0.5)
     moved = shutil.move(root, tmp_path / "moved")
