@@ -68,6 +68,12 @@ def predictor_for(trained: Trained, size: Size, scale: Scale | None) -> Predicto
     return trained.raster_predictor(size, scale) if scale else trained.predictor
 
 
+def is_mosaic(trained: Trained, source: Source, scale: Scale | None) -> bool:
+    """Return whether the scale that `raster_scale` gave is another than a photo would get."""
+    as_photo = trained.input_gain * _photo_scale(trained, source)
+    return scale is not None and abs(scale[0] / as_photo - 1) >= _SAME
+
+
 def _both(scale: float) -> Scale:
     return scale, scale
 
@@ -107,7 +113,8 @@ def _scale_on_the_map(trained: Trained, source: Source) -> Scale:
         return _both(scale)
     pixel_size = math.sqrt(math.prod(metres))
     ratio = pixel_size / sizes.pixel_size
-    facts = f"has pixels of {pixel_size:.2g} m, and the training images of {sizes.pixel_size:.2g} m"
+    own, learned = (f"{float(f'{size:.2g}'):g} m" for size in (pixel_size, sizes.pixel_size))
+    facts = f"has pixels of {own}, and the training images of {learned}"
     if not _FINEST <= ratio <= _COARSEST:
         raise UserError(
             f"{source} {facts}, so the model would not recognise it. Check its CRS and pixel size "

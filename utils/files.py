@@ -17,11 +17,13 @@ from unite.utils.extras import require
 from unite.utils.parts import place_in_plugin
 
 MAX_PIXELS = 120_000_000
+TIFF_SUFFIXES = (".tif", ".tiff", ".svs")
+# GDAL's drivers for other rasters. A folder is not searched for .vrt, since it may hold the tiles.
+RASTER_DRIVERS = {".jp2": "JP2OpenJPEG", ".vrt": "VRT"}
 IMAGE_SUFFIXES = frozenset(
-    ".avif .bmp .gif .jfif .jpeg .jpg .pfm .pgm .png .ppm .tif .tiff .webp .exr .heic .heif".split()  # noqa: SIM905
-)
+    ".avif .bmp .gif .jfif .jp2 .jpeg .jpg .pfm .pgm .png .ppm .webp .exr .heic .heif".split()  # noqa: SIM905
+).union(TIFF_SUFFIXES)
 LABEL_SUFFIXES = IMAGE_SUFFIXES | {".npy", ".npz"}  # .npz is here to be refused, not overlooked
-TIFF_SUFFIXES = (".tif", ".tiff")
 VIDEO_SUFFIXES = frozenset(
     ".264 .265 .3g2 .3gp .asf .avi .divx .dv .f4v .flv .h264 .h265 .hevc .ivf .m2t .m2ts "  # noqa: SIM905
     ".m2v .m4v .mjpeg .mjpg .mkv .mov .mp4 .mpe .mpeg .mpg .mts .mxf .ogv .qt .ts .vob .webm "

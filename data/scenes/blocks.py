@@ -1,7 +1,6 @@
 """Define a scene, and the square blocks that it is cut into."""
 
 import math
-import re
 from collections.abc import Iterator
 from functools import cached_property, lru_cache
 from itertools import pairwise, product
@@ -21,8 +20,6 @@ from unite.utils.files import optional
 IN_PIXELS = Georeference("", (1, 0, 0, 0, 1, 0))
 
 _SLACK = 0.03  # a block's scale may be off by this share, if that saves padding or resampling
-_WEB_TILE = re.compile(r"OAM-(\d+)-(\d+)-(\d\d?)")  # OpenAerialMap's column, row and zoom
-_WEB_EDGE = math.pi * 6378137  # of the world, in Web Mercator
 
 
 class Scene:
@@ -38,7 +35,7 @@ class Scene:
 
     def __init__(self, name: str, source: FileSource) -> None:
         self.name, self.source, self.size = name, source, source.size
-        self.georeference = source.georeference or _web_tile(source) or IN_PIXELS
+        self.georeference = source.georeference or IN_PIXELS
         self.metres = self.georeference.pixel_metres(self.size)
         self.steps = self.metres or (1.0, 1.0)  # a pixel's height and width on the ground
         self._readers: dict[object, InputReader] = {}
@@ -112,17 +109,6 @@ def _pieces(length: int, wanted: float, side: int) -> list[tuple[int, int, int]]
 @lru_cache(maxsize=4)  # since such a reader holds the whole image
 def _decoded(source: Source, stretch: bool, bands: Bands | None) -> InputReader:
     return InputReader(source, stretch, bands)
-
-
-def _web_tile(source: FileSource) -> Georeference | None:
-    """Return the place of a picture that is named after its tile of a web map."""
-    if not (match := _WEB_TILE.fullmatch(source.file.stem)):
-        return None
-    (column, row, zoom), (height, width) = map(int, match.groups()), source.size
-    side = 2 * _WEB_EDGE / 2**zoom
-    left, top = column * side - _WEB_EDGE, _WEB_EDGE - row * side
-    crs = optional("rasterio", source).CRS.from_epsg(3857).to_wkt()
-    return Georeference(crs, (side / width, 0, left, 0, -side / height, top))
 
 
 class Block(Source):

@@ -218,11 +218,14 @@ def read_input(
 
 
 def read_photo(
-    source: Source, stretch: bool = False, bands: Bands | None = None, depth: Depth = None
+    source: Source,
+    stretch: bool = False,
+    bands: Bands | None = None,
+    depth: Depth = None,
+    is_mosaic: bool = False,
 ) -> Input:
     """Read an image as `read_input` does, with its valid pixels. A photo's alpha marks none."""
-    is_map = source.georeference is not None and not source.reads_windows
-    whole, doubts = _read_whole(source, stretch, bands, _metres(source, bands, depth), is_map)
+    whole, doubts = _read_whole(source, stretch, bands, _metres(source, bands, depth), is_mosaic)
     for doubt in doubts:
         log.warning("%s: %s.", source, doubt)
     return whole
@@ -233,7 +236,7 @@ def _read_whole(
     stretch: bool,
     bands: Bands | None,
     metres: np.ndarray | None,
-    is_mosaic: bool = False,
+    is_mosaic: bool,
 ) -> tuple[Input, list[str]]:
     """Return an image's input and its likely mistakes. In a mosaic, transparency is invalid."""
     raw, valid = source.decode_masked()

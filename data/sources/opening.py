@@ -12,10 +12,10 @@ from PIL import Image, ImageOps
 
 from unite.data.sources.arrays import ARRAY_SUFFIXES, ArrayFile
 from unite.data.sources.pictures import PictureFile
-from unite.data.sources.raster import RasterPage
+from unite.data.sources.raster import RasterFile, RasterPage
 from unite.data.sources.source import ArraySource, FileSource, Source
 from unite.data.sources.tiff import TiffPage, count_pages, is_for_gdal, is_tiff
-from unite.utils.files import TIFF_SUFFIXES
+from unite.utils.files import RASTER_DRIVERS, TIFF_SUFFIXES
 
 
 def source_at(path: Path) -> FileSource:
@@ -27,6 +27,8 @@ def source_at(path: Path) -> FileSource:
             return tiff_page(stack, int(path.stem))
         if is_tiff(path):
             return tiff_page(path)
+    if suffix in RASTER_DRIVERS:
+        return RasterFile(path)
     return ArrayFile(path) if suffix in ARRAY_SUFFIXES else PictureFile(path)
 
 

@@ -1,5 +1,6 @@
 """Read the files that Pillow decodes, such as JPEG, PNG and HEIC."""
 
+import math
 import re
 import warnings
 from collections.abc import Iterator
@@ -12,11 +13,13 @@ from PIL import ExifTags, Image, ImageOps
 
 from unite.data.sources.georeference import Georeference
 from unite.data.sources.sidecars import sidecar_of
-from unite.data.sources.source import FileSource, Header, Raw, is_deep, lossy
+from unite.data.sources.source import FileSource, Header, Raw, is_deep, lossy, opaque
 from unite.utils.errors import UserError
 from unite.utils.files import MAX_PIXELS, optional, reading, too_large
 
 _GDAL_DRIVERS: dict[str | None, str] = {"PNG": "PNG", "JPEG": "JPEG", "MPO": "JPEG"}
+_WEB_TILE = re.compile(r"OAM-(\d+)-(\d+)-(\d\d?)")  # OpenAerialMap's column, row and zoom
+_WEB_EDGE = math.pi * 6378137  # of the world, in Web Mercator
 
 
 class PictureFile(FileSource):
@@ -34,7 +37,21 @@ class PictureFile(FileSource):
 
     @cached_property
     def georeference(self) -> Georeference | None:  # type: ignore[override]
-        """The place that a world file or GDAL's notes give a PNG or a JPEG."""
+        """The place that the files beside the picture give it, or else its name."""
+        return self._place_from_sidecar() or self._place_of_web_tile()
+
+    def _place_of_web_tile(self) -> Georeference | None:
+        if not (match := _WEB_TILE.fullmatch(self.file.stem)):
+            return None
+        (column, row, zoom), (height, width) = map(int, match.groups()), self.size
+        side = 2 * _WEB_EDGE / 2**zoom
+        left, top = column * side - _WEB_EDGE, _WEB_EDGE - row * side
+        rasterio = optional("rasterio", f"{self} is named after a tile of a web map, so it")
+        crs = rasterio.CRS.from_epsg(3857).to_wkt()
+        return Georeference(crs, (side / width, 0, left, 0, -side / height, top))
+
+    def _place_from_sidecar(self) -> Georeference | None:
+        """Return the place that a world file or GDAL's notes give a PNG or a JPEG."""
         with reading(self.file, "a map", "Check it with gdalinfo"):
             if not (sidecar := sidecar_of(self.file)) or self.header.orientation != 1:
                 return None
@@ -77,6 +94,22 @@ class PictureFile(FileSource):
             tiles[0] = make([*tiles[0][:3], tiles[0][3].replace("16B", "16L")])
             low_bytes = np.asarray(_loaded_upright(image))
         return np.asarray(self.stored(exact=False), np.uint16) << 8 | low_bytes
+
+    def decode_masked(self) -> tuple[Raw, np.ndarray | None]:
+        """Return the picture, and for a map which of its pixels are not transparent."""
+        image = self.decode()
+        return image, opaque(image) if self._is_a_transparent_map(image) else None
+
+    def gaps(self) -> np.ndarray | None:
+        with self.opened() as image:
+            may_have_gaps = image.mode == "F" or self._is_a_transparent_map(image)
+        return None if not may_have_gaps or (valid := self.read().valid).all() else ~valid
+
+    def _is_a_transparent_map(self, image: Raw) -> bool:
+        if not isinstance(image, Image.Image):
+            return False
+        has_alpha = image.mode in ("RGBA", "LA") or "transparency" in image.info
+        return has_alpha and self.georeference is not None
 
     def stored(self, exact: bool = True) -> Image.Image:
         with self.opened() as image:

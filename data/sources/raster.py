@@ -15,9 +15,10 @@ from PIL import Image
 
 from unite.data.sources.arrays import upright
 from unite.data.sources.georeference import Georeference
+from unite.data.sources.sidecars import is_sidecar
 from unite.data.sources.source import Header, Pixels, Raw, Window, is_alpha, without_nan
-from unite.data.sources.tiff import TiffPage
-from unite.utils.files import MAX_PIXELS, optional, reading, too_large
+from unite.data.sources.tiff import Form, TiffPage
+from unite.utils.files import MAX_PIXELS, RASTER_DRIVERS, optional, reading, too_large
 
 # Decoded blocks take this many bytes, where GDAL would take 5% of the machine's memory.
 _LEAST_CACHE, _MOST_CACHE = 2**26, 2**28
@@ -33,12 +34,17 @@ class RasterPage(TiffPage):
     def _datasets(self) -> Iterator[list[Any]]:
         """Open the image with rasterio. It is several datasets if its channels are pages."""
         with reading(self.name, "an image", "Replace it, or check it with gdalinfo"):
-            rasterio = optional("rasterio", f"{self} {self._form.reason_for_gdal}, so it")
+            reason, indices = self._reason_and_pages()
+            rasterio = optional("rasterio", f"{self} {reason}, so it")
             path, stamp = self.file.absolute(), (self.version(), threading.get_ident())
             try:
-                yield [_open(path, index, stamp) for index in self._form.indices]
+                yield [_open(path, index, stamp) for index in indices]
             except rasterio.errors.RasterioIOError as error:
                 raise error.__cause__ or error from None  # which says what is wrong
+
+    def _reason_and_pages(self) -> tuple[str, tuple[int, ...]]:
+        """Return why the image needs rasterio, and the indices of its pages."""
+        return self._form.reason_for_gdal, self._form.indices
 
     @cached_property
     def georeference(self) -> Georeference | None:  # type: ignore[override]
@@ -154,6 +160,33 @@ class RasterPage(TiffPage):
         return without_nan(values, valid)
 
 
+class RasterFile(RasterPage):
+    """This source is a JPEG 2000 file, or a VRT, which joins other rasters into one."""
+
+    def _reason_and_pages(self) -> tuple[str, tuple[int, ...]]:
+        return f"is a {self.file.suffix} file", (0,)
+
+    @cached_property
+    def _form(self) -> Form:
+        with self._datasets() as (dataset, *_):
+            colours, structure = _colours(dataset), dataset.tags(ns="IMAGE_STRUCTURE")
+            return Form(
+                indices=(0,),
+                header=Header(dataset.shape, has_palette=colours[0] == "palette"),
+                bits=8 * np.dtype(dataset.dtypes[0]).itemsize,
+                is_plain=colours[0] != "palette",
+                is_inverted=False,
+                is_lossy=structure.get("COMPRESSION_REVERSIBILITY") == "LOSSY",
+                has_alpha=colours[-1] == "alpha",
+                suits_tifffile=False,
+                reason_for_gdal=self._reason_and_pages()[0],
+            )
+
+    def joined_files(self) -> list[Path]:
+        with self._datasets() as (dataset, *_):
+            return [Path(name) for name in dataset.files[1:] if not is_sidecar(name)]
+
+
 def _colours(dataset: Any) -> list[str]:
     return [colour.name for colour in dataset.colorinterp]
 
@@ -188,7 +221,7 @@ def _open(path: Path, index: int, stamp: object) -> Any:
     with warnings.catch_warnings(), rasterio.Env(GDAL_DISABLE_READDIR_ON_OPEN=True):
         warnings.simplefilter("ignore", rasterio.errors.NotGeoreferencedWarning)
         name = f"GTIFF_DIR:{index + 1}:{path}" if index else path
-        dataset = rasterio.open(name, driver="GTiff")
+        dataset = rasterio.open(name, driver=RASTER_DRIVERS.get(path.suffix.lower(), "GTiff"))
     if "GDAL_CACHEMAX" not in os.environ:
         pixel_bytes = dataset.count * np.dtype(dataset.dtypes[0]).itemsize + 1  # with its mask
         wanted = _CACHED_ROWS * dataset.block_shapes[0][1] * pixel_bytes

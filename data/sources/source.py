@@ -186,6 +186,10 @@ class FileSource(Source):
         """Return `stored`'s values, and which pixels are valid if the file marks some as not."""
         return self.stored(exact), None
 
+    def joined_files(self) -> list[Path]:
+        """Return the other files that hold the image's pixels, as the tiles of a VRT do."""
+        return []
+
     def version(self) -> bytes:
         """Return bytes that change whenever the file may have. A missing file has none."""
         try:

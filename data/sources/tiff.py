@@ -46,7 +46,7 @@ _PILLOW_COMPRESSIONS = (
 logging.getLogger("tifffile").addFilter(lambda record: "GDAL_NODATA" not in record.getMessage())
 
 
-class _Form(NamedTuple):
+class Form(NamedTuple):
     """This is what the tags say about one image of a file."""
 
     indices: tuple[int, ...]  # of its page among all in the file, or of a page for each channel
@@ -69,7 +69,7 @@ class TiffPage(FileSource):
             self.name, self.page = f"{file}/{page:04d}.tif", page
 
     @cached_property
-    def _form(self) -> _Form:
+    def _form(self) -> Form:
         with reading(self.name, "an image", "Save it again as PNG"):
             forms, number = _forms(self.file), self.page or 0
         if self.page is None and len(forms) > 1:
@@ -207,7 +207,7 @@ def is_for_gdal(path: Path, page: int) -> bool:
     return bool(form.reason_for_gdal or (is_large and find_spec("rasterio")))
 
 
-def _forms_if_sound(path: Path) -> tuple[_Form, ...]:
+def _forms_if_sound(path: Path) -> tuple[Form, ...]:
     try:
         return _forms(path)
     except MemoryError:
@@ -233,7 +233,7 @@ def _grey_picture(values: np.ndarray) -> Image.Image:
     return Image.fromarray(narrowed)
 
 
-def _forms(path: Path) -> tuple[_Form, ...]:
+def _forms(path: Path) -> tuple[Form, ...]:
     """Describe each image in a file."""
     status = path.stat()
     version = (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
@@ -241,7 +241,7 @@ def _forms(path: Path) -> tuple[_Form, ...]:
 
 
 @lru_cache(maxsize=1024)  # or else reading a stack would take the square of its length
-def _list_forms(path: Path, version: tuple[int, ...], sidecar: str) -> tuple[_Form, ...]:
+def _list_forms(path: Path, version: tuple[int, ...], sidecar: str) -> tuple[Form, ...]:
     with tifffile.TiffFile(path) as stack:
         pages, full_size = list[Any](), 0
         reason = f"is described by {sidecar}" if sidecar else ""
@@ -282,7 +282,7 @@ def _by_image(stack: Any, pages: list[Any]) -> list[list[Any]]:
     return [pages[start : start + count] for start in range(0, len(pages), count)]
 
 
-def _form_of(channels: list[Any], reason_for_gdal: str) -> _Form:
+def _form_of(channels: list[Any], reason_for_gdal: str) -> Form:
     page = channels[0]
     if page.imagedepth > 1:
         raise ValueError(f"it is a volume of {page.imagedepth} slices in one page")
@@ -320,7 +320,7 @@ def _form_of(channels: list[Any], reason_for_gdal: str) -> _Form:
         )
     indices = tuple(channel.index for channel in channels)
     is_lossy = compression in _LOSSY
-    return _Form(
+    return Form(
         indices,
         header,
         bits,

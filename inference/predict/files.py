@@ -137,5 +137,8 @@ def _origins(
         if gets_geotiffs(source):  # whose place and mask may lie in files beside it
             mask = file_digest(Path(f"{source.file}.msk"))
             made_with = digest_of(made_with, source.georeference, source.header.masked, mask)
+        with suppress(UserError):  # which is reported when the image is read
+            if tiles := source.joined_files():
+                made_with = digest_of(made_with, *map(bytes_digest, tiles))
         origins.append(Origin("", digest_of(source.name), content, made_with))
     return dict(zip(sources, chain(*slot.allgather(origins)), strict=True))

@@ -318,3 +318,17 @@ def test_a_png_with_a_world_file_is_a_map(tiny_run, tmp_path, request, is_large)
     with rasterio.open(tmp_path / "out/seg/a.tif") as file:
         assert file.transform == rasterio.Affine(2, 0, 100, 0, -2, 500)
         assert ((file.read(1) == 255) == (pixels[..., 3] == 0)).all()
+
+
+def test_a_vrt_is_predicted_again_when_its_tile_changes(tiny_run, tmp_path):
+    from rasterio.shutil import copy
+
+    write_map(tile := tmp_path / "tile.tif")
+    copy(tile, vrt := tmp_path / "all.vrt", "VRT")
+    for border in ((40, 60), (10, 20)):
+        valid = write_map(tile, border=border)
+        unite.predict(tiny_run, vrt, tmp_path / "out", overwrite=True)
+        np.testing.assert_array_equal(read(tmp_path / "out/seg/all.tif")[0] != 255, valid)
+    (broken := tmp_path / "broken.vrt").write_text(vrt.read_text().replace("tile.tif", "lost.tif"))
+    with pytest.raises(UserError, match=r"broken\.vrt.*lost\.tif"):
+        source_at(broken).read()

@@ -23,9 +23,11 @@ from unite.data.sources.inputs import InputReader, read_input, read_photo
 from unite.data.sources.photos import NEUTRAL, examine_rgb, needs_stretch, read_rgb
 from unite.data.splits.contents import contents_of, thumbnail
 from unite.data.splits.near_copies import copy_groups
+from unite.inference.predict.inputs import find_inputs
 from unite.labelling import pool
 from unite.tasks.edge import EdgeMap
 from unite.utils.errors import UserError
+from unite.utils.files import RASTER_DRIVERS
 
 rasterio = pytest.importorskip("rasterio")
 pytestmark = pytest.mark.filterwarnings("ignore::rasterio.errors.NotGeoreferencedWarning")
@@ -277,6 +279,46 @@ def test_infrared_that_is_marked_as_alpha_is_a_band(path, place):
 def test_the_transparent_colour_of_a_png_counts_in_a_mosaic(tmp_path):
     Image.fromarray(with_gaps(RGB, 0)).save(path := tmp_path / "a.png", transparency=(0, 0, 0))
     np.testing.assert_array_equal(InputReader(source_at(path)).read().valid, VALID)
+
+
+def test_the_alpha_of_a_png_on_the_map_counts_in_training(tmp_path):
+    Image.fromarray(np.dstack([RGB, ALPHA])).save(path := tmp_path / "a.png")
+    assert source_at(path).gaps() is None
+    (tmp_path / "a.pgw").write_text("2\n0\n0\n-2\n101\n499\n")
+    np.testing.assert_array_equal(source_at(path).gaps(), ~VALID)
+    np.testing.assert_array_equal(read_rgb(source_at(path)), with_gaps(RGB, NEUTRAL))
+
+
+@pytest.mark.parametrize("suffix", [".jp2", ".vrt"])
+@pytest.mark.parametrize("dtype", ["B", "H"])
+def test_other_map_formats_are_read_as_their_geotiff_is(path, monkeypatch, suffix, dtype):
+    from rasterio.shutil import copy
+
+    tif = write(
+        path, np.dstack([RGB, ALPHA]).astype(dtype), photometric="rgb", alpha="yes", **PLACE
+    )
+    options = {"reversible": True, "quality": 100} if suffix == ".jp2" else {}
+    copy(path, other := path.with_suffix(suffix), RASTER_DRIVERS[suffix], **options)
+    source, window = source_at(other), Window(3, 10, 20, 30)
+    assert source.georeference.transform == tif.georeference.transform
+    assert source.georeference.pixel_metres(source.size) == (0.5, 0.5)
+    np.testing.assert_array_equal(source.read(window).values[..., :3], window.cut(RGB))
+    np.testing.assert_array_equal(source.read(window).valid, window.cut(VALID))
+    np.testing.assert_array_equal(read_rgb(source, True), read_rgb(tif, True))
+    monkeypatch.setitem(sys.modules, "rasterio", None)
+    with pytest.raises(UserError, match=f"a{suffix} is a {suffix} file, so it needs"):
+        read_rgb(source_at(other))
+
+
+def test_an_aperio_slide_is_its_largest_image(tmp_path):
+    about = {"description": "Aperio Image Library v12\n48x32|MPP = 0.5", "metadata": None}
+    with tifffile.TiffWriter(path := tmp_path / "a.svs") as slide:
+        slide.write(RGB, tile=(16, 16), **about)
+        slide.write(RGB[::4, ::4], **about)  # the thumbnail
+        slide.write(RGB[::2, ::2], tile=(16, 16), **about)
+    (source,), _ = find_inputs([tmp_path])
+    assert source.file == path
+    np.testing.assert_array_equal(source.read().values, RGB)
 
 
 def test_the_alpha_of_a_png_counts_in_a_mosaic_and_not_in_a_photo(tmp_path):

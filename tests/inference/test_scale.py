@@ -1,7 +1,9 @@
 """Telling a photo from a raster, and reading each at the scale that the model was trained at."""
 
 import json
+from contextlib import closing
 from dataclasses import replace
+from fractions import Fraction
 
 import numpy as np
 import pytest
@@ -16,10 +18,12 @@ from unite.data.sizes import ImageSizes, measure_sizes
 from unite.data.sources import as_source
 from unite.data.sources.georeference import Georeference
 from unite.data.sources.source import ComputedSource
+from unite.data.sources.video import Video
 from unite.inference.predict import parts
 from unite.inference.predict.images import predict_image
 from unite.inference.scale import raster_scale
 from unite.inference.trained import load_trained
+from unite.inference.writers.video import VideoWriter
 from unite.modules.descriptors import as_texts, described_map, descriptors, distances, from_texts
 from unite.settings.layers import Layer
 from unite.storage.selection import find_checkpoint
@@ -223,6 +227,26 @@ def test_evaluate_and_predict_read_each_image_alike(run, tmp_path):
     assert scores["pixel_acc"] == pytest.approx(100 * np.mean(right), abs=0.2)
     shrunk = unite.load(run, settings={"INPUT_SCALE": "photo"}).predict(pairs[0][0])["seg"]
     assert (shrunk == pairs[0][1]).mean() < right[0] - 0.1
+
+
+def test_a_web_tile_of_another_zoom_is_resampled(stored, tmp_path):
+    pytest.importorskip("rasterio")
+    metres = 40_075_017 / 2**21 / SIDE  # at the equator
+    sizes = {"typical_side": SIDE, "largest_side": SIDE, "pixel_size": metres}
+    save(path := tmp_path / f"OAM-300000-{2**18}-19.png", squares(0)[0])
+    scale = raster_scale(changed(stored, {"image_sizes": sizes}), as_source(path))
+    assert scale == pytest.approx(4 * np.array(AS_TRAINED), rel=0.01)
+
+
+def test_a_videos_frames_are_read_at_a_stated_scale(run, tmp_path):
+    pytest.importorskip("av")
+    with closing(VideoWriter(path := tmp_path / "a.mp4", Fraction(10))) as video:
+        video.write(0, squares(3, 3, 4)[0])
+    frame, settings = np.asarray(next(iter(Video(path))).decode()), {"INPUT_SCALE": 0.75}
+    unite.predict(run, path, out=tmp_path / "out", frames=True, settings=settings)
+    written = np.asarray(Image.open(tmp_path / "out/seg/a/000000.png"))
+    assert np.array_equal(written, unite.load(run, settings=settings).predict(frame)["seg"])
+    assert (written == squares(3, 3, 4)[1]).mean() > 0.7
 
 
 @pytest.mark.parametrize("most_whole", [10**9, 100])
