@@ -7,6 +7,7 @@ from typing import Any
 from unite.cli.tables import in_columns
 from unite.tasks import KINDS
 from unite.tasks.class_scores import COLUMNS, labelled_in_words
+from unite.tasks.objects import scores as object_scores
 from unite.tasks.overall import OVERALL, UNIT
 from unite.utils.text import interval_in_words, short
 
@@ -28,6 +29,7 @@ def as_table(results: Mapping[str, Any]) -> str:
     if any(value != value for value in flat.values()):
         rows.append("A figure is nan if no pixel has a label for it.")
     rows += (f"\n{_class_table(task, {'': of})}" for task, of in results["classes"].items())
+    rows += (f"\n{_object_table(task, {'': of})}" for task, of in results["objects"].items())
     return "\n".join([*rows, *_frame_lines(results.get("frames", {}))])
 
 
@@ -48,6 +50,9 @@ def side_by_side(results: Mapping[str, Any]) -> str:
     for task in first_run["classes"]:
         by_run = {name: run["classes"][task] for name, run in runs.items()}
         lines.append(f"\n{_class_table(task, by_run)}")
+    for task in first_run["objects"]:
+        by_run = {name: run["objects"][task] for name, run in runs.items()}
+        lines.append(f"\n{_object_table(task, by_run)}")
     for name, run in runs.items():
         if "frames" in run:
             lines += [f"\n{name}", *_frame_lines(run["frames"])]
@@ -78,6 +83,15 @@ def _class_table(task: str, by_run: Mapping[str, Mapping[str, Mapping[str, Any]]
             of = classes[name]
             figures = (_figure(of[key], form) for key, (_, form) in COLUMNS.items())
             rows.append(["" if place else name, run, *figures, labelled_in_words(of), of["note"]])
+    return in_columns(rows if len(by_run) > 1 else [[row[0], *row[2:]] for row in rows])
+
+
+def _object_table(task: str, by_run: Mapping[str, Mapping[str, Any]]) -> str:
+    """Format the scores and the mistakes of all objects, and then those of each class."""
+    columns = object_scores.COLUMNS
+    rows = [[task, "", *(title for title, _ in columns.values())]]
+    for name, run, of in object_scores.object_rows(by_run):
+        rows.append([name, run, *(_figure(of[key], form) for key, (_, form) in columns.items())])
     return in_columns(rows if len(by_run) > 1 else [[row[0], *row[2:]] for row in rows])
 
 

@@ -12,8 +12,9 @@ from torch import Tensor
 from yacs.config import CfgNode
 
 from unite.building import build, splits
-from unite.data.formats.class_names import places_of_classes
+from unite.data.formats.class_names import BACKGROUND, places_of_classes
 from unite.data.frames import Frames, spread
+from unite.data.labels import VOID
 from unite.data.points.table import FILE as POINTS_FILE
 from unite.data.points.table import Row
 from unite.data.sampling.augment import nearest_pixels
@@ -24,7 +25,8 @@ from unite.labelling.pool import features_at
 from unite.modules.unite_net import resize
 from unite.reports.pictures import FramePictures, Picture
 from unite.reports.templates import render
-from unite.tasks import Task
+from unite.tasks import Instances, Seg, Task
+from unite.tasks.objects.classes import OBJECT
 from unite.tasks.overlays import photo_tile
 from unite.utils.atomic import write_text
 from unite.utils.errors import UserError
@@ -39,10 +41,18 @@ _WORDS = {"wrong": "they differ", "a right point": "they agree"}  # a judge may 
 
 
 class _LabelledFrame:
-    """One frame's labels, together with its frozen features."""
+    """One frame's labels, together with its frozen features.
 
-    def __init__(self, samples: Samples, features_of: Features, index: int) -> None:
+    The labels of the tasks `with_objects` become two classes, the background and the objects.
+    """
+
+    def __init__(
+        self, samples: Samples, features_of: Features, with_objects: Mapping[str, Task], index: int
+    ) -> None:
         self._frames, self._index, self._sample = samples.frames, index, samples.load(index)
+        self._objects = {name: (task, self._sample[name]) for name, task in with_objects.items()}
+        for name, (_, ids) in self._objects.items():
+            self._sample[name] = ids.sign().where(ids >= 0, VOID).byte()
         self._size = self._sample["image"].shape[1:]
         self._features = features_of(photo_tile(self._sample["image"]))
 
@@ -107,7 +117,13 @@ class _LabelledFrame:
         lines = {(int(point["y"]), int(point["x"])): str(point["line"]) for point in points}
         differing = frame.error("where they differ", prediction, lines)
         legend = {_WORDS.get(name, name): colour for name, colour in differing.legend.items()}
-        return [*frame.side_by_side({"prediction": prediction}), differing._replace(legend=legend)]
+        photo, label, predicted = frame.side_by_side({"prediction": prediction})
+        if task.name in self._objects:
+            object_task, ids = self._objects[task.name]
+            _, label = FramePictures(
+                object_task, self._sample["image"], ids, _LONGEST
+            ).side_by_side({})
+        return [photo, label, predicted, differing._replace(legend=legend)]
 
 
 def run_audit(
@@ -115,13 +131,18 @@ def run_audit(
 ) -> dict[str, list[dict[str, Any]]]:
     """Write the audit's `page`, and return up to `count` most suspect frames for each task."""
     reuse_freed_memory()
-    tasks = {name: task for name, task in build.tasks(cfg).items() if not task.needs_whole_image}
+    all_tasks = build.tasks(cfg)
+    tasks = {name: task for name, task in all_tasks.items() if not task.needs_whole_image}
+    # A judge sees one patch at a time. So it can tell where objects are, but not where two meet.
+    with_objects = {name: task for name, task in all_tasks.items() if isinstance(task, Instances)}
+    tasks |= {name: Seg(name, [BACKGROUND, OBJECT]) for name in with_objects}
     if not tasks:
         raise UserError(
             "Edges cannot be audited. Set MTL.TASKS to the segmentation they come from."
         )
     samples = splits.training_as_labelled(cfg)
-    frames, read = samples.frames, partial(_LabelledFrame, samples, Features(cfg, cache_settings))
+    frames = samples.frames
+    read = partial(_LabelledFrame, samples, Features(cfg, cache_settings), with_objects)
     if not (judges := _train_judges(frames, read, tasks)):
         raise UserError(f"An audit needs {N_FOLDS} labelled images or more. Label some more.")
 

@@ -12,6 +12,7 @@ from unite.inference.evaluate.scoring import Scored, predictor_of_sample
 from unite.inference.predict.images import predict_image
 from unite.reports.fusion import Fusion
 from unite.reports.pictures import FramePictures
+from unite.tasks import Instances
 
 _N_EACH_WAY = 2  # frames of each task that became better, and that became worse
 
@@ -37,7 +38,12 @@ def best_and_worst(scored: Scored, name: str) -> list[dict[str, Any]]:
         row: dict[str, Any] = {"name": scored.samples.frames.name(index)}
         row["error"] = scored.errors[name][index]
         row["pictures"] = frame.side_by_side({"prediction": prediction})
-        row["pictures"].append(frame.error("error", prediction))
+        errors = (
+            frame.mistakes(prediction)
+            if isinstance(task, Instances)
+            else frame.error("error", prediction)
+        )
+        row["pictures"].append(errors)
         if "class_iou" in details:  # count each class's pixels that were missed or falsely marked
             wrong = frame.valid & (prediction != frame.label)
             classes = torch.cat([frame.label[wrong], prediction[wrong]]).long()

@@ -7,13 +7,24 @@ import numpy as np
 
 from unite.reports.examples import Rows
 from unite.reports.gains import Run
-from unite.tasks import Task
+from unite.tasks import Instances, Task
 from unite.tasks.class_scores import class_scores
 from unite.tasks.intervals import stored_intervals
+from unite.tasks.objects.matching import MISTAKES
 from unite.tasks.seg import confusion_cells
 from unite.utils.text import interval_in_words, short
 
 _FEW_IMAGES = 10  # below which the page asks for more validation images
+# For each mistake with objects: what it is, with a place for its count, and what to label for it.
+_OBJECT_MISTAKES = {
+    "merged": ("merging neighbours ({} of {} true objects)", "in which objects touch"),
+    "split": ("splitting one into several ({} of {} true objects)", "with large or long objects"),
+    "missed": ("missing one ({} of {} true objects)", "with small or faint objects"),
+    "false": (
+        "marking a false one ({} of {} predicted objects)",
+        "with things that look like objects",
+    ),
+}
 
 
 class _Mistake(NamedTuple):
@@ -25,7 +36,9 @@ class _Mistake(NamedTuple):
 def opening(run: Run, extremes: Rows) -> list[str]:
     """Return the sentences. `extremes` are the best and worst images, if there are pictures."""
     scores = "; ".join(_score(run, task) for task in run.tasks.values())
-    fault, remedy = _weakest_class(run, extremes) or _worst_image(extremes)
+    fault, remedy = (
+        _commonest_mistake(run, extremes) or _weakest_class(run, extremes) or _worst_image(extremes)
+    )
     if run.n_scored < _FEW_IMAGES:
         remedy += ", and more validation images too, since so few give no firm score"
     images = f"{run.n_scored:,} image{'s' * (run.n_scored != 1)}"
@@ -36,6 +49,13 @@ def _score(run: Run, task: Task) -> str:
     if np.isnan(value := run.metrics[task.headline]):
         return f"{task.name} has no labels to be scored on"
     interval = interval_in_words(stored_intervals(run.details).get(task.headline))
+    if isinstance(task, Instances):
+        off = run.details[task.name]["objects"]["count_error"]
+        count = f", and its counts are off by {off:.1f}%" if np.isfinite(off) else ""
+        return (
+            f"the quality of the model's objects is {short(value)} out of 100 "
+            f"({task.headline}, {interval}){count}"
+        )
     if "class_iou" not in run.details[task.name]:
         unit = task.unit_of(task.headline) or task.headline
         return f"the model's {task.name} scores {short(value)} {unit} ({interval})"
@@ -44,6 +64,26 @@ def _score(run: Run, task: Task) -> str:
         f"the overlap of the model's {masks} with the labelled ones is {short(value)} out of 100 "
         f"({task.headline}, {interval})"
     )
+
+
+def _commonest_mistake(run: Run, extremes: Rows) -> tuple[str, str] | None:
+    """Describe what most often goes wrong with objects, and what to label for it."""
+    counts = [
+        (details["objects"][mistake], task, mistake)
+        for task, details in run.details.items()
+        if "objects" in details
+        for mistake in MISTAKES
+        if details["objects"][mistake]
+    ]
+    if not counts:
+        return None
+    count, task, mistake = max(counts)
+    total = run.details[task]["objects"]["predicted" if mistake == "false" else "true"]
+    fault, images = _OBJECT_MISTAKES[mistake]
+    fault = "The commonest mistake with objects is " + fault.format(f"{count:,}", f"{total:,}")
+    if rows := extremes.get(task):
+        fault += f", and the worst image is {rows[-1]['name']}"
+    return fault, f"label more training images {images}"
 
 
 def _weakest_class(run: Run, extremes: Rows) -> tuple[str, str] | None:

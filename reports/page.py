@@ -12,10 +12,11 @@ from unite.reports.examples import Examples
 from unite.reports.gains import Run, all_tasks
 from unite.reports.opening import opening
 from unite.reports.templates import render
-from unite.tasks import Task
+from unite.tasks import Instances, Task
 from unite.tasks.class_scores import COLUMNS, class_scores, labelled_in_words
 from unite.tasks.colours import class_colours
 from unite.tasks.intervals import stored_intervals
+from unite.tasks.objects import scores as object_scores
 from unite.tasks.overall import OVERALL, UNIT, overall
 from unite.tasks.seg import confusion_cells
 from unite.utils.text import interval_in_words
@@ -59,6 +60,7 @@ def render_page(
         training_data=_training_data(*runs),
         class_colours=class_colours,
         class_columns=COLUMNS,
+        object_columns=object_scores.COLUMNS,
         labelled_in_words=labelled_in_words,
         units=_units(tasks),
         confusion=_confusion,
@@ -95,14 +97,18 @@ def _training_data(first: Run, *others: Run) -> list[str]:
 
 
 def _score_tables(runs: Sequence[Run]) -> dict[str, Any]:
-    """Return the rows of metrics and of classes, for runs that were scored alike."""
-    classes = {}
+    """Return the rows of metrics, classes and objects, for runs that were scored alike."""
+    classes, objects = {}, {}
     for name, task in all_tasks(runs).items():
+        with_task = [run for run in runs if name in run.details]
+        if isinstance(task, Instances):
+            by_run = {run.name: run.details[name]["objects"] for run in with_task}
+            objects[name] = object_scores.object_rows(by_run)
         if task.class_names:
-            with_task = [run for run in runs if name in run.details]
             rows = _by_key(class_scores(run.details[name]) for run in with_task)
             classes[name] = (with_task, rows)
-    return {"runs": runs, "metrics": list(_metric_rows(runs)), "classes": classes}
+    metrics = list(_metric_rows(runs))
+    return {"runs": runs, "metrics": metrics, "classes": classes, "objects": objects}
 
 
 def _units(tasks: Mapping[str, Task]) -> dict[str, str]:

@@ -14,11 +14,15 @@ from torch import Tensor
 
 from unite.tasks import Task
 from unite.tasks.colours import Colour
+from unite.tasks.objects.drawing import outlines
+from unite.tasks.objects.matching import MISTAKES, Matching
+from unite.tasks.objects.scores import counts_of, figures_of
 from unite.tasks.overlays import overlay, painted, photo_tile, points_in, shrunk, with_marks
 
 _LEAST_HEIGHT = 240  # to which a small image is enlarged, so that marks fit on it
 _OPACITY = 0.7
 _RED, _BLUE, _WHITE = (230, 30, 30), (30, 120, 255), (255, 255, 255)
+_OF_MISTAKES = ((255, 190, 0), (200, 80, 255), _BLUE, _RED)  # in the order of MISTAKES
 
 
 class Picture(NamedTuple):
@@ -62,6 +66,19 @@ class FramePictures:
             ]
             legend = dict(zip(titles, map(tuple, heat(marks, "YlOrRd").tolist()), strict=True))
         picture = with_marks(self._painted(colours, shares), notes or {}, shares.shape)
+        return Picture(title, jpeg_url(picture), legend)
+
+    def mistakes(self, prediction: Tensor) -> Picture:
+        """Draw the objects that are merged, split, missed or false, with predicted outlines."""
+        matching = Matching(prediction.numpy(), self.label.numpy())
+        codes = shrunk(torch.from_numpy(matching.mistake_map()), self._height).numpy()
+        is_outline = outlines(shrunk(prediction, self._height).numpy())
+        colours = np.array([_WHITE, *_OF_MISTAKES], np.uint8)[codes * ~is_outline]
+        opacity = _OPACITY * ((codes > 0) | is_outline)
+        picture = painted(self._image, colours, opacity, (), self._height)
+        counts = figures_of(counts_of(matching)[0].tolist())
+        legend = dict(zip((f"{counts[k]:,} {k}" for k in MISTAKES), _OF_MISTAKES, strict=True))
+        title = f"mistakes: {counts['predicted']:,} predicted, {counts['true']:,} true"
         return Picture(title, jpeg_url(picture), legend)
 
     def change(self, before: Tensor, after: Tensor) -> Picture:

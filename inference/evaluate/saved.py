@@ -6,15 +6,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from unite.data.labels import ObjectMap
 from unite.data.sources import source_at
-from unite.tasks import Task
+from unite.tasks import Instances, Task
 from unite.utils.errors import UserError
 
 
 def read_prediction(task: Task, path: Path, label: Tensor) -> Tensor:
     """Read one image's prediction. It may lack pixels only where its H×W or C×H×W label does."""
     has_data = None
-    if path.suffix == ".tif" != task.suffix and not task.class_names:
+    if path.suffix == ".tif" and isinstance(task, Instances):
+        prediction = torch.from_numpy(ObjectMap().read(source_at(path)))
+        has_data = prediction >= 0
+    elif path.suffix == ".tif" != task.suffix and not task.class_names:
         prediction, has_data = _read_geotiff(task, path, label)
     else:
         prediction = task.read(path)

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 from yacs.config import CfgNode
 
 from unite.building import build, splits
-from unite.data.labels import ClassMap
+from unite.data.labels import ClassMap, ObjectMap
 from unite.data.sampling.augment import Augmentation
 from unite.data.sampling.batches import validation_batches
 from unite.data.sampling.samples import Sample, Samples, Skipped, collate, count_images, unpack
@@ -31,7 +31,7 @@ from unite.settings.layers import Layer
 from unite.storage.checkpoint import read_without_weights
 from unite.storage.run_folder import RunFolder
 from unite.storage.selection import find_checkpoint
-from unite.tasks import Task
+from unite.tasks import Instances, Task
 from unite.tasks.class_scores import class_scores, with_point_counts
 from unite.tasks.evaluator import Evaluator, MetricStates, Scores
 from unite.tasks.intervals import margin, stored_intervals
@@ -232,15 +232,17 @@ def score_files(folder: Path, cfg: CfgNode) -> dict[str, Any]:
 
 
 def _on_block(path: Path, block: Block, task: Task, label: torch.Tensor) -> torch.Tensor:
-    """Return the 1×H×W classes that a scene's saved prediction has under one of its blocks."""
-    if not task.class_names:
-        raise UserError(f"Only classes are scored by place. Leave {task.name} out of MTL.TASKS.")
-    kind = ClassMap(task.n_outputs)
+    """Return the 1×H×W classes or ids that a scene's saved prediction has under a block."""
+    if not (task.class_names or isinstance(task, Instances)):
+        raise UserError(
+            f"Only classes and objects are scored by place. Leave {task.name} out of MTL.TASKS."
+        )
+    kind = ClassMap(task.n_outputs) if task.class_names else ObjectMap()
     classes = torch.from_numpy(MapMask(source_at(path), block.scene).classes(block, kind))[None]
     lacking = classes == int(kind.invalid)
     # Two grids may differ by a pixel along the edge of no-data.
     if (lacking & (label != int(kind.invalid))).float().mean() > _MOST_UNPREDICTED:
-        raise UserError(f"{path} has no class for a part of {block}. Predict the whole scene.")
+        raise UserError(f"{path} has no data for a part of {block}. Predict the whole scene.")
     return classes.masked_fill(lacking, 0)
 
 
@@ -283,6 +285,7 @@ def as_results(
             for name, scores in classes.items()
         },
         "classes": classes,
+        "objects": {name: of["objects"] for name, of in details.items() if "objects" in of},
     }
 
 

@@ -17,7 +17,7 @@ _PIXELS_A_LINE = 700  # an outline is one pixel wider for each so many of the sh
 def object_picture(ids: np.ndarray) -> np.ndarray:
     """Draw H×W ids as H×W×3 bytes, with a grey background and black where they are void."""
     colours = _colours(ids)
-    colours[_outlines(ids)] //= 2
+    colours[outlines(ids)] //= 2
     colours[ids == 0] = _BACKGROUND
     return colours
 
@@ -25,7 +25,7 @@ def object_picture(ids: np.ndarray) -> np.ndarray:
 def outlined(photo: Image.Image, ids: np.ndarray) -> Image.Image:
     """Draw each object's outline and a light tint over a photo of their size. Void is dark."""
     opacity = np.array([_VOID_SHADE, 0, _TINT], np.uint8)[ids.clip(-1, 1) + 1]
-    opacity[_outlines(ids)] = 255
+    opacity[outlines(ids)] = 255
     return Image.composite(Image.fromarray(_colours(ids)), photo, Image.fromarray(opacity))
 
 
@@ -35,7 +35,7 @@ def _colours(ids: np.ndarray) -> np.ndarray:
     return colours
 
 
-def _outlines(ids: np.ndarray) -> np.ndarray:
+def outlines(ids: np.ndarray) -> np.ndarray:
     """Return H×W booleans for the pixels along the inside of each object's edge."""
     width, is_edge = 1 + min(ids.shape) // _PIXELS_A_LINE, np.zeros(ids.shape, bool)
     for edges, values in ((is_edge, ids), (is_edge.T, ids.T)):

@@ -15,7 +15,6 @@ COLUMNS = {
     "count_error": ("Count error %", ".1f"),
     **{key: (key.capitalize(), ",") for key in ("true", "predicted", "matched", *MISTAKES)},
 }
-ALL = "all"  # the title of the row in which classes play no part
 
 _COUNTS = ("true", "predicted", "matched", *MISTAKES, "iou", "miscounted")
 N_COUNTS = len(_COUNTS)
@@ -55,10 +54,16 @@ def figures_of(row: Sequence[int]) -> dict[str, float]:
     }
 
 
-def object_rows(objects: Mapping[str, Any]) -> dict[str, dict[str, float]]:
-    """Return a table's rows from a task's `objects`: all of them, and each of several classes."""
-    classes = objects["classes"] if len(objects["classes"]) > 1 else {}
-    return {f"({ALL})" if classes else ALL: {key: objects[key] for key in COLUMNS}, **classes}
+def object_rows(by_run: Mapping[str, Mapping[str, Any]]) -> list[tuple[str, str, dict[str, float]]]:
+    """Return a table's rows from each run's `objects`: a title, the run, and its figures.
+
+    All objects come first, and then each class, if there are several.
+    """
+    rows = [("All objects", run, {k: of[k] for k in COLUMNS}) for run, of in by_run.items()]
+    with_classes = {run: of["classes"] for run, of in by_run.items() if len(of["classes"]) > 1}
+    for name in dict.fromkeys(name for classes in with_classes.values() for name in classes):
+        rows += [(name, run, of[name]) for run, of in with_classes.items() if name in of]
+    return rows
 
 
 def _percent(part: int, whole: int) -> float:
