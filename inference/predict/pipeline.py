@@ -26,7 +26,7 @@ from unite.inference.predict.threads import Threads, read_ahead
 from unite.inference.scale import Scale, predictor_for, raster_scale
 from unite.inference.trained import Trained
 from unite.inference.writers.base import PredictedImage, Writer
-from unite.inference.writers.overlay import overlaid
+from unite.inference.writers.overlay import video_frame
 from unite.inference.writers.video import VideoWriter
 from unite.utils.atomic import replacing
 from unite.utils.errors import UserError
@@ -141,7 +141,8 @@ class Pipeline:
                 writers[task] = writing.enter_context(closing(writer))
 
             def add_frame(task: str, image: PredictedImage, seconds: float) -> None:
-                writers[task].write(seconds, np.asarray(overlaid(self._trained.tasks[task], image)))
+                picture = video_frame(self._trained.tasks[task], image)
+                writers[task].write(seconds, np.asarray(picture))
 
             threads = writing.enter_context(closing(Threads()))
             for job, image in self._predicted(jobs):

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from pathlib import Path
 
+import numpy as np
 from PIL import Image
 
 from unite.data.sources import Source
@@ -11,7 +12,10 @@ from unite.inference.trained import Trained
 from unite.inference.writers.base import PredictedImage, Writer
 from unite.inference.writers.geotiff import gets_geotiffs
 from unite.tasks import Task
-from unite.tasks.overlays import overlay
+from unite.tasks.colours import class_colours
+from unite.tasks.instances import Instances
+from unite.tasks.objects.drawing import outlined
+from unite.tasks.overlays import overlay, photo_tile
 from unite.tasks.sheet import with_legend
 from unite.utils.parts import register
 
@@ -49,3 +53,16 @@ def overlaid(task: Task, image: PredictedImage) -> Image.Image:
     """Draw a task's prediction over its photo, with a legend."""
     prediction = image.predictions[task.name]
     return with_legend(overlay(task, image.rgb, prediction), task.legend(prediction))
+
+
+def video_frame(task: Task, image: PredictedImage) -> Image.Image:
+    """Draw an overlay for a video. Objects get their classes' colours, since ids would flicker."""
+    if not isinstance(task, Instances):
+        return overlaid(task, image)
+    names, classes = task.object_classes.names, image.objects[task.name].classes
+    colours, counts = class_colours(names), np.bincount(classes, minlength=len(names))
+    ids = task.as_array(image.predictions[task.name])
+    picture = outlined(photo_tile(image.rgb), ids, np.array(colours, np.uint8)[classes])
+    return with_legend(
+        picture, {f"{names[n]}: {counts[n]}": colours[n] for n in counts.nonzero()[0]}
+    )

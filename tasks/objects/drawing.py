@@ -22,11 +22,15 @@ def object_picture(ids: np.ndarray) -> np.ndarray:
     return colours
 
 
-def outlined(photo: Image.Image, ids: np.ndarray) -> Image.Image:
-    """Draw each object's outline and a light tint over a photo of their size. Void is dark."""
+def outlined(photo: Image.Image, ids: np.ndarray, colours: np.ndarray | None = None) -> Image.Image:
+    """Draw each object's outline and a light tint over a photo of their size. Void is dark.
+
+    `colours` are N×3 bytes for the objects from 1. By default, they follow from the ids.
+    """
     opacity = np.array([_VOID_SHADE, 0, _TINT], np.uint8)[ids.clip(-1, 1) + 1]
     opacity[outlines(ids)] = 255
-    return Image.composite(Image.fromarray(_colours(ids)), photo, Image.fromarray(opacity))
+    layer = _colours(ids) if colours is None else np.insert(colours, 0, 0, 0)[ids.clip(min=0)]
+    return Image.composite(Image.fromarray(layer), photo, Image.fromarray(opacity))
 
 
 def _colours(ids: np.ndarray) -> np.ndarray:
