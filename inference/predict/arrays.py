@@ -7,7 +7,7 @@ from torch import Tensor
 from unite.data.sources import Source
 from unite.data.sources.inputs import Depth, InputReader, read_photo
 from unite.inference.objects import object_tasks
-from unite.inference.predict.images import predict_image, take_objects
+from unite.inference.predict.images import predict_image, predictions_from_kept, take_objects
 from unite.inference.predict.parts import is_in_parts
 from unite.inference.predict.rasters import RasterPredictor
 from unite.inference.scale import Scale, predictor_for, raster_scale
@@ -53,9 +53,15 @@ def _from_parts(
         log.warning("%s: %s.", reader.source, doubt)
     predictor = RasterPredictor(trained, reader, scale, confidence)
     wholes: dict[str, Tensor] = {}
-    for (top, left, height, width), predictions, _ in predictor.blocks(predictor.parts):
+    with_objects = object_tasks(trained.tasks)
+    valid = empty_tensor(reader.size, torch.bool) if with_objects else None
+    for (top, left, height, width), predictions, valid_in_part in predictor.blocks(predictor.parts):
+        place = slice(top, top + height), slice(left, left + width)
+        if valid is not None:
+            valid[place] = valid_in_part
         for name, values in predictions.items():
             if name not in wholes:
                 wholes[name] = empty_tensor((*values.shape[:-2], *reader.size), values.dtype)
-            wholes[name][..., top : top + height, left : left + width] = values
-    return wholes
+            wholes[name][..., place[0], place[1]] = values
+    fields = {name: wholes[name] for name in with_objects}
+    return wholes | predictions_from_kept(fields, trained.tasks, predictor.stride, valid)

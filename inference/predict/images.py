@@ -8,7 +8,6 @@ from torch import Tensor
 from unite.inference.objects import ObjectTable, object_tasks
 from unite.modules import Predictor
 from unite.tasks import Task
-from unite.tasks.objects.decoding import decode, field_of
 from unite.tasks.seg import confidence_of
 from unite.utils.paging import empty_tensor
 
@@ -29,32 +28,39 @@ def predict_image(
     has an entry for each object, and is for `take_objects`.
     """
     predictions: dict[str, Tensor] = {}
-    whole_outputs: dict[str, Tensor] = {}
-    fields: dict[str, Tensor] = {}
-    with_objects = object_tasks(tasks)
+    kept: dict[str, Tensor] = {}
     for rows, outputs in predictor.strips(image[None].to(device)):
         for name, task in tasks.items():
-            if name in with_objects:
-                _put(fields, name, field_of(outputs[name])[0], rows, image)
-            elif task.needs_whole_image:
-                _put(whole_outputs, name, outputs[name][0], rows, image)
+            if task.needs_whole_image:
+                strip = task.kept_of(outputs[name])[0]
+                if name not in kept:
+                    kept[name] = empty_tensor((len(strip), *image.shape[1:]), strip.dtype)
+                kept[name][:, rows] = strip
             else:
                 _put(predictions, name, task.predict(outputs[name])[0], rows, image)
             if confidence and task.class_names:
                 shares = confidence_of(outputs[name])[0]
                 _put(predictions, f"{name}_confidence", shares, rows, image)
-    for name, output in whole_outputs.items():
-        predictions[name] = tasks[name].predict(output[None])[0]
-    scores = {}
-    for name, field in fields.items():
-        if valid is not None:
-            field *= valid
-        objects = decode(field.numpy(), predictor.stride(image.shape[1:]))
-        predictions[name] = torch.from_numpy(objects.ids)
-        scores[f"{name}_scores"] = torch.from_numpy(objects.scores)
     if valid is not None:
         mark_no_data(predictions, tasks, valid)
-    return predictions | scores
+    return predictions | predictions_from_kept(
+        kept, tasks, predictor.stride(image.shape[1:]), valid
+    )
+
+
+def predictions_from_kept(
+    kept: Mapping[str, Tensor], tasks: Mapping[str, Task], stride: int, valid: Tensor | None
+) -> dict[str, Tensor]:
+    """Predict for the tasks that need the whole image, from what they kept of its outputs."""
+    predictions: dict[str, Tensor] = {}
+    for name, values in kept.items():
+        if valid is not None and name in object_tasks(tasks):
+            values *= valid  # so that no object lies where the image has no data
+        batches = tasks[name].predict_from_kept(values[None], stride)
+        predictions |= {key: batch[0] for key, batch in batches.items()}
+        if valid is not None:
+            mark_no_data({name: predictions[name]}, tasks, valid)
+    return predictions
 
 
 def take_objects(
@@ -72,9 +78,14 @@ def take_objects(
 def predictions_from(
     outputs: Mapping[str, Tensor], tasks: Mapping[str, Task], confidence: bool
 ) -> dict[str, Tensor]:
-    """Return what `predict_image` does, from one image's whole 1×C×H×W outputs."""
-    predictions = {name: task.predict(outputs[name])[0] for name, task in tasks.items()}
+    """Return what `predict_image` does, from the 1×C×H×W outputs for a piece of a raster.
+
+    A task with objects gets its field, since they may go on in other pieces.
+    """
+    predictions, with_objects = {}, object_tasks(tasks)
     for name, task in tasks.items():
+        predict = task.kept_of if name in with_objects else task.predict
+        predictions[name] = predict(outputs[name])[0]
         if confidence and task.class_names:
             predictions[f"{name}_confidence"] = confidence_of(outputs[name])[0]
     return predictions

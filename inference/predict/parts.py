@@ -1,8 +1,8 @@
 """Keeping a raster's finished parts on the disk, so that a killed run goes on where it stopped."""
 
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import closing
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
 from functools import partial
 from itertools import groupby
 from pathlib import Path
@@ -16,7 +16,9 @@ from torch import Tensor
 from unite.data.sampling.augment import nearest_pixels
 from unite.data.sources.inputs import InputReader
 from unite.data.sources.source import Size, Source, Window
+from unite.inference.objects import object_tasks
 from unite.inference.predict.journal import Origin, digest_of
+from unite.inference.predict.raster_objects import RasterObjects
 from unite.inference.predict.rasters import RasterPredictor
 from unite.inference.predict.threads import Threads
 from unite.inference.scale import Scale
@@ -55,6 +57,10 @@ class Parts:
         reader: The raster's reader.
         scale: The scale at which it is read.
         confidence: Whether the parts hold each segmentation's confidence.
+
+    Attributes:
+        windows: Where the parts lie, row by row.
+        with_objects: The tasks for which a part holds a field, in place of a prediction.
     """
 
     def __init__(
@@ -68,14 +74,16 @@ class Parts:
     ) -> None:
         self.reader, self._name = reader, origin.name
         self._predictor = RasterPredictor(trained, reader, scale, confidence)
+        self.size, self.stride = reader.size, self._predictor.stride
+        self.windows, self.with_objects = sorted(self._predictor.parts), object_tasks(trained.tasks)
         self._shares = {f"{task}_confidence" for task in trained.task_class_names} - {
             *trained.tasks
         }
         grid = scale, self._predictor.view_size
         self._folder = folder / digest_of(origin.key, grid, confidence, VERSION)
 
-    def _file(self, part: Window) -> Path:
-        return self._folder / "{}-{}-{}x{}.npz".format(*part)
+    def _file(self, part: Window, stage: str = "") -> Path:
+        return self._folder / "{}-{}-{}x{}{}.npz".format(*part, stage)
 
     def predict(self, slot: Slot) -> None:
         """Predict the parts that are missing, of those that fall to this slot."""
@@ -101,23 +109,28 @@ class Parts:
         arrays = {name: values.numpy() for name, values in block.predictions.items()}
         for name in self._shares & arrays.keys():
             arrays[name] = (255 * arrays[name]).round().astype(np.uint8)
+        self.store(block.window, arrays | {_VALID: block.valid.numpy()})
+
+    def store(self, part: Window, arrays: dict[str, np.ndarray], stage: str = "") -> None:
+        """Save a part's arrays. Those of a later `stage` get a file of their own."""
         with (
-            replacing(self._file(block.window)) as path,
+            replacing(self._file(part, stage)) as path,
             ZipFile(path, "w", ZIP_DEFLATED, compresslevel=1) as archive,
         ):
-            for name, array in (arrays | {_VALID: block.valid.numpy()}).items():
+            for name, array in arrays.items():
                 with archive.open(f"{name}.npy", "w") as file:
                     np.save(file, array)
 
+    def load(self, part: Window, name: str, stage: str = "") -> np.ndarray:
+        """Read one of the arrays that `store` has saved."""
+        with _opened(self._file(part, stage)) as archive:
+            return archive[name]
+
     def blocks(self) -> Iterator[Block]:
         """Yield the finished parts, row by row."""
-        for part in sorted(self._predictor.parts):
-            try:
-                with np.load(self._file(part)) as archive:
-                    tensors = {name: torch.from_numpy(archive[name]) for name in archive.files}
-            except (OSError, ValueError, EOFError, BadZipFile, ZlibError):
-                self._file(part).unlink(missing_ok=True)
-                raise RunError(f"{self._file(part)} was damaged. Run the command again.") from None
+        for part in self.windows:
+            with _opened(self._file(part)) as archive:
+                tensors = {name: torch.from_numpy(values) for name, values in archive.items()}
             valid = tensors.pop(_VALID)
             shares = {name: tensors[name] / 255 for name in self._shares & tensors.keys()}
             yield Block(part, tensors | shares, valid)
@@ -127,18 +140,31 @@ class PredictedRaster(PredictedImage):
     """A raster whose predictions lie in finished parts. It has no `rgb` and no `predictions`."""
 
     def __init__(self, name: str, parts: Parts) -> None:
-        vars(self).update(name=name, source=parts.reader.source)
         self._parts = parts
+        self._objects = {
+            key: RasterObjects(task, parts) for key, task in parts.with_objects.items()
+        }
+        tables = {key: objects.table for key, objects in self._objects.items()}
+        vars(self).update(name=name, source=parts.reader.source, objects=tables)
 
     @property
     def size(self) -> Size:
         return self.source.size
 
+    def _with_ids(self, block: Block) -> Block:
+        """Replace each field in a part by its objects' ids."""
+        part, predictions = block.window, dict(block.predictions)
+        for name, objects in self._objects.items():
+            ids = torch.from_numpy(objects.ids(part, predictions[name].numpy()))
+            predictions[name] = ids.where(block.valid, int(self._parts.with_objects[name].no_data))
+        return block._replace(predictions=predictions)
+
     def blocks(self, whole_rows: bool = False) -> Iterator[Block]:
+        parts = map(self._with_ids, self._parts.blocks())
         if not whole_rows:
-            yield from self._parts.blocks()
+            yield from parts
             return
-        for _, row in groupby(self._parts.blocks(), lambda block: block.window.top):
+        for _, row in groupby(parts, lambda block: block.window.top):
             blocks = list(row)
             top, _, height, _ = blocks[0].window
             for rows in strip_rows((height, self.size[1])):
@@ -168,7 +194,19 @@ class PredictedRaster(PredictedImage):
                     picked = picked[..., columns[across] - left]
                 tensors[name][..., down, across] = picked
         rgb, valid = self._parts.reader.read(size=size).tensor()[:3].byte(), tensors.pop(_VALID)
-        return PredictedImage(self.name, self.source, rgb, tensors, None if valid.all() else valid)
+        gaps = None if valid.all() else valid
+        return PredictedImage(self.name, self.source, rgb, tensors, gaps, self.objects)
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Mapping[str, np.ndarray]]:
+    """Open a part's file. A damaged one is deleted, so that the next run predicts it again."""
+    try:
+        with np.load(path) as archive:
+            yield archive
+    except (OSError, ValueError, EOFError, BadZipFile, ZlibError):
+        path.unlink(missing_ok=True)
+        raise RunError(f"{path} was damaged. Run the command again.") from None
 
 
 def _joined(tensors: Sequence[Tensor], rows: slice) -> Tensor:

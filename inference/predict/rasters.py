@@ -15,6 +15,7 @@ from torch import Tensor
 
 from unite.data.sources.inputs import InputReader
 from unite.data.sources.source import Window
+from unite.inference.objects import object_tasks
 from unite.inference.predict.images import mark_no_data, predictions_from
 from unite.inference.predict.threads import read_ahead
 from unite.inference.scale import Scale
@@ -50,7 +51,7 @@ class _Ready(NamedTuple):
 
 
 class RasterPredictor:
-    """Predicts any parts of one raster.
+    """Predicts any parts of one raster. For a task with objects, a part holds their field.
 
     Args:
         trained: The model.
@@ -63,6 +64,7 @@ class RasterPredictor:
         columns: Those across.
         view_size: A window's size, in the network's pixels.
         batch_size: How many windows the network gets at a time.
+        stride: The stride at which a field is to be decoded.
         parts: The rectangles that make up the raster, in the order that computes least.
     """
 
@@ -77,7 +79,10 @@ class RasterPredictor:
             cover(side, side, max(round(seen / factor), 1), trained.cfg.INFERENCE.OVERLAP)
             for side, seen, factor in zip(self._size, self.view_size, scale, strict=True)
         )
-        self._margin = _MARGIN * any(task.needs_whole_image for task in trained.tasks.values())
+        self.stride = trained.raster_predictor(self._size, scale).stride(self._size)
+        with_objects = object_tasks(trained.tasks)
+        self._finished = {n: task for n, task in trained.tasks.items() if n not in with_objects}
+        self._margin = _MARGIN * any(task.needs_whole_image for task in self._finished.values())
         batch_pixels, self._most_blended = _ON_CPU if trained.device.type == "cpu" else _ON_GPU
         self.batch_size = max(batch_pixels // math.prod(self.view_size), 1)
         # The outputs' shapes tell how many windows can be held, and what an empty part holds.
@@ -160,7 +165,7 @@ class RasterPredictor:
                 pieces.append({k: x.expand(*x.shape[:-2], *size) for k, x in self._blank.items()})
         whole = {name: torch.cat([piece[name] for piece in pieces], -1).cpu() for name in pieces[0]}
         if not valid.numpy().all():
-            mark_no_data(whole, self._trained.tasks, valid)
+            mark_no_data(whole, self._finished, valid)
         return Block(part, whole, valid)
 
     def _predict(self, piece: Window, windows: Sequence[_Held]) -> dict[str, Tensor]:

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
 
+import numpy as np
+
 from unite.data.sources import Source
 from unite.inference.writers.base import PredictedImage, Writer
 from unite.inference.writers.geotiff import GeoTiff, geotiff_files, gets_geotiffs
@@ -38,7 +40,9 @@ class TaskFileWriter(Writer):
                 files[name] = stack.enter_context(file)
             for window, predictions, valid in image.blocks():
                 for name, task in self.tasks.items():
-                    files[name].write(window, task.as_array(predictions[name]), valid.numpy())
+                    values = task.as_array(predictions[name])
+                    values = values.view(np.uint32) if name in image.objects else values
+                    files[name].write(window, values, valid.numpy())
 
 
 @register("png")

@@ -37,9 +37,9 @@ def field_of(output: Tensor) -> Tensor:
 
     All three are 0 in the background.
     """
-    logits, flows = output[:, :1].float(), output[:, 1:].float()
-    values = torch.cat([logits.sigmoid(), flows.clamp(-1, 1)], 1).nan_to_num_()
-    return values.mul_(_UNIT * (logits > 0)).round_().to(torch.int8)
+    logits, values = output[:, :1].float(), output.float().clamp(-1, 1)
+    values[:, :1] = logits.sigmoid()
+    return values.mul_(_UNIT).round_().nan_to_num_().to(torch.int8).mul_(logits > 0)
 
 
 def decode(field: np.ndarray, stride: int = 1) -> Objects:

@@ -7,15 +7,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from tests.support.fields import discs, field_for
 from unite.modules import Predictor
 from unite.tasks.objects import decoding, pieces
-from unite.tasks.objects.flows import flow_targets
-
-
-def field_for(ids):
-    output = flow_targets(torch.from_numpy(ids)[None])[:, :3].clone()
-    output[:, 0] = 8 * output[:, 0] - 4
-    return decoding.field_of(output)[0].numpy()
 
 
 def random_field(seed, size):
@@ -27,13 +21,6 @@ def random_field(seed, size):
     output = F.interpolate(coarse, size, mode="bicubic")
     output[:, 0] += seed % 3
     return decoding.field_of(output)[0].numpy()
-
-
-def discs(size, diameter):
-    rows, columns = np.indices(size)
-    inside = np.hypot(*((axis % diameter) - (diameter - 1) / 2 for axis in (rows, columns)))
-    ids = 1 + rows // diameter * (size[1] // diameter) + columns // diameter
-    return np.where(inside <= diameter / 2 + 0.5, ids, 0).astype(np.int32)  # which touch
 
 
 def cut_into(monkeypatch, height, width):
