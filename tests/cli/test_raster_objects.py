@@ -12,6 +12,7 @@ from tests.cli.test_predict_rasters import CPU, PLACE, files, model, read
 from tests.support.fields import discs, field_for
 from unite.data.sources import source_at
 from unite.data.sources.inputs import InputReader
+from unite.inference.evaluate.saved import read_prediction
 from unite.inference.predict import arrays, parts, pipeline, rasters
 from unite.inference.predict.files import predict_files
 from unite.inference.predict.images import predict_image
@@ -122,8 +123,8 @@ def test_a_map_has_a_geotiff_of_ids_and_a_polygon_for_each(
     with rasterio.open(out / "instances/a.tif") as file:
         assert (file.dtypes, file.nodata, file.overviews(1)) == (("uint32",), NO_DATA, [2, 4])
         assert (file.crs, file.transform) == tuple(PLACE.values())
-    read_back = trained.tasks["instances"].read(out / "instances/a.tif")
-    assert np.array_equal(read_back, ids.view(np.int32))
+    label = torch.from_numpy(true.view(np.int32))
+    assert read_prediction(trained.tasks["instances"], out / "instances/a.tif", label).equal(label)
 
     about, _, shapes, columns = raw.read(out / "gpkg/a.gpkg")
     assert len(shapes) == len(json.loads((out / "geojson/a.geojson").read_text())["features"]) == 11
