@@ -9,8 +9,9 @@ import numpy as np
 from unite.building.datasets import Values, own_folder
 from unite.building.named_tasks import complete_tasks, make_task
 from unite.data.frames import Frames
-from unite.data.labels import VOID, ClassMap
+from unite.data.labels import OBJECTS, VOID, ClassMap
 from unite.data.workers import read_each
+from unite.tasks import Task
 from unite.utils.errors import UserError
 from unite.utils.isolation import memo
 
@@ -22,7 +23,9 @@ def classes_by_image(values: Values, frames: Frames) -> np.ndarray:
     """
     folder = own_folder(values)
     named = [key.split(".")[1] for key in values if key.startswith("TASKS.")]
-    labels = sorted(filter(folder.has_labels, {"seg", "normal", "depth", *named}))
+    labels = sorted(filter(folder.has_labels, {"seg", "normal", "depth", *named} - {OBJECTS}))
+    if folder.has_object_masks():  # other objects come from the files of `seg`
+        labels.append(OBJECTS)
     kinds = {name: kind for name in labels if (kind := _class_map(values, name))}
     every = folder.open("train", labels)
     row_of = {every.name(index): index for index in range(len(every))}
@@ -33,14 +36,18 @@ def classes_by_image(values: Values, frames: Frames) -> np.ndarray:
 
 
 def _class_map(values: Values, name: str) -> ClassMap | None:
-    """Return the reader of a label's classes, if it has any. The run need not have that task."""
+    task = segmentation_task(values, name)
+    return task.label_kind if task and isinstance(task.label_kind, ClassMap) else None
+
+
+def segmentation_task(values: Values, name: str) -> Task | None:
+    """Return the task that reads a label's classes, if it has any. The run need not have it."""
     if values.get(f"TASKS.{name}.KIND", name) != "seg":
         return None
     alone = {**values, "MTL.TASKS": [name], "MTL.N_OUTPUT_PER_TASK": [VOID]}  # if none are named
     with suppress(UserError):  # which a run of that task reports
         complete_tasks(alone)
-        if isinstance(kind := make_task(alone, name).label_kind, ClassMap):
-            return kind
+        return make_task(alone, name)
     return None
 
 

@@ -10,17 +10,28 @@ from typing import Any, NamedTuple
 from yacs.config import CfgNode
 
 from unite.building import augmentation, build
-from unite.building.classes_by_image import classes_by_image
+from unite.building.classes_by_image import classes_by_image, segmentation_task
 from unite.building.datasets import DATASETS, own_folder
 from unite.building.named_tasks import check_class_names, class_name_keys, labels_of
 from unite.data.account import Account, account_for
-from unite.data.frames import ForTasks, Frames, Joined, Subset, WithoutClasses, hold_out, spread
+from unite.data.formats.class_names import places_of_classes
+from unite.data.frames import (
+    Countable,
+    ForTasks,
+    Frames,
+    Joined,
+    Subset,
+    WithoutClasses,
+    hold_out,
+    spread,
+)
 from unite.data.geometry.camera import given_camera
-from unite.data.labels import LabelKind
+from unite.data.labels import ClassMap, LabelKind, ObjectMap
 from unite.data.preflight import (
     check_hold_out,
     refuse_one_class,
     refuse_problems,
+    refuse_unfit_objects,
     skipped_as_incomplete,
     try_some,
 )
@@ -326,6 +337,8 @@ def _split(cfg: CfgNode, split: str, trained_on: bool = False) -> Frames:
         values |= _POINTS_AS_SCORED
     labels = {name: labels_of(values, task.reads) for name, task in build.tasks(cfg).items()}
     read = [*labels.values(), *(band for band in cfg.INPUT_BANDS if band == DEPTH)]
+    if countable := _countable(cfg, values, trained_on):
+        read.append("seg")
     frames = DATASETS[cfg.DATASET_NAME].open(values, split, list(dict.fromkeys(read)))
     if not frames.encoded_as_set:
         for key, value in values.items():
@@ -334,7 +347,29 @@ def _split(cfg: CfgNode, split: str, trained_on: bool = False) -> Frames:
                     f"{key} is set, but this layout of {cfg.DATASET_NAME} has its own encoding. "
                     f"Set it back to {setting.default}."
                 )
-    return ForTasks(frames, labels, cfg.INPUT_STRETCH, build.bands(cfg))
+    return ForTasks(frames, labels, cfg.INPUT_STRETCH, build.bands(cfg), countable)
+
+
+def _countable(cfg: CfgNode, values: Mapping[str, Any], trained_on: bool) -> dict[str, Countable]:
+    """Return the classes whose objects count, for each task that names some, if there are classes.
+
+    Data that is only scored may lack some of them.
+    """
+    kinds = _kinds(cfg).items()
+    named = {task: k.classes for task, k in kinds if isinstance(k, ObjectMap) and k.classes}
+    if not named or (cfg.DATASET_NAME == "folder" and not own_folder(values).has_labels("seg")):
+        return {}
+    if not (seg := segmentation_task(values, "seg")) or not isinstance(seg.label_kind, ClassMap):
+        return {}
+    countable = {}
+    for task, names in named.items():
+        places = places_of_classes(names, seg.class_names)
+        present = [place for place in places if place is not None]
+        if not present or (trained_on and None in places):
+            error = unknown("the class", names[places.index(None)], seg.class_names)
+            raise UserError(f"TASKS.{task}.CLASSES: {error}")
+        countable[task] = Countable(seg.label_kind, present)
+    return countable
 
 
 def _sound_split(cfg: CfgNode, split: str, trained_on: bool = False) -> Frames:
@@ -349,6 +384,7 @@ def _refuse_one_class(cfg: CfgNode, frames: Frames, trained_on: bool) -> None:
     names = {task: values[key] for task, key in class_name_keys(values).items()}
     by_task = {name: names.get(task.reads, ()) for name, task in build.tasks(cfg).items()}
     refuse_one_class(frames, _kinds(cfg), by_task | names, trained_on)
+    refuse_unfit_objects(frames, _kinds(cfg), trained_on)
 
 
 def _warn(frames: Frames, split: str) -> None:

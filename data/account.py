@@ -14,7 +14,7 @@ from unite.data.frames import Frames
 from unite.data.sources.sidecars import is_sidecar, sidecar_names
 from unite.utils.files import IMAGE_SUFFIXES, LABEL_SUFFIXES, VIDEO_SUFFIXES, files_under
 
-_TASKS = ("seg", "normal", "depth", "edge")
+_TASKS = ("seg", "instances", "normal", "depth", "edge")
 _REASONS = {
     LABEL_SUFFIXES: "images or masks that no label file names, or the layout has no place for",
     (".json", ".xml", ".txt", ".csv", ".yaml", ".yml"): "text that the layout does not read",

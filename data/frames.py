@@ -10,14 +10,15 @@ from functools import lru_cache
 from hashlib import sha256
 from itertools import accumulate
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from PIL import Image
 
 from unite.data.geometry.camera import Camera
 from unite.data.index import FileIndex
-from unite.data.labels import ClassMap, LabelKind
+from unite.data.labels import ClassMap, LabelKind, ObjectMap
+from unite.data.labels.object_map import of_classes
 from unite.data.scenes.blocks import Block
 from unite.data.sources import FileSource, Size, Source, source_at
 from unite.data.sources.bands import BANDS, DEPTH, Bands, reads_bands
@@ -113,6 +114,10 @@ class Frames(ABC):
     def parts(self, index: int) -> dict[Path, bytes]:
         """Return this frame's part of each of its `files` that it shares with other frames."""
         return {}
+
+    def grouping(self, index: int) -> bytes:
+        """Return what tells this frame's objects apart, as far as its `parts` leave that out."""
+        return b""
 
     def point_rows(self, index: int) -> Sequence["Row"]:
         """Return the rows of points.csv that label this frame."""
@@ -226,13 +231,22 @@ class Subset(Frames):
     files = _of_the_original("files")
     label_files = _of_the_original("label_files")
     parts = _of_the_original("parts")
+    grouping = _of_the_original("grouping")
     point_rows = _of_the_original("point_rows")
+
+
+class Countable(NamedTuple):
+    """This says which classes of the label `seg` have objects that count for a task."""
+
+    class_map: ClassMap
+    classes: Sequence[int]
 
 
 class ForTasks(Subset):
     """Present frames as a run needs them, with their labels under the tasks' names.
 
     Several tasks may read the same files. With `stretch`, each image fills the range of a byte.
+    A task that is in `countable` gets only the objects of those classes.
     """
 
     def __init__(
@@ -241,8 +255,10 @@ class ForTasks(Subset):
         labels_of: Mapping[str, str],
         stretch: bool = False,
         bands: Bands | None = None,
+        countable: Mapping[str, Countable] | None = None,
     ) -> None:
         super().__init__(frames)
+        self._countable = countable or {}
         self._labels_of, self.stretch, self.bands = labels_of, stretch, bands
         self.format = frames.format
         self.problems, self.warnings = frames.problems, frames.warnings
@@ -254,13 +270,22 @@ class ForTasks(Subset):
 
     def label(self, index: int, task: str, kind: LabelKind, size: Size | None) -> np.ndarray:
         if not isinstance(kind, Bands):
-            return self.frames.label(index, self._labels_of[task], kind.stored_as, size)
+            label = self.frames.label(index, self._labels_of[task], kind.stored_as, size)
+            return self._counted(index, task, label) if isinstance(kind, ObjectMap) else label
         source, metres = self.source(index), None
         if isinstance(source, Block):
             return np.asarray(source.input(self.stretch, kind).bands)
         if DEPTH in kind.names and DEPTH in self.frames.labelled(index):
             metres = self.frames.label(index, DEPTH, kind.depth, size or source.size)
         return kind.read(source, metres)
+
+    def _counted(self, index: int, task: str, ids: np.ndarray) -> np.ndarray:
+        """Return the objects that count. With no segmentation to tell their classes, all do."""
+        if task not in self._countable or "seg" not in self.frames.labelled(index):
+            return ids
+        class_map, countable = self._countable[task]
+        classes = self.frames.label(index, "seg", class_map, (ids.shape[0], ids.shape[1]))
+        return of_classes(ids, classes, countable, int(class_map.invalid))
 
 
 class WithoutClasses(Subset):

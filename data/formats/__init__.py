@@ -17,6 +17,7 @@ from unite.data.formats import (  # noqa: F401  # importing them registers the f
 )
 from unite.data.formats.base import LABEL_FORMAT, Format
 from unite.data.formats.labelme import LabelMe
+from unite.data.formats.object_masks import CellposeMasks, MaskForEachObject
 from unite.data.formats.paths import names_in, role_of
 from unite.data.formats.plain import Plain
 from unite.utils.errors import UserError
@@ -49,6 +50,12 @@ def recognise(root: Path, chosen: str = "auto") -> Format:
         if len(fitting) > 1 and isinstance(labelme, LabelMe) and labelme.is_stray():
             del fitting["labelme"]  # a stray file, which the account of the files then lists
         plain = fitting.pop("masks", None)
+        for name, reader in list(fitting.items()):
+            # Names alone suggest these layouts, so a format with files of its own goes first.
+            if isinstance(reader, CellposeMasks | MaskForEachObject):
+                if len(fitting) == 1:
+                    return reader
+                del fitting[name]
         if isinstance(plain, Plain) and (not fitting or plain.has_own_masks()):
             if fitting:
                 log.warning(f"{_both({'masks': plain} | fitting)} The first is read. {_CHOOSE}")

@@ -2,7 +2,7 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
@@ -12,7 +12,7 @@ import numpy as np
 from unite.data.formats.class_names import BACKGROUND, tidy_names
 from unite.data.formats.paths import role_of
 from unite.data.index import FileIndex
-from unite.data.labels import ClassMap
+from unite.data.labels import ClassMap, ObjectMap
 from unite.data.sources import FileSource, Size
 
 LABEL_FORMAT = "label format"  # the role in which formats are registered
@@ -72,6 +72,24 @@ class Format(ABC):
         self, image: str, label: FileSource, kind: ClassMap, size: Size, void: bool
     ) -> np.ndarray:
         """Return an entry's mask. With `void`, pixels that no shape covers are unlabelled."""
+
+    def has_objects(self) -> bool:
+        """Return whether the format's own files tell objects apart."""
+        return False
+
+    def object_files(self, entry: Entry, index: FileIndex) -> list[str]:
+        """Return the files that hold an entry's objects, or none if it is unlabelled for them."""
+        return []
+
+    def objects(
+        self, image: str, labels: Sequence[FileSource], size: Size, void: bool
+    ) -> np.ndarray:
+        """Return the ids of an entry's objects, of all classes, from its `object_files`."""
+        return ObjectMap().read(labels[0])
+
+    def grouping(self, image: str, path: Path) -> bytes:
+        """Return what tells an entry's objects apart, as far as its `part` leaves that out."""
+        return b""
 
     def points(self, path: Path) -> list[Point]:
         """Return the points of a label file that holds only points. Its mask is then all void."""

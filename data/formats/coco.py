@@ -48,6 +48,10 @@ class _Annotation(Shape):
 
     packed: bytes  # the segmentation and the box, since lists take ten times the memory
 
+    @property
+    def object_key(self) -> None:
+        """Return None, since an annotation is a whole object, even if a tool repeats its id."""
+
     def outlines(self, size: Size) -> list[Any]:
         segmentation, box = marshal.loads(self.packed)
         if not self.form or isinstance(segmentation, dict):

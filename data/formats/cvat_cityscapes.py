@@ -1,7 +1,7 @@
 """Read Cityscapes as CVAT writes it, with the user's classes."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 
 import numpy as np
@@ -13,12 +13,13 @@ from unite.data.formats.paths import names_in, role_of, stems_under
 from unite.data.index import FileIndex
 from unite.data.labels import ClassMap
 from unite.data.layouts import cityscapes
-from unite.data.sources import FileSource
+from unite.data.sources import FileSource, Size
 from unite.utils.errors import UserError
-from unite.utils.files import IMAGE_SUFFIXES, read_lines
+from unite.utils.files import IMAGE_SUFFIXES, files_under, read_lines
 from unite.utils.parts import register
 
 _CLASSES, _END = "label_colors.txt", "_gtFine_labelIds"
+_OBJECTS_END = "_gtFine_instanceIds"
 
 
 @register("cityscapes")
@@ -60,6 +61,24 @@ class CvatCityscapes(MaskFormat):
 
     def description_files(self) -> Iterable[str]:
         return [_CLASSES]
+
+    def has_objects(self) -> bool:
+        return any(_OBJECTS_END in name for name in files_under(self.root / "gtFine", {".png"}))
+
+    def object_files(self, entry: Entry, index: FileIndex) -> list[str]:
+        name = entry.label.replace(_END, _OBJECTS_END)
+        return [name] if index.exists(name) else []
+
+    def objects(
+        self, image: str, labels: Sequence[FileSource], size: Size, void: bool
+    ) -> np.ndarray:
+        if labels[0].file.name == _CLASSES:
+            ids = np.zeros(size, np.int32)
+        elif self._names:  # where a shape of any class but the first that is no object is a crowd
+            ids = cityscapes.read_objects(labels[0], range(1, len(self._names)), ())
+        else:
+            ids = cityscapes.read_objects(labels[0])
+        return np.where(ids == 0, -1, ids) if void else ids
 
     def read_mask(self, source: FileSource, kind: ClassMap) -> np.ndarray:
         return (kind if self._names else cityscapes.CLASSES).read(source)

@@ -5,7 +5,7 @@ import posixpath
 import re
 from abc import abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cache, cached_property
 from pathlib import Path
@@ -19,9 +19,10 @@ from unite.data.formats.drawings import Drawing, Listing, SplitDrawings
 from unite.data.formats.matching import ImageFinder, is_set_aside, pair_by_stem, report_undrawn
 from unite.data.formats.painting import Patch
 from unite.data.formats.paths import images_in, joined, names_in, role_of, split_suffix
-from unite.data.formats.shapes import Shape
+from unite.data.formats.shapes import Shape, object_numbers
 from unite.data.index import FileIndex
 from unite.data.labels import ClassMap
+from unite.data.labels.object_map import renumbered
 from unite.data.sources import FileSource, Size
 from unite.utils.errors import UserError
 from unite.utils.files import reading
@@ -345,6 +346,26 @@ class LabelFormat(Format):
                 )
             patch.paint(mask, number)
         return mask
+
+    def has_objects(self) -> bool:
+        return True
+
+    def object_files(self, entry: Entry, index: FileIndex) -> list[str]:
+        return [entry.label] if entry.label else []
+
+    def objects(
+        self, image: str, labels: Sequence[FileSource], size: Size, void: bool
+    ) -> np.ndarray:
+        drawn = self.patches(image, labels[0].file, size)
+        numbers = object_numbers([shape for shape, _ in drawn])
+        ids = np.full(size, -1 if void else 0, np.int32)
+        for (_, patch), number in zip(drawn, numbers, strict=True):
+            patch.paint(ids, number)
+        return renumbered(ids)  # since a shape may lie wholly under others
+
+    def grouping(self, image: str, path: Path) -> bytes:
+        listings = self._in_use.get(path, {}).get(image, ())
+        return repr(object_numbers([s for one in listings for s in one.drawing().shapes])).encode()
 
 
 def split_named(file: str) -> str:

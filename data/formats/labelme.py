@@ -6,7 +6,7 @@ import json
 import math
 import posixpath
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -41,6 +41,10 @@ class _Entry(Shape):
     form = "LabelMe's"
 
     fields: dict[str, Any]
+
+    @property
+    def is_line(self) -> bool:
+        return self.fields.get("shape_type") in ("line", "linestrip")
 
     def outlines(self, size: Size) -> Iterable[Any]:
         is_circle = self.fields.get("shape_type") == "circle"
@@ -150,6 +154,12 @@ class LabelMe(LabelFormat):
     ) -> np.ndarray:
         mask = super().mask(image, label, kind, size, void)
         return np.full_like(mask, kind.invalid) if self.points(label.file) else mask
+
+    def objects(
+        self, image: str, labels: Sequence[FileSource], size: Size, void: bool
+    ) -> np.ndarray:
+        ids = super().objects(image, labels, size, void)
+        return np.full_like(ids, -1) if self.points(labels[0].file) else ids
 
     def points(self, path: Path) -> list[Point]:
         shapes: list[Any] = self.only_drawing(path).shapes

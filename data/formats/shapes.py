@@ -5,7 +5,7 @@ Coordinates are in pixels, from the image's upper left corner. x runs to the rig
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass, fields
 from typing import Any, ClassVar
 
@@ -13,6 +13,7 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from unite.data.formats import painting
+from unite.data.formats.class_names import BACKGROUND, IGNORED, tidy_name
 from unite.data.formats.painting import Patch
 from unite.data.sources import Size
 
@@ -27,8 +28,8 @@ class Shape(ABC):
 
     Args:
         name: The name of its class. With an empty name, its pixels are unlabelled.
-        object_id: Shapes of one image and one file that have the same id are parts of one object.
-            With None, the shape is an object of its own.
+        object_id: Shapes of one image that have the same class and the same id are parts of one
+            object. With None, the shape is an object of its own.
         is_crowd: Whether it covers many objects that are not told apart.
         layer: A shape in a higher layer lies on top. Within a layer, the smaller shape does.
     """
@@ -41,6 +42,17 @@ class Shape(ABC):
     object_id: Any = None
     is_crowd: bool = False
     layer: int = 0
+
+    @property
+    def is_line(self) -> bool:
+        """Return whether it was drawn as a line, and got its area from a width."""
+        return self.form == "line"
+
+    @property
+    def object_key(self) -> tuple[str, str] | None:
+        """Return what it shares with the other parts of its object, or None if it has none."""
+        has_id = self.object_id is not None and self.object_id != ""
+        return (tidy_name(self.name), str(self.object_id)) if has_id else None
 
     @abstractmethod
     def draw(self, size: Size) -> Patch:
@@ -137,6 +149,22 @@ class Bitmap(Shape):
 
     def draw(self, size: Size) -> Patch:
         return painting.from_pixels(self.top, self.left, np.asarray(self.pixels, bool), size)
+
+
+def object_numbers(shapes: Sequence[Shape]) -> list[int]:
+    """Return the number that each of an image's shapes has in a mask of objects.
+
+    Crowds and unlabelled shapes get −1. A shape of the class `background` cuts a hole, and gets 0.
+    """
+    numbers, by_object = [], dict[object, int]()
+    for position, shape in enumerate(shapes):
+        if (name := tidy_name(shape.name)).lower() == BACKGROUND:
+            numbers.append(0)
+        elif shape.is_crowd or name == IGNORED:
+            numbers.append(-1)
+        else:
+            numbers.append(by_object.setdefault(shape.object_key or position, len(by_object) + 1))
+    return numbers
 
 
 def box_outline(left: float, top: float, width: float, height: float) -> list[float]:

@@ -18,9 +18,10 @@ from unite.data.formats.matching import (
 )
 from unite.data.formats.paths import by_stem, names_in, role_of, split_suffix, stems_under
 from unite.data.index import FileIndex
-from unite.data.labels import ClassMap
+from unite.data.labels import VOID, ClassMap
+from unite.data.labels.object_map import VOC_VOID_COLOUR, renumbered, stored_numbers
 from unite.data.layouts.pascal_context import CLASS_NAMES
-from unite.data.sources import FileSource
+from unite.data.sources import FileSource, Size
 from unite.utils.errors import UserError
 from unite.utils.files import (
     IMAGE_SUFFIXES,
@@ -32,7 +33,7 @@ from unite.utils.files import (
 from unite.utils.parts import register
 
 _LISTS, _MASKS = "ImageSets/Segmentation", ("SegmentationClassPNG", "SegmentationClass")
-_VOID_COLOUR = (224, 224, 192)
+_OBJECTS = ("SegmentationObjectPNG", "SegmentationObject")
 Colour = tuple[int, ...]
 
 
@@ -74,8 +75,8 @@ class Voc(MaskFormat):
     def _folder(self) -> str:
         return next(name for name in _MASKS if (self.root / name).is_dir())
 
-    def _mask_names(self) -> list[str]:
-        names = list(files_under(self.root / self._folder, LABEL_SUFFIXES))
+    def _mask_names(self, folder: str = "") -> list[str]:
+        names = list(files_under(self.root / (folder or self._folder), LABEL_SUFFIXES))
         return [name for name in names if name.lower().endswith(".png")] or names
 
     def mask_files(self) -> Sequence[str]:
@@ -120,6 +121,30 @@ class Voc(MaskFormat):
             label = labels.get(key) or masks.get(key, f"{self._folder}/{key}.png")
             yield Entry(images.get(key, f"JPEGImages/{key}.jpg"), key, label)
 
+    @cached_property
+    def _object_masks(self) -> dict[str, str]:
+        """Return the masks of objects, by their stems, which are those of the classes' masks."""
+        folder = next((name for name in _OBJECTS if (self.root / name).is_dir()), _OBJECTS[1])
+        return {split_suffix(name)[0]: f"{folder}/{name}" for name in self._mask_names(folder)}
+
+    def has_objects(self) -> bool:
+        return bool(self._object_masks)
+
+    def object_files(self, entry: Entry, index: FileIndex) -> list[str]:
+        if entry.label == "labelmap.txt":
+            return [entry.label]
+        stem = split_suffix(entry.label.partition("/")[2])[0]
+        return [self._object_masks[stem]] if stem in self._object_masks else []
+
+    def objects(
+        self, image: str, labels: Sequence[FileSource], size: Size, void: bool
+    ) -> np.ndarray:
+        is_empty = labels[0].file.suffix == ".txt"
+        numbers = np.zeros(size, int) if is_empty else stored_numbers(labels[0])
+        if not (numbers == VOID - 1).any():  # or else 255 is one more object
+            numbers[numbers == VOID] = -1
+        return renumbered(np.where(numbers == 0, -1, numbers) if void else numbers)
+
     def read_mask(self, source: FileSource, kind: ClassMap) -> np.ndarray:
         if source.file.suffix.lower() in (".npy", ".exr"):
             return replace(kind, value_map=((-1, -1), *kind.value_map)).read(source)
@@ -135,7 +160,7 @@ class Voc(MaskFormat):
                 f"{self.root / 'labelmap.txt'} gives {twins[0]} and {twins[1]} a colour that "
                 "another label has too. Give each label its own, and export again."
             )
-        colours = tuple(dict.fromkeys([*palette, _VOID_COLOUR]))
+        colours = tuple(dict.fromkeys([*palette, VOC_VOID_COLOUR]))
         void = ((len(palette), -1),) if len(colours) > len(palette) else ()
         listing = "labelmap.txt" if self._colours else "Pascal VOC's palette"
         return replace(
@@ -144,7 +169,7 @@ class Voc(MaskFormat):
 
 
 def _is_void(name: str, colour: Colour) -> bool:
-    return colour == _VOID_COLOUR and name in ("ignored", "void")
+    return colour == VOC_VOID_COLOUR and name in ("ignored", "void")
 
 
 def _usual_colour(number: int) -> Colour:

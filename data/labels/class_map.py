@@ -10,6 +10,7 @@ import numpy as np
 from PIL import Image
 
 from unite.data.labels.kind import LabelKind
+from unite.data.labels.object_map import AS_OBJECTS, looks_like_objects
 from unite.data.sources import FileSource
 from unite.data.sources.arrays import one_channel
 from unite.data.sources.source import Raw
@@ -119,9 +120,10 @@ class ClassMap(LabelKind):
             classes = self._classes(present)[positions].reshape(values.shape)
         if classes.max() == _WRONG:
             void = "" if self.ignore_label is None else f" and {self.ignore_label} is void"
+            hint = f" {AS_OBJECTS}" if looks_like_objects(values) else ""
             raise UserError(
                 f"{source} holds the value {values[classes == _WRONG].max():g}, but the classes "
-                f"are {self.offset}..{self.offset + self.n_classes - 1}{void}. {self.remedy}."
+                f"are {self.offset}..{self.offset + self.n_classes - 1}{void}. {self.remedy}.{hint}"
             )
         return classes.astype(self.invalid.dtype)
 

@@ -6,10 +6,11 @@ from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 
 from unite.data.formats.base import Entry, Format
-from unite.data.formats.matching import UNLABELLED, match_labels
+from unite.data.formats.matching import UNLABELLED, match_labels, match_names
 from unite.data.formats.paths import joined, role_of, split_suffix, stems_under
 from unite.data.formats.plain import label_folders
 from unite.data.index import FileIndex
+from unite.data.labels import OBJECTS
 from unite.utils.errors import UserError
 from unite.utils.files import IMAGE_SUFFIXES
 
@@ -33,6 +34,18 @@ def labels_beside(
             s: path for s, path in files.items() if not role_of(s.rpartition("/")[0].split("/")[0])
         }
     return labels, [path for path in files.values() if path not in used]
+
+
+def in_own_folders(
+    folder: str, keys: Sequence[str], files: Sequence[str]
+) -> tuple[dict[str, list[str]], list[str]]:
+    """Return those of `files` that lie in FOLDER/KEY/ by key, and then the others."""
+    by_parent: dict[str, list[str]] = {}
+    for path in files:
+        by_parent.setdefault(path.removeprefix(f"{folder}/").rpartition("/")[0], []).append(path)
+    parent_of = match_names(keys, filter(None, by_parent))
+    matched = {key: by_parent.pop(parent) for key, parent in parent_of.items()}
+    return matched, [path for paths in by_parent.values() for path in paths]
 
 
 def orphans_of(
@@ -68,7 +81,10 @@ def orphans_of(
     keys = [[entry.key for entry in group] for group in groups[1:]]
     keys.append([stem for stem, suffix in unlisted if suffix in IMAGE_SUFFIXES])
     used = {path for group in keys for path in _matched(group, files).values()}
-    return [path for path in left if path not in used]
+    left = [path for path in left if path not in used]
+    if task == OBJECTS:
+        return in_own_folders(folder, [key for group in keys for key in group], left)[1]
+    return left
 
 
 def _matched(keys: Sequence[str], files: Mapping[str, str]) -> dict[str, str]:

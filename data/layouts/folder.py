@@ -17,15 +17,16 @@ from unite.data.formats.class_names import listed_names
 from unite.data.formats.label_format import LabelFormat
 from unite.data.formats.masks import MaskFormat
 from unite.data.formats.matching import UNLABELLED, report_orphans
+from unite.data.formats.object_masks import CellposeMasks, MaskForEachObject, joined_masks
 from unite.data.formats.paths import joined, names_in, role_of, stems_under
 from unite.data.formats.plain import label_folders
 from unite.data.frames import FileFrames, Frames, spread
 from unite.data.geometry.camera import CAMERA_SUFFIXES, Camera, given_camera, read_camera
 from unite.data.geometry.derived_normals import normals_from_depth
 from unite.data.index import FileIndex
-from unite.data.labels import ClassMap, DepthMap, LabelKind, NormalMap
+from unite.data.labels import OBJECTS, ClassMap, DepthMap, LabelKind, NormalMap, ObjectMap
 from unite.data.labels.depth_map import read_depth_values
-from unite.data.layouts.beside import labels_beside, orphans_of
+from unite.data.layouts.beside import in_own_folders, labels_beside, orphans_of
 from unite.data.points import table as points
 from unite.data.points.masks import Cell, Footprint, cells_of, paint
 from unite.data.points.masks import spread as spread_points
@@ -90,9 +91,27 @@ class Folder:
         return listed_names(self.reader.root / class_file(task))
 
     def has_labels(self, task: str) -> bool:
+        if task == "seg" and isinstance(self.reader, Scenes):
+            return self.reader.has_classes
         if task == "seg" and (self.reader.has_masks or any(r.point.name for r in self.point_rows)):
             return True
+        if task == OBJECTS:
+            return self.has_objects()
         return self._has_files(task) or (task == "normal" and self.derives_normals())
+
+    def has_objects(self) -> bool:
+        """Return whether any of the labels tell objects apart, as shapes do."""
+        return self._has_files(OBJECTS) or self.reader.has_objects()
+
+    def has_object_masks(self) -> bool:
+        """Return whether there are masks that serve only to tell objects apart."""
+        if isinstance(reader := self.reader, Scenes):
+            return reader.has_object_masks()
+        return self._has_files(OBJECTS) or isinstance(reader, CellposeMasks | MaskForEachObject)
+
+    def reader_gives_objects(self) -> bool:
+        """Return whether the objects are in the format's files. A folder instances/ goes first."""
+        return self.reader.has_objects() and not self._has_files(OBJECTS)
 
     def has_mask_files(self) -> bool:
         return not self.reader.has_masks and self._has_files("seg")
@@ -259,8 +278,17 @@ class Folder:
             self.reader.note_palettes(index)
         if task == "seg" and self.reader.has_masks:
             return {entry.image: [entry.label] for entry in entries if entry.label}
+        if task == OBJECTS and self.reader_gives_objects():
+            files = ((entry.image, self.reader.object_files(entry, index)) for entry in entries)
+            return {image: names for image, names in files if names}
         keys = [entry.key for entry in entries]
-        labels, orphans = labels_beside(index, split, task, keys, LABEL_SUFFIXES)
+        by_key, orphans = labels_beside(index, split, task, keys, LABEL_SUFFIXES)
+        labels = {key: [name] for key, name in by_key.items()}
+        if task == OBJECTS and orphans:
+            unmatched = [key for key in keys if key not in labels]
+            folder = label_folders(index.root, split, task)[0]
+            by_folder, orphans = in_own_folders(folder, unmatched, orphans)
+            labels |= by_folder
         if orphans:
             orphans = orphans_of(self.reader, index, split, task, entries, orphans)
         if orphans and not labels and role_of(split) != "val":
@@ -270,7 +298,7 @@ class Folder:
             )
         else:
             report_orphans(index, orphans)
-        return {entry.image: [labels[entry.key]] for entry in entries if entry.key in labels}
+        return {entry.image: labels[entry.key] for entry in entries if entry.key in labels}
 
     def _with_cameras(
         self, index: FileIndex, split: str, entries: Sequence[Entry]
@@ -314,7 +342,7 @@ class Folder:
         if self.to_label:
             return
         for task in tasks:
-            if task == "seg" and self.reader.has_masks and index.missing and not len(index):
+            if task in ("seg", OBJECTS) and self.reader.has_masks and index.missing and not index:
                 continue  # `open` says that no label has its image
             if entries and not labels[task] and (role == "train" or not any(labels.values())):
                 hint = ", give depth and a camera.json" if task == "normal" else ""
@@ -381,6 +409,7 @@ class _Frames(FileFrames):
         self._cameras = [name for name in names if (index.root / name).is_file()]
         lists = (name for name in names_in(index.root) if name.endswith("_class_names.txt"))
         self.description_files = [*self._reader.description_files(), *lists, *self._cameras]
+        self._reader_gives_objects = folder.reader_gives_objects()
         self.format = self._reader.title
         if clicked:
             self.format += f", and {points.FILE}"
@@ -393,7 +422,8 @@ class _Frames(FileFrames):
     def _sampled_extents(self) -> list[overhang.Extent]:
         extents = []
         for index in spread(self, min(overhang.N_TRIED, len(self))):
-            label = self.labelled(index).get("seg")
+            labels = self.labelled(index)
+            label = labels.get("seg") or (self._reader_gives_objects and labels.get(OBJECTS))
             with suppress(UserError):  # reported when the frame is read
                 if label and not label.endswith(points.FILE):
                     size, orientation, *_ = self.source(index).header
@@ -413,6 +443,9 @@ class _Frames(FileFrames):
         if image in self._clicked:
             parts[self._points_file] = json.dumps([r.point for r in self._clicked[image]]).encode()
         return parts
+
+    def grouping(self, index: int) -> bytes:
+        return self._reader.grouping(self.name(index), self.root / self.labelled(index)[OBJECTS])
 
     def point_rows(self, index: int) -> Sequence[points.Row]:
         return points.standing(self._clicked.get(self.name(index), ()))
@@ -444,12 +477,29 @@ class _Frames(FileFrames):
             )
         if task == "seg" and isinstance(kind, ClassMap):
             return self._mask(index, source, kind, size or self.source(index).size, turn)
+        if task == OBJECTS and isinstance(kind, ObjectMap):
+            return self._objects(index, size, turn)
         if task == "depth" and isinstance(kind, DepthMap) and not kind.unit:
             cameras = self.companions(index, task)
             camera = read_camera(cameras[0]) if cameras else given_camera(self._folder.camera)
             kind = replace(kind, camera_unit=camera.depth_unit) if camera else kind
         label = kind.read(source)
         return label if turn == 1 else upright(label, turn)
+
+    def _objects(self, index: int, size: Size | None, turn: int) -> np.ndarray:
+        sources = [source_at(self.root / name) for name in self.index.labels(index)[OBJECTS]]
+        first = sources[0].file
+        if self._reader_gives_objects:
+            image, size = self.name(index), size or self.source(index).size
+            stored = size[::-1] if turn > 4 else size
+            ids = self._reader.objects(image, sources, stored, self._folder.void_uncovered)
+            if not self._has_uncut_shapes:
+                overhang.refuse_far(overhang.extent_of(self._reader, image, first, stored))
+        elif sources[1:] or first.parent.name == Path(self.name(index)).stem != first.stem:
+            ids = joined_masks(sources)  # from instances/STEM/
+        else:
+            ids = ObjectMap().read(sources[0])
+        return ids if turn == 1 else upright(ids, turn)
 
     def _mask(
         self, index: int, label: FileSource, kind: ClassMap, size: Size, turn: int

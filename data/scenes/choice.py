@@ -38,10 +38,12 @@ def reader_of(root: Path, chosen: str, options: SceneOptions) -> Format:
     reader = recognise(root, chosen)
     if chosen != "auto" or not isinstance(reader, Plain) or _has_other_labels(reader):
         return reader
+    if reader.has_objects():
+        return reader
     if reader.splits:
         return Scenes(reader.root, options) if _holds_scenes(reader, options) else reader
     files = scene_files(root)
-    has_labels = files.has_shapes or (files.masks and _has_maps(files))
+    has_labels = files.has_shapes or (files.labels and _has_maps(files))
     return Scenes(root, options) if files.images and has_labels else reader
 
 
@@ -56,9 +58,11 @@ def _holds_scenes(plain: Plain, options: SceneOptions) -> bool:
     """Return whether a folder in the plain layout has shapes, or masks that need blocks."""
     root = plain.root
     if not any(label_folders(root, split, "seg") for split in plain.splits):
-        files = scene_files(root)
-        is_named = len(files.images) == 1 or pair_by_name(files.labels, files.images)
-        return files.has_shapes and bool(is_named or _has_maps(files))
+        if (files := scene_files(root)).has_shapes:
+            is_named = len(files.images) == 1 or pair_by_name(files.labels, files.images)
+            return bool(is_named or _has_maps(files))
+        if not files.objects:
+            return False
     # One image is tried first, since sorting the names of a million photos would take long.
     folder = root / next(iter(plain.splits.values()))
     first = next(files_under(folder, IMAGE_SUFFIXES), None)
@@ -86,7 +90,7 @@ def _is_map(path: Path) -> bool:
 
 def _needs_blocks(files: SceneFiles) -> bool:
     """Return whether some maps with masks cannot train as whole images, to judge by a few."""
-    pairs = list(pair_by_name(files.masks, files.images).items())
+    pairs = list(pair_by_name(files.masks or files.objects, files.images).items())
     if len(pairs) < 2 or any(map(is_area, files.shapes)):
         return True
     steps = list[float]()

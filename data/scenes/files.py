@@ -17,6 +17,7 @@ SHAPE_SUFFIXES = (".geojson", ".gpkg", ".shp")
 _MARKS_OF_OUTPUT = (".unite-predictions.jsonl", "history.jsonl")
 _SIDECARS = (".shx", ".dbf", ".prj", ".cpg", ".qix", ".aux.xml", ".ovr", ".msk", ".tfw")
 _MASK = re.compile(r"\w*masks?|labels?|seg|annotations?|gt|(ground)?truth|classes")
+_OBJECTS = re.compile(r"instances?(ids|masks?)?")
 # Satellite products come in several forms, and drone surveys with heights.
 _OTHER_BANDS = re.compile(r"(?i)(ps-)?(ms|mul|pan|8band)(-pansharpen)?")
 _HEIGHTS = {"dsm", "dtm", "dem"}
@@ -42,7 +43,10 @@ class SceneFiles:
         rasters = [name for name in names if split_suffix(name)[1] in IMAGE_SUFFIXES]
         # A folder that holds everything, such as `images_and_labels`, tells nothing.
         shared = posixpath.commonpath([posixpath.dirname(name) for name in rasters] or [""])
-        is_mask = {name: _is_mask(name.removeprefix(shared)) for name in rasters}
+        has_objects = {name: _is_called(_OBJECTS, name.removeprefix(shared)) for name in rasters}
+        self.objects = [name for name in rasters if has_objects[name]]
+        rasters = [name for name in rasters if not has_objects[name]]
+        is_mask = {name: _is_called(_MASK, name.removeprefix(shared)) for name in rasters}
         self.masks = [name for name in rasters if is_mask[name]]
         self.images = [name for name in rasters if not is_mask[name]]
         if not self.labels:  # so they may have been corrected where `predict` wrote them
@@ -72,7 +76,10 @@ class SceneFiles:
 
     @property
     def labels(self) -> list[str]:
-        return [n for n in self.shapes if not is_area(n)] if self.has_shapes else self.masks
+        """Return the files that give the classes, or if there are none, the masks of objects."""
+        if self.has_shapes:
+            return [name for name in self.shapes if not is_area(name)]
+        return self.masks or self.objects
 
     def with_sidecars(self, names: Iterable[str]) -> list[str]:
         """Return these files, and those that belong to them, such as a shapefile's table."""
@@ -97,12 +104,12 @@ def words(name: str) -> list[str]:
     return re.findall(r"[^\W_]+", split_suffix(name)[0].lower())
 
 
-def _is_mask(name: str) -> bool:
-    """Return whether a raster's path calls it a mask. In a folder of images, only its end may."""
+def _is_called(word: re.Pattern[str], name: str) -> bool:
+    """Return whether a raster's path has such a word. In a folder of images, only its end may."""
     named = words(name)
     if {"images", "chips"}.intersection(name.lower().split("/")[:-1]):
         named = named[-1:]
-    return any(map(_MASK.fullmatch, named))
+    return any(map(word.fullmatch, named))
 
 
 def is_area(name: str) -> bool:
@@ -151,7 +158,7 @@ def pair_by_name(labels: Sequence[str], images: Sequence[str]) -> dict[str, str]
 def _stem(name: str) -> str:
     """Return a file's stem, without an image's suffix inside it or a word such as `_mask`."""
     stem = posixpath.basename(split_suffix(name)[0]).lower()
-    return re.sub(r"\.(tiff?|png|jpe?g)$|[\W_](masks?|labels?)$", "", stem)
+    return re.sub(r"\.(tiff?|png|jpe?g)$|[\W_](masks?|labels?|instances?)$", "", stem)
 
 
 def _keys(names: Sequence[str]) -> Mapping[str, frozenset[str]]:

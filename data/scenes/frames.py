@@ -13,9 +13,11 @@ import numpy as np
 
 from unite.data.formats.base import Entry, Format
 from unite.data.formats.class_names import BACKGROUND, IGNORED
+from unite.data.formats.shapes import object_numbers
 from unite.data.frames import Frames
 from unite.data.index import FileIndex
-from unite.data.labels import ClassMap, LabelKind
+from unite.data.labels import OBJECTS, ClassMap, LabelKind, ObjectMap
+from unite.data.labels.object_map import renumbered
 from unite.data.scenes.blocks import Block
 from unite.data.scenes.files import is_area, scene_files
 from unite.data.scenes.labels import LARGEST_TILE, LEAST_TILES, LabelledScene, SceneLabels
@@ -53,6 +55,8 @@ class Scenes(Format):
         super().__init__(root)
         self._options, self._files = options, scene_files(root)
         self.labels = _labels(root, options.attribute, options.line_width)
+        self._has_shapes = self._files.has_shapes
+        self.has_classes = self._has_shapes or bool(self._files.masks)
 
     @cached_property
     def pixel_size(self) -> float:
@@ -138,17 +142,52 @@ class Scenes(Format):
     def mask(
         self, image: str, label: FileSource | None, kind: ClassMap, size: Size, void: bool
     ) -> np.ndarray:
-        import shapely
-
         one, block = self.blocks[image]
         mask = np.full(size, kind.invalid) if one.masks else self._painted(image, kind, void)
         for stored in one.masks:
             mask = np.where(mask == kind.invalid, stored.classes(block, kind), mask)
+        return kind.masked(mask, self._counting(image))
+
+    def has_object_masks(self) -> bool:
+        return bool(self._files.objects)
+
+    def has_objects(self) -> bool:
+        return self._has_shapes or self.has_object_masks()
+
+    def object_files(self, entry: Entry, index: FileIndex | None = None) -> list[str]:
+        if self.has_object_masks():
+            return list(self.blocks[entry.image][0].objects)
+        return [entry.label] if self._has_shapes else []
+
+    def objects(
+        self, image: str, labels: Sequence[FileSource], size: Size, void: bool
+    ) -> np.ndarray:
+        one, block = self.blocks[image]
+        ids = np.full(size, -1 if void or one.objects else 0, np.int32)
+        for stored in one.objects.values():
+            more = stored.classes(block, ObjectMap())
+            ids = np.where(ids < 0, np.where(more > 0, more + max(ids.max(), 0), more), ids)
+        if not one.objects:
+            shapes = self.shapes(image)
+            polygons = (shape.polygon for shape in shapes)
+            ids = burn(list(zip(polygons, object_numbers(shapes), strict=True)), ids)
+        return renumbered(np.where(self._counting(image), ids, -1))
+
+    def grouping(self, image: str, path: Path) -> bytes:
+        one, block = self.blocks[image]
+        content = b"".join(mask.content(block) for mask in one.objects.values())
+        return b"%d" % crc32(content or repr(object_numbers(self.shapes(image))).encode())
+
+    def _counting(self, image: str) -> np.ndarray:
+        """Return which pixels of a block are valid, and inside the labelled area."""
+        import shapely
+
+        one, block = self.blocks[image]
         counts = block.valid()
         if one.area is not None:
             area = shapely.transform(one.area, block.to_pixels)
-            counts &= burn([(area, 1)], np.zeros(size, np.uint8)) > 0
-        return kind.masked(mask, counts)
+            counts &= burn([(area, 1)], np.zeros(block.size, np.uint8)) > 0
+        return counts
 
     def _painted(self, image: str, kind: ClassMap, void: bool) -> np.ndarray:
         one, block = self.blocks[image]
@@ -198,12 +237,12 @@ class Scenes(Format):
 
 
 class BlockFrames(Frames):
-    """These frames are the blocks of one split. Only the label `seg` lies on the map."""
+    """These frames are the blocks of one split. Only classes and objects lie on the map."""
 
     has_blocks = encoded_as_set = True
 
     def __init__(self, scenes: Scenes, role: str, tasks: Sequence[str], void: bool) -> None:
-        self._scenes, self._void, self._has_seg = scenes, void, "seg" in tasks
+        self._scenes, self._void, self._tasks = scenes, void, tasks
         self.root, self.left_out = scenes.root, scenes.labels.left_out
         index = FileIndex(scenes.root)
         self._entries = [e for s in scenes.splits_for(role) for e in scenes.entries(s, index)]
@@ -219,12 +258,14 @@ class BlockFrames(Frames):
         if role == "train" or not scenes.splits_for("train"):
             self.warnings = scenes.doubts()
         self.missing, self.n_incomplete = scenes.labels.missing, len(scenes.labels.missing)
+        present = {"seg": scenes.has_classes, OBJECTS: scenes.has_objects()}
+        labels = " and ".join(f"`{task}`" for task, is_there in present.items() if is_there)
         self.problems = [
-            f"{self.root} is read as {scenes.title}, which give only the label `seg`, and no "
+            f"{self.root} is read as {scenes.title}, which give only {labels}, and no "
             f"{task}. Leave it out of MTL.TASKS, or give images and labels of one size in plain "
             "folders, with LABELS.FORMAT=masks."
             for task in tasks
-            if task != "seg"
+            if not present.get(task)
         ]
 
     def __len__(self) -> int:
@@ -234,12 +275,18 @@ class BlockFrames(Frames):
         return self._entries[index].image
 
     def labelled(self, index: int) -> Mapping[str, str]:
-        return {"seg": self._entries[index].label} if self._has_seg else {}
+        entry = self._entries[index]
+        labels = {"seg": entry.label} if self._scenes.has_classes else {}
+        if OBJECTS in self._tasks and (files := self._scenes.object_files(entry)):
+            labels[OBJECTS] = files[0]
+        return {task: name for task, name in labels.items() if task in self._tasks}
 
     def source(self, index: int) -> Block:
         return self._scenes.blocks[self.name(index)][1]
 
     def label(self, index: int, task: str, kind: LabelKind, size: Size | None) -> np.ndarray:
+        if task == OBJECTS:
+            return self._scenes.objects(self.name(index), (), self.source(index).size, self._void)
         if not isinstance(kind, ClassMap):
             raise UserError(f"The labels of {self.root} are classes. Read them as the kind seg.")
         return self._scenes.mask(self.name(index), None, kind, self.source(index).size, self._void)
@@ -252,4 +299,8 @@ class BlockFrames(Frames):
 
     def parts(self, index: int) -> dict[Path, bytes]:
         path = self.root / self._entries[index].label
-        return {path: self._scenes.part(self.name(index), path)}
+        paths = [path, *(self.root / name for name in self.labelled(index).values())]
+        return dict.fromkeys(paths, self._scenes.part(self.name(index), path))
+
+    def grouping(self, index: int) -> bytes:
+        return self._scenes.grouping(self.name(index), self.root / self._entries[index].label)

@@ -1,7 +1,7 @@
 """Give each scene of a folder its labels, and the area in which they count."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -37,6 +37,7 @@ class LabelledScene:
     file: str  # of its labels, or the first of several
     area: Any = None  # outside which nothing counts. None is the whole scene
     masks: Sequence[MapMask] = ()
+    objects: Mapping[str, MapMask] = field(default_factory=dict)  # masks of objects, by file
     shapes: Sequence[Geometry] = field(default=(), repr=False)
     # Each shape's split, if the files of one scene name several, as train.gpkg and val.gpkg do.
     shape_splits: Sequence[str] = field(default=(), repr=False)
@@ -101,6 +102,7 @@ class SceneLabels:
         areas = list(filter(is_area, files.shapes))
         names = [scene.name for scene in scenes]
         self._image_of = pair_by_name(files.labels, names) | pair_by_name(areas, names)
+        self._image_of |= pair_by_name(files.objects, names)
         self._has_splits = any(split_of(name) in ("train", "") for name in names)
         self._is_alone = len(scenes) == 1
         self.are_photos = not self._is_alone and all(map(_is_photo, scenes))
@@ -116,8 +118,13 @@ class SceneLabels:
             self.left_out |= dict.fromkeys(files.masks, "masks, since the shapes are the labels")
         else:
             labelled = self._with_masks(scenes, files.labels)
+        if files.objects:
+            objects = self._masks_on([one.scene for one in labelled], files.objects)
+            for one in labelled:
+                one.objects = dict(objects.get(one.scene, ()))
+                self.used.update(one.objects)
         self.scenes = self._within_areas(labelled, placed)
-        self._report(scenes, files.labels)
+        self._report(scenes, list(dict.fromkeys([*files.labels, *files.objects])))
 
     def _open(self, names: Sequence[str]) -> list[Scene]:
         scenes = []
@@ -236,7 +243,10 @@ class SceneLabels:
             )
         return labelled
 
-    def _with_masks(self, scenes: Sequence[Scene], files: Sequence[str]) -> list[LabelledScene]:
+    def _masks_on(
+        self, scenes: Sequence[Scene], files: Sequence[str]
+    ) -> dict[Scene, list[tuple[str, MapMask]]]:
+        """Return the masks that lie on each scene, with their files."""
         import shapely
 
         masks, by_name = defaultdict(list), {scene.name: scene for scene in scenes}
@@ -245,6 +255,8 @@ class SceneLabels:
         for file in files:
             try:
                 source = source_at(self.root / file)
+                if file in self._image_of and self._image_of[file] not in by_name:
+                    continue
                 met = [by_name[self._image_of[file]]] if file in self._image_of else []
                 if not met and self._is_alone:
                     met = list(scenes)
@@ -262,8 +274,11 @@ class SceneLabels:
                 for scene in met:
                     masks[scene].append((file, MapMask(source, scene)))
             except UserError as error:
-                self.missing.append(str(error))
-        labelled = []
+                self.missing += [] if str(error) in self.missing else [str(error)]
+        return masks
+
+    def _with_masks(self, scenes: Sequence[Scene], files: Sequence[str]) -> list[LabelledScene]:
+        masks, labelled = self._masks_on(scenes, files), []
         for scene in filter(masks.__contains__, scenes):
             names, of_scene = zip(*masks[scene], strict=True)
             splits = [self._split(name) for name in (scene.name, *names)]

@@ -1,4 +1,4 @@
-"""Warp a raster of classes from its own grid onto a block."""
+"""Warp a raster of classes or objects from its own grid onto a block."""
 
 import math
 from itertools import product
@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from unite.data.labels import VOID, ClassMap
+from unite.data.labels import VOID, ClassMap, ObjectMap
 from unite.data.scenes.blocks import IN_PIXELS, Block, Scene, outline, reprojected
 from unite.data.sources import FileSource
 from unite.data.sources.georeference import Georeference
@@ -78,8 +78,8 @@ class MapMask:
         window = self._window(block.grid, block.filled)
         return self.source.read(window).values.tobytes() if math.prod(window[2:]) else b""
 
-    def classes(self, block: Block, kind: ClassMap) -> np.ndarray:
-        """Return the class of the nearest pixel for each of a block's, or void if it has none."""
+    def classes(self, block: Block, kind: ClassMap | ObjectMap) -> np.ndarray:
+        """Return the class or the object of the nearest pixel for each of a block's, or void."""
         from rasterio import Affine
         from rasterio.warp import reproject
 
@@ -89,13 +89,14 @@ class MapMask:
             return warped
         if self.source.reads_windows:
             values, valid = self.source.read(window)
+            by_colours = isinstance(kind, ClassMap) and bool(kind.colours)
             # Tools often mark the background as no-data. The list of classes says if 0 is a class.
-            valid = valid | (np.atleast_3d(values) == 0).all(2) & (not kind.colours)
+            valid = valid | (np.atleast_3d(values) == 0).all(2) & (not by_colours)
             if not valid.any():
                 return warped
             values = np.where(np.atleast_3d(valid), np.atleast_3d(values), values[valid][0])
             values = values[..., 0] if values.shape[2] == 1 else values
-            stored = self.source.picture(values) if kind.colours else values
+            stored = self.source.picture(values) if by_colours else values
             classes = kind.masked(kind.read(_Part(self.source, stored)), valid)
         else:
             classes = window.cut(kind.read(self.source))

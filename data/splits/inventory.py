@@ -14,6 +14,7 @@ from zlib import crc32
 import numpy as np
 
 from unite.data.frames import Frames
+from unite.data.labels import OBJECTS
 from unite.data.splits.contents import LOOK, contents_of, nearest_looks
 
 # A row has 44 bytes. `stem` is a hash of the file's name, less what a second export changes in it.
@@ -97,6 +98,7 @@ def _label_checksums(frames: Frames) -> dict[str, np.ndarray]:
         for name, paths in frames.label_files(index).items():
             points = frames.point_rows(index) if name == "seg" else ()
             content = repr([tuple(row.point) for row in points]).encode()
+            content += frames.grouping(index) if name == OBJECTS else b""
             for path in map(os.path.normpath, paths):
                 content += parts.get(path) or of_file(path)
             if name not in checksums:

@@ -14,11 +14,12 @@ from PIL import Image
 from unite.data.frames import Frames
 from unite.data.geometry.camera import Camera
 from unite.data.labels import LabelKind
+from unite.data.labels.object_map import renumbered
 from unite.data.sources.source import ComputedSource, Size, Source
 from unite.data.synthetic.raycast import Box, Cylinder, Plane, Shape, Sphere, cast, turn
 
 CLASS_NAMES = ("floor", "wall", "ceiling", "box", "ball", "column")
-TASKS = ("seg", "normal", "depth")
+TASKS = ("seg", "instances", "normal", "depth")
 FOCAL_LENGTH = 0.8  # in image widths
 
 _FLOOR, _WALL, _CEILING, _BOX, _BALL, _COLUMN = range(len(CLASS_NAMES))
@@ -64,7 +65,10 @@ def random_scene(rng: np.random.Generator) -> Scene:
 
 
 def render(scene: Scene, size: tuple[int, int]) -> dict[str, np.ndarray]:
-    """Return `image` (H×W×3 bytes), `seg`, `normal` (H×W×3) and `depth` (metres along the view)."""
+    """Return `image` (H×W×3 bytes), `seg`, `instances`, `normal` (H×W×3) and `depth`.
+
+    The objects are the boxes, balls and columns. Depth is in metres along the view.
+    """
     height, width = size
     rows, columns = np.mgrid[:height, :width].reshape(2, -1) + 0.5
     focal = FOCAL_LENGTH * width
@@ -86,9 +90,11 @@ def render(scene: Scene, size: tuple[int, int]) -> dict[str, np.ndarray]:
     distance = np.linalg.norm(to_lamp, axis=0)
     light = 0.25 + 1.1 * ((normals * to_lamp).sum(0) / distance).clip(0) / (1 + 0.04 * distance**2)
     image = 255 * (albedo * light).clip(0, 1) ** 0.7
+    classes = np.array(scene.classes, np.uint8)[owner]
     return {
         "image": image.T.reshape(height, width, 3).round().astype(np.uint8),
-        "seg": np.array(scene.classes, np.uint8)[owner].reshape(size),
+        "seg": classes.reshape(size),
+        "instances": renumbered(np.where(classes >= _BOX, owner, 0)).reshape(size),
         "normal": (normals.T @ scene.axes).reshape(height, width, 3).astype(np.float32),
         "depth": depth.reshape(size).astype(np.float32),
     }
