@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from unite.building.datasets import DATASETS, Values, root_of
+from unite.building.datasets import DATASETS, Values, own_folder, root_of
 from unite.building.parts import options_of
 from unite.data.formats.class_names import as_unquoted, tidy_names
 from unite.data.labels import MAX_CLASSES
@@ -140,10 +140,11 @@ def _class_names(values: Values, name: str, key: str, count: int | None) -> list
         source = "MTL.N_OUTPUT_PER_TASK"
     else:
         DATASETS[values["DATASET_NAME"]].open(values, "train", [])  # report a worse fault first
+        hint = own_folder(values).objects_among_masks(name)
         raise UserError(
             f"{root_of(values) / file} does not exist, so the classes are unknown. Write one name "
             f"a line there, or set {key} or MTL.N_OUTPUT_PER_TASK. If a plug-in reads these "
-            "labels, name it in PLUGINS."
+            f"labels, name it in PLUGINS. {hint}".strip()
         )
     if not 2 <= len(names) <= MAX_CLASSES:
         raise UserError(

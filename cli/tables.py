@@ -33,11 +33,16 @@ def survey_lines(findings: Mapping[str, Any]) -> Iterator[str]:
         yield f"{split}: {summary['images']} images"
         for task, coverage in summary["tasks"].items():
             yield (
-                f"  {task:<8} {coverage['labelled_images']} labelled, "
+                f"  {task:<9} {coverage['labelled_images']} labelled, "
                 f"{coverage['valid_pixel_percent']:.1f}% of all pixels valid"
             )
+            if "objects" in coverage:
+                yield (
+                    f"  {'':<9} {coverage['objects']} objects, up to {coverage['most_objects']} in "
+                    f"an image, with a median diameter of {coverage['median_diameter']:.0f} pixels"
+                )
             if coverage.get("absent_classes"):
-                yield f"  {'':<8} absent: {', '.join(coverage['absent_classes'])}"
+                yield f"  {'':<9} absent: {', '.join(coverage['absent_classes'])}"
             for name, share in coverage.get("class_percent", {}).items():
                 shares.setdefault(name, {})[split] = share
     if shares:

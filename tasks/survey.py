@@ -11,7 +11,7 @@ import numpy as np
 
 from unite.data.account import Account
 from unite.data.frames import Frames
-from unite.data.labels import ClassMap, LabelKind
+from unite.data.labels import ClassMap, LabelKind, ObjectMap
 from unite.data.preflight import skipped_as_incomplete
 from unite.data.workers import read_each
 from unite.tasks import Task
@@ -30,6 +30,7 @@ class _Reading:
     problems: list[str] = field(default_factory=list)
     pixels: int = 0
     counts: dict[str, np.ndarray] = field(default_factory=dict)
+    object_areas: dict[str, np.ndarray] = field(default_factory=dict)  # in pixels
     overlooked: Counter[str] = field(default_factory=Counter)  # pixels that no value map names
     doubts: list[tuple[str, str]] = field(default_factory=list)  # a warning, and its file's name
 
@@ -57,9 +58,21 @@ def _read(frames: Frames, kinds: Mapping[str, LabelKind], index: int) -> _Readin
         if isinstance(kind, ClassMap) and (variant := kind.without_meant_voids()):
             variant_label = frames.label(index, task, variant, size)
             reading.overlooked[task] = int(np.count_nonzero(variant_label == kind.invalid))
+        if isinstance(kind, ObjectMap):
+            reading.object_areas[task] = np.bincount(label[label > 0])[1:]
         if doubt := kind.doubt(label):
             reading.doubts.append((doubt, names[task]))
     return reading
+
+
+def _objects(areas: list[np.ndarray]) -> dict[str, Any]:
+    """Summarise the areas of each image's objects. A diameter is that of a disc of equal area."""
+    diameters = 2 * np.sqrt(np.concatenate(areas) / np.pi)
+    return {
+        "objects": len(diameters),
+        "most_objects": max(map(len, areas)),
+        "median_diameter": float(np.median(diameters)) if len(diameters) else 0.0,
+    }
 
 
 class Survey:
@@ -100,6 +113,7 @@ class Survey:
         seen: dict[str, Any] = dict.fromkeys(self._tasks, 0)  # in how many images each class is
         doubts: dict[str, list[str]] = {}
         overlooked = Counter[str]()
+        areas: dict[str, list[np.ndarray]] = {}  # of each image's objects
         bad_frames: list[list[str]] = []  # the problems of each
         read = partial(_read, frames, self._kinds)
         for reading in read_each(read, range(len(frames)), f"checking {split}", chunk=8):
@@ -110,6 +124,8 @@ class Survey:
             for task, count in reading.counts.items():
                 labelled[task] += 1
                 counts[task], seen[task] = counts[task] + count, seen[task] + (count > 0)
+            for task, of_image in reading.object_areas.items():
+                areas.setdefault(task, []).append(of_image)
             for doubt, name in reading.doubts:
                 doubts.setdefault(doubt, []).append(name)
         if self._skip_bad and 0 < len(bad_frames) < len(frames):
@@ -138,6 +154,7 @@ class Survey:
                 "labelled_images": labelled[name],
                 "valid_pixel_percent": 100 * float(np.sum(counts[name])) / max(pixels, 1),
                 **self._classes(split, task, counts[name], seen[name], labelled[name]),
+                **(_objects(areas[name]) if name in areas else {}),
             }
             for name, task in self._tasks.items()
         }

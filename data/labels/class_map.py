@@ -120,7 +120,7 @@ class ClassMap(LabelKind):
             classes = self._classes(present)[positions].reshape(values.shape)
         if classes.max() == _WRONG:
             void = "" if self.ignore_label is None else f" and {self.ignore_label} is void"
-            hint = f" {AS_OBJECTS}" if looks_like_objects(values) else ""
+            hint = f" It {AS_OBJECTS}" if looks_like_objects(values) else ""
             raise UserError(
                 f"{source} holds the value {values[classes == _WRONG].max():g}, but the classes "
                 f"are {self.offset}..{self.offset + self.n_classes - 1}{void}. {self.remedy}.{hint}"

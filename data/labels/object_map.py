@@ -15,7 +15,7 @@ from unite.utils.errors import UserError
 OBJECTS = "instances"  # the name of the label, and of its folder
 VOC_VOID_COLOUR = (224, 224, 192)
 AS_OBJECTS = (
-    "It looks like a mask of objects, with a number for each. If it is one, name its folder "
+    "looks like a mask of objects, with a number for each. If it is one, name its folder "
     f"{OBJECTS}, which needs no list of classes."
 )
 

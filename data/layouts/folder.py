@@ -26,6 +26,7 @@ from unite.data.geometry.derived_normals import normals_from_depth
 from unite.data.index import FileIndex
 from unite.data.labels import OBJECTS, ClassMap, DepthMap, LabelKind, NormalMap, ObjectMap
 from unite.data.labels.depth_map import read_depth_values
+from unite.data.labels.object_map import AS_OBJECTS, looks_like_objects, renumbered, stored_numbers
 from unite.data.layouts.beside import in_own_folders, labels_beside, orphans_of
 from unite.data.points import table as points
 from unite.data.points.masks import Cell, Footprint, cells_of, paint
@@ -115,6 +116,19 @@ class Folder:
 
     def has_mask_files(self) -> bool:
         return not self.reader.has_masks and self._has_files("seg")
+
+    def objects_among_masks(self, task: str) -> str:
+        """Return a message if a few of a task's masks of classes look like objects, or else ""."""
+        with suppress(UserError):  # raised later, when a run opens the folder
+            frames = self.open("train", [task])
+            names = (frames.labelled(index).get(task) for index in spread(frames, _N_TRIED))
+            sources = [source_at(frames.root / name) for name in names if name]
+            masks = {source: stored_numbers(source) for source in sources}
+            several = [source for source, numbers in masks.items() if renumbered(numbers).max() > 1]
+            alike = [source for source in several if looks_like_objects(masks[source])]
+            if 2 * len(alike) > len(several):
+                return f"{alike[0]} {AS_OBJECTS}"
+        return ""
 
     def has_narrow_images(self) -> bool:
         """Return whether most sampled training images have over 8 bits but a narrow range."""

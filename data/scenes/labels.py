@@ -223,7 +223,7 @@ class SceneLabels:
             if len(set(split_by_file.values())) > 1:
                 one.shape_splits = [split_by_file[file] for file in shapes.files[near]]
             one.shapes = [
-                Geometry(shapes.classes[index], polygon, object_id=int(shapes.features[index]))
+                shapes.with_polygon(index, polygon)
                 for index, polygon in zip(near, polygons, strict=True)
             ]
             is_whole = is_tile or self.are_photos or shapes.complete.intersection(sources)

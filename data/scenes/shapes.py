@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import combinations
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -42,12 +42,16 @@ _REACH = 64  # pixels outside a scene, from which a line's width may reach into 
 class Geometry(Shape):
     """This shape is a Shapely polygon in pixels. It covers the pixels whose centres it holds."""
 
-    form = "polygon"
+    form: ClassVar[str] = "polygon"
 
     polygon: Any
 
     def draw(self, size: Size) -> painting.Patch:
         return painting.from_pixels(0, 0, burn([(self.polygon, 1)], np.zeros(size, "B")) > 0, size)
+
+
+class _WidenedLine(Geometry):
+    form = "line"
 
 
 def burn(polygons: Sequence[tuple[Any, int]], mask: np.ndarray) -> np.ndarray:
@@ -211,6 +215,11 @@ class MapShapes:
                 f"{self.root / 'class_names.txt'}, list background and then either those names, or "
                 "one name for all the shapes."
             )
+
+    def with_polygon(self, index: int, polygon: Any) -> Geometry:
+        """Return a shape, given the polygon that it covers on some scene."""
+        sort = _WidenedLine if self.is_line[index] else Geometry
+        return sort(self.classes[index], polygon, object_id=int(self.features[index]))
 
     def on_scenes(self, scenes: Sequence[Scene]) -> Iterator[tuple[Scene, np.ndarray, np.ndarray]]:
         """Yield each scene with the indices of the shapes near it, and those in its CRS."""
