@@ -31,7 +31,7 @@ from unite.utils.memory import own_the_process, reuse_freed_memory
 from unite.utils.yaml_files import read_yaml
 
 _N_SEEDS = 3
-_TILE = (280, 200)
+TILE = (280, 200)
 
 
 def start_unite(data: Path, out: Path, seed: int, threads: int) -> "subprocess.Popen[bytes]":
@@ -103,14 +103,14 @@ def pictures(data: Path, out: Path) -> list[Image.Image]:
     return [photo, *(overlay(task, pixels, torch.from_numpy(mask)) for mask in masks)]
 
 
-def draw(rows: list[list[Image.Image]]) -> Image.Image:
-    (width, height), gap, top = _TILE, 4, 24
+def draw(rows: list[list[Image.Image]], rival: str = "U-Net") -> Image.Image:
+    (width, height), gap, top = TILE, 4, 24
     sheet = Image.new("RGB", (4 * (width + gap), top + len(rows) * (height + gap)), "white")
-    for column, title in enumerate(("Image", "Label", "unite", "U-Net")):
+    for column, title in enumerate(("Image", "Label", "unite", rival)):
         left = column * (width + gap)
         ImageDraw.Draw(sheet).text((left + 2, 2), title, "black", ImageFont.load_default(16))
         for index, tiles in enumerate(rows):
-            sheet.paste(tiles[column].resize(_TILE), (left, top + index * (height + gap)))
+            sheet.paste(tiles[column].resize(TILE), (left, top + index * (height + gap)))
     return sheet
 
 
