@@ -188,6 +188,15 @@ def predictor(
     )
 
 
+def zoom(cfg: CfgNode) -> float:
+    """Return the factor by which the model resizes every image, as a plan for objects may choose.
+
+    That is the only entry of INFERENCE.SCALES, where INPUT_SHORT_SIDE is 0. Otherwise it is 1.
+    """
+    scales = cfg.INFERENCE.SCALES
+    return scales[0] if len(scales) == 1 and not cfg.INPUT_SHORT_SIDE else 1.0
+
+
 def speed(cfg: CfgNode) -> Speed:
     """Return the SPEED settings: precision, memory format, compiling and recomputing."""
     section = cfg.SPEED

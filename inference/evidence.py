@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from PIL import ExifTags, Image
 from torch import Tensor
 
+from unite.building import build
 from unite.data.labels import DepthMap, NormalMap
 from unite.data.sources.bands import DEPTH
 from unite.data.sources.inputs import Input, InputReader
@@ -74,7 +75,8 @@ def mosaic_odds(
     shrunk, full = (zoomed_size(source.size, (scale, scale)) for scale in (as_photo, as_mosaic))
     side = min(*shrunk, *trained.window(full))
     if not trained.cfg.INPUT_SHORT_SIDE:
-        side = min(side, _LARGEST_WINDOW, *(s for s in trained.cfg.TRAIN.OUTPUT_SIZE if s > 0))
+        seen = min([_LARGEST_WINDOW, *(s for s in trained.cfg.TRAIN.OUTPUT_SIZE if s > 0)])
+        side = min(side, round(seen / build.zoom(trained.cfg)))
     size = trained.fixed_size or (side, side)
     bands = None if DEPTH in trained.cfg.INPUT_BANDS else trained.bands
     reader = InputReader(source, trained.cfg.INPUT_STRETCH, bands)

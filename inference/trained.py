@@ -1,5 +1,6 @@
 """A trained model, rebuilt from a checkpoint or an exported file alone."""
 
+import math
 from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -109,7 +110,9 @@ class Trained:
         """Return the trunk's map that describes a view, or None if an exported file hides it."""
         if self.is_exported:
             return self.files_map(image) if self.files_map else None
-        return described_map(self.predictor.net, image)
+        zoom = build.zoom(self.cfg)
+        view = image if zoom == 1 else self.predictor.view(image, zoom)
+        return described_map(self.predictor.net, view)
 
     @property
     def fixed_size(self) -> Size | None:
@@ -128,9 +131,12 @@ class Trained:
     def window(self, size: Size) -> Size:
         """Return the size of the windows that cover a raster. Both are in the network's pixels.
 
-        A model that resizes its images has never seen a longer shorter side than INPUT_SHORT_SIDE.
+        That is before `build.zoom`, which the model applies to each window. A model that resizes
+        its images has never seen a longer shorter side than INPUT_SHORT_SIDE.
         """
         short_side, limits = self.cfg.INPUT_SHORT_SIDE, self.fixed_size or self.predictor.window
+        if not self.is_exported:
+            limits = _before_zoom(limits, self.cfg)
         height, width = (
             min(side, limit if limit > 0 else max(_UNLIMITED_WINDOW, short_side))
             for side, limit in zip(size, limits, strict=True)
@@ -147,7 +153,15 @@ class Trained:
         # An exported file would enlarge a smaller window, so a checkpoint pads it in the same way.
         side = window_side(self.cfg.INPUT_SHORT_SIDE, self.predictor.window)
         window = self.window(zoomed_size(size, scale))
+        if not self.is_exported:  # whose predictor cuts its windows after the zoom
+            zoom = build.zoom(self.cfg)
+            window = math.ceil(window[0] * zoom), math.ceil(window[1] * zoom)
         return self.predictor.zoomed(scale, window, self.fixed_size or (side, side))
+
+
+def _before_zoom(window: Sequence[int], cfg: CfgNode) -> list[int]:
+    """Return the height and width of the input that `build.zoom` resizes to `window`."""
+    return [side if side < 0 else int(side / build.zoom(cfg)) for side in window]
 
 
 def model_path(run: Place, best: bool, trust: bool) -> Path:
@@ -260,7 +274,8 @@ def exported_predictor(
     net: Any = ExportedNet(run, form, build.tasks(cfg), short_side := cfg.INPUT_SHORT_SIDE)
     options = {"overlap": cfg.INFERENCE.OVERLAP, "n_outputs": sum(cfg.MTL.N_OUTPUT_PER_TASK)}
     if not short_side:
-        return Predictor(net, window=form.size or cfg.INFERENCE.WINDOW, **options)
+        window = form.size or _before_zoom(cfg.INFERENCE.WINDOW, cfg)
+        return Predictor(net, window=window, **options)
     if kept_window and (not form.size or [*form.size] == [*kept_window]):
         return ExportedPredictor(net, short_side, window=kept_window, **options)
     return Predictor(net, **options)

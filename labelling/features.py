@@ -15,7 +15,7 @@ from unite.building.resolve import resolve
 from unite.data.frames import Frame
 from unite.data.sampling.augment import Augmentation
 from unite.data.sampling.samples import channels_first
-from unite.inference.trained import load_trained
+from unite.inference.trained import load_trained, settings_at
 from unite.modules import UNITENet
 from unite.modules.backbones import backbone_named
 from unite.modules.trunks.adapters import standardised
@@ -74,7 +74,8 @@ class TrainedModel:
     """This gives a trained model's probabilities for its classes, which are `class_names`."""
 
     def __init__(self, checkpoint: Path, cache_settings: Mapping[str, Any]) -> None:
-        one_view = Layer({"INFERENCE.MIRROR": False, "INFERENCE.SCALES": [1.0]}, "suggest")
+        scales = [build.zoom(settings_at(checkpoint))]
+        one_view = Layer({"INFERENCE.MIRROR": False, "INFERENCE.SCALES": scales}, "suggest")
         trained = load_trained(checkpoint, default_device(), [one_view])
         if not (model_classes := trained.task_class_names.get("seg")):
             raise UserError(f"--run {checkpoint} has no task seg. Give a run that has, or none.")

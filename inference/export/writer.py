@@ -114,7 +114,7 @@ def _scale_metadata(trained: Trained, form: Form) -> dict[str, Any]:
             form.size, cfg.INPUT_SHORT_SIDE, cfg.INFERENCE.WINDOW
         )
     # The summary is of views at the training's size.
-    has_summary = 1 in cfg.INFERENCE.SCALES and not trained.has_another_short_side
+    has_summary = build.zoom(cfg) in cfg.INFERENCE.SCALES and not trained.has_another_short_side
     return {
         "window": form.size or trained.window((sys.maxsize, sys.maxsize)),
         "scale": scale,
@@ -193,7 +193,8 @@ def _described_call(predictor: Predictor, metadata: Mapping[str, Any]) -> tuple[
     """Return the stage that describes a view, and which of its calls is for the unchanged one."""
     net: Any = predictor.net.net if isinstance(predictor.net, InHalf) else predictor.net
     averaged = metadata["settings"]["INFERENCE"]
-    call = averaged["SCALES"].index(1) * (1 + averaged["MIRROR"])
+    scales = averaged["SCALES"]
+    call = (scales.index(1) if scales[1:] else 0) * (1 + averaged["MIRROR"])
     return net.first_trunk().stages[described_stage(net)], call
 
 
