@@ -37,6 +37,8 @@ _SEEDS = ("seed-0", "seed-1", "seed-2")
 _RUNS = (*_SEEDS, "regions", "cellpose")
 _FIGURES = ("PQ", "F1", "count_error")
 _CELLPOSE = "cellpose==3.1.1.2"
+# As unite's commands do, which makes a step on a CPU faster.
+_REUSE_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1)}
 _HEADER = "| Subject | Method | PQ | F1 | Count error (%) | Minutes × threads | GB |"
 
 
@@ -74,7 +76,8 @@ def run_regions(data: Path, folder: Path, run: Path) -> Result:
 def run_cellpose(data: Path, folder: Path, python: Path, minutes: float) -> Result:
     script = Path(__file__).with_name("cellpose_from_scratch.py")
     command: list[str | Path] = [python, "-I", script, data, folder, str(minutes)]
-    gb = run_logged(command, folder / "log.txt", CELLPOSE_LOCAL_MODELS_PATH=str(folder / "models"))
+    variables = _REUSE_FREED_MEMORY | {"CELLPOSE_LOCAL_MODELS_PATH": str(folder / "models")}
+    gb = run_logged(command, folder / "log.txt", **variables)
     return scores_of(data, folder) | json.loads((folder / "cost.json").read_text()) | {"gb": gb}
 
 
