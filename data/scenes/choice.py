@@ -11,7 +11,7 @@ from unite.data.formats.plain import Plain, label_folders
 from unite.data.frames import spread
 from unite.data.points import table as points
 from unite.data.scenes.blocks import Scene
-from unite.data.scenes.files import SceneFiles, is_area, pair_by_name, scene_files
+from unite.data.scenes.files import SceneFiles, is_area, pair_by_name, scene_files, split_of
 from unite.data.scenes.frames import SceneOptions, Scenes
 from unite.data.sources import FileSource, source_at
 from unite.data.sources.raster import RasterPage
@@ -93,15 +93,17 @@ def _needs_blocks(files: SceneFiles) -> bool:
     pairs = list(pair_by_name(files.masks or files.objects, files.images).items())
     if len(pairs) < 2 or any(map(is_area, files.shapes)):
         return True
-    steps = list[float]()
-    for mask, name in (pairs[index] for index in spread(pairs, _N_TRIED)):
+    steps, sides = list[float](), list[float]()
+    of_each_split = {split_of(name): (mask, name) for mask, name in pairs}.values()
+    for mask, name in [*(pairs[index] for index in spread(pairs, _N_TRIED)), *of_each_split]:
         with suppress(UserError):  # reported later, when the frame is read
             scene = Scene(name, source_at(files.root / name))
             steps += scene.metres or ()
+            sides += [min(scene.size)] if scene.metres else []  # which INPUT_SHORT_SIDE makes equal
             is_large = max(scene.size) > _LARGEST_WHOLE
             if is_large or _is_on_another_grid(source_at(files.root / mask), scene):
                 return True
-    return bool(steps) and max(steps) > 1.1 * min(steps)
+    return any(lengths and max(lengths) > 1.1 * min(lengths) for lengths in (steps, sides))
 
 
 def _is_on_another_grid(mask: FileSource, scene: Scene) -> bool:

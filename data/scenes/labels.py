@@ -188,6 +188,13 @@ class SceneLabels:
             allowed = {file: self._may_label(file, scene) for file in set(shapes.files[near])}
             is_kept = np.array([allowed[file] for file in shapes.files[near]], bool)
             placed[scene] = near[is_kept], polygons[is_kept]
+        # A corrected prediction is all the labels of its scene, whatever an earlier flight had.
+        files_on = {scene: set(shapes.files[near]) for scene, (near, _) in placed.items()}
+        of_others = set().union(*(on for on in files_on.values() if not on & shapes.complete))
+        for scene, (near, polygons) in placed.items():
+            if files_on[scene] & shapes.complete:
+                is_kept = shapes.is_area[near] | ~np.isin(shapes.files[near], list(of_others))
+                placed[scene] = near[is_kept], polygons[is_kept]
         return placed
 
     def _with_shapes(
@@ -304,6 +311,8 @@ class SceneLabels:
                 self.used.update(shapes.files[near[is_inside]])
                 area = shapely.union_all(polygons[is_inside])
                 limited.append(replace(one, area=area))
+            elif shapes.complete.intersection(shapes.files[near]):
+                limited.append(one)
         if labelled and not limited:
             raise UserError(
                 f"The area of interest in {self.root / shapes.files[shapes.is_area][0]} lies on no "

@@ -176,6 +176,16 @@ def test_tiles_with_masks_on_their_own_grid_stay_whole_images(tmp_path):
     assert sum(map(len, splits.training_frames(settings(tmp_path, BLOCKS__SIDE=128)))) == 12
 
 
+def test_a_larger_map_validates_at_the_scale_of_the_training_tiles(tmp_path):
+    for n, (split, side) in enumerate([("train", 64)] * 4 + [("val", 256)]):
+        place = {"corner": (128 * n, 0)}
+        write_map(tmp_path / f"{split}/images/{n}.tif", texture(side, side, n), **place)
+        write_map(tmp_path / f"{split}/seg/{n}.tif", drawn()[:side, :side], **place)
+    (tmp_path / "class_names.txt").write_text("soil\npond\nroof\n")
+    frames = splits.validation_samples(settings(tmp_path)).frames
+    assert [frames.source(index).size for index in range(len(frames))] == [(64, 64)] * 16
+
+
 def test_one_file_labels_scenes_of_two_scales_and_no_held_out_ground_is_trained_on(tmp_path):
     write_map(field(tmp_path) / "later.tif", texture(400, 400, 1), step=0.25, corner=(11, 17))
     training, held_out = splits.training_frames(settings(tmp_path, BLOCKS__PIXEL_SIZE=0.5))
@@ -388,6 +398,16 @@ def test_polygons_that_were_predicted_and_corrected_label_their_whole_scene(tmp_
     wanted = drawn(PLOTS[:2])
     wanted[drawn(PLOTS[2:3]) > 0] = VOID
     np.testing.assert_array_equal(pasted(settings(tmp_path))["scene.tif"], wanted)
+
+
+@pytest.mark.parametrize("corner", [(0, 0), (500, 0)])
+def test_a_corrected_flight_joins_an_earlier_one_with_its_own_labels_only(tmp_path, corner):
+    write_map(field(tmp_path) / "later.tif", texture(256, 256, 1), corner=corner)
+    shapes = [shapely.affinity.translate(box(*plot), corner[0]) for plot in PLOTS[:2]]
+    write_shapes(tmp_path / "later.gpkg", shapes, UTM, **{"class": NAMES[:2]}, covers=["scene"] * 2)
+    masks = pasted(settings(tmp_path))
+    np.testing.assert_array_equal(masks["scene.tif"], drawn())
+    np.testing.assert_array_equal(masks["later.tif"], drawn(PLOTS[:2]))
 
 
 def test_a_saved_map_is_scored_by_place(tmp_path):
