@@ -24,7 +24,7 @@ from unite.data.sources import FileSource, Size, Source, source_at
 from unite.data.sources.bands import BANDS, DEPTH, Bands, reads_bands
 from unite.data.sources.photos import examine_rgb, read_rgb
 from unite.utils.errors import UserError
-from unite.utils.files import TIFF_SUFFIXES
+from unite.utils.files import RASTER_DRIVERS, TIFF_SUFFIXES
 
 if TYPE_CHECKING:
     from unite.data.points.table import Row
@@ -191,7 +191,7 @@ class FileFrames(Frames):
 @lru_cache(maxsize=1)  # for the frame's other labels
 def _gaps(image: Path, version: bytes) -> np.ndarray | None:
     """Return where an image has no data, and so no label counts; or None if that is nowhere."""
-    may_have_gaps = image.suffix.lower() in (*TIFF_SUFFIXES, ".pfm")
+    may_have_gaps = image.suffix.lower() in (*TIFF_SUFFIXES, *RASTER_DRIVERS, ".pfm", ".png")
     return source_at(image).gaps() if may_have_gaps else None
 
 

@@ -70,8 +70,9 @@ def predictor_for(trained: Trained, size: Size, scale: Scale | None) -> Predicto
 
 def is_mosaic(trained: Trained, source: Source, scale: Scale | None) -> bool:
     """Return whether the scale that `raster_scale` gave is another than a photo would get."""
-    as_photo = trained.input_gain * _photo_scale(trained, source)
-    return scale is not None and abs(scale[0] / as_photo - 1) >= _SAME
+    if scale is None:
+        return False
+    return abs(scale[0] / trained.input_gain / _photo_scale(trained, source) - 1) >= _SAME
 
 
 def _both(scale: float) -> Scale:

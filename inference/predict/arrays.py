@@ -10,7 +10,7 @@ from unite.inference.objects import object_tasks
 from unite.inference.predict.images import predict_image, predictions_from_kept, take_objects
 from unite.inference.predict.parts import is_in_parts
 from unite.inference.predict.rasters import RasterPredictor
-from unite.inference.scale import Scale, predictor_for, raster_scale
+from unite.inference.scale import Scale, is_mosaic, predictor_for, raster_scale
 from unite.inference.trained import Trained
 from unite.utils.logs import log
 from unite.utils.paging import empty_tensor
@@ -30,7 +30,7 @@ def predict_arrays(
     if scale and is_in_parts(source, scale):
         predictions = _from_parts(trained, InputReader(source, *reading), scale, confidence)
     else:
-        image = read_photo(source, *reading)
+        image = read_photo(source, *reading, is_mosaic(trained, source, scale))
         valid = None if image.valid.all() else torch.tensor(image.valid)
         pixels, predictor = image.tensor(), predictor_for(trained, source.size, scale)
         del image  # a second copy of the pixels

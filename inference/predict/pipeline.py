@@ -23,7 +23,7 @@ from unite.inference.predict.journal import Origin
 from unite.inference.predict.output_folder import OutputFolder, frame_name
 from unite.inference.predict.parts import Parts, PredictedRaster, is_in_parts
 from unite.inference.predict.threads import Threads, read_ahead
-from unite.inference.scale import Scale, predictor_for, raster_scale
+from unite.inference.scale import Scale, is_mosaic, predictor_for, raster_scale
 from unite.inference.trained import Trained
 from unite.inference.writers.base import PredictedImage, Writer
 from unite.inference.writers.overlay import video_frame
@@ -191,7 +191,8 @@ class Pipeline:
         writers: Sequence[Writer],
         scale: Scale | None = None,
     ) -> _Job:
-        image = read_photo(source, self._trained.cfg.INPUT_STRETCH, self._trained.bands)
+        model, as_mosaic = self._trained, is_mosaic(self._trained, source, scale)
+        image = read_photo(source, model.cfg.INPUT_STRETCH, model.bands, is_mosaic=as_mosaic)
         for writer in writers:
             writer.check(source)
         valid = None if image.valid.all() else torch.tensor(image.valid)

@@ -285,7 +285,10 @@ def test_the_alpha_of_a_png_on_the_map_counts_in_training(tmp_path):
     Image.fromarray(np.dstack([RGB, ALPHA])).save(path := tmp_path / "a.png")
     assert source_at(path).gaps() is None
     (tmp_path / "a.pgw").write_text("2\n0\n0\n-2\n101\n499\n")
-    np.testing.assert_array_equal(source_at(path).gaps(), ~VALID)
+    Image.fromarray(GREY % 3).save(tmp_path / "seg.png")
+    (index := FileIndex(tmp_path)).add("a", "a.png", {"seg": ["seg.png"]})
+    label = FileFrames(index).label(0, "seg", ClassMap(3), VALID.shape)
+    np.testing.assert_array_equal(label, with_gaps(GREY % 3, 255))
     np.testing.assert_array_equal(read_rgb(source_at(path)), with_gaps(RGB, NEUTRAL))
 
 

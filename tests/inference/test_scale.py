@@ -238,6 +238,18 @@ def test_a_web_tile_of_another_zoom_is_resampled(stored, tmp_path):
     assert scale == pytest.approx(4 * np.array(AS_TRAINED), rel=0.01)
 
 
+@pytest.mark.parametrize(("scale", "is_border"), [(0.75, True), ("photo", False)])
+def test_a_small_mosaics_transparent_border_has_no_class(run, tmp_path, scale, is_border):
+    pixels = np.dstack([squares(3, 3, 4)[0], np.full((192, 256), 255, np.uint8)])
+    pixels[:20, :, 3] = 0
+    save(path := tmp_path / "a.png", pixels)
+    unite.predict(run, path, out=tmp_path / "out", settings={"INPUT_SCALE": scale})
+    written = np.asarray(Image.open(tmp_path / "out/seg/a.png"))
+    assert np.array_equal(written == 255, (pixels[..., 3] == 0) & is_border)
+    model = unite.load(run, settings={"INPUT_SCALE": scale})
+    assert np.array_equal(written, model.predict(path)["seg"])
+
+
 def test_a_videos_frames_are_read_at_a_stated_scale(run, tmp_path):
     pytest.importorskip("av")
     with closing(VideoWriter(path := tmp_path / "a.mp4", Fraction(10))) as video:
