@@ -273,6 +273,7 @@ def exported_predictor(
     """
     net: Any = ExportedNet(run, form, build.tasks(cfg), short_side := cfg.INPUT_SHORT_SIDE)
     options = {"overlap": cfg.INFERENCE.OVERLAP, "n_outputs": sum(cfg.MTL.N_OUTPUT_PER_TASK)}
+    options["inner_resizing"] = short_side, max(cfg.INFERENCE.SCALES)
     if not short_side:
         window = form.size or _before_zoom(cfg.INFERENCE.WINDOW, cfg)
         return Predictor(net, window=window, **options)

@@ -40,6 +40,8 @@ class Predictor(nn.Module):
         frozen_source: A cache that returns `net.frozen_features` of an image, or None.
         callers_window: For an export, which has no windows, the `window` that its caller uses. An
             input that is such a window is not resized.
+        inner_resizing: For a `net` that resizes its input itself, as an exported file does, its
+            `short_side` and the largest of its `scales`. Only `stride` depends on them.
     """
 
     def __init__(
@@ -56,6 +58,7 @@ class Predictor(nn.Module):
         n_outputs: int = 1,
         frozen_source: Callable[[Tensor], Sequence[Tensor] | None] | None = None,
         callers_window: Sequence[int] = (-1, -1),
+        inner_resizing: tuple[int, float] | None = None,
     ) -> None:
         super().__init__()
         self.net, self.short_side = net, short_side
@@ -63,6 +66,7 @@ class Predictor(nn.Module):
         self._mirror_signs, self._zoom_powers = mirror_signs or {}, zoom_powers or {}
         self._thinning = 1 + n_outputs // 128
         self._frozen_source, self._callers_window = frozen_source, callers_window
+        self._inner_resizing = inner_resizing
         self._places: dict[str, list[int]] = {}
         self.zoom: Sequence[float] | None = None
         self.padded_to: Sequence[int] = (0, 0)
@@ -139,8 +143,9 @@ class Predictor(nn.Module):
 
     def stride(self, size: Sequence[int]) -> int:
         """Return an image's pixels to one of the network's, rounded down to a power of two."""
-        zoom = max(self.zoom) if self.zoom else self.short_side / min(size) or 1
-        pixels = int(1 / (zoom * max(self._scales)) + 1e-6)
+        short_side, scale = self._inner_resizing or (self.short_side, max(self._scales))
+        zoom = max(self.zoom) if self.zoom else short_side / min(size) or 1
+        pixels = int(1 / (zoom * scale) + 1e-6)
         return min(1 << max(pixels.bit_length() - 1, 0), _LONGEST_STRIDE)
 
     def window_outputs(self, views: Tensor) -> list[Outputs]:
