@@ -27,11 +27,11 @@ from unite.data.frames import (
 )
 from unite.data.geometry.camera import given_camera
 from unite.data.labels import ClassMap, LabelKind, ObjectMap
+from unite.data.object_checks import judge_objects
 from unite.data.preflight import (
     check_hold_out,
     refuse_one_class,
     refuse_problems,
-    refuse_unfit_objects,
     skipped_as_incomplete,
     try_some,
 )
@@ -89,7 +89,8 @@ def training_frames(cfg: CfgNode, seen: Seen = _NOTHING) -> tuple[Frames, Frames
     training, held_out, warnings = _divided(cfg, frames, seen)
     for warning in warnings:
         log.warning(warning)
-    _refuse_one_class(cfg, training, trained_on=True)
+    for warning in _judge_labels(cfg, training, trained_on=True):
+        log.warning(warning)
     return training, held_out
 
 
@@ -299,7 +300,7 @@ def survey(cfg: CfgNode) -> Survey:
                     findings.warnings.append(_no_validation(frames, held_out))
                 elif not (held_out or _is_split_by_content(cfg)):
                     findings.warnings += _leaks(frames, _split(cfg, "val"))
-            _refuse_one_class(cfg, parts[split], trained_on=split == "train")
+            findings.warnings += _judge_labels(cfg, parts[split], trained_on=split == "train")
         for name, part in parts.items():
             findings.add(name, part)
     return findings
@@ -375,16 +376,18 @@ def _countable(cfg: CfgNode, values: Mapping[str, Any], trained_on: bool) -> dic
 def _sound_split(cfg: CfgNode, split: str, trained_on: bool = False) -> Frames:
     """Open a split, and refuse it if it has a known problem."""
     refuse_problems(frames := _split(cfg, split, trained_on), cfg.SKIP_BAD_FRAMES)
-    _refuse_one_class(cfg, frames, trained_on=False)
+    _judge_labels(cfg, frames, trained_on=False)
     return frames
 
 
-def _refuse_one_class(cfg: CfgNode, frames: Frames, trained_on: bool) -> None:
+def _judge_labels(cfg: CfgNode, frames: Frames, trained_on: bool) -> list[str]:
+    """Refuse labels from which a task would learn nothing or the wrong thing. Return warnings."""
     values = flatten(cfg)
     names = {task: values[key] for task, key in class_name_keys(values).items()}
     by_task = {name: names.get(task.reads, ()) for name, task in build.tasks(cfg).items()}
     refuse_one_class(frames, _kinds(cfg), by_task | names, trained_on)
-    refuse_unfit_objects(frames, _kinds(cfg), trained_on)
+    of_objects = {t: kind for t, kind in _kinds(cfg).items() if isinstance(kind, ObjectMap)}
+    return [w for t, kind in of_objects.items() for w in judge_objects(frames, t, kind, trained_on)]
 
 
 def _warn(frames: Frames, split: str) -> None:

@@ -7,13 +7,11 @@ from pathlib import Path
 import numpy as np
 
 from unite.data.frames import Frames, spread
-from unite.data.labels import VOID, ClassMap, LabelKind, ObjectMap
-from unite.data.labels.object_map import count_pieces
+from unite.data.labels import VOID, ClassMap, LabelKind
 from unite.utils.errors import UserError
 from unite.utils.files import LABEL_SUFFIXES
 
 _N_FRAMES = 8
-_N_OBJECTS = 50  # that are enough to judge masks by
 
 
 def refuse_problems(frames: Frames, skip_bad: bool = False) -> None:
@@ -94,56 +92,6 @@ def refuse_one_class(
             if trained_on and (classes or void_in):
                 message = _one_class(task, [names[task][c] for c in classes], void_in)
                 raise UserError(f"{errors[0]} {message}" if errors else message)
-
-
-def refuse_unfit_objects(frames: Frames, kinds: Mapping[str, LabelKind], trained_on: bool) -> None:
-    """Refuse masks of classes that are given as objects, and training labels with no object.
-
-    In masks of classes, a number has at least two regions on average.
-    """
-    for task, kind in kinds.items():
-        if not isinstance(stored := kind.stored_as, ObjectMap):
-            continue
-        counts, n_read, errors = {}, 0, []
-        for index in np.random.default_rng(0).permutation(len(frames)).tolist():
-            if not (name := frames.labelled(index).get(task)):
-                continue
-            try:
-                label = frames.label(index, task, stored, None)
-            except UserError as error:  # reported or skipped later, when the frame is read
-                errors.append(error)
-                continue
-            n_read += 1
-            if label.max() > 0:
-                counts[name] = count_pieces(label)
-                is_drawn = Path(name).suffix.lower() not in LABEL_SUFFIXES
-                n_numbers = sum(count.n_numbers for count in counts.values())
-                if is_drawn or len(counts) >= _N_FRAMES or n_numbers >= _N_OBJECTS:
-                    break
-            elif not trained_on and n_read >= _N_FRAMES:
-                break
-        if trained_on and n_read and not counts:
-            classes = f" of the classes in TASKS.{task}.CLASSES" if stored.classes else ""
-            raise UserError(
-                f"{f'{errors[0]} ' if errors else ''}The training labels of {task} hold no object"
-                f"{classes}, so there is nothing to learn. Label some, or drop it from MTL.TASKS."
-            )
-        masks = {
-            n: count for n, count in counts.items() if Path(n).suffix.lower() in LABEL_SUFFIXES
-        }
-        n_numbers, n_pieces = np.sum([(0, 0), *masks.values()], 0)
-        if n_pieces >= max(2 * n_numbers, n_numbers + _N_FRAMES):
-            name = max(masks, key=lambda name: masks[name].n_pieces - masks[name].n_numbers)
-            raise UserError(_classes_as_objects(frames.root / name, *masks[name]))
-
-
-def _classes_as_objects(path: Path, n_numbers: int, n_pieces: int) -> str:
-    numbers = "only one number" if n_numbers == 1 else f"only {n_numbers} numbers"
-    return (
-        f"The masks of objects look like masks of classes: {path} has {n_pieces} separate regions, "
-        f"and {numbers} for them. Put masks of classes in seg/. To learn objects, give each its "
-        "own number, as skimage.measure.label does for those that do not touch."
-    )
 
 
 def _white_is_void(task: str, example: str, names: Sequence[str]) -> str:

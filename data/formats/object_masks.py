@@ -168,6 +168,8 @@ def _covered(source: FileSource) -> np.ndarray:
 
 def _has_pair(names: Sequence[str]) -> bool:
     """Return whether any of these files is STEM_masks, beside an image STEM or STEM_img."""
+    if not any("_masks." in name for name in names):  # which is quick, for a million photos
+        return False
     stems = {split_suffix(name)[0] for name in names}
     matches = filter(None, map(_MASKS.fullmatch, stems))
     return any(_has_image(match[1], stems) for match in matches)

@@ -142,7 +142,7 @@ class Voc(MaskFormat):
         is_empty = labels[0].file.suffix == ".txt"
         numbers = np.zeros(size, int) if is_empty else stored_numbers(labels[0])
         if not (numbers == VOID - 1).any():  # or else 255 is one more object
-            numbers[numbers == VOID] = -1
+            numbers = np.where(numbers == VOID, -1, numbers)
         return renumbered(np.where(numbers == 0, -1, numbers) if void else numbers)
 
     def read_mask(self, source: FileSource, kind: ClassMap) -> np.ndarray:

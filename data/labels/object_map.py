@@ -21,6 +21,7 @@ AS_OBJECTS = (
 
 _PACK = np.array([1 << 16, 1 << 8, 1])
 _LEAST_PIECE = 0.1  # of the area of its number's largest piece. A smaller one is a speck
+_MOST_PASSES = 32  # over a mask's pixels, in counting its pieces
 _STRAY_PIXELS = 3  # a colour with no more pixels than this may come from smoothing
 
 
@@ -60,16 +61,21 @@ class Pieces(NamedTuple):
 
 
 def count_pieces(numbers: np.ndarray) -> Pieces:
-    """Count a mask's numbers and their regions. Specks beside a larger region are left out."""
+    """Count a mask's numbers and their regions. Specks beside a larger region are left out.
+
+    If many numbers lie all over the mask, as in a photo, only the first of them are counted.
+    """
     from scipy import ndimage  # which takes long to import
 
-    ids, n_pieces = renumbered(numbers), 0
-    boxes = ndimage.find_objects(ids)
-    for number, box in enumerate(boxes, start=1):
+    ids, counts, n_searched = renumbered(numbers), [], 0
+    for number, box in enumerate(ndimage.find_objects(ids), start=1):
         pieces, _ = ndimage.label(ids[box] == number, np.ones((3, 3)))
         areas = np.bincount(pieces.ravel())[1:]
-        n_pieces += int(np.count_nonzero(areas >= _LEAST_PIECE * areas.max()))
-    return Pieces(len(boxes), n_pieces)
+        counts.append(int(np.count_nonzero(areas >= _LEAST_PIECE * areas.max())))
+        n_searched += pieces.size
+        if n_searched > _MOST_PASSES * ids.size:
+            break
+    return Pieces(len(counts), sum(counts))
 
 
 def looks_like_objects(numbers: np.ndarray) -> bool:
@@ -86,13 +92,21 @@ def looks_like_objects(numbers: np.ndarray) -> bool:
 
 def renumbered(numbers: np.ndarray) -> np.ndarray:
     """Return int32 ids that count from 1 with no gap, in order. Negative numbers become −1."""
-    numbers = numbers.astype(np.int64).clip(min=-1) + 1
-    if numbers.max() > numbers.size:  # too large for a table
-        present = np.union1d(numbers, [0, 1])
-        return present.searchsorted(numbers).astype(np.int32) - 1
-    is_present = np.bincount(numbers.ravel(), minlength=2) > 0
-    is_present[:2] = True
-    return (is_present.cumsum(dtype=np.int32) - 2)[numbers]
+    numbers = _signed(numbers).clip(min=-1)
+    if (greatest := max(int(numbers.max()), 0)) > numbers.size + 2**16:  # too large for a table
+        return np.union1d(numbers, [-1, 0]).searchsorted(numbers).astype(np.int32) - 1
+    is_present = np.zeros(greatest + 2, bool)  # whose last entry is for −1
+    is_present[numbers], is_present[0] = True, False
+    table = is_present.cumsum(dtype=np.int32)
+    table[-1] = -1
+    return table[numbers]
+
+
+def _signed(values: np.ndarray) -> np.ndarray:
+    """Return whole numbers as int32 if their type fits in that, or else as int64."""
+    if values.dtype == bool:  # Pillow's true is 255
+        values = values > 0
+    return values.astype(np.int32 if np.can_cast(values.dtype, np.int32) else np.int64, copy=False)
 
 
 def of_classes(
@@ -112,14 +126,14 @@ def of_classes(
     counts, inside = np.isin(classes, list(countable)), ids > 0
     is_other = ~counts & (classes != void)
     votes = np.bincount(ids[inside], counts[inside].astype(int) - is_other[inside], minlength=1)
-    kept = np.where(votes[ids.clip(min=0)] < 0, 0, ids)
+    kept = np.where(inside & (votes < 0)[ids], 0, ids)
     kept[is_other & (ids < 0)] = 0
     kept[counts & (kept == 0)] = -1
     return renumbered(kept)
 
 
 def stored_numbers(source: FileSource) -> np.ndarray:
-    """Return a file's number for each pixel as int64, with 0 for the background and −1 for void."""
+    """Return a file's number for each pixel, with 0 for the background and −1 for void."""
     stored, valid = source.stored_masked()
     if isinstance(stored, Image.Image) and stored.mode == "P":
         numbers = _of_palette(stored)
@@ -163,7 +177,7 @@ def _of_pixels(pixels: np.ndarray, valid: np.ndarray | None, source: FileSource)
                 f"{source} holds {values[values % 1 > 0][0]:g}, which is no object's number. Save "
                 "whole numbers, and resize masks only by nearest neighbour."
             )
-    return (values > 0 if values.dtype == bool else values).astype(np.int64)
+    return _signed(values)
 
 
 def _of_colours(pixels: np.ndarray, source: FileSource) -> np.ndarray:

@@ -1,6 +1,7 @@
 """Read the user's data: a folder in one of the label formats, with other labels beside."""
 
 import json
+import math
 import os
 import re
 from collections.abc import Collection, Mapping, Sequence
@@ -47,6 +48,7 @@ from unite.utils.files import (
 from unite.utils.isolation import cached_for_the_call
 
 _N_TRIED = 5
+_LARGEST_TRIED = 2**24  # pixels of a mask that is read only for a hint
 _GEOMETRY = ("normal", "depth")
 
 _cached_extent = cached_for_the_call(overhang.extent_of)  # a command opens a split many times
@@ -123,7 +125,7 @@ class Folder:
             frames = self.open("train", [task])
             names = (frames.labelled(index).get(task) for index in spread(frames, _N_TRIED))
             sources = [source_at(frames.root / name) for name in names if name]
-            masks = {source: stored_numbers(source) for source in sources}
+            masks = {s: stored_numbers(s) for s in sources if math.prod(s.size) <= _LARGEST_TRIED}
             several = [source for source, numbers in masks.items() if renumbered(numbers).max() > 1]
             alike = [source for source in several if looks_like_objects(masks[source])]
             if 2 * len(alike) > len(several):

@@ -367,9 +367,41 @@ def test_masks_of_classes_among_the_objects_are_refused(tmp_path):
     assert "12 separate regions, and only one number" in problem
     assert "as if the label were of classes" in ObjectMap().doubt(renumbered(squares))
     assert ObjectMap().doubt(IDS) is None
+    for stem in "ab":  # which may be objects in pieces
+        save(tmp_path / f"train/instances/{stem}.png", np.array([0, 1, 2, 3, 1], np.uint8)[IDS])
+    findings = survey(tmp_path)
+    assert not findings.problems
+    assert "5 separate regions, and only 3 numbers" in findings.warnings[0]
     for stem in "ab":
         save(tmp_path / f"train/instances/{stem}.png", 0 * squares)
     assert "hold no object" in survey(tmp_path).problems[0]
+
+
+def test_an_object_with_a_file_of_its_own_may_have_any_number_of_pieces(tmp_path):
+    write_layout(tmp_path, own_folders)
+    stripes = (
+        np.broadcast_to(np.arange(WIDTH) % 2 == 0, IDS.shape) & (np.arange(HEIGHT) > 40)[:, None]
+    )
+    for stem in "ab":
+        save(tmp_path / f"train/instances/{stem}/stripes.png", stripes)
+    assert survey(tmp_path).problems == []
+    assert_same_objects(objects(tmp_path)[0], IDS + 5 * stripes)
+
+
+def test_tiles_of_a_large_frame_keep_its_objects(tmp_path):
+    write_layout(tmp_path)
+    with isolated():
+        cfg = config(tmp_path, TRAIN__TILES=True, TRAIN__OUTPUT_SIZE=[48, 32])
+        tiles = splits.training_samples(cfg, seed=0).frames
+        halves = [tiles.label(index, "instances", ObjectMap(), None) for index in (0, 1)]
+    assert_same_objects(np.hstack(halves), IDS)
+
+
+def test_objects_turn_with_a_photo_whose_labels_ignore_its_exif(tmp_path):
+    (exif := Image.Exif())[0x0112] = 6
+    save(tmp_path / "images/a.jpg", texture(HEIGHT, WIDTH), exif=exif)
+    save(tmp_path / "instances/a.png", IDS.astype(np.uint16))
+    assert_same_objects(objects(tmp_path, orientation="stored")[0], np.rot90(IDS, -1))
 
 
 @pytest.mark.parametrize("folder", ["seg", "masks"])
