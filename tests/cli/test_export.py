@@ -132,7 +132,7 @@ def small_run(tmp_path_factory):
     ids=["channels", "shift", "scores", "axes", "scale", "nan", "rounding"],
 )
 def test_a_wrong_file_is_caught_and_rounding_is_not(small_run, tmp_path, monkeypatch, fault, task):
-    def faulty(model, metadata, path):
+    def faulty(model, names, metadata, path):
         path.write_text("new")
         return partial(fault, model)
 
