@@ -20,11 +20,12 @@ from unite.utils.parts import is_built_in
 # Names that no task may have: a sample's keys, the folders beside a task's, and a metric's prefix.
 _TAKEN: tuple[str, ...] = ("image", "images", "index", "skipped", "camera", "preview", "validation")
 _TAKEN += ("auto", "coco", "labelme", "ply", "overlay", "confidence")
+_TAKEN += tuple(dir(nn.ModuleDict()))  # which holds the branches by their tasks' names
 
 
 def kind_of(values: Values, name: str) -> type[Task]:
     """Return the Task class for the task `name`, after checking its name and its KIND."""
-    if not re.fullmatch(r"[a-z][a-z0-9_]*", name) or name in (*_TAKEN, *dir(nn.ModuleDict())):
+    if not re.fullmatch(r"[a-z][a-z0-9_]*", name) or name in _TAKEN:
         raise UserError(
             f"MTL.TASKS: {name!r} cannot name a task. Choose another, of a-z, 0-9 and underscores."
         )
