@@ -76,8 +76,16 @@ def shared():
 def tiny_run(tmp_path_factory):
     """A finished two-epoch run on rooms. Tests must not change it."""
     run = tmp_path_factory.mktemp("tiny") / "run"
-    unite("train", CONST, "--out", run, "--epochs", 2, *TINY)
+    with shortcuts.runs_in_full():
+        unite("train", CONST, "--out", run, "--epochs", 2, *TINY)
     return run
+
+
+@pytest.fixture
+def runs_in_full():
+    """For a test that reads the code in its runs' checkpoints, or their samples.png."""
+    with shortcuts.runs_in_full():
+        yield
 
 
 @pytest.fixture

@@ -70,9 +70,9 @@ def test_it_checks_evaluates_predicts_scores_and_reports(named, run, tmp_path):
 def test_it_exports_each_under_its_name(named, tmp_path):
     small = {"MTL.TASKS": ["objects", "floor", "edge"], "MODEL.FUSION": "shared"}
     run, stored = train(tmp_path / "run", named | small), {"task_class_names": ""}
-    unite.export(run, tmp_path / "model.pt2")
-    exported = torch.export.load(tmp_path / "model.pt2", extra_files=stored).module()
     image, model = next(frames(SIZES))[2]["image"], unite.load(run)
+    unite.export(run, tmp_path / "model.pt2", size=image.shape[:2])
+    exported = torch.export.load(tmp_path / "model.pt2", extra_files=stored).module()
     outputs, expected = (
         exported(torch.tensor(image).permute(2, 0, 1)[None].float()),
         model.predict(image),

@@ -85,6 +85,7 @@ def test_the_seed_is_a_setting_which_the_option_replaces(tmp_path):
 
 
 @pytest.mark.parametrize("protocol", ["geometric", "nddr"])
+@pytest.mark.usefixtures("runs_in_full")
 def test_files_of_mixed_sizes_fewer_than_a_batch(tmp_path, monkeypatch, protocol):
     write_list_layout(tmp_path / "my nyu", sizes=[(40, 48), (51, 37), (40, 48)])
     monkeypatch.chdir(tmp_path)
