@@ -1,4 +1,4 @@
-"""The three plain sentences that open a report: how good, what fails, and what to label next."""
+"""The plain sentences that open a report: how good, what fails, and what to label next."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -36,9 +36,9 @@ class _Mistake(NamedTuple):
 def opening(run: Run, extremes: Rows) -> list[str]:
     """Return the sentences. `extremes` are the best and worst images, if there are pictures."""
     scores = "; ".join(_score(run, task) for task in run.tasks.values())
-    fault, remedy = (
-        _commonest_mistake(run, extremes) or _weakest_class(run, extremes) or _worst_image(extremes)
-    )
+    findings = [*filter(None, (_commonest_mistake(run, extremes), _weakest_class(run, extremes)))]
+    faults, remedies = zip(*(findings or [_worst_image(extremes)]), strict=True)
+    fault, remedy = ". ".join(faults), "; then ".join(remedies)
     if run.n_scored < _FEW_IMAGES:
         remedy += ", and more validation images too, since so few give no firm score"
     images = f"{run.n_scored:,} image{'s' * (run.n_scored != 1)}"

@@ -27,7 +27,7 @@ def overlay(task: Task, image: Tensor, values: Tensor, height: int = 0) -> Image
     """Draw a label or a prediction over its image, at `height` or at their own size."""
     photo, small = photo_tile(image, height), shrunk(values, height) if height else values
     if isinstance(task.label_kind, ObjectMap):
-        return outlined(photo, small.cpu().numpy())
+        return outlined(_grey(photo), small.cpu().numpy())
     colours = task.picture(small)
     if task.class_names:  # a dark border shows a thin shape, even beside a colour as light
         ids = small.cpu().numpy()

@@ -10,8 +10,9 @@ _PALETTE = np.array(
     [hsv_to_rgb(n * _GOLDEN % 1, 0.9 - 0.2 * (n % 3), 255) for n in range(233)], np.uint8
 )
 _BACKGROUND = 60  # a level of grey, since black stands for void
-_TINT, _VOID_SHADE = 50, 150  # opacities, of 255
-_PIXELS_A_LINE = 700  # an outline is one pixel wider for each so many of the shorter side
+_TINT, _VOID_SHADE = 70, 150  # opacities, of 255
+# An outline is one pixel wider for each so many pixels of the objects' radius and the image's side.
+_RADIUS_A_PIXEL, _SIDE_A_PIXEL = 12, 150
 
 
 def object_picture(ids: np.ndarray) -> np.ndarray:
@@ -40,8 +41,15 @@ def _colours(ids: np.ndarray) -> np.ndarray:
 
 
 def outlines(ids: np.ndarray) -> np.ndarray:
-    """Return H×W booleans for the pixels along the inside of each object's edge."""
-    width, is_edge = 1 + min(ids.shape) // _PIXELS_A_LINE, np.zeros(ids.shape, bool)
+    """Return H×W booleans along the inside of each object's edge. Large objects get wider lines."""
+    thin = _edges(ids, 1)
+    radius = 2 * np.count_nonzero(ids > 0) // max(np.count_nonzero(thin), 1)
+    width = 1 + min(radius // _RADIUS_A_PIXEL, min(ids.shape) // _SIDE_A_PIXEL)
+    return thin | _edges(ids, width) if width > 1 else thin
+
+
+def _edges(ids: np.ndarray, width: int) -> np.ndarray:
+    is_edge = np.zeros(ids.shape, bool)
     for edges, values in ((is_edge, ids), (is_edge.T, ids.T)):
         differs = values[width:] != values[:-width]
         edges[width:] |= differs
