@@ -10,6 +10,7 @@ from PIL import Image
 
 from tests.support.commands import CONST, ROOT, SMALL_OWN_DATA, TINY_SETTINGS, metrics, sets, unite
 from tests.support.datasets import save, settings
+from tests.support.scenes import box, texture, write_map, write_shapes
 from tests.support.searches import write_search
 from tests.support.studies import in_this_process
 from unite.labelling import audit, judges
@@ -82,6 +83,27 @@ def test_saved_mistakes_are_counted_by_class(folder, tmp_path):
     assert (blue["PQ"], blue["count_error"]) == pytest.approx((100 * 17 / 18, 100 * 2 / 18))
     lines = [" ".join(line.split()) for line in unite(*command).stdout.splitlines()]
     assert "blue & co 94.4 94.4 11.1 18 18 17 0 0 1 0" in lines
+
+
+def test_a_saved_map_of_objects_is_scored_by_place(tmp_path):
+    pairs = [(x, y) for x in range(3, 115, 22) for y in range(4, 120, 21)]
+    plots = [(x + gap, y, x + gap + 6, y + 9) for x, y in pairs for gap in (0, 6)]  # in metres
+    root, ids = tmp_path / "set", np.zeros((256, 256), np.uint32)
+    write_map(root / "scene.tif", texture(256, 256))
+    names = {"class": ["roof"] * len(plots)}
+    write_shapes(root / "labels.geojson", [box(*plot) for plot in plots], "EPSG:4326", **names)
+    write_shapes(root / "aoi.geojson", [box(-5, -5, 140, 140)])
+    for number, (left, top, right, bottom) in enumerate(plots, 2**25):  # beyond float32
+        ids[2 * top : 2 * bottom, 2 * left : 2 * right] = number
+
+    def scores(predicted):
+        write_map(tmp_path / "out/instances/scene.tif", predicted)
+        data = sets(settings(root, tasks=["instances"]))
+        return results("score", CONST, tmp_path / "out", *data)["objects"]["instances"]
+
+    right, merged = scores(ids), scores(ids // 2)
+    assert (right["PQ"], right["count_error"]) == (100, 0)
+    assert merged["merged"] > right["true"] / 2
 
 
 def test_training_evaluate_and_score_agree_and_ap_comes_on_request(folder, tmp_path):
