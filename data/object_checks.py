@@ -19,6 +19,10 @@ _REFUSED_IF_BINARY = 1.5
 _FEW_EXTRA = 3  # regions beyond one for each number, which prove nothing
 
 
+class NoObjectsError(UserError):
+    """The training labels hold no object, as when all their shapes are points or crowds."""
+
+
 def judge_objects(frames: Frames, task: str, kind: ObjectMap, trained_on: bool) -> list[str]:
     """Refuse masks that are clearly of classes, and training labels with no object.
 
@@ -70,8 +74,9 @@ def _sampled_masks(
             break
     if trained_on and n_read and not masks:
         classes = f" of the classes in TASKS.{task}.CLASSES" if kind.classes else ""
-        raise UserError(
+        raise NoObjectsError(
             f"{''.join(errors[:1])}The training labels of {task} hold no object{classes}, so there "
-            "is nothing to learn. Label some, or drop the task from MTL.TASKS."
+            "is nothing to learn. Outline some that are not marked as crowds, or drop the task "
+            "from MTL.TASKS."
         )
     return masks

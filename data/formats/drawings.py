@@ -14,6 +14,7 @@ from unite.data.index import FileIndex
 from unite.utils.errors import UserError
 
 _LOWEST_LAYER = -(2**31)
+_USUAL_CROWDS = 0.2  # of the shapes, at most
 
 
 @dataclass
@@ -85,6 +86,7 @@ class SplitDrawings:
         self.listings: dict[str, list[Listing]] = {}  # by the file that was read
         self.class_names: set[str] = set()
         self.first_unknown: Listing | None = None
+        self._n_crowds = 0
         self._forms, self._unused = Counter[str](), Counter[str]()
         self._first_unused: dict[str, str] = {}  # an image for each sort of unused annotation
 
@@ -93,6 +95,7 @@ class SplitDrawings:
         self.listings.setdefault(file, []).append(listing)
         self.class_names.update(shape.name for shape in drawing.shapes)
         self._forms.update(shape.form for shape in drawing.shapes if shape.form)
+        self._n_crowds += sum(shape.is_crowd for shape in drawing.shapes if shape.form)
         self._unused.update(drawing.unused)
         for what in drawing.unused:
             self._first_unused.setdefault(what, drawing.image)
@@ -117,6 +120,15 @@ class SplitDrawings:
             index.warnings.append(
                 f"{count} of {n_shapes + self._unused.total()} annotations in {source} are {what}, "
                 f"and are not used. The first is on {self._first_unused[what]}."
+            )
+
+    def report_crowds(self, index: FileIndex, source: Path) -> None:
+        """Warn if so many shapes are crowds that a tool may have marked single objects so."""
+        if self._n_crowds > _USUAL_CROWDS * self._forms.total():
+            index.warnings.append(
+                f"{self._n_crowds} of {self._forms.total()} shapes in {source} are crowds, which "
+                "count for their class and for no object. If each is one object, set its iscrowd "
+                "to 0."
             )
 
 

@@ -350,6 +350,11 @@ class LabelFormat(Format):
     def has_objects(self) -> bool:
         return True
 
+    def note_crowds(self, index: FileIndex, split: str) -> None:
+        """Warn if many of a split's shapes are crowds."""
+        if not self.one_file_per_image:
+            self.drawings_of(split).report_crowds(index, self.root / self.splits[split])
+
     def object_files(self, entry: Entry, index: FileIndex) -> list[str]:
         return [entry.label] if entry.label else []
 

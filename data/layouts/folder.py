@@ -295,6 +295,8 @@ class Folder:
         if task == "seg" and self.reader.has_masks:
             return {entry.image: [entry.label] for entry in entries if entry.label}
         if task == OBJECTS and self.reader_gives_objects():
+            if isinstance(self.reader, LabelFormat):
+                self.reader.note_crowds(index, split)
             files = ((entry.image, self.reader.object_files(entry, index)) for entry in entries)
             return {image: names for image, names in files if names}
         keys = [entry.key for entry in entries]

@@ -293,6 +293,15 @@ def test_a_new_crowd_changes_the_checksum_of_the_objects_and_not_that_of_the_cla
     assert [name for name, sums in checksums().items() if sums != before[name]] == ["instances"]
 
 
+def test_shapes_that_are_all_crowds_get_a_warning_and_give_nothing_to_learn(tmp_path):
+    exports.coco_cvat(tmp_path)
+    for path in tmp_path.glob("annotations/*.json"):
+        path.write_text(path.read_text().replace('"category_id"', '"iscrowd": 1, "category_id"'))
+    findings = survey(tmp_path)
+    assert "4 of 4 shapes" in findings.warnings[0]
+    assert "hold no object" in findings.problems[0]
+
+
 # Each piece's class, group and box. A group joins only shapes of one class.
 GROUPED = [
     ("car", g, p) for g, pieces in zip([None, None, 3], OBJECTS, strict=False) for p in pieces
