@@ -171,11 +171,11 @@ def check(
             experiment names a plug-in that PLUGINS in `settings` does not. Also if the data set has
             problems; the error's `result` then holds the findings.
     """
+    from unite.planning.task_choice import experiment_to_check
     from unite.reports.data_check import check_data
-    from unite.storage.experiment_file import find_experiment
 
     picture = None if sheet is None else output_file(sheet, ".png", inputs=[experiment])
-    return check_data(find_experiment(experiment, settings), picture)
+    return check_data(experiment_to_check(experiment, settings), picture)
 
 
 @isolated()
@@ -290,9 +290,10 @@ def score(experiment: Place, predictions: Place, *, settings: Settings = None) -
         UserError: If an argument, a setting or a file is wrong.
     """
     from unite.inference.evaluate.scoring import score_files
-    from unite.storage.experiment_file import find_experiment
+    from unite.planning.task_choice import experiment_to_score
 
-    return score_files(as_path(predictions), find_experiment(experiment, settings).resolve())
+    folder = as_path(predictions)
+    return score_files(folder, experiment_to_score(experiment, settings, folder).resolve())
 
 
 @isolated()

@@ -1,6 +1,8 @@
 """Measure what a plan depends on, in a sample of the training images."""
 
 import math
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import median_low
 
@@ -8,14 +10,21 @@ import numpy as np
 from yacs.config import CfgNode
 
 from unite.building import build, splits
+from unite.building.datasets import own_folder
+from unite.data.formats.base import Format
+from unite.data.formats.class_names import tidy_name
+from unite.data.formats.labelme import LabelMe
+from unite.data.formats.shapes import Shape
 from unite.data.frames import Frames, spread
 from unite.data.labels import ClassMap, ObjectMap
 from unite.data.points import table as points
 from unite.data.points.masks import is_sparse
 from unite.data.scenes.blocks import Block
+from unite.data.scenes.frames import Scenes
 from unite.data.sizes import measure_sizes
 from unite.data.sources.bands import extra_band_numbers
 from unite.planning.objects import ObjectSample, ObjectSizes, take_census
+from unite.settings.layers import flatten
 from unite.tasks import Task
 from unite.utils.errors import UserError
 
@@ -98,10 +107,14 @@ def sample_objects(cfg: CfgNode, name: str) -> ObjectSample:
     labelled = [index for index in labelled if needed <= frames.labelled(index).keys()]
     censuses, n, typical = [], len(class_names), measure_sizes(frames, 0)
     is_small = typical and typical.typical_side <= _SMALL_SIDE
+    reader = own_folder(flatten(cfg)).reader if cfg.DATASET_NAME == "folder" else None
+    balances = Counter[str]()  # each class's lines, less its other shapes
     for index in (labelled[i] for i in spread(labelled, _N_IF_SMALL if is_small else _N_MEASURED)):
         try:
             size = frames.source(index).size
             labels = {task: _middle(_decoded(frames, index, tasks[task], size)) for task in needed}
+            for shape in _shapes_that_may_be_lines(reader, frames, index):
+                balances[tidy_name(shape.name)] += 1 if shape.is_line else -1
         except UserError:
             if not cfg.SKIP_BAD_FRAMES:
                 raise
@@ -109,7 +122,17 @@ def sample_objects(cfg: CfgNode, name: str) -> ObjectSample:
         ids = labels[name]
         mask = labels["seg"].astype(np.uint16) if "seg" in labels else np.zeros_like(ids)
         censuses.append(take_census(ids, np.minimum(mask, n), n, size))
-    return ObjectSample(censuses, class_names)
+    return ObjectSample(censuses, class_names, +balances)
+
+
+def _shapes_that_may_be_lines(reader: Format | None, frames: Frames, index: int) -> Sequence[Shape]:
+    """Return a frame's shapes, if its format has a tool for lines."""
+    image, label = frames.name(index), frames.labelled(index).get("seg", "")
+    if isinstance(reader, Scenes):
+        return reader.shapes(image)
+    if isinstance(reader, LabelMe) and label and not label.endswith(points.FILE):
+        return [shape for shape in reader.only_drawing(frames.root / label).shapes if shape.form]
+    return []
 
 
 def _decoded(frames: Frames, index: int, task: Task, size: tuple[int, int]) -> np.ndarray:

@@ -1,15 +1,15 @@
 """Measure a data set's objects: their sizes, which classes can be counted, and which ones touch."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 _LEAST_IN_OBJECTS = 0.1  # of a countable class's pixels
-_MOST_SPANNING = 0.5  # of a countable class's area, in objects that reach two edges or more
-_LINE_ASPECT = 25  # how many times as long as wide a line is
+_MOST_SPANNING = 0.25  # of a countable class's area, in objects that reach two edges or more
+_LINE_ASPECT = 20  # how many times as long as wide a line is
 _LEAST_TOUCHING = 0.02  # of a class's objects
 _SIZES_DIFFER = 0.2  # the standard deviation of the logarithms of the images' sides
 
@@ -64,13 +64,25 @@ def take_census(ids: np.ndarray, mask: np.ndarray, n_classes: int, size: Sequenc
         outlines += weight * (np.bincount(first, minlength=n) + np.bincount(second, minlength=n))
         alike = classes[first] == classes[second]
         is_touching[first[alike]] = is_touching[second[alike]] = True
-    # A line's outline is twice its length, and its area is its length times its width.
-    is_line = outlines**2 > 4 * _LINE_ASPECT * areas
+    # The outline alone would overrate a ragged plant, and the spread an object in far pieces.
+    lengths = np.minimum(outlines / 2, np.sqrt(12 * _variances(ids, areas)))
+    is_line = lengths**2 > _LINE_ASPECT * areas
     of_each = (
         values[classes >= 0] for values in (classes, areas, n_edges > 1, is_line, is_touching)
     )
     class_areas = np.bincount(mask.ravel(), minlength=n_classes + 1)[:n_classes]
     return Census._make([*of_each, class_areas, math.sqrt(math.prod(size))])
+
+
+def _variances(ids: np.ndarray, areas: np.ndarray) -> np.ndarray:
+    """Return the variance of each object's pixels. A thin rod's is its squared length over 12."""
+    places = np.nonzero(ids)
+    objects, counts = ids[places], areas.clip(min=1)
+
+    def means(values: np.ndarray) -> np.ndarray:
+        return np.bincount(objects, values, len(areas)) / counts
+
+    return np.sum([means((axis - means(axis)[objects]) ** 2) for axis in places], 0)
 
 
 def _neighbours(ids: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray, float]]:
@@ -90,10 +102,19 @@ def _neighbours(ids: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray, float
 
 
 class ObjectSample:
-    """The objects of a sample of images, by class."""
+    """The objects of a sample of images, by class.
 
-    def __init__(self, censuses: Sequence[Census], class_names: Sequence[str]) -> None:
+    `line_classes` are those that were mostly drawn with a tool for lines, however short.
+    """
+
+    def __init__(
+        self,
+        censuses: Sequence[Census],
+        class_names: Sequence[str],
+        line_classes: Collection[str] = (),
+    ) -> None:
         self._censuses, self.class_names = censuses, list(class_names)
+        self._is_of_lines = np.array([name in line_classes for name in class_names])
 
     def _sums(self, *columns: str) -> np.ndarray:
         """Return for each class the sum, over its objects, of the product of these columns."""
@@ -110,8 +131,8 @@ class ObjectSample:
         """
         areas, pixels = self._sums("areas"), sum(census.class_areas for census in self._censuses)
         failures = {
-            "drawn as lines": self._sums("areas", "is_line") > areas / 2,
             "spanning the images": self._sums("areas", "is_spanning") > _MOST_SPANNING * areas,
+            "drawn as lines": self._is_of_lines | (self._sums("areas", "is_line") > areas / 2),
             "with no objects": areas < _LEAST_IN_OBJECTS * pixels,
         }
         return {

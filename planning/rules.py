@@ -14,6 +14,7 @@ BATCH_SIZE = 8
 _PATCH = 14  # DINOv2's. A square's side is a multiple of it, so that the trunk need not resize it
 _USUAL_SIDE = 336  # the shorter side at which the pyramid head was tuned
 _MOST_VIEW_SIDE = 504  # attention's cost grows with the square of a view's area
+_MOST_SCALE = 7.0  # which INFERENCE.SCALES allows
 _MOST_ASPECT = 1.8  # of an image that the trunk sees whole
 _WANTED_WIDTH = 6  # pixels across the thinnest class
 _UPRIGHT = 0.25
@@ -248,17 +249,10 @@ def _plan_for_objects(draft: Draft, data: Measures, objects: ObjectSizes, on_gpu
         {"TRAIN.RANDOM_SCALE": True, "TRAIN.SCALE_RANGE": scales},
     )
 
-    height, width = (zoom * side for side in data.size)
-    wanted = max(_OBJECT_VIEW_SIDE, 2 * zoom * objects.large)
-    side = _in_patches(min(_MOST_VIEW_SIDE if data.has_classes else wanted, _MOST_VIEW_SIDE))
-    side = min(side, _in_patches(min(height, width)))
-    draft.choose(
-        "Tiles",
-        f"Each view is a random square of {side} pixels, and images are predicted in windows of "
-        f"{_OBJECT_WINDOW}.",
-        {"TRAIN.OUTPUT_SIZE": [side, side], "INFERENCE.WINDOW": [_OBJECT_WINDOW] * 2},
-    )
-    parts = max(round(height * width / side**2), 1)
+    if data.has_classes and draft.settings["INPUT_SHORT_SIDE"]:
+        parts = _choose_views(draft, data)
+    else:
+        parts = _choose_object_tiles(draft, data, zoom, zoom * objects.large)
     views = max(min(round(_OBJECT_VIEWS / data.n_training / 2) * 2, 8), 2 * parts)
     draft.choose(
         "Views",
@@ -266,12 +260,28 @@ def _plan_for_objects(draft: Draft, data: Measures, objects: ObjectSizes, on_gpu
         {"TRAIN.VIEWS": views},
     )
     if not on_gpu and draft.settings.get("MODEL.FROZEN_STAGES", -1) == -1:
-        diameter, least = zoom * objects.median, _LEAST_OBJECT_CROP
-        crop = _in_patches(min(max(_CROP_DIAMETERS * diameter, least), _MOST_OBJECT_CROP))
-        crop = min(max(crop, _CROP_FOR_SCENES if is_upright else 0), side)
+        diameter = zoom * objects.median
+        least = _CROP_FOR_SCENES if is_upright else _LEAST_OBJECT_CROP
+        wanted = max(min(_CROP_DIAMETERS * diameter, _MOST_OBJECT_CROP), least, diameter)
+        sides = (side for side in draft.settings["TRAIN.OUTPUT_SIZE"] if side > 0)
+        crop = _in_patches(min([wanted, *sides]))
         reason = f"The head trains on crops of {crop} pixels, or {crop / diameter:.1f} diameters."
         draft.choose("Crops", reason, {"TRAIN.HEAD_CROP": crop})
     _choose_length(draft, data.n_training * parts, _OBJECT_STEPS, _EPOCHS)
+
+
+def _choose_object_tiles(draft: Draft, data: Measures, zoom: float, large: float) -> int:
+    """Choose squares that hold a `large` object. Return how many it takes to cover an image."""
+    height, width = (zoom * side for side in data.size)
+    wanted = _MOST_VIEW_SIDE if data.has_classes else max(_OBJECT_VIEW_SIDE, 2 * large)
+    side = _in_patches(min(wanted, _MOST_VIEW_SIDE, height, width))
+    draft.choose(
+        "Tiles",
+        f"Each view is a random square of {side} pixels, and images are predicted in windows of "
+        f"{_OBJECT_WINDOW}.",
+        {"TRAIN.OUTPUT_SIZE": [side, side], "INFERENCE.WINDOW": [_OBJECT_WINDOW] * 2},
+    )
+    return max(round(height * width / side**2), 1)
 
 
 def _in_patches(length: float) -> int:
@@ -283,7 +293,8 @@ def _zoom_for_objects(objects: ObjectSizes) -> float:
     """Return the factor that brings the median object into the range that flows work best in."""
     zoom = min(max(objects.median, _LEAST_DIAMETER), _MOST_DIAMETER) / objects.median
     zoom = max(zoom, min(_LEAST_SMALL_DIAMETER / objects.small, 1))
-    return min(max(zoom, _LEAST_ZOOM), _MOST_ZOOM)
+    zoom = min(max(zoom, _LEAST_ZOOM), _MOST_ZOOM)
+    return 1.0 if 1 / _SAME_ZOOM < zoom < _SAME_ZOOM else zoom
 
 
 def _choose_zoom(draft: Draft, data: Measures, objects: ObjectSizes, is_upright: bool) -> float:
@@ -291,9 +302,11 @@ def _choose_zoom(draft: Draft, data: Measures, objects: ObjectSizes, is_upright:
     shorter, stated = min(data.size), draft.stated
     zoom = _zoom_for_objects(objects)
     if data.has_classes:
-        zoom = max(zoom, min(_side_for_classes(data, is_upright) / shorter, _MOST_ZOOM))
-    zoom = 1.0 if 1 / _SAME_ZOOM < zoom < _SAME_ZOOM else round(zoom, 2)
-    by_factor = zoom == 1 if objects.growth is None else objects.growth < _ONE_FRAMING
+        zoom = max(zoom, _side_for_classes(data, is_upright) / shorter)
+    if objects.growth is None:  # so the two ways agree on these images
+        by_factor = zoom == 1 and (shorter > _MOST_VIEW_SIDE or not data.has_classes)
+    else:
+        by_factor = objects.growth < _ONE_FRAMING
     side = stated.get(
         "INPUT_SHORT_SIDE", 0 if by_factor else max(round(zoom * shorter), 3 * _PATCH)
     )
@@ -302,7 +315,7 @@ def _choose_zoom(draft: Draft, data: Measures, objects: ObjectSizes, is_upright:
         zoom = side / shorter
         reason = f"A shorter side of {side} pixels, where a typical image has {shorter}."
     else:
-        zoom = _stated_zoom(stated) or zoom
+        zoom = _stated_zoom(stated) or min(round(zoom, 2), _MOST_SCALE)
         reason = (
             "Every image keeps its size" if zoom == 1 else f"Every image is resized by {zoom:g}"
         )

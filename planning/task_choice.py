@@ -1,20 +1,28 @@
 """Decide whether a plan learns objects, and of which classes. docs/plan.md states the rules."""
 
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from yacs.config import CfgNode
 
 from unite.building import build
 from unite.building.datasets import own_folder
+from unite.building.experiment import Overrides, load_experiment
 from unite.building.resolve import resolve
+from unite.data.formats.class_names import places_of_classes
 from unite.data.labels import ObjectMap
+from unite.data.object_checks import NoObjectsError
 from unite.planning.measure import sample_objects
 from unite.planning.objects import ObjectSample, ObjectSizes
+from unite.settings.arguments import Place, Settings, as_path
 from unite.settings.layers import Layer, flatten
 from unite.settings.schema import PER_TASK, has
+from unite.storage.experiment_file import ExperimentFile, find_experiment
 from unite.training.earlier_run import earlier_settings
 from unite.utils.errors import UserError
+from unite.utils.logs import log, quiet_log
+from unite.utils.trial_folders import INSTALLED, OWN_DATA_RECIPE
 
 _TASK = "instances"
 _MOST_NAMED = 4  # classes in one list of a reason
@@ -45,31 +53,77 @@ def choose_tasks(cfg: CfgNode, layers: Sequence[Layer], stated: Mapping[str, Any
         if earlier and _TASK not in earlier["MTL.TASKS"] and not stated.get(key):
             return TaskChoice({}, f"Not learned, since the earlier run has none. {to_learn}")
 
+    # The classes say which objects count, even where they are not learned.
+    needs_seg = "seg" not in tasks and _has_classes(cfg)
+    read = {"MTL.TASKS": [*with_objects, "seg"] if needs_seg else with_objects, key: []}
     try:
-        every_class = Layer({"MTL.TASKS": with_objects, key: []}, "the plan")
-        sample = sample_objects(resolve([*layers, every_class]), name)
+        sample = sample_objects(resolve([*layers, Layer(read, "the plan")]), name)
     except UserError as error:
         if of_objects:
             raise
+        if isinstance(error, NoObjectsError):
+            return TaskChoice({}, "Not learned, since no object is outlined outside a crowd.")
         without = f"--set 'MTL.TASKS=[{', '.join(tasks)}]'"
         raise UserError(f"{error} To train without objects, add {without}.") from None
-    if "seg" not in tasks:
+    settings: dict[str, Any] = {} if of_objects else {"MTL.TASKS": with_objects}
+    if "seg" not in read["MTL.TASKS"]:
         sizes = sample.sizes(sample.class_names)
-        return TaskChoice({}, "Told apart by flows, all as one class.", sizes)
+        return TaskChoice(settings, "Told apart by flows, all as one class.", sizes)
 
     countable, words = _countable(sample, stated.get(key), key, earlier)
-    touching = sample.touching(countable)
-    if touching:
+    if touching := sample.touching(countable):
         most = max(touching, key=touching.__getitem__)
-        why = f", since {touching[most]:.0%} of those of {most!r} touch another"
+        words = f", since {touching[most]:.0%} of those of {most!r} touch another. {words}"
     elif of_objects or earlier or stated.get(key):
-        why = ""
+        if not sample.sizes(countable) and key not in stated:
+            countable = [name for name in sample.class_names if sample.sizes([name])]
+            words = f"No class looks countable, so all that have objects count. {key} changes that."
+        words = f". {words}"
     elif sample.sizes(countable):
         return TaskChoice({}, f"Not learned, since hardly any of one class touch. {to_learn}")
     else:
-        return TaskChoice({}, f"Not learned, since no class is countable. {words}")
-    settings = {"MTL.TASKS": with_objects, key: countable}
-    return TaskChoice(settings, f"Told apart by flows{why}. {words}", sample.sizes(countable))
+        return TaskChoice({}, f"Not learned, since none that were measured are countable. {words}")
+    if key not in stated:
+        settings[key] = countable
+    return TaskChoice(settings, f"Told apart by flows{words}", sample.sizes(countable))
+
+
+def experiment_to_check(place: Place, settings: Settings) -> ExperimentFile:
+    """Return the experiment at `place`. A data set's has the tasks that its plan would have."""
+    file = find_experiment(place, settings)
+    if not (tasks := _tasks_with_objects(place, file)):
+        return file
+    try:
+        choice = _choice_for(file)
+    except UserError:  # which checking these labels lists, with any others
+        return file._replace(settings=file.settings | {"MTL.TASKS": tasks})
+    log.info("Objects: %s", choice.reason)
+    return file._replace(settings=file.settings | choice.settings)
+
+
+def experiment_to_score(place: Place, settings: Settings, predictions: Path) -> ExperimentFile:
+    """Return the experiment at `place`. A data set's has objects if `predictions` has them too."""
+    file = find_experiment(place, settings)
+    if not ((predictions / _TASK).is_dir() and (tasks := _tasks_with_objects(place, file))):
+        return file
+    file = file._replace(settings=file.settings | {"MTL.TASKS": tasks})
+    return file._replace(settings=file.settings | _choice_for(file).settings)
+
+
+def _tasks_with_objects(place: Place, file: ExperimentFile) -> list[str]:
+    """Return a data set's tasks with objects added, or nothing where a plan would not add them."""
+    is_data_set = as_path(place).is_dir() and file.path == INSTALLED / OWN_DATA_RECIPE
+    if not is_data_set or _fixes_the_tasks(file.settings):
+        return []
+    with quiet_log():
+        cfg = file.resolve()
+    return [*cfg.MTL.TASKS, _TASK] if _TASK not in cfg.MTL.TASKS and _has_objects(cfg) else []
+
+
+def _choice_for(file: ExperimentFile) -> TaskChoice:
+    with quiet_log():  # the command gives each warning about the data once
+        experiment = load_experiment(file.path, file.folder, Overrides(file.settings))
+        return choose_tasks(experiment.cfg, experiment.layers, file.settings)
 
 
 def _fixes_the_tasks(stated: Mapping[str, Any]) -> bool:
@@ -81,7 +135,15 @@ def _fixes_the_tasks(stated: Mapping[str, Any]) -> bool:
 
 
 def _has_objects(cfg: CfgNode) -> bool:
-    return cfg.DATASET_NAME == "folder" and own_folder(flatten(cfg)).has_labels(_TASK)
+    return cfg.DATASET_NAME == "folder" and own_folder(flatten(cfg)).has_objects()
+
+
+def _has_classes(cfg: CfgNode) -> bool:
+    """Return whether the data set has labels for `seg`, and names their classes."""
+    if cfg.DATASET_NAME != "folder":
+        return False
+    folder = own_folder(flatten(cfg))
+    return folder.has_labels("seg") and bool(folder.classes or folder.class_names("seg"))
 
 
 def _countable(
@@ -89,7 +151,9 @@ def _countable(
 ) -> tuple[list[str], str]:
     """Return the countable classes, and a sentence about them."""
     if stated is not None:
-        return list(stated) or sample.class_names, f"You set {key}={stated}."
+        places = places_of_classes(stated or sample.class_names, sample.class_names)
+        named = [sample.class_names[place] for place in places if place is not None]
+        return named, f"You set {key}={stated}."
     left_out = sample.uncountable()
     if counted := earlier.get(key):
         known = earlier.get("TASKS.seg.CLASS_NAMES", earlier["CLASS_NAMES"])

@@ -248,9 +248,9 @@ SECTIONS = {
     },
     "Tasks and model": {
         "MTL.TASKS": Setting(["seg", "normal"], list_of(text),
-            "The tasks to learn, in any order: any of `seg`, `normal`, `depth` and `edge`, or "
-            "[names of your own](tasks.md). `auto` takes those of `seg`, `normal` and `depth` "
-            "that the data has labels for", FIXED),
+            "The tasks to learn, in any order: any of `seg`, `instances`, `normal`, `depth` and "
+            "`edge`, or [names of your own](tasks.md). `auto` takes those of `seg`, `normal` and "
+            "`depth` that the data has labels for, or else `instances`", FIXED),
         "MTL.N_OUTPUT_PER_TASK": Setting([], list_of(integer(1)),
             "The number of output channels of each task. If left out, it follows from the data "
             "set; otherwise it is checked against the data set", PER_TASK | FIXED),

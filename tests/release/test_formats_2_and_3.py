@@ -18,8 +18,10 @@ from tests.support.commands import (
     sets,
     unite,
 )
+from tests.support.datasets import save
 from tests.support.studies import in_this_process
 from unite.storage.run_folder import RunFolder
+from unite.utils.yaml_files import read_yaml
 
 pytestmark = pytest.mark.skipif(torch.__version__ < "2.9", reason="exporting needs a recent torch")
 
@@ -80,6 +82,22 @@ def test_a_half_finished_run_resumes_to_the_same_end(old, tmp_path):
     assert ours == [pytest.approx(entry, abs=1e-4) for entry in theirs]
     if old.name in ("planned", "timm"):  # the new checkpoint has to carry the hold-out on
         assert_scores_alike(run, old / "scores.json")
+
+
+def test_a_planned_run_keeps_its_tasks_though_its_data_has_objects(made_by, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    data, old = shutil.copytree(made_by(3) / "photos", tmp_path / "data"), made_by(3) / "planned"
+    for mask in (data / "seg").iterdir():
+        ids = np.zeros((48, 64), np.uint16)
+        ids[2:10, 2:6], ids[2:10, 6:10] = 1, 2
+        save(data / "instances" / mask.name, ids)
+    run = shutil.copytree(old / "run", tmp_path / "run")
+    resumed = unite("train", run, "--resume", "--set", f"DATASET_DIR={data}")
+    later = unite("train", data, "--from", old / "whole", "--out", "later", "--batches", 1)
+    assert "Resuming" in resumed.stderr
+    assert "Not learned, since the earlier run has none" in later.stderr
+    for folder in (run, tmp_path / "later"):
+        assert read_yaml(folder / "config.yaml")["MTL"]["TASKS"] == ["seg"]
 
 
 @pytest.mark.parametrize(
