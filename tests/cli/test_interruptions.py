@@ -16,6 +16,7 @@ from PIL import Image
 
 from tests.support.commands import (
     CONST,
+    FORKED_PYTHON,
     ROOT,
     TINY,
     assert_same_weights,
@@ -42,10 +43,10 @@ def start(tmp_path):
     forking.leave_out(environment := offline_environment(tmp_path))  # its family is under test
     started = []
 
-    def start(*arguments, code=("-m", "unite")):
+    def start(*arguments):
         started.append(
             subprocess.Popen(
-                [sys.executable, *code, "train", *map(str, arguments)],
+                [sys.executable, "-m", "unite", "train", *map(str, arguments)],
                 cwd=ROOT,
                 env=environment,
                 stderr=subprocess.PIPE,
@@ -145,7 +146,7 @@ def test_the_slot_count_may_change_on_resume(tmp_path, monkeypatch):
 
 
 FREEZE_IN_THE_SECOND_SAVE = """
-import os, signal, torch
+import os, time, torch
 from unite.cli.main import main
 save, saves = torch.save, []
 def half(state, path):
@@ -153,21 +154,28 @@ def half(state, path):
     saves.append(path)
     if len(saves) == 2:
         os.truncate(path, os.path.getsize(path) // 2)
-        os.kill(os.getpid(), signal.SIGSTOP)
+        print("frozen", flush=True)
+        time.sleep(600)
 torch.save = half
 main()
 """
 
 
-def test_a_running_run_is_refused_and_a_kill_in_a_save_loses_nothing(tiny_run, tmp_path, start):
+def test_a_running_run_is_refused_and_a_kill_in_a_save_loses_nothing(tiny_run, tmp_path):
     run = tmp_path / "run"
-    process = start(
-        CONST, "--out", run, "--epochs", 2, *TINY, code=["-c", FREEZE_IN_THE_SECOND_SAVE]
+    command = [*FORKED_PYTHON, "-c", FREEZE_IN_THE_SECOND_SAVE, "train", CONST, "--out", run]
+    process = subprocess.Popen(
+        [*command, "--epochs", "2", *TINY],
+        cwd=ROOT,
+        env=offline_environment(tmp_path),
+        stdout=subprocess.PIPE,
     )
-    wait_for(lambda: psutil.Process(process.pid).status() == "stopped")
-    assert "still being trained" in refusal("train", CONST, "--out", run, "--resume")
-    process.kill()
-    process.wait()
+    try:
+        assert process.stdout.readline() == b"frozen\n"
+        assert "still being trained" in refusal("train", CONST, "--out", run, "--resume")
+    finally:
+        process.kill()
+        process.communicate()
     assert list(RunFolder(run).complete_checkpoints()) == [3]
     unite("train", CONST, "--out", run, "--resume")
     assert_same_weights(run, tiny_run)

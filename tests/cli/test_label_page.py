@@ -134,6 +134,14 @@ def test_nothing_is_taken_for_a_point_that_is_not_shown_yet(user, photos, monkey
     assert names(photos) == ["a", "b", "d"]
 
 
+@pytest.fixture
+def short_rounds(monkeypatch):
+    """A round asks about one photo after another, so a short one soon reaches the second."""
+    monkeypatch.setattr(session, "_ROUND", 15)
+    monkeypatch.setattr(session, "_FEW_LEFT", 3)
+
+
+@pytest.mark.usefixtures("short_rounds")
 def test_the_file_is_the_only_store(user, photos, open_tab):
     path = photos / "points.csv"
     user.answer("tabel", "chair")

@@ -75,6 +75,7 @@ def test_a_lengthened_run_has_the_longer_ones_rates_from_its_first_update(tmp_pa
     every = "scheduling_unit: 1\noptimizations: {aggregation_frequency: 2}"
     train = ["train", variant(tmp_path, "scheduling_unit: 20", every), *TINY]
     train += sets({"SCHEDULER": schedule, "ROOMS.N_TRAIN": 24, "ROOMS.N_VAL": 1})
+    train += sets({"MODEL.SHARED_STAGES": 4, "MODEL.FUSION": "cross-stitch"})  # which is quick
     unite(*train, "--out", tmp_path / "long", "--batches", 10)
     unite(*train, "--out", tmp_path / "run", "--batches", 5)
     unite(*train, "--out", tmp_path / "run", "--batches", 10, "--resume")

@@ -22,7 +22,6 @@ from determined.common.api import authentication, bindings, certs
 from tests.support.commands import BIN, ROOT, history, metrics, refusal, sets, unite
 from tests.support.datasets import settings, write_folder
 from tests.support.oracles import one_cycle_rates
-from tests.support.startup import forking
 from tests.support.stub_master import StubMaster
 from tests.support.studies import in_this_process
 from tests.support.submitting import assert_only_code, det, make_clone, small
@@ -63,10 +62,6 @@ class Cluster:
 
     def write(self, experiment, **changes):
         (self.clone / experiment).write_text(json.dumps(small(experiment, **changes)))
-
-    def expect_a_failure(self):
-        """A trial that fails ends its launcher, which it finds among its parents."""
-        forking.leave_out(self.environment)
 
     def type(self, start, number=42, uuid="UUID", status=0):
         """Run the one line of the docs that starts so, with this cluster's paths and numbers."""
@@ -183,7 +178,6 @@ def test_a_run_on_mounted_data_is_pulled_continued_and_used(cluster):
 
     changes = ["--config=hyperparameters.global_batch_size=3", "--config=scheduling_unit=5"]
     changes += ["--config=hyperparameters.MODEL.SHORTCUT=false"]
-    cluster.expect_a_failure()
     det(cluster, "experiment", "continue", number, *changes)
     changed = "MODEL.SHORTCUT was True and is now False; global_batch_size was 2 and is now 3"
     assert_fails_once(*cluster.ended(number), changed)
@@ -268,14 +262,12 @@ def test_a_length_in_records_has_a_schedule_that_spans_it(cluster):
 
 def test_a_mistyped_setting_fails_once(cluster):
     cluster.write("const.yaml", hyperparameters={"BASE_RL": 0.1})
-    cluster.expect_a_failure()
     trials = cluster.ended(cluster.create("det experiment create const.yaml"))
     assert_fails_once(*trials, "Did you mean BASE_LR")
 
 
 def test_a_search_with_two_lengths_is_refused_there_and_here(cluster):
     cluster.write(ASHA, searcher={"max_time": 4, "max_trials": 1})
-    cluster.expect_a_failure()
     message = "searcher.max_length is 2 epochs, but searcher.max_time is 4"
     (trial,) = cluster.ended(cluster.create("det experiment create experiments/search"))
     assert_fails_once(trial, message)

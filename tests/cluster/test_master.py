@@ -17,7 +17,6 @@ from tests.support.datasets import settings, write_folder
 from tests.support.loopback import TOKEN
 from tests.support.oracles import one_cycle_rates
 from tests.support.photos import add, photo, sides
-from tests.support.startup import forking
 from tests.support.stub_experiment import DEFAULTS, merged
 from tests.support.stub_searcher import Searcher
 from tests.support.submitting import det, submit
@@ -108,7 +107,6 @@ def test_the_search_for_two_cores_runs_on_a_master_too(master):
 @pytest.mark.parametrize("slots", [1, 2])
 @pytest.mark.slow("2")
 def test_a_diverged_trial_is_a_labelled_error_and_the_search_goes_on(master, slots):
-    forking.leave_out(master.environment)  # the trial ends its launcher, which is among its parents
     changes = {"hyperparameters": {"BASE_LR": 1e38}, "resources": {"slots_per_trial": slots}}
     trial = master.run(submit(master, ASHA, searcher=SHORT_SEARCH, **changes))
     assert (trial.state, trial.label, trial.restarts) == ("ERROR", "Diverged", 0), trial.log
