@@ -8,7 +8,9 @@ task `instances`, it sets the time against the network's, on DATA's val/images/ 
 import argparse
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +18,7 @@ import torch
 from PIL import Image
 
 from benchmarks.timing import machine
+from unite.inference.predict.images import predict_image
 from unite.inference.trained import Trained, load_trained
 from unite.modules import Predictor
 from unite.storage.selection import find_checkpoint
@@ -55,19 +58,32 @@ def growth() -> Iterator[str]:
         )
 
 
-@torch.no_grad()
-def _times(model: Trained, predictor: Predictor, photo: Image.Image) -> tuple[float, float]:
-    """Return the seconds up to the full-size outputs, and the seconds from those to the ids."""
-    image = torch.from_numpy(np.array(photo)).permute(2, 0, 1)[None]
-    task, kept, decoding = model.tasks["instances"], [], 0.0
-    start = time.process_time()
-    for _, outputs in predictor.strips(image):
-        decoding -= time.process_time()
-        kept.append(task.kept_of(outputs["instances"]))
-        decoding += time.process_time()
-    network = time.process_time() - start - decoding
-    task.predict_from_kept(torch.cat(kept, 2), predictor.stride(image.shape[2:]))
-    return network, time.process_time() - start - network
+@contextmanager
+def _timed(owner: object, *methods: str) -> Iterator[list[float]]:
+    """Give a list that gets the seconds of each call of an object's `methods`."""
+    times = []
+
+    def call(method: Callable[..., object], *arguments: object) -> object:
+        start = time.process_time()
+        result = method(*arguments)
+        times.append(time.process_time() - start)
+        return result
+
+    vars(owner).update({name: partial(call, getattr(owner, name)) for name in methods})
+    yield times
+    for name in methods:
+        del vars(owner)[name]
+
+
+def _times(model: Trained, predictor: Predictor, photo: Image.Image) -> list[float]:
+    """Return the seconds of the bare network, of decoding, and of the rest, which is resizing."""
+    image, start = torch.from_numpy(np.array(photo)).permute(2, 0, 1), time.process_time()
+    with (
+        _timed(predictor.net, "head_outputs") as network,
+        _timed(model.tasks["instances"], "kept_of", "predict_from_kept") as decoding,
+    ):
+        predict_image(predictor, model.tasks, image, model.device)
+    return [sum(network), sum(decoding), time.process_time() - start - sum(network + decoding)]
 
 
 def shares(run: Path, data: Path, n_images: int) -> Iterator[str]:
@@ -84,10 +100,10 @@ def shares(run: Path, data: Path, n_images: int) -> Iterator[str]:
         ),
     }
     _times(model, model.predictor, photos[0])  # which warms up
-    yield "| Images | Network (ms) | Decoding (ms) | Share |\n|---|---|---|---|"
+    yield "| Images | Network (ms) | Decoding (ms) | Share | Resizing (ms) |\n|---|---|---|---|---|"
     for name, (predictor, images) in cases.items():
-        network, decoding = 1000 * np.mean([_times(model, predictor, x) for x in images], 0)
-        yield f"| {name} | {network:.0f} | {decoding:.1f} | {decoding / network:.1%} |"
+        network, decoding, rest = 1000 * np.mean([_times(model, predictor, x) for x in images], 0)
+        yield f"| {name} | {network:.0f} | {decoding:.1f} | {decoding / network:.1%} | {rest:.0f} |"
 
 
 def main() -> None:

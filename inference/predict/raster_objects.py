@@ -12,6 +12,7 @@ from unite.modules.blending import shared
 from unite.tasks.instances import Instances
 from unite.tasks.objects.decoding import enlarged, sampled
 from unite.tasks.objects.pieces import Pieces
+from unite.utils.progress import track
 
 _N_CACHED = 9  # parts at the stride 1: one, and those around it
 
@@ -63,7 +64,7 @@ class RasterObjects:
 
         height, width = map(len, _cells_of(Window(0, 0, *parts.size), stride))
         pieces = Pieces((height, width), read, stride)
-        for part in parts.windows:
+        for part in track(parts.windows, "joining objects", "part"):
             parts.store(part, {name: pieces.add(*cells[part])}, self._stage)
         return pieces.finish()
 
