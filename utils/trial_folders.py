@@ -51,8 +51,10 @@ def code_files(folder: Path) -> Iterator[Path]:
 
 def has_other_code(folder: Path) -> bool:
     """Return whether `folder` holds a copy of unite that differs from the running one."""
+    if not (folder / "modules").is_dir() or folder.samefile(INSTALLED):
+        return False
     names = [path.relative_to(INSTALLED) for path in code_files(INSTALLED)]
-    return (folder / "modules").is_dir() and any(filecmp.cmpfiles(INSTALLED, folder, names)[1:])
+    return any(filecmp.cmpfiles(INSTALLED, folder, names)[1:])
 
 
 def copy_files(source: Path, files: list[Path], target: Path) -> None:
