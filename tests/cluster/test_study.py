@@ -151,7 +151,7 @@ def test_the_experiment_keeps_the_bases_keys_and_a_master_would_take_it(study, m
     added = {"host_path": str(weights), "container_path": str(weights), "read_only": True}
     assert config["bind_mounts"] == [mount, added]
     assert (settings | TINY_SETTINGS).items() <= experiment.trials[0].hparams.items()
-    assert_only_code(experiment.upload)
+    assert_only_code(experiment.upload, package="unite")
     (sent := study.folder / "sent.yaml").write_text(master.posted("/experiments")[0]["config"])
     checker = [sys.executable, shared / "tools/check_expconf.py"]
     subprocess.run([*checker, shared / "data/determined-schemas", sent], check=True)

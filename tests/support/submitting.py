@@ -29,11 +29,13 @@ def make_clone(folder):
     return folder
 
 
-def assert_only_code(folder):
-    """Beside the package's own modules, there is under 0.2 MB. Each decoy file has 3 MB."""
+def assert_only_code(folder, package="."):
+    """Beside the modules in `package`, there is under 0.2 MB. Each decoy file has 3 MB."""
 
     def is_module(path):
-        name = path.relative_to(folder)
+        if not path.is_relative_to(folder / package):
+            return False
+        name = path.relative_to(folder / package)
         is_shipped = path.suffix == ".py" and name.parts[0] not in ("tests", "benchmarks")
         return is_shipped and (ROOT / name).is_file() and cmp(path, ROOT / name, shallow=False)
 
