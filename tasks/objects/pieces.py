@@ -43,7 +43,7 @@ class Pieces:
         self._sums: list[np.ndarray] = []  # of the groups on seams
         self._links = [np.empty((2, 0), np.int32)]
         self._above, self._below = np.zeros((2, _SEAM, size[1] + _SEAM), np.int32)
-        self._beside = np.empty(0)
+        self._beside: np.ndarray = np.empty(0, np.int32)
 
     def add(self, rows: range, columns: range) -> np.ndarray:
         """Return the groups of a rectangle. Give the rectangles row by row, from left to right."""
@@ -112,7 +112,7 @@ class Pieces:
         firsts, scores, on_seams, sums, links = map(
             _drained, (self._firsts, self._scores, self._on_seams, self._sums, self._links)
         )
-        edges = np.ones(links.shape[1]), tuple(on_seams.searchsorted(links))
+        edges = np.ones(links.shape[1]), tuple(on_seams.searchsorted(links).astype(np.int32))
         graph = sparse.csr_array(edges, shape=(len(on_seams),) * 2)
         wholes = sparse.csgraph.connected_components(graph, directed=False)[1]
         # Each whole is represented by the first of its groups.
