@@ -49,9 +49,8 @@ class CellposeMasks(Plain):
         names = {split: list(images_in(self.root / at)) for split, at in folders.items()}
         if not any(_has_pair(files) for files in names.values()):
             return {}
-        has_classes = any(label_folders(self.root, split, "seg") for split in folders)
-        if (self.root / "class_names.txt").is_file() and not has_classes:
-            return {}  # since the list is then for these masks
+        if _are_of_classes(self.root):
+            return {}
         return {split: folder for split, folder in folders.items() if names[split]}
 
     def entries(self, split: str, index: FileIndex) -> Iterable[Entry]:
@@ -90,6 +89,8 @@ class MaskForEachObject(Plain):
     title = "folders with a mask for each object"
 
     def find_splits(self) -> Mapping[str, str]:
+        if _are_of_classes(self.root):
+            return {}
         if self._fits(""):
             return {"": ""}
         folders = names_in(self.root, folders=True)
@@ -159,11 +160,17 @@ def _covered(source: FileSource) -> np.ndarray:
     stored = source.stored()
     if isinstance(stored, Image.Image) and (stored.mode in ("P", "1") or stored.getbands()[1:]):
         stored = stored.convert("RGBA")
-    values = np.atleast_3d(np.nan_to_num(stored))
+    values = np.atleast_3d(np.nan_to_num(np.asarray(stored)))
     if values.shape[2] == 4:
         values = values[..., 3:] if np.ptp(values[..., 3]) else values[..., :3]
     levels = values.max(2)
     return levels > max(levels.max() / 2, 0)
+
+
+def _are_of_classes(root: Path) -> bool:
+    """Return whether a list of classes is there, and no other masks that it could be for."""
+    folders = (label_folders(root, split, "seg") for split in split_folders(root))
+    return (root / "class_names.txt").is_file() and not any(folders)
 
 
 def _has_pair(names: Sequence[str]) -> bool:

@@ -205,6 +205,14 @@ def test_a_layout_of_masks_needs_no_setting_and_all_its_files_are_used(tmp_path,
     assert "8 objects" in "\n".join(survey_lines(vars(findings) | {"files": None}))
 
 
+@pytest.mark.parametrize("write", [cellpose, science_bowl], ids=lambda write: write.__name__)
+def test_masks_that_come_with_a_list_of_classes_are_not_taken_for_objects(tmp_path, write):
+    write_layout(tmp_path, write)
+    add_line(tmp_path / "class_names.txt", "background\ncell")
+    with isolated():
+        assert not Folder(tmp_path).has_objects()
+
+
 def test_cellposes_other_files_are_no_images_and_a_mask_with_no_image_is_reported(tmp_path):
     write_layout(tmp_path, cellpose)
     photo(tmp_path / "train/a_flows.tif")
