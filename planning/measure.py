@@ -52,6 +52,7 @@ class Measures:
     bands: tuple[int, ...] = ()  # the numbers of the bands beyond RGB that every image has
     objects: ObjectSizes | None = None
     has_classes: bool = True
+    sizes: Sequence[tuple[int, int]] = ()  # of all the measured images
 
 
 def measure(cfg: CfgNode, objects: ObjectSizes | None = None) -> Measures:
@@ -95,6 +96,7 @@ def measure(cfg: CfgNode, objects: ObjectSizes | None = None) -> Measures:
         bands=tuple(sorted(set.intersection(*bands))) if bands else (),
         objects=objects,
         has_classes=bool(shapes),
+        sizes=sizes,
     )
 
 

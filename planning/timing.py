@@ -4,7 +4,9 @@ import math
 import tempfile
 import time
 from bisect import bisect
+from collections import Counter
 from collections.abc import Callable
+from operator import mul
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -99,7 +101,11 @@ def time_costs(
             head = _mean_seconds(lambda: net.head_outputs(view, features(view[:, :3])))
             scoring = _seconds(_score_one_image, cfg, validation, outputs)
 
-    pixels = build.predictor(cfg, net).pixels_seen(torch.zeros(1, 1, *data.size))
+    # Without a shorter side for all, a few large images may take most of the time.
+    sizes = Counter([data.size] if cfg.INPUT_SHORT_SIDE else data.sizes)
+    predictor = build.predictor(cfg, net)
+    seen = [predictor.pixels_seen(torch.zeros(1, 1, *size)) for size in sizes]
+    pixels = sum(map(mul, seen, sizes.values())) / sizes.total()
     n_views = pixels / view[0, 0].numel()
     n_images = data.n_validation + min(data.n_validation, N_PREVIEWS)
     matching = min(data.n_training, N_AREA_VIEWS) * head * cfg.TRAIN.MATCH_AREAS
