@@ -37,7 +37,7 @@ class LabelMeWriter(PolygonWriter):
     def write(self, image: PredictedImage, paths: Mapping[str, Path]) -> list[str]:
         self.write_copy(image, paths["copy"])
         mask, ids = self.regions(image.predictions), self.ids(image.predictions)
-        shapes, names = [], dict.fromkeys(self.class_names)
+        shapes, names = list[dict[str, Any]](), dict.fromkeys(self.class_names)
         for _, number, points, is_object in polygons(mask, self.class_names, _INSET, ids=ids):
             shape = {"points": points.tolist(), "shape_type": "polygon", "group_id": None}
             if is_object:

@@ -82,7 +82,7 @@ class MapWriter(PolygonWriter):
         areas = np.zeros(len(image.objects[self.task].scores) + 1, np.int64)
         for ids in _strips(image, self.ids):
             areas += np.bincount(ids[ids > 0], minlength=len(areas))
-        masks = self._without_specks(image, names) if names else repeat(self.no_data)
+        masks: Any = self._without_specks(image, names) if names else repeat(self.no_data)
         strips = (
             np.where(ids > 0, self.no_data + ids, mask)
             for ids, mask in zip(_strips(image, self.ids), masks, strict=False)

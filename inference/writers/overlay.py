@@ -1,5 +1,6 @@
 """Each prediction over its photo."""
 
+import math
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -21,6 +22,7 @@ from unite.utils.parts import register
 
 _LONGEST = 4096  # pixels, of a large map's overlay
 _LONGEST_JPEG = 65500  # pixels
+_MOST_OUTLINED = 32_000_000  # pixels, since objects get their overlay unasked
 
 
 @register("overlay")
@@ -36,7 +38,9 @@ class OverlayWriter(Writer):
     def write(self, image: PredictedImage, paths: Mapping[str, Path]) -> None:
         image = image.shrunk(_LONGEST)
         for name, task in self.tasks.items():
-            picture = overlaid(task, image)
+            scale = math.sqrt(_MOST_OUTLINED / math.prod(image.size))
+            is_shrunk = isinstance(task, Instances) and scale < 1
+            picture = overlaid(task, image, round(scale * image.size[0]) if is_shrunk else 0)
             picture.thumbnail((_LONGEST_JPEG, _LONGEST_JPEG))
             picture.save(paths[name], quality=90)
 
@@ -49,10 +53,10 @@ class OutlineWriter(OverlayWriter):
         self.tasks = {**object_tasks(model.tasks)}
 
 
-def overlaid(task: Task, image: PredictedImage) -> Image.Image:
-    """Draw a task's prediction over its photo, with a legend."""
+def overlaid(task: Task, image: PredictedImage, height: int = 0) -> Image.Image:
+    """Draw a task's prediction over its photo with a legend, at `height` or at its own size."""
     prediction = image.predictions[task.name]
-    return with_legend(overlay(task, image.rgb, prediction), task.legend(prediction))
+    return with_legend(overlay(task, image.rgb, prediction, height), task.legend(prediction))
 
 
 def video_frame(task: Task, image: PredictedImage) -> Image.Image:

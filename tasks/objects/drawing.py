@@ -43,7 +43,7 @@ def _colours(ids: np.ndarray) -> np.ndarray:
 def outlines(ids: np.ndarray) -> np.ndarray:
     """Return H×W booleans along the inside of each object's edge. Large objects get wider lines."""
     thin = _edges(ids, 1)
-    radius = 2 * np.count_nonzero(ids > 0) // max(np.count_nonzero(thin), 1)
+    radius = 2 * int(np.count_nonzero(ids > 0)) // max(int(np.count_nonzero(thin)), 1)
     width = 1 + min(radius // _RADIUS_A_PIXEL, min(ids.shape) // _SIDE_A_PIXEL)
     return thin | _edges(ids, width) if width > 1 else thin
 

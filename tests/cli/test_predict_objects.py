@@ -20,6 +20,7 @@ from unite.modules import UNITENet
 from unite.settings.layers import Layer
 from unite.tasks.colours import class_colours
 from unite.tasks.instances import Instances
+from unite.tasks.objects import drawing
 from unite.tasks.objects.flows import flow_targets
 from unite.utils.errors import RunError
 
@@ -108,8 +109,11 @@ def test_a_videos_outlines_keep_their_colours_while_the_ids_change(run, discs, t
     unite.predict(run, film(tmp_path / "a.mov", [picture, fewer] * 2 + [picture]), tmp_path / "out")
     with av.open(tmp_path / "out/instances/a.mp4") as container:
         shown = np.stack([one.to_ndarray(format="rgb24") for one in container.decode(video=0)])
-    tints = shown[:, 64:77, 94:107].mean((1, 2)) - 205 / 255 * picture[64:77, 94:107].mean((0, 1))
-    expected = 50 / 255 * np.array(class_colours(COUNTABLE)[0])
+    opacity = drawing._TINT / 255
+    tints = shown[:, 64:77, 94:107].mean((1, 2)) - (1 - opacity) * picture[64:77, 94:107].mean(
+        (0, 1)
+    )
+    expected = opacity * np.array(class_colours(COUNTABLE)[0])
     assert np.abs(tints - expected).max() < 8
 
 

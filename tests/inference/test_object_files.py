@@ -3,6 +3,7 @@
 import csv
 import json
 import re
+import shutil
 from collections import Counter
 from contextlib import closing
 from types import SimpleNamespace
@@ -20,8 +21,10 @@ from pyogrio import raw
 from rasterio import Affine, features
 from scipy import ndimage
 
+from tests.data.test_scenes import settings
 from tests.support.commands import ROOT
 from tests.support.datasets import save, validation_set
+from unite.building import build, splits
 from unite.data.sources import source_at
 from unite.inference.objects import ObjectTable
 from unite.inference.predict.journal import Origin
@@ -33,6 +36,7 @@ from unite.tasks.instances import Instances
 from unite.tasks.objects.decoding import decode, field_of
 from unite.tasks.objects.flows import flow_targets
 from unite.tasks.seg import Seg
+from unite.utils.isolation import isolated
 
 UTM = "EPSG:32633", Affine(0.05, 0, 5e5, 0, -0.05, 5e6)
 COUNTABLE = ["=stone", "shell"]
@@ -54,6 +58,7 @@ def beach():
 
 def written(folder, form, ids, seg=None, first_class="background", grid=None):
     """Write ids as if they were predicted. Return each object's class and score."""
+    folder.mkdir(exist_ok=True)
     names = [first_class, "water", *COUNTABLE]
     tasks = {} if seg is None else {"seg": Seg("seg", names)}
     tasks["instances"] = task = Instances("instances", COUNTABLE, segmentation=tasks.get("seg"))
@@ -166,6 +171,39 @@ def test_a_feature_has_exactly_its_objects_pixels(tmp_path, monkeypatch, form, w
     numbered = zip(shapes[order], range(1, 10), strict=False)
     painted = features.rasterize(numbered, ids.shape, transform=transform)
     assert np.array_equal(painted, np.where((seg == 1) & with_seg, 9, ids))
+
+
+@pytest.mark.parametrize("form", ["geojson", "gpkg"])
+def test_features_are_read_back_as_the_same_objects(tmp_path, form):
+    ids, seg = beach()
+    written(tmp_path / "out", form, ids, seg, grid=UTM)
+    for file in ("a.tif", f"{form}/a.{form}"):
+        (tmp_path / "out" / file).rename(tmp_path / file.rpartition("/")[2])
+    shutil.rmtree(tmp_path / "out")
+    with isolated():
+        cfg = settings(
+            tmp_path, MTL__TASKS=["seg", "instances"], TASKS__instances__CLASSES=COUNTABLE
+        )
+        frames, kind = (
+            splits.training_as_labelled(cfg).frames,
+            build.tasks(cfg)["instances"].label_kind,
+        )
+        seen = set()
+        for index in range(len(frames)):
+            block, read = frames.source(index), frames.label(index, "instances", kind, None)
+            read = Image.fromarray(read[: block.filled[0], : block.filled[1]])
+            read = read.resize(block.window[:1:-1], Image.Resampling.NEAREST)
+            pairs = np.unique([block.window.cut(ids).ravel(), np.ravel(read)], axis=1)
+            assert len(set(pairs[0])) == len(set(pairs[1])) == len(pairs.T)
+            seen.update(pairs[0])
+    assert seen == set(range(8))
+
+
+def test_a_huge_photos_outlines_are_drawn_shrunk(tmp_path, monkeypatch):
+    monkeypatch.setattr("unite.inference.writers.overlay._MOST_OUTLINED", 60 * 80)
+    written(tmp_path, "overlay", *beach())
+    sizes = [Image.open(tmp_path / f"overlay/{task}/a.jpg").size for task in ("instances", "seg")]
+    assert sizes == [(80, 60), (160, 120)]
 
 
 @pytest.mark.parametrize("count", [65535, 65536, 200_000])
