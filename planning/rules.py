@@ -26,7 +26,7 @@ _STEPS, _STEPS_FOR_SCENES, _EPOCHS = 800, 1000, 6
 _CROP, _CROP_FOR_SCENES = 140, 224
 
 # For objects. Lengths are in the network's pixels.
-_LEAST_DIAMETER, _MOST_DIAMETER = 24, 54  # of the median object
+_LEAST_DIAMETER, _MOST_DIAMETER = 24, 80  # of the median object
 _LEAST_SMALL_DIAMETER = 10  # below which shrinking does not take the small objects
 _LEAST_ZOOM, _MOST_ZOOM = 0.1, 2
 _SAME_ZOOM = 1.1  # images are not resized by less than this factor

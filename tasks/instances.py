@@ -82,6 +82,9 @@ class Instances(Task):
     def training_target(self, label: Tensor) -> Tensor:
         return flow_targets(label)
 
+    def crop_odds(self, target: Tensor) -> Tensor:
+        return target[:, 3].square()  # one over the area, so that each object is as likely
+
     def pixel_losses(self, output: Tensor, target: Tensor) -> Tensor:
         return _inside_losses(output, target) + _flow_losses(output, target)
 

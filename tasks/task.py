@@ -126,6 +126,10 @@ class Task(ABC):
         """Derive the B×H×W or B×C×H×W targets from whole labels, after their augmentation."""
         return label
 
+    def crop_odds(self, target: Tensor) -> Tensor | None:
+        """Return B×H×W odds of a head's crop lying around each pixel, or None for even ones."""
+        return None
+
     def training_losses(self, output: Tensor, target: Tensor, valid: Tensor) -> Tensor:
         """Return the B×H×W losses that training minimises, with zero where not `valid`."""
         if self.loss is None:

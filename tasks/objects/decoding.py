@@ -16,7 +16,7 @@ _STEP = 2  # pixels
 _WEAK = 0.3  # a flow below this length takes a shorter step, or none
 _SWERVES = (0, 0.8, -0.8, 1.4, -1.4)  # radians, by which a step turns to stay in the foreground
 _BORDER = _STEP + 1
-_LEAST_SCORE = 0.2
+_LEAST_SCORE = 0.17  # a higher one gains a little PQ, but makes the counts too low
 _NEAR = 1  # ends belong together if they touch when each has grown by so many pixels
 
 LONGEST_EDGE = max(_STEP, 2 * _NEAR + 1)  # pixels, along each axis

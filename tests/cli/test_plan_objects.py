@@ -245,7 +245,7 @@ def test_objects_train_at_the_scale_of_prediction_and_classes_lose_nothing(
         assert (cfg.LOSS, cfg.TRAIN.MATCH_AREAS) == (alone.LOSS, True)
         assert cfg.TRAIN.RANDOM_TURN == alone.TRAIN.RANDOM_TURN
     elif 15 <= diameter <= 200 and min(size) >= 256:
-        assert 16 <= zoom * diameter <= 80
+        assert 16 <= zoom * diameter <= 80 * 1.1  # since a change of under 10% is not made
 
 
 @pytest.mark.parametrize(("growth", "short_side"), [(0, 0), (1, 200), (None, 200)])

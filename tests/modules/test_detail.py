@@ -12,7 +12,8 @@ from unite.modules.heads.detail import DetailHead, _sampling
 from unite.modules.trunks.base import Stages
 from unite.plugins import check_part
 from unite.settings.layers import Layer
-from unite.training.head_crops import _cut, _Span, cropped_batch
+from unite.tasks import Instances
+from unite.training.head_crops import _cut, _middle, _Span, cropped_batch
 from unite.utils.errors import UserError
 
 FROZEN = {"DATASET_NAME": "rooms", "MTL.BACKBONE_TYPE": "Mini", "MODEL.HEAD": "detail"}
@@ -56,16 +57,33 @@ def test_it_learns_lines_one_pixel_wide_that_the_features_do_not_show():
     assert (head.eval()(features, {}, image).argmax(1) == mask).float().mean() > 0.99
 
 
-@given(cells=st.integers(2, 30), pixels=st.integers(40, 420), tiles=st.booleans())
-def test_a_crop_holds_the_same_part_of_the_image_and_of_every_map(cells, pixels, tiles):
+@given(
+    cells=st.integers(2, 30),
+    pixels=st.integers(40, 420),
+    tiles=st.booleans(),
+    at=st.floats(-0.5, 1.5),
+)
+def test_a_crop_holds_the_same_part_of_the_image_and_of_every_map(cells, pixels, tiles, at):
     def places(side):
         return (torch.arange(side) + 0.5) / side if tiles else torch.linspace(0, 1, side)
 
-    span = _Span(pixels, cells + (not tiles), 64, tiles)
+    span = _Span(pixels, cells + (not tiles), 64, tiles, at)
     sides = (pixels, cells + (not tiles), 4 * cells + (not tiles))
     image, *maps = (_cut(places(side).expand(side, -1), span, span)[0] for side in sides)
     for x in maps:
         assert abs(x.mean() - image.mean()) * pixels < 1
+
+
+def test_half_of_the_crops_lie_around_an_object_whatever_its_size():
+    ids = torch.zeros(1, 400, 600, dtype=torch.int32)
+    ids[0, 40:44, 60:64], ids[0, 300:340, 500:540] = 1, 2
+    task = Instances("instances")
+    odds = task.crop_odds(task.training_target(ids))[0]
+    torch.manual_seed(0)
+    middles = torch.tensor([_middle([odds], 20) for _ in range(400)]) * torch.tensor([400, 600])
+    for centre, reach in (((42, 62), 12), ((320, 520), 30)):
+        near = ((middles - torch.tensor(centre)).abs() < reach).all(1)
+        assert 0.19 < near.float().mean() < 0.32
 
 
 def test_crops_of_labels_and_features_belong_together_and_reach_every_corner():
