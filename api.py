@@ -339,8 +339,8 @@ def predict(
     settings: Settings = None,
     formats: str | Iterable[str] = (),
     frames: bool = False,
-    slots: int = 1,
     trust: bool = False,
+    slots: int = 1,
 ) -> list[Path]:
     """Predict every task for images or videos, and add the predictions to a folder.
 
