@@ -19,16 +19,16 @@ import torch
 from PIL import Image
 
 import unite
-from tests.support.commands import ROOT, TINY_SETTINGS, metrics, offline_environment
+from tests.support.commands import FORKED_PYTHON, ROOT, TINY_SETTINGS, metrics, offline_environment
 from tests.support.datasets import frame, save
 from unite.cli.main import main
 
 TINY = {"settings": TINY_SETTINGS, "batch_size": 2, "batches": 2}
 
 
-def python(script, folder, *arguments):
+def python(script, folder, *arguments, program=(sys.executable,)):
     (folder / "script.py").write_text(script)
-    command = [sys.executable, "script.py", *map(str, arguments)]
+    command = [*program, "script.py", *map(str, arguments)]
     result = subprocess.run(
         command, cwd=folder, env=offline_environment(folder), capture_output=True, text=True
     )
@@ -136,4 +136,4 @@ import modules, model_def, unite.modules, unite.model_def, pathlib
 assert modules.UNITENet is unite.modules.UNITENet
 print(pathlib.Path(unite.modules.__file__).parents[1])
 """
-    assert python(script, unite.init(tmp_path)).strip() == str(tmp_path)
+    assert python(script, unite.init(tmp_path), program=FORKED_PYTHON).strip() == str(tmp_path)

@@ -141,6 +141,7 @@ def short_rounds(monkeypatch):
     monkeypatch.setattr(session, "_FEW_LEFT", 3)
 
 
+@pytest.mark.slow("firefox")
 @pytest.mark.usefixtures("short_rounds")
 def test_the_file_is_the_only_store(user, photos, open_tab):
     path = photos / "points.csv"

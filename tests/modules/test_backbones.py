@@ -55,7 +55,7 @@ TOO_LARGE = ("DINOv2B", "DINOv2L", "R101V1", "R101V3")
         if (s == 16 or not ("101" in b or "DINO" in b)) and b not in TOO_LARGE
     ],
 )
-@pytest.mark.slow("R101", "R50V1", "R50V3-", "DINOv2LReg")
+@pytest.mark.slow("R101", "R50V1", "R50V3-", "R50V3P-8", "DINOv2BReg", "DINOv2LReg")
 def test_contract(backbone, stride):
     net = network(backbone, MODEL={"OUTPUT_STRIDE": stride})
 

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from functools import partial
 
 import huggingface_hub
 import pytest
@@ -13,7 +14,7 @@ from tests.support.commands import CONST, TINY, figures, metrics, refusal, sets,
 from tests.support.models import last_map
 from unite import UserError
 from unite.building.resolve import resolve
-from unite.modules import UNITENet, build_branch, weights
+from unite.modules import BACKBONES, UNITENet, build_branch, weights
 from unite.modules.backbones import HEADS
 from unite.modules.blocks import sync_batch_norms
 from unite.modules.trunks.timm_models import TimmTrunk, describe
@@ -145,17 +146,24 @@ def test_synchronised_norms_keep_timms_activations():
 
 @pytest.mark.parametrize("source", ["timm", "timm with registers", "transformers"])
 @torch.no_grad()
-def test_dinov2_takes_timms_and_transformers_own_state_dicts(source):
+def test_dinov2_takes_timms_and_transformers_own_state_dicts(monkeypatch, source):
+    """The blocks are alike, so four stand for the twelve."""
     x, has_registers = torch.randn(1, 3, 518, 518), "registers" in source
     if source == "transformers":
-        config = transformers.Dinov2Config(hidden_size=384, num_attention_heads=6, image_size=518)
+        config = transformers.Dinov2Config(
+            hidden_size=384, num_hidden_layers=4, num_attention_heads=6, image_size=518
+        )
         reference = transformers.Dinov2Model(config).eval()
         tokens = reference(x).last_hidden_state
     else:
-        infix = "reg4_" if has_registers else ""
-        reference = timm.create_model(f"vit_small_patch14_{infix}dinov2", init_values=1).eval()
+        name = f"vit_small_patch14_{'reg4_' if has_registers else ''}dinov2"
+        reference = timm.create_model(name, init_values=1, depth=4).eval()
         tokens = reference.forward_features(x)
-    trunk = build_branch("DINOv2SReg" if has_registers else "DINOv2S", 2).trunk.eval()
+    name = "DINOv2SReg" if has_registers else "DINOv2S"
+    whole = BACKBONES[name].trunk
+    shallow = partial(whole.func, whole.args[0], 4, **whole.keywords)
+    monkeypatch.setitem(BACKBONES, name, replace(BACKBONES[name], trunk=shallow))
+    trunk = build_branch(name, 2).trunk.eval()
     weights.load_trunk(trunk, reference.state_dict(), source)
     features = last_map(trunk, x).flatten(2).mT
     torch.testing.assert_close(features, tokens[:, -(37**2) :], atol=1e-3, rtol=1e-3)
