@@ -13,9 +13,9 @@ from unite.building.parts import options_of
 from unite.data.formats.class_names import as_unquoted, tidy_names
 from unite.data.labels import MAX_CLASSES
 from unite.data.layouts.folder import class_file
-from unite.tasks import KINDS, LOSSES, Task
+from unite.tasks import KINDS, LOSSES, Instances, Task
 from unite.utils.errors import UserError, unknown
-from unite.utils.parts import is_built_in
+from unite.utils.parts import OPEN_NAMES, is_built_in
 
 # Names that no task may have: a sample's keys, the folders beside a task's, and a metric's prefix.
 _TAKEN: tuple[str, ...] = ("image", "images", "index", "skipped", "camera", "preview", "validation")
@@ -36,19 +36,25 @@ def kind_of(values: Values, name: str) -> type[Task]:
             f"MTL.TASKS: {unknown('the task', name, KINDS)} For one of your own, "
             f"set TASKS.{name}.KIND."
         )
-    if default_kind in KINDS and kind != default_kind:
+    if default_kind in KINDS and kind != default_kind and name not in OPEN_NAMES:
         raise UserError(
             f"TASKS.{name}.KIND is {kind}, but {name} is a {default_kind}. Rename the task."
         )
     return KINDS[kind]
 
 
+def is_of_objects(values: Values, name: str) -> bool:
+    """Return whether the task `name` tells objects apart. Its name alone does not say so."""
+    return issubclass(kind_of(values, name), Instances)
+
+
 def option_keys(values: Values, name: str) -> dict[str, str]:
     """Return the key to read for each option of a task: under TASKS, or a general setting."""
-    keys = {}
-    for option in kind_of(values, name).options:
+    keys, kind = {}, kind_of(values, name)
+    for option in kind.options:
         task_key = f"TASKS.{name}.{option.name}"
-        inherits = task_key not in values and option.overrides and (option.for_all or name in KINDS)
+        applies = option.overrides and (option.for_all or name == kind.kind)
+        inherits = applies and task_key not in values
         keys[option.name] = option.overrides if inherits else task_key
     return keys
 
@@ -105,9 +111,10 @@ def make_task(values: Values, name: str, as_source: bool = False) -> Task:
 
 def labels_of(values: Values, name: str) -> str:
     """Return which of the data set's labels a task reads: those of its name, or of its kind."""
-    if (labels := DATASETS[values["DATASET_NAME"]].labels) is None or name in labels:
+    labels, kind = DATASETS[values["DATASET_NAME"]].labels, kind_of(values, name).kind
+    if labels is None or labels.get(name) == kind:
         return name
-    if (kind := kind_of(values, name).kind) not in labels:
+    if kind not in labels:
         raise UserError(f"{values['DATASET_NAME']} has no {kind} labels. Change MTL.TASKS.")
     return kind
 

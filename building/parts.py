@@ -7,7 +7,7 @@ from typing import Any
 from unite.settings.schema import TASK_SETTINGS
 from unite.settings.values import of_option, parse
 from unite.utils.errors import UserError
-from unite.utils.parts import CALLBACK, KIND, PARTS, WEIGHTING, plugged_in
+from unite.utils.parts import CALLBACK, KIND, OPEN_NAMES, PARTS, WEIGHTING, is_built_in, plugged_in
 
 Values = Mapping[str, Any]
 
@@ -38,8 +38,9 @@ def options_of(values: Values, name: str) -> dict[str, Any]:
 
 def check_options() -> None:
     """Refuse a plug-in's option that cannot become a setting."""
+    kinds = [k for k in PARTS[KIND].values() if not (is_built_in(k) and k.kind in OPEN_NAMES)]
     for name, part in plugged_in().items():
-        of_other_kinds = {o.name: o for k in PARTS[KIND].values() if k != part for o in k.options}
+        of_other_kinds = {o.name: o for kind in kinds if kind != part for o in kind.options}
         for option in part.options:
             if not re.fullmatch(r"[A-Z][A-Z0-9_]*", option.name):
                 raise UserError(f"Write the option {option.name!r} of {name} in capitals.")

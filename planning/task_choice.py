@@ -9,6 +9,7 @@ from yacs.config import CfgNode
 from unite.building import build
 from unite.building.datasets import own_folder
 from unite.building.experiment import Overrides, load_experiment
+from unite.building.named_tasks import is_of_objects
 from unite.building.resolve import resolve
 from unite.data.formats.class_names import places_of_classes
 from unite.data.labels import ObjectMap
@@ -50,7 +51,8 @@ def choose_tasks(cfg: CfgNode, layers: Sequence[Layer], stated: Mapping[str, Any
     if not of_objects:
         if _fixes_the_tasks(stated) or not _has_objects(cfg):
             return TaskChoice({})
-        if earlier and _TASK not in earlier["MTL.TASKS"] and not stated.get(key):
+        had_objects = any(is_of_objects(earlier, task) for task in earlier.get("MTL.TASKS", ()))
+        if earlier and not had_objects and not stated.get(key):
             return TaskChoice({}, f"Not learned, since the earlier run has none. {to_learn}")
 
     # The classes say which objects count, even where they are not learned.
@@ -135,7 +137,10 @@ def _fixes_the_tasks(stated: Mapping[str, Any]) -> bool:
 
 
 def _has_objects(cfg: CfgNode) -> bool:
-    return cfg.DATASET_NAME == "folder" and own_folder(flatten(cfg)).has_objects()
+    """Return whether the data set has objects, and the user has left their task's name free."""
+    values = flatten(cfg)
+    is_free = is_of_objects(values, _TASK)
+    return is_free and cfg.DATASET_NAME == "folder" and own_folder(values).has_objects()
 
 
 def _has_classes(cfg: CfgNode) -> bool:

@@ -71,7 +71,7 @@ def _commonest_mistake(run: Run, extremes: Rows) -> tuple[str, str] | None:
     counts = [
         (details["objects"][mistake], task, mistake)
         for task, details in run.details.items()
-        if "objects" in details
+        if isinstance(run.tasks.get(task), Instances)
         for mistake in MISTAKES
         if details["objects"][mistake]
     ]

@@ -519,7 +519,7 @@ def setting_of(key: str) -> Setting | None:
     match key.split("."):
         case ["TASKS", _, name] if name in TASK_SETTINGS:
             return TASK_SETTINGS[name]
-        case ["TASKS", _, name] if option := parts.task_options().get(name):
+        case ["TASKS", task, name] if option := parts.task_options(task).get(name):
             declared = Setting(option.default, of_option(option), option.meaning)
             return SCHEMA.get(option.overrides, declared)
         case ["OPTIONS", part_name, name] if part := parts.plugged_in().get(part_name):

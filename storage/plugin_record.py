@@ -83,6 +83,12 @@ def stored_layer(record: Mapping[str, Any], source: object, with_network: bool =
     imported = parts.plugged_in()
     lacking = {name: entry for name, entry in record["plugins"].items() if name not in imported}
     kinds = {task: values.get(f"TASKS.{task}.KIND", task) for task in values["MTL.TASKS"]}
+    for kind, part in parts.plugged_in([parts.KIND]).items():
+        if kind in parts.OPEN_NAMES and kind in kinds.values() and kind not in record["plugins"]:
+            raise UserError(
+                f"{source} needs unite's own kind of task {kind!r}, whose name "
+                f"{parts.source_of(part) or 'this script'} has taken. Open it without that plug-in."
+            )
     kept = [task for task, kind in kinds.items() if kind not in lacking]
     if lacking and (with_network or not kept):
         needs = " and ".join(f"the {entry['role']} {name!r}" for name, entry in lacking.items())

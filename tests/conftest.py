@@ -10,7 +10,7 @@ from tests.support import browsers, shortcuts
 from tests.support.commands import CONST, ROOT, TINY, unite
 from tests.support.startup import forking
 from tests.support.stub_master import StubMaster
-from unite.utils.parts import PARTS, plugged_in
+from unite.utils.parts import KIND, PARTS, plugged_in
 
 # The cores go to pytest's workers. Bit-exact results need one thread count in every process.
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -52,7 +52,10 @@ def _seeded():
 def no_plugins():
     """Forgets the parts that the test registers, and gives a function that does so at once."""
 
+    kinds = dict(PARTS[KIND])  # of which a plug-in may replace some
+
     def forget():
+        PARTS[KIND].update(kinds)
         for role, table in PARTS.items():
             for name in plugged_in([role]):
                 del table[name]

@@ -278,6 +278,21 @@ def test_an_option_that_cannot_become_a_setting_is_refused(base, option, message
         resolve([])
 
 
+def test_a_plugin_may_have_the_name_and_the_options_of_instances(tmp_path, no_plugins):
+    tasks = {"MTL.TASKS": "[instances]"}
+    unite("train", CONST, "--out", "run", "--batches", 1, *TINY, *sets(tasks))
+    clashing = TASK_PY.replace("import Task", "import Option, Task")
+    clashing = clashing.replace("n_outputs = 1", 'n_outputs, options = 1, [Option("CLASSES", 2)]')
+    (tmp_path / "my_parts.py").write_text(clashing)
+    both = {"TASKS.saliency.CLASSES": 3, "TASKS.instances.CLASSES": ["wall"]}
+    chosen = settings(tmp_path, tasks=["saliency", "instances"], PLUGINS="my_parts.py") | both
+    built = build.tasks(resolve([Layer(chosen, "the test")]))
+    assert (built["saliency"].classes, built["instances"].label_kind.classes) == (3, ("wall",))
+    no_plugins()
+    (tmp_path / "my_parts.py").write_text(TASK_PY.replace('"saliency"', '"instances"'))
+    assert "Open it without that plug-in" in refusal("evaluate", "run", *NAMED)
+
+
 def test_the_manuals_transform_keeps_the_contract(tmp_path):
     (tmp_path / "haze.py").write_text(TRANSFORM_PY)
     assert check_part("haze", settings={"PLUGINS": "haze.py"}) == ["repeatable images"]

@@ -11,7 +11,7 @@ from yacs.config import CfgNode
 
 from unite.building import build
 from unite.building.experiment import Experiment
-from unite.building.named_tasks import kind_of
+from unite.building.named_tasks import is_of_objects
 from unite.data.formats.class_names import places_of_classes
 from unite.inference.trained import stored_settings
 from unite.modules import UNITENet, weights
@@ -60,7 +60,7 @@ def inherited_settings(experiment: Experiment, stated: Collection[str]) -> dict[
 def earlier_resolution(cfg: CfgNode, stated: Collection[str]) -> dict[str, Any]:
     """Return the earlier run's resolution, or nothing if any part of another is `stated`."""
     earlier = earlier_settings(cfg)
-    has_objects = any(kind_of(earlier, name).kind == "instances" for name in earlier["MTL.TASKS"])
+    has_objects = any(is_of_objects(earlier, name) for name in earlier["MTL.TASKS"])
     keys = (*_RESOLUTION, *_ZOOM) if has_objects else _RESOLUTION  # which only fit together
     return {} if any(key in stated for key in keys) else {key: earlier[key] for key in keys}
 

@@ -29,6 +29,9 @@ TRANSFORM, WEIGHTING, CROSS_TASK_LOSS = "transform", "weighting", "loss across t
 # alone, so no two of them may have the same name. Any other role has its names to itself, and so
 # have unite's own weightings: a plug-in's loss may well be called `geometric`.
 TRAINING_ROLES = (TRUNK, HEAD, FUSION, KIND, LOSS, TRANSFORM, CALLBACK, WEIGHTING, CROSS_TASK_LOSS)
+# unite took these names when users could have them already. So a user's part or task goes first,
+# and so does a plug-in's option that such a kind has too. Add the name of each new part here.
+OPEN_NAMES = ("instances",)
 ENTRY_POINTS = "unite.plugins"
 _FILE_MODULE = "unite_plugin_"  # followed by the path of the file, in hexadecimal
 
@@ -85,7 +88,8 @@ def register(name: str) -> Callable[[_Part], _Part]:
             raise UserError(f"{part.__name__} must be a subclass of a class in unite.plugins.")
         for role in TRAINING_ROLES if part.role in TRAINING_ROLES else [part.role]:
             earlier = PARTS[role].get(name)
-            if earlier and role == WEIGHTING != part.role and is_built_in(earlier):
+            gives_way = name in OPEN_NAMES or role == WEIGHTING != part.role
+            if earlier and is_built_in(earlier) and gives_way:
                 continue
             # A notebook's cell that runs again may replace its own part.
             if earlier and (role, source_of(earlier)) != (part.role, source_of(part)):
@@ -123,9 +127,10 @@ def plugged_in(roles: Iterable[str] = TRAINING_ROLES) -> dict[str, Any]:
     }
 
 
-def task_options() -> dict[str, Option]:
-    """Return the options of all kinds of task, by name."""
-    return {option.name: option for kind in PARTS[KIND].values() for option in kind.options}
+def task_options(task: str = "") -> dict[str, Option]:
+    """Return the options of all kinds of task, by name. The kind that is called `task` decides."""
+    kinds = sorted(PARTS[KIND].values(), key=lambda kind: kind.kind == task)
+    return {option.name: option for kind in kinds for option in kind.options}
 
 
 def source_of(cls: Any) -> str:

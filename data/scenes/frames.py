@@ -286,6 +286,11 @@ class BlockFrames(Frames):
 
     def label(self, index: int, task: str, kind: LabelKind, size: Size | None) -> np.ndarray:
         if task == OBJECTS:
+            if not isinstance(kind, ObjectMap):
+                raise UserError(
+                    f"{self.root} is read as {self._scenes.title}, whose {task} are objects. "
+                    f"Remove TASKS.{task}.KIND, or read plain folders with LABELS.FORMAT=masks."
+                )
             return self._scenes.objects(self.name(index), (), self.source(index).size, self._void)
         if not isinstance(kind, ClassMap):
             raise UserError(f"The labels of {self.root} are classes. Read them as the kind seg.")

@@ -23,6 +23,7 @@ from unite.data.scenes.masks import MapMask
 from unite.data.sources import source_at
 from unite.inference.evaluate.evaluation_set import EvaluationSet, find_evaluation_set
 from unite.inference.evaluate.saved import read_prediction
+from unite.inference.objects import object_tasks
 from unite.inference.predict.names import locate_predictions
 from unite.inference.scale import Scale, predictor_for, raster_scale
 from unite.inference.trained import Trained, stored_settings
@@ -285,7 +286,7 @@ def as_results(
             for name, scores in classes.items()
         },
         "classes": classes,
-        "objects": {name: of["objects"] for name, of in details.items() if "objects" in of},
+        "objects": {name: details[name]["objects"] for name in object_tasks(tasks)},
     }
 
 

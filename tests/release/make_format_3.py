@@ -96,6 +96,20 @@ parts |= {"MODEL.FUSION": "gated", "TASKS.seg.LOSS": "focal", "TRAIN.AUGMENT": "
 parts |= {"MTL.BACKBONE_TYPE": "strided", "MODEL.HEAD": "linear", "OPTIONS.strided.WIDTH": 4}
 store_run("plugins", "const.yaml", 3, "set/val/images", *TINY, *short, *sets(parts))
 
+# Names that later releases use: for a task, for a kind of task, and for a kind's option.
+for mask in Path("set").glob("*/seg/*.png"):
+    save(mask.parents[1] / "instances" / mask.name, np.asarray(Image.open(mask)) % 2)
+names = {"MTL.TASKS": ["seg", "instances", "objects"], "TASKS.instances.KIND": "seg"}
+names |= {"TASKS.objects.KIND": "edge", "TASKS.objects.SOURCE": "instances"}
+add_line(Path("set/instances_class_names.txt"), "even\nodd")
+names = settings(Path("set").resolve()) | names
+store_run("names", "const.yaml", 3, "set/val/images", *TINY, *short, *sets(names))
+option = '    options = (Option("CLASSES", 2, "How many there are"),)\n    n_outputs = 1'
+kind = blocks[3].replace('"saliency"', '"instances"').replace("    n_outputs = 1", option)
+Path("my_kind.py").write_text(kind.replace("import Task,", "import Option, Task,"))
+kind = settings(Path("set").resolve(), tasks=["instances"], PLUGINS="my_kind.py")
+store_run("kind", "const.yaml", 3, "set/val/images", *TINY, *short, *sets(kind))
+
 rates = {"BASE_LR": {"type": "categorical", "vals": [0.001, 0.003, 0.01]}}
 photos = settings(Path("photos").resolve(), tasks=["seg"])
 driver.Worker = WorkerThread

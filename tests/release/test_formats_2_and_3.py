@@ -26,7 +26,9 @@ from unite.utils.yaml_files import read_yaml
 pytestmark = pytest.mark.skipif(torch.__version__ < "2.9", reason="exporting needs a recent torch")
 
 
-@pytest.fixture(params=["2-named", "2-frozen", "3-planned", "3-timm", "3-plugins"])
+@pytest.fixture(
+    params=["2-named", "2-frozen", "3-planned", "3-timm", "3-plugins", "3-names", "3-kind"]
+)
 def old(request, made_by, no_plugins):
     """The folder of one stored run, as `making.store_run` leaves it."""
     version, name = request.param.split("-")
@@ -34,7 +36,8 @@ def old(request, made_by, no_plugins):
 
 
 def its_plugins(old):
-    return ["--set", f"PLUGINS={old.parent}/my_parts.py"] if old.name == "plugins" else []
+    file = {"plugins": "my_parts.py", "kind": "my_kind.py"}.get(old.name)
+    return ["--set", f"PLUGINS={old.parent / file}"] if file else []
 
 
 def read(path):
@@ -98,6 +101,15 @@ def test_a_planned_run_keeps_its_tasks_though_its_data_has_objects(made_by, tmp_
     assert "Not learned, since the earlier run has none" in later.stderr
     for folder in (run, tmp_path / "later"):
         assert read_yaml(folder / "config.yaml")["MTL"]["TASKS"] == ["seg"]
+
+
+@pytest.mark.parametrize("name", ["names", "kind"])
+def test_a_plan_takes_no_task_of_the_user_s_for_objects(made_by, tmp_path, no_plugins, name):
+    old = made_by(3) / name
+    small = {"MTL.BACKBONE_TYPE": "Mini", "MTL.WEIGHT_PER_TASK": "random", "CACHE.ENABLED": False}
+    options = [*sets(small), *(its_plugins(old) or ["--from", old / "whole"])]
+    unite("train", old.parent / "set", "--out", tmp_path / "run", "--batches", 1, *options)
+    assert "instances" not in read_yaml(tmp_path / "run/config.yaml")["MTL"]["TASKS"]
 
 
 @pytest.mark.parametrize(
