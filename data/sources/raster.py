@@ -5,7 +5,7 @@ import os
 import threading
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
@@ -16,8 +16,17 @@ from PIL import Image
 from unite.data.sources.arrays import upright
 from unite.data.sources.georeference import Georeference
 from unite.data.sources.sidecars import is_sidecar
-from unite.data.sources.source import Header, Pixels, Raw, Window, is_alpha, without_nan
+from unite.data.sources.source import (
+    Header,
+    Pixels,
+    Raw,
+    Window,
+    file_version,
+    is_alpha,
+    without_nan,
+)
 from unite.data.sources.tiff import Form, TiffPage
+from unite.utils.errors import UserError
 from unite.utils.files import MAX_PIXELS, RASTER_DRIVERS, optional, reading, too_large
 
 # Decoded blocks take this many bytes, where GDAL would take 5% of the machine's memory.
@@ -31,12 +40,13 @@ class RasterPage(TiffPage):
     """This source is a TIFF's image as GDAL reads it. Red, green and blue are its first bands."""
 
     @contextmanager
-    def _datasets(self) -> Iterator[list[Any]]:
+    def _datasets(self, version: bytes | None = None) -> Iterator[list[Any]]:
         """Open the image with rasterio. It is several datasets if its channels are pages."""
         with reading(self.name, "an image", "Replace it, or check it with gdalinfo"):
             reason, indices = self._reason_and_pages()
             rasterio = optional("rasterio", f"{self} {reason}, so it")
-            path, stamp = self.file.absolute(), (self.version(), threading.get_ident())
+            version = self.version() if version is None else version
+            path, stamp = self.file.absolute(), (version, threading.get_ident())
             try:
                 yield [_open(path, index, stamp) for index in indices]
             except rasterio.errors.RasterioIOError as error:
@@ -183,8 +193,24 @@ class RasterFile(RasterPage):
             )
 
     def joined_files(self) -> list[Path]:
-        with self._datasets() as (dataset, *_):
-            return [Path(name) for name in dataset.files[1:] if not is_sidecar(name)]
+        files = {self.file.resolve(): self.file}
+        for joiner in (joiners := [self]):  # a tile may be a VRT too
+            with joiner._datasets(file_version(joiner.file)) as (dataset, *_):
+                tiles = [Path(name) for name in dataset.files[1:] if not is_sidecar(name)]
+            new = {place: tile for tile in tiles if (place := tile.resolve()) not in files}
+            joiners += [RasterFile(tile) for tile in new.values() if tile.suffix.lower() == ".vrt"]
+            files |= new
+        return list(files.values())[1:]
+
+    def version(self) -> bytes:
+        return super().version() + self._version_of_tiles
+
+    @cached_property
+    def _version_of_tiles(self) -> bytes:
+        """This is found only once, since each window asks for it and the tiles may be many."""
+        with suppress(UserError):  # which is reported when the image is read
+            return b"".join(b" " + file_version(tile) for tile in self.joined_files())
+        return b""
 
 
 def _colours(dataset: Any) -> list[str]:

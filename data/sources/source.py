@@ -192,11 +192,16 @@ class FileSource(Source):
 
     def version(self) -> bytes:
         """Return bytes that change whenever the file may have. A missing file has none."""
-        try:
-            status = self.file.stat()
-        except OSError:
-            return b""
-        return b"%d %d" % (status.st_size, status.st_ctime_ns)
+        return file_version(self.file)
+
+
+def file_version(file: Path) -> bytes:
+    """Return a file's size and the time of its last change, or nothing if it is missing."""
+    try:
+        status = file.stat()
+    except OSError:
+        return b""
+    return b"%d %d" % (status.st_size, status.st_ctime_ns)
 
 
 def without_nan(values: np.ndarray, valid: np.ndarray | None = None) -> Pixels:

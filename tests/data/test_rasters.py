@@ -313,6 +313,22 @@ def test_other_map_formats_are_read_as_their_geotiff_is(path, monkeypatch, suffi
         read_rgb(source_at(other))
 
 
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_a_vrt_is_read_anew_when_its_tile_changes(path, is_nested):
+    from rasterio.shutil import copy
+
+    write(path, RGB, **PLACE)
+    copy(path, vrt := path.with_suffix(".vrt"), "VRT")
+    if is_nested:
+        text = vrt.read_text().replace(path.name, vrt.name)
+        (vrt := vrt.with_stem("outer")).write_text(text)
+    np.testing.assert_array_equal(source_at(vrt).read().values, RGB)
+    before = source_at(vrt).version()
+    write(path, 255 - RGB, **PLACE)
+    np.testing.assert_array_equal(source_at(vrt).read().values, 255 - RGB)
+    assert source_at(vrt).version() != before
+
+
 def test_an_aperio_slide_is_its_largest_image(tmp_path):
     about = {"description": "Aperio Image Library v12\n48x32|MPP = 0.5", "metadata": None}
     with tifffile.TiffWriter(path := tmp_path / "a.svs") as slide:
