@@ -40,6 +40,8 @@ class DataSet:
     defaults: Mapping[str, Callable[[Values], Any]] = field(default_factory=dict)
     # Whether its validation split is a benchmark's test set, by which nothing should be chosen.
     tests_on_val: bool = False
+    # The classes that have objects, if the data set is known to have them for only some.
+    countable: Sequence[str] = ()
 
 
 def root_of(values: Values) -> Path:
@@ -158,6 +160,7 @@ DATASETS = {
         cityscapes,
         _in_files(cityscapes.open_cityscapes),
         tests_on_val=True,
+        countable=cityscapes.COUNTABLE,
         defaults={"LABELS.DEPTH_RANGE": lambda _: [0.0, 100.0]},
     ),
     "pascal_context": DataSet(
@@ -183,5 +186,5 @@ DATASETS = {
             "LABELS.DEPTH_UNIT": _unit_of_input_depth,
         },
     ),
-    "rooms": _plain(rooms, _open_rooms, has_usual_axes=lambda _: True),
+    "rooms": _plain(rooms, _open_rooms, has_usual_axes=lambda _: True, countable=rooms.COUNTABLE),
 }

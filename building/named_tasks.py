@@ -134,6 +134,12 @@ def complete_tasks(values: dict[str, Any]) -> None:
         if not is_built_in(kind_of(values, name)):  # so that editing a default changes no run
             for option in kind_of(values, name).options:
                 values.setdefault(f"TASKS.{name}.{option.name}", option.default)
+    if "seg" in values["MTL.TASKS"]:
+        known = DATASETS[values["DATASET_NAME"]].countable
+        countable = [name for name in values[class_name_keys(values)["seg"]] if name in known]
+        for name in values["MTL.TASKS"]:
+            if countable and is_of_objects(values, name):
+                values.setdefault(f"TASKS.{name}.CLASSES", countable)
 
 
 def _class_names(values: Values, name: str, key: str, count: int | None) -> list[str]:

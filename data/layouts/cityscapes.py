@@ -18,6 +18,7 @@ from unite.utils.files import files_under, read_text, reading
 
 TASKS = ("seg", "instances", "depth")
 CLASS_NAMES = tuple(c.name for c in Cityscapes.classes if not c.ignore_in_eval)
+COUNTABLE = tuple(c.name for c in Cityscapes.classes if c.has_instances and not c.ignore_in_eval)
 
 CLASSES = ClassMap(
     len(CLASS_NAMES),

@@ -19,6 +19,7 @@ from unite.data.sources.source import ComputedSource, Size, Source
 from unite.data.synthetic.raycast import Box, Cylinder, Plane, Shape, Sphere, cast, turn
 
 CLASS_NAMES = ("floor", "wall", "ceiling", "box", "ball", "column")
+COUNTABLE = ("box", "ball", "column")
 TASKS = ("seg", "instances", "normal", "depth")
 FOCAL_LENGTH = 0.8  # in image widths
 

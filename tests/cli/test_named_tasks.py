@@ -12,6 +12,7 @@ from PIL import Image
 import unite
 from tests.support.commands import CONST, TINY_SETTINGS, assert_same_weights, figures, history
 from tests.support.datasets import SIZES, frames, save, settings, write_folder
+from unite.building import build
 from unite.building.resolve import resolve
 from unite.data.synthetic.rooms import CLASS_NAMES
 from unite.settings.layers import Layer
@@ -164,3 +165,15 @@ def test_847_classes_in_16_bit_masks(tmp_path):
 def test_mistakes_are_named(given, message):
     with pytest.raises(unite.UserError, match=re.escape(message)):
         resolve([Layer(given, "test")])
+
+
+@pytest.mark.parametrize(
+    ("data", "countable"),
+    [
+        ("rooms", "box ball column"),
+        ("cityscapes", "person rider car truck bus train motorcycle bicycle"),
+    ],
+)
+def test_no_object_of_a_known_data_set_is_a_wall(data, countable):
+    cfg = resolve([Layer({"DATASET_NAME": data, "MTL.TASKS": ["instances", "seg"]}, "the test")])
+    assert build.tasks(cfg)["instances"].object_classes.names == [*countable.split(), "object"]
