@@ -281,6 +281,16 @@ def focal_length(cfg: CfgNode, frames: Frames) -> float | None:
     return median(lengths) if lengths else None
 
 
+def fields_of_view(cfg: CfgNode, frames: Frames) -> list[list[float]]:
+    """Return each distinct `Camera.field_of_view` among a few frames, where it is known."""
+    fields = set()
+    for index in spread(frames, _N_CAMERAS):
+        with suppress(UserError):
+            if camera := given_camera(cfg.CAMERA) or frames.camera(index):
+                fields.add(camera.field_of_view((source := frames.source(index)).size, source))
+    return sorted(map(list, fields))
+
+
 def survey(cfg: CfgNode) -> Survey:
     """Read every file that a run would read, ignoring TEST.LIMIT, and return the findings."""
     reuse_freed_memory()

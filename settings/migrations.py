@@ -102,6 +102,7 @@ def upgrade_checkpoint(record: dict[str, Any], weights: dict[str, Any]) -> None:
         record["images"]["n_training"] = n_tiled or int(record["training_set"].split()[0])
         record["validation_labels"] = {}
     record.setdefault("versions", {})
+    record.setdefault("fields_of_view", [])
     record.update(_ADDED_WITH_RASTERS | record)
     record["format_version"] = FORMAT_VERSION
 
@@ -139,7 +140,7 @@ def _as_inventories(images: Values, began_elsewhere: bool) -> dict[str, Any]:
 
 def upgrade_metadata(metadata: Values) -> dict[str, Any]:
     """Return an exported file's metadata, with the entries that came later."""
-    upgraded: dict[str, Any] = {"window": None, "features_at": None}
+    upgraded: dict[str, Any] = {"window": None, "features_at": None, "fields_of_view": []}
     upgraded |= _ADDED_IN_FORMAT_3 | _ADDED_WITH_RASTERS | dict(metadata)
     if "trained" in upgraded["images"]:
         upgraded["images"] = _as_inventories(upgraded["images"], began_elsewhere=False)

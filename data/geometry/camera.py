@@ -43,6 +43,15 @@ class Camera:
         """
         return math.sqrt(self.fx * self.fy) * (short_side or min(size)) / min(self.size or size)
 
+    def field_of_view(self, size: Size, image: object) -> tuple[float, float]:
+        """Return the degrees that an image of `size` spans, across and then down."""
+        right, up = self.rays(size, image)
+        across, down = (
+            math.degrees(2 * math.atan(np.ptp(rays) * rays.size / max(rays.size - 1, 1) / 2))
+            for rays in (right, up)
+        )
+        return round(across, 2), round(down, 2)
+
     def rays(self, size: Size, image: object) -> tuple[np.ndarray, np.ndarray]:
         """Return how far right each column is (W) and how far up each row is (H×1), at depth 1."""
         down, across = np.divide(size, self.size or size)

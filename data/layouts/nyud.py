@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 
 from unite.data.frames import FileFrames, Frames
+from unite.data.geometry.camera import Camera
 from unite.data.index import FileIndex
 from unite.data.labels import ClassMap
 from unite.utils.errors import UserError
@@ -21,6 +22,8 @@ ARRAYS_CLASS_NAMES = (
     "bed", "books", "ceiling", "chair", "floor", "furniture", "objects", "picture", "sofa", "table",
     "tv", "wall", "window",
 )  # fmt: skip
+# The Kinect's colour camera, as the data set's toolbox gives it in camera_params.m.
+CAMERA = Camera(518.858, 519.470, 325.582, 253.736, (480, 640), "NYUv2's camera")
 
 _LIST_OF_TASK = {"seg": "seg", "normal": "normal_mask", "depth": "depth"}
 _LIST_OF_SPLIT = {"train": "training", "val": "testing"}
@@ -30,6 +33,12 @@ _MT_FILES = {
     "depth": ("depth", ".npy"),
 }
 _ARRAYS_FOLDER = {"seg": "label", "normal": "normal", "depth": "depth"}
+
+
+class _KinectFrames(FileFrames):
+    def camera(self, index: int) -> Camera | None:
+        """Return the camera of a whole frame. A copy of another size may be cropped."""
+        return CAMERA if self.source(index).size == CAMERA.size else None
 
 
 def class_names(root: Path | None) -> tuple[str, ...]:
@@ -68,7 +77,7 @@ def _open_lists(root: Path, split: str, tasks: Sequence[str]) -> Frames:
             index.add(PurePosixPath(image).stem, image, files)
         else:
             index.n_incomplete += 1
-    return FileFrames(index)
+    return _KinectFrames(index)
 
 
 def _read_list(index: FileIndex, path: Path, task: str) -> dict[str, list[str]]:
@@ -102,7 +111,7 @@ def _open_mt(root: Path, split: str, tasks: Sequence[str]) -> Frames:
     for stem in read_stems(root, f"gt_sets/{split}.txt"):
         labels = {task: [find(stem, *_MT_FILES[task])] for task in tasks}
         index.add(stem, find(stem, "images", ".jpg", ".png"), labels)
-    return FileFrames(index, ClassMap(len(CLASS_NAMES), ignore_label=0, offset=1))
+    return _KinectFrames(index, ClassMap(len(CLASS_NAMES), ignore_label=0, offset=1))
 
 
 def _open_arrays(root: Path, split: str, tasks: Sequence[str]) -> Frames:

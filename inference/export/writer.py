@@ -80,6 +80,7 @@ def _export_trained(trained: Trained, form: Form, path: Path) -> dict[str, Any]:
         "input_bands": trained.cfg.INPUT_BANDS,
         "input_short_side": trained.cfg.INPUT_SHORT_SIDE,
         "focal_length": record["focal_length"],
+        "fields_of_view": record["fields_of_view"],
         **_scale_metadata(trained, form),
         "plugins": record["plugins"],
         "images": record["images"],

@@ -148,6 +148,7 @@ def test_a_model_says_which_field_of_view_its_depth_is_for(trained, tmp_path):
     run, photo = trained[0], frame(0)["image"]
     record = read_checkpoint(find_checkpoint(run)).record
     assert record["focal_length"] == pytest.approx(38.4 * 33 / 40)
+    assert record["fields_of_view"] == [[64.01, 55.02]]  # twice atan(24 / 38.4) and atan(20 / 38.4)
     log = command("predict", run, save(tmp_path / "a.png", photo), "--out", tmp_path).stderr
     assert "Depth holds for the training camera's field of view" in log
 

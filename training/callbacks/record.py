@@ -42,7 +42,11 @@ class Record(PyTorchCallback):
     @cached_property
     def _of_the_camera(self) -> dict[str, Any]:
         length = splits.focal_length(cfg := self._state.cfg, self._state.training.frames)
-        return {"focal_length": length, "normal_axes": normal_axes(flatten(cfg))}
+        return {
+            "focal_length": length,
+            "fields_of_view": splits.fields_of_view(cfg, self._state.training_frames),
+            "normal_axes": normal_axes(flatten(cfg)),
+        }
 
     @cached_property
     def _image_sizes(self) -> dict[str, Any] | None:
