@@ -26,6 +26,7 @@ LAYERS = [
     {"storage"},
     {"building"},
     {"tasks", "settings"},
+    {"measuring"},
     {"data", "modules"},
     {"utils"},
 ]

@@ -37,6 +37,7 @@ SOMETIMES = (
     "jinja2>=3",
     "pycocotools>=2.0.8",
     "safetensors>=0.4",
+    "scikit-image>=0.22",
     "tabulate",
     "tifffile>=2023.7.10",
 )
