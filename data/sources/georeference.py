@@ -6,6 +6,8 @@ from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from unite.utils.files import optional
 from unite.utils.logs import log
 
@@ -57,22 +59,55 @@ class Georeference:
         These are true metres, also for a CRS in degrees, in feet or in Web Mercator. Without a CRS,
         or where the middle is not on the Earth, the result is None.
         """
-        if not self.crs:
-            return None
-        crs, row, column = _parsed(self.crs), size[0] / 2, size[1] / 2
-        a, b, _, d, e, _ = self.transform
-        places = [self.place(row, column), self.place(row + 1, column), self.place(row, column + 1)]
-        measured = _ground_distances(crs, places)
-        if crs.is_geographic:
+        steps = self.ground_steps(np.array([size[0] / 2]), np.array([size[1] / 2]))[:, 0]
+        down, across = np.linalg.norm(steps, axis=1).tolist()
+        measured = (down, across) if math.isfinite(down + across) else None
+        if (stated_steps := self.stated_steps()) is None:
             return measured
-        unit = crs.units_factor[1]
-        stated = (unit * math.hypot(b, e), unit * math.hypot(a, d))
+        down, across = np.linalg.norm(stated_steps, axis=1).tolist()
         # A projection such as UTM is so nearly true that its round numbers are kept.
-        if not measured or all(
-            abs(m / s - 1) < 0.005 for m, s in zip(measured, stated, strict=True)
-        ):
-            return stated
+        if not measured or np.allclose(measured, (down, across), rtol=0.005, atol=0):
+            return down, across
         return measured
+
+    def stated_steps(self) -> np.ndarray | None:
+        """Return the 2×3 steps of one pixel down and across, in the metres of a projected CRS."""
+        if not self.crs or (crs := _parsed(self.crs)).is_geographic:
+            return None
+        a, b, _, d, e, _ = self.transform
+        return crs.units_factor[1] * np.array([[b, e, 0], [a, d, 0]])
+
+    def ground_steps(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+        """Return the 2×N×3 steps of one pixel down and across at N places, in true metres.
+
+        They are vectors in space, which holds at the poles too. Off the Earth they are NaN.
+        """
+        rows = np.add.outer([0.5, 0, -0.5, 0], rows)
+        columns = np.add.outer([0, 0.5, 0, -0.5], columns)
+        longitudes, latitudes = np.radians(self.degrees(rows, columns))
+        radii = _EQUATOR_RADIUS / np.sqrt(1 - _ECCENTRICITY_SQUARED * np.sin(latitudes) ** 2)
+        from_axis = radii * np.cos(latitudes)
+        along_axis = radii * (1 - _ECCENTRICITY_SQUARED) * np.sin(latitudes)
+        ends = np.dstack(
+            [from_axis * np.cos(longitudes), from_axis * np.sin(longitudes), along_axis]
+        )
+        return ends[:2] - ends[2:]
+
+    def degrees(self, rows: Any, columns: Any) -> np.ndarray:
+        """Return the longitudes and the latitudes of places in the grid, or NaN where unknown."""
+        unknown = np.full((2, *np.shape(rows)), np.nan)
+        if not self.crs:
+            return unknown
+        crs, (x, y) = _parsed(self.crs), self.place(rows, columns)
+        from rasterio.warp import transform
+
+        try:
+            degrees = np.reshape(
+                transform(crs, "EPSG:4326", np.ravel(x), np.ravel(y)), unknown.shape
+            )
+        except Exception:  # as for a site's own grid. GDAL's errors have no public class
+            return unknown
+        return np.where(np.abs(degrees[1]) <= 90 + 1e-6, degrees, unknown)
 
 
 @cache  # once for a folder of them
@@ -87,27 +122,3 @@ def _warn_of_control_points(folder: Path) -> None:
 @lru_cache(maxsize=64)
 def _parsed(wkt: str) -> Any:
     return optional("rasterio", "A georeferenced image").CRS.from_wkt(wkt)
-
-
-def _ground_distances(crs: Any, places: list[tuple[float, float]]) -> tuple[float, float] | None:
-    """Return the metres from the first of three nearby places to the others, if they are known."""
-    from rasterio.warp import transform
-
-    try:
-        longitudes, latitudes = transform(crs, "EPSG:4326", *zip(*places, strict=True))
-    except Exception:  # as for a site's own grid. GDAL's errors have no public class
-        return None
-    if not all(abs(latitude) <= 90 for latitude in latitudes):
-        return None
-    latitude = math.radians(latitudes[0])
-    flattening = 1 - _ECCENTRICITY_SQUARED * math.sin(latitude) ** 2
-    east = _EQUATOR_RADIUS * math.cos(latitude) / flattening**0.5  # metres in a radian
-    north = _EQUATOR_RADIUS * (1 - _ECCENTRICITY_SQUARED) / flattening**1.5
-    down, across = (
-        math.hypot(
-            east * math.radians(math.remainder(longitudes[n] - longitudes[0], 360)),
-            north * math.radians(latitudes[n] - latitudes[0]),
-        )
-        for n in (1, 2)
-    )
-    return down, across

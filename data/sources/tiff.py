@@ -13,6 +13,7 @@ from PIL import ExifTags, Image, ImageOps
 from tifffile import PHOTOMETRIC, TIFF
 
 from unite.data.sources.arrays import one_channel, upright
+from unite.data.sources.microscopes import Calibration, calibration_of
 from unite.data.sources.photos import usual_bands
 from unite.data.sources.sidecars import sidecar_of
 from unite.data.sources.source import (
@@ -87,6 +88,10 @@ class TiffPage(FileSource):
     @property
     def header(self) -> Header:
         return self._form.header
+
+    def calibration(self) -> Calibration | None:
+        """Return the size that a microscope's metadata gives to the stored pixels, if it does."""
+        return calibration_of(self.file, self._form.indices[0]) if is_tiff(self.file) else None
 
     def has_plain_values(self) -> bool:
         """Return whether it holds greys, RGB or bands, as opposed to a palette, inks or bits."""
