@@ -21,6 +21,8 @@ def warn_of_unused(cfg: CfgNode, layers: Iterable[Layer], trained: bool = False)
     """
     given = _given(layers)
     reasons = without_effect(cfg, given, [key for key in given if given[key]])
+    if cfg.PIXEL_SIZE and not trained:
+        reasons["PIXEL_SIZE"] = "on training. Give it to predict or measure, for true sizes"
     by_reason: dict[str, list[str]] = {}
     for key in given:
         if reason := "after training" if trained and has(key, TRAINING) else reasons.get(key):

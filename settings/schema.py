@@ -23,6 +23,7 @@ from unite.settings.values import (
     one_of,
     pairs_of,
     patches,
+    pixel_size,
     side,
     stride,
     switch,
@@ -232,6 +233,10 @@ SECTIONS = {
             "How `predict` and `evaluate` read an image: `photo` shrinks it to the training "
             "images' size, a number resizes it by that factor in place of `INPUT_SHORT_SIDE`, and "
             "`auto` [decides for each image](commands.md#photo-or-raster)", FREE),
+        "PIXEL_SIZE": Setting("", pixel_size,
+            "The true size of an image's pixel with its unit, such as `0.5mm`, for [the tables of "
+            "measures](measuring.md#units). It changes no prediction, and holds only for the "
+            "command that it is given to", FREE),
         "INFERENCE.WINDOW": Setting([640, 1024], list_of(side(original_size=-1), 2),
             "The largest height and width that the network sees at once, after the resize to "
             "`INPUT_SHORT_SIDE`. A larger image is covered by sliding windows. -1 is no limit",

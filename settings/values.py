@@ -14,6 +14,7 @@ from PIL import ImageColor
 from ruamel.yaml import YAMLError
 
 from unite.utils.errors import UserError, unknown
+from unite.utils.lengths import parse_pixel_size
 from unite.utils.parts import Option
 from unite.utils.yaml_files import load_yaml
 
@@ -220,7 +221,21 @@ def input_scale(value: Any) -> str | float:
     try:
         return value if value in ("auto", "photo") else number(0.001, below=16)(value)
     except ValueError:
-        raise ValueError("auto, photo, or a number from 0.001 and below 16") from None
+        expected = "auto, photo, or a number from 0.001 and below 16"
+        raise ValueError(f"{expected} (a size such as 0.5mm goes in PIXEL_SIZE)") from None
+
+
+def pixel_size(value: Any) -> str:
+    """Parse a pixel's size with its unit, and keep it as text."""
+    try:
+        if written := text(value).strip():
+            parse_pixel_size(written)
+    except ValueError:
+        raise ValueError(
+            "a length above 0 with its unit, such as 0.5mm (or nm, um, cm, m, in, ft), a width and "
+            "a height such as 0.5x0.25mm, or a scan's 600dpi"
+        ) from None
+    return written
 
 
 def camera(value: Any) -> str | list[float]:

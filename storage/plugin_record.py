@@ -80,6 +80,7 @@ def stored_layer(record: Mapping[str, Any], source: object, with_network: bool =
     """
     parts.load_plugins([])
     values = flatten(record["settings"])
+    values.pop("PIXEL_SIZE", None)  # it was of other images, and would give wrong sizes
     imported = parts.plugged_in()
     lacking = {name: entry for name, entry in record["plugins"].items() if name not in imported}
     kinds = {task: values.get(f"TASKS.{task}.KIND", task) for task in values["MTL.TASKS"]}

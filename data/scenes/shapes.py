@@ -62,7 +62,9 @@ def burn(polygons: Sequence[tuple[Any, int]], mask: np.ndarray) -> np.ndarray:
     return rasterize(polygons, out=mask) if polygons else mask
 
 
-class _Layer(NamedTuple):
+class ShapeLayer(NamedTuple):
+    """This holds the features of one layer of a file."""
+
     file: str
     name: str  # empty if the file has only this layer
     crs: str
@@ -100,7 +102,7 @@ class MapShapes:
         shapely = optional("shapely", root / files[0])
         self.root, self.warnings = root, list[str]()
         tracked = track(files, "reading labels", "file") if len(files) > 100 else files
-        layers = [layer for file in tracked for layer in _layers(root, file)]
+        layers = [layer for file in tracked for layer in read_layers(root, file)]
         of_areas = [is_area(layer.file) or is_area_name(layer.name) for layer in layers]
         labels = [layer for layer, area in zip(layers, of_areas, strict=True) if not area]
         by_layer = iter(self._classes(labels, images, attribute, listed))
@@ -116,7 +118,7 @@ class MapShapes:
             cells = zip(layer.geometries, classes, widths, strict=True)
             rows += [(*cell, layer.file, layer.crs) for cell in cells]
         table = np.array(rows, object).reshape(-1, 5)
-        parts, features = _simple_parts(table[:, 0])
+        parts, features = simple_parts(table[:, 0])
         is_point = shapely.get_dimensions(parts) == 0
         if is_point.any():
             self.warnings.append(
@@ -131,7 +133,7 @@ class MapShapes:
 
     def _classes(
         self,
-        layers: Sequence[_Layer],
+        layers: Sequence[ShapeLayer],
         images: Mapping[str, str],
         attribute: str,
         listed: Sequence[str],
@@ -142,7 +144,7 @@ class MapShapes:
         for layer in layers:
             for key, column in layer.columns.items():
                 if key in wanted or len(values[key]) <= _MOST_NAMED_FILES:
-                    values[key] |= set(map(_text, column.tolist())) - {""}
+                    values[key] |= set(map(as_text, column.tolist())) - {""}
         if attribute and not values.get(wanted[0]):
             raise UserError(
                 f"No shape in {self.root} has the attribute {attribute!r}. Set LABELS.ATTRIBUTE to "
@@ -192,7 +194,7 @@ class MapShapes:
             self.warnings.append(warning)
         return classes
 
-    def _refuse_places(self, layers: Sequence[tuple[_Layer, str]]) -> None:
+    def _refuse_places(self, layers: Sequence[tuple[ShapeLayer, str]]) -> None:
         """Refuse layers' names as classes if each has its own ground, as those of places do."""
         import shapely
 
@@ -245,7 +247,7 @@ class MapShapes:
                 yield scene, near, geometries[near]
 
 
-def _layers(root: Path, file: str) -> Iterable[_Layer]:
+def read_layers(root: Path, file: str) -> Iterable[ShapeLayer]:
     """Read those layers of a file that have shapes."""
     path, layers = root / file, []
     pyogrio, shapely = optional("pyogrio", path), optional("shapely", path)
@@ -267,11 +269,11 @@ def _layers(root: Path, file: str) -> Iterable[_Layer]:
                 crs = ""
             table = dict(zip(map(str.lower, about["fields"]), columns, strict=True))
             is_named = name and (len(names) > 1 or is_area_name(name))
-            layers.append(_Layer(file, str(name) if is_named else "", crs, geometries, table))
+            layers.append(ShapeLayer(file, str(name) if is_named else "", crs, geometries, table))
     return layers
 
 
-def _simple_parts(geometries: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def simple_parts(geometries: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Return the valid polygons, lines and points of features, and the index of each one's."""
     import shapely
 
@@ -287,7 +289,7 @@ def _simple_parts(geometries: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
             return geometries[is_kept], features[is_kept]
 
 
-def _text(value: Any) -> str:
+def as_text(value: Any) -> str:
     """Return an attribute's value as text. Null is empty, and QuPath's class is its name."""
     if isinstance(value, float):
         return "" if np.isnan(value) else f"{value:.15g}"
@@ -301,7 +303,7 @@ def _text(value: Any) -> str:
 
 def _class(value: Any, listed: Sequence[str]) -> str:
     """Return the class of an attribute's value. A number is a place in any list of classes."""
-    text = _text(value)
+    text = as_text(value)
     if text in listed or not text.isdecimal():
         return text
     if listed:
@@ -310,11 +312,11 @@ def _class(value: Any, listed: Sequence[str]) -> str:
 
 
 def _metres(value: Any) -> float:
-    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?m?", _text(value))
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?m?", as_text(value))
     return float(match[1]) if match else 0.0
 
 
-def _name_of(layer: _Layer, image: str) -> str:
+def _name_of(layer: ShapeLayer, image: str) -> str:
     """Return the class that a layer's name or its file's path tells, apart from its image's."""
     of_image = set(words(image))
     for part in (

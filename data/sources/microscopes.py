@@ -4,13 +4,13 @@ import math
 import re
 from collections.abc import Iterator
 from functools import lru_cache
+from itertools import starmap
 from pathlib import Path
 from typing import Any, NamedTuple
 from xml.etree import ElementTree
 
 import tifffile
 
-from unite.data.sources.source import file_version
 from unite.utils.files import reading
 from unite.utils.lengths import METRES, PixelSize, unit_named
 
@@ -38,19 +38,20 @@ class Calibration(NamedTuple):
 
 def calibration_of(file: Path, index: int) -> Calibration | None:
     """Return the calibration of the page `index` of a TIFF file, if it has one."""
-    with reading(file, "a microscope's image", "Give its scale with --set PIXEL_SIZE"):
-        by_page = _calibrations(file.absolute(), file_version(file))
-    return by_page[max(first for first in by_page if first <= index)]
+    remedy = "Give its scale with --set PIXEL_SIZE"
+    with reading(file, "a microscope's image", remedy), tifffile.TiffFile(file) as stack:
+        in_ome = _ome_by_page(stack.ome_metadata) if stack.ome_metadata else {}
+        if calibration := in_ome.get(max((n for n in in_ome if n <= index), default=0)):
+            return calibration
+        page, first = stack.pages[index].aspage(), stack.pages.first
+        pages = [page, first] if page.shape == first.shape else [page]
+        stated = (statement for one in pages for statement in _statements(stack, one))
+        return next(filter(None, starmap(_checked, stated)), None)
 
 
-@lru_cache(maxsize=16)  # since each page of a stack asks
-def _calibrations(file: Path, version: bytes) -> dict[int, Calibration | None]:
-    """Return a file's calibrations, each under the first page that it holds for."""
-    with tifffile.TiffFile(file) as stack:
-        stated = (_checked(*statement) for statement in _statements(stack))
-        by_page = {0: next(filter(None, stated), None)}
-        in_ome = dict(_ome_calibrations(stack.ome_metadata)) if stack.ome_metadata else {}
-        return by_page | in_ome if any(in_ome.values()) else by_page
+@lru_cache(maxsize=4)  # since each page of a stack asks
+def _ome_by_page(xml: str) -> dict[int, Calibration | None]:
+    return dict(_ome_calibrations(xml))
 
 
 def _ome_calibrations(xml: str) -> Iterator[tuple[int, Calibration | None]]:
@@ -67,26 +68,25 @@ def _ome_calibrations(xml: str) -> Iterator[tuple[int, Calibration | None]]:
                 yield int(planes.get("IFD", 0)), _checked("OME metadata", sides[0], sides[1])
 
 
-def _statements(stack: Any) -> Iterator[tuple[str, tuple[Any, Any], tuple[Any, Any]]]:
+def _statements(stack: Any, page: Any) -> Iterator[tuple[str, tuple[Any, Any], tuple[Any, Any]]]:
     """Yield each origin with a pixel's height and width, as numbers with their units."""
-    page = stack.pages.first
     tag = page.tags.valueof
     ratios = (tag(name, (0, 1)) for name in ("YResolution", "XResolution"))
     height, width = (units / pixels if pixels else None for pixels, units in ratios)
     if imagej := stack.imagej_metadata:
         unit = imagej.get("unit")
         yield "ImageJ calibration", (height, imagej.get("yunit", unit)), (width, unit)
-    if match := stack.is_svs and re.search(r"\|\s*MPP\s*=\s*([\d.,]+)", page.description):
+    if match := page.is_svs and re.search(r"\|\s*MPP\s*=\s*([\d.,]+)", page.description):
         side = match[1].replace(",", "."), "um"
         yield "Aperio metadata", side, side
-    if scan := (stack.fei_metadata or {}).get("Scan"):
+    if scan := (tag("FEI_HELIOS") or tag("FEI_SFEG") or {}).get("Scan"):
         yield "FEI metadata", (scan.get("PixelHeight"), "m"), (scan.get("PixelWidth"), "m")
-    if unnamed := (stack.sem_metadata or {}).get("", ())[3:]:
+    if unnamed := tag("CZ_SEM", {}).get("", ())[3:]:
         side = unnamed[0] * _ZEISS_WIDTH / page.imagewidth, "m"
         yield "Zeiss SEM metadata", side, side
     if lsm := stack.lsm_metadata:
         yield "LSM metadata", (lsm.get("VoxelSizeY"), "m"), (lsm.get("VoxelSizeX"), "m")
-    if sis := page.is_sis and stack.sis_metadata:
+    if isinstance(sis := tag("OlympusSIS"), dict):
         yield "Olympus metadata", (sis.get("pixelsizey"), "m"), (sis.get("pixelsizex"), "m")
     # Gatan's private tags. A diffraction pattern has 1/nm there, which is no length.
     yield "DigitalMicrograph metadata", (tag(65010), tag(65004)), (tag(65009), tag(65003))
