@@ -1,28 +1,8 @@
-"""Filling in a page's template, which escapes everything."""
+"""Filling in the templates of this folder."""
 
-import math
-from itertools import count
+from functools import partial
 from pathlib import Path
-from typing import Any
 
-import jinja2
+from unite.utils.pages import render_in
 
-
-def render(template: str, **values: Any) -> str:
-    """Return the HTML of a template in this folder, with every value escaped."""
-    environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(Path(__file__).parent),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.filters["number"] = _number
-    environment.globals["next_number"] = count().__next__  # for the ids of elements
-    return environment.get_template(template).render(**values)
-
-
-def _number(value: float | None, form: str = "") -> str:
-    if value is None or not math.isfinite(value):
-        return "−"
-    return format(value, form or (".2f" if abs(value) >= 10 else ".3f"))
+render = partial(render_in, Path(__file__).parent)
