@@ -1,8 +1,8 @@
 """Turn flows into objects. Each pixel steps along its flow, and those that end together are one.
 
-The steps are the edges of a graph, whose connected components are the objects. So the time is
-linear in the pixels, whatever the objects' number and size. Every edge is short, and an object's
-score follows from sums over its pixels, so a raster can be decoded piece by piece.
+The steps are the edges of a graph, whose connected components are *groups*. So the time is
+linear in the pixels, whatever the objects' number and size. Every edge is short, and objects follow
+from sums over the groups' pixels, so a raster can be decoded piece by piece.
 """
 
 from typing import NamedTuple
@@ -11,12 +11,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-_UNIT = 100  # what a probability or a flow of 1 is in a field
+from unite.tasks.objects.groups import UNIT, is_object, merged, sums_of, touching
+
 _STEP = 2  # pixels
 _WEAK = 0.3  # a flow below this length takes a shorter step, or none
 _SWERVES = (0, 0.8, -0.8, 1.4, -1.4)  # radians, by which a step turns to stay in the foreground
 _BORDER = _STEP + 1
-_LEAST_SCORE = 0.17  # a higher one gains a little PQ, but makes the counts too low
 _NEAR = 1  # ends belong together if they touch when each has grown by so many pixels
 
 LONGEST_EDGE = max(_STEP, 2 * _NEAR + 1)  # pixels, along each axis
@@ -39,7 +39,7 @@ def field_of(output: Tensor) -> Tensor:
     """
     logits, values = output[:, :1].float(), output.float().clamp(-1, 1)
     values[:, :1] = logits.sigmoid()
-    return values.mul_(_UNIT).round_().nan_to_num_().to(torch.int8).mul_(logits > 0)
+    return values.mul_(UNIT).round_().nan_to_num_().to(torch.int8).mul_(logits > 0)
 
 
 def decode(field: np.ndarray, stride: int = 1) -> Objects:
@@ -49,9 +49,9 @@ def decode(field: np.ndarray, stride: int = 1) -> Objects:
     the image shrunk has no finer ones. The outlines against the background keep the full size.
     """
     groups, n_groups = groups_of(cells := sampled(field, stride))
-    scores = scores_of(sums_of(groups, n_groups, cells))
+    leaders, scores = merged(sums_of(groups, n_groups, cells), touching(groups))
     is_kept = is_object(scores)
-    id_of_group = np.append(0, is_kept.cumsum() * is_kept).astype(np.int32)
+    id_of_group = np.append(0, (is_kept.cumsum() * is_kept)[leaders]).astype(np.int32)
     ids = id_of_group[grown(groups) if stride > 1 else groups]
     return Objects(enlarged(ids, field[0], stride), scores[is_kept])
 
@@ -97,7 +97,7 @@ def groups_of(field: np.ndarray, halo: int = 0) -> tuple[np.ndarray, int]:
     padded = np.pad(field, ((0, 0), (_BORDER, _BORDER), (_BORDER, _BORDER)))
     shape, inner = padded.shape[1:], (slice(_BORDER + halo, -_BORDER - halo),) * 2
     places = np.flatnonzero(padded[0] > 0)
-    flows = padded[1:].reshape(2, -1).take(places, 1).astype(np.float32) / _UNIT
+    flows = padded[1:].reshape(2, -1).take(places, 1).astype(np.float32) / UNIT
     following, n = _following(places, flows, shape), len(places)
     pixels, is_inner = np.arange(n, dtype=np.int32), np.zeros(shape, bool)
     is_inner[inner] = True
@@ -144,37 +144,3 @@ def _following(places: np.ndarray, flows: np.ndarray, shape: tuple[int, ...]) ->
         stuck = stuck[following[stuck] < 0]
     following[stuck] = stuck
     return following
-
-
-def sums_of(
-    groups: np.ndarray, n_groups: int, field: np.ndarray, corner: tuple[int, int] = (0, 0)
-) -> np.ndarray:
-    """Return the 8×N sums over each group's pixels, from which its score follows.
-
-    `corner` is the row and the column of the first pixel. The sums are whole numbers, so those of
-    an object's pieces add up exactly.
-    """
-    places = np.flatnonzero(field[0] > 0)
-    rows, columns = np.divmod(places, groups.shape[1])
-    x, y = columns + float(corner[1]), rows + float(corner[0])
-    members, values = groups.take(places).astype(np.intp), field.reshape(3, -1).take(places, 1)
-    terms = (None, *values, x, y, x * x + y * y, values[1] * x + values[2] * y)
-    return np.array([np.bincount(members, term, n_groups + 1)[1:] for term in terms], float)
-
-
-def scores_of(sums: np.ndarray) -> np.ndarray:
-    """Return each group's score, from 0 to 1. It is the product of three measures.
-
-    The first is the mean probability of an object. The second is how well the flows point at the
-    group's centroid. The third is how well they cancel, which they do not in a piece of an object.
-    """
-    units = np.array([_UNIT, _UNIT, _UNIT, 1, 1, 1, _UNIT])[:, None]
-    probability, flow_x, flow_y, x, y, squares, products = sums[1:] / (sums[0] * units)
-    spread = np.sqrt((squares - x * x - y * y).clip(min=1e-3))
-    inward = (flow_x * x + flow_y * y - products) / spread
-    return probability * inward.clip(0, 1) * (1 - np.hypot(flow_x, flow_y)).clip(min=0)
-
-
-def is_object(scores: np.ndarray) -> np.ndarray:
-    """Return which groups are kept as objects."""
-    return scores >= _LEAST_SCORE

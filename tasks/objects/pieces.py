@@ -1,8 +1,9 @@
 """Decode a field of any size piece by piece, into the objects that `decode` gives for the whole.
 
 Neighbouring pieces overlap by a *seam*, which is wide enough for each of the graph's edges to lie
-in one piece. Groups that share a pixel of a seam are one group. A group that reaches no seam is
-scored at once, so a few numbers for each object are all that is kept.
+in one piece. Groups that share a pixel of a seam are one group. A group is *open* if it reaches a
+seam or may yet be merged. The others are scored at once, so a few numbers for each object are all
+that is kept.
 """
 
 from collections.abc import Callable
@@ -11,7 +12,16 @@ import numpy as np
 import torch
 
 from unite.tasks.objects import decoding
-from unite.tasks.objects.decoding import HALO, LONGEST_EDGE, Objects, is_object, scores_of
+from unite.tasks.objects.decoding import HALO, LONGEST_EDGE, Objects
+from unite.tasks.objects.groups import (
+    distinct,
+    gaining,
+    is_object,
+    merged,
+    scores_of,
+    sums_of,
+    touching,
+)
 from unite.utils.paging import empty_tensor
 
 _MARGIN = (LONGEST_EDGE + 1) // 2  # cells, by which a piece reaches into each neighbour
@@ -39,8 +49,9 @@ class Pieces:
         # These have an array for each piece. The first two have an entry for each group.
         self._firsts: list[np.ndarray] = []
         self._scores: list[np.ndarray] = []
-        self._on_seams: list[np.ndarray] = []
-        self._sums: list[np.ndarray] = []  # of the groups on seams
+        self._open: list[np.ndarray] = []
+        self._sums: list[np.ndarray] = []  # of the open groups that are not only in a margin
+        self._pairs: list[np.ndarray] = []  # of open groups that touch
         self._links = [np.empty((2, 0), np.int32)]
         self._above, self._below = np.zeros((2, _SEAM, size[1] + _SEAM), np.int32)
         self._beside: np.ndarray = np.empty(0, np.int32)
@@ -54,20 +65,24 @@ class Pieces:
         field = self._read_around(rows, columns, _MARGIN + HALO)
         groups, n_groups = decoding.groups_of(field, HALO)
         own, own_field = _trimmed(groups, _MARGIN), _trimmed(field, _MARGIN + HALO)
-        sums = decoding.sums_of(own, n_groups, own_field, (rows.start, columns.start))
+        sums = sums_of(own, n_groups, own_field, (rows.start, columns.start))
 
-        is_on_seam = np.zeros(n_groups + 1, bool)
+        is_open = np.zeros(n_groups + 1, bool)
         for seam in (groups[:_SEAM], groups[-_SEAM:], groups[:, :_SEAM], groups[:, -_SEAM:]):
-            is_on_seam[seam] = True
-        is_on_seam, scores = is_on_seam[1:], np.zeros(n_groups)
-        scores[~is_on_seam] = scores_of(sums[:, ~is_on_seam])
-        is_kept = is_on_seam | is_object(scores)
+            is_open[seam] = True
+        is_open, pairs, scores = is_open[1:], touching(groups), np.full(n_groups, -1.0)
+        is_at_seam = is_open[pairs].any(0)
+        pairs = np.hstack([pairs[:, is_at_seam], gaining(sums, pairs[:, ~is_at_seam])])
+        is_open[pairs] = True
+        scores[~is_open] = scores_of(sums[:, ~is_open])
+        is_kept = is_open | is_object(scores)
         numbers = np.append(0, (self._n_groups + is_kept.cumsum()) * is_kept).astype(np.int32)
         self._n_groups += int(is_kept.sum())
         self._firsts.append(self._first_cells(own, n_groups, rows, columns)[is_kept])
         self._scores.append(scores[is_kept])
-        self._on_seams.append(numbers[1:][is_on_seam])
-        self._sums.append(sums[:, is_on_seam])
+        self._open.append(numbers[1:][is_open])
+        self._sums.append(sums[:, is_open & (sums[0] > 0)])
+        self._pairs.append(numbers[1:][pairs])
 
         self._link(numbers, groups, rows, columns)
         return numbers[_trimmed(decoding.grown(groups), _MARGIN) if self._stride > 1 else own]
@@ -109,24 +124,27 @@ class Pieces:
         """Return the id of each group's object, or 0 if it has none, and each object's score."""
         from scipy import sparse
 
-        firsts, scores, on_seams, sums, links = map(
-            _drained, (self._firsts, self._scores, self._on_seams, self._sums, self._links)
+        firsts, scores, opened, sums, pairs, links = map(
+            _drained, (self._firsts, self._scores, self._open, self._sums, self._pairs, self._links)
         )
-        edges = np.ones(links.shape[1]), tuple(on_seams.searchsorted(links).astype(np.int32))
-        graph = sparse.csr_array(edges, shape=(len(on_seams),) * 2)
+        edges = np.ones(links.shape[1]), tuple(opened.searchsorted(links).astype(np.int32))
+        graph = sparse.csr_array(edges, shape=(len(opened),) * 2)
         wholes = sparse.csgraph.connected_components(graph, directed=False)[1]
-        # Each whole is represented by the first of its groups.
-        on_seams -= 1
-        leaders = on_seams[np.unique(wholes, return_index=True)[1]]
-        np.minimum.at(firsts, leaders[wholes], firsts[on_seams])
-        scores[leaders] = scores_of(np.array([np.bincount(wholes, terms) for terms in sums]))
-        is_kept = is_object(scores)
-        is_kept[np.setdiff1d(on_seams, leaders)] = False
-        kept = np.flatnonzero(is_kept)
+        # Each whole is represented by its first group in the order of reading, as in `decode`.
+        order = firsts[opened - 1].argsort()
+        heads = order[np.sort(np.unique(wholes[order], return_index=True)[1])]
+        wholes = wholes[heads].argsort()[wholes]
+        heads = opened[heads] - 1
+        summed = wholes[firsts[opened - 1] != _NOWHERE]
+        leaders, scores[heads] = merged(
+            np.array([np.bincount(summed, terms) for terms in sums]),
+            distinct(wholes[opened.searchsorted(pairs)]),
+        )
+        kept = np.flatnonzero(is_object(scores))
         kept = kept[firsts[kept].argsort()]
         id_of_group = np.zeros(self._n_groups + 1, np.int32)
         id_of_group[kept + 1] = np.arange(1, len(kept) + 1)
-        id_of_group[on_seams + 1] = id_of_group[leaders[wholes] + 1]
+        id_of_group[opened] = id_of_group[heads[leaders[wholes]] + 1]
         return id_of_group, scores[kept]
 
 

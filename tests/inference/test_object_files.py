@@ -24,6 +24,7 @@ from scipy import ndimage
 from tests.data.test_scenes import settings
 from tests.support.commands import ROOT
 from tests.support.datasets import save, validation_set
+from tests.support.fields import wedges
 from unite.building import build, splits
 from unite.data.sources import source_at
 from unite.inference.objects import ObjectTable
@@ -233,4 +234,6 @@ def test_the_manuals_recipe_decodes_as_unite_does(seed):
     assert len(scores) == len(expected.scores) >= 5  # the discs
     assert (ids != expected.ids).sum() < 0.01 * (ids > 0).sum()
     np.testing.assert_allclose(scores, expected.scores, atol=0.01)
+    disc = np.hypot(*np.indices((96, 96)) - 48) < 45
+    assert np.array_equal(recipe["decode"](wedges(disc, (48, 48), 7, 4 + seed)[0].numpy())[0], disc)
     assert not recipe["decode"](-np.ones((3, 5, 6)))[0].any()

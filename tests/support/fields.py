@@ -18,3 +18,13 @@ def field_for(ids):
     output = flow_targets(torch.from_numpy(ids)[None])[:, :3].clone()
     output[:, 0] = 8 * output[:, 0] - 4
     return decoding.field_of(output)[0].numpy()
+
+
+def wedges(inside, middle, radius, n):
+    """Return the output for one object whose flows end at n points around its middle."""
+    rows, columns = np.indices(inside.shape)
+    ends = complex(*middle) + radius * np.exp(2j * np.pi * np.arange(n) / n)
+    toward = ends[:, None, None] - (columns + 1j * rows)
+    flow = np.take_along_axis(toward, abs(toward).argmin(0)[None], 0)[0]
+    flow /= abs(flow).clip(min=1)
+    return torch.from_numpy(np.stack([20 * inside - 10, flow.real, flow.imag])).float()[None]

@@ -7,12 +7,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
+from tests.support.fields import wedges
 from unite.building import build
 from unite.building.resolve import resolve
 from unite.settings.layers import Layer
 from unite.tasks import Instances
 from unite.tasks.losses import mean_losses
-from unite.tasks.objects.decoding import decode, field_of
+from unite.tasks.objects.decoding import decode, field_of, groups_of
 from unite.tasks.objects.flows import flow_targets
 from unite.tasks.objects.matching import Matching
 from unite.tasks.objects.scores import counts_of, figures_of
@@ -98,6 +99,20 @@ def test_noise_in_the_flows_changes_no_count(seed):
     metrics = TASK.metrics(TASK.metric_state(TASK.predict(output), torch.from_numpy(ids)[None]))
     assert metrics["F1"] == 100
     assert metrics["PQ"] > 99
+
+
+@pytest.mark.parametrize("n", [2, 3, 4, 5, 6])
+def test_a_disc_whose_flows_end_at_several_points_is_one_object(n):
+    disc = np.hypot(X - 56, Y - 48) < 45
+    output = wedges(disc, (56, 48), 7, n)
+    assert groups_of(field_of(output)[0].numpy())[1] == n
+    np.testing.assert_array_equal(decoded(output).ids, disc)
+
+
+def test_two_halves_whose_flows_end_in_their_own_middles_stay_two_objects():
+    disc = np.hypot(X - 56.5, Y - 48) < 45
+    output = wedges(disc, (56.5, 48), 18.5, 2)
+    assert_same_objects(decoded(output).ids, disc * (1 + (X > 56)))
 
 
 RADIUS, ANGLE = np.hypot(X - 56, Y - 48), np.degrees(np.arctan2(Y - 48, X - 56))

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 from tests.support.fields import discs, field_for
 from unite.modules import Predictor
-from unite.tasks.objects import decoding, pieces
+from unite.tasks.objects import decoding, groups, pieces
 
 
 def random_field(seed, size):
@@ -33,7 +33,7 @@ def test_pieces_give_the_ids_and_the_scores_of_the_whole(seed, monkeypatch):
     rng, stride = np.random.default_rng(seed), (1, 1, 1, 2, 4)[seed % 5]
     field = random_field(seed, tuple(map(int, rng.integers(70 * stride, 110 * stride, 2))))
     if seed < 12:  # so that every group is compared
-        monkeypatch.setattr(decoding, "_LEAST_SCORE", 0)
+        monkeypatch.setattr(groups, "_LEAST_SCORE", 0)
     cut_into(monkeypatch, *rng.permutation([rng.integers(3, 12), rng.integers(20, 50)]))
     whole, joined = decoding.decode(field, stride), pieces.decode_in_pieces(field, stride)
     assert np.array_equal(joined.ids, whole.ids)
@@ -42,7 +42,7 @@ def test_pieces_give_the_ids_and_the_scores_of_the_whole(seed, monkeypatch):
 
 
 def test_the_longest_round_trip_is_seen_from_every_border(monkeypatch):
-    monkeypatch.setattr(decoding, "_LEAST_SCORE", 0)
+    monkeypatch.setattr(groups, "_LEAST_SCORE", 0)
     field, step = np.zeros((3, 40, 60), np.int8), decoding._STEP
     for row in (10, 15):  # two loops of 12 steps, which only their being ends can join
         for k in range(5):
