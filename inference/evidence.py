@@ -9,6 +9,7 @@ from PIL import ExifTags, Image
 from torch import Tensor
 
 from unite.building import build
+from unite.data.frames import spread
 from unite.data.labels import DepthMap, NormalMap
 from unite.data.sources.bands import DEPTH
 from unite.data.sources.inputs import Input, InputReader
@@ -19,6 +20,7 @@ from unite.modules.descriptors import descriptors, distances, from_texts, usual_
 from unite.modules.predictor import zoomed_size
 
 _N_WINDOWS = 3
+_N_KNOWN = 24  # training views, so that the odds do not grow with the training set
 _LARGEST_WINDOW = 504  # pixels a side, which bounds the cost
 # The windows that are tried, in turn, as shares of the room below and to the right.
 _PLACES = [(0.5, 0.5), (0.2, 0.75), (0.8, 0.25), (0.2, 0.25), (0.8, 0.75)]
@@ -87,8 +89,8 @@ def mosaic_odds(
     maps = [trained.described_map(_as_batch(view, size, trained)) for view in views]
     if len(present := [x for x in maps if x is not None]) < len(maps):
         return None
-    known = from_texts(summary)
-    whole, *parts = distances(torch.cat([*map(descriptors, present)]), known).tolist()
+    known = from_texts(summary)[spread(summary, _N_KNOWN)]
+    whole, *parts = distances(torch.cat([*map(descriptors, present)]).cpu(), known).tolist()
     # A trunk that has learned little is blind to scale. It finds both readings familiar.
     usual = usual_distance(known)
     return max(whole, usual) / max(median(parts), usual)

@@ -28,8 +28,9 @@ from unite.inference.export.exported import (
     inner_runner,
     open_exported,
 )
+from unite.inference.familiarity import TrainingFeatures
 from unite.modules import Predictor, UNITENet
-from unite.modules.descriptors import described_map
+from unite.modules.descriptors import described_map, expose_maps
 from unite.modules.folding import fold_batch_norms
 from unite.modules.precision import Precision
 from unite.modules.predictor import resized_side, window_side, zoomed_size
@@ -88,6 +89,11 @@ class Trained:
     @property
     def is_exported(self) -> bool:
         return "input" in self.record
+
+    @cached_property
+    def training_features(self) -> TrainingFeatures:
+        """What tells familiar images. An exported file does not give the features to compare."""
+        return TrainingFeatures([] if self.is_exported else self.record["features"])
 
     @cached_property
     def image_sizes(self) -> ImageSizes | None:
@@ -228,6 +234,7 @@ def load_trained(
     net.load_state_dict(checkpoint.weights)
     check_probe(checkpoint.record, whole, net, place)
     prepare_for_inference(net, cfg, device, fast)
+    expose_maps(net)
     predictor = build.predictor(cfg, net).to(device).eval()
     return Trained(cfg, build.tasks(cfg), predictor, checkpoint.record, device)
 

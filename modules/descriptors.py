@@ -1,15 +1,29 @@
 """Describing a view by one vector of a trunk's features, so that views can be compared."""
 
 from base64 import b64decode, b64encode
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
-from unite.modules.trunks.base import Flow
+from unite.modules.trunks.base import IMAGENET_MEAN, Flow
 from unite.modules.unite_net import UNITENet
+
+_SAMPLED_SIDE, _CELL = 256, 4  # a view's contrast is that of cells of samples, which hide noise
+_NOTED: ContextVar[list[Tensor] | None] = ContextVar("noted maps", default=None)
+
+
+class ViewSummary(NamedTuple):
+    """This is what is kept of a view that the network has seen. The tensors are on its device."""
+
+    descriptor: Tensor | None  # None if the network hides its features
+    shown: Tensor  # the share of the view that has data
+    contrast: Tensor  # the levels between its darkest and its brightest place
 
 
 def described_stage(net: UNITENet) -> int:
@@ -34,10 +48,58 @@ def described_map(net: UNITENet, image: Tensor, frozen: Sequence[Tensor] | None 
     return flow[0]
 
 
-def descriptors(maps: Tensor) -> Tensor:
-    """Reduce B×C×H×W maps to B×C unit vectors on the CPU, in which every cell counts alike."""
+def expose_maps(net: UNITENet) -> None:
+    """Let `noting_maps` see the maps of this network's `described_stage`."""
+    net.first_trunk().stages[described_stage(net)].register_forward_hook(_note)
+
+
+def _note(stage: nn.Module, inputs: object, output: Tensor | Flow) -> None:
+    if (maps := _NOTED.get()) is not None:
+        maps.append(output[0] if isinstance(output, tuple) else output)
+
+
+@contextmanager
+def noting_maps() -> Iterator[list[Tensor]]:
+    """Yield a list that gets the exposed maps which this thread, and no other, computes."""
+    token = _NOTED.set(maps := list[Tensor]())
+    try:
+        yield maps
+    finally:
+        _NOTED.reset(token)
+
+
+def descriptors(maps: Tensor, views: Tensor | None = None) -> Tensor:
+    """Reduce B×C×H×W maps to B×C unit vectors, in which every cell counts alike.
+
+    With the `views` that the maps are of, the cells that have no data are left out.
+    """
     cells = maps.float().flatten(2).transpose(1, 2)
-    return F.normalize(F.layer_norm(cells, cells.shape[2:]).mean(1), dim=1).cpu()
+    cells = F.layer_norm(cells, cells.shape[2:])
+    if views is not None:
+        shown = F.adaptive_avg_pool2d(_has_data(_sampled(views)), maps.shape[2:])
+        cells = cells * shown.flatten(1)[..., None]
+    return F.normalize(cells.mean(1), dim=1)
+
+
+def summarise_views(views: Tensor, maps: Tensor | None) -> list[ViewSummary]:
+    """Return a summary of each view of a batch, from its pixels and its described map."""
+    shown = _has_data(pixels := _sampled(views))
+    cells = F.avg_pool2d(torch.cat([shown, pixels], 1), _CELL, ceil_mode=True).flatten(2)
+    has_gaps, colours = cells[:, :1] < 1, cells[:, 1:]
+    ranges = colours.masked_fill(has_gaps, 0).amax(2) - colours.masked_fill(has_gaps, 255).amin(2)
+    vectors = [None] * len(views) if maps is None else descriptors(maps, views)
+    return list(map(ViewSummary, vectors, shown.mean((1, 2, 3)), ranges.amax(1).clamp(min=0)))
+
+
+def _sampled(views: Tensor) -> Tensor:
+    step = max(views.shape[2:]) // _SAMPLED_SIDE + 1
+    return views[:, :3, ::step, ::step].float()
+
+
+def _has_data(pixels: Tensor) -> Tensor:
+    """Return B×1×H×W ones, and zeros where pixels have the colour of padding and of no data."""
+    neutral = pixels.new_tensor(IMAGENET_MEAN).round()[:, None, None]
+    return ((pixels - neutral).abs().amax(1, keepdim=True) > 0.5).float()
 
 
 def distances(vectors: Tensor, known: Tensor) -> Tensor:

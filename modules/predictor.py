@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from unite.modules.descriptors import ViewSummary, noting_maps, summarise_views
 from unite.modules.resampling import mixed_rows, resampled
 from unite.modules.tracing import is_compiling
 from unite.modules.unite_net import UNITENet, resize
@@ -63,6 +64,7 @@ class Predictor(nn.Module):
         super().__init__()
         self.net, self.short_side = net, short_side
         self.window, self._overlap, self._scales, self._mirror = window, overlap, scales, mirror
+        self._usual_scale = min(scales, key=lambda scale: abs(scale - 1))
         self._mirror_signs, self._zoom_powers = mirror_signs or {}, zoom_powers or {}
         self._thinning = 1 + n_outputs // 128
         self._frozen_source, self._callers_window = frozen_source, callers_window
@@ -70,6 +72,18 @@ class Predictor(nn.Module):
         self._places: dict[str, list[int]] = {}
         self.zoom: Sequence[float] | None = None
         self.padded_to: Sequence[int] = (0, 0)
+        self.summaries: list[ViewSummary] | None = None
+        self.summarised: list[tuple[range, range]] = []
+
+    def summarising(self) -> "Predictor":
+        """Return a predictor of the same network that adds each window to its own `summaries`.
+
+        `strips` also adds the window's rows and columns in the image to `summarised`. A window
+        counts once: unmirrored, and at the scale that is nearest to 1.
+        """
+        predictor = copy.copy(self)
+        predictor.summaries, predictor.summarised = [], []
+        return predictor
 
     def zoomed(
         self, zoom: Sequence[float], window: Sequence[int], padded_to: Sequence[int] = (0, 0)
@@ -181,7 +195,12 @@ class Predictor(nn.Module):
                     task: resize(output, padded.shape[2:])[..., :height, :width]
                     for task, output in self._coarse(padded, scale).items()
                 }
-        outputs = self._head_outputs(view)
+        if self.summaries is not None and scale == self._usual_scale:
+            with noting_maps() as maps:
+                outputs = self._head_outputs(view)
+            self.summaries += summarise_views(view, maps.pop() if maps else None)
+        else:
+            outputs = self._head_outputs(view)
         if self._mirror:
             for task, output in self._head_outputs(view.flip(3)).items():
                 signs = output.new_tensor(self._mirror_signs.get(task, [1.0]))[:, None, None]
@@ -203,6 +222,8 @@ class Predictor(nn.Module):
                 held += [
                     (row, c, self._coarse(view[..., row.source, c.source], scale)) for c in columns
                 ]
+                if self.summaries is not None and scale == self._usual_scale:
+                    self.summarised += [(row.target, column.target) for column in columns]
             yield {
                 task: _blend(
                     [(r, c, outputs[task]) for r, c, outputs in held], strip, image.shape[3]

@@ -9,8 +9,8 @@ from unite.training.head_crops import FrozenSource
 from unite.training.state import TrialState
 from unite.utils.errors import UserError
 
-_MOST_VIEWS, _LEAST_VIEWS = 24, 4
-_TRAINED_PER_VIEW = 16  # so that the summary is a small share of even the shortest run
+_MOST_VIEWS, _LEAST_VIEWS = 128, 4
+_TRAINED_PER_VIEW = 16  # with no cache, so that the summary is a small share of a short run
 
 
 @torch.no_grad()
@@ -19,7 +19,8 @@ def feature_summary(state: TrialState, net: UNITENet, cached: FrozenSource) -> l
 
     Those views' features are in the cache, if there is one. No other slot needs to take part.
     """
-    count = min(state.step * state.batch_size // _TRAINED_PER_VIEW, _MOST_VIEWS)
+    trained_per_view = 1 if state.cfg.CACHE.ENABLED else _TRAINED_PER_VIEW
+    count = min(state.step * state.batch_size // trained_per_view, _MOST_VIEWS)
     if count < _LEAST_VIEWS:
         return []
     by_frame = {key[1]: key for batch in state.recent_batches() for key in batch}
@@ -30,6 +31,6 @@ def feature_summary(state: TrialState, net: UNITENet, cached: FrozenSource) -> l
         view = state.training[keys[index]]
         if not isinstance(view, UserError):  # a file that has gone bad must not cost the checkpoint
             image = view["image"][None].to(state.device)
-            vectors.append(descriptors(described_map(net, image, cached(image))))
+            vectors.append(descriptors(described_map(net, image, cached(image)), image).cpu())
     net.train(was_training)
-    return [text for vector in vectors for text in as_texts(vector)]
+    return [text for vector in vectors if vector.any() for text in as_texts(vector)]

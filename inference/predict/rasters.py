@@ -10,11 +10,13 @@ from collections.abc import Generator, Iterable, Iterator, Sequence
 from itertools import product
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from unite.data.sources.inputs import InputReader
 from unite.data.sources.source import Window
+from unite.inference.familiarity import window_table
 from unite.inference.objects import object_tasks
 from unite.inference.predict.images import mark_no_data, predictions_from
 from unite.inference.predict.threads import read_ahead
@@ -23,6 +25,7 @@ from unite.inference.trained import Trained
 from unite.inference.writers.base import Block
 from unite.inference.writers.geotiff import TILE
 from unite.modules.blending import blend, shared
+from unite.modules.descriptors import ViewSummary
 from unite.modules.predictor import Outputs, zoomed_size
 from unite.modules.windows import Window as Span
 from unite.modules.windows import cover
@@ -40,6 +43,11 @@ _Held = tuple[Span, Span, Outputs]
 class _Batch(NamedTuple):
     cells: Sequence[_Cell]
     pixels: Tensor
+
+
+class _Seen(NamedTuple):
+    outputs: list[Outputs]  # at each of the test-time scales
+    summary: ViewSummary
 
 
 class _Ready(NamedTuple):
@@ -66,6 +74,7 @@ class RasterPredictor:
         batch_size: How many windows the network gets at a time.
         stride: The stride at which a field is to be decoded.
         parts: The rectangles that make up the raster, in the order that computes least.
+        window_tables: The `window_table` of each part that `blocks` has yielded, to be taken out.
     """
 
     def __init__(
@@ -87,7 +96,8 @@ class RasterPredictor:
         self.batch_size = max(batch_pixels // math.prod(self.view_size), 1)
         # The outputs' shapes tell how many windows can be held, and what an empty part holds.
         corner = reader.read(Window(0, 0, 1, 1)).tensor()
-        self._example = self._outputs(corner.repeat(1, 1, *self.view_size))[0]
+        self._example = self._outputs(corner.repeat(1, 1, *self.view_size))[0].outputs
+        self.window_tables: dict[Window, np.ndarray] = {}
         self._blank = self._predict(Window(0, 0, 1, 1), [])
         (height, width), lane = self._size, self._lane_width()
         self.parts = [
@@ -107,11 +117,15 @@ class RasterPredictor:
 
     def blocks(self, parts: Iterable[Window]) -> Generator[Block, None, None]:
         """Yield the predictions for some of `parts`, while a thread reads the next windows."""
-        held: dict[_Cell, list[Outputs]] = {}
+        held: dict[_Cell, _Seen] = {}
         for step in read_ahead(self._read(parts), 3):
             if isinstance(step, _Batch):
                 held |= zip(step.cells, self._outputs(step.pixels), strict=True)
             elif isinstance(step, _Ready):
+                self.window_tables[step.part] = window_table(
+                    ((row.target, column.target) for row, column in step.cells),
+                    (held[cell].summary for cell in step.cells),
+                )
                 yield self._block(step, held)
             else:
                 held = {cell: held[cell] for cell in step}
@@ -139,22 +153,23 @@ class RasterPredictor:
             yield _Ready(part, valid, cells)
 
     @torch.no_grad()
-    def _outputs(self, pixels: Tensor) -> list[list[Outputs]]:
-        """Run the network. Return the outputs of each window, at each of the test-time scales."""
-        by_scale = self._predictor.window_outputs(pixels.to(self._trained.device))
+    def _outputs(self, pixels: Tensor) -> list[_Seen]:
+        """Run the network on a batch of windows."""
+        predictor = self._predictor.summarising()
+        by_scale = predictor.window_outputs(pixels.to(self._trained.device))
         return [
-            [{task: output[index] for task, output in outputs.items()} for outputs in by_scale]
-            for index in range(len(pixels))
+            _Seen([{task: x[index] for task, x in scale.items()} for scale in by_scale], summary)
+            for index, summary in enumerate(predictor.summaries or ())
         ]
 
     @torch.no_grad()
-    def _block(self, ready: _Ready, held: dict[_Cell, list[Outputs]]) -> Block:
+    def _block(self, ready: _Ready, held: dict[_Cell, _Seen]) -> Block:
         """Blend a part's windows, a few columns at a time, and let the tasks predict."""
         part, example = ready.part, self._example[0]
         valid = ready.valid[_inside(part, *self._with_margin(part))]
         n_outputs = sum(len(output) for output in example.values())
         step = max(self._most_blended // (n_outputs * TILE), 8 * self._margin, TILE // 2)
-        windows = [(*cell, outputs) for cell in ready.cells for outputs in held[cell]]
+        windows = [(*cell, outputs) for cell in ready.cells for outputs in held[cell].outputs]
         pieces = []
         for left in range(0, part.width, step):
             piece = part._replace(left=part.left + left, width=min(step, part.width - left))

@@ -113,9 +113,7 @@ def test_predictions_lie_on_their_pixels_at_any_scale(tiny_run, in_parts, monkey
     rows, columns = np.mgrid[:100, :130]
     ramps = np.dstack([20 + 2 * rows, 20 + columns, 100 + 0 * rows]).astype(np.uint8)
     monkeypatch.setattr(
-        Predictor,
-        "window_outputs",
-        lambda _, x: [{"normal": x.float(), "seg": x.float()}],
+        Predictor, "_head_outputs", lambda _, x: {"normal": x.float(), "seg": x.float()}
     )
     predictor = rasters.RasterPredictor(model(tiny_run), InputReader(ArraySource(ramps)), scale)
     normals = joined(predictor, SIZE)["normal"].numpy()
