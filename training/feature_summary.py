@@ -4,7 +4,7 @@ import torch
 
 from unite.data.frames import spread
 from unite.modules import UNITENet
-from unite.modules.descriptors import as_texts, described_map, descriptors
+from unite.modules.descriptors import as_texts, described_map, described_stage, descriptors
 from unite.training.head_crops import FrozenSource
 from unite.training.state import TrialState
 from unite.utils.errors import UserError
@@ -19,7 +19,8 @@ def feature_summary(state: TrialState, net: UNITENet, cached: FrozenSource) -> l
 
     Those views' features are in the cache, if there is one. No other slot needs to take part.
     """
-    trained_per_view = 1 if state.cfg.CACHE.ENABLED else _TRAINED_PER_VIEW
+    is_cached = state.cfg.CACHE.ENABLED and described_stage(net) in net.kept_stages
+    trained_per_view = 1 if is_cached else _TRAINED_PER_VIEW
     count = min(state.step * state.batch_size // trained_per_view, _MOST_VIEWS)
     if count < _LEAST_VIEWS:
         return []
