@@ -198,7 +198,9 @@ def _middles(
     depths: Depths, owners: np.ndarray, places: np.ndarray, probes: np.ndarray
 ) -> np.ndarray:
     """Move places across their things, until the border is equally far from `places ± probes`."""
-    ahead, behind = depths.at(np.tile(owners, 2), np.append(places + probes, places - probes)).reshape(2, -1)
+    ahead, behind = depths.at(
+        np.tile(owners, 2), np.append(places + probes, places - probes)
+    ).reshape(2, -1)
     return places + (ahead - behind) / 2 * np.exp(1j * np.angle(probes))
 
 

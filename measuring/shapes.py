@@ -90,7 +90,7 @@ def _largest_circles(
 ) -> np.ndarray:
     """Return the diameter of the largest circle inside each thing that has `runs`.
 
-    Centres are tried on a grid of about half the thing's width, and then ever closer round the best.
+    Centres are tried on a grid of about half its width, and then ever closer round the best.
     """
     strides = (widths[:, None] / 2 / np.abs(steps)).astype(np.int64).clip(min=1)
     down, across = strides[runs.values].T
