@@ -1,13 +1,13 @@
 """Recording which files `predict` wrote, and from what, so that a later call can tell."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from hashlib import sha256
 from itertools import count
 from pathlib import Path
 from threading import Lock
-from typing import NamedTuple
+from typing import Any, NamedTuple, TextIO
 
 from unite.settings.migrations import predictions_without_origin
 from unite.utils.atomic import replacing, writing_errors
@@ -15,6 +15,7 @@ from unite.utils.files import sha256_of
 from unite.utils.locks import wait_for_lock
 
 _JOURNAL = ".unite-predictions.jsonl"
+MEASURED = "measured"  # stands for the model in the origin of the tables that `measure` writes
 _APPENDING = Lock()  # since each writer has a thread
 
 
@@ -31,6 +32,13 @@ class Origin(NamedTuple):
     def key(self) -> str:
         """Return a text that is equal for equal predictions, wherever their input has moved."""
         return f"{self.content} {self.model}"
+
+
+class Description(NamedTuple):
+    """A description tells `measure` what an input's masks cannot."""
+
+    path: str  # of the input, from the folder of predictions
+    model: Mapping[str, Any]  # plain values, such as the names of the classes
 
 
 def digest_of(*facts: object) -> str:
@@ -56,6 +64,7 @@ class Journal:
         self.folder = folder
         self.names: dict[str, Origin] = {}  # the input that last had each name
         self.files: dict[str, dict[str, Origin]] = {}  # each version of a file, by its digest
+        self.descriptions: dict[tuple[str, str], Description] = {}  # by an origin's name and key
         self._ranks: dict[str, int] = {}  # the order in which the names were first used
         self._turns: dict[str, int] = {}  # when each file was last written
         self._clock = count()
@@ -63,8 +72,14 @@ class Journal:
         with suppress(OSError), (folder / _JOURNAL).open("rb") as lines:
             for line in lines:
                 with suppress(ValueError, TypeError):  # a kill may cut a line short
-                    file, digest, *origin = json.loads(line)
-                    self._remember(file, digest, Origin(*origin))
+                    if isinstance(entry := json.loads(line), dict):
+                        self._remember_descriptions(**entry)
+                    else:
+                        file, digest, *origin = entry
+                        self._remember(file, digest, Origin(*origin))
+
+    def _remember_descriptions(self, model: Mapping[str, Any], inputs: Iterable[list[str]]) -> None:
+        self.descriptions |= {(name, key): Description(path, model) for name, key, path in inputs}
 
     def _remember(self, file: str, digest: str, origin: Origin) -> None:
         self._ranks.setdefault(origin.name, len(self._ranks))
@@ -110,22 +125,41 @@ class Journal:
         """Note the order of some inputs, before several slots predict them in any order."""
         if new := [("", "", Origin(name)) for name in names if name not in self._ranks]:
             with writing_errors(self.folder / _JOURNAL):
-                self.folder.mkdir(parents=True, exist_ok=True)
                 self._append(new)
+
+    def describe(self, model: Mapping[str, Any], paths: Mapping[Origin, str]) -> None:
+        """Note where some inputs lie, and what their model's masks mean."""
+        model = json.loads(json.dumps(model))
+        inputs = [
+            [origin.name, origin.key, path]
+            for origin, path in paths.items()
+            if self.descriptions.get((origin.name, origin.key)) != (path, model)
+        ]
+        if inputs:
+            with writing_errors(self.folder / _JOURNAL), self._appending() as lines:
+                lines.write(f"\n{json.dumps({'model': model, 'inputs': inputs})}")
+            self._remember_descriptions(model, inputs)
 
     def in_order(self, start: str) -> list[str]:
         """Return the files that begin with `start`, in the order of their inputs' first use."""
         files = (file for file in self.files if file.startswith(start))
         return sorted(files, key=lambda f: self._ranks[next(iter(self.files[f].values())).name])
 
-    def _append(self, entries: list[tuple[str, str, Origin]]) -> None:
+    @contextmanager
+    def _appending(self) -> Iterator[TextIO]:
+        self.folder.mkdir(parents=True, exist_ok=True)
         with _APPENDING, (self.folder / _JOURNAL).open("a", encoding="ascii") as lines:
             wait_for_lock(lines)  # since on a network's disk, two appends may overwrite each other
+            yield lines
+
+    def _append(self, entries: list[tuple[str, str, Origin]]) -> None:
+        with self._appending() as lines:
             for file, digest, origin in entries:
                 lines.write(f"\n{json.dumps([file, digest, *origin])}")
                 self._remember(file, digest, origin)
 
-    def write_text(self, file: str, text: str, origin: Origin) -> None:
-        """Write and list a UTF-8 text file."""
-        with self.writing(file, origin) as partial:
-            partial.write_bytes(text.encode(errors="replace"))
+    def write_text(self, file: str, text: str | Iterable[str], origin: Origin) -> None:
+        """Write and list a UTF-8 text file. A long text may come in pieces."""
+        with self.writing(file, origin) as partial, partial.open("wb") as written:
+            for piece in [text] if isinstance(text, str) else text:
+                written.write(piece.encode(errors="replace"))

@@ -9,12 +9,13 @@ from itertools import compress, product
 from pathlib import Path
 
 from unite.data.sources import FileSource, Source
+from unite.data.sources.video import VideoFrame
 from unite.inference.predict.corrections import Corrections, cannot_add
 from unite.inference.predict.inputs import is_video
-from unite.inference.predict.journal import Journal, Origin, digest_of, file_digest
+from unite.inference.predict.journal import MEASURED, Journal, Origin, digest_of, file_digest
 from unite.inference.predict.names import name_beside_earlier
-from unite.inference.predict.summaries import RECORDS, Record, record_file, write_summaries
-from unite.inference.writers.base import PredictedImage, Writer
+from unite.inference.predict.summaries import Record, record_file, write_summaries
+from unite.inference.writers.base import RECORDS, PredictedImage, Writer
 from unite.inference.writers.geotiff import is_huge, without_sidecars
 from unite.utils.atomic import delete_partials
 from unite.utils.errors import UserError
@@ -87,6 +88,11 @@ class OutputFolder:
                 why = "is yours, or was changed after unite wrote it"
                 if self.journal.wrote(file):
                     why = "is from another model, other settings, another image or other code"
+                if self.journal.key(file).endswith(MEASURED):
+                    raise UserError(
+                        f"{self.path / file} is from `unite measure`, and may count your "
+                        "corrections. Leave out --format csv and measure again, or move it away."
+                    )
                 raise UserError(
                     f"{self.path / file} exists, and {why}. Give --out a new folder, or add "
                     "--overwrite, which discards it."
@@ -97,7 +103,7 @@ class OutputFolder:
             if is_video(source):
                 yield from ((file, origin) for file in self.video_files(origin).values())
             for name, writer in product(self._names(origin.name, source), self._writers):
-                if not self._corrections.has(writer, name, source):
+                if not (writer.only_summarises or self._corrections.has(writer, name, source)):
                     self._corrections.check_can_add(writer)
                     files = without_sidecars(writer.files(name, source))
                     yield from ((file, self._made_by(writer, origin)) for file in files)
@@ -131,12 +137,12 @@ class OutputFolder:
 
     def writers_due(self, name: str, source: Source, origin: Origin) -> list[Writer]:
         """Return the writers whose files of this image are neither done nor corrected."""
-        if name != origin.name and not self._frames:
-            return []
+        has_files = name == origin.name or self._frames
         return [
             writer
             for writer in self._writers
-            if not self._corrections.keep(writer, name, source)
+            if (has_files or writer.only_summarises)
+            and not self._corrections.keep(writer, name, source)
             and (self._overwrite or not self._is_done(writer, name, source, origin))
         ]
 
@@ -197,8 +203,11 @@ class OutputFolder:
     def _write_record(
         self, writer: Writer, image: PredictedImage, origin: Origin, content: object
     ) -> None:
-        owner = writer if writer.files(image.name, image.source) else self._writers[0]
+        has_files = writer.files(image.name, image.source) and not writer.only_summarises
+        owner = writer if has_files else self._writers[0]
         file, *_ = without_sidecars(owner.files(image.name, image.source))
+        if isinstance(image.source, VideoFrame) and not self._frames:
+            file, *_ = self.video_files(origin).values()
         key, version = self._made_by(owner, origin).key, digest_of(self._versions[writer])
         text = Record(image.name, file, key, version, content).as_json()
         self.journal.write_text(

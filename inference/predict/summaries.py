@@ -1,14 +1,13 @@
 """The files that are about all images, and the record of each image that they are made from."""
 
 import json
+from functools import cache
 from typing import Any, NamedTuple
 
 from unite.inference.predict.journal import Journal, Origin
-from unite.inference.writers.base import Writer
+from unite.inference.writers.base import RECORDS, Writer
 from unite.utils.errors import UserError
 from unite.utils.logs import log
-
-RECORDS = ".unite-records"
 
 
 class Record(NamedTuple):
@@ -39,6 +38,9 @@ def write_summaries(journal: Journal, writer: Writer, version: str, replaces_use
             journal.write_text(file, text, Origin())
             continue
         path = journal.folder / file
+        if not isinstance(text, str):
+            log.warning("%s is yours, so it stays. Move it away, and run the command again.", path)
+            continue
         lines = path.read_text(encoding="utf-8-sig", errors="replace").splitlines()
         if lacking := ", ".join(line for line in text.splitlines() if line not in lines):
             log.warning("%s is yours, so it stays. Add %s to it.", path, lacking)
@@ -48,18 +50,20 @@ def _records(journal: Journal, writer: Writer, version: str) -> dict[str, Any]:
     """Return the records of the images whose predictions were not deleted or replaced."""
     contents, n_outdated = {}, 0
     start = record_file(writer, "").removesuffix(".json")
+    origin_of = cache(journal.origin)  # since a video's frames share its file
     for file in journal.in_order(start):
         if journal.wrote(file):
             record = Record(*json.loads((journal.folder / file).read_bytes()))
-            if record.version != version:
-                n_outdated += 1
-            elif journal.key(record.file) == record.key or journal.is_users(record.file):
+            origin = origin_of(record.file)
+            holds = origin.key == record.key if origin else (journal.folder / record.file).exists()
+            if holds and record.version == version:
                 contents[record.name] = record.content
+            elif holds:
+                n_outdated += 1
     if n_outdated:
         log.warning(
-            "%s leaves out %d images that another version of its format wrote. To have them "
-            "in it, predict them again.",
-            *(journal.folder / writer.summary_files[0], n_outdated),
+            "%s leaves out %d images that %s. To have them in it, predict them again.",
+            *(journal.folder / writer.summary_files[0], n_outdated, writer.why_outdated),
         )
     return contents
 

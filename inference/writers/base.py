@@ -1,7 +1,7 @@
 """The base class of the output formats, and what a writer gets for each image."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
@@ -14,6 +14,7 @@ from unite.data.sources.source import Size, Window
 from unite.inference.objects import ObjectTable
 from unite.inference.trained import Trained
 
+RECORDS = ".unite-records"  # the folder for what writers keep of each image
 _STRIP_PIXELS = 2**20
 
 
@@ -114,6 +115,9 @@ class Writer(ABC):
             replaces it or the image's other `files`.
         streams: Whether `write` does without the image's `rgb`, `predictions` and `valid`, and uses
             only its methods. Otherwise a raster of over 120 megapixels is refused.
+        only_summarises: Whether an image's `files`, if it has any, are only there for `summarise`.
+            A video's frames then reach this writer without getting the other formats' files. The
+            files are made again without asking, and a record lasts as long as the prediction.
 
     Args:
         model: The model that predicts. `self.tasks` are its tasks by name, and
@@ -129,6 +133,8 @@ class Writer(ABC):
     depends_on: object = None
     file_to_correct = ""
     streams = False
+    only_summarises: ClassVar[bool] = False
+    why_outdated = "another version of its format wrote"  # ends "leaves out 3 images that"
 
     def __init__(self, model: Trained) -> None:
         self.model, self.tasks = model, model.tasks
@@ -165,8 +171,10 @@ class Writer(ABC):
             NumPy's and torch's numbers and arrays become plain numbers and lists.
         """
 
-    def summarise(self, records: Mapping[str, Any], folder: Path) -> Sequence[str]:
+    def summarise(self, records: Mapping[str, Any], folder: Path) -> Sequence[str | Iterable[str]]:
         """Return the text of each of `summary_files`. This is called after the last image.
+
+        A long text may be an iterator of its pieces.
 
         Args:
             records: What `write` returned, by the image's name, in earlier commands too. They are
