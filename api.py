@@ -10,10 +10,10 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from unite.settings.arguments import (
     Place,
@@ -38,6 +38,7 @@ if TYPE_CHECKING:
     from unite.labelling.suggest import Suggester
 
 __all__ = [
+    "Measures",
     "Model",
     "Run",
     "RunError",
@@ -51,6 +52,7 @@ __all__ = [
     "init",
     "label",
     "load",
+    "measure",
     "predict",
     "pull",
     "report",
@@ -77,6 +79,20 @@ class Run:
 
     def __fspath__(self) -> str:
         return str(self.path)
+
+
+class Measures(NamedTuple):
+    """The rows of the tables that docs/measuring.md describes. `pandas.DataFrame` takes each list.
+
+    Attributes:
+        images: A dict for each image and class.
+        objects: A dict for each object, or for each region if there are no objects.
+        totals: A dict for each class, with its sums over all images.
+    """
+
+    images: list[dict[str, Any]]
+    objects: list[dict[str, Any]]
+    totals: list[dict[str, Any]]
 
 
 class Model:
@@ -132,6 +148,26 @@ class Model:
         from unite.inference.predict.arrays import predict_arrays
 
         return predict_arrays(self._trained, as_source(image), depth, confidence)
+
+    def measure(
+        self, image: Place | Image.Image | np.ndarray, *, depth: Place | np.ndarray | None = None
+    ) -> Measures:
+        """Predict for one image and measure it, as `predict` does with the format `csv`.
+
+        Args:
+            image: A path, a PIL image or an array, as for `Model.predict`.
+            depth: As for `Model.predict`.
+
+        Returns:
+            The image's rows. Their unit follows from the image, or from the settings of `load`.
+
+        Raises:
+            UserError: If the image cannot be read, or the model has no segmentation or objects.
+        """
+        from unite.data.sources import as_source
+        from unite.inference.measure.entry import measure_image
+
+        return Measures(*measure_image(self._trained, as_source(image), depth))
 
 
 def init(folder: Place) -> Path:
@@ -354,8 +390,8 @@ def predict(
         overwrite: Whether to replace files of the same names in `out`. Inputs, and polygons that
             the user corrected, are never replaced.
         settings: Settings that override the stored ones. They cannot change the trained network.
-        formats: Any of `png`, `overlay`, `confidence`, `coco`, `labelme`, `geojson`, `gpkg` and
-            `ply`, or a plug-in's. docs/files.md says what each one writes.
+        formats: Any of `csv`, `png`, `overlay`, `confidence`, `coco`, `labelme`, `geojson`,
+            `gpkg` and `ply`, or a plug-in's. docs/files.md says what each one writes.
         frames: Whether to write the files of each frame of a video too.
         slots: The number of GPUs, or of CPU processes, that share the inputs, and a large raster's
             windows.
@@ -383,6 +419,51 @@ def predict(
         formats=as_names(formats),
         frames=frames,
     )
+
+
+@isolated()
+def measure(
+    source: Place | Mapping[str, np.ndarray] | np.ndarray,
+    out: Place | None = None,
+    *,
+    settings: Settings = None,
+    overwrite: bool = False,
+    objects: bool = True,
+    class_names: Sequence[str] = (),
+    image: Place | Image.Image | np.ndarray | None = None,
+) -> Measures:
+    """Measure labels or predictions: each class's area, share and count, and each object's size.
+
+    Args:
+        source: A data set's folder or an experiment, or a folder of predictions, in which a file
+            that the user corrected goes first. Or what `Model.predict` returns, or one H×W mask.
+        out: A folder to write images.csv, objects.csv and totals.csv into.
+        settings: Settings such as `{"PIXEL_SIZE": "0.5mm"}`, and those for reading a data set.
+        overwrite: Whether to replace tables in `out` that the user changed, or of other images.
+        objects: Whether to return the objects' rows, which may be millions. `out` gets them anyway.
+        class_names: The names of the classes, where `source` has none, as for arrays.
+        image: For arrays, their image, which gives the means of the bands and any pixel size.
+
+    Returns:
+        The rows of the three tables.
+
+    Raises:
+        UserError: If an argument, a setting or a file is wrong, the labels are only points, or a
+            file in `out` may not be replaced.
+    """
+    from unite.data.sources import as_source
+    from unite.inference.measure.entry import Request, measure_arrays, measure_folder
+    from unite.planning.task_choice import experiment_to_measure
+
+    folder = None if out is None else as_path(out)
+    request = Request(as_layer(settings).parsed(), class_names, folder, overwrite, objects)
+    if not isinstance(source, str | os.PathLike):
+        pixels = None if image is None else as_source(image)
+        return Measures(*measure_arrays(source, pixels, request))
+    if image is not None:
+        raise UserError(f"The images of {source} are found by their names. Leave out image.")
+    place = as_path(source)
+    return Measures(*measure_folder(place, lambda s: experiment_to_measure(place, s), request))
 
 
 @isolated()

@@ -12,7 +12,7 @@ import click
 
 import unite
 from unite.cli import options
-from unite.cli.tables import audit_lines, cache_lines, quantised_lines, survey_lines
+from unite.cli.tables import audit_lines, cache_lines, quantised_lines, survey_lines, totals_table
 from unite.utils.text import to_json
 
 T = TypeVar("T")
@@ -137,9 +137,10 @@ def score(as_json: bool, **arguments: Any) -> None:
     "formats",
     metavar="NAME",
     multiple=True,
-    help="png writes depth in millimetres and normals as small PNGs, in place of arrays. overlay "
-    "and confidence add pictures, coco and labelme add polygons to correct, geojson and gpkg add "
-    "polygons on the map, and ply adds point clouds. A plug-in may add more. May be repeated.",
+    help="csv adds tables of areas, counts and sizes. png writes depth in millimetres and normals "
+    "as small PNGs, in place of arrays. overlay and confidence add pictures, coco and labelme add "
+    "polygons to correct, geojson and gpkg add polygons on the map, and ply adds point clouds. A "
+    "plug-in may add more. May be repeated.",
 )
 @click.option("--frames", is_flag=True, help="For a video, also write each frame's files.")
 @options.slots
@@ -147,10 +148,40 @@ def score(as_json: bool, **arguments: Any) -> None:
 @options.settings
 def predict(**arguments: Any) -> None:
     """Predict every task for images and videos. RUN is a run, a checkpoint or an exported file."""
-    _show(
-        lambda: unite.predict(**arguments),
-        lambda done: f"Predicted {_counted(done)} into {arguments['out']}",
-    )
+    out = arguments["out"]
+
+    def as_text(done: list[Path]) -> str:
+        tables = f"{_tables(out)}\n" if done and "csv" in arguments["formats"] else ""
+        return f"{tables}Predicted {_counted(done)} into {out}"
+
+    _show(lambda: unite.predict(**arguments), as_text)
+
+
+@click.command()
+@options.paths("source", "FOLDER")
+@options.path("--out", "RESULTS", "The folder for the tables. It may be FOLDER.", required=True)
+@click.option(
+    "--overwrite",
+    is_flag=True,
+    help="Replace tables that you changed, or that are of other images.",
+)
+@options.settings
+def measure(**arguments: Any) -> None:
+    """Measure areas, counts and sizes, with no model.
+
+    FOLDER is a labelled data set, or a folder of predictions, which you may have corrected.
+    """
+    unite.measure(**arguments, objects=False)
+    click.echo(_tables(arguments["out"]))
+
+
+def _tables(out: Path) -> str:
+    """Return each class's totals from a folder's tables, and the paths of the other two."""
+    from unite.inference.measure.sheets import IMAGES, OBJECTS, TOTALS
+    from unite.measuring.tables import read_rows
+
+    totals = totals_table(list(read_rows(out / TOTALS)))
+    return f"{totals}\n\nTables: {out / IMAGES}, {out / OBJECTS}"
 
 
 @click.command()
@@ -338,4 +369,4 @@ def _counted(inputs: list[Path]) -> str:
 
 
 COMMANDS = [init, check, label, suggest, audit, train, search, compare, pull]
-COMMANDS += [evaluate, score, predict, export, report, cache]
+COMMANDS += [evaluate, score, predict, measure, export, report, cache]

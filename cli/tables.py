@@ -1,4 +1,4 @@
-"""The terminal's text for a check, an audit, the cache and a quantised file."""
+"""The terminal's text for a check, an audit, totals, the cache and a quantised file."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -9,6 +9,7 @@ from unite.utils.cache_folder import as_size
 from unite.utils.text import interval_in_words, short
 
 _NAMES_SHOWN = 5
+_CLASSES_SHOWN = 20
 
 
 def in_columns(rows: Sequence[Sequence[str]]) -> str:
@@ -64,6 +65,36 @@ def audit_lines(suspects: Mapping[str, Any]) -> Iterator[str]:
             f"{frame['score']:7.2f}  {frame['image']}  {frame['finding']}" for frame in frames
         )
         yield ""
+
+
+def totals_table(totals: Sequence[Mapping[str, Any]]) -> str:
+    """Return the rows of totals.csv as a table. Of many classes, it has the largest."""
+    shown = list(totals)
+    if shown[_CLASSES_SHOWN:]:
+        shown = sorted(shown, key=lambda row: -(row["share"] or 0))[:_CLASSES_SHOWN]
+    names = [key for key in ("task", "class") if key in totals[0]]
+    rows = [
+        [
+            *(row[key] for key in names),
+            f"{row['images']:,}",
+            _amount(row["area"], row["area_unit"]),
+            "" if row["share"] is None else f"{row['share']:.2%}",
+            "" if row["count"] is None else f"{row['count']:,}",
+            _amount(row["length"], row["unit"]),
+        ]
+        for row in shown
+    ]
+    heads = [*names, "images", "area", "share", "count", "length"]
+    sides = ["left" if head in names else "right" for head in heads]
+    table = tabulate(rows, heads, "plain", disable_numparse=True, colalign=sides)
+    n_more = len(totals) - len(shown)
+    return table + (f"\nand {n_more} smaller classes, which totals.csv has" if n_more else "")
+
+
+def _amount(value: float | None, unit: str) -> str:
+    if value is None:
+        return ""
+    return f"{value:,.0f} {unit}" if value >= 1000 else f"{value:.4g} {unit}"
 
 
 def cache_lines(contents: Mapping[str, Any]) -> Iterator[str]:

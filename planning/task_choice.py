@@ -112,6 +112,30 @@ def experiment_to_score(place: Place, settings: Settings, predictions: Path) -> 
     return file._replace(settings=file.settings | _choice_for(file).settings)
 
 
+def experiment_to_measure(place: Place, settings: Settings) -> ExperimentFile:
+    """Return the experiment at `place`. A data set's has objects if any class is countable."""
+    file = find_experiment(place, settings)
+    if not (tasks := _tasks_with_objects(place, file)):
+        return file
+    key = f"TASKS.{_TASK}.CLASSES"
+    with_objects = file._replace(settings=file.settings | {"MTL.TASKS": tasks})
+    if key in file.settings or "seg" not in tasks:
+        return with_objects
+    try:
+        with quiet_log():
+            sample = sample_objects(with_objects.resolve(), _TASK)
+    except NoObjectsError:
+        return file
+    except UserError:  # such as too few images to train on. Reading the labels tells of any other
+        return with_objects
+    countable, words = _countable(sample, None, key, {})
+    if not sample.sizes(countable):
+        log.info("The regions of the classes are measured. %s", words)
+        return file
+    log.info("The labels' objects are measured. %s", words)
+    return file._replace(settings=with_objects.settings | {key: countable})
+
+
 def _tasks_with_objects(place: Place, file: ExperimentFile) -> list[str]:
     """Return a data set's tasks with objects added, or nothing where a plan would not add them."""
     is_data_set = as_path(place).is_dir() and file.path == INSTALLED / OWN_DATA_RECIPE

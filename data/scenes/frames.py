@@ -142,11 +142,16 @@ class Scenes(Format):
     def mask(
         self, image: str, label: FileSource | None, kind: ClassMap, size: Size, void: bool
     ) -> np.ndarray:
-        one, block = self.blocks[image]
-        mask = np.full(size, kind.invalid) if one.masks else self._painted(image, kind, void)
+        return self.mask_on(*self.blocks[image], kind, void)
+
+    def mask_on(self, one: LabelledScene, block: Block, kind: ClassMap, void: bool) -> np.ndarray:
+        """Return the classes of any block of a scene."""
+        mask = np.full(block.size, kind.invalid)
+        if not one.masks:
+            mask = self._painted(one, block, kind, void)
         for stored in one.masks:
             mask = np.where(mask == kind.invalid, stored.classes(block, kind), mask)
-        return kind.masked(mask, self._counting(image))
+        return kind.masked(mask, one.counting(block))
 
     def has_object_masks(self) -> bool:
         return bool(self._files.objects)
@@ -171,26 +176,14 @@ class Scenes(Format):
             shapes = self.shapes(image)
             polygons = (shape.polygon for shape in shapes)
             ids = burn(list(zip(polygons, object_numbers(shapes), strict=True)), ids)
-        return renumbered(np.where(self._counting(image), ids, -1))
+        return renumbered(np.where(one.counting(block), ids, -1))
 
     def grouping(self, image: str, path: Path) -> bytes:
         one, block = self.blocks[image]
         content = b"".join(mask.content(block) for mask in one.objects.values())
         return b"%d" % crc32(content or repr(object_numbers(self.shapes(image))).encode())
 
-    def _counting(self, image: str) -> np.ndarray:
-        """Return which pixels of a block are valid, and inside the labelled area."""
-        import shapely
-
-        one, block = self.blocks[image]
-        counts = block.valid()
-        if one.area is not None:
-            area = shapely.transform(one.area, block.to_pixels)
-            counts &= burn([(area, 1)], np.zeros(block.size, np.uint8)) > 0
-        return counts
-
-    def _painted(self, image: str, kind: ClassMap, void: bool) -> np.ndarray:
-        one, block = self.blocks[image]
+    def _painted(self, one: LabelledScene, block: Block, kind: ClassMap, void: bool) -> np.ndarray:
         if kind.offset or kind.value_map or kind.colours:
             raise UserError(
                 f"{self.root / one.file} names its classes, so LABELS.OFFSET, LABELS.VALUE_MAP and "
@@ -199,7 +192,7 @@ class Scenes(Format):
         uncovered = int(kind.invalid) if void or self.background is None else self.background
         numbers = {name: number for number, name in enumerate(self.class_names)}
         numbers = {BACKGROUND: uncovered} | numbers | {IGNORED: int(kind.invalid)}
-        shapes = self.shapes(image)
+        shapes, image = one.shapes_on(block), one.scene.name + block.place
         if unknown := [shape.name for shape in shapes if shape.name not in numbers]:
             raise UserError(
                 f"A shape on {image}, as in {self.root / one.file}, has the class {unknown[0]!r}, "

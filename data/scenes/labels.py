@@ -16,7 +16,7 @@ from unite.data.scenes.area import labelled_area
 from unite.data.scenes.blocks import IN_PIXELS, Block, Scene, outline, reprojected
 from unite.data.scenes.files import SceneFiles, is_area, pair_by_name, split_of
 from unite.data.scenes.masks import MapMask
-from unite.data.scenes.shapes import Geometry, MapShapes
+from unite.data.scenes.shapes import Geometry, MapShapes, burn
 from unite.data.sources import source_at
 from unite.utils.errors import UserError
 from unite.utils.files import optional
@@ -72,6 +72,16 @@ class LabelledScene:
 
         box = shapely.box(*self.scene.bounds(block.window))
         return np.sort(self._tree.query(box, "intersects"))
+
+    def counting(self, block: Block) -> np.ndarray:
+        """Return which pixels of a block are valid, and inside the labelled area."""
+        import shapely
+
+        counts = block.valid()
+        if self.area is not None:
+            area = shapely.transform(self.area, block.to_pixels)
+            counts &= burn([(area, 1)], np.zeros(block.size, np.uint8)) > 0
+        return counts
 
     def shapes_on(self, block: Block) -> list[Geometry]:
         """Return the shapes that reach a block, in its pixels. The smaller ones come last."""

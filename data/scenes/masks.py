@@ -97,7 +97,7 @@ class MapMask:
             values = np.where(np.atleast_3d(valid), np.atleast_3d(values), values[valid][0])
             values = values[..., 0] if values.shape[2] == 1 else values
             stored = self.source.picture(values) if by_colours else values
-            classes = kind.masked(kind.read(_Part(self.source, stored)), valid)
+            classes = kind.masked(kind.read(MaskPart(self.source, stored)), valid)
         else:
             classes = window.cut(kind.read(self.source))
         crs = self.grid.crs and block.grid.crs
@@ -112,7 +112,7 @@ class MapMask:
         )[0]
 
 
-class _Part(FileSource):
+class MaskPart(FileSource):
     """This is a window of a mask that has been read, under the name of the mask's file."""
 
     def __init__(self, source: FileSource, values: Raw) -> None:

@@ -1,6 +1,7 @@
 """Predicting for image and video files, and adding the results to a folder."""
 
 import math
+import os
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import closing, nullcontext, suppress
 from functools import cache, partial
@@ -10,14 +11,17 @@ from typing import Any
 
 from unite.data.sources import FileSource
 from unite.data.sources.bands import DEPTH, depth_beside
+from unite.inference.measure.sheets import IMAGES
+from unite.inference.measure.subjects import legends_of
 from unite.inference.predict.inputs import find_inputs, is_video, tell_skipped
-from unite.inference.predict.journal import Origin, digest_of, file_digest
+from unite.inference.predict.journal import Journal, Origin, content_digest, digest_of, file_digest
 from unite.inference.predict.output_folder import OutputFolder
 from unite.inference.predict.pipeline import Pipeline
 from unite.inference.predict.shares import check_is_shared, share_of
 from unite.inference.trained import Trained, load_trained
 from unite.inference.writers import writers_for
 from unite.inference.writers.geotiff import gets_geotiffs
+from unite.measuring.options import Options
 from unite.settings.layers import Layer, flatten
 from unite.storage.checkpoint import STATE
 from unite.utils.devices import default_device
@@ -32,7 +36,7 @@ _WITHOUT_EFFECT = (
     *("CACHE.", "CAMERA", "DATASET_DIR", "LOSS.GAPS", "MODEL.ALIGN_LAYERS", "MTL.WEIGHT_"),
     *("PLUGINS", "SEED", "TRAIN.SPLIT_BY_CLASS"),
     *("LOSS.ACROSS_TASKS", "MTL.CAGRAD_C", "TRAIN.COSINES_EVERY"),
-    *("BLOCKS.", "LABELS.ATTRIBUTE", "LABELS.LINE_WIDTH"),
+    *("BLOCKS.", "LABELS.ATTRIBUTE", "LABELS.LINE_WIDTH", "PIXEL_SIZE"),
 )
 
 
@@ -57,6 +61,7 @@ def predict_files(
     overwrite: bool = False,
     formats: Collection[str] = (),
     frames: bool = False,
+    options: Options = Options(),  # noqa: B008
     slot: Slot = Slot(),  # noqa: B008
 ) -> list[Path]:
     """Add the predictions for images and videos to `out`, and return the inputs that have them.
@@ -69,14 +74,15 @@ def predict_files(
     with slot.logging_once():
         # Every slot looks, so that all raise the same error. But files may arrive meanwhile.
         sources, skipped = slot.broadcast(find_inputs(inputs))
-        frames = frames or bool({*formats} - {"overlay"})
-        folder = OutputFolder(out, writers_for(trained, formats), overwrite, frames)
+        frames = frames or bool({*formats} - {"overlay", "csv"})
+        folder = OutputFolder(out, writers_for(trained, formats, options), overwrite, frames)
         origins = folder.admit(_origins(sources, trained, model, slot), model)
     if slot.size > 1:
         check_is_shared(out, slot)
     if not slot.rank:
         if slot.size > 1:
             folder.journal.fix_order(origins[s].name for s in sorted(sources, key=is_video))
+        _describe(folder.journal, trained, origins)
         tell_skipped(skipped, out)
         _tell_limits(trained)
     pipeline = Pipeline(trained, folder, slot)
@@ -87,6 +93,9 @@ def predict_files(
     outcomes = slot.allgather((pipeline.n_done, [source.name for source in pipeline.unreadable]))
     if (n_done := sum(n for n, _ in outcomes)) and not slot.rank:
         log.info("%d of the %d inputs had this model's predictions already.", n_done, len(sources))
+    is_changed = n_done < len(sources) and not slot.rank
+    if is_changed and "csv" not in formats and folder.journal.wrote(IMAGES):
+        log.warning("%s lacks these predictions. To add them, give --format csv.", out / IMAGES)
     failed = {name for _, names in outcomes for name in names}
     predicted = [Path(source.name) for source in sources if source.name not in failed]
     if unreadable := [source for source in sources if source.name in failed]:
@@ -96,6 +105,14 @@ def predict_files(
             predicted,
         )
     return predicted
+
+
+def _describe(journal: Journal, trained: Trained, origins: Mapping[FileSource, Origin]) -> None:
+    """Note in the folder what `measure` must know of the model and the inputs."""
+    settings = Options().with_defaults(flatten(trained.cfg)).settings
+    model = {"legends": legends_of(trained.tasks), "settings": settings}
+    start = journal.folder.resolve()
+    journal.describe(model, {o: os.path.relpath(s.name, start) for s, o in origins.items()})
 
 
 def _tell_limits(trained: Trained) -> None:
@@ -129,7 +146,7 @@ def _origins(
     bytes_digest = cache(file_digest)  # a stack's pages share a file
     origins, step = [], math.ceil(len(sources) / slot.size)
     for source in track(sources[slot.rank * step :][:step], "reading", "file"):
-        content = digest_of(source.file.name, Path(source.name).name, bytes_digest(source.file))
+        content = content_digest(source, bytes_digest)
         made_with = model_digest
         if DEPTH in trained.cfg.INPUT_BANDS:  # so that a changed depth file gives a new prediction
             with suppress(UserError):  # which is reported when the image is read

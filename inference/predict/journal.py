@@ -1,7 +1,7 @@
 """Recording which files `predict` wrote, and from what, so that a later call can tell."""
 
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from hashlib import sha256
 from itertools import count
@@ -9,6 +9,7 @@ from pathlib import Path
 from threading import Lock
 from typing import Any, NamedTuple, TextIO
 
+from unite.data.sources import FileSource
 from unite.settings.migrations import predictions_without_origin
 from unite.utils.atomic import replacing, writing_errors
 from unite.utils.files import sha256_of
@@ -53,6 +54,11 @@ def file_digest(path: Path) -> str:
     return ""
 
 
+def content_digest(source: FileSource, bytes_digest: Callable[[Path], str]) -> str:
+    """Return the `content` of an input's origin. `bytes_digest` is a `file_digest` with a cache."""
+    return digest_of(source.file.name, Path(source.name).name, bytes_digest(source.file))
+
+
 class Journal:
     """The journal lists each file that `predict` wrote into one folder, with its origin.
 
@@ -67,6 +73,7 @@ class Journal:
         self.descriptions: dict[tuple[str, str], Description] = {}  # by an origin's name and key
         self._ranks: dict[str, int] = {}  # the order in which the names were first used
         self._turns: dict[str, int] = {}  # when each file was last written
+        self._last_origins: dict[str, Origin] = {}
         self._clock = count()
         self._unlisted = predictions_without_origin(folder)
         with suppress(OSError), (folder / _JOURNAL).open("rb") as lines:
@@ -85,7 +92,7 @@ class Journal:
         self._ranks.setdefault(origin.name, len(self._ranks))
         if not file:
             return
-        self.files.setdefault(file, {})[digest] = origin
+        self.files.setdefault(file, {})[digest] = self._last_origins[file] = origin
         self._turns[file] = next(self._clock)
         if origin.name:
             self.names[origin.name] = origin
@@ -93,6 +100,10 @@ class Journal:
     def origin(self, file: str) -> Origin | None:
         """Return a file's origin, or None unless `predict` wrote it and no one has changed it."""
         return self.files[file].get(file_digest(self.folder / file)) if file in self.files else None
+
+    def last_origin(self, file: str) -> Origin | None:
+        """Return the origin that a file had before anyone changed it, if `predict` wrote it."""
+        return self._last_origins.get(file)
 
     def key(self, file: str) -> str:
         """Return the `key` of a file's origin, or "" if it has none."""
@@ -139,6 +150,10 @@ class Journal:
             with writing_errors(self.folder / _JOURNAL), self._appending() as lines:
                 lines.write(f"\n{json.dumps({'model': model, 'inputs': inputs})}")
             self._remember_descriptions(model, inputs)
+
+    def names_in_order(self) -> list[str]:
+        """Return the inputs' names, in the order of their first use."""
+        return list(self._ranks)
 
     def in_order(self, start: str) -> list[str]:
         """Return the files that begin with `start`, in the order of their inputs' first use."""

@@ -15,11 +15,15 @@ from unite.inference.writers.base import Writer
 from unite.inference.writers.object_table import ObjectTableWriter
 from unite.inference.writers.overlay import OutlineWriter, OverlayWriter
 from unite.inference.writers.preview import PreviewWriter
+from unite.inference.writers.tables import CsvWriter
 from unite.inference.writers.task_files import TaskFileWriter
+from unite.measuring.options import Options
 from unite.utils.parts import part_named
 
 
-def writers_for(model: Trained, formats: Iterable[str]) -> list[Writer]:
+def writers_for(
+    model: Trained, formats: Iterable[str], options: Options | None = None
+) -> list[Writer]:
     """Return the writers of the tasks' own files and of the previews, and then the others."""
     chosen = [part_named(Writer.role, name, "--format") for name in formats]
     if not any(issubclass(cls, TaskFileWriter) for cls in chosen):
@@ -31,4 +35,8 @@ def writers_for(model: Trained, formats: Iterable[str]) -> list[Writer]:
         if OverlayWriter not in chosen:
             always.append(OutlineWriter)
     classes = dict.fromkeys([*always, *chosen])
-    return [writer for cls in classes for writer in cls.for_model(model)]
+    writers = [writer for cls in classes for writer in cls.for_model(model)]
+    for writer in writers:
+        if options and isinstance(writer, CsvWriter):
+            writer.measure_with(options)
+    return writers

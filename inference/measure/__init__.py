@@ -1,0 +1,1 @@
+"""This package finds the masks of labels and predictions, and tabulates their measures."""

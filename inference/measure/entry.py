@@ -1,0 +1,77 @@
+"""What `unite.measure` and `Model.measure` do, for each kind of thing that they are given."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from unite.data.sources import Source
+from unite.data.sources.inputs import Depth
+from unite.inference.measure.arrays import array_subject, stated_subject
+from unite.inference.measure.labels import labelled_subjects
+from unite.inference.measure.predictions import Predictions, holds_predictions
+from unite.inference.measure.results import Destination, Tables, tabulate
+from unite.inference.measure.sheets import Sheet
+from unite.inference.measure.subjects import Subject, legends_of
+from unite.inference.predict.arrays import predict_arrays
+from unite.inference.trained import Trained
+from unite.measuring.options import SETTINGS, Options
+from unite.settings.layers import flatten
+from unite.storage.experiment_file import ExperimentFile
+from unite.utils.errors import UserError
+from unite.utils.logs import log
+
+
+class Request(NamedTuple):
+    """A request holds the arguments of `unite.measure` that do not say what is measured."""
+
+    settings: Mapping[str, Any]
+    class_names: Sequence[str]
+    out: Path | None
+    overwrite: bool
+    with_objects: bool
+
+    @property
+    def options(self) -> Options:
+        return Options({key: self.settings[key] for key in SETTINGS if key in self.settings})
+
+    @property
+    def names(self) -> Sequence[str]:
+        """Return the names of the classes, which either of two arguments may give."""
+        return list(self.class_names) or self.settings.get("CLASS_NAMES", ())
+
+    def tables(self, subjects: Iterable[Subject | Sheet], measured: Path | None) -> Tables:
+        """Check that the tables may be written, and only then go through `subjects`."""
+        destination = Destination(self.out, measured, self.overwrite) if self.out else None
+        return tabulate(subjects, self.options, destination, self.with_objects)
+
+    def warn_of_unused(self) -> None:
+        if unused := sorted(self.settings.keys() - {*SETTINGS, "CLASS_NAMES"}):
+            log.warning("%s has no effect in measuring predictions.", ", ".join(unused))
+
+
+def measure_folder(
+    place: Path, experiment: Callable[[Mapping[str, Any]], ExperimentFile], request: Request
+) -> Tables:
+    """Measure a folder of predictions, or else the labels of the `experiment` for some settings."""
+    if place.is_dir() and holds_predictions(place):
+        request.warn_of_unused()
+        return request.tables(Predictions(place, request.names).measured(request.options), place)
+    if not place.is_dir() and place.suffix.lower() not in (".yaml", ".yml"):
+        raise UserError(f"{place} is no folder. Give a data set, or a folder of predictions.")
+    names = {"CLASS_NAMES": list(request.names)} if request.names else {}
+    cfg = experiment({**request.settings, **names}).resolve()
+    return request.tables(labelled_subjects(cfg), place)
+
+
+def measure_arrays(masks: Any, image: Source | None, request: Request) -> Tables:
+    """Measure one mask, or arrays by task."""
+    request.warn_of_unused()
+    return request.tables([stated_subject(masks, request.names, image)], None)
+
+
+def measure_image(trained: Trained, image: Source, depth: Depth) -> Tables:
+    """Predict for one image, and measure it."""
+    if not (legends := legends_of(trained.tasks)):
+        raise UserError("Measuring needs a segmentation or objects, which this model lacks.")
+    subject = array_subject(predict_arrays(trained, image, depth, True), legends, image)
+    return tabulate([subject], Options().with_defaults(flatten(trained.cfg)))

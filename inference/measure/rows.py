@@ -1,0 +1,109 @@
+"""From a subject to its rows. Every command and function that measures comes through here."""
+
+from collections.abc import Callable, Iterator
+from pathlib import PurePath
+
+import numpy as np
+from PIL import Image
+
+from unite.data.formats.class_names import BACKGROUND
+from unite.data.sources import Source
+from unite.data.sources.source import is_deep
+from unite.data.sources.video import VideoFrame
+from unite.inference.measure.subjects import Masks, Subject, windows_of
+from unite.measuring.options import Options
+from unite.measuring.rows import Measurement, Objects, Row, Strip
+
+_MOST_DECODED = 4  # bands that `Source.decode` is sure to give
+
+
+def rows_of(subject: Subject, options: Options, class_rows: list[Row]) -> Iterator[Row]:
+    """Yield the row of each of a subject's objects, and add those of its classes to a list."""
+    options = options.with_defaults(subject.settings)
+    for masks in subject.masks:
+        names = _image_columns(subject)
+        names |= {"task": masks.legend.task} if subject.masks[1:] else {}
+        unit = {"unit": "px", "area_unit": "px²"}
+        class_names = masks.legend.class_names or [BACKGROUND]
+        measurement = Measurement(_strips(subject, masks), class_names, _objects(masks))
+        for row, _ in measurement.objects():
+            level = row.pop("confidence", None)
+            confidence = None if level is None else level / 255
+            if masks.scores is not None:
+                confidence = round(float(masks.scores[row["id"] - 1]), 4)
+            place = {"x": round(row["x"], 2), "y": round(row["y"], 2)}
+            yield names | row | place | {"confidence": confidence} | unit
+        corrected = {"corrected": masks.corrected} if masks.corrected else {}
+        class_rows += [names | row | unit | corrected for row in measurement.classes()]
+
+
+def _image_columns(subject: Subject) -> Row:
+    """Name an image as its file is named, so that no program takes the name for a number."""
+    source, name = subject.source, subject.name
+    columns: Row = {}
+    if isinstance(source, VideoFrame):
+        columns = {"frame": source.number, "time": round(source.seconds, 4)}
+    elif (page := getattr(source, "page", None)) is not None:
+        columns = {"page": page}
+    if columns:
+        name = name.rpartition("/")[0] or name
+    if source.file and PurePath(name).name != source.file.name:
+        name += source.file.suffix
+    return ({"image": name} if name else {}) | columns
+
+
+def _objects(masks: Masks) -> Objects | None:
+    if not masks.legend.objects:
+        return None
+
+    def ids() -> Iterator[np.ndarray]:
+        return (layers.ids for layers in masks.strips() if layers.ids is not None)
+
+    rule, classes = masks.legend.object_classes, masks.classes
+    if classes is None:
+        count = max(int(strip.max(initial=0)) for strip in ids())
+        pieces = ((s.ids, s.classes) for s in masks.strips() if s.ids is not None)
+        classes = rule.of_pieces(pieces, count)
+    return Objects(rule.names, classes, ids())
+
+
+def _strips(subject: Subject, masks: Masks) -> Iterator[Strip]:
+    next_bands = _bands(subject.source) if subject.has_image else None
+    for classes, ids, confidence in masks.strips():
+        bands = np.moveaxis(next_bands(len(classes)), 2, 0) if next_bands else ()
+        means = {f"mean_{number}": band for number, band in enumerate(bands, start=1)}
+        means |= {} if confidence is None else {"confidence": confidence}
+        yield Strip(classes, ids, means=means)
+
+
+def _bands(source: Source) -> Callable[[int], np.ndarray]:
+    """Return a function that reads an image's next rows, as H×W×C in the file's own range."""
+    pieces = map(np.atleast_3d, _pieces(source))
+    held = np.empty((0, 0, 0))
+
+    def read(n_rows: int) -> np.ndarray:
+        nonlocal held
+        while len(held) < n_rows:
+            held = np.concatenate([held, next(pieces)]) if len(held) else next(pieces)
+        rows, held = held[:n_rows], held[n_rows:]
+        return rows
+
+    return read
+
+
+def _pieces(source: Source) -> Iterator[np.ndarray]:
+    if source.reads_windows:
+        for window in windows_of(source.size):
+            values = source.read(window).values
+            yield _values(source.picture(values)) if source.header.has_palette else values
+    elif source.header.n_bands > _MOST_DECODED:
+        yield source.read().values
+    else:
+        yield _values(source.decode())
+
+
+def _values(image: Image.Image | np.ndarray) -> np.ndarray:
+    """Return an image's values. A picture's are its colours or greys, whatever its mode."""
+    if isinstance(image, Image.Image) and not is_deep(image) and image.mode not in ("L", "RGB"):
+        image = image.convert("L" if image.mode in ("1", "LA") else "RGB")
+    return np.asarray(image)

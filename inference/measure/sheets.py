@@ -1,0 +1,118 @@
+"""Keeping what was measured of each image on the disk, and joining that into the tables."""
+
+import csv
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
+from itertools import chain
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from unite.inference.measure.rows import rows_of
+from unite.inference.measure.subjects import Subject
+from unite.measuring import tables
+from unite.measuring.options import Options
+from unite.measuring.tables import Row
+from unite.utils.files import reading
+from unite.utils.logs import log
+
+IMAGES, OBJECTS, TOTALS = TABLES = "images.csv", "objects.csv", "totals.csv"
+
+_PIECE = 2**20  # characters
+_WITH_NO_OBJECTS = [
+    *("image", "id", "class", "area", "perimeter", "length", "width", "max_width", "x", "y"),
+    *("touches_edge", "confidence", "unit", "area_unit"),
+]
+
+
+class Sheet(NamedTuple):
+    """A sheet is what was measured of one image. Its objects, perhaps millions, have a file."""
+
+    rows: list[Row]  # of its classes
+    columns: list[str]  # of the file
+    n_objects: int
+    file: Any = None  # its path, which a record does not hold
+
+
+def write_sheet(subject: Subject, options: Options, file: Path) -> Sheet:
+    """Measure a subject, and write the rows of its objects to `file`."""
+    class_rows: list[Row] = []
+    n_objects = 0
+
+    def counted(rows: Iterable[Row]) -> Iterator[Row]:
+        nonlocal n_objects
+        for row in rows:
+            n_objects += 1
+            yield row
+
+    rows = counted(rows_of(subject, options, class_rows))
+    first = next(rows, None)
+    columns = tables.columns_of([first or ()])
+    with file.open("w", encoding="utf-8", errors="replace", newline="") as text:
+        if first:
+            text.write(tables.header_of(columns))
+            text.writelines(tables.body_of(chain([first], rows), columns))
+    return Sheet(class_rows, columns, n_objects, file)
+
+
+def class_rows_of(sheets: Iterable[Sheet]) -> list[Row]:
+    """Return the rows of images.csv."""
+    return [row for sheet in sheets for row in sheet.rows]
+
+
+def object_columns_of(sheets: Sequence[Sheet]) -> list[str]:
+    """Return the columns of objects.csv."""
+    return tables.columns_of(sheet.columns for sheet in sheets) or _WITH_NO_OBJECTS
+
+
+def texts_of(sheets: Sequence[Sheet], folder: Path) -> list[Iterator[str]]:
+    """Return the text of each of the `TABLES` in pieces, and warn if Excel cannot hold one."""
+    rows = class_rows_of(sheets)
+    for file, n_rows in ((IMAGES, len(rows)), (OBJECTS, sum(s.n_objects for s in sheets))):
+        if n_rows > tables.EXCEL_ROWS:
+            log.warning(
+                "%s has %s rows, and Excel shows only the first %s. Open it in pandas or R.",
+                *(folder / file, f"{n_rows:,}", f"{tables.EXCEL_ROWS:,}"),
+            )
+    return [tables.text_of(rows), _objects_text(sheets), tables.text_of(totals_of(rows))]
+
+
+def _objects_text(sheets: Sequence[Sheet]) -> Iterator[str]:
+    yield tables.header_of(columns := object_columns_of(sheets))
+    for sheet in (sheet for sheet in sheets if sheet.n_objects):
+        with (
+            reading(sheet.file, "an image's rows", "Predict that image again"),
+            sheet.file.open(encoding="utf-8-sig", newline="") as text,
+        ):
+            if sheet.columns == columns:
+                text.readline()
+                yield from iter(partial(text.read, _PIECE), "")
+            else:
+                rows = csv.DictReader(text)
+                yield from tables.lines_of([row.get(key, "") for key in columns] for row in rows)
+
+
+def totals_of(rows: Iterable[Row]) -> list[Row]:
+    """Return a row for each class and unit, with the sums of its rows in images.csv."""
+    groups: dict[tuple[Any, ...], list[Row]] = {}
+    valid_areas: dict[tuple[Any, ...], float] = {}
+    for row in rows:
+        groups.setdefault((row.get("task"), row["class"], row["unit"]), []).append(row)
+        if row["share"]:
+            valid_areas[_place_of(row)] = row["area"] / row["share"]
+    totals = []
+    for (task, name, unit), members in groups.items():
+        total: Row = {"task": task, "class": name} if task else {"class": name}
+        total["images"] = len({_place_of(row)[:-1] for row in members})
+        total["area"] = sum(row["area"] for row in members)
+        valid_area = sum(valid_areas.get(_place_of(row), 0) for row in members)
+        total["share"] = total["area"] / valid_area if valid_area else None
+        for key in ("count", "length"):
+            known = [row[key] for row in members if row[key] is not None]
+            total[key] = sum(known) if known else None
+        totals.append(total | {"unit": unit, "area_unit": members[0]["area_unit"]})
+    return totals
+
+
+def _place_of(row: Row) -> tuple[Any, ...]:
+    """Return what the rows have in common whose shares are of one area. The zone is last."""
+    return tuple(row.get(key) for key in ("image", "page", "frame", "task", "zone"))

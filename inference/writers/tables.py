@@ -1,0 +1,78 @@
+"""What was measured of each image and of each object, as tables."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from unite.data.labels import VOID
+from unite.data.sources import Source
+from unite.inference.measure.sheets import OBJECTS, TABLES, Sheet, texts_of, write_sheet
+from unite.inference.measure.subjects import Layers, Legend, Masks, Subject, legends_of
+from unite.inference.trained import Trained
+from unite.inference.writers.base import RECORDS, PredictedImage, Writer
+from unite.measuring.options import Options
+from unite.settings.layers import flatten
+from unite.utils.errors import UserError
+from unite.utils.parts import register
+
+
+@register("csv")
+class CsvWriter(Writer):
+    """Writes images.csv, objects.csv and totals.csv."""
+
+    streams = only_summarises = needs_confidence = True
+    summary_files = TABLES
+    why_outdated = "were measured with another PIXEL_SIZE, camera or zones"
+
+    def __init__(self, model: Trained) -> None:
+        super().__init__(model)
+        self._legends = legends_of(self.tasks)
+        if not self._legends:
+            raise UserError("--format csv needs a segmentation or objects, which this model lacks.")
+        self.measure_with(Options())
+
+    def measure_with(self, options: Options) -> None:
+        """Take the command's options, before any image is written."""
+        self.options = options.with_defaults(flatten(self.model.cfg))
+        self.depends_on = self.options.version
+
+    def files(self, name: str, source: Source) -> Mapping[str, str]:
+        return {"objects": sheet_file(name)}
+
+    def write(self, image: PredictedImage, paths: Mapping[str, Path]) -> Sheet:
+        masks = [self._masks(image, legend) for legend in self._legends]
+        subject = Subject(image.name, image.source, masks)
+        return write_sheet(subject, self.options, paths["objects"])._replace(file=None)
+
+    def _masks(self, image: PredictedImage, legend: Legend) -> Masks:
+        strips = partial(self._strips, image, legend)
+        return Masks(legend, strips, *image.objects.get(legend.objects, ()))
+
+    def _strips(self, image: PredictedImage, legend: Legend) -> Iterator[Layers]:
+        seg = legend.segmentation
+        for _, predictions, valid in image.blocks(whole_rows=True):
+            if seg:
+                classes = self.tasks[seg].as_array(predictions[seg])
+            else:
+                classes = np.where(valid.numpy(), np.uint8(0), np.uint8(VOID))
+            if legend.objects:
+                yield Layers(classes, predictions[legend.objects].numpy())
+            else:
+                levels = (255 * predictions[f"{seg}_confidence"]).round().byte()
+                yield Layers(classes, confidence=levels.numpy())
+
+    def summarise(self, records: Mapping[str, Any], folder: Path) -> Sequence[Iterable[str]]:
+        return texts_of([sheet_in(folder, *entry) for entry in records.items()], folder)
+
+
+def sheet_file(name: str) -> str:
+    """Return the file with the rows of one image's objects."""
+    return f"{RECORDS}/{OBJECTS}/{name}.csv"
+
+
+def sheet_in(folder: Path, name: str, record: Sequence[Any]) -> Sheet:
+    """Return an image's sheet, from its record in a folder of predictions."""
+    return Sheet(*record)._replace(file=folder / sheet_file(name))
