@@ -4,7 +4,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from unite.measuring.units import Units
+from unite.utils.isolation import cached_for_the_call
+
 SETTINGS = ("PIXEL_SIZE",)  # the keys of the settings that measuring reads
+
+_units = cached_for_the_call(Units)  # which says each thing only once
 
 
 @dataclass(frozen=True)
@@ -13,14 +18,25 @@ class Options:
 
     Attributes:
         settings: The values of those `SETTINGS` that are stated.
+        trained_with: The PIXEL_SIZE that the model has stored, which is only mentioned.
     """
 
     settings: Mapping[str, Any] = field(default_factory=dict)
+    trained_with: str = ""
 
     def with_defaults(self, values: Mapping[str, Any]) -> "Options":
         """Return these options, with the settings that they leave out taken from `values`."""
         defaults = {key: values[key] for key in SETTINGS if values.get(key)}
         return replace(self, settings=defaults | dict(self.settings))
+
+    def for_model(self, values: Mapping[str, Any], record: Mapping[str, Any]) -> "Options":
+        """Return these options with the defaults of a loaded model's settings and record."""
+        trained_with = record["settings"].get("PIXEL_SIZE", "")
+        return replace(self.with_defaults(values), trained_with=trained_with)
+
+    @property
+    def units(self) -> Units:
+        return _units(self.settings.get("PIXEL_SIZE", ""), self.trained_with)
 
     @property
     def version(self) -> object:

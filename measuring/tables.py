@@ -19,7 +19,7 @@ EXCEL_ROWS = 2**20 - 1  # below the header
 
 _FIRST = ("image", "page", "frame", "time", "task", "zone", "id", "class")
 _TEXT = {"image", "task", "zone", "class", "unit", "corrected"}
-_PLACES = {"x", "y", "longitude", "latitude", "time"}  # which are large numbers that differ only in their last digits
+_PLACES = {"x", "y", "longitude", "latitude", "time"}  # large numbers, whose last digits matter
 _ROWS_AT_A_TIME = 4096
 _FORMULA = re.compile(r"['\s]*[=+\-@]|'")
 _WHOLE_NUMBER = re.compile(r"0|[1-9][0-9]{0,10}")  # which every program shows as it is written

@@ -74,4 +74,4 @@ def measure_image(trained: Trained, image: Source, depth: Depth) -> Tables:
     if not (legends := legends_of(trained.tasks)):
         raise UserError("Measuring needs a segmentation or objects, which this model lacks.")
     subject = array_subject(predict_arrays(trained, image, depth, True), legends, image)
-    return tabulate([subject], Options().with_defaults(flatten(trained.cfg)))
+    return tabulate([subject], Options().for_model(flatten(trained.cfg), trained.record))

@@ -1,6 +1,7 @@
 """From a subject to its rows. Every command and function that measures comes through here."""
 
 from collections.abc import Callable, Iterator
+from itertools import islice
 from pathlib import PurePath
 
 import numpy as np
@@ -14,27 +15,36 @@ from unite.inference.measure.subjects import Masks, Subject, windows_of
 from unite.measuring.options import Options
 from unite.measuring.rows import Measurement, Objects, Row, Strip
 
+_AT_A_TIME = 1024  # objects
 _MOST_DECODED = 4  # bands that `Source.decode` is sure to give
 
 
 def rows_of(subject: Subject, options: Options, class_rows: list[Row]) -> Iterator[Row]:
     """Yield the row of each of a subject's objects, and add those of its classes to a list."""
     options = options.with_defaults(subject.settings)
+    scale = options.units.scale_of(subject.source)
+    units = {"unit": scale.unit, "area_unit": f"{scale.unit}²"}
     for masks in subject.masks:
         names = _image_columns(subject)
         names |= {"task": masks.legend.task} if subject.masks[1:] else {}
-        unit = {"unit": "px", "area_unit": "px²"}
         class_names = masks.legend.class_names or [BACKGROUND]
-        measurement = Measurement(_strips(subject, masks), class_names, _objects(masks))
-        for row, _ in measurement.objects():
-            level = row.pop("confidence", None)
-            confidence = None if level is None else level / 255
-            if masks.scores is not None:
-                confidence = round(float(masks.scores[row["id"] - 1]), 4)
-            place = {"x": round(row["x"], 2), "y": round(row["y"], 2)}
-            yield names | row | place | {"confidence": confidence} | unit
+        measurement = Measurement(_strips(subject, masks), class_names, _objects(masks), scale)
+        measured = measurement.objects()
+        while rows := [_tidied(row, masks) for row, _ in islice(measured, _AT_A_TIME)]:
+            scale.place(rows)
+            yield from (names | row | units for row in rows)
         corrected = {"corrected": masks.corrected} if masks.corrected else {}
-        class_rows += [names | row | unit | corrected for row in measurement.classes()]
+        class_rows += [names | row | units | corrected for row in measurement.classes()]
+
+
+def _tidied(row: Row, masks: Masks) -> Row:
+    """Give an object's row its confidence, and a place with no more digits than it deserves."""
+    del row["unit"]  # which comes last
+    level = row.pop("confidence", None)
+    row["confidence"] = None if level is None else round(level / 255, 4)
+    if masks.scores is not None:
+        row["confidence"] = round(float(masks.scores[row["id"] - 1]), 4)
+    return row | {"x": round(row["x"], 2), "y": round(row["y"], 2)}
 
 
 def _image_columns(subject: Subject) -> Row:

@@ -36,11 +36,14 @@ class CsvWriter(Writer):
 
     def measure_with(self, options: Options) -> None:
         """Take the command's options, before any image is written."""
-        self.options = options.with_defaults(flatten(self.model.cfg))
+        self.options = options.for_model(flatten(self.model.cfg), self.model.record)
         self.depends_on = self.options.version
 
     def files(self, name: str, source: Source) -> Mapping[str, str]:
         return {"objects": sheet_file(name)}
+
+    def check(self, source: Source) -> None:
+        self.options.units.scale_of(source)
 
     def write(self, image: PredictedImage, paths: Mapping[str, Path]) -> Sheet:
         masks = [self._masks(image, legend) for legend in self._legends]
