@@ -3,7 +3,7 @@
 `regions.py` says what is counted, and `shapes.py` what lengths and widths are.
 """
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import chain, pairwise
 from typing import Any, NamedTuple
@@ -21,6 +21,7 @@ from unite.measuring.shapes import shapes_of
 from unite.measuring.units import PIXELS, Scale
 
 Row = dict[str, Any]  # None stands for a value that cannot be had
+Watcher = Callable[[np.ndarray, Mapping[str, np.ndarray], int], None]
 
 _STRIP_PIXELS = 2**21  # a larger strip is cut, since a noisy mask has nearly a run for each pixel
 _SHAPE = ("perimeter", "length", "width", "max_width")
@@ -109,13 +110,18 @@ class Measurement:
         self._totals = np.zeros((1, len(self._names)))  # the area, and then each of `sums`
         self._means, self._sums = list[str](), list[str]()
 
-    def objects(self) -> Iterator[Measured]:
+    @property
+    def names(self) -> list[str]:
+        """Return the names of all the classes, in the order of their rows."""
+        return self._names
+
+    def objects(self, watch: Watcher | None = None) -> Iterator[Measured]:
         """Yield each object, or each region if there are no objects.
 
         `x` and `y` are the centroid, in pixels from the image's top left corner. A thing
         `touches_edge` if it lies at the image's edge or beside a pixel that is not valid, so that
         it may be cut off. A thing whose border is too long to hold has no perimeter, length or
-        widths.
+        widths. `watch` is called with each strip's indices in `names`, its `sums` and its top row.
         """
         gatherer, top, last_row = Gatherer(), 0, None
         parts = (part for strip in self._strips for part in strip.parts())
@@ -124,7 +130,7 @@ class Measurement:
             if not top:
                 self._means, self._sums = list(strip.means), list(strip.sums)
                 self._totals = np.zeros((1 + len(self._sums), len(self._names)))
-            runs = self._add_classes(strip, top)
+            runs = self._add_classes(strip, top, watch)
             step = self._joiner.add(runs, is_last=following is None)
             is_cut = _are_cut(
                 runs, last_row, None if following is None else self._gaps(following, 0)
@@ -155,7 +161,7 @@ class Measurement:
             rows.append(row | dict(zip(self._sums, sums, strict=True)) | {"unit": self._scale.unit})
         return rows
 
-    def _add_classes(self, strip: Strip, top: int) -> Runs:
+    def _add_classes(self, strip: Strip, top: int, watch: Watcher | None) -> Runs:
         """Add a strip to the classes' totals. Return the runs of its regions or objects."""
         classes = strip.classes
         if self._objects:
@@ -167,6 +173,8 @@ class Measurement:
                 classes[~is_valid] = _NOT_VALID
                 classes = np.where(of_objects >= self._n_in_mask, of_objects, classes)
             ids[~is_valid & (ids == 0)] = _NOT_VALID
+        if watch:
+            watch(classes, strip.sums, top)
         runs = Runs.of(classes, top)
         runs.values[(runs.values < 0) | (runs.values >= len(self._names))] = _NOT_VALID
         for totals, sums in zip(self._totals, self._areas_and_sums(runs, strip), strict=True):
@@ -184,7 +192,11 @@ class Measurement:
         return is_gap
 
     def _areas_and_sums(self, runs: Runs, strip: Strip) -> list[np.ndarray]:
-        areas = runs.lengths * self._scale.areas(runs.rows + 0.5, (runs.starts + runs.stops) / 2)
+        if self._scale.varies_across:
+            rows, columns = np.indices(strip.classes.shape, sparse=True)
+            areas = runs.sums(self._scale.areas(runs.rows[0] + rows + 0.5, columns + 0.5))[0]
+        else:
+            areas = runs.lengths * self._scale.areas(runs.rows + 0.5, 0)
         return [areas, *(runs.sums(layer)[0] for layer in strip.sums.values())]
 
     def _measured(self, things: Things) -> Iterator[Measured]:

@@ -54,6 +54,11 @@ class Scale:
     def is_uniform(self) -> bool:
         return self.knots[0].size == 1
 
+    @property
+    def varies_across(self) -> bool:
+        """Return whether the pixels of one row differ, as on a continent in a polar projection."""
+        return self.knots.shape[2] > 1
+
     def at(self, row: float, column: float) -> np.ndarray:
         """Return the 2×2 matrix that turns a step in rows and columns there into a true one."""
         height, width, cosine = (float(self._between(k, row, column)) for k in self.knots)

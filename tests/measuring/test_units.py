@@ -10,6 +10,7 @@ import unite
 from unite.data.sources.georeference import Georeference
 from unite.data.sources.opening import source_at, sources_in
 from unite.data.sources.source import ComputedSource
+from unite.measuring.rows import Measurement, Strip
 from unite.measuring.units import Units
 from unite.settings.layers import Layer
 from unite.utils.lengths import parse_pixel_size
@@ -213,3 +214,17 @@ def test_a_map_with_no_crs_has_places_and_no_sizes(caplog):
     scale.place(rows)
     assert (scale.unit, rows) == ("px", [{"x": 102, "y": 36}])
     assert "since it has no CRS" in caplog.text
+
+
+def test_a_polar_cap_has_the_ellipsoids_area():
+    """Its pixels differ along each row, and its rows are long runs of one class."""
+    from rasterio.warp import transform
+
+    source = on_map("EPSG:3031", (2e4, 0, -4e6, 0, -2e4, 4e6), (400, 400))
+    cap = np.hypot(*(np.indices(source.size) - 199.5)) < 190
+    radius = 2e4 * math.sqrt(cap.sum() / math.pi)
+    _, (latitude,) = transform("EPSG:3031", "EPSG:4326", [radius], [0])
+    measurement = Measurement([Strip(cap.astype("B"))], "ab", scale=Units().scale_of(source))
+    list(measurement.objects())
+    expected = area_between(-90, latitude, 360)
+    assert measurement.classes()[1]["area"] == pytest.approx(expected, rel=1e-3)

@@ -48,8 +48,8 @@ def measured(path, mask, source=None, strip=16):
     scale = Units().scale_of(source)
     sums = Zones(path).on(source, scale, NAMES)
     strips = (Strip(mask[top : top + strip]) for top in range(0, len(mask), strip))
-    measurement = Measurement(sums.watch(strips), NAMES, scale=scale)
-    sums.assign(objects := list(measurement.objects()))
+    measurement = Measurement(strips, NAMES, scale=scale)
+    sums.assign(objects := list(measurement.objects(sums.add_strip)))
     rows = [row for row in sums.rows(measurement.classes()) if row["class"] == "weed"]
     return rows, [one.row for one in objects]
 
@@ -229,9 +229,9 @@ def test_memory_does_not_grow_with_a_zones_size(tmp_path):
     size, triangle = (4000, 2000), shapely.Polygon([(0, 0), (2000, 0), (0, 4000)])
     sums = Zones(geojson(tmp_path / "z.geojson", [triangle])).on(image(size), PIXELS, NAMES)
     tracemalloc.start()
-    for _ in sums.watch(Strip(np.ones((50, 2000), np.uint8)) for _ in range(80)):
-        pass
+    for top in range(0, 4000, 50):
+        sums.add_strip(np.zeros((50, 2000), np.uint8), {}, top)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert next(sums.rows([{"class": "weed", "count": None}]))["area"] == pytest.approx(4e6)
+    assert next(sums.rows([{"class": "background", "count": None}]))["area"] == pytest.approx(4e6)
     assert peak < 8e6  # which one byte for each pixel would take
