@@ -7,6 +7,7 @@ from typing import Any
 from unite.cli.tables import in_columns
 from unite.tasks import KINDS
 from unite.tasks.class_scores import COLUMNS, labelled_in_words
+from unite.tasks.measures import measure_table
 from unite.tasks.objects import scores as object_scores
 from unite.tasks.overall import OVERALL, UNIT
 from unite.utils.text import interval_in_words, short
@@ -30,6 +31,7 @@ def as_table(results: Mapping[str, Any]) -> str:
         rows.append("A figure is nan if no pixel has a label for it.")
     rows += (f"\n{_class_table(task, {'': of})}" for task, of in results["classes"].items())
     rows += (f"\n{_object_table(task, {'': of})}" for task, of in results["objects"].items())
+    rows += (f"\n{_measure_table(t, {'': of})}" for t, of in results["measures"].items() if of)
     return "\n".join([*rows, *_frame_lines(results.get("frames", {}))])
 
 
@@ -53,6 +55,9 @@ def side_by_side(results: Mapping[str, Any]) -> str:
     for task in first_run["objects"]:
         by_run = {name: run["objects"][task] for name, run in runs.items()}
         lines.append(f"\n{_object_table(task, by_run)}")
+    for task in (task for task, classes in first_run["measures"].items() if classes):
+        by_run = {name: run["measures"][task] for name, run in runs.items()}
+        lines.append(f"\n{_measure_table(task, by_run)}")
     for name, run in runs.items():
         if "frames" in run:
             lines += [f"\n{name}", *_frame_lines(run["frames"])]
@@ -92,6 +97,13 @@ def _object_table(task: str, by_run: Mapping[str, Mapping[str, Any]]) -> str:
     rows = [[task, "", *(title for title, _ in columns.values())]]
     for name, run, of in object_scores.object_rows(by_run):
         rows.append([name, run, *(_figure(of[key], form) for key, (_, form) in columns.items())])
+    return in_columns(rows if len(by_run) > 1 else [[row[0], *row[2:]] for row in rows])
+
+
+def _measure_table(task: str, by_run: Mapping[str, Mapping[str, Any]]) -> str:
+    """Format the errors of each class's share and count."""
+    rows = measure_table(by_run)
+    rows[0][0] = f"Measures of {task}"
     return in_columns(rows if len(by_run) > 1 else [[row[0], *row[2:]] for row in rows])
 
 

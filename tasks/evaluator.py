@@ -10,7 +10,8 @@ from torch import Tensor
 
 from unite.data.sources.bands import network_input
 from unite.modules import Predictor
-from unite.tasks.intervals import interval
+from unite.tasks.intervals import N_BLOCKS, interval
+from unite.tasks.measures import amount_state
 from unite.tasks.overall import OVERALL, overall
 from unite.tasks.task import ROWS, MetricState, Task
 
@@ -18,7 +19,6 @@ MetricStates = dict[str, MetricState]
 
 _ERRORS = f"error{ROWS}"  # a row for each labelled image: its mean error and its index
 _N_EXTREMES = 3
-_N_BLOCKS = 10  # a block holds neighbouring images, because they often show the same scene
 
 
 class Scores(NamedTuple):
@@ -42,7 +42,7 @@ class Evaluator:
         self.reset()
 
     def reset(self) -> None:
-        self._blocks: list[MetricStates] = [{} for _ in range(min(self._n_images, _N_BLOCKS))]
+        self._blocks: list[MetricStates] = [{} for _ in range(min(self._n_images, N_BLOCKS))]
 
     def _block_of(self, index: int) -> int:
         return index * len(self._blocks) // self._n_images
@@ -58,7 +58,8 @@ class Evaluator:
             rows = list(group)
             part = {key: values[rows] for key, values in stack.items()}
             stride = predictor.stride(part["image"].shape[2:])
-            states, sums = self.count(predictor.strips(network_input(part)), part, stride)
+            strips = predictor.strips(network_input(part))
+            states, sums = self.count(strips, part, stride, part["index"].tolist())
             image_sum = part["image"][..., ::4, ::4].sum()
             for name, (errors, pixels) in sums.items():
                 by_image = torch.stack([errors / pixels, part["index"]], dim=1)[pixels > 0]
@@ -72,18 +73,22 @@ class Evaluator:
         strips: Iterable[tuple[slice, Mapping[str, Tensor]]],
         labels: Mapping[str, Tensor],
         stride: int = 1,
+        indices: Sequence[int] = (),
     ) -> tuple[MetricStates, dict[str, Tensor]]:
         """Count the network's outputs, which come a few rows at a time.
 
         Also return for each task a 2×B tensor: each image's sum of errors, and its valid pixels.
+        With the images' `indices`, their shares and counts are measured too.
         """
         targets = {name: task.training_target(labels[name]) for name, task in self.tasks.items()}
         states: MetricStates = {}
         sums: dict[str, Any] = dict.fromkeys(self.tasks, 0)
         held: dict[str, list[Tensor]] = {}
-        # The predicted strips of each segmentation that another task takes its classes from.
+        # The predicted strips of each segmentation, to measure and to give objects their classes.
         classes: dict[str, list[Tensor]] = {
-            task.classes_from: [] for task in self.tasks.values() if task.classes_from
+            name: []
+            for name, task in self.tasks.items()
+            if task.class_names and not task.needs_whole_image
         }
 
         for rows, outputs in strips:
@@ -104,7 +109,20 @@ class Evaluator:
             predictions |= task.predict_from_kept(torch.cat(parts, 2), stride)
             _add(states, {name: task.joint_metric_state(predictions, labels)})
             sums[name] = task.error_sums(predictions[name], labels[name])
+        _add(states, self._amounts(predictions, labels, indices))
         return states, sums
+
+    def _amounts(
+        self,
+        predictions: Mapping[str, Tensor],
+        labels: Mapping[str, Tensor],
+        indices: Sequence[int],
+    ) -> MetricStates:
+        return {
+            name: amount_state(task, predictions, labels, indices)
+            for name, task in self.tasks.items()
+            if task.measured_classes and name in predictions
+        }
 
     def update_predictions(
         self, predictions: Mapping[str, Tensor], labels: Mapping[str, Tensor], index: int = 0
@@ -112,6 +130,8 @@ class Evaluator:
         """Count finished predictions, which have no loss, in the block of the image at `index`."""
         for name in predictions:
             self.add({name: self.tasks[name].joint_metric_state(predictions, labels)}, index)
+        n_images = len(next(iter(predictions.values())))
+        self.add(self._amounts(predictions, labels, range(index, index + n_images)), index)
 
     def state(self) -> list[MetricStates]:
         """Return each block's counts and sums so far, on the CPU."""

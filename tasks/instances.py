@@ -73,6 +73,7 @@ class Instances(Task):
         class_names = segmentation.class_names if segmentation else ()
         self.classes_from = segmentation.name if segmentation else ""
         self.object_classes = ObjectClasses(class_names, classes)
+        self.measured_classes = self.object_classes.names
         self._n_seg_classes, self._gives_ap = len(class_names), ap
         self.label_kind = ObjectMap(tuple(classes))
 
@@ -140,20 +141,17 @@ class Instances(Task):
         counts = np.zeros((1 + n_classes, N_COUNTS), np.int64)  # of all objects, then by class
         for index in range(len(labels[self.name])):
             predicted, true = (
-                maps[self.name][index].cpu().numpy() for maps in (predictions, labels)
-            )
-            matching = Matching(predicted, true)
-            counts[:1] += counts_of(matching)
-            predicted_seg, true_seg = (
-                maps[self.classes_from][index].cpu().numpy() if self.classes_from in maps else None
+                {
+                    n: maps[n][index].cpu().numpy()
+                    for n in (self.name, self.classes_from)
+                    if n in maps
+                }
                 for maps in (predictions, labels)
             )
-            if n_classes > 1 and true_seg is not None and true_seg.min() >= self._n_seg_classes:
-                continue  # the image has no labels of classes
-            classes = (
-                self.object_classes.of(predicted, predicted_seg)[matching.predicted_ids - 1],
-                self.object_classes.of(true, true_seg)[matching.true_ids - 1],
-            )
+            matching = Matching(predicted[self.name], true[self.name])
+            counts[:1] += counts_of(matching)
+            if not (classes := self._classes(matching, predicted, true)):
+                continue
             counts[1:] += counts_of(matching, classes, n_classes)
             if self._gives_ap:
                 scores = np.ones(len(matching.predicted_ids))
@@ -164,6 +162,38 @@ class Instances(Task):
         if detections:
             state[_DETECTIONS] = torch.from_numpy(np.concatenate(detections))
         return state
+
+    def _classes(
+        self,
+        matching: Matching,
+        predicted: Mapping[str, np.ndarray],
+        true: Mapping[str, np.ndarray],
+    ) -> tuple[np.ndarray, np.ndarray] | None:
+        """Return the classes of an image's predicted and true objects, if its labels show them."""
+        of, true_seg = self.object_classes.of, true.get(self.classes_from)
+        is_void = true_seg is not None and true_seg.min() >= self._n_seg_classes
+        if is_void and len(self.object_classes.names) > 1:
+            return None
+        return (
+            of(predicted[self.name], predicted.get(self.classes_from))[matching.predicted_ids - 1],
+            of(true[self.name], true_seg)[matching.true_ids - 1],
+        )
+
+    def amounts(
+        self,
+        predicted: Mapping[str, np.ndarray],
+        true: Mapping[str, np.ndarray],
+        is_labelled: np.ndarray,
+    ) -> np.ndarray | None:
+        matching = Matching(predicted[self.name], true[self.name])
+        if not (classes := self._classes(matching, predicted, true)):
+            return None
+        amounts = np.zeros((len(self.measured_classes), 4), np.int64)
+        amounts[:, 2:] = counts_of(matching, classes, len(amounts))[:, :2]
+        if not self.classes_from:  # whose shares are those of the classes otherwise
+            pixels = matching.true_areas, matching.areas - matching.void_areas
+            amounts[0, :2] = [areas.sum() for areas in pixels]
+        return amounts
 
     def metrics(self, state: Mapping[str, Tensor]) -> dict[str, float]:
         figures = figures_of(state["counts"][0].tolist())

@@ -7,15 +7,18 @@ from typing import Any
 
 import numpy as np
 
+N_BLOCKS = 10  # a block holds neighbouring images, because they often show the same scene
+
 
 def margin(left_out: Sequence[float]) -> float:
     """Return half the width of a 95% interval, from a figure's values with one block left out."""
     if (n := len(left_out)) < 2:
         return math.nan
-    return _students_t(n) * math.sqrt((n - 1) * np.var(left_out))
+    return students_t(n) * math.sqrt((n - 1) * np.var(left_out))
 
 
-def _students_t(n_blocks: int) -> float:
+def students_t(n_blocks: float) -> float:
+    """Return how many standard errors half a 95% interval spans, if so many values give them."""
     from scipy.special import stdtrit
 
     return float(stdtrit(n_blocks - 1, 0.975))
@@ -30,7 +33,7 @@ def interval(score: float, left_out: Sequence[float], most: float) -> dict[str, 
     """
     if len(set(left_out)) < 2 or not (half := margin(left_out)) > 0:
         return {"low": math.nan, "high": math.nan}
-    n, t = len(left_out), _students_t(len(left_out))
+    n, t = len(left_out), students_t(len(left_out))
     influences = fmean(left_out) - np.array(left_out)
     skewness = float(np.mean(influences**3) / influences.std() ** 3)
     shifts = (

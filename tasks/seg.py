@@ -13,6 +13,7 @@ from torch import Tensor
 from unite.data.labels import VOID, ClassMap
 from unite.data.points.masks import DENSE
 from unite.data.sources import source_at
+from unite.measuring.rows import areas_and_counts
 from unite.modules.tracing import is_compiling
 from unite.tasks.colours import Colour, class_colours
 from unite.tasks.loss import over_slots, pixel_mean
@@ -60,7 +61,7 @@ class Seg(Task):
     ) -> None:
         super().__init__(name)
         n = self.n_outputs = len(class_names)
-        self.class_names = list(class_names)
+        self.class_names = self.measured_classes = list(class_names)
         self._balance, self._dice = class_balance, dice
         section = f"TASKS.{name}." if self.prefix else ""
         labels = section or "LABELS."
@@ -152,6 +153,18 @@ class Seg(Task):
         n = self.n_outputs
         cells = label.clamp(max=n).int().mul_(n).add_(prediction).flatten()  # void's row is dropped
         return {"confusion": torch.bincount(cells, minlength=n * n)[: n * n].view(n, n)}
+
+    def amounts(
+        self,
+        predicted: Mapping[str, np.ndarray],
+        true: Mapping[str, np.ndarray],
+        is_labelled: np.ndarray,
+    ) -> np.ndarray:
+        # Void is not cut out of the prediction, or it would part regions that `predict` joins.
+        where = None if is_labelled.all() else is_labelled
+        true_pixels, true_counts = areas_and_counts(true[self.name], self.class_names)
+        pixels, counts = areas_and_counts(predicted[self.name], self.class_names, where)
+        return np.column_stack([true_pixels, pixels, true_counts, counts])
 
     def metrics(self, state: Mapping[str, Tensor]) -> dict[str, float]:
         confusion = state["confusion"].double()

@@ -67,6 +67,7 @@ class Task(ABC):
     classes_from = ""  # the name of that task, if the constructor got it
     run_settings: ClassVar[tuple[str, ...]] = ()  # settings that the constructor gets as well
     class_names: Sequence[str] = ()
+    measured_classes: Sequence[str] = ()  # those whose `amounts` validation compares
     unscored: Sequence[int] = ()  # classes that have no IoU, since their labels were made void
     loss: Loss | None = None  # for training, in place of `pixel_losses`
 
@@ -174,6 +175,19 @@ class Task(ABC):
         valid = self.valid(label)
         errors = self.errors(prediction, label).where(valid, 0)
         return torch.stack([errors.sum(2).sum(1, dtype=torch.float64), valid.sum((1, 2))])
+
+    def amounts(
+        self,
+        predicted: Mapping[str, np.ndarray],
+        true: Mapping[str, np.ndarray],
+        is_labelled: np.ndarray,
+    ) -> np.ndarray | None:
+        """Measure one image, or return None if its labels do not allow that.
+
+        Each of `measured_classes` gets a row of four integers: its true and its predicted pixels,
+        and then its true and its predicted count. The mappings also hold the task `classes_from`.
+        """
+        return None
 
     def metrics(self, state: Mapping[str, Tensor]) -> dict[str, float]:
         """Return the values of `metric_names`, which are NaN if no pixel had a label."""

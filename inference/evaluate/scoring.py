@@ -36,6 +36,7 @@ from unite.tasks import Instances, Task
 from unite.tasks.class_scores import class_scores, with_point_counts
 from unite.tasks.evaluator import Evaluator, MetricStates, Scores
 from unite.tasks.intervals import margin, stored_intervals
+from unite.tasks.measures import held_out_by_task, measure_scores, with_measures
 from unite.tasks.overall import is_larger_better
 from unite.utils.devices import default_device
 from unite.utils.errors import UserError
@@ -184,10 +185,9 @@ def _by_scale(
 
 def _scores(evaluator: Evaluator, cfg: CfgNode, samples: Samples) -> Scores:
     metrics, details = evaluator.compute()
-    return Scores(
-        with_protocol(metrics, cfg.NORMAL_PROTOCOL),
-        with_point_counts(details, evaluator.tasks, samples.frames),
-    )
+    details = with_point_counts(details, evaluator.tasks, samples.frames)
+    held_out = held_out_by_task(evaluator.tasks, evaluator.state(), samples.frames)
+    return Scores(with_protocol(metrics, cfg.NORMAL_PROTOCOL), with_measures(details, held_out))
 
 
 def score_files(folder: Path, cfg: CfgNode) -> dict[str, Any]:
@@ -287,6 +287,7 @@ def as_results(
         },
         "classes": classes,
         "objects": {name: details[name]["objects"] for name in object_tasks(tasks)},
+        "measures": measure_scores(details),
     }
 
 

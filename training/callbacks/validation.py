@@ -8,6 +8,7 @@ from determined.pytorch import MetricReducer
 from unite.building import build
 from unite.tasks.class_scores import with_point_counts
 from unite.tasks.evaluator import Evaluator
+from unite.tasks.measures import held_out_by_task, with_measures
 from unite.training.state import TrialState
 
 
@@ -32,5 +33,8 @@ class ValidationScores(MetricReducer):
         self.evaluator.merge(per_slot_metrics)
         scores = self.evaluator.compute()
         state = self._state
-        state.details = with_point_counts(scores.details, state.tasks, state.validation.frames)
+        frames = state.validation.frames
+        held_out = held_out_by_task(state.tasks, self.evaluator.state(), frames)
+        details = with_point_counts(scores.details, state.tasks, frames)
+        state.details = with_measures(details, held_out)
         return scores.metrics
