@@ -83,7 +83,7 @@ def coverage(trials: Iterable[tuple[float, float, float]]) -> tuple[float, float
 def simulate(
     kind: str, n_held_out: int, n_new: int, n_draws: int, gain: float = 1.0
 ) -> tuple[float, float]:
-    """Return the `coverage` of one kind of errors. The new images' amounts are `gain` times more."""
+    """Return the `coverage` of one kind of errors. `gain` multiplies the new images' amounts."""
     rng, trials, ones = np.random.default_rng([n_held_out, n_new]), [], np.ones(n_new)
     for _ in range(n_draws):
         if model := fit_errors(*KINDS[kind](rng, rng.lognormal(0, 0.8, n_held_out))):

@@ -19,6 +19,7 @@ from unite.reports.page import render_page
 from unite.settings.layers import Layer, flatten
 from unite.storage.checkpoint import read_checkpoint
 from unite.storage.selection import find_checkpoint, short_names, tell_choice
+from unite.tasks.measures import held_out_by_task
 from unite.utils.atomic import write_text
 from unite.utils.errors import UserError
 from unite.utils.logs import log
@@ -128,8 +129,9 @@ def _examples(
     if (predictor := scored.trained.predictor).net.fusions:
         image = network_input(scored.samples.load(0))[None].to(scored.trained.device)
         fusion = describe_fusion(run.checkpoint, predictor.view(image))
+    amounts = held_out_by_task(run.tasks, scored.blocks, scored.samples.frames)
     if not first:
-        return Examples(fusion, extremes)
+        return Examples(fusion, extremes, amounts)
     pair, first_scored = dict([first, (run.name, scored)]), first[1]
     changed = {name: most_changed(pair, name) for name in run.tasks if name in first_scored.errors}
-    return Examples(fusion, extremes, scored.differences_from(first_scored.blocks), changed)
+    return Examples(fusion, extremes, amounts, scored.differences_from(first_scored.blocks), changed)

@@ -11,11 +11,16 @@ from matplotlib import colormaps
 from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 
+from unite.data.formats.class_names import BACKGROUND
+from unite.data.frames import spread
 from unite.reports.fusion import Fusion, Percents
 from unite.reports.gains import Run, all_tasks
 from unite.tasks.cosines import ALL_STAGES, cosine_prefix
+from unite.tasks.measures import SHARE, HeldOut, Pairs
 
 Lines = Mapping[int, tuple[Sequence[float], Sequence[float]]]  # x and y, by the run's position
+
+_MOST_MEASURED, _MOST_DOTS = 6, 200  # the classes that get a chart, and the images in each
 
 
 def colour(position: int) -> str:
@@ -70,6 +75,40 @@ def distributions(runs: Sequence[Run], scored_alike: bool) -> dict[str, str]:
             for whose, part in _together(runs, lines, scored_alike).items():
                 charts[f"% of {pixels}{whose} {title}"] = _chart(part, "degrees")
     return charts
+
+
+def predicted_against_true(amounts: Mapping[int, HeldOut]) -> dict[str, str]:
+    """Return the charts of the commonest classes' shares and counts as data URLs, by title.
+
+    `amounts` are one task's, by the run's position.
+    """
+    by_class: dict[str, dict[str, dict[int, Pairs]]] = {}
+    totals: dict[str, float] = {}
+    for position, held_out in amounts.items():
+        for name, by_measure in held_out.by_class():
+            for measure, pairs in by_measure.items():
+                by_class.setdefault(name, {}).setdefault(measure, {})[position] = pairs
+                totals.setdefault(name, pairs.true.sum())
+    names = sorted((n for n in totals if n.lower() != BACKGROUND), key=lambda name: -totals[name])
+    return {
+        f"{name}: {'share in %' if measure == SHARE else measure}": _dots(by_run, measure == SHARE)
+        for name in names[:_MOST_MEASURED]
+        for measure, by_run in by_class[name].items()
+    }
+
+
+def _dots(by_run: Mapping[int, Pairs], is_share: bool) -> str:
+    """Draw a dot for each image, and the line on which the predicted amount is the true one."""
+    figure = Figure(figsize=(3.8, 3.0), layout="constrained")
+    axes = figure.subplots()
+    for position, pairs in by_run.items():
+        x, y = np.array(pairs[:2])[:, spread(pairs.true, _MOST_DOTS)] * (100 if is_share else 1)
+        axes.plot(x, y, "o", color=colour(position), markersize=4, alpha=0.6, clip_on=False)
+    limits = 0, max(axes.get_xlim()[1], axes.get_ylim()[1])
+    axes.plot(limits, limits, color="black", linewidth=0.8)
+    axes.set(xlabel="true", ylabel="predicted", xlim=limits, ylim=limits)
+    axes.locator_params(integer=not is_share, nbins=6)
+    return svg_url(figure)
 
 
 def mixing(fusion: Fusion) -> dict[str, str]:

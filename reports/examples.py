@@ -13,6 +13,7 @@ from unite.inference.predict.images import predict_image
 from unite.reports.fusion import Fusion
 from unite.reports.pictures import FramePictures
 from unite.tasks import Instances
+from unite.tasks.measures import HeldOut
 
 _N_EACH_WAY = 2  # frames of each task that became better, and that became worse
 
@@ -25,6 +26,7 @@ class Examples:
 
     fusion: Fusion = field(default_factory=Fusion)
     extremes: Rows = field(default_factory=dict)  # see `best_and_worst`
+    amounts: Mapping[str, HeldOut] = field(default_factory=dict)  # by task
     # How a later run differs from the first. The verdicts are by metric, as `evaluate` gives them.
     verdicts: Mapping[str, Mapping[str, Any]] | None = None
     changed: Rows = field(default_factory=dict)  # see `most_changed`

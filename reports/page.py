@@ -16,6 +16,7 @@ from unite.tasks import Instances, Task
 from unite.tasks.class_scores import COLUMNS, class_scores, labelled_in_words
 from unite.tasks.colours import class_colours
 from unite.tasks.intervals import stored_intervals
+from unite.tasks.measures import measure_scores, measure_table
 from unite.tasks.objects import scores as object_scores
 from unite.tasks.overall import OVERALL, UNIT, overall
 from unite.tasks.seg import confusion_cells
@@ -67,9 +68,18 @@ def render_page(
         curves=charts.curves(runs, validated_alike=not mismatch),
         distributions=charts.distributions(runs, scored_alike=len(groups) == 1),
         examples=examples,
+        against_true={name: _against_true(runs, examples, name) for name in tasks},
         mixing=charts.mixing,
         cosines=charts.cosines,
     )
+
+
+def _against_true(
+    runs: Sequence[Run], examples: Mapping[str, Examples], task: str
+) -> dict[str, str]:
+    """Return a task's charts of predicted against true amounts, for the runs scored just now."""
+    shown = {i: examples[run.name].amounts for i, run in enumerate(runs) if run.name in examples}
+    return charts.predicted_against_true({i: of[task] for i, of in shown.items() if task in of})
 
 
 def _training_data(first: Run, *others: Run) -> list[str]:
@@ -97,18 +107,22 @@ def _training_data(first: Run, *others: Run) -> list[str]:
 
 
 def _score_tables(runs: Sequence[Run]) -> dict[str, Any]:
-    """Return the rows of metrics, classes and objects, for runs that were scored alike."""
-    classes, objects = {}, {}
+    """Return the rows of metrics, classes, objects and measures, for runs that were scored alike."""
+    classes, objects, measures = {}, {}, {}
+    scores = {run.name: measure_scores(run.details) for run in runs}
     for name, task in all_tasks(runs).items():
         with_task = [run for run in runs if name in run.details]
         if isinstance(task, Instances):
             by_run = {run.name: run.details[name]["objects"] for run in with_task}
             objects[name] = object_scores.object_rows(by_run)
+        if by_run := {run: of[name] for run, of in scores.items() if of.get(name)}:
+            measures[name] = measure_table(by_run)
         if task.class_names:
             rows = _by_key(class_scores(run.details[name]) for run in with_task)
             classes[name] = (with_task, rows)
     metrics = list(_metric_rows(runs))
-    return {"runs": runs, "metrics": metrics, "classes": classes, "objects": objects}
+    tables = {"classes": classes, "objects": objects, "measures": measures}
+    return {"runs": runs, "metrics": metrics, **tables}
 
 
 def _units(tasks: Mapping[str, Task]) -> dict[str, str]:
