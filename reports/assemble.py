@@ -134,4 +134,6 @@ def _examples(
         return Examples(fusion, extremes, amounts)
     pair, first_scored = dict([first, (run.name, scored)]), first[1]
     changed = {name: most_changed(pair, name) for name in run.tasks if name in first_scored.errors}
-    return Examples(fusion, extremes, amounts, scored.differences_from(first_scored.blocks), changed)
+    return Examples(
+        fusion, extremes, amounts, scored.differences_from(first_scored.blocks), changed
+    )

@@ -107,7 +107,7 @@ def _training_data(first: Run, *others: Run) -> list[str]:
 
 
 def _score_tables(runs: Sequence[Run]) -> dict[str, Any]:
-    """Return the rows of metrics, classes, objects and measures, for runs that were scored alike."""
+    """Return the rows of each table of scores, for runs that were scored alike."""
     classes, objects, measures = {}, {}, {}
     scores = {run.name: measure_scores(run.details) for run in runs}
     for name, task in all_tasks(runs).items():

@@ -141,7 +141,7 @@ def _as_inventories(images: Values, began_elsewhere: bool) -> dict[str, Any]:
 def upgrade_metadata(metadata: Values) -> dict[str, Any]:
     """Return an exported file's metadata, with the entries that came later."""
     upgraded: dict[str, Any] = {"window": None, "features_at": None, "fields_of_view": []}
-    upgraded |= _ADDED_IN_FORMAT_3 | _ADDED_WITH_RASTERS | dict(metadata)
+    upgraded |= {"measures": {}} | _ADDED_IN_FORMAT_3 | _ADDED_WITH_RASTERS | dict(metadata)
     if "trained" in upgraded["images"]:
         upgraded["images"] = _as_inventories(upgraded["images"], began_elsewhere=False)
     return upgraded

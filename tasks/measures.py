@@ -66,10 +66,6 @@ class HeldOut:
 
     Points, and a mask that is mostly void, say neither how much there is nor how many.
 
-    Attributes:
-        sizes: Each such image's height and width, N×2.
-        pixels: How many of its pixels are labelled.
-
     Args:
         name: The task's.
         tasks: All tasks of the model.
@@ -93,22 +89,35 @@ class HeldOut:
         is_dense = rows[:, 3] >= least * rows[:, 1] * rows[:, 2]
         self._rows = rows = rows[is_dense & ~np.isin(rows[:, 0], with_points)]
         _, firsts, self._images = np.unique(rows[:, 0], return_index=True, return_inverse=True)
-        self.sizes, self.pixels = rows[firsts, 1:3], rows[firsts, 3]
+        self._sizes, self._pixels = rows[firsts, 1:3], rows[firsts, 3]
 
     def by_class(self) -> Iterator[tuple[str, dict[str, Pairs]]]:
         """Yield each class that is labelled or predicted, with its shares, its counts or both."""
         for number, name in enumerate(self._task.measured_classes):
-            amounts, is_of_class = np.zeros((4, len(self.pixels))), self._rows[:, 4] == number
+            amounts, is_of_class = np.zeros((4, len(self._pixels))), self._rows[:, 4] == number
             amounts[:, self._images[is_of_class]] = self._rows[is_of_class, 5:].T
             pairs = {}
             if amounts[:2].any():
                 pairs[SHARE] = Pairs(
-                    amounts[0] / self.pixels, amounts[1] / self.pixels, self.pixels
+                    amounts[0] / self._pixels, amounts[1] / self._pixels, self._pixels
                 )
             if amounts[2:].any() and not self._has_objects:
                 pairs[COUNT] = Pairs(amounts[2], amounts[3], None)
             if pairs and number not in self._task.unscored:
                 yield name, pairs
+
+    def summary(self) -> dict[str, Any]:
+        """Return what a checkpoint keeps, whose size does not grow with the number of images."""
+        sizes, n_images = np.unique(self._sizes, axis=0).tolist(), len(self._pixels)
+        return {
+            "images": n_images,
+            "size": sizes[0] if len(sizes) == 1 else None,
+            "mean_pixels": int(self._pixels.sum()) // max(n_images, 1),
+            "classes": {
+                name: {measure: _figures(pairs) for measure, pairs in by_measure.items()}
+                for name, by_measure in self.by_class()
+            },
+        }
 
 
 def held_out_by_task(
@@ -119,22 +128,9 @@ def held_out_by_task(
 
 
 def with_measures(details: Mapping[str, Any], held_out: Mapping[str, HeldOut]) -> dict[str, Any]:
-    """Add `measures` to the tasks' details. Their size does not grow with the number of images."""
+    """Add `measures` to the tasks' details."""
     return dict(details) | {
-        name: details[name] | {"measures": _summary(amounts)} for name, amounts in held_out.items()
-    }
-
-
-def _summary(held_out: HeldOut) -> dict[str, Any]:
-    sizes, n_images = np.unique(held_out.sizes, axis=0).tolist(), len(held_out.pixels)
-    return {
-        "images": n_images,
-        "size": sizes[0] if len(sizes) == 1 else None,
-        "mean_pixels": int(held_out.pixels.sum()) // max(n_images, 1),
-        "classes": {
-            name: {measure: _figures(pairs) for measure, pairs in by_measure.items()}
-            for name, by_measure in held_out.by_class()
-        },
+        name: details[name] | {"measures": amounts.summary()} for name, amounts in held_out.items()
     }
 
 

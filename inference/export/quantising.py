@@ -17,8 +17,10 @@ from unite.inference.export.deployable import Form
 from unite.inference.export.export_check import as_batches
 from unite.inference.export.exported import Runner, onnx_runner
 from unite.inference.export.pairs import insert_pairs, part_pairs_from_concats
+from unite.inference.held_out import validates_whole_images
 from unite.inference.trained import Trained, exported_predictor
 from unite.tasks.intervals import stored_intervals
+from unite.tasks.measures import held_out_by_task
 from unite.utils.errors import UserError
 from unite.utils.logs import log, quiet_log
 from unite.utils.progress import track
@@ -89,7 +91,10 @@ def quantise(source: Path, target: Path, trained: Trained, form: Form) -> None:
 def compare_files(
     files: Mapping[str, Path], trained: Trained, form: Form, samples: Samples
 ) -> dict[str, Any]:
-    """Score and time each ONNX file, on validation frames that are spread over the set."""
+    """Score and time each ONNX file, on validation frames that are spread over the set.
+
+    The result's `measures` are the int8 file's own errors in shares and counts.
+    """
     cfg = trained.cfg
     runners = {name: onnx_runner(path) for name, path in files.items()}
     window = cfg.INFERENCE.WINDOW
@@ -110,7 +115,10 @@ def compare_files(
         rows[name] |= {"milliseconds": times[name], "megabytes": files[name].stat().st_size / 1e6}
     _warn_of_losses(trained, *rows.values())
     timed = f"{image.shape[2]}×{image.shape[3]} pixels on {torch.get_num_threads()} threads"
-    return {"files": rows, "intervals": intervals, "scored_on": len(chosen), "timed_on": timed}
+    report = {"files": rows, "intervals": intervals, "scored_on": len(chosen), "timed_on": timed}
+    held_out = held_out_by_task(trained.tasks, evaluators["int8"].state(), samples.frames)
+    measures = {name: amounts.summary() for name, amounts in held_out.items()}
+    return report | {"measures": measures if validates_whole_images(trained) else {}}
 
 
 def _milliseconds(runners: Mapping[str, Runner], image: torch.Tensor) -> dict[str, float]:

@@ -21,6 +21,7 @@ from unite.data.sources.photos import stretched
 from unite.inference.export import export_check, quantising
 from unite.inference.export.deployable import FEATURES, INPUTS, Deployable, Form, InHalf, need_onnx
 from unite.inference.export.exported import Runner, onnx_runner, save_onnx
+from unite.inference.held_out import held_out_measures
 from unite.inference.trained import Trained, checkpoint_path, load_trained
 from unite.modules import Predictor
 from unite.modules.descriptors import described_stage
@@ -86,6 +87,7 @@ def _export_trained(trained: Trained, form: Form, path: Path) -> dict[str, Any]:
         "images": record["images"],
         "step": record["step"],
         "scores": {k: v for k, v in scored[-1].items() if k != "kind"} if scored else None,
+        "measures": _measures_that_hold(trained, form),
         "settings": _without_paths(flatten(trained.cfg)),
     }
     frames, source = export_check.real_frames(trained.cfg)
@@ -102,8 +104,17 @@ def _export_trained(trained: Trained, form: Form, path: Path) -> dict[str, Any]:
         with _quietly():
             quantising.quantise(full, small, trained, form)
         report |= quantising.compare_files({"float32": full, "int8": small}, trained, form, samples)
-        _describe_quantised(small, full, report)
+        _describe_quantised(small, full, report, report.pop("measures"))
     return report
+
+
+def _measures_that_hold(trained: Trained, form: Form) -> dict[str, Any]:
+    """Return the held-out errors, unless the file would cut or resize those images otherwise."""
+    return {
+        name: measures
+        for name, measures in held_out_measures(trained)[0].items()
+        if name in trained.tasks and (not form.size or measures["size"] == [*form.size])
+    }
 
 
 def _scale_metadata(trained: Trained, form: Form) -> dict[str, Any]:
@@ -133,12 +144,16 @@ def _without_paths(settings: Mapping[str, Any]) -> dict[str, Any]:
     )
 
 
-def _describe_quantised(path: Path, full: Path, report: Mapping[str, Any]) -> None:
+def _describe_quantised(
+    path: Path, full: Path, report: Mapping[str, Any], measures: Mapping[str, Any]
+) -> None:
     import onnx
 
     texts = {entry.key: entry.value for entry in onnx.load(full).metadata_props}
     scores = {key: report[key] for key in ("files", "scored_on", "timed_on")}
-    save_onnx(onnx.load(path), texts | {"int8": to_json(scores)}, path)
+    save_onnx(
+        onnx.load(path), texts | {"int8": to_json(scores), "measures": to_json(measures)}, path
+    )
 
 
 def export_model(
