@@ -36,7 +36,8 @@ def measured(tasks, predictions, labels, slots=1, has_blocks=False, points=()):
 def test_errors_and_biases_are_those_of_a_plain_count():
     predicted, true = squares(0, 12), squares(1, 12)
     scores = measure_scores(measured(SEG, {"seg": predicted}, {"seg": true}))["seg"]
-    assert list(scores) == NAMES[:3] and list(scores["background"]) == ["share"]
+    assert list(scores) == NAMES[:3]
+    assert list(scores["background"]) == ["share"]
     ways = {"share": lambda m: 100 * m.mean() / 12, "count": lambda m: ndimage.label(m)[1]}
     for number in (1, 2):
         for measure, way in ways.items():
@@ -80,7 +81,8 @@ def test_objects_are_counted_in_place_of_regions():
     tasks = SEG | {"instances": Instances("instances", segmentation=SEG["seg"])}
     both = ({"seg": classes, "instances": of} for of in (merged, ids))
     scores = measure_scores(measured(tasks, *both))
-    assert list(scores["seg"]["weed"]) == ["share"] and list(scores["instances"]) == ["weed"]
+    assert list(scores["seg"]["weed"]) == ["share"]
+    assert list(scores["instances"]) == ["weed"]
     assert scores["instances"]["weed"] == {
         "count": {"true": 2, "predicted": 1, "error": 50, "bias": -50, "images": 1}
     }

@@ -17,8 +17,8 @@ def held_out(n=40, mean=0.05):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_an_interval_holds_the_true_total_nine_times_in_ten(kind):
-    cells = [simulate(kind, n, n_new, 80) for n, n_new in ((8, 10), (20, 1), (20, 2000))]
-    assert np.mean([held for held, _ in cells]) >= 0.9
+    for n_held_out, n_new in ((8, 10), (20, 1), (20, 2000)):
+        assert simulate(kind, n_held_out, n_new, 200)[0] >= 0.9
 
 
 def test_small_errors_give_a_narrow_interval():
@@ -37,7 +37,8 @@ def test_more_new_images_narrow_it_only_as_far_as_the_bias_is_known():
     one, many, more = (
         np.ptp(model.interval(amounts([0.06] * n), False)) / n for n in (1, 1000, 10**5)
     )
-    assert one > 2 * many and more == pytest.approx(many, rel=0.01)
+    assert one > 2 * many
+    assert more == pytest.approx(many, rel=0.01)
 
 
 def test_a_raster_counts_as_about_as_many_images_as_it_covers():
@@ -60,11 +61,13 @@ def test_a_share_stays_within_the_image_and_no_error_is_no_certainty():
     assert model.interval(amounts([0.0]), True)[0] == 0
     assert model.interval(amounts([1.0]), True)[1] == 1
     low, high = model.interval(amounts([0.05] * 1000), True)
-    assert low < 49 and high > 51
+    assert low < 49
+    assert high > 51
 
 
 def test_too_few_images_or_too_rare_a_class_give_no_model():
     true, predicted = held_out()
-    assert fit_errors(true[:8], predicted[:8]) and not fit_errors(true[:7], predicted[:7])
+    assert fit_errors(true[:8], predicted[:8])
+    assert not fit_errors(true[:7], predicted[:7])
     assert not fit_errors(true * (np.arange(40) < 4), predicted)
     assert not fit_errors(*np.ones((3, 40)))
