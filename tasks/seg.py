@@ -13,7 +13,7 @@ from torch import Tensor
 from unite.data.labels import VOID, ClassMap
 from unite.data.points.masks import DENSE
 from unite.data.sources import source_at
-from unite.measuring.rows import areas_and_counts
+from unite.measuring.regions import areas_and_counts
 from unite.modules.tracing import is_compiling
 from unite.tasks.colours import Colour, class_colours
 from unite.tasks.loss import over_slots, pixel_mean
