@@ -88,11 +88,13 @@ class Measures(NamedTuple):
         images: A dict for each image and class.
         objects: A dict for each object, or for each region if there are no objects.
         totals: A dict for each class, with its sums over all images.
+        zones: A dict for each image, zone and class, if `zones` were given.
     """
 
     images: list[dict[str, Any]]
     objects: list[dict[str, Any]]
     totals: list[dict[str, Any]]
+    zones: list[dict[str, Any]]
 
 
 class Model:
@@ -375,6 +377,7 @@ def predict(
     settings: Settings = None,
     formats: str | Iterable[str] = (),
     frames: bool = False,
+    zones: Place | None = None,
     trust: bool = False,
     slots: int = 1,
 ) -> list[Path]:
@@ -393,6 +396,7 @@ def predict(
         formats: Any of `csv`, `png`, `overlay`, `confidence`, `coco`, `labelme`, `geojson`,
             `gpkg` and `ply`, or a plug-in's. docs/files.md says what each one writes.
         frames: Whether to write the files of each frame of a video too.
+        zones: A file of polygons, such as plots, which get rows in zones.csv. It implies `csv`.
         slots: The number of GPUs, or of CPU processes, that share the inputs, and a large raster's
             windows.
         trust: Whether to open a .pt2 file. That can run any code that its author put in it.
@@ -408,6 +412,7 @@ def predict(
     """
     from unite.inference.predict.files import predict_on_slots
     from unite.inference.trained import model_path
+    from unite.measuring.options import Options
 
     check_counts(slots=slots)
     layer = as_layer(settings)
@@ -416,8 +421,9 @@ def predict(
         inputs=as_paths(inputs),
         out=as_path(out),
         overwrite=overwrite,
-        formats=as_names(formats),
+        formats=as_names(formats) + ([] if zones is None else ["csv"]),
         frames=frames,
+        options=Options(zones_file=None if zones is None else as_path(zones)),
     )
 
 
@@ -429,6 +435,7 @@ def measure(
     settings: Settings = None,
     overwrite: bool = False,
     objects: bool = True,
+    zones: Place | None = None,
     class_names: Sequence[str] = (),
     image: Place | Image.Image | np.ndarray | None = None,
 ) -> Measures:
@@ -441,11 +448,12 @@ def measure(
         settings: Settings such as `{"PIXEL_SIZE": "0.5mm"}`, and those for reading a data set.
         overwrite: Whether to replace tables in `out` that the user changed, or of other images.
         objects: Whether to return the objects' rows, which may be millions. `out` gets them anyway.
+        zones: A file of polygons, such as plots, which get rows of their own, and in zones.csv.
         class_names: The names of the classes, where `source` has none, as for arrays.
         image: For arrays, their image, which gives the means of the bands and any pixel size.
 
     Returns:
-        The rows of the three tables.
+        The rows of the tables.
 
     Raises:
         UserError: If an argument, a setting or a file is wrong, the labels are only points, or a
@@ -456,7 +464,10 @@ def measure(
     from unite.planning.task_choice import experiment_to_measure
 
     folder = None if out is None else as_path(out)
-    request = Request(as_layer(settings).parsed(), class_names, folder, overwrite, objects)
+    polygons = None if zones is None else as_path(zones)
+    request = Request(
+        as_layer(settings).parsed(), class_names, folder, overwrite, objects, polygons
+    )
     if not isinstance(source, str | os.PathLike):
         pixels = None if image is None else as_source(image)
         return Measures(*measure_arrays(source, pixels, request))

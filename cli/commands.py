@@ -143,6 +143,7 @@ def score(as_json: bool, **arguments: Any) -> None:
     "plug-in may add more. May be repeated.",
 )
 @click.option("--frames", is_flag=True, help="For a video, also write each frame's files.")
+@options.zones
 @options.slots
 @options.trust
 @options.settings
@@ -151,7 +152,8 @@ def predict(**arguments: Any) -> None:
     out = arguments["out"]
 
     def as_text(done: list[Path]) -> str:
-        tables = f"{_tables(out)}\n" if done and "csv" in arguments["formats"] else ""
+        has_tables = done and ("csv" in arguments["formats"] or arguments["zones"])
+        tables = f"{_tables(out, arguments['zones'])}\n" if has_tables else ""
         return f"{tables}Predicted {_counted(done)} into {out}"
 
     _show(lambda: unite.predict(**arguments), as_text)
@@ -165,6 +167,7 @@ def predict(**arguments: Any) -> None:
     is_flag=True,
     help="Replace tables that you changed, or that are of other images.",
 )
+@options.zones
 @options.settings
 def measure(**arguments: Any) -> None:
     """Measure areas, counts and sizes, with no model.
@@ -172,16 +175,17 @@ def measure(**arguments: Any) -> None:
     FOLDER is a labelled data set, or a folder of predictions, which you may have corrected.
     """
     unite.measure(**arguments, objects=False)
-    click.echo(_tables(arguments["out"]))
+    click.echo(_tables(arguments["out"], arguments["zones"]))
 
 
-def _tables(out: Path) -> str:
-    """Return each class's totals from a folder's tables, and the paths of the other two."""
-    from unite.inference.measure.sheets import IMAGES, OBJECTS, TOTALS
+def _tables(out: Path, zones: Path | None) -> str:
+    """Return each class's totals from a folder's tables, and the paths of the others."""
+    from unite.inference.measure.sheets import IMAGES, OBJECTS, TOTALS, ZONES
     from unite.measuring.tables import read_rows
 
     totals = totals_table(list(read_rows(out / TOTALS)))
-    return f"{totals}\n\nTables: {out / IMAGES}, {out / OBJECTS}"
+    files = (IMAGES, OBJECTS, ZONES) if zones else (IMAGES, OBJECTS)
+    return f"{totals}\n\nTables: {', '.join(str(out / file) for file in files)}"
 
 
 @click.command()

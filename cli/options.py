@@ -45,6 +45,12 @@ slots = count("--slots", "Share the work among N GPUs, or N CPU processes.")
 trust = click.option(
     "--trust", is_flag=True, help="Open a .pt2 file, which can run any code that its author put in."
 )
+zones = path(
+    "--zones",
+    "FILE",
+    "Also measure inside each polygon of a GeoJSON, GeoPackage, shapefile or LabelMe file, into "
+    "zones.csv.",
+)
 as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 settings = click.option(
     "--set",

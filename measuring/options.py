@@ -2,14 +2,17 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 from unite.measuring.units import Units
+from unite.measuring.zones import Zones
 from unite.utils.isolation import cached_for_the_call
 
 SETTINGS = ("PIXEL_SIZE",)  # the keys of the settings that measuring reads
 
 _units = cached_for_the_call(Units)  # which says each thing only once
+_zones = cached_for_the_call(Zones)
 
 
 @dataclass(frozen=True)
@@ -19,10 +22,12 @@ class Options:
     Attributes:
         settings: The values of those `SETTINGS` that are stated.
         trained_with: The PIXEL_SIZE that the model has stored, which is only mentioned.
+        zones_file: The file of polygons that get rows of their own, if there is one.
     """
 
     settings: Mapping[str, Any] = field(default_factory=dict)
     trained_with: str = ""
+    zones_file: Path | None = None
 
     def with_defaults(self, values: Mapping[str, Any]) -> "Options":
         """Return these options, with the settings that they leave out taken from `values`."""
@@ -39,6 +44,11 @@ class Options:
         return _units(self.settings.get("PIXEL_SIZE", ""), self.trained_with)
 
     @property
+    def zones(self) -> Zones | None:
+        return _zones(self.zones_file) if self.zones_file else None
+
+    @property
     def version(self) -> object:
         """Return plain values that differ whenever the same masks would give other rows."""
-        return sorted(self.settings.items())
+        zones = [("zones", self.zones.digest)] if self.zones else []
+        return sorted(self.settings.items()) + zones

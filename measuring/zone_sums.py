@@ -36,6 +36,7 @@ class ZoneSums:
     ) -> None:
         import shapely
 
+        polygons = shapely.from_wkb(shapely.to_wkb(polygons))  # threads cannot share prepared ones
         self._polygons, self._labels, self._scale, self._names = polygons, labels, scale, names
         self._tree, self._edges = shapely.STRtree(polygons), list(map(edges_of, polygons))
         shapely.prepare(polygons)
@@ -87,6 +88,7 @@ class ZoneSums:
             labels[index].append(self._labels[zone])
         for row, holders in zip(rows, labels, strict=True):
             row["zone"] = "; ".join(name for name, _ in holders) or None
+            row["zone_number"] = "; ".join(str(number) for _, number in holders) or None
 
     def _holding(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return the indices of points and of zones, for each zone that holds a point."""

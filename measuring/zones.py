@@ -1,7 +1,8 @@
 """Laying zones, such as a trial's plots, on images."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from functools import cached_property, partial
+from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
@@ -33,40 +34,38 @@ class Zones:
 
     def __init__(self, path: Path) -> None:
         self.path, self._file = path, read_zones(path)
+        facts = [polygon.wkb for polygon in self._file.polygons], *self._file[1:]
+        self.digest = sha256(repr(facts).encode()).hexdigest()  # a shapefile is several files
+        self._is_shown = np.zeros(len(self._file.names), bool)
+        self._n_bare, self._why_bare = 0, ""  # of the images that show no zone
 
-    def fingerprint(self) -> tuple[Any, ...]:
-        """Return all that decides the zones' rows, from whichever files it was read."""
-        return [polygon.wkb_hex for polygon in self._file.polygons], *self._file[1:]
-
-    def on(self, source: Source, scale: Scale, names: Sequence[str]) -> "ZoneSums":
+    def on(self, source: Source, scale: Scale, names: Sequence[str]) -> ZoneSums:
         """Return the empty sums of the zones that an image shows, for the classes `names`."""
         indices, polygons = self._shown(source)
         labels = [(self._file.names[n], self._file.numbers[n]) for n in indices]
         return ZoneSums(polygons, labels, scale, names)
 
-    def check(self, sources: Iterable[Source]) -> None:
-        """Warn of images that show no zone, and of zones that no image shows.
+    def note(self, source: Source) -> None:
+        """Note which zones an image shows, for `check`."""
+        indices, _ = self._shown(source)
+        self._is_shown[indices] = True
+        if not len(indices):
+            self._n_bare, self._why_bare = self._n_bare + 1, self._why_bare or self._why_not(source)
+
+    def check(self) -> None:
+        """Warn of the noted images that show no zone, and of the zones that none of them shows.
 
         Raises:
             UserError: If no image shows any zone.
         """
-        is_shown, bare = np.zeros(len(self._file.names), bool), []
-        for source in sources:
-            try:
-                source.size, source.georeference  # noqa: B018
-            except UserError:  # which is reported when the image is read
-                continue
-            indices, _ = self._shown(source)
-            is_shown[indices] = True
-            if not len(indices):
-                bare.append(source)
-        if bare and not is_shown.any():
-            raise UserError(f"No zone of {self.path} lies on any image. {self._why_not(bare[0])}")
-        if bare:
-            log.warning("%d of the images show no zone. %s", len(bare), self._why_not(bare[0]))
+        is_shown = self._is_shown
+        if self._n_bare and not is_shown.any():
+            raise UserError(f"No zone of {self.path} lies on any image. {self._why_bare}")
+        if self._n_bare:
+            log.warning("%d of the images show no zone. %s", self._n_bare, self._why_bare)
         if is_shown.any() and not is_shown.all():
             log.warning(
-                "%d of the %d zones lie on no image and get no row, such as %s.",
+                "%d of the %d zones lie on none of these images, such as %s.",
                 *((~is_shown).sum(), len(is_shown), self._file.names[is_shown.argmin()]),
             )
 

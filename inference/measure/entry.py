@@ -29,10 +29,12 @@ class Request(NamedTuple):
     out: Path | None
     overwrite: bool
     with_objects: bool
+    zones: Path | None = None
 
     @property
     def options(self) -> Options:
-        return Options({key: self.settings[key] for key in SETTINGS if key in self.settings})
+        settings = {key: self.settings[key] for key in SETTINGS if key in self.settings}
+        return Options(settings, zones_file=self.zones)
 
     @property
     def names(self) -> Sequence[str]:
@@ -41,8 +43,9 @@ class Request(NamedTuple):
 
     def tables(self, subjects: Iterable[Subject | Sheet], measured: Path | None) -> Tables:
         """Check that the tables may be written, and only then go through `subjects`."""
-        destination = Destination(self.out, measured, self.overwrite) if self.out else None
-        return tabulate(subjects, self.options, destination, self.with_objects)
+        options = self.options
+        destination = Destination(self.out, measured, self.overwrite, options) if self.out else None
+        return tabulate(subjects, options, destination, self.with_objects)
 
     def warn_of_unused(self) -> None:
         if unused := sorted(self.settings.keys() - {*SETTINGS, "CLASS_NAMES"}):

@@ -5,13 +5,15 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from unite.inference.measure.sheets import (
-    TABLES,
+    ZONES,
     Sheet,
     class_rows_of,
     object_columns_of,
+    table_files,
     texts_of,
     totals_of,
     write_sheet,
+    zones_beside,
 )
 from unite.inference.measure.subjects import Subject
 from unite.inference.predict.journal import MEASURED, Journal, Origin, digest_of
@@ -19,8 +21,9 @@ from unite.measuring.options import Options
 from unite.measuring.tables import Row, cell, columns_of, read_rows, value_of
 from unite.utils.atomic import PARTIAL, writing_errors
 from unite.utils.errors import UserError
+from unite.utils.logs import log
 
-Tables = tuple[list[Row], list[Row], list[Row]]  # the rows of each of the TABLES
+Tables = tuple[list[Row], list[Row], list[Row], list[Row]]  # images, objects, totals and zones
 
 
 class Destination:
@@ -30,22 +33,23 @@ class Destination:
         out: The folder.
         measured: The folder or the file that is measured, or None for arrays.
         overwrite: Whether tables may be replaced that are the user's, or are of something else.
+        options: The command's options.
 
     Raises:
         UserError: If a table may not be replaced.
     """
 
-    def __init__(self, out: Path, measured: Path | None, overwrite: bool) -> None:
+    def __init__(self, out: Path, measured: Path | None, overwrite: bool, options: Options) -> None:
         if out.is_file():
             raise UserError(f"{out} is a file. Give --out a folder.")
-        self.folder, self._overwrite = out, overwrite
+        self.folder, self._overwrite, self._options = out, overwrite, options
         self._is_measured = measured is not None and measured.resolve() == out.resolve()
         place = "." if self._is_measured else measured and measured.resolve()
         self._origin = Origin(content=digest_of(place), model=MEASURED)
         self._check(Journal(out))
 
     def _check(self, journal: Journal) -> None:
-        for file in TABLES:
+        for file in table_files(self._options):
             if self._overwrite or not (self.folder / file).exists():
                 continue
             origin = journal.origin(file)
@@ -59,8 +63,17 @@ class Destination:
     def write(self, sheets: list[Sheet]) -> None:
         """Write the tables."""
         self._check(journal := Journal(self.folder))  # since measuring may have taken long
-        for file, text in zip(TABLES, texts_of(sheets, self.folder), strict=True):
+        texts = texts_of(sheets, self.folder, self._options)
+        for file, text in zip(table_files(self._options), texts, strict=True):
             journal.write_text(file, text, self._origin)
+        remove_outdated_zones(journal, self._options)
+
+
+def remove_outdated_zones(journal: Journal, options: Options) -> None:
+    """Delete a zones.csv that unite wrote, once the other tables are written without zones."""
+    if not options.zones and journal.wrote(ZONES):
+        (path := journal.folder / ZONES).unlink()
+        log.warning("%s was of the earlier tables, and is removed. To renew it, add --zones.", path)
 
 
 def tabulate(
@@ -69,19 +82,38 @@ def tabulate(
     destination: Destination | None = None,
     with_objects: bool = True,
 ) -> Tables:
-    """Measure, write any files, and return the rows of the `TABLES` as those hold them."""
+    """Measure, write any files, and return the rows of the tables as those hold them."""
     with tempfile.TemporaryDirectory(prefix=PARTIAL) as folder, writing_errors(Path(folder)):
-        sheets = [
-            one if isinstance(one, Sheet) else write_sheet(one, options, Path(folder, str(number)))
-            for number, one in enumerate(subjects)
-        ]
+        sheets = _sheets(subjects, options, Path(folder))
         if destination:
             destination.write(sheets)
-        columns = object_columns_of(sheets)
-        objects = (row for sheet in sheets for row in read_rows(sheet.file)) if with_objects else ()
-        object_rows = [{column: row.get(column) for column in columns} for row in objects]
+        object_rows = _rows_in_files(sheets) if with_objects else []
+        zone_rows = _rows_in_files([s.of_zones for s in sheets]) if options.zones else []
     rows = class_rows_of(sheets)
-    return list(_as_written(rows)), object_rows, list(_as_written(totals_of(rows)))
+    return list(_as_written(rows)), object_rows, list(_as_written(totals_of(rows))), zone_rows
+
+
+def _sheets(subjects: Iterable[Subject | Sheet], options: Options, folder: Path) -> list[Sheet]:
+    """Measure the subjects into files in `folder`, and check that they show any zones."""
+    sheets, zones, has_earlier_zones = [], options.zones, False
+    for number, one in enumerate(subjects):
+        if isinstance(one, Sheet):
+            sheets.append(one)
+            has_earlier_zones |= one.n_zone_rows > 0
+            continue
+        file = folder / str(number)
+        sheets.append(write_sheet(one, options, file, zones_beside(file) if zones else None))
+        if zones:
+            zones.note(one.source)
+    if zones and not has_earlier_zones:  # or else `predict` has checked them
+        zones.check()
+    return sheets
+
+
+def _rows_in_files(sheets: list[Sheet]) -> list[Row]:
+    columns = object_columns_of(sheets)
+    rows = (row for sheet in sheets for row in read_rows(sheet.file))
+    return [{column: row.get(column) for column in columns} for row in rows]
 
 
 def _as_written(rows: list[Row]) -> Iterator[Row]:

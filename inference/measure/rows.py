@@ -19,8 +19,10 @@ _AT_A_TIME = 1024  # objects
 _MOST_DECODED = 4  # bands that `Source.decode` is sure to give
 
 
-def rows_of(subject: Subject, options: Options, class_rows: list[Row]) -> Iterator[Row]:
-    """Yield the row of each of a subject's objects, and add those of its classes to a list."""
+def rows_of(
+    subject: Subject, options: Options, class_rows: list[Row], zone_rows: list[Row]
+) -> Iterator[Row]:
+    """Yield the row of each of a subject's objects. Add those of its classes and zones to lists."""
     options = options.with_defaults(subject.settings)
     scale = options.units.scale_of(subject.source)
     units = {"unit": scale.unit, "area_unit": f"{scale.unit}²"}
@@ -29,12 +31,22 @@ def rows_of(subject: Subject, options: Options, class_rows: list[Row]) -> Iterat
         names |= {"task": masks.legend.task} if subject.masks[1:] else {}
         class_names = masks.legend.class_names or [BACKGROUND]
         measurement = Measurement(_strips(subject, masks), class_names, _objects(masks), scale)
-        measured = measurement.objects()
-        while rows := [_tidied(row, masks) for row, _ in islice(measured, _AT_A_TIME)]:
+        zones = (
+            options.zones.on(subject.source, scale, measurement.names) if options.zones else None
+        )
+        measured = measurement.objects(zones.add_strip if zones else None)
+        while some := list(islice(measured, _AT_A_TIME)):
+            if zones:
+                zones.assign(some)
+            rows = [_tidied(row, masks) for row, _ in some]
             scale.place(rows)
             yield from (names | row | units for row in rows)
         corrected = {"corrected": masks.corrected} if masks.corrected else {}
         class_rows += [names | row | units | corrected for row in measurement.classes()]
+        if zones:
+            zone_rows += [
+                names | row | units | corrected for row in zones.rows(measurement.classes())
+            ]
 
 
 def _tidied(row: Row, masks: Masks) -> Row:

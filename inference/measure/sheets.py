@@ -16,6 +16,7 @@ from unite.utils.files import reading
 from unite.utils.logs import log
 
 IMAGES, OBJECTS, TOTALS = TABLES = "images.csv", "objects.csv", "totals.csv"
+ZONES = "zones.csv"  # which is written only where there are zones
 
 _PIECE = 2**20  # characters
 _WITH_NO_OBJECTS = [
@@ -31,11 +32,23 @@ class Sheet(NamedTuple):
     columns: list[str]  # of the file
     n_objects: int
     file: Any = None  # its path, which a record does not hold
+    zone_columns: Sequence[str] = ()
+    n_zone_rows: int = 0
+
+    @property
+    def of_zones(self) -> "Sheet":
+        """Return a sheet that has the zones' rows in place of the objects'."""
+        return Sheet([], list(self.zone_columns), self.n_zone_rows, zones_beside(self.file))
 
 
-def write_sheet(subject: Subject, options: Options, file: Path) -> Sheet:
-    """Measure a subject, and write the rows of its objects to `file`."""
-    class_rows: list[Row] = []
+def zones_beside(file: Path) -> Path:
+    """Return the file of an image's zones' rows, given that of its objects'."""
+    return file.with_suffix(".zones")
+
+
+def write_sheet(subject: Subject, options: Options, file: Path, zones_file: Path | None) -> Sheet:
+    """Measure a subject, and write the rows of its objects and of any zones to their files."""
+    class_rows, zone_rows = list[Row](), list[Row]()
     n_objects = 0
 
     def counted(rows: Iterable[Row]) -> Iterator[Row]:
@@ -44,14 +57,17 @@ def write_sheet(subject: Subject, options: Options, file: Path) -> Sheet:
             n_objects += 1
             yield row
 
-    rows = counted(rows_of(subject, options, class_rows))
+    rows = counted(rows_of(subject, options, class_rows, zone_rows))
     first = next(rows, None)
     columns = tables.columns_of([first or ()])
     with file.open("w", encoding="utf-8", errors="replace", newline="") as text:
         if first:
             text.write(tables.header_of(columns))
             text.writelines(tables.body_of(chain([first], rows), columns))
-    return Sheet(class_rows, columns, n_objects, file)
+    if zones_file:
+        with zones_file.open("w", encoding="utf-8", errors="replace", newline="") as text:
+            text.writelines(tables.text_of(zone_rows))
+    return Sheet(class_rows, columns, n_objects, file, tables.columns_of(zone_rows), len(zone_rows))
 
 
 def class_rows_of(sheets: Iterable[Sheet]) -> list[Row]:
@@ -64,16 +80,23 @@ def object_columns_of(sheets: Sequence[Sheet]) -> list[str]:
     return tables.columns_of(sheet.columns for sheet in sheets) or _WITH_NO_OBJECTS
 
 
-def texts_of(sheets: Sequence[Sheet], folder: Path) -> list[Iterator[str]]:
-    """Return the text of each of the `TABLES` in pieces, and warn if Excel cannot hold one."""
+def texts_of(sheets: Sequence[Sheet], folder: Path, options: Options) -> list[Iterator[str]]:
+    """Return the text of each of `table_files` in pieces, and warn if Excel cannot hold one."""
     rows = class_rows_of(sheets)
-    for file, n_rows in ((IMAGES, len(rows)), (OBJECTS, sum(s.n_objects for s in sheets))):
+    counts = {IMAGES: len(rows), OBJECTS: sum(sheet.n_objects for sheet in sheets)}
+    for file, n_rows in (counts | {ZONES: sum(sheet.n_zone_rows for sheet in sheets)}).items():
         if n_rows > tables.EXCEL_ROWS:
             log.warning(
                 "%s has %s rows, and Excel shows only the first %s. Open it in pandas or R.",
                 *(folder / file, f"{n_rows:,}", f"{tables.EXCEL_ROWS:,}"),
             )
-    return [tables.text_of(rows), _objects_text(sheets), tables.text_of(totals_of(rows))]
+    texts = [tables.text_of(rows), _objects_text(sheets), tables.text_of(totals_of(rows))]
+    return [*texts, _objects_text([s.of_zones for s in sheets])] if options.zones else texts
+
+
+def table_files(options: Options) -> tuple[str, ...]:
+    """Return the names of the tables that a command writes."""
+    return (*TABLES, ZONES) if options.zones else TABLES
 
 
 def _objects_text(sheets: Sequence[Sheet]) -> Iterator[str]:
@@ -102,7 +125,7 @@ def totals_of(rows: Iterable[Row]) -> list[Row]:
     totals = []
     for (task, name, unit), members in groups.items():
         total: Row = {"task": task, "class": name} if task else {"class": name}
-        total["images"] = len({_place_of(row)[:-1] for row in members})
+        total["images"] = len({_place_of(row) for row in members})
         total["area"] = sum(row["area"] for row in members)
         valid_area = sum(valid_areas.get(_place_of(row), 0) for row in members)
         total["share"] = total["area"] / valid_area if valid_area else None
@@ -114,5 +137,5 @@ def totals_of(rows: Iterable[Row]) -> list[Row]:
 
 
 def _place_of(row: Row) -> tuple[Any, ...]:
-    """Return what the rows have in common whose shares are of one area. The zone is last."""
-    return tuple(row.get(key) for key in ("image", "page", "frame", "task", "zone"))
+    """Return what the rows have in common whose shares are of one area."""
+    return tuple(row.get(key) for key in ("image", "page", "frame", "task"))

@@ -11,6 +11,8 @@ from typing import Any
 
 from unite.data.sources import FileSource
 from unite.data.sources.bands import DEPTH, depth_beside
+from unite.data.sources.video import Video
+from unite.inference.measure.results import remove_outdated_zones
 from unite.inference.measure.sheets import IMAGES
 from unite.inference.measure.subjects import legends_of
 from unite.inference.predict.inputs import find_inputs, is_video, tell_skipped
@@ -22,6 +24,7 @@ from unite.inference.trained import Trained, load_trained
 from unite.inference.writers import writers_for
 from unite.inference.writers.geotiff import gets_geotiffs
 from unite.measuring.options import Options
+from unite.measuring.zones import Zones
 from unite.settings.layers import Layer, flatten
 from unite.storage.checkpoint import STATE
 from unite.utils.devices import default_device
@@ -74,6 +77,8 @@ def predict_files(
     with slot.logging_once():
         # Every slot looks, so that all raise the same error. But files may arrive meanwhile.
         sources, skipped = slot.broadcast(find_inputs(inputs))
+        if options.zones:
+            _check_zones(options.zones, sources)
         frames = frames or bool({*formats} - {"overlay", "csv"})
         folder = OutputFolder(out, writers_for(trained, formats, options), overwrite, frames)
         origins = folder.admit(_origins(sources, trained, model, slot), model)
@@ -96,6 +101,8 @@ def predict_files(
     is_changed = n_done < len(sources) and not slot.rank
     if is_changed and "csv" not in formats and folder.journal.wrote(IMAGES):
         log.warning("%s lacks these predictions. To add them, give --format csv.", out / IMAGES)
+    if "csv" in formats and not slot.rank:
+        remove_outdated_zones(folder.journal, options)
     failed = {name for _, names in outcomes for name in names}
     predicted = [Path(source.name) for source in sources if source.name not in failed]
     if unreadable := [source for source in sources if source.name in failed]:
@@ -105,6 +112,14 @@ def predict_files(
             predicted,
         )
     return predicted
+
+
+def _check_zones(zones: Zones, sources: Sequence[FileSource]) -> None:
+    """Refuse zones that miss every input, before anything is predicted."""
+    for source in sources:
+        with suppress(UserError, StopIteration):  # which is reported when the input is read
+            zones.note(next(iter(Video(source.file))) if is_video(source) else source)
+    zones.check()
 
 
 def _describe(journal: Journal, trained: Trained, origins: Mapping[FileSource, Origin]) -> None:

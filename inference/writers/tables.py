@@ -9,7 +9,14 @@ import numpy as np
 
 from unite.data.labels import VOID
 from unite.data.sources import Source
-from unite.inference.measure.sheets import OBJECTS, TABLES, Sheet, texts_of, write_sheet
+from unite.inference.measure.sheets import (
+    OBJECTS,
+    Sheet,
+    table_files,
+    texts_of,
+    write_sheet,
+    zones_beside,
+)
 from unite.inference.measure.subjects import Layers, Legend, Masks, Subject, legends_of
 from unite.inference.trained import Trained
 from unite.inference.writers.base import RECORDS, PredictedImage, Writer
@@ -21,10 +28,9 @@ from unite.utils.parts import register
 
 @register("csv")
 class CsvWriter(Writer):
-    """Writes images.csv, objects.csv and totals.csv."""
+    """Writes images.csv, objects.csv and totals.csv, and with zones zones.csv."""
 
     streams = only_summarises = needs_confidence = True
-    summary_files = TABLES
     why_outdated = "were measured with another PIXEL_SIZE, camera or zones"
 
     def __init__(self, model: Trained) -> None:
@@ -37,10 +43,11 @@ class CsvWriter(Writer):
     def measure_with(self, options: Options) -> None:
         """Take the command's options, before any image is written."""
         self.options = options.for_model(flatten(self.model.cfg), self.model.record)
-        self.depends_on = self.options.version
+        self.depends_on, self.summary_files = self.options.version, table_files(options)
 
     def files(self, name: str, source: Source) -> Mapping[str, str]:
-        return {"objects": sheet_file(name)}
+        zones = {"zones": zones_beside(Path(sheet_file(name))).as_posix()}
+        return {"objects": sheet_file(name)} | (zones if self.options.zones else {})
 
     def check(self, source: Source) -> None:
         self.options.units.scale_of(source)
@@ -48,7 +55,8 @@ class CsvWriter(Writer):
     def write(self, image: PredictedImage, paths: Mapping[str, Path]) -> Sheet:
         masks = [self._masks(image, legend) for legend in self._legends]
         subject = Subject(image.name, image.source, masks)
-        return write_sheet(subject, self.options, paths["objects"])._replace(file=None)
+        sheet = write_sheet(subject, self.options, paths["objects"], paths.get("zones"))
+        return sheet._replace(file=None)
 
     def _masks(self, image: PredictedImage, legend: Legend) -> Masks:
         strips = partial(self._strips, image, legend)
@@ -68,7 +76,9 @@ class CsvWriter(Writer):
                 yield Layers(classes, confidence=levels.numpy())
 
     def summarise(self, records: Mapping[str, Any], folder: Path) -> Sequence[Iterable[str]]:
-        return texts_of([sheet_in(folder, *entry) for entry in records.items()], folder)
+        return texts_of(
+            [sheet_in(folder, *entry) for entry in records.items()], folder, self.options
+        )
 
 
 def sheet_file(name: str) -> str:

@@ -54,6 +54,13 @@ def measured(path, mask, source=None, strip=16):
     return rows, [one.row for one in objects]
 
 
+def check(path, *sources):
+    zones = Zones(path)
+    for source in sources:
+        zones.note(source)
+    zones.check()
+
+
 def random_polygon(rng, low, high):
     corners = rng.uniform(low, high, (7, 2))
     corners = corners.round() if rng.random() < 0.5 else corners  # so they lie on the grid's lines
@@ -196,14 +203,14 @@ def test_the_attribute_that_names_the_zones(tmp_path, columns, expected):
 )
 def test_zones_that_miss_every_image_are_refused_with_the_reason(tmp_path, zone, crs, reason):
     with pytest.raises(unite.UserError, match=rf"No zone of .*z\.geojson.*{reason}"):
-        Zones(geojson(tmp_path / "z.geojson", [zone])).check([image(crs=crs)])
+        check(geojson(tmp_path / "z.geojson", [zone]), image(crs=crs))
 
 
 def test_images_and_zones_that_are_left_over_are_told(tmp_path, caplog):
     shapes = [("in", "rectangle", [[0, 0], [9, 9]]), ("out", "rectangle", [[90, 0], [99, 9]])]
-    Zones(labelme(tmp_path / "z.json", *shapes)).check([image(), image((120, 160))])
+    check(labelme(tmp_path / "z.json", *shapes), image(), image((120, 160)))
     assert "1 of the images show no zone. The zones were drawn on an image of 60×80" in caplog.text
-    assert "1 of the 2 zones lie on no image and get no row, such as out" in caplog.text
+    assert "1 of the 2 zones lie on none of these images, such as out" in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,89 @@
+import json
+
+import numpy as np
+import pytest
+import tifffile
+import torch
+from PIL import Image
+
+import unite
+from unite.measuring.tables import read_rows
+from unite.storage.checkpoint import RECORD_KEY
+
+pytest.importorskip("shapely")
+pytest.importorskip("pyogrio")
+
+
+def halves(path, border=20.5, size=(48, 64)):
+    spans = {"007": (0, border), "=right": (border, size[1])}
+    shapes = [
+        {"label": name, "shape_type": "rectangle", "points": [[left, 0], [right, size[0]]]}
+        for name, (left, right) in spans.items()
+    ]
+    path.write_text(json.dumps({"shapes": shapes, "imageHeight": size[0], "imageWidth": size[1]}))
+    return path
+
+
+@pytest.fixture
+def photos(tmp_path):
+    pixels = np.random.default_rng(0).integers(0, 255, (48, 64, 3), np.uint8)
+    (tmp_path / "photos").mkdir()
+    Image.fromarray(pixels).save(tmp_path / "photos/a.png", dpi=(72, 72))
+    sizes = {"PhysicalSizeX": 0.5, "PhysicalSizeY": 0.25}
+    tifffile.imwrite(tmp_path / "photos/b.tif", pixels, ome=True, metadata=sizes)
+    return tmp_path / "photos"
+
+
+def areas_by(rows, *keys):
+    areas = {}
+    for row in rows:
+        group = tuple(row[key] for key in keys)
+        areas[group] = areas.get(group, 0) + row["area"]
+    return areas
+
+
+def test_predict_and_measure_give_rows_for_zones_in_each_images_unit(tiny_run, photos, tmp_path):
+    out, zones = tmp_path / "out", halves(tmp_path / "zones.json")
+    unite.predict(tiny_run, photos, out, zones=zones)
+    rows = list(read_rows(out / "zones.csv"))
+    expected = {("007", "px"): 48 * 20.5, ("=right", "px"): 48 * 43.5}
+    expected |= {(zone, "um"): area / 8 for (zone, _), area in expected.items()}
+    assert areas_by(rows, "zone", "unit") == pytest.approx(expected, rel=1e-5)
+    totals = areas_by(read_rows(out / "totals.csv"), "class", "unit")
+    assert areas_by(rows, "class", "unit") == pytest.approx(totals, rel=1e-5)
+    assert {row["zone"] for row in read_rows(out / "objects.csv")} <= {"007", "=right"}
+    assert unite.measure(out, zones=zones).zones == rows
+
+    moved = unite.measure(out, out, zones=halves(zones, border=32)).zones
+    assert areas_by(moved, "zone", "unit")["007", "px"] == pytest.approx(48 * 32)
+    assert list(read_rows(out / "zones.csv")) == moved
+    assert unite.measure(out, out).zones == []
+    assert not (out / "zones.csv").exists()
+
+
+def test_zones_that_miss_are_refused_before_anything_is_written(tiny_run, photos, tmp_path):
+    out, zones = tmp_path / "out", halves(tmp_path / "zones.json", size=(96, 128))
+    with pytest.raises(unite.UserError, match="drawn on an image of 96×128"):
+        unite.predict(tiny_run, photos, out, zones=zones)
+    with pytest.raises(unite.UserError, match="drawn on an image of 96×128"):
+        unite.measure(np.ones((48, 64), bool), out, zones=zones)
+    assert not out.exists()
+
+
+def test_objects_with_no_classes_have_areas_in_zones(tmp_path):
+    ids = np.zeros((48, 64), np.int32)
+    ids[10:20, 18:28], ids[30:34, 2:6] = 1, 2
+    _, objects, _, zones = unite.measure({"instances": ids}, zones=halves(tmp_path / "zones.json"))
+    assert [(r["area"], r["count"]) for r in zones if r["class"] == "object"] == [(41, 1), (75, 1)]
+    assert [(r["zone"], r["zone_number"]) for r in objects] == [("=right", 2), ("007", 1)]
+
+
+def test_a_pixel_size_that_a_model_has_stored_is_only_mentioned(tiny_run, photos, tmp_path, caplog):
+    unite.export(tiny_run, path := tmp_path / "model.pth")
+    content = torch.load(path)
+    content[RECORD_KEY]["settings"]["PIXEL_SIZE"] = "3mm"
+    torch.save(content, path)
+    assert {row["unit"] for row in unite.load(path).measure(photos / "a.png").images} == {"px"}
+    assert "add --set PIXEL_SIZE=3mm" in caplog.text
+    model = unite.load(path, settings={"PIXEL_SIZE": "2cm"})
+    assert areas_by(model.measure(photos / "a.png").images, "unit") == {("cm",): 4 * 48 * 64}
