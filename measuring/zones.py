@@ -105,7 +105,12 @@ class Zones:
 
     @cached_property
     def _tree(self) -> Any:
-        """An index of the polygons, which is in degrees if they have a CRS."""
+        import shapely
+
+        return shapely.STRtree(self._file.polygons)
+
+    @cached_property
+    def _tree_in_degrees(self) -> Any:
         import shapely
 
         convert = partial(reprojected, crs=self._file.crs, new_crs=_DEGREES)
@@ -117,18 +122,23 @@ class Zones:
         from rasterio import CRS
 
         polygons = self._file.polygons
-        if not self._file.crs:
-            return polygons
         is_in_degrees = CRS.from_user_input(self._file.crs).is_geographic
         longest = _LONGEST_EDGE / (_METRES_IN_A_DEGREE if is_in_degrees else 1)
         return shapely.segmentize(polygons, np.maximum(longest, shapely.length(polygons) / 1000))
+
+    def _differs_in_crs(self, place: Georeference) -> bool:
+        from rasterio import CRS
+
+        crs = self._file.crs
+        return bool(crs and place.crs) and CRS.from_user_input(crs) != CRS.from_wkt(place.crs)
 
     def _from_map(self, place: Georeference, size: Size) -> tuple[np.ndarray, np.ndarray]:
         """Return the indices of the zones near a map, and their polygons in its pixels."""
         import shapely
 
         crs, (left, bottom, right, top) = self._file.crs, _bounds(place, size)
-        if crs and place.crs:  # only nearby zones are converted, since a CRS may not reach others
+        is_converted = self._differs_in_crs(place)
+        if is_converted:  # only nearby zones are converted, since a CRS may not reach others
             from rasterio.warp import transform_bounds
 
             left, bottom, right, top = transform_bounds(
@@ -137,13 +147,14 @@ class Zones:
             if not left < right:  # it crosses the date line
                 left, right = -360, 360
         near = shapely.box(left, bottom, right, top)
-        tree = shapely.STRtree(self._divided) if crs and not place.crs else self._tree
-        indices = np.sort(tree.query(near))
+        indices = np.sort((self._tree_in_degrees if is_converted else self._tree).query(near))
+        polygons = self._tree.geometries[indices]
+        if is_converted:
+            convert = partial(reprojected, crs=crs, new_crs=place.crs)
+            polygons = shapely.transform(self._divided[indices], convert)
         a, b, c, d, e, f = place.transform
         inverse = np.linalg.inv([[a, d], [b, e]])
-        polygons = shapely.transform(
-            self._divided[indices], lambda xy: (reprojected(xy, crs, place.crs) - (c, f)) @ inverse
-        )
+        polygons = shapely.transform(polygons, lambda points: (points - (c, f)) @ inverse)
         return indices, shapely.make_valid(polygons, method="structure", keep_collapsed=False)
 
     def _misfit(self, source: Source) -> str:
@@ -174,12 +185,13 @@ class Zones:
             )
         image, system = _bounds(place, source.size), "the image's coordinates"
         remedy = "Save the zones with their CRS. For zones in pixels, use LabelMe."
-        if self._file.crs and place.crs:
+        if self._file.crs:
+            remedy = "Check the CRS of both, and that x and y are not swapped."
+        if self._differs_in_crs(place):
             from rasterio.warp import transform_bounds
 
-            zones, system = shapely.total_bounds(self._tree.geometries), "longitude and latitude"
-            image = transform_bounds(place.crs, _DEGREES, *image)
-            remedy = "Check the CRS of both, and that x and y are not swapped."
+            zones = shapely.total_bounds(self._tree_in_degrees.geometries)
+            image, system = transform_bounds(place.crs, _DEGREES, *image), "longitude and latitude"
         spans = f"the zones span {_span(zones)}, and {source} spans {_span(image)}"
         return f"In {system}, {spans}. {remedy}"
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from xml.etree import ElementTree
 
+import numpy as np
 import tifffile
 
 from unite.utils.files import reading
@@ -71,7 +72,8 @@ def _ome_calibrations(xml: str) -> Iterator[tuple[int, Calibration | None]]:
 def _statements(stack: Any, page: Any) -> Iterator[tuple[str, tuple[Any, Any], tuple[Any, Any]]]:
     """Yield each origin with a pixel's height and width, as numbers with their units."""
     tag = page.tags.valueof
-    ratios = (tag(name, (0, 1)) for name in ("YResolution", "XResolution"))
+    # A resolution should be a fraction, but some programs write one number.
+    ratios = (np.append(tag(name, 0), 1)[:2] for name in ("YResolution", "XResolution"))
     height, width = (units / pixels if pixels else None for pixels, units in ratios)
     if imagej := stack.imagej_metadata:
         unit = imagej.get("unit")

@@ -136,6 +136,14 @@ def test_zones_in_any_crs_lie_on_a_map(tmp_path, name, crs):
     assert figures == pytest.approx([75, 0.5, 1, 0, 0, 0.5], abs=1e-4)
 
 
+def test_zones_lie_on_a_sites_own_grid(tmp_path):
+    crs, plot = 'LOCAL_CS["site",UNIT["metre",1]]', shapely.to_wkb([box(10, 10, 20, 15)])
+    pyogrio.raw.write(tmp_path / "z.gpkg", plot, [], [], crs=crs, geometry_type="Polygon")
+    source = image(crs=crs, transform=(0.5, 0, 0, 0, -0.5, 30))
+    (row,), _ = measured(tmp_path / "z.gpkg", np.ones((60, 80), np.uint8), source)
+    assert (row["area"], row["unit"]) == (pytest.approx(50), "m")
+
+
 def test_a_long_edge_bends_in_another_crs(tmp_path):
     """The parallel passes through the image's middle, and its chord 1.9 km north of that."""
     from rasterio.warp import transform
