@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+AS_LINES = "drawn as lines"  # one of the reasons why a class is not countable
+
 _LEAST_IN_OBJECTS = 0.1  # of a countable class's pixels
 _MOST_SPANNING = 0.25  # of a countable class's area, in objects that reach two edges or more
 _LINE_ASPECT = 20  # how many times as long as wide a line is
@@ -132,7 +134,7 @@ class ObjectSample:
         areas, pixels = self._sums("areas"), sum(census.class_areas for census in self._censuses)
         failures = {
             "spanning the images": self._sums("areas", "is_spanning") > _MOST_SPANNING * areas,
-            "drawn as lines": self._is_of_lines | (self._sums("areas", "is_line") > areas / 2),
+            AS_LINES: self._is_of_lines | (self._sums("areas", "is_line") > areas / 2),
             "with no objects": areas < _LEAST_IN_OBJECTS * pixels,
         }
         return {

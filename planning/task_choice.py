@@ -15,7 +15,7 @@ from unite.data.formats.class_names import places_of_classes
 from unite.data.labels import ObjectMap
 from unite.data.object_checks import NoObjectsError
 from unite.planning.measure import sample_objects
-from unite.planning.objects import ObjectSample, ObjectSizes
+from unite.planning.objects import AS_LINES, ObjectSample, ObjectSizes
 from unite.settings.arguments import Place, Settings, as_path
 from unite.settings.layers import Layer, flatten
 from unite.settings.schema import PER_TASK, has
@@ -113,7 +113,7 @@ def experiment_to_score(place: Place, settings: Settings, predictions: Path) -> 
 
 
 def experiment_to_measure(place: Place, settings: Settings) -> ExperimentFile:
-    """Return the experiment at `place`. A data set's has objects if any class is countable."""
+    """Return the experiment at `place`. A data set's has any objects but lines."""
     file = find_experiment(place, settings)
     if not (tasks := _tasks_with_objects(place, file)):
         return file
@@ -128,11 +128,13 @@ def experiment_to_measure(place: Place, settings: Settings) -> ExperimentFile:
         return file
     except UserError:  # such as too few images to train on. Reading the labels tells of any other
         return with_objects
-    countable, words = _countable(sample, None, key, {})
-    if not sample.sizes(countable):
-        log.info("The regions of the classes are measured. %s", words)
+    # Unlike a plan, this keeps the large objects, which would merge as regions where they touch.
+    reasons = sample.uncountable()
+    countable = [name for name in sample.class_names if name not in reasons or sample.sizes([name])]
+    if not sample.sizes([name for name in countable if reasons.get(name) != AS_LINES]):
+        log.info("Lines that meet count as one, so the regions of the classes are measured.")
         return file
-    log.info("The labels' objects are measured. %s", words)
+    log.info("The labels' objects are measured, of the classes %s.", _listed(countable))
     return file._replace(settings=with_objects.settings | {key: countable})
 
 

@@ -19,7 +19,7 @@ from unite.data.layouts.folder import Folder
 from unite.data.preflight import refuse_one_class, refuse_problems, skipped_as_incomplete
 from unite.data.scenes.frames import Scenes
 from unite.data.sources import Source
-from unite.inference.measure.maps import scene_subject
+from unite.inference.measure.maps import at_labels_resolution, scene_subject
 from unite.inference.measure.subjects import Layers, Legend, Masks, Subject, from_whole, legends_of
 from unite.inference.predict.names import name_predictions
 from unite.settings.layers import flatten
@@ -69,7 +69,8 @@ def _scenes(
         log.warning(warning)
     kind: Any = tasks[legend.segmentation].label_kind if legend.segmentation else None
     names = _names([one.scene.source for one in labels.scenes])
-    for name, one in track(list(zip(names, labels.scenes, strict=True)), "measuring", "scene"):
+    named = list(zip(names, map(at_labels_resolution, labels.scenes), strict=True))
+    for name, one in track(named, "measuring", "scene"):
         classes = partial(scenes.mask_on, one, kind=kind, void=folder.void_uncovered)
         yield replace(scene_subject(name, one, legend, classes if kind else None), settings=values)
 

@@ -1,20 +1,25 @@
 """The masks of a scene of any size, whose labels are shapes or masks that lie on it."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
-from unite.data.formats.class_names import tidy_name
+from unite.data.formats.class_names import BACKGROUND, IGNORED, tidy_name
 from unite.data.formats.shapes import Shape
 from unite.data.labels import VOID, ObjectMap
 from unite.data.labels.object_map import stored_numbers
+from unite.data.sampling.augment import nearest_pixels
 from unite.data.scenes.blocks import Block, Scene
 from unite.data.scenes.labels import LabelledScene
 from unite.data.scenes.shapes import burn
-from unite.data.sources import FileSource
-from unite.data.sources.source import Window
+from unite.data.sources import FileSource, Size
+from unite.data.sources.source import Header, Pixels, Raw, Window
 from unite.inference.measure.subjects import Layers, Legend, Masks, Subject, in_strips, windows_of
+
+_SAME = 0.01  # the share by which the pixels of a mask and of its scene may differ
+_READ_AT_ONCE = 2**24  # pixels
 
 Painter = Callable[[Block], np.ndarray]
 
@@ -24,6 +29,54 @@ class _Numbers(ObjectMap):
 
     def read(self, source: FileSource) -> np.ndarray:
         return stored_numbers(source).astype(np.int32)
+
+
+class _Resampled(FileSource):
+    """This is a scene's image at another resolution. Each pixel takes the nearest one's values."""
+
+    reads_windows = True
+
+    def __init__(self, source: FileSource, size: Size) -> None:
+        super().__init__(source.file)
+        assert source.georeference
+        self._source, self._size = source, size
+        self.georeference = source.georeference.resampled(source.size, size)
+
+    @property
+    def header(self) -> Header:
+        return self._source.header._replace(size=self._size)
+
+    def read(self, window: Window | None = None) -> Pixels:
+        top, left, height, width = window or Window(0, 0, *self._size)
+        rows, columns = map(nearest_pixels, self._source.size, self._size)
+        rows, columns, parts = rows[top : top + height], columns[left : left + width], []
+        n_pixels = (rows[-1] - rows[0] + 1) * self._source.size[1]
+        for some in np.array_split(rows, min(n_pixels // _READ_AT_ONCE + 1, height)):
+            span = Window(int(some[0]), 0, int(some[-1] - some[0] + 1), self._source.size[1])
+            parts.append([part[some - some[0]][:, columns] for part in self._source.read(span)])
+        return Pixels(*map(np.concatenate, zip(*parts, strict=True)))
+
+    def picture(self, values: np.ndarray) -> Raw:
+        return self._source.picture(values)
+
+    def decode(self) -> Raw:
+        return self.picture(self.read().values)
+
+    def stored(self, exact: bool = True) -> Raw:
+        return self.decode()
+
+
+def at_labels_resolution(one: LabelledScene) -> LabelledScene:
+    """Return a scene with pixels of the size that its finest mask has, if it has masks."""
+    scene, masks = one.scene, [*one.masks, *one.objects.values()]
+    steps = [mask.grid.pixel_metres(mask.source.size) for mask in masks]
+    if not (scene.metres and any(steps)):
+        return one
+    factors = np.divide(scene.metres, min(filter(None, steps)))
+    if np.allclose(factors, 1, rtol=_SAME):
+        return one
+    height, width = np.round(factors * scene.size).clip(min=1).astype(int).tolist()
+    return replace(one, scene=Scene(scene.name, _Resampled(scene.source, (height, width))))
 
 
 def block_at(scene: Scene, window: Window) -> Block:
@@ -86,7 +139,7 @@ def number_objects(shapes: Sequence[Shape], legend: Legend) -> tuple[list[int], 
     numbers, ids, classes = [], dict[object, int](), list[int]()
     for position, shape in enumerate(shapes):
         place = places.get(name := tidy_name(shape.name))
-        if not legend.class_names and name.lower() not in ("background", "__ignore__"):
+        if not legend.class_names and name.lower() not in (BACKGROUND, IGNORED):
             place = 0
         key = shape.object_key or position
         if place is not None and not shape.is_crowd and key not in ids:

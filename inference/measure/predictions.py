@@ -32,7 +32,7 @@ from unite.measuring.options import Options
 from unite.measuring.tables import read_rows
 from unite.tasks.colours import class_colours
 from unite.utils.errors import UserError
-from unite.utils.files import files_under
+from unite.utils.files import IMAGE_SUFFIXES, files_under
 from unite.utils.logs import log
 from unite.utils.progress import track
 
@@ -58,9 +58,10 @@ def holds_predictions(folder: Path) -> bool:
     """Return whether a folder is `predict`'s, or has masks in the same way and no images."""
     if Journal(folder).names:
         return True
-    folders = {path.name for path in folder.glob("[!.]*/") if path.is_dir()}
-    has_masks = any(any(files_under(folder / t, _SUFFIXES)) for t in folders & {*_USUAL_TASKS})
-    return has_masks and "images" not in folders and not any(files_under(folder, (".jpg",), 1))
+    inner = [folder / task for task in _USUAL_TASKS if (folder / task).is_dir()]
+    if not any(any(files_under(path, _SUFFIXES)) for path in inner):
+        return False
+    return not ((folder / "images").is_dir() or any(files_under(folder, IMAGE_SUFFIXES, 1)))
 
 
 class Predictions:
@@ -333,8 +334,8 @@ class _Lost(Source):
 
 def _has_no_masks(folder: Path, video: str) -> UserError:
     return UserError(
-        f"{folder} has no masks of the frames of the video {video[:-1]}. To measure it, predict it "
-        "with --format csv, or with --frames."
+        f"{folder} has no masks of the frames of the video {video[:-1]}. To measure it in this way, "
+        "predict it with --frames, or with --format csv and these settings."
     )
 
 

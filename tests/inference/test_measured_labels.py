@@ -47,7 +47,14 @@ def test_each_labelled_image_counts_once_and_points_change_no_mask(tmp_path):
     exports.photo(data / "train/images/3.png", 3)
     add_line(data / "points.csv", "image,x,y,class\ntrain/images/0.png,2,2,crate")
     result = commands.unite("measure", data, "--out", data / "tables", "--set", "PIXEL_SIZE=1cm")
-    assert result.stdout.splitlines()[2].split()[:6] == ["crate", "3", "1,056", "cm²", "11.46%", "3"]
+    assert result.stdout.splitlines()[2].split()[:6] == [
+        "crate",
+        "3",
+        "1,056",
+        "cm²",
+        "11.46%",
+        "3",
+    ]
     assert "1 images have no label" in result.stderr
     assert picked(unite.measure(data).images[::3], "image") == [("0.png",), ("1.png",), ("2.png",)]
 

@@ -124,7 +124,7 @@ def test_more_images_join_the_tables_and_another_size_leaves_no_stale_row(predic
     assert "lacks these predictions" in caplog.text
 
 
-def test_frames_and_pages_get_rows_and_frames_no_masks(predict, tmp_path, caplog):
+def test_frames_and_pages_get_rows_and_frames_no_masks(predict, tmp_path):
     film(tmp_path / "photos/clip.mov", [picture(shift) for shift in range(5)])
     tifffile.imwrite(tmp_path / "photos/1e5.tif", np.stack([picture(), picture(20)]))
     out = predict("csv")
@@ -137,9 +137,8 @@ def test_frames_and_pages_get_rows_and_frames_no_masks(predict, tmp_path, caplog
     assert not (out / "seg/clip").exists()
     unite.measure(out, "again")
     assert (tmp_path / "again/objects.csv").read_bytes() == (out / "objects.csv").read_bytes()
-    in_mm = unite.measure(out, settings={"PIXEL_SIZE": "1mm"})
-    assert "clip.mov" not in {row["image"] for row in in_mm.images}
-    assert "no masks of the frames" in caplog.text
+    with pytest.raises(unite.UserError, match="no masks of the frames"):
+        unite.measure(out, settings={"PIXEL_SIZE": "1mm"})
     predict(frames=True)
     in_mm = unite.measure(out, settings={"PIXEL_SIZE": "1mm"}).objects
     assert picked(in_mm, "frame", "time", "area", "mean_3")[-1] == (4, 0.24, 260, 11)

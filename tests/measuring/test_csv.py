@@ -1,7 +1,6 @@
 import math
 
 import numpy as np
-import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -16,16 +15,11 @@ def written(rows, path):
     return path
 
 
-def test_pandas_reads_names_as_text_and_numbers_as_numbers(tmp_path):
-    pandas = pytest.importorskip("pandas")
-    for name in NAMES:
-        row = {"image": f"{name}.jpg", "class": name, "area": math.nan, "touches_edge": True}
-        table = pandas.read_csv(written([row], tmp_path / "t.csv"))
-        assert table["class"].tolist() == [f"'{name}"]
-        assert table["image"][0] == "'" * (name.strip()[0] in "=+-@") + f"{name}.jpg"
-        assert table.dtypes.tolist()[2:] == [float, bool]
-    table = pandas.read_csv(written([{"class": name} for name in PLAIN], tmp_path / "t.csv"))
-    assert table["class"].tolist() == PLAIN
+def test_only_the_names_that_a_program_would_change_get_an_apostrophe():
+    assert [cell("class", name) for name in NAMES] == [f"'{name}" for name in NAMES]
+    assert [cell("class", name) for name in PLAIN] == PLAIN
+    files = [f"{name}.jpg" for name in NAMES]
+    assert [cell("image", name) for name in files] == [f"'{n}" for n in files[:5]] + files[5:]
 
 
 @given(st.sampled_from([*NAMES, *PLAIN, "'", "'weed"]) | st.text("'=1a ,\"\r\n", min_size=1))
