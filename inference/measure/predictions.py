@@ -334,8 +334,8 @@ class _Lost(Source):
 
 def _has_no_masks(folder: Path, video: str) -> UserError:
     return UserError(
-        f"{folder} has no masks of the frames of the video {video[:-1]}. To measure it in this way, "
-        "predict it with --frames, or with --format csv and these settings."
+        f"{folder} has no masks of the frames of the video {video[:-1]}. To measure it, predict "
+        "it with --frames, or with --format csv and these settings."
     )
 
 
