@@ -42,7 +42,7 @@ def normals_from_depth(depth: np.ndarray, right: np.ndarray, up: np.ndarray) -> 
         planes, used[flat] = np.where(flat, wider, planes), reach
 
     # A window within one step of coarse depth is perfectly flat, and faces the camera.
-    steps = _steps(inverse)
+    steps = depth_steps(inverse)
     pixel = abs(right[1] - right[0]), abs(up[1, 0] - up[0, 0])
 
     def too_narrow(slope: float) -> np.ndarray:
@@ -97,7 +97,7 @@ class _Windows:
         return np.array([x, mean - x * right - z * up, z], np.float32), misfit, sound
 
 
-def _steps(inverse: np.ndarray) -> np.ndarray:
+def depth_steps(inverse: np.ndarray) -> np.ndarray:
     """Return the step that each pixel's inverse depth is rounded to, or 0 if there seems none.
 
     It is the usual gap between the values near the pixel's, so it may vary with the distance.
