@@ -1,0 +1,161 @@
+"""Choose the depth that gives an image its true sizes, and say which it is, or why there is none."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from unite.data.geometry.camera import Camera, given_camera
+from unite.data.labels import DepthMap
+from unite.data.labels.depth_map import read_depth_values
+from unite.data.sources import FileSource, Source, source_at
+from unite.data.sources.bands import DEPTH, files_beside, page_like
+from unite.data.sources.inputs import Depth
+from unite.data.sources.source import ArraySource
+from unite.inference.measure.cameras import camera_beside, fitted_to
+from unite.inference.measure.subjects import Subject
+from unite.inference.predict.journal import digest_of, file_digest, was_predicted
+from unite.measuring.surfaces import DepthView
+from unite.utils.errors import UserError
+from unite.utils.files import LABEL_SUFFIXES
+from unite.utils.isolation import memo
+from unite.utils.logs import log
+
+SENSOR, PREDICTED, REFUSED = "sensor", "predicted", "refused"
+
+_MOST_PIXELS = 52_000_000  # of a photo, whose masks are held whole
+_SATURATED = 2**16 - 1  # which some sensors write where they have no depth
+_GIVE_CAMERA = "Add --set CAMERA=camera.json, or --set 'CAMERA=[fx, fy, cx, cy]'"
+
+
+def depth_view(subject: Subject, settings: Mapping[str, Any]) -> tuple[DepthView | None, str]:
+    """Return a subject's depth with its camera, and the word for the rows' column `depth`.
+
+    The word is "" where true sizes do not come into question. It is `REFUSED` where there is depth
+    that cannot be trusted, and a warning then gives the remedy.
+
+    Raises:
+        UserError: If the setting CAMERA is wrong.
+    """
+    image, stated = subject.source, given_camera(settings.get("CAMERA", ""))
+    if image.georeference:  # a map is no view from one point
+        return None, ""
+    sensor = subject.depths.sensor
+    if sensor is None and (file := sensor_file(image)):
+        sensor = page_like(file, image)
+    if sensor is None and not subject.depths.predicted:
+        if stated:
+            place = f"in a folder `{DEPTH}` beside its own, under its own name"
+            _warn_once("depth", image, f"It has no depth. Put a sensor's {place}.")
+        return None, ""
+    try:
+        if np.prod(image.size) > _MOST_PIXELS:
+            raise UserError(f"It has over {_MOST_PIXELS // 10**6} megapixels. Shrink it.")
+        if sensor is None:
+            return _from_the_model(subject, stated), PREDICTED
+        return _from_a_sensor(subject, sensor, stated, settings), SENSOR
+    except UserError as error:
+        # The cause is the message without its numbers and files.
+        cause = " ".join(word for word in str(error).split() if word.isalpha())
+        _warn_once(cause, image, str(error))
+        return None, REFUSED
+
+
+def files_version(image: Source) -> str:
+    """Return a digest of the sensor's depth and the camera beside an image, or "" with neither."""
+    camera, file = None, sensor_file(image)
+    with suppress(UserError):  # which `depth_view` reports
+        camera = camera_beside(image)
+    facts = camera and replace(camera, source=""), file and file_digest(file)
+    return digest_of(*facts) if any(facts) else ""
+
+
+def sensor_file(image: Source) -> Path | None:
+    """Return the file of a sensor's depth beside an image. One that `predict` wrote is none."""
+    if not isinstance(image, FileSource):
+        return None
+    files = files_beside(image.file, DEPTH, sorted(LABEL_SUFFIXES))
+    return next((file for file in files if not any(_predictions_of(file))), None)
+
+
+def _predictions_of(file: Path) -> Iterator[bool]:
+    for folder in (above.parent for above in file.parents if above.name == DEPTH):
+        yield was_predicted(folder, file.relative_to(folder).as_posix())
+
+
+def _from_the_model(subject: Subject, stated: Camera | None) -> DepthView:
+    image, (_, read, condition, known) = subject.source, subject.depths
+    assert read
+    condition.check_model()
+    if not (camera := stated or camera_beside(image) or known()):
+        raise UserError(
+            "Its camera is not known, and predicted depth holds only for the training camera's "
+            f"view of {condition.views}. {_GIVE_CAMERA}."
+        )
+    condition.check(camera := fitted_to(camera, image), image)
+    _tell_once(PREDICTED, f"the model's predicted depth, with {camera.source}. They are estimates")
+    return DepthView(_checked(read(), image), camera.rays(image.size, image))
+
+
+def _from_a_sensor(
+    subject: Subject, sensor: Any, stated: Camera | None, settings: Mapping[str, Any]
+) -> DepthView:
+    image = subject.source
+    if not (camera := stated or camera_beside(image) or subject.depths.camera()):
+        raise UserError(f"It has a sensor's depth, but its camera is not known. {_GIVE_CAMERA}.")
+    if image.header.orientation != 1 and settings.get("LABELS.ORIENTATION") != "upright":
+        raise UserError(
+            "It has an EXIF rotation, which its depth and its camera may lack. Save all three "
+            "upright. If those two are upright, add --set LABELS.ORIENTATION=upright."
+        )
+    camera = fitted_to(camera, image)
+    limits = settings.get("LABELS.DEPTH_RANGE", (0, 0))
+    kind = DepthMap(settings.get("LABELS.DEPTH_UNIT", 0), (limits[0], limits[1]), camera.depth_unit)
+    metres = _checked(sensor() if callable(sensor) else _in_metres(sensor, kind), image)
+    if doubt := kind.doubt(metres):
+        if doubt not in (told := memo(__name__)):
+            told[doubt] = True
+            log.warning("Check the true sizes of %s: %s.", image, doubt)
+    if (known := metres[::4, ::4][metres[::4, ::4] > 0]).size:
+        how = f"a sensor's depth, with {camera.source}. The median depth of {image} is"
+        _tell_once(SENSOR, f"{how} {np.median(known):.3g} m")
+    return DepthView(kind.decode(metres), camera.rays(image.size, image))
+
+
+def _in_metres(depth: FileSource | np.ndarray, kind: DepthMap) -> np.ndarray:
+    if isinstance(depth, np.ndarray):
+        stored, name = depth, ArraySource(depth, "The depth")
+    else:
+        stored, name = read_depth_values(depth), depth  # type: ignore[assignment]
+    return kind.in_metres(stored * (stored != _SATURATED), name)
+
+
+def as_sensor(depth: Depth) -> FileSource | np.ndarray | None:
+    """Return the depth that a caller gave, for `Depths.sensor`."""
+    if depth is None or isinstance(depth, np.ndarray):
+        return depth
+    return source_at(Path(depth).expanduser())
+
+
+def _checked(metres: np.ndarray, image: Source) -> np.ndarray:
+    if metres.shape != image.size:
+        raise UserError(
+            f"It is {image.size[0]}×{image.size[1]}, but its depth has the shape {metres.shape}. "
+            "Align the depth to the image, and save both at one size."
+        )
+    return metres
+
+
+def _tell_once(source: str, how: str) -> None:
+    if source not in (told := memo(__name__)):
+        told[source] = True
+        log.info("True sizes come from %s.", how)
+
+
+def _warn_once(cause: str, image: Source, reason: str) -> None:
+    if cause not in (told := memo(__name__)):
+        told[cause] = True
+        log.warning("%s gets no true sizes, and nor do images like it. %s", image, reason)
