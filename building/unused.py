@@ -23,6 +23,8 @@ def warn_of_unused(cfg: CfgNode, layers: Iterable[Layer], trained: bool = False)
     reasons = without_effect(cfg, given, [key for key in given if given[key]])
     if cfg.PIXEL_SIZE and not trained:
         reasons["PIXEL_SIZE"] = "on training. Give it to predict or measure, for true sizes"
+    if trained:  # measuring reads a sensor's depth, whatever the tasks
+        reasons = {key: why for key, why in reasons.items() if not key.startswith("LABELS.DEPTH_")}
     by_reason: dict[str, list[str]] = {}
     for key in given:
         if reason := "after training" if trained and has(key, TRAINING) else reasons.get(key):

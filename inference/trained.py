@@ -64,10 +64,16 @@ class Trained:
     has_losses: bool = True  # false for an exported file that gives class ids, and no logits
     files_map: Callable[[Tensor], Tensor | None] | None = None  # an exported file's described map
     told: set[str] = field(default_factory=set)  # the decisions about scale that have been logged
+    stated: frozenset[str] = frozenset()  # the settings that the user gave when it was loaded
 
     @property
     def normal_axes(self) -> str:
         return self.record["normal_axes"] or normal_axes(flatten(self.cfg))
+
+    @property
+    def measuring_settings(self) -> dict[str, Any]:
+        """Return the settings by key. The training images' camera is only a guess at another's."""
+        return flatten(self.cfg) | ({} if "CAMERA" in self.stated else {"CAMERA": ""})
 
     @property
     def bands(self) -> Bands | None:
@@ -226,17 +232,19 @@ def load_trained(
     If `fast`, `place` may also be an exported file. Otherwise the network keeps its batch norms and
     stays in float32.
     """
+    layers = list(layers)
+    stated = frozenset(key for layer in layers for key in layer.parsed())
     if fast and is_exported(place):
-        return _load_exported(place, list(layers))
+        return replace(_load_exported(place, layers), stated=stated)
     checkpoint = read_checkpoint(place)
-    whole, cfg = _changed(stored_layer(checkpoint.record, place), list(layers))
+    whole, cfg = _changed(stored_layer(checkpoint.record, place), layers)
     net = build.network(whole)
     net.load_state_dict(checkpoint.weights)
     check_probe(checkpoint.record, whole, net, place)
     prepare_for_inference(net, cfg, device, fast)
     expose_maps(net)
     predictor = build.predictor(cfg, net).to(device).eval()
-    return Trained(cfg, build.tasks(cfg), predictor, checkpoint.record, device)
+    return Trained(cfg, build.tasks(cfg), predictor, checkpoint.record, device, stated=stated)
 
 
 def prepare_for_inference(net: UNITENet, cfg: CfgNode, device: torch.device, fast: bool) -> None:

@@ -76,8 +76,8 @@ SECTIONS = {
             "Whether to [skip and count](data.md#bad-frames) frames with a missing or damaged "
             "file. For `taskonomy` the default is true", FREE, needs=[need.FILES]),
         "CAMERA": Setting("", camera,
-            "The camera's intrinsics, for normals from depth and for point clouds: a [camera's "
-            "file](sensors.md#cameras), or `[fx, fy, cx, cy]`", FOLDER | FREE),
+            "The camera's intrinsics, for true sizes, point clouds and normals from depth: a "
+            "[camera's file](sensors.md#cameras), or `[fx, fy, cx, cy]`", FOLDER | FREE),
         "CLASS_NAMES": Setting([], list_of(text),
             "The class names of the task `seg`, for a `folder` with no `class_names.txt`. A "
             "checkpoint keeps its class names, and refuses data that states different ones"),

@@ -3,8 +3,9 @@
 A sample holds them as n×H×W floats under the key `BANDS`. The network takes them after the RGB.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -117,15 +118,27 @@ def extra_band_numbers(source: Source) -> set[int]:
 def depth_beside(image: FileSource) -> FileSource:
     """Return depth/NAME for the image FOLDER/NAME. NAME may hold folders, and any ending."""
     file = image.file.absolute()
-    for folder in file.parents[:-1]:
-        for suffix in sorted(LABEL_SUFFIXES):
-            depth = folder.with_name(DEPTH) / file.relative_to(folder).with_suffix(suffix)
-            if depth != file and depth.is_file():
-                return source_at(depth) if image.page is None else tiff_page(depth, image.page)
+    if depth := next(files_beside(file, DEPTH, sorted(LABEL_SUFFIXES)), None):
+        return page_like(depth, image)
     raise UserError(
         f"This model takes depth as an input, and {image} has none. Save it as "
         f"{file.parent.parent / DEPTH / file.stem}.png, or as .tif or .npy."
     )
+
+
+def files_beside(image: Path, name: str, suffixes: Sequence[str]) -> Iterator[Path]:
+    """Yield the image's namesakes in a folder `name` beside one of its folders, nearest first."""
+    image = image.absolute()
+    for folder in image.parents[:-1]:
+        for suffix in suffixes:
+            file = folder.with_name(name) / image.relative_to(folder).with_suffix(suffix)
+            if file != image and file.is_file():
+                yield file
+
+
+def page_like(file: Path, image: FileSource) -> FileSource:
+    """Open a file. If the image is a page of a stack, this is the page with the same number."""
+    return source_at(file) if image.page is None else tiff_page(file, image.page)
 
 
 def _band(values: np.ndarray, name: str) -> np.ndarray:

@@ -1,8 +1,9 @@
-"""Choose the depth that gives an image its true sizes, and say which it is, or why there is none."""
+"""Choose the depth that gives an image its true sizes. Say which it is, or why there is none."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,8 @@ from unite.utils.files import LABEL_SUFFIXES
 from unite.utils.isolation import memo
 from unite.utils.logs import log
 
+Sensor = Callable[[DepthMap], np.ndarray]
+
 SENSOR, PREDICTED, REFUSED = "sensor", "predicted", "refused"
 
 _MOST_PIXELS = 52_000_000  # of a photo, whose masks are held whole
@@ -44,8 +47,8 @@ def depth_view(subject: Subject, settings: Mapping[str, Any]) -> tuple[DepthView
     if image.georeference:  # a map is no view from one point
         return None, ""
     sensor = subject.depths.sensor
-    if sensor is None and (file := sensor_file(image)):
-        sensor = page_like(file, image)
+    if sensor is None and isinstance(image, FileSource) and (file := sensor_file(image)):
+        sensor = partial(_read_beside, file, image)
     if sensor is None and not subject.depths.predicted:
         if stated:
             place = f"in a folder `{DEPTH}` beside its own, under its own name"
@@ -62,6 +65,16 @@ def depth_view(subject: Subject, settings: Mapping[str, Any]) -> tuple[DepthView
         cause = " ".join(word for word in str(error).split() if word.isalpha())
         _warn_once(cause, image, str(error))
         return None, REFUSED
+
+
+def as_sensor(depth: Depth) -> Sensor | None:
+    """Return the reader of the depth that a caller gave, which is an array or a file's path."""
+    if depth is None:
+        return None
+    if isinstance(depth, np.ndarray):
+        return partial(_in_metres, depth, ArraySource(depth, "The depth"))
+    source = source_at(Path(depth).expanduser())
+    return partial(_in_metres, read_depth_values(source), source)
 
 
 def files_version(image: Source) -> str:
@@ -101,7 +114,7 @@ def _from_the_model(subject: Subject, stated: Camera | None) -> DepthView:
 
 
 def _from_a_sensor(
-    subject: Subject, sensor: Any, stated: Camera | None, settings: Mapping[str, Any]
+    subject: Subject, sensor: Sensor, stated: Camera | None, settings: Mapping[str, Any]
 ) -> DepthView:
     image = subject.source
     if not (camera := stated or camera_beside(image) or subject.depths.camera()):
@@ -112,32 +125,27 @@ def _from_a_sensor(
             "upright. If those two are upright, add --set LABELS.ORIENTATION=upright."
         )
     camera = fitted_to(camera, image)
-    limits = settings.get("LABELS.DEPTH_RANGE", (0, 0))
-    kind = DepthMap(settings.get("LABELS.DEPTH_UNIT", 0), (limits[0], limits[1]), camera.depth_unit)
-    metres = _checked(sensor() if callable(sensor) else _in_metres(sensor, kind), image)
-    if doubt := kind.doubt(metres):
-        if doubt not in (told := memo(__name__)):
-            told[doubt] = True
-            log.warning("Check the true sizes of %s: %s.", image, doubt)
+    unit, limits = (
+        settings.get(f"TASKS.{DEPTH}.{key}", settings.get(f"LABELS.DEPTH_{key}"))
+        for key in ("UNIT", "RANGE")
+    )
+    kind = DepthMap(unit or 0, tuple(limits or (0, 0)), camera.depth_unit)
+    metres = _checked(sensor(kind), image)
+    if (doubt := kind.doubt(metres)) and _is_new(doubt):
+        log.warning("Check the true sizes of %s: %s.", image, doubt)
     if (known := metres[::4, ::4][metres[::4, ::4] > 0]).size:
         how = f"a sensor's depth, with {camera.source}. The median depth of {image} is"
         _tell_once(SENSOR, f"{how} {np.median(known):.3g} m")
     return DepthView(kind.decode(metres), camera.rays(image.size, image))
 
 
-def _in_metres(depth: FileSource | np.ndarray, kind: DepthMap) -> np.ndarray:
-    if isinstance(depth, np.ndarray):
-        stored, name = depth, ArraySource(depth, "The depth")
-    else:
-        stored, name = read_depth_values(depth), depth  # type: ignore[assignment]
-    return kind.in_metres(stored * (stored != _SATURATED), name)
+def _read_beside(file: Path, image: FileSource, kind: DepthMap) -> np.ndarray:
+    source = page_like(file, image)
+    return _in_metres(read_depth_values(source), source, kind)
 
 
-def as_sensor(depth: Depth) -> FileSource | np.ndarray | None:
-    """Return the depth that a caller gave, for `Depths.sensor`."""
-    if depth is None or isinstance(depth, np.ndarray):
-        return depth
-    return source_at(Path(depth).expanduser())
+def _in_metres(stored: np.ndarray, source: Source, kind: DepthMap) -> np.ndarray:
+    return kind.in_metres(stored * (stored != _SATURATED), source)
 
 
 def _checked(metres: np.ndarray, image: Source) -> np.ndarray:
@@ -149,13 +157,18 @@ def _checked(metres: np.ndarray, image: Source) -> np.ndarray:
     return metres
 
 
+def _is_new(topic: str) -> bool:
+    """Return whether this command has not yet spoken of a topic, and note that it now does."""
+    is_new = topic not in (told := memo(__name__))
+    told[topic] = True
+    return is_new
+
+
 def _tell_once(source: str, how: str) -> None:
-    if source not in (told := memo(__name__)):
-        told[source] = True
+    if _is_new(source):
         log.info("True sizes come from %s.", how)
 
 
 def _warn_once(cause: str, image: Source, reason: str) -> None:
-    if cause not in (told := memo(__name__)):
-        told[cause] = True
+    if _is_new(cause):
         log.warning("%s gets no true sizes, and nor do images like it. %s", image, reason)

@@ -19,8 +19,18 @@ from unite.data.layouts.folder import Folder
 from unite.data.preflight import refuse_one_class, refuse_problems, skipped_as_incomplete
 from unite.data.scenes.frames import Scenes
 from unite.data.sources import Source
+from unite.inference.measure.depths import Sensor
 from unite.inference.measure.maps import at_labels_resolution, scene_subject
-from unite.inference.measure.subjects import Layers, Legend, Masks, Subject, from_whole, legends_of
+from unite.inference.measure.subjects import (
+    Depths,
+    Layers,
+    Legend,
+    Masks,
+    Subject,
+    depth_task,
+    from_whole,
+    legends_of,
+)
 from unite.inference.predict.names import name_predictions
 from unite.settings.layers import flatten
 from unite.tasks import Task
@@ -41,6 +51,7 @@ def labelled_subjects(cfg: CfgNode) -> Iterator[Subject]:
     if folder and isinstance(scenes := folder.reader, Scenes):
         yield from _scenes(scenes, folder, legends[0], tasks, values)
         return
+    with_depth = _with_depth(values, folder, depth_task(tasks))
     tasks = {n: tasks[n] for legend in legends for n in (legend.segmentation, legend.objects) if n}
     images = _labelled_images(values, folder, tasks)
     names = _names([frames.source(index) for frames, index in images])
@@ -52,7 +63,22 @@ def labelled_subjects(cfg: CfgNode) -> Iterator[Subject]:
                 raise
             log.warning("Skipped: %s", error)
             continue
-        yield Subject(name, frames.source(index), list(filter(None, masks)), settings=values)
+        depths = Depths(with_depth.get(frames.name(index)), camera=partial(frames.camera, index))
+        subject = Subject(name, frames.source(index), list(filter(None, masks)), settings=values)
+        yield replace(subject, depths=depths)
+
+
+def _with_depth(values: Mapping[str, Any], folder: Folder | None, task: str) -> dict[str, Sensor]:
+    """Return the reader of each image's depth, by the image's name. Some may have none."""
+    if not task:
+        return {}
+    label = labels_of(values, task)
+    return {
+        frames.name(index): partial(frames.label, index, label, size=None)
+        for frames in (_opened(values, folder, role, [label]) for role in _roles(values))
+        for index in range(len(frames))
+        if label in frames.labelled(index)
+    }
 
 
 def _scenes(
@@ -107,18 +133,28 @@ def _labelled_images(
 def _splits(
     values: Mapping[str, Any], folder: Folder | None, tasks: Mapping[str, Task]
 ) -> Iterator[Frames]:
-    data, labels = DATASETS[values["DATASET_NAME"]], {n: labels_of(values, n) for n in tasks}
+    labels = {name: labels_of(values, name) for name in tasks}
     kinds = {name: task.label_kind for name, task in tasks.items()}
-    for role in [role for role in _ROLES if data.has_split(values, role)] or ["train"]:
-        if folder:  # in this way, no points are painted over the masks
-            opened = replace(folder, to_label=True).open(role, list(labels.values()))
-        else:
-            opened = data.open(values, role, list(labels.values()))
+    for role in _roles(values):
+        opened = _opened(values, folder, role, list(labels.values()))
         refuse_problems(frames := ForTasks(opened, labels), values["SKIP_BAD_FRAMES"])
         refuse_one_class(frames, kinds, {n: task.class_names for n, task in tasks.items()}, False)
         for warning in (*frames.warnings, *skipped_as_incomplete(frames, role)):
             log.warning(warning)
         yield frames
+
+
+def _roles(values: Mapping[str, Any]) -> list[str]:
+    data = DATASETS[values["DATASET_NAME"]]
+    return [role for role in _ROLES if data.has_split(values, role)] or ["train"]
+
+
+def _opened(
+    values: Mapping[str, Any], folder: Folder | None, role: str, labels: Sequence[str]
+) -> Frames:
+    if folder:  # in this way, no points are painted over the masks
+        return replace(folder, to_label=True).open(role, labels)
+    return DATASETS[values["DATASET_NAME"]].open(values, role, labels)
 
 
 def _without_copies(images: Sequence[tuple[Frames, int]]) -> list[tuple[Frames, int]]:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from unite.data.formats.class_names import listed_names
-from unite.data.labels import VOID, ClassMap
+from unite.data.labels import VOID, ClassMap, DepthMap
 from unite.data.labels.class_map import InColoursError
 from unite.data.labels.kind import stored_values
 from unite.data.scenes.blocks import Scene
@@ -21,9 +21,19 @@ from unite.data.scenes.masks import MaskPart
 from unite.data.sources import FileSource, Source, source_at
 from unite.data.sources.source import Window
 from unite.data.sources.video import Video
+from unite.inference.measure.cameras import DepthCondition
 from unite.inference.measure.corrected import Corrections
+from unite.inference.measure.depths import files_version
 from unite.inference.measure.sheets import IMAGES, Sheet
-from unite.inference.measure.subjects import Layers, Legend, Masks, Subject, in_strips, windows_of
+from unite.inference.measure.subjects import (
+    Depths,
+    Layers,
+    Legend,
+    Masks,
+    Subject,
+    in_strips,
+    windows_of,
+)
 from unite.inference.predict.journal import Journal, Origin, content_digest, digest_of, file_digest
 from unite.inference.predict.summaries import Record
 from unite.inference.writers.base import RECORDS
@@ -52,6 +62,7 @@ class _Entry(NamedTuple):
     legends: Sequence[Legend]
     settings: Mapping[str, Any]
     image: Path | None  # where it lay when it was predicted
+    depth: tuple[str, DepthCondition] = ("", DepthCondition())  # the task, and where it holds
 
 
 def holds_predictions(folder: Path) -> bool:
@@ -151,7 +162,9 @@ class Predictions:
             return _Entry(name, origin, files, legends or self._usual_legends(), {}, None)
         legends = [Legend(*legend) for legend in description.model["legends"]]
         image = Path(os.path.normpath(self._folder.resolve() / description.path))
-        return _Entry(name, origin, files, legends, description.model["settings"], image)
+        task, condition = description.model.get("depth", ("", ()))
+        depth = task, DepthCondition(*condition)
+        return _Entry(name, origin, files, legends, description.model["settings"], image, depth)
 
     def _guess_legends(self) -> list[Legend]:
         """Return the legends of masks from an earlier release, or from another program."""
@@ -196,9 +209,14 @@ class Predictions:
         if (
             record
             and record.version == digest_of(version)
-            and self._origin_of(sheet_file(entry.name))
+            and (origin := self._origin_of(sheet_file(entry.name)))
         ):
-            return sheet_in(self._folder, entry.name, record.content)
+            image = source_at(entry.image) if entry.image and entry.image.is_file() else None
+            if (
+                not image
+                or origin.key == entry.origin.written_with(version, files_version(image)).key
+            ):
+                return sheet_in(self._folder, entry.name, record.content)
         return None
 
     # Reading the masks
@@ -254,7 +272,18 @@ class Predictions:
             masks.append(replace(one, corrected=file))
         if not image:  # the tables still name it, and not its mask
             source = _Lost(source, entry)
-        return Subject(entry.name, source, masks, bool(image), entry.settings)
+        depths = self._predicted_depth(entry) if image else Depths()  # its EXIF data is checked
+        return Subject(entry.name, source, masks, bool(image), entry.settings, depths)
+
+    def _predicted_depth(self, entry: _Entry) -> Depths:
+        """Return the depth that was predicted together with an image's masks, if it is there."""
+        task, condition = entry.depth
+        for file in (f"{task}/{entry.name}{suffix}" for suffix in (".npy", ".png")):
+            if task and self._journal.key(file) == entry.origin.key:
+                return Depths(
+                    None, partial(DepthMap().read, source_at(self._folder / file)), condition
+                )
+        return Depths()
 
     def _reader(
         self, entry: _Entry, legend: Legend, sources: Mapping[str, FileSource], image: Source | None

@@ -6,8 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from unite.data.geometry.camera import Camera
+from unite.data.labels import DepthMap
 from unite.data.sources import Size, Source
 from unite.data.sources.source import Window
+from unite.inference.measure.cameras import DepthCondition
 from unite.inference.objects import object_tasks
 from unite.tasks import Task
 from unite.tasks.objects.classes import ObjectClasses
@@ -76,6 +79,20 @@ class Masks:
     corrected: str = ""
 
 
+class Depths(NamedTuple):
+    """These read an image's depth and camera, where they are not simply in files beside it."""
+
+    sensor: Callable[[DepthMap], np.ndarray] | None = None  # metres, given the files' encoding
+    predicted: Callable[[], np.ndarray] | None = None
+    condition: DepthCondition = DepthCondition()  # under which the predicted depth holds
+    camera: Callable[[], Camera | None] = lambda: None  # as the data set knows it
+
+
+def depth_task(tasks: Mapping[str, Task]) -> str:
+    """Return the name of the first task that predicts depth, or ""."""
+    return next((n for n, task in tasks.items() if isinstance(task.label_kind, DepthMap)), "")
+
+
 @dataclass(frozen=True)
 class Subject:
     """A subject is one image with all its masks.
@@ -86,6 +103,7 @@ class Subject:
         masks: A set of masks for each legend.
         has_image: Whether `source` is the image.
         settings: Those of the model that predicted it, or of its data set.
+        depths: What may give it true sizes.
     """
 
     name: str
@@ -93,6 +111,7 @@ class Subject:
     masks: Sequence[Masks]
     has_image: bool = True
     settings: Mapping[str, Any] = field(default_factory=dict)
+    depths: Depths = field(default_factory=Depths)
 
 
 def windows_of(size: Size) -> Iterator[Window]:

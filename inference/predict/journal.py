@@ -34,6 +34,12 @@ class Origin(NamedTuple):
         """Return a text that is equal for equal predictions, wherever their input has moved."""
         return f"{self.content} {self.model}"
 
+    def written_with(self, version: object, inputs: str = "") -> "Origin":
+        """Return the origin of files that also depend on a writer's version and other inputs."""
+        if version is None and not inputs:
+            return self
+        return self._replace(model=digest_of(self.model, version, *([inputs] if inputs else [])))
+
 
 class Description(NamedTuple):
     """A description tells `measure` what an input's masks cannot."""
@@ -57,6 +63,15 @@ def file_digest(path: Path) -> str:
 def content_digest(source: FileSource, bytes_digest: Callable[[Path], str]) -> str:
     """Return the `content` of an input's origin. `bytes_digest` is a `file_digest` with a cache."""
     return digest_of(source.file.name, Path(source.name).name, bytes_digest(source.file))
+
+
+def was_predicted(folder: Path, file: str) -> bool:
+    """Return `Journal(folder).wrote(file)` as it is now, without parsing the whole journal."""
+    with suppress(OSError):
+        lines = (folder / _JOURNAL).read_bytes()
+        if json.dumps([file, file_digest(folder / file)])[:-1].encode() in lines:
+            return True
+    return file in predictions_without_origin(folder)
 
 
 class Journal:

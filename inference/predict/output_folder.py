@@ -111,11 +111,9 @@ class OutputFolder:
             if not writer.file_to_correct:
                 yield from ((file, Origin()) for file in writer.summary_files)
 
-    def _made_by(self, writer: Writer, origin: Origin) -> Origin:
+    def _made_by(self, writer: Writer, source: Source, origin: Origin) -> Origin:
         """Return the origin of a writer's files, which may depend on more than the model."""
-        if (version := self._versions[writer]) is None:
-            return origin
-        return origin._replace(model=digest_of(origin.model, version))
+        return origin.written_with(self._versions[writer], writer.other_inputs(source))
 
     def _names(self, name: str, source: FileSource) -> list[str]:
         """Return an image's name, or the names of those frames of a video that have any file."""
@@ -150,7 +148,8 @@ class OutputFolder:
         files = without_sidecars(writer.files(name, source))
         if writer.summary_files:
             files.append(record_file(writer, name))
-        return all(self.journal.key(file) == self._made_by(writer, origin).key for file in files)
+        key = self._made_by(writer, source, origin).key
+        return all(self.journal.key(file) == key for file in files)
 
     def video_files(self, origin: Origin) -> dict[str, str]:
         """Return each task's overlay video."""
@@ -183,9 +182,10 @@ class OutputFolder:
         if self.parts_folder(image.name).exists():  # a large raster's half files may be gigabytes
             for file in files.values():
                 delete_partials(self.path / file)
+        made_by = self._made_by(writer, image.source, origin)
         with ExitStack() as stack:
             paths = {
-                key: stack.enter_context(self.journal.writing(file, self._made_by(writer, origin)))
+                key: stack.enter_context(self.journal.writing(file, made_by))
                 for key, file in reversed(list(files.items()))  # so that the first appears first
             }
             content = writer.write(image, paths)
@@ -208,10 +208,13 @@ class OutputFolder:
         file, *_ = without_sidecars(owner.files(image.name, image.source))
         if isinstance(image.source, VideoFrame) and not self._frames:
             file, *_ = self.video_files(origin).values()
-        key, version = self._made_by(owner, origin).key, digest_of(self._versions[writer])
+        key, version = (
+            self._made_by(owner, image.source, origin).key,
+            digest_of(self._versions[writer]),
+        )
         text = Record(image.name, file, key, version, content).as_json()
         self.journal.write_text(
-            record_file(writer, image.name), text, self._made_by(writer, origin)
+            record_file(writer, image.name), text, self._made_by(writer, image.source, origin)
         )
 
     def merge(self, slot: Slot) -> None:

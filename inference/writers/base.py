@@ -151,6 +151,10 @@ class Writer(ABC):
         """
         return {}
 
+    def other_inputs(self, source: Source) -> str:
+        """Return a text that changes with the other files that `write` reads for this image."""
+        return ""
+
     def needs_whole(self, source: Source) -> bool:
         """Return whether `write` needs this image's whole tensors."""
         return not self.streams
