@@ -158,7 +158,7 @@ class Model:
 
         Args:
             image: A path, a PIL image or an array, as for `Model.predict`.
-            depth: As for `Model.predict`.
+            depth: A sensor's depth, as for `Model.predict`. Any model takes it, for true sizes.
 
         Returns:
             The image's rows. Their unit follows from the image, or from the settings of `load`.
@@ -438,6 +438,7 @@ def measure(
     zones: Place | None = None,
     class_names: Sequence[str] = (),
     image: Place | Image.Image | np.ndarray | None = None,
+    depth: Place | np.ndarray | None = None,
 ) -> Measures:
     """Measure labels or predictions: each class's area, share and count, and each object's size.
 
@@ -451,6 +452,8 @@ def measure(
         zones: A file of polygons, such as plots, which get rows of their own, and in zones.csv.
         class_names: The names of the classes, where `source` has none, as for arrays.
         image: For arrays, their image, which gives the means of the bands and any pixel size.
+        depth: For arrays, a sensor's depth, which gives true sizes with the setting CAMERA. For
+            true sizes from predicted depth, use `Model.measure`.
 
     Returns:
         The rows of the tables.
@@ -470,9 +473,10 @@ def measure(
     )
     if not isinstance(source, str | os.PathLike):
         pixels = None if image is None else as_source(image)
-        return Measures(*measure_arrays(source, pixels, request))
-    if image is not None:
-        raise UserError(f"The images of {source} are found by their names. Leave out image.")
+        return Measures(*measure_arrays(source, pixels, depth, request))
+    if image is not None or depth is not None:
+        extra = "depth" if image is None else "image"
+        raise UserError(f"The images of {source} are found by their names. Leave out {extra}.")
     place = as_path(source)
     return Measures(*measure_folder(place, lambda s: experiment_to_measure(place, s), request))
 

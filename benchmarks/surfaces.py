@@ -12,12 +12,16 @@ import numpy as np
 from scipy import ndimage
 from skimage.measure import label
 
+import unite
+from unite.data.frames import spread
+from unite.data.labels import ClassMap, DepthMap
+from unite.data.layouts.nyud import CAMERA, open_nyud
 from unite.data.synthetic.raycast import cast
 from unite.data.synthetic.rooms import FOCAL_LENGTH, Rooms, Scene
 from unite.measuring.surfaces import DepthView, true_sizes
 
 LEAST_PIXELS = 1000  # of a region that is scored
-_SIZE, _N_ROOMS = (480, 640), 20
+_SIZE, _N_ROOMS, _N_FRAMES = (480, 640), 20, 100
 _NUDGE = 1e-4  # pixels
 
 
@@ -79,13 +83,34 @@ def errors_in_a_room(index: int, size: tuple[int, int] = _SIZE) -> dict[str, np.
     rays = rooms.camera(index).rays(size, "The room")
 
     def errors(sensed: np.ndarray, regions: np.ndarray) -> np.ndarray:
-        measured = surfaces_of(DepthView(sensed, rays, "sensor"), regions)
+        measured = surfaces_of(DepthView(sensed, rays), regions)
         true = np.bincount(regions.ravel(), surface.ravel())[1:]
         return (measured / true - 1)[np.bincount(regions.ravel())[1:] >= LEAST_PIXELS]
 
     facing = label((shapes + 1) * (cosine >= 0.5))
     by_sensor = {name: errors(sense(depth, rng), facing) for name, sense in SENSORS.items()}
     return by_sensor | {"whole shapes": errors(depth, label(shapes + 1))}
+
+
+def errors_on_nyud(run: Path, nyud: Path, n_frames: int) -> list[dict[str, np.ndarray]]:
+    """Return each frame's relative errors from predicted depth, for the regions of its labels."""
+    model, settings = unite.load(run), {"CAMERA": [CAMERA.fx, CAMERA.fy, CAMERA.cx, CAMERA.cy]}
+    frames, errors = open_nyud(nyud, "val", ["seg", "depth"]), []
+    for index in spread(frames, n_frames):
+        mask = frames.label(index, "seg", ClassMap(len(model.class_names)), None)
+        sensed = frames.label(index, "depth", DepthMap(), None)
+        predicted = model.predict(frames.source(index).file)["depth"]
+        tables = (
+            unite.measure(mask, class_names=model.class_names, depth=depth, settings=settings)
+            for depth in (sensed, predicted)
+        )
+        true, measured = (
+            np.array([(r["area"], r["surface_m2"], r["distance_m"]) for r in t.objects], float)
+            for t in tables
+        )
+        ratios = (measured / true - 1)[true[:, 0] >= LEAST_PIXELS]
+        errors.append({"surface": ratios[:, 1], "distance": ratios[:, 2]})
+    return errors
 
 
 def _row(name: str, errors: np.ndarray) -> str:
@@ -99,7 +124,10 @@ def main() -> None:
     parser.add_argument("run", type=Path, nargs="?")
     parser.add_argument("nyud", type=Path, nargs="?")
     given = parser.parse_args()
-    frames = [errors_in_a_room(index) for index in range(_N_ROOMS)]
+    if given.run:
+        frames = errors_on_nyud(given.run, given.nyud, _N_FRAMES)
+    else:
+        frames = [errors_in_a_room(index) for index in range(_N_ROOMS)]
     print("| Depth | Regions with a size | Median bias | Median error | 90th percentile | Worst |")
     for name in frames[0]:
         print(_row(name, np.concatenate([frame[name] for frame in frames])))

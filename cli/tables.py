@@ -85,6 +85,10 @@ def totals_table(totals: Sequence[Mapping[str, Any]]) -> str:
         for row in shown
     ]
     heads = [*names, "images", "area", "share", "count", "length"]
+    if any(row.get("surface_m2") for row in shown):
+        heads += ["surface", "depth"]
+        for cells, row in zip(rows, shown, strict=True):
+            cells += [_amount(row.get("surface_m2"), "m²"), row.get("depth", "")]
     sides = ["left" if head in names else "right" for head in heads]
     table = tabulate(rows, heads, "plain", disable_numparse=True, colalign=sides)
     n_more = len(totals) - len(shown)

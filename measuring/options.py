@@ -9,7 +9,11 @@ from unite.measuring.units import Units
 from unite.measuring.zones import Zones
 from unite.utils.isolation import cached_for_the_call
 
-SETTINGS = ("PIXEL_SIZE",)  # the keys of the settings that measuring reads
+# These are the keys of the settings that measuring reads.
+SETTINGS = (
+    *("PIXEL_SIZE", "CAMERA", "LABELS.ORIENTATION"),
+    *("LABELS.DEPTH_UNIT", "LABELS.DEPTH_RANGE", "TASKS.depth.UNIT", "TASKS.depth.RANGE"),
+)
 
 _units = cached_for_the_call(Units)  # which says each thing only once
 _zones = cached_for_the_call(Zones)

@@ -17,9 +17,9 @@ from unite.data.geometry.planes import Indices, pixel_width, planes_from_depth
 Links = Sequence[np.ndarray]  # whether each pixel is linked to the one below, and to its right
 
 LEAST_SHARE = 0.5  # of a region's pixels that must have depth, for it to get true sizes
-PLACE = ("right_m", "ahead_m", "up_m")
+SURFACE, PLACE = "surface_m2", ("right_m", "ahead_m", "up_m")
 
-_SURFACE, _WITH_DEPTH, _PIXELS = "surface_m2", "pixels with depth", "pixels"
+_WITH_DEPTH, _PIXELS = "pixels with depth", "pixels"
 _MOST_PIXELS = 2_200_000  # a larger image is sampled on a grid. Full HD is not
 _RIM = 0.005  # of the diagonal: how far a mask may spill over a thing's edge. 4 pixels at 480×640
 _JUMP = 0.05  # the least step between neighbours that separates two things, as a share of the depth
@@ -33,11 +33,9 @@ class DepthView:
     Args:
         depth: H×W metres along the view, with 0 for holes.
         rays: What `Camera.rays` gives for that size.
-        source: Which depth it is, for the rows: `sensor` or `predicted`.
     """
 
-    def __init__(self, depth: np.ndarray, rays: Sequence[np.ndarray], source: str) -> None:
-        self.source = source
+    def __init__(self, depth: np.ndarray, rays: Sequence[np.ndarray]) -> None:
         self._step = step = math.ceil(math.sqrt(depth.size / _MOST_PIXELS))
         self._depth, self._rays = depth[::step, ::step], (rays[0][::step], rays[1][::step])
         self._planes = planes_from_depth(self._depth, *self._rays)
@@ -53,7 +51,7 @@ class DepthView:
         right, up = (rays.astype(np.float32) for rays in self._rays)
         surface /= step**2
         moment = surface * ahead
-        layers = {_SURFACE: surface, _WITH_DEPTH: with_depth}
+        layers = {SURFACE: surface, _WITH_DEPTH: with_depth}
         layers |= zip(PLACE, (moment * right, moment, moment * up), strict=True)
         if step > 1:
             samples = _samples_alike(things, step)
@@ -90,18 +88,31 @@ def true_sizes(row: dict[str, Any], source: str, with_place: bool) -> dict[str, 
     """Return a row in which true sizes replace the sums of the layers from `DepthView.sums`.
 
     The place is the centre of the surface that is seen, and the distance is that from the camera
-    to the place. Sizes are None where too few pixels have depth.
+    to the place. Sizes are None where too few pixels have depth, or the row has no such sums.
+    `source` says which depth it was.
     """
     row = dict(row)
-    surface, n_with_depth, n_pixels = (row.pop(key) for key in (_SURFACE, _WITH_DEPTH, _PIXELS))
-    moments = [row.pop(key) for key in PLACE]
-    is_known = n_with_depth >= LEAST_SHARE * n_pixels
-    row[_SURFACE] = surface if is_known else None
+    surface, n_with_depth, n_pixels = (row.pop(k, None) for k in (SURFACE, _WITH_DEPTH, _PIXELS))
+    moments = [row.pop(key, None) for key in PLACE]
+    share = n_with_depth / n_pixels if n_pixels else None
+    row[SURFACE] = None if share is not None and share < LEAST_SHARE else surface
     if with_place:
-        place = [moment / surface for moment in moments] if is_known and surface else []
-        row["distance_m"] = math.hypot(*place) if place else None
+        place = [round(moment / surface, 4) for moment in moments] if row[SURFACE] else []
+        row["distance_m"] = round(math.hypot(*place), 4) if place else None
         row |= zip(PLACE, place or [None] * 3, strict=True)
-    return row | {"depth_share": n_with_depth / n_pixels if n_pixels else None, "depth": source}
+    return row | {"depth_share": share, "depth": source}
+
+
+def total_surface(rows: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    """Return the sum of one class's surfaces, and which depth they are from.
+
+    The sum is None if an image shows the class and has no surface for it.
+    """
+    if not (sources := sorted({row["depth"] for row in rows if "depth" in row})):
+        return {}
+    surfaces = [row.get(SURFACE) for row in rows if row["area"]]
+    total = None if None in surfaces else math.fsum(filter(None, surfaces))
+    return {SURFACE: total, "depth": ", ".join(sources)}
 
 
 def _links(values: np.ndarray, test: Any) -> Links:

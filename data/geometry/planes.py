@@ -131,7 +131,7 @@ def _fit(sums: np.ndarray, reach: int, pixel: float) -> _Fits:
 
 
 def _usual_misfits(misfit: np.ndarray, inverse: np.ndarray) -> tuple[list[float], list[float]]:
-    """Return some inverse depths in rising order, and the median misfit of the windows near each."""
+    """Return some inverse depths in rising order, and the median misfit near each."""
     bins = (2 * np.log2(inverse)).round()
     numbers, counts = np.unique(bins, return_counts=True)
     common = numbers[counts >= counts.max() / 40]  # a rare depth may be that of flying pixels

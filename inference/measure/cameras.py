@@ -96,10 +96,11 @@ def fitted_to(camera: Camera, image: Source) -> Camera:
         down, across = height / camera.size[0], width / camera.size[1]
         cx, cy = (camera.cx + 0.5) * across - 0.5, (camera.cy + 0.5) * down - 0.5
         numbers = ", ".join(f"{n:.1f}" for n in (camera.fx * across, camera.fy * down, cx, cy))
+        is_alike = abs(down / across - 1) < 0.01
         resized = f" If it was only resized, that is --set 'CAMERA=[{numbers}]'."
         raise UserError(
             f"It is {height}×{width}, but {camera.source} is for {camera.size[0]}×{camera.size[1]} "
-            f"pixels. Give the image's own camera.{resized if abs(down / across - 1) < 0.01 else ''}"
+            f"pixels. Give the image's own camera.{resized if is_alike else ''}"
         )
     offsets = (camera.cx + 0.5) / width - 0.5, (camera.cy + 0.5) / height - 0.5
     if not camera.size and max(map(abs, offsets)) > _OFF_CENTRE:

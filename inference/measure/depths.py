@@ -51,8 +51,10 @@ def depth_view(subject: Subject, settings: Mapping[str, Any]) -> tuple[DepthView
         sensor = partial(_read_beside, file, image)
     if sensor is None and not subject.depths.predicted:
         if stated:
-            place = f"in a folder `{DEPTH}` beside its own, under its own name"
-            _warn_once("depth", image, f"It has no depth. Put a sensor's {place}.")
+            remedy = f"Save it under the image's stem, in a folder `{DEPTH}` beside the image's."
+            if not image.file:
+                remedy = "Give it as `depth`. For predicted depth, use Model.measure."
+            _warn_once(DEPTH, image, f"It has a camera, but no sensor's depth. {remedy}")
         return None, ""
     try:
         if np.prod(image.size) > _MOST_PIXELS:

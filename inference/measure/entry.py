@@ -1,21 +1,25 @@
 """What `unite.measure` and `Model.measure` do, for each kind of thing that they are given."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from unite.data.sources import Source
+from unite.data.sources.bands import DEPTH
 from unite.data.sources.inputs import Depth
 from unite.inference.measure.arrays import array_subject, stated_subject
+from unite.inference.measure.cameras import DepthCondition
+from unite.inference.measure.depths import as_sensor
 from unite.inference.measure.labels import labelled_subjects
 from unite.inference.measure.predictions import Predictions, holds_predictions
 from unite.inference.measure.results import Destination, Tables, tabulate
 from unite.inference.measure.sheets import Sheet
-from unite.inference.measure.subjects import Subject, legends_of
+from unite.inference.measure.subjects import Depths, Subject, depth_task, legends_of
 from unite.inference.predict.arrays import predict_arrays
 from unite.inference.trained import Trained
 from unite.measuring.options import SETTINGS, Options
-from unite.settings.layers import flatten
 from unite.storage.experiment_file import ExperimentFile
 from unite.utils.errors import UserError
 from unite.utils.logs import log
@@ -66,15 +70,21 @@ def measure_folder(
     return request.tables(labelled_subjects(cfg), place)
 
 
-def measure_arrays(masks: Any, image: Source | None, request: Request) -> Tables:
+def measure_arrays(masks: Any, image: Source | None, depth: Depth, request: Request) -> Tables:
     """Measure one mask, or arrays by task."""
     request.warn_of_unused()
-    return request.tables([stated_subject(masks, request.names, image)], None)
+    subject = stated_subject(masks, request.names, image)
+    return request.tables([replace(subject, depths=Depths(as_sensor(depth)))], None)
 
 
 def measure_image(trained: Trained, image: Source, depth: Depth) -> Tables:
     """Predict for one image, and measure it."""
     if not (legends := legends_of(trained.tasks)):
         raise UserError("Measuring needs a segmentation or objects, which this model lacks.")
-    subject = array_subject(predict_arrays(trained, image, depth, True), legends, image)
-    return tabulate([subject], Options().for_model(flatten(trained.cfg), trained.record))
+    arrays = predict_arrays(
+        trained, image, depth if DEPTH in trained.cfg.INPUT_BANDS else None, True
+    )
+    predicted = partial(arrays.__getitem__, task) if (task := depth_task(trained.tasks)) else None
+    depths = Depths(as_sensor(depth), predicted, DepthCondition.of(trained))
+    subject = replace(array_subject(arrays, legends, image), depths=depths)
+    return tabulate([subject], Options().for_model(trained.measuring_settings, trained.record))

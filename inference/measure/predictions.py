@@ -211,11 +211,10 @@ class Predictions:
             and record.version == digest_of(version)
             and (origin := self._origin_of(sheet_file(entry.name)))
         ):
-            image = source_at(entry.image) if entry.image and entry.image.is_file() else None
-            if (
-                not image
-                or origin.key == entry.origin.written_with(version, files_version(image)).key
-            ):
+            path = entry.image
+            is_there = path and (path.is_file() or path.parent.is_file())  # a page has no file
+            inputs = files_version(source_at(path)) if path and is_there else ""
+            if not is_there or origin.key == entry.origin.written_with(version, inputs).key:
                 return sheet_in(self._folder, entry.name, record.content)
         return None
 

@@ -11,9 +11,11 @@ from unite.data.formats.class_names import BACKGROUND
 from unite.data.sources import Source
 from unite.data.sources.source import is_deep
 from unite.data.sources.video import VideoFrame
+from unite.inference.measure.depths import depth_view
 from unite.inference.measure.subjects import Masks, Subject, windows_of
 from unite.measuring.options import Options
 from unite.measuring.rows import Measurement, Objects, Row, Strip
+from unite.measuring.surfaces import DepthView, true_sizes
 
 _AT_A_TIME = 1024  # objects
 _MOST_DECODED = 4  # bands that `Source.decode` is sure to give
@@ -26,11 +28,17 @@ def rows_of(
     options = options.with_defaults(subject.settings)
     scale = options.units.scale_of(subject.source)
     units = {"unit": scale.unit, "area_unit": f"{scale.unit}²"}
+    view, depth = depth_view(subject, options.settings)
+
+    def sized(row: Row, with_place: bool = False) -> Row:
+        return true_sizes(row | units, depth, with_place) if depth else row | units
+
     for masks in subject.masks:
         names = _image_columns(subject)
         names |= {"task": masks.legend.task} if subject.masks[1:] else {}
         class_names = masks.legend.class_names or [BACKGROUND]
-        measurement = Measurement(_strips(subject, masks), class_names, _objects(masks), scale)
+        strips = _strips(subject, masks, view)
+        measurement = Measurement(strips, class_names, _objects(masks), scale)
         zones = (
             options.zones.on(subject.source, scale, measurement.names) if options.zones else None
         )
@@ -40,12 +48,12 @@ def rows_of(
                 zones.assign(some)
             rows = [_tidied(row, masks) for row, _ in some]
             scale.place(rows)
-            yield from (names | row | units for row in rows)
+            yield from (names | sized(row, with_place=True) for row in rows)
         corrected = {"corrected": masks.corrected} if masks.corrected else {}
-        class_rows += [names | row | units | corrected for row in measurement.classes()]
+        class_rows += [names | sized(row) | corrected for row in measurement.classes()]
         if zones:
             zone_rows += [
-                names | row | units | corrected for row in zones.rows(measurement.classes())
+                names | sized(row) | corrected for row in zones.rows(measurement.classes())
             ]
 
 
@@ -89,13 +97,20 @@ def _objects(masks: Masks) -> Objects | None:
     return Objects(rule.names, classes, ids())
 
 
-def _strips(subject: Subject, masks: Masks) -> Iterator[Strip]:
+def _strips(subject: Subject, masks: Masks, view: DepthView | None) -> Iterator[Strip]:
+    layers, top = _depth_layers(masks, view) if view else {}, 0
     next_bands = _bands(subject.source) if subject.has_image else None
     for classes, ids, confidence in masks.strips():
         bands = np.moveaxis(next_bands(len(classes)), 2, 0) if next_bands else ()
         means = {f"mean_{number}": band for number, band in enumerate(bands, start=1)}
         means |= {} if confidence is None else {"confidence": confidence}
-        yield Strip(classes, ids, means=means)
+        rows = slice(top, top := top + len(classes))
+        yield Strip(classes, ids, means, {key: layer[rows] for key, layer in layers.items()})
+
+
+def _depth_layers(masks: Masks, view: DepthView) -> dict[str, np.ndarray]:
+    classes, ids, _ = zip(*masks.strips(), strict=True)
+    return view.sums(np.concatenate(classes), None if ids[0] is None else np.concatenate(ids))
 
 
 def _bands(source: Source) -> Callable[[int], np.ndarray]:

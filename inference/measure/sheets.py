@@ -11,6 +11,7 @@ from unite.inference.measure.rows import rows_of
 from unite.inference.measure.subjects import Subject
 from unite.measuring import tables
 from unite.measuring.options import Options
+from unite.measuring.surfaces import total_surface
 from unite.measuring.tables import Row
 from unite.utils.files import reading
 from unite.utils.logs import log
@@ -132,7 +133,8 @@ def totals_of(rows: Iterable[Row]) -> list[Row]:
         for key in ("count", "length"):
             known = [row[key] for row in members if row[key] is not None]
             total[key] = sum(known) if known else None
-        totals.append(total | {"unit": unit, "area_unit": members[0]["area_unit"]})
+        total |= {"unit": unit, "area_unit": members[0]["area_unit"]}
+        totals.append(total | total_surface(members))
     return totals
 
 

@@ -12,9 +12,10 @@ from typing import Any
 from unite.data.sources import FileSource
 from unite.data.sources.bands import DEPTH, depth_beside
 from unite.data.sources.video import Video
+from unite.inference.measure.cameras import DepthCondition
 from unite.inference.measure.results import remove_outdated_zones
 from unite.inference.measure.sheets import IMAGES
-from unite.inference.measure.subjects import legends_of
+from unite.inference.measure.subjects import depth_task, legends_of
 from unite.inference.predict.inputs import find_inputs, is_video, tell_skipped
 from unite.inference.predict.journal import Journal, Origin, content_digest, digest_of, file_digest
 from unite.inference.predict.output_folder import OutputFolder
@@ -124,8 +125,10 @@ def _check_zones(zones: Zones, sources: Sequence[FileSource]) -> None:
 
 def _describe(journal: Journal, trained: Trained, origins: Mapping[FileSource, Origin]) -> None:
     """Note in the folder what `measure` must know of the model and the inputs."""
-    settings = Options().with_defaults(flatten(trained.cfg)).settings
-    model = {"legends": legends_of(trained.tasks), "settings": settings}
+    settings = Options().with_defaults(trained.measuring_settings).settings
+    model: dict[str, Any] = {"legends": legends_of(trained.tasks), "settings": settings}
+    if task := depth_task(trained.tasks):
+        model["depth"] = task, DepthCondition.of(trained)
     start = journal.folder.resolve()
     journal.describe(model, {o: os.path.relpath(s.name, start) for s, o in origins.items()})
 

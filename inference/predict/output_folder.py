@@ -106,7 +106,8 @@ class OutputFolder:
                 if not (writer.only_summarises or self._corrections.has(writer, name, source)):
                     self._corrections.check_can_add(writer)
                     files = without_sidecars(writer.files(name, source))
-                    yield from ((file, self._made_by(writer, origin)) for file in files)
+                    made_by = self._made_by(writer, source, origin)
+                    yield from ((file, made_by) for file in files)
         for writer in self._writers:
             if not writer.file_to_correct:
                 yield from ((file, Origin()) for file in writer.summary_files)

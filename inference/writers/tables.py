@@ -7,8 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from unite.data.geometry.camera import given_camera
 from unite.data.labels import VOID
 from unite.data.sources import Source
+from unite.inference.measure.cameras import DepthCondition
+from unite.inference.measure.depths import files_version
 from unite.inference.measure.sheets import (
     OBJECTS,
     Sheet,
@@ -17,11 +20,18 @@ from unite.inference.measure.sheets import (
     write_sheet,
     zones_beside,
 )
-from unite.inference.measure.subjects import Layers, Legend, Masks, Subject, legends_of
+from unite.inference.measure.subjects import (
+    Depths,
+    Layers,
+    Legend,
+    Masks,
+    Subject,
+    depth_task,
+    legends_of,
+)
 from unite.inference.trained import Trained
 from unite.inference.writers.base import RECORDS, PredictedImage, Writer
 from unite.measuring.options import Options
-from unite.settings.layers import flatten
 from unite.utils.errors import UserError
 from unite.utils.parts import register
 
@@ -42,19 +52,26 @@ class CsvWriter(Writer):
 
     def measure_with(self, options: Options) -> None:
         """Take the command's options, before any image is written."""
-        self.options = options.for_model(flatten(self.model.cfg), self.model.record)
+        self.options = options.for_model(self.model.measuring_settings, self.model.record)
+        given_camera(self.options.settings.get("CAMERA", ""))  # for its errors
         self.depends_on, self.summary_files = self.options.version, table_files(options)
 
     def files(self, name: str, source: Source) -> Mapping[str, str]:
         zones = {"zones": zones_beside(Path(sheet_file(name))).as_posix()}
         return {"objects": sheet_file(name)} | (zones if self.options.zones else {})
 
+    def other_inputs(self, source: Source) -> str:
+        return files_version(source)
+
     def check(self, source: Source) -> None:
         self.options.units.scale_of(source)
 
     def write(self, image: PredictedImage, paths: Mapping[str, Path]) -> Sheet:
         masks = [self._masks(image, legend) for legend in self._legends]
-        subject = Subject(image.name, image.source, masks)
+        task = depth_task(self.tasks)
+        predicted = partial(_whole, image, task) if task else None
+        depths = Depths(None, predicted, DepthCondition.of(self.model))
+        subject = Subject(image.name, image.source, masks, depths=depths)
         sheet = write_sheet(subject, self.options, paths["objects"], paths.get("zones"))
         return sheet._replace(file=None)
 
@@ -79,6 +96,11 @@ class CsvWriter(Writer):
         return texts_of(
             [sheet_in(folder, *entry) for entry in records.items()], folder, self.options
         )
+
+
+def _whole(image: PredictedImage, task: str) -> np.ndarray:
+    blocks = image.blocks(whole_rows=True)
+    return np.concatenate([block.predictions[task].numpy() for block in blocks])
 
 
 def sheet_file(name: str) -> str:

@@ -27,7 +27,7 @@ def board(slant=0.0, roll=0.0, behind=6.0):
 
 
 def sizes(mask, depth, ids=None, inside=None):
-    layers = DepthView(depth, RAYS, "sensor").sums(mask, ids)
+    layers = DepthView(depth, RAYS).sums(mask, ids)
     inside = mask if inside is None else inside
     return true_sizes({k: float(v[inside].sum()) for k, v in layers.items()}, "sensor", True)
 
@@ -104,7 +104,7 @@ def test_holes_are_filled_and_counted_until_half_is_missing():
 def test_an_object_with_no_depth_borrows_none_from_another_of_its_class():
     mask, depth = board()
     ids = mask * (1 + (np.arange(SIZE[1]) > 200))
-    layers = DepthView(depth * (ids != 2), RAYS, "sensor").sums(mask, ids)
+    layers = DepthView(depth * (ids != 2), RAYS).sums(mask, ids)
     assert not layers["surface_m2"][ids == 2].any()
 
 
@@ -122,6 +122,6 @@ def test_any_depth_gives_a_positive_surface_or_none(size, share):
     rng = np.random.default_rng(0)
     depth = rng.uniform(0.5, 9, size) * (rng.random(size) < share)
     rays = Camera(50, 50, size[1] / 2, size[0] / 2, size).rays(size, "")
-    measured = surfaces_of(DepthView(depth, rays, "sensor"), 1 + (rng.random(size) < 0.9))
+    measured = surfaces_of(DepthView(depth, rays), 1 + (rng.random(size) < 0.9))
     assert (np.isnan(measured) | (measured > 0)).all()
     assert not np.isinf(measured).any()
