@@ -73,14 +73,14 @@ def surfaces_of(view: DepthView, regions: np.ndarray) -> np.ndarray:
     return np.array([true_sizes(row, "", False)["surface_m2"] for row in rows], float)
 
 
-def errors_in_a_room(index: int, size: tuple[int, int] = _SIZE) -> dict[str, np.ndarray]:
+def errors_in_a_room(index: int) -> dict[str, np.ndarray]:
     """Return each sensor's relative errors, for the parts of shapes at slants of up to 60°.
 
     The entry "whole shapes" is for exact depth, at any slant.
     """
-    rooms, rng = Rooms("val", index + 1, size), np.random.default_rng(index)
-    shapes, depth, surface, cosine = cast_surfaces(rooms.scene(index), size)
-    rays = rooms.camera(index).rays(size, "The room")
+    rooms, rng = Rooms("val", index + 1, _SIZE), np.random.default_rng(index)
+    shapes, depth, surface, cosine = cast_surfaces(rooms.scene(index), _SIZE)
+    rays = rooms.camera(index).rays(_SIZE, "The room")
 
     def errors(sensed: np.ndarray, regions: np.ndarray) -> np.ndarray:
         measured = surfaces_of(DepthView(sensed, rays), regions)

@@ -79,6 +79,11 @@ def as_sensor(depth: Depth) -> Sensor | None:
     return partial(_in_metres, read_depth_values(source), source)
 
 
+def forget_refusals() -> None:
+    """Let the next refusal be logged, also where an earlier image was refused for that cause."""
+    memo(REFUSED).clear()
+
+
 def files_version(image: Source) -> str:
     """Return a digest of the sensor's depth and the camera beside an image, or "" with neither."""
     camera, file = None, sensor_file(image)
@@ -159,9 +164,9 @@ def _checked(metres: np.ndarray, image: Source) -> np.ndarray:
     return metres
 
 
-def _is_new(topic: str) -> bool:
+def _is_new(topic: str, among: str = __name__) -> bool:
     """Return whether this command has not yet spoken of a topic, and note that it now does."""
-    is_new = topic not in (told := memo(__name__))
+    is_new = topic not in (told := memo(among))
     told[topic] = True
     return is_new
 
@@ -172,5 +177,5 @@ def _tell_once(source: str, how: str) -> None:
 
 
 def _warn_once(cause: str, image: Source, reason: str) -> None:
-    if _is_new(cause):
+    if _is_new(cause, REFUSED):
         log.warning("%s gets no true sizes, and nor do images like it. %s", image, reason)

@@ -11,7 +11,7 @@ from unite.data.sources.bands import DEPTH
 from unite.data.sources.inputs import Depth
 from unite.inference.measure.arrays import array_subject, stated_subject
 from unite.inference.measure.cameras import DepthCondition
-from unite.inference.measure.depths import as_sensor
+from unite.inference.measure.depths import as_sensor, forget_refusals
 from unite.inference.measure.labels import labelled_subjects
 from unite.inference.measure.predictions import Predictions, holds_predictions
 from unite.inference.measure.results import Destination, Tables, tabulate
@@ -85,6 +85,7 @@ def measure_image(trained: Trained, image: Source, depth: Depth) -> Tables:
         trained, image, depth if DEPTH in trained.cfg.INPUT_BANDS else None, True
     )
     predicted = partial(arrays.__getitem__, task) if (task := depth_task(trained.tasks)) else None
+    forget_refusals()
     depths = Depths(as_sensor(depth), predicted, DepthCondition.of(trained))
     subject = replace(array_subject(arrays, legends, image), depths=depths)
     return tabulate([subject], Options().for_model(trained.measuring_settings, trained.record))

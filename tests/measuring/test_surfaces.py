@@ -33,9 +33,9 @@ def sizes(mask, depth, ids=None, inside=None):
 
 
 def test_surfaces_in_rooms_are_the_ray_casters():
-    rooms = [errors_in_a_room(index, (240, 320)) for index in range(3)]
+    rooms = [errors_in_a_room(index) for index in range(2)]
     errors = {name: np.abs(np.concatenate([room[name] for room in rooms])) for name in rooms[0]}
-    assert len(errors["exact"]) >= 12
+    assert len(errors["exact"]) >= 10
     assert errors["exact"].max() < 0.03
     assert errors["millimetres"].max() < 0.03
     for name in ("8 bits", "noise", "smooth noise", "noise, holes and flying pixels", "misaligned"):

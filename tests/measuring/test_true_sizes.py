@@ -73,8 +73,10 @@ def test_a_sensors_depth_wins_and_follows_its_file(run, tmp_path, caplog):
     unite.predict(run, [photos], out, formats=["csv"])
     sensed, predicted = by_image(read_rows(out / "images.csv"))
     assert sensed == ("sensor", pytest.approx(WALL, rel=1e-3))
-    assert predicted[0] == "predicted" and predicted[1] > 0
-    assert "from a sensor's depth" in caplog.text and "from the model's predicted" in caplog.text
+    assert predicted[0] == "predicted"
+    assert predicted[1] > 0
+    assert "from a sensor's depth" in caplog.text
+    assert "from the model's predicted" in caplog.text
     assert {row["depth"] for row in read_rows(out / "totals.csv")} == {"predicted, sensor"}
 
     write_wall(tmp_path / "depth/a.png", 4000)
@@ -106,7 +108,8 @@ def test_predicted_depth_is_refused_for_another_camera(
     if camera is not None:
         write_camera(tmp_path / "camera.json", **camera)
     tables = model.measure(write_photo(tmp_path / "a.jpg", **photo))
-    assert seen(tables.images) == ("refused", 0) and words in caplog.text
+    assert seen(tables.images) == ("refused", 0)
+    assert words in caplog.text
     assert sum(row["area"] for row in tables.images) == np.prod(photo.get("size", SIZE))
     assert {(row["surface_m2"], row["distance_m"]) for row in tables.objects} == {(None, None)}
 
@@ -116,7 +119,8 @@ def test_predicted_depth_holds_for_the_training_view_at_any_resolution(model, tm
     write_camera(tmp_path / "camera/a.json", focal=57.6, size=(60, 72))
     photo = write_photo(tmp_path / "photos/a.jpg", (60, 72), millimetres=27)
     depth, surface = seen(model.measure(photo).images)
-    assert depth == "predicted" and surface > 0
+    assert depth == "predicted"
+    assert surface > 0
 
 
 def test_a_stated_camera_counts_but_not_at_another_scale(run, tmp_path, caplog):
@@ -157,7 +161,8 @@ def test_bad_depth_is_not_replaced_by_the_predicted(
 ):
     write_camera(tmp_path / "camera.json")
     tables = model.measure(write_photo(tmp_path / "a.jpg", orientation=orientation), depth=depth)
-    assert seen(tables.images) == ("refused", 0) and words in caplog.text
+    assert seen(tables.images) == ("refused", 0)
+    assert words in caplog.text
 
 
 def test_arrays_have_true_sizes_only_with_depth_and_a_camera(caplog):
