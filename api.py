@@ -13,7 +13,7 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from unite.settings.arguments import (
     Place,
@@ -81,7 +81,8 @@ class Run:
         return str(self.path)
 
 
-class Measures(NamedTuple):
+@dataclass(frozen=True, repr=False)
+class Measures:
     """The rows of the tables that docs/measuring.md describes. `pandas.DataFrame` takes each list.
 
     Attributes:
@@ -95,6 +96,10 @@ class Measures(NamedTuple):
     objects: list[dict[str, Any]]
     totals: list[dict[str, Any]]
     zones: list[dict[str, Any]]
+
+    def __repr__(self) -> str:
+        counts = (f"{name}=[{len(rows)} rows]" for name, rows in vars(self).items())
+        return f"Measures({', '.join(counts)})"
 
 
 class Model:

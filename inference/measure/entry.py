@@ -6,6 +6,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from unite.data.labels import OBJECTS
+from unite.data.layouts.folder import Folder
 from unite.data.sources import Source
 from unite.data.sources.bands import DEPTH
 from unite.data.sources.inputs import Depth
@@ -66,8 +68,21 @@ def measure_folder(
     if not place.is_dir() and place.suffix.lower() not in (".yaml", ".yml"):
         raise UserError(f"{place} is no folder. Give a data set, or a folder of predictions.")
     names = {"CLASS_NAMES": list(request.names)} if request.names else {}
-    cfg = experiment({**request.settings, **names}).resolve()
+    try:
+        cfg = experiment({**request.settings, **names}).resolve()
+    except UserError as error:
+        if place.is_dir() and not (request.settings.keys() - {*SETTINGS} or _has_labels(place)):
+            raise UserError(
+                f"{place} holds no predictions, and no labels that unite reads. To measure photos, "
+                f"run `unite predict RUN {place} --out results --format csv`. If it has labels, "
+                "`unite check` says what they lack."
+            ) from error
+        raise
     return request.tables(labelled_subjects(cfg), place)
+
+
+def _has_labels(place: Path) -> bool:
+    return any(map(Folder(place).has_labels, ("seg", OBJECTS)))
 
 
 def measure_arrays(masks: Any, image: Source | None, depth: Depth, request: Request) -> Tables:

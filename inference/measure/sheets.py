@@ -3,7 +3,7 @@
 import csv
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
-from itertools import chain
+from itertools import chain, groupby
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,6 +13,7 @@ from unite.measuring import tables
 from unite.measuring.options import Options
 from unite.measuring.surfaces import total_surface
 from unite.measuring.tables import Row
+from unite.tasks.objects.classes import OBJECT
 from unite.utils.files import reading
 from unite.utils.logs import log
 
@@ -72,8 +73,30 @@ def write_sheet(subject: Subject, options: Options, file: Path, zones_file: Path
 
 
 def class_rows_of(sheets: Iterable[Sheet]) -> list[Row]:
-    """Return the rows of images.csv."""
-    return [row for sheet in sheets for row in sheet.rows]
+    """Return the rows of images.csv. A class that a correction has added gets one in each image.
+
+    Beside other countable classes, that of the objects which have no class is left out if unused.
+    """
+    rows = [row for sheet in sheets for row in sheet.rows]
+    counted = {row["class"] for row in rows if row["count"] is not None}
+    if counted > {OBJECT} and not any(row["area"] for row in rows if row["class"] == OBJECT):
+        rows = [row for row in rows if row["class"] != OBJECT]
+    added = dict.fromkeys((row.get("task"), row["class"]) for row in rows if row.get("corrected"))
+    complete = []
+    for _, group in groupby(rows, _place_of):
+        of_image = {row["class"]: row for row in group}
+        *_, last = of_image.values()
+        lacking = [n for task, n in added if task == last.get("task") and n not in of_image]
+        complete += [*of_image.values(), *(_of_absent_class(name, last) for name in lacking)]
+    return complete
+
+
+def _of_absent_class(name: str, other: Row) -> Row:
+    """Return the row of a class that an image lacks, given that of another class there."""
+    of_image = {k: v for k, v in other.items() if k == "time" or not isinstance(v, float)}
+    share = None if other["share"] is None else 0.0
+    measures = {"class": name, "area": 0.0, "share": share, "count": 0, "length": 0.0}
+    return dict.fromkeys(other) | of_image | measures
 
 
 def object_columns_of(sheets: Sequence[Sheet]) -> list[str]:

@@ -22,6 +22,7 @@ from unite.inference.predict.files import predict_files
 from unite.inference.trained import load_trained, model_path
 from unite.measuring import tables
 from unite.measuring.options import Options
+from unite.plugins import Callback, register
 from unite.tasks.instances import Instances
 from unite.tasks.seg import Seg
 from unite.utils.isolation import isolated
@@ -269,6 +270,14 @@ def test_no_table_of_the_users_is_replaced(predict, tmp_path):
     assert (out / "objects.csv").read_text() == "my notes"
     unite.measure(out, out, overwrite=True)
     assert len(read(out / "objects.csv", "id")) == 4
+
+
+def test_a_plug_in_of_another_role_may_be_called_csv(predict, no_plugins):
+    @register("csv")
+    class History(Callback):
+        pass
+
+    assert len(read(predict("csv") / "objects.csv", "id")) == 4
 
 
 def test_too_many_rows_for_excel_are_told(predict, monkeypatch, caplog):

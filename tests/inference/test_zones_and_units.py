@@ -73,7 +73,8 @@ def test_zones_that_miss_are_refused_before_anything_is_written(tiny_run, photos
 def test_objects_with_no_classes_have_areas_in_zones(tmp_path):
     ids = np.zeros((48, 64), np.int32)
     ids[10:20, 18:28], ids[30:34, 2:6] = 1, 2
-    _, objects, _, zones = unite.measure({"instances": ids}, zones=halves(tmp_path / "zones.json"))
+    measures = unite.measure({"instances": ids}, zones=halves(tmp_path / "zones.json"))
+    objects, zones = measures.objects, measures.zones
     assert [(r["area"], r["count"]) for r in zones if r["class"] == "object"] == [(41, 1), (75, 1)]
     assert [(r["zone"], r["zone_number"]) for r in objects] == [("=right", 2), ("007", 1)]
 
