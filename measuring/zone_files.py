@@ -19,8 +19,8 @@ from unite.utils.files import optional, read_text, reading
 from unite.utils.logs import log
 
 _ENDING = r"[\W_]?(name|label|id|no|nr|num|number|code)?"
-_USUAL_NAMES = (f"zone{_ENDING}", f"plot{_ENDING}", "name", "label")
-_USUAL_NAMES += (f"(field|parcel|region){_ENDING}", "classification")  # the last is QuPath's
+_USUAL_NAMES = [f"zone{_ENDING}", f"plot{_ENDING}", "name", "label"]
+_USUAL_NAMES += [f"(field|parcel|region){_ENDING}", "classification"]  # the last is QuPath's
 
 
 class ZoneFile(NamedTuple):
