@@ -105,7 +105,9 @@ def test_each_command_has_its_functions_arguments_and_the_manual_has_both():
     page = (ROOT / "docs/python.md").read_text()
     for name, command in main.commands.items():
         own = inspect.signature(getattr(unite, name)).parameters
-        assert {p.name for p in command.params} - {"as_json", "code"} == set(own)
+        # A command takes no arrays, and returns no rows.
+        in_python = {"class_names", "image", "depth", "objects"} if name == "measure" else set()
+        assert {p.name for p in command.params} - {"as_json", "code"} == set(own) - in_python
         assert re.search(rf"`{name}\((.*?)\)`", page)[1].replace("*, ", "").split(", ") == list(own)
 
 
