@@ -106,6 +106,7 @@ class Regions:
     Attributes:
         classes: Entry i is the class of the region with the id i + 1.
         areas: Each region's pixels, in the same order.
+        speck_shares: For each class, the share of its pixels that are in specks.
 
     Args:
         strips: Returns the mask's strips from top to bottom, alike each time.
@@ -120,14 +121,18 @@ class Regions:
         ]
         count = max(int(ids.max(initial=0)) for (*_, ids), _ in steps)
         classes, areas = np.zeros((2, count + 1), np.int64)
+        in_specks = np.zeros(len(names))
         # An open group learns its id from the step below.
         self._ids, of_open_ones = list[np.ndarray](), np.empty(0, np.int64)
         for (of_open, values, is_open, ids), pixels in reversed(steps):
             ids[is_open] = of_open_ones
             of_open_ones, classes[ids] = ids[of_open], values
             np.add.at(areas, ids, pixels.astype(np.int64))
+            in_specks += np.bincount(values, pixels * (ids == 0), len(names))
             self._ids.append(np.append(ids, 0).astype(np.int32))
         self.classes, self.areas = classes[1:], areas[1:]
+        in_regions = np.bincount(self.classes, self.areas, len(names))
+        self.speck_shares = in_specks / (in_specks + in_regions).clip(min=1)
 
     def ids(self) -> Iterator[np.ndarray]:
         """Yield the strips with each pixel's region, or 0 where it is in none."""

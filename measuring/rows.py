@@ -12,13 +12,11 @@ import numpy as np
 
 from unite.data.formats.class_names import BACKGROUND
 from unite.measuring.gathering import Gatherer, Things
-from unite.measuring.regions import LEAST_AREA as LEAST_AREA
 from unite.measuring.regions import ObjectJoiner, RegionJoiner
-from unite.measuring.regions import areas_and_counts as areas_and_counts
-from unite.measuring.regions import region_map as region_map
 from unite.measuring.runs import Runs
 from unite.measuring.shapes import shapes_of
 from unite.measuring.units import PIXELS, Scale
+from unite.utils.extras import require
 
 Row = dict[str, Any]  # None stands for a value that cannot be had
 Watcher = Callable[[np.ndarray, Mapping[str, np.ndarray], int], None]
@@ -94,6 +92,7 @@ class Measurement:
         objects: Objects | None = None,
         scale: Scale = PIXELS,
     ) -> None:
+        require("skimage", needed_by="Measuring")
         self._strips, self._objects, self._scale = strips, objects, scale
         self._names, self._n_in_mask = list(names), len(names)
         self._joiner: RegionJoiner | ObjectJoiner = RegionJoiner(names)

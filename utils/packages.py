@@ -37,7 +37,6 @@ SOMETIMES = (
     "jinja2>=3",
     "pycocotools>=2.0.8",
     "safetensors>=0.4",
-    "scikit-image>=0.22",
     "tabulate",
     "tifffile>=2023.7.10",
 )
@@ -56,6 +55,7 @@ ON_DEMAND = {
     "quadprog": "quadprog>=0.1.11",
     "rasterio": "rasterio>=1.4",
     "shapely": "shapely>=2.1",
+    "skimage": "scikit-image>=0.22",
     "timm": "timm>=1.0",
     "torchjd": "torchjd>=0.8.1",  # the last that accepts the stock image's torch
 }

@@ -42,11 +42,13 @@ class CocoWriter(PolygonWriter):
         self.write_copy(image, paths["copy"])
         mask, ids = self.regions(image.predictions), self.ids(image.predictions)
         shapes, pieces = [], defaultdict(list)
-        for area, number, points, is_object in polygons(mask, self.class_names, 0, True, ids):
+        outlines = polygons(mask, self.class_names, 0, True, ids)
+        for area, number, points, is_object, region_id in outlines:
             if is_object:
                 pieces[number].append(points)
             else:
-                shapes.append((self.class_names[number], _shape([points], area)))
+                further = {"region_id": region_id} if region_id else {}
+                shapes.append((self.class_names[number], _shape([points], area, **further)))
         if ids is not None:
             for object_id, area in enumerate(np.bincount(ids[ids > 0])[1:].tolist(), start=1):
                 name, score = self.class_and_score(image, object_id)

@@ -38,13 +38,16 @@ class LabelMeWriter(PolygonWriter):
         self.write_copy(image, paths["copy"])
         mask, ids = self.regions(image.predictions), self.ids(image.predictions)
         shapes, names = list[dict[str, Any]](), dict.fromkeys(self.class_names)
-        for _, number, points, is_object in polygons(mask, self.class_names, _INSET, ids=ids):
+        outlines = polygons(mask, self.class_names, _INSET, ids=ids)
+        for _, number, points, is_object, region_id in outlines:
             shape = {"points": points.tolist(), "shape_type": "polygon", "group_id": None}
             if is_object:
                 name, score = self.class_and_score(image, number)
                 shape |= {"group_id": number, "score": score}
             else:
                 name = self.class_names[number]
+            if region_id:
+                shape["region_id"] = region_id
             names[name] = None
             shapes.append({"label": _label(name), **shape, "flags": {}})
         content: dict[str, Any] = {

@@ -6,7 +6,7 @@ import os
 import struct
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from itertools import groupby, repeat
+from itertools import groupby
 from operator import itemgetter
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, TextIO
@@ -14,14 +14,13 @@ from typing import Any, ClassVar, NamedTuple, TextIO
 import numpy as np
 from torch import Tensor
 
-from unite.data.formats.class_names import BACKGROUND
 from unite.data.sources import Source
 from unite.inference.trained import Trained
 from unite.inference.writers.base import PredictedImage
 from unite.inference.writers.map_shapes import Degrees, Placing, Rings, cut_at_180, in_crs, placed
 from unite.inference.writers.polygons import PolygonWriter
-from unite.inference.writers.specks import Specks
 from unite.inference.writers.tracing import Outline, trace
+from unite.measuring.regions import LEAST_AREA, Regions
 from unite.tasks.colours import class_colours
 from unite.utils.errors import RunError, UserError
 from unite.utils.extras import require
@@ -43,6 +42,7 @@ class _Feature(NamedTuple):
     pieces: list[Rings]
     object_id: int = 0  # 0 for a region
     score: float = math.nan
+    region_id: int = 0  # 0 for an object
 
 
 class MapWriter(PolygonWriter):
@@ -64,44 +64,42 @@ class MapWriter(PolygonWriter):
         self, image: PredictedImage, placing: Placing, longest_edge: float = math.inf
     ) -> Iterator[_Feature]:
         """Yield each region and each object. Read its rings before you ask for the next."""
-        shapes = placed(self._outlines(image), placing, longest_edge)
+        regions = Regions(lambda: _strips(image, self._beside_objects), self.class_names)
+        self._warn_of_specks(image, regions)
+        # In the strips that are traced, the objects are numbered after the regions.
+        strips, n_regions, areas = regions.ids(), len(regions.areas), np.append(0, regions.areas)
+        if self.object_names:
+            of_objects = np.zeros(len(image.objects[self.task].scores) + 1, np.int64)
+            for ids in _strips(image, self.ids):
+                of_objects += np.bincount(ids[ids > 0], minlength=len(of_objects))
+            areas = np.append(areas, of_objects[1:])
+            strips = (
+                np.where(ids > 0, n_regions + ids, region_ids)
+                for ids, region_ids in zip(_strips(image, self.ids), strips, strict=True)
+            )
+        n_pieces = np.zeros(len(areas), np.int32)
+        shapes = placed(_together(trace(strips, [0]), areas, n_pieces), placing, longest_edge)
         for value, alike in groupby(shapes, itemgetter(0)):
-            if value < self.no_data:
-                yield from (_Feature(self.class_names[value], [rings]) for _, rings in alike)
+            if n_pieces[value] == 1:  # it may be huge, so its rings are not copied
+                pieces = [next(alike)[1]]
             else:
-                name, score = self.class_and_score(image, object_id := value - self.no_data)
-                yield _Feature(name, [iter(list(rings)) for _, rings in alike], object_id, score)
+                pieces = [iter(list(rings)) for _, rings in alike]
+            if value <= n_regions:
+                name = self.class_names[regions.classes[value - 1]]
+                yield _Feature(name, pieces, region_id=value)
+            else:
+                name, score = self.class_and_score(image, value - n_regions)
+                yield _Feature(name, pieces, value - n_regions, score)
 
-    def _outlines(self, image: PredictedImage) -> Iterator[Outline]:
-        """Return the outlines of the objects, and of the regions but specks and the background."""
-        names = {n: name for n, name in enumerate(self.class_names) if name.lower() != BACKGROUND}
-        names = {n: name for n, name in names.items() if name not in self.object_names}
-        left_out = {self.no_data, *range(len(self.class_names))} - names.keys()
-        if not self.object_names:
-            return trace(self._without_specks(image, names), left_out)
-        areas = np.zeros(len(image.objects[self.task].scores) + 1, np.int64)
-        for ids in _strips(image, self.ids):
-            areas += np.bincount(ids[ids > 0], minlength=len(areas))
-        masks: Any = self._without_specks(image, names) if names else repeat(self.no_data)
-        strips = (
-            np.where(ids > 0, self.no_data + ids, mask)
-            for ids, mask in zip(_strips(image, self.ids), masks, strict=False)
-        )
-        return _with_whole_objects(trace(strips, left_out), self.no_data, areas)
-
-    def _without_specks(self, image: PredictedImage, names: dict[int, str]) -> Iterator[np.ndarray]:
-        """Return the regions in strips, and warn if one of the classes in `names` loses much."""
-        specks = Specks(_strips(image, self._beside_objects), self.no_data)
-        losses = [(share, names[n]) for n, share in enumerate(specks.shares) if n in names]
-        share, name = max(losses, default=(0, ""))
+    def _warn_of_specks(self, image: PredictedImage, regions: Regions) -> None:
+        share, name = max(zip(regions.speck_shares, self.class_names, strict=True))
         if share > _NOTABLE_LOSS and not self._has_warned:
             self._has_warned = True
             log.warning(
-                "In %s, %.0f%% of the class %s is specks, which get no polygon. Other images may "
-                "have them too. Take areas and counts from the masks in %s.",
-                *(image.source, 100 * share, name, f"{self.segmentation}/"),
+                "In %s, %.0f%% of the class %s is specks of under %d pixels, which get no polygon. "
+                "Other images may have them too. The areas of --format csv include them.",
+                *(image.source, 100 * share, name, LEAST_AREA),
             )
-        return specks.removed_from(_strips(image, self._beside_objects))
 
     def _beside_objects(self, predictions: Mapping[str, Tensor]) -> np.ndarray:
         """Return the regions, with no data where an object lies."""
@@ -124,22 +122,20 @@ def _strips(
         yield np.stack(rows)
 
 
-def _with_whole_objects(
-    outlines: Iterable[Outline], offset: int, areas: np.ndarray
+def _together(
+    outlines: Iterable[Outline], areas: np.ndarray, n_pieces: np.ndarray
 ) -> Iterator[Outline]:
-    """Hold back an object's pieces until they make up its area, so that they follow each other.
+    """Hold back the pieces of a value until they make up its area, so that they follow each other.
 
-    An object's value is its id plus `offset`, and `areas` has each id's pixels.
+    `areas` has each value's pixels, and is used up. `n_pieces` gets each value's count of pieces.
     """
     held = defaultdict[int, list[Outline]](list)
     for outline in outlines:
-        if (object_id := outline.value - offset) <= 0:
-            yield outline
-            continue
-        held[object_id].append(outline)
-        areas[object_id] -= outline.area
-        if not areas[object_id]:
-            yield from held.pop(object_id)
+        held[value := outline.value].append(outline)
+        areas[value] -= outline.area
+        n_pieces[value] += 1
+        if not areas[value]:
+            yield from held.pop(value)
 
 
 @register("geojson")
@@ -168,10 +164,12 @@ class GeoJsonWriter(MapWriter):
             file.write('{"type":"FeatureCollection","features":[')
             longest_edge = degrees.longest_edge if degrees else math.inf
             features = self.features(image, placing, longest_edge)
-            for number, (name, pieces, object_id, score) in enumerate(features):
+            for number, (name, pieces, object_id, score, region_id) in enumerate(features):
                 properties = by_class[name]
                 if object_id:
                     properties = properties | {"object_id": object_id, "score": score}
+                else:
+                    properties = properties | {"region_id": region_id}
                 file.write(f'{"," if number else ""}\n{{"type":"Feature",')
                 file.write(f'"properties":{_json(properties)},"geometry":')
                 if degrees and degrees.passes_180:
@@ -242,15 +240,15 @@ class GeoPackageWriter(MapWriter):
 
         georeference = image.source.georeference
         assert georeference  # see `check`
-        has_objects = bool(self.object_names)  # which may have several pieces
-        batches = _as_binary(self.features(image, in_crs(georeference)), has_objects)
+        batches = _as_binary(self.features(image, in_crs(georeference)))
         for number, (features, polygons) in enumerate(batches):
             fields = {"class": np.array([feature.name for feature in features], object)}
             fields |= {key: np.full(len(features), text, object) for key, text in _COVERS.items()}
-            if has_objects:
+            fields["region_id"] = np.array([one.region_id for one in features], np.int32)
+            if self.object_names:
                 fields["object_id"] = np.array([one.object_id for one in features], np.int32)
                 fields["score"] = np.array([one.score for one in features], float)
-            nulls = [column == 0 if key == "object_id" else None for key, column in fields.items()]
+            nulls = [column == 0 if key.endswith("_id") else None for key, column in fields.items()]
             try:
                 raw.write(
                     paths["polygons"],
@@ -260,7 +258,7 @@ class GeoPackageWriter(MapWriter):
                     field_mask=nulls,
                     layer=self.task,
                     driver="GPKG",
-                    geometry_type="MultiPolygon" if has_objects else "Polygon",
+                    geometry_type="MultiPolygon",
                     crs=georeference.crs,
                     append=number > 0,
                     dataset_options={"VERSION": "1.2"},  # older GDALs warn of a newer one
@@ -272,15 +270,12 @@ class GeoPackageWriter(MapWriter):
                 ) from error
 
 
-def _as_binary(
-    features: Iterable[_Feature], as_multipolygons: bool
-) -> Iterator[tuple[list[_Feature], list[bytes]]]:
-    """Yield batches of features and of their polygons as WKB. The last batch may be empty."""
+def _as_binary(features: Iterable[_Feature]) -> Iterator[tuple[list[_Feature], list[bytes]]]:
+    """Yield batches of features and of their MultiPolygons as WKB. The last batch may be empty."""
     batch, polygons, n_bytes = list[_Feature](), list[bytes](), 0
     for feature in features:
         pieces = list(map(_wkb, feature.pieces))
-        head = [struct.pack("<BII", 1, 6, len(pieces))] if as_multipolygons else []
-        polygons.append(b"".join(head + pieces))
+        polygons.append(b"".join([struct.pack("<BII", 1, 6, len(pieces)), *pieces]))
         batch.append(feature._replace(pieces=[]))
         if (n_bytes := n_bytes + len(polygons[-1])) > _BATCH_BYTES:
             yield batch, polygons

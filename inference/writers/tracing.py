@@ -1,7 +1,7 @@
 """Tracing the exact outlines of a raster's regions, one strip at a time.
 
-A region is a set of pixels of one value that are joined by their sides. The values may be classes
-or the ids of objects. Only the regions that reach the current strip are kept in memory.
+Here a region is a set of pixels of one value that are joined by their sides, since only that is one
+valid polygon. Only the regions that reach the current strip are kept in memory.
 """
 
 from collections.abc import Collection, Iterable, Iterator
@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-from scipy.sparse import coo_matrix, csgraph
+
+from unite.measuring.runs import components
 
 
 class Outline(NamedTuple):
@@ -91,12 +92,6 @@ def trace(strips: Iterable[np.ndarray], left_out: Collection[int] = ()) -> Itera
         last[last >= 0] = places
         above, last_row, top = last, strip[-1].copy(), bottom
     yield from (region.outline for region in unfinished)
-
-
-def components(count: int, these: np.ndarray, those: np.ndarray) -> np.ndarray:
-    """Number the groups that `count` things form, if each of `these` joins one of `those`."""
-    links = coo_matrix((np.ones(len(these), bool), (these, those)), shape=(count, count))
-    return csgraph.connected_components(links, directed=False)[1]
 
 
 def _pieces(strip: np.ndarray, top: int, left_out: Collection[int]) -> Iterator[Outline]:

@@ -149,7 +149,7 @@ def test_each_page_of_a_stack_is_predicted(tiny_run, tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-def test_cocos_library_sees_the_holes(tmp_path, monkeypatch):
+def test_cocos_library_sees_the_holes(tmp_path):
     noise = np.random.default_rng(0).normal(size=(200, 300))
     mask = (ndimage.gaussian_filter(noise, 5) < 0.04).astype("B")
     assert (ndimage.binary_fill_holes(mask) != mask).mean() > 0.1
@@ -157,13 +157,6 @@ def test_cocos_library_sees_the_holes(tmp_path, monkeypatch):
     export = COCO(tmp_path / COCO_FILE)
     shapes = export.loadAnns(export.getAnnIds(catIds=[2]))
     assert (sum(map(export.annToMask, shapes)) != mask).mean() < 0.015
-    assert sum(shape["area"] for shape in shapes) == pytest.approx(mask.sum(), rel=0.01)
-
-    # The limit above allows for the smallest holes, which are specks and are closed on purpose.
-    monkeypatch.setattr("unite.inference.writers.specks._SPECK", 0)
-    write_masks(exact := tmp_path / "exact", "coco", ["background", "net"], {"a": (mask, mask)})
-    export = COCO(exact / COCO_FILE)
-    shapes = export.loadAnns(export.getAnnIds(catIds=[2]))
     assert sum(shape["area"] for shape in shapes) == pytest.approx(mask.sum(), rel=0.002)
 
 

@@ -6,6 +6,7 @@ import av
 import hypothesis
 import numpy as np
 import pytest
+import shapely
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -19,7 +20,7 @@ from tests.support.commands import unite as command
 from tests.support.datasets import TIMES, film, frame, save, settings, validation_set
 from tests.support.oracles import seg_metrics
 from tests.support.predictions import write_masks
-from unite.inference.writers.outlines import _without_specks, polygons
+from unite.inference.writers.outlines import polygons
 
 POLYGON_FORMATS = ("coco", "labelme")
 
@@ -116,8 +117,7 @@ def test_polygons_are_read_back_within_a_few_points(tmp_path_factory, form, seed
         write_masks(root, form, [first, "a", "b", "c"], images)
         return validation_set(root / form, tasks=["seg"]).load(0)["seg"].numpy()
 
-    with pytest.MonkeyPatch.context() as patch:  # keep every speck, and move no border
-        patch.setattr("unite.inference.writers.specks._SPECK", 0)
+    with pytest.MonkeyPatch.context() as patch:  # move no border
         patch.setattr("unite.inference.writers.outlines._OF_THE_WIDTH", 0)
         assert seg_metrics(mask, written_and_read())["mIoU"] > 98
 
@@ -125,10 +125,7 @@ def test_polygons_are_read_back_within_a_few_points(tmp_path_factory, form, seed
     read = written_and_read()
     assert (read == 255).mean() < 0.01
     assert (read == mask).mean() > 0.96  # since a border may move by two pixels
-    # Specks are removed on purpose, and may all be of one class. The outlines keep the areas.
-    kept = _without_specks(mask)
-    assert (kept != mask).sum() <= 0.02 * (mask.size - np.bincount(mask.ravel()).max())
-    areas = [np.bincount(ids.ravel(), minlength=4)[:4] for ids in (read, kept)]
+    areas = [np.bincount(ids.ravel(), minlength=4)[:4] for ids in (read, mask)]
     assert areas[0] == pytest.approx(areas[1], rel=0.04)
 
 
@@ -137,15 +134,14 @@ def test_polygons_are_few_and_simple_but_small_things_stay():
     rough = ndimage.gaussian_filter(rng.normal(size=rows.shape), 1.5)
     scene = (np.hypot(rows - 240, columns - 320) + 6 * rough < 150).astype("B")
     for row, column in rng.integers(20, 80, (8, 2)):
-        scene[row : row + 5, 7 * column : 7 * column + 9] = 2
+        scene[row, 7 * column : 7 * column + 5] = 2
     (disc,) = polygons(scene, ["background", "disc", "speck"])
     assert len(disc.points) <= 32
     assert np.abs(np.hypot(*(disc.points - [320.5, 240.5]).T) - 150).max() < 4
 
     thirds = np.digitize(columns + 20 * rough + 30 * np.sin(rows / 40), [200, 400]).astype("B")
-    x, y = zip(*(p.points.T for p in polygons(thirds, "abc")), strict=True)
-    areas = [abs(a @ np.roll(b, 1) - b @ np.roll(a, 1)) / 2 for a, b in zip(x, y, strict=True)]
-    assert sum(areas) == pytest.approx(thirds.size, abs=1)  # so no gap opens between them
+    shapes = shapely.make_valid([shapely.Polygon(p.points) for p in polygons(thirds, "abc")])
+    assert shapely.union_all(shapes).area == pytest.approx(thirds.size, abs=1)  # so no gap opens
 
     cells = (np.hypot(rows % 60 - 30, columns % 80 - 40) < 5).astype("B")
     found = [p.points.T for p in polygons(cells, ["background", "cell"])]

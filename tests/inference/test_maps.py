@@ -67,22 +67,22 @@ def read(path):
 
 @pytest.mark.parametrize("grid", GRIDS)
 @pytest.mark.parametrize("form", ["geojson", "gpkg"])
-def test_the_polygons_lie_on_their_input_and_give_the_mask(tmp_path, monkeypatch, form, grid):
-    monkeypatch.setattr("unite.inference.writers.specks._SPECK", 0)
+def test_the_polygons_lie_on_their_input_and_give_the_mask(tmp_path, form, grid):
     crs, transform = GRIDS[grid]
     file_crs, polygons, classes = read(path := written(tmp_path, form, MASK, crs, transform))
     assert file_crs == ("EPSG:4326" if form == "geojson" else crs)
-    assert len(polygons) == len(list(regions_of(MASK, (1, 2))))
+    pieces = shapely.get_parts(polygons)
+    assert len(pieces) == len(list(regions_of(MASK, (1, 2))))
     assert shapely.is_valid(polygons).all()
-    holes = [hole for polygon in polygons for hole in polygon.interiors]
-    assert {p.exterior.is_ccw for p in polygons} == {not hole.is_ccw for hole in holes} == {True}
+    holes = [hole for piece in pieces for hole in piece.interiors]
+    assert {p.exterior.is_ccw for p in pieces} == {not hole.is_ccw for hole in holes} == {True}
     shapes = warp.transform_geom(file_crs, crs, list(map(shapely.geometry.mapping, polygons)))
     ids = map(NAMES.index, classes)
     painted = features.rasterize(zip(shapes, ids, strict=True), MASK.shape, transform=transform)
     assert np.array_equal(painted, np.where(MASK == 255, 0, MASK))
 
     # A GIS draws an edge straight in the file's CRS, and must still stay on the pixels' edges.
-    ring = max(polygons, key=lambda polygon: polygon.envelope.area).exterior
+    ring = max(pieces, key=lambda piece: piece.envelope.area).exterior
     x, y = shapely.get_coordinates(ring.segmentize(ring.length / 200)).T
     x, y = warp.transform(file_crs, crs, x, y)
     rows, columns = np.array(rasterio.transform.rowcol(transform, x, y, op=float))
@@ -105,8 +105,7 @@ def test_the_polygons_lie_on_their_input_and_give_the_mask(tmp_path, monkeypatch
         ("geojson", (None, None)),
     ],
 )
-def test_the_polygons_are_read_back_as_labels(tmp_path, monkeypatch, form, grid, first_class):
-    monkeypatch.setattr("unite.inference.writers.specks._SPECK", 0)
+def test_the_polygons_are_read_back_as_labels(tmp_path, form, grid, first_class):
     mask, names = np.where(MASK == 255, 0, MASK).repeat(4, 0), [first_class, *NAMES[1:]]
     written(tmp_path, form, mask, *grid, names=names)
     (tmp_path / "class_names.txt").write_text("\n".join(names), encoding="utf-8")
@@ -143,10 +142,10 @@ def test_only_specks_no_data_and_a_class_named_background_get_no_polygon(tmp_pat
     mask = np.zeros((40, 50), np.uint8)
     for value in (0, 255):
         assert not read(written(tmp_path, form, mask + value, *UTM))[2]
-    mask[5:35, 5:35], mask[10:13, 10:13], mask[1, 40:43], mask[38:] = 1, 0, 2, 255
+    mask[5:35, 5:35], mask[10:12, 10:12], mask[1, 40:43], mask[38:] = 1, 0, 2, 255
     _, polygons, classes = read(written(tmp_path, form, mask, *UTM, names=["soil", "weed", "rare"]))
     assert classes == ["weed", "soil"]
-    assert polygons[0].area / polygons[1].area == pytest.approx(900 / 1000, rel=1e-3)
+    assert polygons[0].area / polygons[1].area == pytest.approx(896 / 997, rel=1e-3)
     assert "100% of the class rare is specks" in caplog.text
 
 

@@ -1,11 +1,10 @@
-"""Outlines and specks of a mask that comes in strips."""
+"""Outlines of a mask that comes in strips."""
 
 import numpy as np
 import pytest
 import shapely
 from scipy import ndimage
 
-from unite.inference.writers.specks import LEAST_AREA, Specks, are_specks
 from unite.inference.writers.tracing import trace
 
 
@@ -53,21 +52,3 @@ def test_an_object_comes_as_soon_as_it_has_ended_and_keeps_only_its_corners():
     value, [ring] = next(trace(strips, left_out=[0]))
     assert (value, len(list(strips))) == (100_000, 15)
     assert sorted(ring[1:].tolist()) == [[1, 1], [1, 9], [3, 1], [3, 9]]
-
-
-@pytest.mark.parametrize("height", [1, 7, 99])
-def test_specks_in_strips_are_those_of_the_whole_mask(height):
-    mask = noise(0, (60, 70), blur=5)
-    mask[20:22, 20:24], mask[40, 5:65:7], mask[0, 0], mask[50:53, 69] = 2, 1, 1, 2
-    values, regions = map(np.array, zip(*regions_of(mask, range(3)), strict=True))
-    areas = regions.sum((1, 2))
-    is_speck = are_specks(areas, values) | (areas < LEAST_AREA)
-    assert areas[is_speck].max() >= LEAST_AREA
-
-    specks = Specks(strips_of(mask, height), no_data=255)
-    cleaned = np.concatenate(list(specks.removed_from(strips_of(mask, height))))
-    assert specks.count == is_speck.sum()
-    in_specks = regions[is_speck].any(0)
-    assert np.array_equal(cleaned[~in_specks], mask[~in_specks])
-    assert all((pixels & ~in_specks).any() for _, pixels in regions_of(cleaned, range(3)))
-    assert specks.shares[1] == areas[is_speck & (values == 1)].sum() / (mask == 1).sum()
