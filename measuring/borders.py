@@ -109,8 +109,14 @@ class Depths:
         return np.minimum(*distances)
 
 
-def _chains(runs: Runs) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Return the owner, the row + 1j × column, and the next point of each pixel side on a border.
+def border_sides(runs: Runs) -> np.ndarray:
+    """Return how many sides of pixels each thing's border has. The runs are as for `Borders`."""
+    columns, next_end = _ends(runs)
+    return np.bincount(runs.values.repeat(2), 1 + np.abs(columns[next_end] - columns))
+
+
+def _ends(runs: Runs) -> tuple[np.ndarray, np.ndarray]:
+    """Return the column of each run's left and right end, and the end that its border meets next.
 
     A border goes up the left end of a run, and down the right end. On the line between two rows,
     the ends that meet the line pair up from left to right, and the border runs from one to the
@@ -127,7 +133,14 @@ def _chains(runs: Runs) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     pairs = keys.argsort(kind="stable").reshape(-1, 2)
     next_end = np.empty(n, np.int64)
     next_end[np.minimum(*pairs.T)] = np.maximum(*pairs.T) - n
+    return columns, next_end
 
+
+def _chains(runs: Runs) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return the owner, the row + 1j × column, and the next point of each side on a border."""
+    columns, next_end = _ends(runs)
+    owners, rows = runs.values.repeat(2), runs.rows.repeat(2)
+    n, is_right = len(rows), np.arange(len(rows)) % 2
     shifts = columns[next_end] - columns
     counts = 1 + np.abs(shifts)
     firsts, along = counts.cumsum() - counts, ranges(np.zeros(n, np.int64), counts)

@@ -11,6 +11,7 @@ from unite.measuring.borders import Depths
 from unite.measuring.runs import Runs, ranges
 
 _CELLS_ACROSS = 6  # a wider thing is thinned in cells of several pixels, so that this many span it
+_MOST_CELLS_ACROSS = 48  # at a thing's widest place, since thinning takes a pass for each
 _TILE = 512  # cells. A long thing is thinned in tiles, since most of its box may be empty
 _SPUR = 2.5  # radii: a branch that ends nearer than this to its junction is only a bump
 _END = 2.0  # radii: so near to its end, a skeleton bends towards a corner
@@ -72,7 +73,8 @@ def centre_lines(
         max_widths: The greatest width of each.
     """
     sides = np.abs(steps)
-    cells = (widths[:, None] / _CELLS_ACROSS / sides).astype(np.int64).clip(min=1)
+    wanted = np.maximum(widths / _CELLS_ACROSS, max_widths / _MOST_CELLS_ACROSS)
+    cells = (wanted[:, None] / sides).astype(np.int64).clip(min=1)
     cell_sides = (cells * sides).min(1)
     owners, rows, columns = _skeletons(runs, cells, widths / cell_sides, max_widths / cell_sides)
     if not len(owners):

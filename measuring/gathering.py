@@ -1,16 +1,20 @@
 """Holding the runs and the sums of things until their last rows have come, in bounded memory."""
 
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
+from unite.measuring.borders import border_sides
 from unite.measuring.regions import Step
 from unite.measuring.runs import Runs
 
-_MOST_RUNS = 2**18  # of one thing. A thing with more keeps only its sums
-_MOST_HELD = 2**23  # runs of all open things. Past that, the largest keep only their sums
+_MOST_SIDES = 10**6  # of pixels, on one thing's border. A thing with more keeps only its sums
+_MOST_RUNS = _MOST_SIDES // 2  # since each run has two such sides
+_MOST_HELD = 2**22  # runs of all open things. Past that, the largest keep only their sums
 _BATCH = 2**16  # runs of finished things that are measured together
+_SIDES_OF_A_RUN = 4  # typically
 
 
 class Things(NamedTuple):
@@ -79,15 +83,27 @@ class Gatherer:
         (ids, values, sums, sizes, owners, spans), self._finished = columns, []
         order = np.lexsort([spans[1], spans[0], owners])
         spans, order = spans[:, order], ids.argsort()
-        has_runs = np.isfinite(sizes[order])
-        sizes = np.where(has_runs, sizes[order], 0).astype(np.int64)
-        firsts = sizes.cumsum() - sizes
-        cuts = np.flatnonzero(np.diff(firsts // _BATCH)) + 1
-        for batch in np.split(np.arange(len(ids)), cuts):
-            counts, chosen = sizes[batch][has_runs[batch]], order[batch]
-            own = spans[:, firsts[batch[0]] :][:, : counts.sum()].astype(np.int64)
-            runs = Runs(np.arange(len(counts)).repeat(counts), *own)
-            yield Things(ids[chosen], values[chosen], sums[:, chosen], has_runs[batch], runs)
+        sizes = np.nan_to_num(sizes[order], posinf=0).astype(np.int64)
+        for batch, places in _cut(sizes, sizes, _BATCH):
+            counts, chosen, own = sizes[batch], order[batch], spans[:, places].astype(np.int64)
+            runs, sides = Runs(np.arange(len(counts)).repeat(counts), *own), np.zeros(len(counts))
+            if counts.any():
+                sides[: runs.values[-1] + 1] = border_sides(runs)
+            # A few runs may have a long border, if they lie one above the other with gaps.
+            has_runs = (counts > 0) & (sides <= _MOST_SIDES)
+            own, counts = own[:, has_runs[runs.values]], counts * has_runs
+            for part, places in _cut(counts, sides * has_runs, _SIDES_OF_A_RUN * _BATCH):
+                kept, these = counts[part][has_runs[part]], chosen[part]
+                runs = Runs(np.arange(len(kept)).repeat(kept), *own[:, places])
+                yield Things(ids[these], values[these], sums[:, these], has_runs[part], runs)
+
+
+def _cut(counts: np.ndarray, costs: np.ndarray, limit: int) -> Iterator[tuple[slice, slice]]:
+    """Cut things into batches that cost about `limit`. Yield the things, and their runs."""
+    cuts = np.flatnonzero(np.diff((costs.cumsum() - costs) // limit)) + 1
+    firsts = np.append(0, counts.cumsum())
+    for start, stop in pairwise([0, *cuts, len(counts)]):
+        yield slice(start, stop), slice(firsts[start], firsts[stop])
 
 
 def _within_limits(sizes: np.ndarray, is_open: np.ndarray) -> np.ndarray:

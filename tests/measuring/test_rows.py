@@ -140,3 +140,13 @@ def test_a_region_as_large_as_the_raster_takes_no_more_memory_in_a_taller_one(mo
         return most
 
     assert peak(40) < 1.2 * peak(10)
+
+
+def test_a_long_border_of_few_runs_gets_no_shape_and_its_neighbours_do(monkeypatch):
+    monkeypatch.setattr(gathering, "_MOST_SIDES", 1000)
+    mask = np.zeros((40, 200), np.uint8)
+    mask[10:30:2], mask[10:30, 0], mask[:4, :4], mask[35:, :5] = 1, 1, 2, 2
+    rows, classes, _ = measured(mask, 16)
+    assert [row["length"] for row in rows.values()] == pytest.approx([4, None, 5], abs=0.5)
+    assert [row["area"] for row in rows.values()] == [16, 2010, 25]
+    assert [row["length"] for row in classes] == pytest.approx([None, None, 9], abs=0.5)
