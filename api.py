@@ -128,6 +128,7 @@ class Model:
         *,
         depth: Place | np.ndarray | None = None,
         confidence: bool = False,
+        doubt: bool = False,
     ) -> dict[str, np.ndarray]:
         """Predict every task for one image. A raster is read in windows, at the model's scale.
 
@@ -137,6 +138,9 @@ class Model:
             depth: For a model with depth in `INPUT_BANDS`, a file or an H×W array, in the unit of
                 the training set's. For an image's path, the default is ../depth/NAME.
             confidence: Whether to add each segmentation's confidence, such as `seg_confidence`.
+            doubt: Whether to add the image's `doubt`, `familiarity` and `novelty`, as in
+                images.csv, and its `descriptor`: a unit vector, which is empty if the image was not
+                checked. Otherwise a blank or unfamiliar image is logged as a warning.
 
         Returns:
             An array for each task, at the image's size: H×W class indices for a segmentation, H×W×3
@@ -154,7 +158,7 @@ class Model:
         from unite.data.sources import as_source
         from unite.inference.predict.arrays import predict_arrays
 
-        return predict_arrays(self._trained, as_source(image), depth, confidence)
+        return predict_arrays(self._trained, as_source(image), depth, confidence, doubt)
 
     def measure(
         self, image: Place | Image.Image | np.ndarray, *, depth: Place | np.ndarray | None = None

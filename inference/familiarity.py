@@ -69,7 +69,7 @@ class TrainingFeatures:
         vectors, shares = windows[counts, _N_FACTS:], shown[counts] / shown[counts].sum()
         novelties = distances(torch.from_numpy(vectors), self._known).numpy() / self._limit
         is_over = ~(novelties <= 1)  # so that features which are not finite are not familiar
-        share, mean = min(float(shares[is_over].sum()), 1.0), shares @ vectors
+        share, mean = float(np.average(is_over, weights=shares.astype(float))), shares @ vectors
         verdict = UNFAMILIAR if share > _MOSTLY else PARTLY if share > _PARTLY else FAMILIAR
         return Familiarity(
             BLANK if is_blank else verdict,

@@ -63,7 +63,7 @@ class Trained:
     device: torch.device
     has_losses: bool = True  # false for an exported file that gives class ids, and no logits
     files_map: Callable[[Tensor], Tensor | None] | None = None  # an exported file's described map
-    told: set[str] = field(default_factory=set)  # the decisions about scale that have been logged
+    told: set[str] = field(default_factory=set)  # what has been logged, and is said only once
     stated: frozenset[str] = frozenset()  # the settings that the user gave when it was loaded
 
     @property

@@ -36,7 +36,10 @@ from unite.inference.measure.subjects import (
 )
 from unite.inference.predict.journal import Journal, Origin, content_digest, digest_of, file_digest
 from unite.inference.predict.summaries import Record
+from unite.inference.results_page import Pictures
 from unite.inference.writers.base import RECORDS
+from unite.inference.writers.preview import preview_file
+from unite.inference.writers.review import COLUMNS
 from unite.inference.writers.tables import sheet_file, sheet_in
 from unite.measuring.options import Options
 from unite.measuring.tables import read_rows
@@ -111,7 +114,8 @@ class Predictions:
                     frames = frames or iter(Video(image.file))
                     number = int(entry.name.rpartition("/")[2])
                     image = next((f for f in frames if getattr(f, "number", -1) == number), None)
-                yield self._subject(entry, image, corrections)
+                subject = self._subject(entry, image, corrections)
+                yield subject if any(corrections.values()) else self._as_predicted(subject)
         self._tell()
 
     # Finding the images
@@ -217,6 +221,17 @@ class Predictions:
             if not is_there or origin.key == entry.origin.written_with(version, inputs).key:
                 return sheet_in(self._folder, entry.name, record.content)
         return None
+
+    def _as_predicted(self, subject: Subject) -> Subject:
+        """Add the doubt and the pictures that `predict` has left of masks that are unchanged."""
+        if record := self._record(subject.name):
+            sheet = sheet_in(self._folder, subject.name, record.content)
+            columns = {key: sheet.rows[0][key] for key in COLUMNS}
+            return replace(subject, doubt_columns=columns, pictures=sheet.pictures)
+        preview = self._folder.resolve() / preview_file(subject.name)
+        return replace(
+            subject, pictures=Pictures(preview, preview, {}) if preview.exists() else None
+        )
 
     # Reading the masks
 

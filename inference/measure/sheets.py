@@ -1,7 +1,8 @@
 """Keeping what was measured of each image on the disk, and joining that into the tables."""
 
 import csv
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import chain, groupby
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Any, NamedTuple
 
 from unite.inference.measure.rows import rows_of
 from unite.inference.measure.subjects import Subject
+from unite.inference.results_page import Listed, Pictures, SizeBin, results_page, size_bin
 from unite.measuring import tables
 from unite.measuring.options import Options
 from unite.measuring.surfaces import total_surface
@@ -19,6 +21,7 @@ from unite.utils.logs import log
 
 IMAGES, OBJECTS, TOTALS = TABLES = "images.csv", "objects.csv", "totals.csv"
 ZONES = "zones.csv"  # which is written only where there are zones
+PAGE = "index.html"
 
 _PIECE = 2**20  # characters
 _WITH_NO_OBJECTS = [
@@ -36,6 +39,9 @@ class Sheet(NamedTuple):
     file: Any = None  # its path, which a record does not hold
     zone_columns: Sequence[str] = ()
     n_zone_rows: int = 0
+    sizes: Sequence[Sequence[Any]] = ()  # each SizeBin of the objects, followed by its count
+    colours: Mapping[str, Sequence[int]] | None = None  # those of its thumbnail, if it has one
+    pictures: Pictures | None = None  # which a record does not hold
 
     @property
     def of_zones(self) -> "Sheet":
@@ -51,12 +57,11 @@ def zones_beside(file: Path) -> Path:
 def write_sheet(subject: Subject, options: Options, file: Path, zones_file: Path | None) -> Sheet:
     """Measure a subject, and write the rows of its objects and of any zones to their files."""
     class_rows, zone_rows = list[Row](), list[Row]()
-    n_objects = 0
+    sizes = Counter[SizeBin]()
 
     def counted(rows: Iterable[Row]) -> Iterator[Row]:
-        nonlocal n_objects
         for row in rows:
-            n_objects += 1
+            sizes[size_bin(row)] += 1
             yield row
 
     rows = counted(rows_of(subject, options, class_rows, zone_rows))
@@ -69,7 +74,12 @@ def write_sheet(subject: Subject, options: Options, file: Path, zones_file: Path
     if zones_file:
         with zones_file.open("w", encoding="utf-8", errors="replace", newline="") as text:
             text.writelines(tables.text_of(zone_rows))
-    return Sheet(class_rows, columns, n_objects, file, tables.columns_of(zone_rows), len(zone_rows))
+    return Sheet(
+        [row | subject.doubt_columns for row in class_rows],
+        *(columns, sizes.total(), file, tables.columns_of(zone_rows), len(zone_rows)),
+        sizes=[(*size, count) for size, count in sizes.items()],
+        pictures=subject.pictures,
+    )
 
 
 def class_rows_of(sheets: Iterable[Sheet]) -> list[Row]:
@@ -114,13 +124,16 @@ def texts_of(sheets: Sequence[Sheet], folder: Path, options: Options) -> list[It
                 "%s has %s rows, and Excel shows only the first %s. Open it in pandas or R.",
                 *(folder / file, f"{n_rows:,}", f"{tables.EXCEL_ROWS:,}"),
             )
-    texts = [tables.text_of(rows), _objects_text(sheets), tables.text_of(totals_of(rows))]
-    return [*texts, _objects_text([s.of_zones for s in sheets])] if options.zones else texts
+    texts = [tables.text_of(rows), _objects_text(sheets), tables.text_of(totals := totals_of(rows))]
+    if options.zones:
+        texts.append(_objects_text([sheet.of_zones for sheet in sheets]))
+    listed = (Listed(sheet.rows, sheet.pictures, sheet.sizes) for sheet in sheets)
+    return [*texts, iter([results_page(listed, totals, folder, table_files(options)[:-1])])]
 
 
 def table_files(options: Options) -> tuple[str, ...]:
-    """Return the names of the tables that a command writes."""
-    return (*TABLES, ZONES) if options.zones else TABLES
+    """Return the names of the tables that a command writes, and last that of their page."""
+    return (*TABLES, ZONES, PAGE) if options.zones else (*TABLES, PAGE)
 
 
 def _objects_text(sheets: Sequence[Sheet]) -> Iterator[str]:

@@ -12,6 +12,7 @@ from unite.data.sources import Size, Source
 from unite.data.sources.source import Window
 from unite.inference.measure.cameras import DepthCondition
 from unite.inference.objects import object_tasks
+from unite.inference.results_page import Pictures
 from unite.tasks import Task
 from unite.tasks.objects.classes import ObjectClasses
 
@@ -104,6 +105,8 @@ class Subject:
         has_image: Whether `source` is the image.
         settings: Those of the model that predicted it, or of its data set.
         depths: What may give it true sizes.
+        doubt_columns: What the model said of the whole image, for each of its rows in images.csv.
+        pictures: The files that show the masks, if there are any.
     """
 
     name: str
@@ -112,6 +115,8 @@ class Subject:
     has_image: bool = True
     settings: Mapping[str, Any] = field(default_factory=dict)
     depths: Depths = field(default_factory=Depths)
+    doubt_columns: dict[str, Any] = field(default_factory=dict)
+    pictures: Pictures | None = None
 
 
 def windows_of(size: Size) -> Iterator[Window]:

@@ -16,6 +16,7 @@ from unite.inference.measure.cameras import DepthCondition
 from unite.inference.measure.results import remove_outdated_zones
 from unite.inference.measure.sheets import IMAGES
 from unite.inference.measure.subjects import depth_task, legends_of
+from unite.inference.predict.flags import tell_flags, tell_if_not_checked
 from unite.inference.predict.inputs import find_inputs, is_video, tell_skipped
 from unite.inference.predict.journal import Journal, Origin, content_digest, digest_of, file_digest
 from unite.inference.predict.output_folder import OutputFolder
@@ -97,6 +98,9 @@ def predict_files(
         folder.merge(slot)
     # This also keeps each slot until the chief is done, since a launcher ends all if one fails.
     outcomes = slot.allgather((pipeline.n_done, [source.name for source in pipeline.unreadable]))
+    flags = slot.allgather(pipeline.flags)
+    if not slot.rank:
+        tell_flags(chain(*flags))
     if (n_done := sum(n for n, _ in outcomes)) and not slot.rank:
         log.info("%d of the %d inputs had this model's predictions already.", n_done, len(sources))
     is_changed = n_done < len(sources) and not slot.rank
@@ -134,6 +138,7 @@ def _describe(journal: Journal, trained: Trained, origins: Mapping[FileSource, O
 
 
 def _tell_limits(trained: Trained) -> None:
+    tell_if_not_checked(trained)
     if trained.cfg.NORMAL_PROTOCOL != "geometric":
         log.warning("This model's normals follow the nddr protocol: they are not true directions.")
     if any(task.zoom_power for task in trained.tasks.values()):

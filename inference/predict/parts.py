@@ -16,6 +16,7 @@ from torch import Tensor
 from unite.data.sampling.augment import nearest_pixels
 from unite.data.sources.inputs import InputReader
 from unite.data.sources.source import Size, Source, Window
+from unite.inference.familiarity import Familiarity, joined_tables
 from unite.inference.objects import object_tasks
 from unite.inference.predict.journal import Origin, digest_of
 from unite.inference.predict.raster_objects import RasterObjects
@@ -37,7 +38,7 @@ from unite.utils.version import VERSION
 _MOST_WHOLE = 2**22  # pixels, of the raster or as the network sees it
 _RUN = 32  # parts that a slot takes at a time, since windows at the ends of a run are done twice
 _SAVERS = 3  # threads
-_VALID = "valid pixels"  # which cannot be a task's name
+_VALID, _WINDOWS = "valid pixels", "seen windows"  # which cannot be tasks' names
 
 
 def is_in_parts(source: Source, scale: Scale) -> bool:
@@ -73,6 +74,7 @@ class Parts:
         confidence: bool,
     ) -> None:
         self.reader, self._name = reader, origin.name
+        self._training_features = trained.training_features
         self._predictor = RasterPredictor(trained, reader, scale, confidence)
         self.size, self.stride = reader.size, self._predictor.stride
         self.windows, self.with_objects = sorted(self._predictor.parts), object_tasks(trained.tasks)
@@ -109,7 +111,8 @@ class Parts:
         arrays = {name: values.numpy() for name, values in block.predictions.items()}
         for name in self._shares & arrays.keys():
             arrays[name] = (255 * arrays[name]).round().astype(np.uint8)
-        self.store(block.window, arrays | {_VALID: block.valid.numpy()})
+        windows = self._predictor.window_tables.pop(block.window)
+        self.store(block.window, arrays | {_VALID: block.valid.numpy(), _WINDOWS: windows})
 
     def store(self, part: Window, arrays: dict[str, np.ndarray], stage: str = "") -> None:
         """Save a part's arrays. Those of a later `stage` get a file of their own."""
@@ -126,11 +129,18 @@ class Parts:
         with _opened(self._file(part, stage)) as archive:
             return archive[name]
 
+    def familiarity(self) -> Familiarity:
+        """Return how like the training images the finished raster is."""
+        tables = (self.load(part, _WINDOWS) for part in self.windows)
+        return self._training_features.judge(joined_tables(tables))
+
     def blocks(self) -> Iterator[Block]:
         """Yield the finished parts, row by row."""
         for part in self.windows:
             with _opened(self._file(part)) as archive:
-                tensors = {name: torch.from_numpy(values) for name, values in archive.items()}
+                tensors = {
+                    key: torch.from_numpy(archive[key]) for key in archive if key != _WINDOWS
+                }
             valid = tensors.pop(_VALID)
             shares = {name: tensors[name] / 255 for name in self._shares & tensors.keys()}
             yield Block(part, tensors | shares, valid)
@@ -146,6 +156,7 @@ class PredictedRaster(PredictedImage):
         }
         tables = {key: objects.table for key, objects in self._objects.items()}
         vars(self).update(name=name, source=parts.reader.source, objects=tables)
+        vars(self).update(familiarity=parts.familiarity())
 
     @property
     def size(self) -> Size:
@@ -195,7 +206,9 @@ class PredictedRaster(PredictedImage):
                 tensors[name][..., down, across] = picked
         rgb, valid = self._parts.reader.read(size=size).tensor()[:3].byte(), tensors.pop(_VALID)
         gaps = None if valid.all() else valid
-        return PredictedImage(self.name, self.source, rgb, tensors, gaps, self.objects)
+        return PredictedImage(
+            self.name, self.source, rgb, tensors, gaps, self.objects, self.familiarity
+        )
 
 
 @contextmanager

@@ -18,6 +18,7 @@ from torch import Tensor
 from unite.data.sources import FileSource, Source
 from unite.data.sources.inputs import InputReader, read_photo
 from unite.data.sources.video import Video
+from unite.inference.predict.flags import Flag, flags_of
 from unite.inference.predict.images import predict_image, take_objects
 from unite.inference.predict.journal import Origin
 from unite.inference.predict.output_folder import OutputFolder, frame_name
@@ -60,12 +61,13 @@ class _LargeJob(NamedTuple):
 
 
 class Pipeline:
-    """Predicts for images and videos, and notes those that were done already or cannot be read."""
+    """Predicts for images and videos. It notes those that were done, unreadable or unfamiliar."""
 
     def __init__(self, trained: Trained, folder: OutputFolder, slot: Slot) -> None:
         self._trained, self._folder, self._slot = trained, folder, slot
         self.n_done = 0
         self.unreadable: list[FileSource] = []
+        self.flags: list[Flag] = []
 
     def add_images(self, origins: Mapping[FileSource, Origin]) -> None:
         jobs: Any
@@ -89,6 +91,7 @@ class Pipeline:
             return self._skip(job.source, error)
         log.info("Writing the files of %s.", job.source)
         image: PredictedImage = PredictedRaster(job.origin.name, parts)
+        self.flags += flags_of(job.source, image.familiarity)
         whole = image
         if any(writer.needs_whole(job.source) for writer in job.writers):
             whole = image.shrunk(max(image.size))
@@ -234,12 +237,14 @@ class Pipeline:
         model, confidence = self._trained, any(writer.needs_confidence for writer in job.writers)
         if job.pixels[0].numel() <= _LARGE:  # for a larger image, it raises the peak by a fifth
             reuse_freed_memory(model.device.type)
-        predictor = predictor_for(model, job.source.size, job.scale)
+        predictor = predictor_for(model, job.source.size, job.scale).summarising()
         outputs = predict_image(
             predictor, model.tasks, job.pixels, model.device, confidence, job.valid
         )
         rgb, objects = job.pixels[:3].byte(), take_objects(outputs, model.tasks)
-        return PredictedImage(job.name, job.source, rgb, outputs, job.valid, objects)
+        familiarity = model.training_features.judge_seen(predictor)
+        self.flags.extend(flags_of(job.source, familiarity))
+        return PredictedImage(job.name, job.source, rgb, outputs, job.valid, objects, familiarity)
 
     def _writing(self, job: _Job, image: PredictedImage) -> dict[object, Callable[[], None]]:
         return {w: partial(self._folder.write, w, image, job.origin) for w in job.writers}

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from unite.data.sources import Source
 from unite.data.sources.source import Size, Window
+from unite.inference.familiarity import Familiarity
 from unite.inference.objects import ObjectTable
 from unite.inference.trained import Trained
 
@@ -47,6 +48,7 @@ class PredictedImage:
         valid: H×W booleans, or None if every pixel is valid. Where the image has no data, a
             prediction is its task's `no_data`, and the confidence is 0.
         objects: For each task whose prediction holds objects' ids, their classes and scores.
+        familiarity: Whether the image is like the training images, as its `verdict`.
     """
 
     name: str
@@ -55,6 +57,7 @@ class PredictedImage:
     predictions: Mapping[str, Tensor]
     valid: Tensor | None = None
     objects: Mapping[str, ObjectTable] = field(default_factory=dict)
+    familiarity: Familiarity = field(default_factory=Familiarity)
 
     @property
     def size(self) -> Size:

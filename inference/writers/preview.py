@@ -17,9 +17,14 @@ class PreviewWriter(Writer):
     streams = True
 
     def files(self, name: str, source: Source) -> Mapping[str, str]:
-        return {"sheet": f"preview/{name}.png"}
+        return {"sheet": preview_file(name)}
 
     def write(self, image: PredictedImage, paths: Mapping[str, Path]) -> None:
         image = image.shrunk(4 * _HEIGHT)
         sheet = draw_sheet(self.tasks, [image.rgb], [image.predictions], height=_HEIGHT)
         sheet.save(paths["sheet"], compress_type=zlib.Z_RLE)
+
+
+def preview_file(name: str) -> str:
+    """Return the file of an image's preview."""
+    return f"preview/{name}.png"

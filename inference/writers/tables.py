@@ -29,8 +29,11 @@ from unite.inference.measure.subjects import (
     depth_task,
     legends_of,
 )
+from unite.inference.results_page import Pictures
 from unite.inference.trained import Trained
 from unite.inference.writers.base import RECORDS, PredictedImage, Writer
+from unite.inference.writers.preview import preview_file
+from unite.inference.writers.review import doubt_columns, save_thumbnail
 from unite.measuring.options import Options
 from unite.utils.errors import UserError
 from unite.utils.parts import register
@@ -38,7 +41,7 @@ from unite.utils.parts import register
 
 @register("csv")
 class CsvWriter(Writer):
-    """Writes images.csv, objects.csv and totals.csv, and with zones zones.csv."""
+    """Writes images.csv, objects.csv, totals.csv and index.html, and with zones zones.csv."""
 
     streams = only_summarises = needs_confidence = True
     why_outdated = "were measured with another PIXEL_SIZE, camera or zones"
@@ -58,7 +61,8 @@ class CsvWriter(Writer):
 
     def files(self, name: str, source: Source) -> Mapping[str, str]:
         zones = {"zones": zones_beside(Path(sheet_file(name))).as_posix()}
-        return {"objects": sheet_file(name)} | (zones if self.options.zones else {})
+        files = {"objects": sheet_file(name), "thumbnail": _thumbnail_file(name)}
+        return files | (zones if self.options.zones else {})
 
     def other_inputs(self, source: Source) -> str:
         return files_version(source)
@@ -71,9 +75,11 @@ class CsvWriter(Writer):
         task = depth_task(self.tasks)
         predicted = partial(_whole, image, task) if task else None
         depths = Depths(None, predicted, DepthCondition.of(self.model))
-        subject = Subject(image.name, image.source, masks, depths=depths)
+        doubt = doubt_columns(image, self.tasks)
+        subject = Subject(image.name, image.source, masks, depths=depths, doubt_columns=doubt)
         sheet = write_sheet(subject, self.options, paths["objects"], paths.get("zones"))
-        return sheet._replace(file=None)
+        colours = save_thumbnail(image, self.tasks[self._legends[0].task], paths["thumbnail"])
+        return sheet._replace(file=None, colours=colours)
 
     def _masks(self, image: PredictedImage, legend: Legend) -> Masks:
         strips = partial(self._strips, image, legend)
@@ -110,4 +116,15 @@ def sheet_file(name: str) -> str:
 
 def sheet_in(folder: Path, name: str, record: Sequence[Any]) -> Sheet:
     """Return an image's sheet, from its record in a folder of predictions."""
-    return Sheet(*record)._replace(file=folder / sheet_file(name))
+    sheet = Sheet(*record)
+    thumbnail, preview = (
+        folder.resolve() / _thumbnail_file(name),
+        folder.resolve() / preview_file(name),
+    )
+    larger = preview if preview.exists() else thumbnail  # a video's frames have no preview
+    pictures = Pictures(thumbnail, larger, sheet.colours or {})
+    return sheet._replace(file=folder / sheet_file(name), pictures=pictures)
+
+
+def _thumbnail_file(name: str) -> str:
+    return f"{RECORDS}/thumbnails/{name}.jpg"

@@ -20,8 +20,10 @@ from unite.inference.measure import subjects
 from unite.inference.predict import parts, pipeline
 from unite.inference.predict.files import predict_files
 from unite.inference.trained import load_trained, model_path
+from unite.inference.writers.review import COLUMNS
 from unite.measuring import tables
 from unite.measuring.options import Options
+from unite.measuring.tables import read_rows
 from unite.plugins import Callback, register
 from unite.tasks.instances import Instances
 from unite.tasks.seg import Seg
@@ -154,7 +156,8 @@ def test_measuring_the_masks_gives_what_the_format_does(predict, tmp_path, tasks
     unite.measure(out, "measured")
     predict("csv", tasks=tasks)
     for name in TABLES:
-        assert (tmp_path / "measured" / name).read_text() == (out / name).read_text()
+        rows = [{k: v for k, v in row.items() if k not in COLUMNS} for row in read_rows(out / name)]
+        assert list(read_rows(tmp_path / "measured" / name)) == rows
     rows = read(out / "objects.csv", "image", "x", "y", "area")
     assert ("map.tif", str(LEFT + 22.5), str(TOP - 17.5), "75") in rows
     assert len(rows) == 3 * (3 if "instances" in tasks else 2 * len(tasks))
