@@ -18,6 +18,7 @@ from unite.data.labels import ClassMap, DepthMap
 from unite.data.layouts.nyud import CAMERA, open_nyud
 from unite.data.synthetic.raycast import cast
 from unite.data.synthetic.rooms import FOCAL_LENGTH, Rooms, Scene
+from unite.measuring.regions import region_map
 from unite.measuring.surfaces import DepthView, true_sizes
 
 LEAST_PIXELS = 1000  # of a region that is scored
@@ -66,11 +67,12 @@ def cast_surfaces(scene: Scene, size: tuple[int, int]) -> tuple[np.ndarray, ...]
     return tuple(values.reshape(size) for values in (shapes, depth, surface, cosine))
 
 
-def surfaces_of(view: DepthView, regions: np.ndarray) -> np.ndarray:
-    """Return the surface of each region from 1 on, or NaN where the tables would have none."""
+def sizes_of(view: DepthView, regions: np.ndarray) -> np.ndarray:
+    """Return the surfaces and the distances of the regions from 1 on, with NaN for empty cells."""
     sums = {k: np.bincount(regions.ravel(), v.ravel())[1:] for k, v in view.sums(regions).items()}
     rows = (dict(zip(sums, values, strict=True)) for values in zip(*sums.values(), strict=True))
-    return np.array([true_sizes(row, "", False)["surface_m2"] for row in rows], float)
+    sizes = (true_sizes(row, "", with_place=True) for row in rows)
+    return np.array([(row["surface_m2"], row["distance_m"]) for row in sizes], float).T
 
 
 def errors_in_a_room(index: int) -> dict[str, np.ndarray]:
@@ -83,7 +85,7 @@ def errors_in_a_room(index: int) -> dict[str, np.ndarray]:
     rays = rooms.camera(index).rays(_SIZE, "The room")
 
     def errors(sensed: np.ndarray, regions: np.ndarray) -> np.ndarray:
-        measured = surfaces_of(DepthView(sensed, rays), regions)
+        measured = sizes_of(DepthView(sensed, rays), regions)[0]
         true = np.bincount(regions.ravel(), surface.ravel())[1:]
         return (measured / true - 1)[np.bincount(regions.ravel())[1:] >= LEAST_PIXELS]
 
@@ -92,24 +94,23 @@ def errors_in_a_room(index: int) -> dict[str, np.ndarray]:
     return by_sensor | {"whole shapes": errors(depth, label(shapes + 1))}
 
 
-def errors_on_nyud(run: Path, nyud: Path, n_frames: int) -> list[dict[str, np.ndarray]]:
-    """Return each frame's relative errors from predicted depth, for the regions of its labels."""
-    model, settings = unite.load(run), {"CAMERA": [CAMERA.fx, CAMERA.fy, CAMERA.cx, CAMERA.cy]}
-    frames, errors = open_nyud(nyud, "val", ["seg", "depth"]), []
-    for index in spread(frames, n_frames):
-        mask = frames.label(index, "seg", ClassMap(len(model.class_names)), None)
-        sensed = frames.label(index, "depth", DepthMap(), None)
-        predicted = model.predict(frames.source(index).file)["depth"]
-        tables = (
-            unite.measure(mask, class_names=model.class_names, depth=depth, settings=settings)
-            for depth in (sensed, predicted)
+def errors_on_nyud(run: Path, nyud: Path) -> list[dict[str, np.ndarray]]:
+    """Return each frame's relative errors from a model's depth, for the regions of its labels.
+
+    Regions that have no size from the sensor's depth are left out.
+    """
+    model, frames, errors = unite.load(run), open_nyud(nyud, "val", ["seg", "depth"]), []
+    rays, kind = CAMERA.rays(_SIZE, "The frame"), ClassMap(len(model.class_names))
+    for index in spread(frames, _N_FRAMES):
+        regions = region_map(frames.label(index, "seg", kind, None), model.class_names)
+        true = sizes_of(DepthView(frames.label(index, "depth", DepthMap(), None), rays), regions)
+        scored = np.isfinite(true[0]) & (np.bincount(regions.ravel())[1:] >= LEAST_PIXELS)
+        arrays = model.predict(frames.source(index).file)
+        both, alone = (
+            (sizes_of(DepthView(arrays["depth"], rays, normals), regions) / true - 1)[:, scored]
+            for normals in (arrays["normal"], None)
         )
-        true, measured = (
-            np.array([(r["area"], r["surface_m2"], r["distance_m"]) for r in t.objects], float)
-            for t in tables
-        )
-        ratios = (measured / true - 1)[true[:, 0] >= LEAST_PIXELS]
-        errors.append({"surface": ratios[:, 1], "distance": ratios[:, 2]})
+        errors.append({"surface": both[0], "surface, no normals": alone[0], "distance": both[1]})
     return errors
 
 
@@ -125,7 +126,7 @@ def main() -> None:
     parser.add_argument("nyud", type=Path, nargs="?")
     given = parser.parse_args()
     if given.run:
-        frames = errors_on_nyud(given.run, given.nyud, _N_FRAMES)
+        frames = errors_on_nyud(given.run, given.nyud)
     else:
         frames = [errors_in_a_room(index) for index in range(_N_ROOMS)]
     print("| Depth | Regions with a size | Median bias | Median error | 90th percentile | Worst |")

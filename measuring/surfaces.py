@@ -12,7 +12,7 @@ import numpy as np
 from scipy.spatial import cKDTree
 from skimage.measure import label
 
-from unite.data.geometry.planes import Indices, pixel_width, planes_from_depth
+from unite.data.geometry.planes import Indices, pixel_width, planes_from_depth, planes_from_normals
 
 Links = Sequence[np.ndarray]  # whether each pixel is linked to the one below, and to its right
 
@@ -33,12 +33,16 @@ class DepthView:
     Args:
         depth: H×W metres along the view, with 0 for holes.
         rays: What `Camera.rays` gives for that size.
+        normals: A model's H×W×3 normals, whose slants are better than those of its depth.
     """
 
-    def __init__(self, depth: np.ndarray, rays: Sequence[np.ndarray]) -> None:
+    def __init__(self, depth: np.ndarray, rays: Sequence[np.ndarray], normals: np.ndarray | None = None) -> None:
         self._step = step = math.ceil(math.sqrt(depth.size / _MOST_PIXELS))
         self._depth, self._rays = depth[::step, ::step], (rays[0][::step], rays[1][::step])
-        self._planes = planes_from_depth(self._depth, *self._rays)
+        if normals is None:
+            self._planes = planes_from_depth(self._depth, *self._rays)
+        else:
+            self._planes = planes_from_normals(self._depth, normals[::step, ::step], *self._rays)
 
     def sums(self, classes: np.ndarray, ids: np.ndarray | None = None) -> dict[str, np.ndarray]:
         """Return the H×W layers whose sums `true_sizes` reads, for a mask and its objects."""

@@ -24,7 +24,7 @@ _BEND = 0.1  # a window is flat if it departs from its plane by this share of a 
 _NOISE = 2  # or if its squared error is up to this many times the median one
 # A slope's standard errors: below the first no wider window is tried, and above the second the
 # slope is not used. Noise inflates a surface by about half of the error's square.
-_SURE, _UNSURE = 0.1, 0.3
+_SURE, _UNSURE = 0.1, 1.2
 _STEEPEST = math.cos(math.radians(87))  # a steeper surface cannot be told from a jump
 
 
@@ -83,6 +83,16 @@ def planes_from_depth(depth: np.ndarray, right: np.ndarray, up: np.ndarray) -> n
     on_plane = planes[0] * right + planes[1] + planes[2] * up
     facing = on_plane**2 > _STEEPEST**2 * (planes**2).sum(0) * (right**2 + 1 + up**2)
     return planes * (facing & (depth > 0) & (np.abs(on_plane - inverse) <= chosen[3]))
+
+
+def planes_from_normals(
+    depth: np.ndarray, normals: np.ndarray, right: np.ndarray, up: np.ndarray
+) -> np.ndarray:
+    """Return what `planes_from_depth` does, with the slants of H×W×3 unit normals in its axes."""
+    normals, right, up = normals.transpose(2, 0, 1), right.astype(np.float32), up.astype(np.float32)
+    along = normals[0] * right + normals[1] + normals[2] * up
+    facing = (depth > 0) & (along**2 > _STEEPEST**2 * (right**2 + 1 + up**2))
+    return normals * np.divide(1, along * depth, out=np.zeros_like(along), where=facing)
 
 
 def pixel_width(right: np.ndarray, up: np.ndarray) -> float:

@@ -1,7 +1,7 @@
 """Find an image's camera for true sizes, and tell whether a model's depth holds for it."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
@@ -13,6 +13,9 @@ from unite.data.sources import Source
 from unite.data.sources.bands import files_beside
 from unite.data.sources.pictures import PictureFile
 from unite.inference.trained import Trained
+from unite.building.datasets import USUAL_AXES
+from unite.data.labels import DepthMap, LabelKind, NormalMap
+from unite.tasks import Task
 from unite.utils.errors import UserError
 
 _N_FOLDERS = 3  # in which a camera.json counts: the image's own, its split's and its data set's
@@ -24,8 +27,13 @@ _SENSOR = "Put a sensor's depth beside it, or train on frames of its camera."
 
 
 class DepthCondition(NamedTuple):
-    """This says which images a model's depth holds for. A folder of predictions keeps it."""
+    """This says which task gives a model's depth, and which images that holds for.
 
+    A folder of predictions keeps it.
+    """
+
+    task: str = ""
+    normals: str = ""  # the task whose normals are known to have the camera's axes
     fields_of_view: Sequence[Sequence[float]] = ()  # of the training cameras, across and down
     short_side: int = 0  # that an image must have, if the model does not resize it
     is_rescaled: bool = False  # whether the user has changed how large the model sees an image
@@ -35,7 +43,12 @@ class DepthCondition(NamedTuple):
         cfg, fields = trained.cfg, trained.record["fields_of_view"]
         sizes = None if cfg.INPUT_SHORT_SIDE or not fields else trained.image_sizes
         is_rescaled = trained.has_another_short_side or cfg.INPUT_SCALE not in ("auto", "photo")
-        return cls(fields, sizes.typical_side if sizes else 0, is_rescaled)
+        has_usual_axes = trained.normal_axes == USUAL_AXES
+        normals = first_task(trained.tasks, NormalMap) if has_usual_axes else ""
+        if normals and trained.tasks[normals].label_kind.x_channel:  # type: ignore[attr-defined]
+            normals = ""
+        task = first_task(trained.tasks, DepthMap)
+        return cls(task, normals, fields, sizes.typical_side if sizes else 0, is_rescaled)
 
     def check_model(self) -> None:
         """Raise a UserError if the model's depth gives true sizes for no image."""
@@ -73,6 +86,11 @@ class DepthCondition(NamedTuple):
     @property
     def views(self) -> str:
         return " or ".join(map(_in_words, self.fields_of_view))
+
+
+def first_task(tasks: Mapping[str, Task], kind: type[LabelKind]) -> str:
+    """Return the name of the first task whose labels are of this kind, or ""."""
+    return next((name for name, task in tasks.items() if isinstance(task.label_kind, kind)), "")
 
 
 def camera_beside(image: Source) -> Camera | None:

@@ -49,7 +49,7 @@ def depth_view(subject: Subject, settings: Mapping[str, Any]) -> tuple[DepthView
     sensor = subject.depths.sensor
     if sensor is None and isinstance(image, FileSource) and (file := sensor_file(image)):
         sensor = partial(_read_beside, file, image)
-    if sensor is None and not subject.depths.predicted:
+    if sensor is None and not subject.depths.condition.task:
         if stated:
             remedy = f"Save it under the image's stem, in a folder `{DEPTH}` beside the image's."
             if not image.file:
@@ -117,7 +117,8 @@ def _from_the_model(subject: Subject, stated: Camera | None) -> DepthView:
         )
     condition.check(camera := fitted_to(camera, image), image)
     _tell_once(PREDICTED, f"the model's predicted depth, with {camera.source}. They are estimates")
-    return DepthView(_checked(read(), image), camera.rays(image.size, image))
+    normals = read(condition.normals) if condition.normals else None
+    return DepthView(_checked(read(condition.task), image), camera.rays(image.size, image), normals)
 
 
 def _from_a_sensor(

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from benchmarks.surfaces import errors_in_a_room, surfaces_of
+from benchmarks.surfaces import errors_in_a_room, sizes_of
 from unite.data.geometry.camera import Camera
 from unite.measuring import surfaces
 from unite.measuring.surfaces import PLACE, DepthView, true_sizes
@@ -51,6 +51,13 @@ def test_a_board_has_its_surface_and_place(slant, roll):
     assert [row[key] for key in PLACE] == pytest.approx(CENTRE, abs=0.005)
     assert row["distance_m"] == pytest.approx(np.linalg.norm(CENTRE), abs=0.005)
     assert (row["depth_share"], row["depth"]) == (1, "sensor")
+
+
+def test_normals_give_the_slant_where_depth_is_bumpy():
+    mask, depth = board(50, 0)
+    bumpy = depth * (1 + 0.02 * np.sin(np.arange(SIZE[1]) / 3))
+    normals = np.full((*SIZE, 3), [0, -np.cos(np.radians(50)), np.sin(np.radians(50))], np.float32)
+    assert sizes_of(DepthView(bumpy, RAYS, normals), mask * 1)[0] == pytest.approx([0.6], rel=0.01)
 
 
 def test_a_balls_cap_has_its_surface():
@@ -122,6 +129,6 @@ def test_any_depth_gives_a_positive_surface_or_none(size, share):
     rng = np.random.default_rng(0)
     depth = rng.uniform(0.5, 9, size) * (rng.random(size) < share)
     rays = Camera(50, 50, size[1] / 2, size[0] / 2, size).rays(size, "")
-    measured = surfaces_of(DepthView(depth, rays), 1 + (rng.random(size) < 0.9))
+    measured = sizes_of(DepthView(depth, rays), 1 + (rng.random(size) < 0.9))
     assert (np.isnan(measured) | (measured > 0)).all()
     assert not np.isinf(measured).any()

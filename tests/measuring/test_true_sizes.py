@@ -47,8 +47,8 @@ def seen(rows):
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
-    """A model of classes and depth, whose settings hold its training camera."""
-    settings = TINY_SETTINGS | {"MTL.TASKS": ["seg", "depth"], "CAMERA": CAMERA}
+    """A model of classes, normals and depth, whose settings hold its training camera."""
+    settings = TINY_SETTINGS | {"MTL.TASKS": ["seg", "normal", "depth"], "CAMERA": CAMERA}
     folder = tmp_path_factory.mktemp("sizes") / "run"
     unite.train(CONST, folder, settings=settings, batches=1, batch_size=2)
     return folder
@@ -137,7 +137,7 @@ def test_a_model_must_know_its_camera_and_see_its_size(tmp_path):
     write_camera(tmp_path / "camera.json")
     image = as_source(write_photo(tmp_path / "a.jpg"))
     with pytest.raises(unite.UserError, match="shorter side of 80 pixels"):
-        DepthCondition([[64, 55]], short_side=80).check(camera_beside(image), image)
+        DepthCondition(fields_of_view=[[64, 55]], short_side=80).check(camera_beside(image), image)
 
 
 def test_a_sensors_depth_holds_for_any_camera_and_in_its_unit(model, tmp_path):
