@@ -36,7 +36,9 @@ class DepthView:
         normals: A model's H×W×3 normals, whose slants are better than those of its depth.
     """
 
-    def __init__(self, depth: np.ndarray, rays: Sequence[np.ndarray], normals: np.ndarray | None = None) -> None:
+    def __init__(
+        self, depth: np.ndarray, rays: Sequence[np.ndarray], normals: np.ndarray | None = None
+    ) -> None:
         self._step = step = math.ceil(math.sqrt(depth.size / _MOST_PIXELS))
         self._depth, self._rays = depth[::step, ::step], (rays[0][::step], rays[1][::step])
         if normals is None:

@@ -8,13 +8,13 @@ from typing import NamedTuple
 
 from PIL import ExifTags
 
+from unite.building.datasets import USUAL_AXES
 from unite.data.geometry.camera import CAMERA_SUFFIXES, Camera, read_camera
+from unite.data.labels import DepthMap, LabelKind, NormalMap
 from unite.data.sources import Source
 from unite.data.sources.bands import files_beside
 from unite.data.sources.pictures import PictureFile
 from unite.inference.trained import Trained
-from unite.building.datasets import USUAL_AXES
-from unite.data.labels import DepthMap, LabelKind, NormalMap
 from unite.tasks import Task
 from unite.utils.errors import UserError
 

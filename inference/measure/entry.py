@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,7 +17,7 @@ from unite.inference.measure.labels import labelled_subjects
 from unite.inference.measure.predictions import Predictions, holds_predictions
 from unite.inference.measure.results import Destination, Tables, tabulate
 from unite.inference.measure.sheets import Sheet
-from unite.inference.measure.subjects import Depths, Subject, depth_task, legends_of
+from unite.inference.measure.subjects import Depths, Subject, legends_of
 from unite.inference.predict.arrays import predict_arrays
 from unite.inference.trained import Trained
 from unite.measuring.options import SETTINGS, Options
@@ -99,8 +98,7 @@ def measure_image(trained: Trained, image: Source, depth: Depth) -> Tables:
     arrays = predict_arrays(
         trained, image, depth if DEPTH in trained.cfg.INPUT_BANDS else None, True
     )
-    predicted = partial(arrays.__getitem__, task) if (task := depth_task(trained.tasks)) else None
     forget_refusals()
-    depths = Depths(as_sensor(depth), predicted, DepthCondition.of(trained))
+    depths = Depths(as_sensor(depth), arrays.__getitem__, DepthCondition.of(trained))
     subject = replace(array_subject(arrays, legends, image), depths=depths)
     return tabulate([subject], Options().for_model(trained.measuring_settings, trained.record))

@@ -13,12 +13,13 @@ from unite.building import build
 from unite.building.datasets import DATASETS, own_folder
 from unite.building.named_tasks import labels_of
 from unite.data.frames import ForTasks, Frames
-from unite.data.labels import VOID
+from unite.data.labels import VOID, DepthMap
 from unite.data.labels.object_map import of_classes
 from unite.data.layouts.folder import Folder
 from unite.data.preflight import refuse_one_class, refuse_problems, skipped_as_incomplete
 from unite.data.scenes.frames import Scenes
 from unite.data.sources import Source
+from unite.inference.measure.cameras import first_task
 from unite.inference.measure.depths import Sensor
 from unite.inference.measure.maps import at_labels_resolution, scene_subject
 from unite.inference.measure.subjects import (
@@ -27,7 +28,6 @@ from unite.inference.measure.subjects import (
     Legend,
     Masks,
     Subject,
-    depth_task,
     from_whole,
     legends_of,
 )
@@ -51,7 +51,7 @@ def labelled_subjects(cfg: CfgNode) -> Iterator[Subject]:
     if folder and isinstance(scenes := folder.reader, Scenes):
         yield from _scenes(scenes, folder, legends[0], tasks, values)
         return
-    with_depth = _with_depth(values, folder, depth_task(tasks))
+    with_depth = _with_depth(values, folder, first_task(tasks, DepthMap))
     tasks = {n: tasks[n] for legend in legends for n in (legend.segmentation, legend.objects) if n}
     images = _labelled_images(values, folder, tasks)
     names = _names([frames.source(index) for frames, index in images])

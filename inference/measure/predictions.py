@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from unite.data.formats.class_names import listed_names
-from unite.data.labels import VOID, ClassMap, DepthMap
+from unite.data.labels import VOID, ClassMap
 from unite.data.labels.class_map import InColoursError
 from unite.data.labels.kind import stored_values
 from unite.data.scenes.blocks import Scene
@@ -43,6 +43,7 @@ from unite.inference.writers.review import COLUMNS
 from unite.inference.writers.tables import sheet_file, sheet_in
 from unite.measuring.options import Options
 from unite.measuring.tables import read_rows
+from unite.tasks import KINDS
 from unite.tasks.colours import class_colours
 from unite.utils.errors import UserError
 from unite.utils.files import IMAGE_SUFFIXES, files_under
@@ -65,7 +66,7 @@ class _Entry(NamedTuple):
     legends: Sequence[Legend]
     settings: Mapping[str, Any]
     image: Path | None  # where it lay when it was predicted
-    depth: tuple[str, DepthCondition] = ("", DepthCondition())  # the task, and where it holds
+    depth: DepthCondition = DepthCondition()
 
 
 def holds_predictions(folder: Path) -> bool:
@@ -166,8 +167,7 @@ class Predictions:
             return _Entry(name, origin, files, legends or self._usual_legends(), {}, None)
         legends = [Legend(*legend) for legend in description.model["legends"]]
         image = Path(os.path.normpath(self._folder.resolve() / description.path))
-        task, condition = description.model.get("depth", ("", ()))
-        depth = task, DepthCondition(*condition)
+        depth = DepthCondition(*description.model.get("depth", ()))
         return _Entry(name, origin, files, legends, description.model["settings"], image, depth)
 
     def _guess_legends(self) -> list[Legend]:
@@ -291,13 +291,20 @@ class Predictions:
 
     def _predicted_depth(self, entry: _Entry) -> Depths:
         """Return the depth that was predicted together with an image's masks, if it is there."""
-        task, condition = entry.depth
-        for file in (f"{task}/{entry.name}{suffix}" for suffix in (".npy", ".png")):
-            if task and self._journal.key(file) == entry.origin.key:
-                return Depths(
-                    None, partial(DepthMap().read, source_at(self._folder / file)), condition
-                )
-        return Depths()
+        depth, normals = entry.depth.task, entry.depth.normals
+        files = {
+            task: self._folder / file
+            for task in filter(None, (depth, normals))
+            for file in (f"{task}/{entry.name}.png", f"{task}/{entry.name}.npy")
+            if self._journal.key(file) == entry.origin.key
+        }
+
+        def read(name: str) -> np.ndarray:
+            task = KINDS["depth" if name == depth else "normal"](name)
+            return task.as_array(task.read(files[name])).astype(np.float32)
+
+        condition = entry.depth._replace(normals=normals if normals in files else "")
+        return Depths(None, read, condition) if depth in files else Depths()
 
     def _reader(
         self, entry: _Entry, legend: Legend, sources: Mapping[str, FileSource], image: Source | None

@@ -84,14 +84,9 @@ class Depths(NamedTuple):
     """These read an image's depth and camera, where they are not simply in files beside it."""
 
     sensor: Callable[[DepthMap], np.ndarray] | None = None  # metres, given the files' encoding
-    predicted: Callable[[], np.ndarray] | None = None
+    predicted: Callable[[str], np.ndarray] | None = None  # a task's array, given its name
     condition: DepthCondition = DepthCondition()  # under which the predicted depth holds
     camera: Callable[[], Camera | None] = lambda: None  # as the data set knows it
-
-
-def depth_task(tasks: Mapping[str, Task]) -> str:
-    """Return the name of the first task that predicts depth, or ""."""
-    return next((n for n, task in tasks.items() if isinstance(task.label_kind, DepthMap)), "")
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from unite.data.sources.video import Video
 from unite.inference.measure.cameras import DepthCondition
 from unite.inference.measure.results import remove_outdated_zones
 from unite.inference.measure.sheets import IMAGES
-from unite.inference.measure.subjects import depth_task, legends_of
+from unite.inference.measure.subjects import legends_of
 from unite.inference.predict.flags import tell_flags, tell_if_not_checked
 from unite.inference.predict.inputs import find_inputs, is_video, tell_skipped
 from unite.inference.predict.journal import Journal, Origin, content_digest, digest_of, file_digest
@@ -131,8 +131,8 @@ def _describe(journal: Journal, trained: Trained, origins: Mapping[FileSource, O
     """Note in the folder what `measure` must know of the model and the inputs."""
     settings = Options().with_defaults(trained.measuring_settings).settings
     model: dict[str, Any] = {"legends": legends_of(trained.tasks), "settings": settings}
-    if task := depth_task(trained.tasks):
-        model["depth"] = task, DepthCondition.of(trained)
+    if (condition := DepthCondition.of(trained)).task:
+        model["depth"] = condition
     start = journal.folder.resolve()
     journal.describe(model, {o: os.path.relpath(s.name, start) for s, o in origins.items()})
 

@@ -26,7 +26,6 @@ from unite.inference.measure.subjects import (
     Legend,
     Masks,
     Subject,
-    depth_task,
     legends_of,
 )
 from unite.inference.results_page import Pictures
@@ -72,14 +71,16 @@ class CsvWriter(Writer):
 
     def write(self, image: PredictedImage, paths: Mapping[str, Path]) -> Sheet:
         masks = [self._masks(image, legend) for legend in self._legends]
-        task = depth_task(self.tasks)
-        predicted = partial(_whole, image, task) if task else None
-        depths = Depths(None, predicted, DepthCondition.of(self.model))
+        depths = Depths(None, partial(self._whole, image), DepthCondition.of(self.model))
         doubt = doubt_columns(image, self.tasks)
         subject = Subject(image.name, image.source, masks, depths=depths, doubt_columns=doubt)
         sheet = write_sheet(subject, self.options, paths["objects"], paths.get("zones"))
         colours = save_thumbnail(image, self.tasks[self._legends[0].task], paths["thumbnail"])
         return sheet._replace(file=None, colours=colours)
+
+    def _whole(self, image: PredictedImage, task: str) -> np.ndarray:
+        blocks = image.blocks(whole_rows=True)
+        return np.concatenate([self.tasks[task].as_array(b.predictions[task]) for b in blocks])
 
     def _masks(self, image: PredictedImage, legend: Legend) -> Masks:
         strips = partial(self._strips, image, legend)
@@ -102,11 +103,6 @@ class CsvWriter(Writer):
         return texts_of(
             [sheet_in(folder, *entry) for entry in records.items()], folder, self.options
         )
-
-
-def _whole(image: PredictedImage, task: str) -> np.ndarray:
-    blocks = image.blocks(whole_rows=True)
-    return np.concatenate([block.predictions[task].numpy() for block in blocks])
 
 
 def sheet_file(name: str) -> str:
