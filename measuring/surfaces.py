@@ -19,7 +19,8 @@ Links = Sequence[np.ndarray]  # whether each pixel is linked to the one below, a
 LEAST_SHARE = 0.5  # of a region's pixels that must have depth, for it to get true sizes
 SURFACE, PLACE = "surface_m2", ("right_m", "ahead_m", "up_m")
 
-_WITH_DEPTH, _PIXELS = "pixels with depth", "pixels"
+_COUNTS = _WITH_DEPTH, _WITH_SURFACE, _PIXELS = "pixels with depth", "with a surface", "pixels"
+_MOST_LACKING = 0.1  # of a class's pixels, that may lie in regions with no depth at all
 _MOST_PIXELS = 2_200_000  # a larger image is sampled on a grid. Full HD is not
 _RIM = 0.005  # of the diagonal: how far a mask may spill over a thing's edge. 4 pixels at 480×640
 _JUMP = 0.05  # the least step between neighbours that separates two things, as a share of the depth
@@ -57,7 +58,7 @@ class DepthView:
         right, up = (rays.astype(np.float32) for rays in self._rays)
         surface /= step**2
         moment = surface * ahead
-        layers = {SURFACE: surface, _WITH_DEPTH: with_depth}
+        layers = {SURFACE: surface, _WITH_DEPTH: with_depth, _WITH_SURFACE: surface > 0}
         layers |= zip(PLACE, (moment * right, moment, moment * up), strict=True)
         if step > 1:
             samples = _samples_alike(things, step)
@@ -98,10 +99,13 @@ def true_sizes(row: dict[str, Any], source: str, with_place: bool) -> dict[str, 
     `source` says which depth it was.
     """
     row = dict(row)
-    surface, n_with_depth, n_pixels = (row.pop(k, None) for k in (SURFACE, _WITH_DEPTH, _PIXELS))
-    moments = [row.pop(key, None) for key in PLACE]
+    n_with_depth, n_with_surface, n_pixels = (row.pop(key, None) for key in _COUNTS)
+    surface, *moments = (row.pop(key, None) for key in (SURFACE, *PLACE))
     share = n_with_depth / n_pixels if n_pixels else None
-    row[SURFACE] = None if share is not None and share < LEAST_SHARE else surface
+    row[SURFACE] = surface
+    if share is not None:
+        is_known = share >= LEAST_SHARE and n_with_surface >= (1 - _MOST_LACKING) * n_pixels
+        row[SURFACE] = surface * n_pixels / n_with_surface if is_known else None
     if with_place:
         place = [round(moment / surface, 4) for moment in moments] if row[SURFACE] else []
         row["distance_m"] = round(math.hypot(*place), 4) if place else None

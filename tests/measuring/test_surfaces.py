@@ -111,8 +111,11 @@ def test_holes_are_filled_and_counted_until_half_is_missing():
 def test_an_object_with_no_depth_borrows_none_from_another_of_its_class():
     mask, depth = board()
     ids = mask * (1 + (np.arange(SIZE[1]) > 200))
-    layers = DepthView(depth * (ids != 2), RAYS).sums(mask, ids)
-    assert not layers["surface_m2"][ids == 2].any()
+    depth *= ids != 2
+    assert sizes(mask, depth, ids, ids == 2)["depth_share"] == 0
+    whole_class = sizes(mask, depth, ids)
+    assert whole_class["depth_share"] > 0.5
+    assert whole_class["surface_m2"] is None  # since it would lack that object
 
 
 def test_a_large_image_is_sampled_to_the_same_sizes(monkeypatch):
