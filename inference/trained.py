@@ -99,7 +99,9 @@ class Trained:
     @cached_property
     def training_features(self) -> TrainingFeatures:
         """What tells familiar images. An exported file does not give the features to compare."""
-        return TrainingFeatures([] if self.is_exported else self.record["features"])
+        if self.is_exported:
+            return TrainingFeatures([])
+        return TrainingFeatures(self.record["features"], self.record["brightness"])
 
     @cached_property
     def image_sizes(self) -> ImageSizes | None:

@@ -24,6 +24,7 @@ class ViewSummary(NamedTuple):
     descriptor: Tensor | None  # None if the network hides its features
     shown: Tensor  # the share of the view that has data
     contrast: Tensor  # the levels between its darkest and its brightest place
+    brightness: Tensor  # its mean level
 
 
 def described_stage(net: UNITENet) -> int:
@@ -88,7 +89,9 @@ def summarise_views(views: Tensor, maps: Tensor | None) -> list[ViewSummary]:
     has_gaps, colours = cells[:, :1] < 1, cells[:, 1:]
     ranges = colours.masked_fill(has_gaps, 0).amax(2) - colours.masked_fill(has_gaps, 255).amin(2)
     vectors = [None] * len(views) if maps is None else descriptors(maps, views)
-    return list(map(ViewSummary, vectors, shown.mean((1, 2, 3)), ranges.amax(1).clamp(min=0)))
+    shares, contrasts = shown.mean((1, 2, 3)), ranges.amax(1).clamp(min=0)
+    levels = (pixels * shown).mean((1, 2, 3)) / shares.clamp(min=1e-9)
+    return list(map(ViewSummary, vectors, shares, contrasts, levels))
 
 
 def _sampled(views: Tensor) -> Tensor:

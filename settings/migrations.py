@@ -103,6 +103,7 @@ def upgrade_checkpoint(record: dict[str, Any], weights: dict[str, Any]) -> None:
         record["validation_labels"] = {}
     record.setdefault("versions", {})
     record.setdefault("fields_of_view", [])
+    record.setdefault("brightness", [])
     record.update(_ADDED_WITH_RASTERS | record)
     record["format_version"] = FORMAT_VERSION
 

@@ -56,7 +56,7 @@ def trained(tiny_run):
 
 
 def verdict(features, vector):
-    row = np.array([[0, 0, 9, 9, 1, 99, *vector]], np.float32)
+    row = np.array([[0, 0, 9, 9, 1, 99, 99, *vector]], np.float32)
     return features.judge(row).verdict
 
 
@@ -116,6 +116,15 @@ def test_a_model_says_what_an_image_is(trained, tiny_run, caplog):
     for image in (texture(1), texture(1, RED), texture(2, RED)):
         assert model.predict(image).keys() == model.tasks.keys()
     assert caplog.text.count("Unlike any training image") == 1
+
+
+@pytest.mark.parametrize(
+    ("brightness", "expected"),
+    [([80, 95], "familiar"), ([150, 200], "unfamiliar"), ([20, 50], "unfamiliar")],
+)
+def test_another_light_is_unfamiliar_whatever_the_features(trained, brightness, expected):
+    model = unite.Model(replace(trained, record=trained.record | {"brightness": brightness}))
+    assert model.predict(texture(1), doubt=True)["familiarity"] == expected  # its mean is 86
 
 
 def test_a_rare_class_counts_as_much_as_the_background(trained):

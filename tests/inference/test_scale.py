@@ -123,6 +123,8 @@ def test_a_checkpoint_describes_its_training_views(tmp_path, monkeypatch):
 def test_the_features_tell_a_mosaic_from_a_sharp_photo(stored, caplog):
     assert stored.image_sizes == (SIDE, SIDE, None)
     assert len(stored.record["features"]) == 8
+    darkest, brightest = stored.record["brightness"]
+    assert 160 / 3 < darkest < brightest < 400 / 3  # the means of the squares' two colours
     caplog.set_level("INFO", "unite")
     trained = changed(stored)
     assert raster_scale(trained, as_source(MOSAIC[:120])) is None

@@ -90,7 +90,7 @@ class Record(PyTorchCallback):
             **describe_plugins(self._state.cfg, self._net),
             **self._of_the_camera,
             "image_sizes": self._image_sizes,
-            "features": feature_summary(self._state, self._net, self._cached),
+            **feature_summary(self._state, self._net, self._cached),
             **{key: getattr(self._state, key) for key in ("step", "history", "metrics", "details")},
         }
 
