@@ -77,7 +77,7 @@ def descriptors(maps: Tensor, views: Tensor | None = None) -> Tensor:
     cells = maps.float().flatten(2).transpose(1, 2)
     cells = F.layer_norm(cells, cells.shape[2:])
     if views is not None:
-        shown = F.adaptive_avg_pool2d(_has_data(_sampled(views)), maps.shape[2:])
+        shown = F.adaptive_avg_pool2d(_has_data(_sampled(views)), (maps.shape[2], maps.shape[3]))
         cells = cells * shown.flatten(1)[..., None]
     return F.normalize(cells.mean(1), dim=1)
 
