@@ -6,6 +6,7 @@ from typing import Any
 from tabulate import tabulate
 
 from unite.utils.cache_folder import as_size
+from unite.utils.lengths import PIXELS
 from unite.utils.text import interval_in_words, short
 
 _NAMES_SHOWN = 5
@@ -89,16 +90,36 @@ def totals_table(totals: Sequence[Mapping[str, Any]]) -> str:
         heads += ["surface", "depth"]
         for cells, row in zip(rows, shown, strict=True):
             cells += [_amount(row.get("surface_m2"), "m²"), row.get("depth", "")]
+    for key, form in (("area", _figure), ("share", "{:.2%}".format), ("count", "{:,}".format)):
+        ends = [(row.get(f"{key}_low"), row.get(f"{key}_high")) for row in shown]
+        # An area in pixels says no more than the share does.
+        is_wanted = key != "area" or any(row["unit"] != PIXELS for row in shown)
+        if is_wanted and any(low is not None for low, _ in ends):
+            heads.insert(place := heads.index(key) + 1, "true (95%)")
+            for cells, pair in zip(rows, ends, strict=True):
+                cells.insert(place, "" if None in pair else " to ".join(map(form, pair)))
     sides = ["left" if head in names else "right" for head in heads]
     table = tabulate(rows, heads, "plain", disable_numparse=True, colalign=sides)
     n_more = len(totals) - len(shown)
-    return table + (f"\nand {n_more} smaller classes, which totals.csv has" if n_more else "")
+    table += f"\nand {n_more} smaller classes, which totals.csv has" if n_more else ""
+    return "\n".join([table, *_notes(shown)])
+
+
+def _notes(totals: Sequence[Mapping[str, Any]]) -> Iterator[str]:
+    """Yield each note on the intervals once, after its classes if it is not of all."""
+    for note in dict.fromkeys(row["note"] for row in totals if row.get("note")):
+        classes = [str(row["class"]) for row in totals if row["note"] == note]
+        yield (
+            note if len(classes) == len(totals) else f"{', '.join(dict.fromkeys(classes))}: {note}"
+        )
 
 
 def _amount(value: float | None, unit: str) -> str:
-    if value is None:
-        return ""
-    return f"{value:,.0f} {unit}" if value >= 1000 else f"{value:.4g} {unit}"
+    return "" if value is None else f"{_figure(value)} {unit}"
+
+
+def _figure(value: float) -> str:
+    return f"{value:,.0f}" if value >= 1000 else f"{value:.4g}"
 
 
 def cache_lines(contents: Mapping[str, Any]) -> Iterator[str]:

@@ -18,7 +18,7 @@ BOM = "\ufeff"  # without which Excel takes UTF-8 for the system's own encoding
 EXCEL_ROWS = 2**20 - 1  # below the header
 
 _FIRST = ("image", "page", "frame", "time", "task", "zone", "zone_number", "id", "class")
-_TEXT = {"image", "task", "zone", "class", "unit", "depth", "corrected", "familiarity"}
+_TEXT = {"image", "task", "zone", "class", "unit", "depth", "corrected", "familiarity", "note"}
 _PLACES = {"x", "y", "longitude", "latitude", "time"}  # large numbers, whose last digits matter
 _ROWS_AT_A_TIME = 4096
 _FORMULA = re.compile(r"['\s]*[=+\-@]|'")

@@ -9,6 +9,7 @@ import numpy as np
 from unite.inference.familiarity import FLAGS
 from unite.inference.held_out import held_out_measures
 from unite.inference.measure.subjects import legends_of
+from unite.inference.predict.journal import Journal, digest_of
 from unite.inference.scale import Scale
 from unite.inference.trained import Trained
 from unite.measuring.tables import Row
@@ -19,7 +20,7 @@ from unite.tasks.totals import LEAST_IMAGES, LEAST_WITH_CLASS, Amounts, ErrorMod
 Errors = Mapping[str, Any]
 
 _MOST_FLAGGED = 0.1  # of the images. A few of the held-out ones would be flagged as well
-_ANOTHER_SIZE = 2  # times more or fewer pixels than a held-out image, from which a raster is so
+_SAME_SIZE = 2  # a raster within this factor of a held-out image's pixels counts as one such image
 
 
 class Entry(NamedTuple):
@@ -35,16 +36,30 @@ def errors_of(trained: Trained) -> Errors:
     """Return the `reason` why no total has an interval, or else `tasks`, by each legend's task.
 
     A task has for each measure the number of held-out `images`, and each class's error `models`.
+    The `digest` tells these errors from another model's.
     """
     measures, reason = held_out_measures(trained)
     tasks: dict[str, dict[str, Any]] = {}
     for legend in legends_of(trained.tasks):
         for measure, name in ((SHARE, legend.segmentation or legend.objects), (COUNT, legend.task)):
             summary = measures.get(name, {"images": 0, "classes": {}})
-            models = {c: of[measure]["error_model"] for c, of in summary["classes"].items() if measure in of}
+            models = {
+                c: of[measure]["error_model"]
+                for c, of in summary["classes"].items()
+                if measure in of
+            }
             models = {c: list(ErrorModel(**model)) for c, model in models.items() if model}
-            tasks.setdefault(legend.task, {})[measure] = {"images": summary["images"], "models": models}
-    return {"reason": reason, "tasks": tasks}
+            tasks.setdefault(legend.task, {})[measure] = {
+                "images": summary["images"],
+                "models": models,
+            }
+    return {"reason": reason, "tasks": tasks, "digest": digest_of(reason, tasks)}
+
+
+def errors_in(journal: Journal) -> dict[str, Errors]:
+    """Return the errors of the models that have predicted into a folder, by their digests."""
+    models = (description.model for description in journal.descriptions.values())
+    return {model["errors"]["digest"]: model["errors"] for model in models}
 
 
 def pieces_of(trained: Trained, n_pixels: float, scale: Scale) -> float:
@@ -55,7 +70,7 @@ def pieces_of(trained: Trained, n_pixels: float, scale: Scale) -> float:
         return 1.0
     usual_scale = sizes.scale(trained.cfg.INPUT_SHORT_SIDE) * trained.input_gain
     pieces = n_pixels * math.prod(scale) / (held_out * usual_scale**2)
-    return 1.0 if 1 / _ANOTHER_SIZE < pieces < _ANOTHER_SIZE else pieces
+    return 1.0 if 1 / _SAME_SIZE < pieces < _SAME_SIZE else pieces
 
 
 def interval_columns(entries: Sequence[Entry]) -> Row:
@@ -76,9 +91,11 @@ def interval_columns(entries: Sequence[Entry]) -> Row:
                 notes.append(_why_no_model(by_measure[measure]["images"], bool(ends)))
         if flagged and ends:
             notes.append(
-                f"The errors do not hold for the {len(flagged):,} flagged of the images. Each may "
-                "have from nothing to twice its prediction, or as much as any held-out image."
+                f"The model's errors do not hold for flagged images ({len(flagged):,} here). The "
+                "interval allows each from nothing to at least twice its prediction."
             )
+        if ends and any(entry.row.get("surface_m2") is not None for entry in entries):
+            notes.append("No interval for the surface, since its depth has errors of its own.")
     elif predicted:
         notes.append(f"No interval. {reason}.")
     columns: Row = {}

@@ -24,6 +24,7 @@ from unite.data.sources.video import Video
 from unite.inference.measure.cameras import DepthCondition
 from unite.inference.measure.corrected import Corrections
 from unite.inference.measure.depths import files_version
+from unite.inference.measure.intervals import errors_in
 from unite.inference.measure.sheets import IMAGES, Sheet
 from unite.inference.measure.subjects import (
     Depths,
@@ -91,6 +92,7 @@ class Predictions:
         self._folder, self._journal, self._stated_names = folder, Journal(folder), class_names
         self._origin_of, self._digest_of = cache(self._journal.origin), cache(file_digest)
         self._corrections = cache(partial(Corrections, self._journal))
+        self._errors = errors_in(self._journal)
         self._corrected: dict[str, None] = {}
         self._lost: list[str] = []
         self._masks = self._find_masks()
@@ -219,14 +221,15 @@ class Predictions:
             is_there = path and (path.is_file() or path.parent.is_file())  # a page has no file
             inputs = files_version(source_at(path)) if path and is_there else ""
             if not is_there or origin.key == entry.origin.written_with(version, inputs).key:
-                return sheet_in(self._folder, entry.name, record.content)
+                return sheet_in(self._folder, entry.name, record.content, self._errors)
         return None
 
     def _as_predicted(self, subject: Subject) -> Subject:
-        """Add the doubt and the pictures that `predict` has left of masks that are unchanged."""
+        """Add the doubt, the errors and the pictures that `predict` has left of unchanged masks."""
         if record := self._record(subject.name):
-            sheet = sheet_in(self._folder, subject.name, record.content)
+            sheet = sheet_in(self._folder, subject.name, record.content, self._errors)
             columns = {key: sheet.rows[0][key] for key in COLUMNS}
+            subject = replace(subject, errors=sheet.errors, pieces=sheet.pieces)
             return replace(subject, doubt_columns=columns, pictures=sheet.pictures)
         preview = self._folder.resolve() / preview_file(subject.name)
         return replace(

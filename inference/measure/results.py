@@ -90,7 +90,7 @@ def tabulate(
         object_rows = _rows_in_files(sheets) if with_objects else []
         zone_rows = _rows_in_files([s.of_zones for s in sheets]) if options.zones else []
     rows = class_rows_of(sheets)
-    return list(_as_written(rows)), object_rows, list(_as_written(totals_of(rows))), zone_rows
+    return list(_as_written(rows)), object_rows, list(_as_written(totals_of(sheets))), zone_rows
 
 
 def _sheets(subjects: Iterable[Subject | Sheet], options: Options, folder: Path) -> list[Sheet]:

@@ -8,6 +8,7 @@ from itertools import chain, groupby
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from unite.inference.measure.intervals import Entry, interval_columns
 from unite.inference.measure.rows import rows_of
 from unite.inference.measure.subjects import Subject
 from unite.inference.results_page import Listed, Pictures, SizeBin, results_page, size_bin
@@ -42,6 +43,8 @@ class Sheet(NamedTuple):
     sizes: Sequence[Sequence[Any]] = ()  # each SizeBin of the objects, followed by its count
     colours: Mapping[str, Sequence[int]] | None = None  # those of its thumbnail, if it has one
     pictures: Pictures | None = None  # which a record does not hold
+    errors: Any = None  # as a `Subject` has them. A record holds only their digest
+    pieces: float = 1.0
 
     @property
     def of_zones(self) -> "Sheet":
@@ -79,6 +82,8 @@ def write_sheet(subject: Subject, options: Options, file: Path, zones_file: Path
         *(columns, sizes.total(), file, tables.columns_of(zone_rows), len(zone_rows)),
         sizes=[(*size, count) for size, count in sizes.items()],
         pictures=subject.pictures,
+        errors=subject.errors,
+        pieces=subject.pieces,
     )
 
 
@@ -124,7 +129,11 @@ def texts_of(sheets: Sequence[Sheet], folder: Path, options: Options) -> list[It
                 "%s has %s rows, and Excel shows only the first %s. Open it in pandas or R.",
                 *(folder / file, f"{n_rows:,}", f"{tables.EXCEL_ROWS:,}"),
             )
-    texts = [tables.text_of(rows), _objects_text(sheets), tables.text_of(totals := totals_of(rows))]
+    texts = [
+        tables.text_of(rows),
+        _objects_text(sheets),
+        tables.text_of(totals := totals_of(sheets)),
+    ]
     if options.zones:
         texts.append(_objects_text([sheet.of_zones for sheet in sheets]))
     listed = (Listed(sheet.rows, sheet.pictures, sheet.sizes) for sheet in sheets)
@@ -151,27 +160,37 @@ def _objects_text(sheets: Sequence[Sheet]) -> Iterator[str]:
                 yield from tables.lines_of([row.get(key, "") for key in columns] for row in rows)
 
 
-def totals_of(rows: Iterable[Row]) -> list[Row]:
-    """Return a row for each class and unit, with the sums of its rows in images.csv."""
-    groups: dict[tuple[Any, ...], list[Row]] = {}
-    valid_areas: dict[tuple[Any, ...], float] = {}
-    for row in rows:
-        groups.setdefault((row.get("task"), row["class"], row["unit"]), []).append(row)
-        if row["share"]:
-            valid_areas[_place_of(row)] = row["area"] / row["share"]
-    totals = []
-    for (task, name, unit), members in groups.items():
+def totals_of(sheets: Sequence[Sheet]) -> list[Row]:
+    """Return a row for each class and unit, with the sums of its rows in images.csv.
+
+    If a model's errors are known, the rows have their intervals too.
+    """
+    groups: dict[tuple[Any, ...], list[Entry]] = {}
+    for sheet in sheets:
+        areas = valid_areas(sheet.rows)
+        for row in sheet.rows:
+            entry = Entry(row, areas.get(row.get("task"), 0), sheet.errors, sheet.pieces)
+            groups.setdefault((row.get("task"), row["class"], row["unit"]), []).append(entry)
+    totals, has_errors = [], any(sheet.errors for sheet in sheets)
+    for (task, name, unit), entries in groups.items():
+        members = [entry.row for entry in entries]
         total: Row = {"task": task, "class": name} if task else {"class": name}
         total["images"] = len({_place_of(row) for row in members})
         total["area"] = sum(row["area"] for row in members)
-        valid_area = sum(valid_areas.get(_place_of(row), 0) for row in members)
+        valid_area = sum(entry.valid_area for entry in entries)
         total["share"] = total["area"] / valid_area if valid_area else None
         for key in ("count", "length"):
             known = [row[key] for row in members if row[key] is not None]
             total[key] = sum(known) if known else None
         total |= {"unit": unit, "area_unit": members[0]["area_unit"]}
-        totals.append(total | total_surface(members))
+        total |= total_surface(members)
+        totals.append(total | interval_columns(entries) if has_errors else total)
     return totals
+
+
+def valid_areas(rows: Iterable[Row]) -> dict[str | None, float]:
+    """Return the area that one image's shares are of, by the rows' task."""
+    return {row.get("task"): row["area"] / row["share"] for row in rows if row["share"]}
 
 
 def _place_of(row: Row) -> tuple[Any, ...]:

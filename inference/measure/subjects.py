@@ -102,6 +102,8 @@ class Subject:
         depths: What may give it true sizes.
         doubt_columns: What the model said of the whole image, for each of its rows in images.csv.
         pictures: The files that show the masks, if there are any.
+        errors: The held-out errors of the model that predicted it, if those are known.
+        pieces: How many held-out images it is worth, which for a raster may be many.
     """
 
     name: str
@@ -112,6 +114,8 @@ class Subject:
     depths: Depths = field(default_factory=Depths)
     doubt_columns: dict[str, Any] = field(default_factory=dict)
     pictures: Pictures | None = None
+    errors: Mapping[str, Any] | None = None
+    pieces: float = 1.0
 
 
 def windows_of(size: Size) -> Iterator[Window]:

@@ -13,6 +13,7 @@ from unite.data.sources import FileSource
 from unite.data.sources.bands import DEPTH, depth_beside
 from unite.data.sources.video import Video
 from unite.inference.measure.cameras import DepthCondition
+from unite.inference.measure.intervals import errors_of
 from unite.inference.measure.results import remove_outdated_zones
 from unite.inference.measure.sheets import IMAGES
 from unite.inference.measure.subjects import legends_of
@@ -131,6 +132,7 @@ def _describe(journal: Journal, trained: Trained, origins: Mapping[FileSource, O
     """Note in the folder what `measure` must know of the model and the inputs."""
     settings = Options().with_defaults(trained.measuring_settings).settings
     model: dict[str, Any] = {"legends": legends_of(trained.tasks), "settings": settings}
+    model["errors"] = errors_of(trained)
     if (condition := DepthCondition.of(trained)).task:
         model["depth"] = condition
     start = journal.folder.resolve()

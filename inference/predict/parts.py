@@ -73,7 +73,7 @@ class Parts:
         scale: Scale,
         confidence: bool,
     ) -> None:
-        self.reader, self._name = reader, origin.name
+        self.reader, self.scale, self._name = reader, scale, origin.name
         self._training_features = trained.training_features
         self._predictor = RasterPredictor(trained, reader, scale, confidence)
         self.size, self.stride = reader.size, self._predictor.stride
@@ -156,7 +156,7 @@ class PredictedRaster(PredictedImage):
         }
         tables = {key: objects.table for key, objects in self._objects.items()}
         vars(self).update(name=name, source=parts.reader.source, objects=tables)
-        vars(self).update(familiarity=parts.familiarity())
+        vars(self).update(familiarity=parts.familiarity(), scale=parts.scale)
 
     @property
     def size(self) -> Size:
@@ -207,7 +207,7 @@ class PredictedRaster(PredictedImage):
         rgb, valid = self._parts.reader.read(size=size).tensor()[:3].byte(), tensors.pop(_VALID)
         gaps = None if valid.all() else valid
         return PredictedImage(
-            self.name, self.source, rgb, tensors, gaps, self.objects, self.familiarity
+            self.name, self.source, rgb, tensors, gaps, self.objects, self.familiarity, self.scale
         )
 
 

@@ -244,7 +244,9 @@ class Pipeline:
         rgb, objects = job.pixels[:3].byte(), take_objects(outputs, model.tasks)
         familiarity = model.training_features.judge_seen(predictor)
         self.flags.extend(flags_of(job.source, familiarity))
-        return PredictedImage(job.name, job.source, rgb, outputs, job.valid, objects, familiarity)
+        return PredictedImage(
+            job.name, job.source, rgb, outputs, job.valid, objects, familiarity, job.scale
+        )
 
     def _writing(self, job: _Job, image: PredictedImage) -> dict[object, Callable[[], None]]:
         return {w: partial(self._folder.write, w, image, job.origin) for w in job.writers}

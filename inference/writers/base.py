@@ -49,6 +49,7 @@ class PredictedImage:
             prediction is its task's `no_data`, and the confidence is 0.
         objects: For each task whose prediction holds objects' ids, their classes and scores.
         familiarity: Whether the image is like the training images, as its `verdict`.
+        scale: For a raster, the network's pixels to one of its own, downwards and across.
     """
 
     name: str
@@ -58,6 +59,7 @@ class PredictedImage:
     valid: Tensor | None = None
     objects: Mapping[str, ObjectTable] = field(default_factory=dict)
     familiarity: Familiarity = field(default_factory=Familiarity)
+    scale: tuple[float, float] | None = None
 
     @property
     def size(self) -> Size:

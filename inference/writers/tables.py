@@ -12,11 +12,13 @@ from unite.data.labels import VOID
 from unite.data.sources import Source
 from unite.inference.measure.cameras import DepthCondition
 from unite.inference.measure.depths import files_version
+from unite.inference.measure.intervals import Errors, errors_in, errors_of, pieces_of
 from unite.inference.measure.sheets import (
     OBJECTS,
     Sheet,
     table_files,
     texts_of,
+    valid_areas,
     write_sheet,
     zones_beside,
 )
@@ -29,6 +31,7 @@ from unite.inference.measure.subjects import (
     legends_of,
 )
 from unite.inference.results_page import Pictures
+from unite.inference.predict.journal import Journal
 from unite.inference.trained import Trained
 from unite.inference.writers.base import RECORDS, PredictedImage, Writer
 from unite.inference.writers.preview import preview_file
@@ -50,6 +53,7 @@ class CsvWriter(Writer):
         self._legends = legends_of(self.tasks)
         if not self._legends:
             raise UserError("--format csv needs a segmentation or objects, which this model lacks.")
+        self._errors = errors_of(model)["digest"]
         self.measure_with(Options())
 
     def measure_with(self, options: Options) -> None:
@@ -76,7 +80,16 @@ class CsvWriter(Writer):
         subject = Subject(image.name, image.source, masks, depths=depths, doubt_columns=doubt)
         sheet = write_sheet(subject, self.options, paths["objects"], paths.get("zones"))
         colours = save_thumbnail(image, self.tasks[self._legends[0].task], paths["thumbnail"])
-        return sheet._replace(file=None, colours=colours)
+        pieces = self._pieces(image, sheet)
+        return sheet._replace(file=None, colours=colours, errors=self._errors, pieces=pieces)
+
+    def _pieces(self, image: PredictedImage, sheet: Sheet) -> float:
+        if not image.scale:
+            return 1.0
+        middle = np.divide(image.size, 2)
+        pixel_area = float(self.options.units.scale_of(image.source).areas(*middle))
+        valid_area = max(valid_areas(sheet.rows).values(), default=0)
+        return pieces_of(self.model, valid_area / pixel_area, image.scale)
 
     def _whole(self, image: PredictedImage, task: str) -> np.ndarray:
         blocks = image.blocks(whole_rows=True)
@@ -100,9 +113,9 @@ class CsvWriter(Writer):
                 yield Layers(classes, confidence=levels.numpy())
 
     def summarise(self, records: Mapping[str, Any], folder: Path) -> Sequence[Iterable[str]]:
-        return texts_of(
-            [sheet_in(folder, *entry) for entry in records.items()], folder, self.options
-        )
+        errors = errors_in(Journal(folder))
+        sheets = [sheet_in(folder, name, record, errors) for name, record in records.items()]
+        return texts_of(sheets, folder, self.options)
 
 
 def sheet_file(name: str) -> str:
@@ -110,8 +123,8 @@ def sheet_file(name: str) -> str:
     return f"{RECORDS}/{OBJECTS}/{name}.csv"
 
 
-def sheet_in(folder: Path, name: str, record: Sequence[Any]) -> Sheet:
-    """Return an image's sheet, from its record in a folder of predictions."""
+def sheet_in(folder: Path, name: str, record: Sequence[Any], errors: Mapping[str, Errors]) -> Sheet:
+    """Return an image's sheet, from its record in a folder and that folder's `errors_in`."""
     sheet = Sheet(*record)
     thumbnail, preview = (
         folder.resolve() / _thumbnail_file(name),
@@ -119,7 +132,9 @@ def sheet_in(folder: Path, name: str, record: Sequence[Any]) -> Sheet:
     )
     larger = preview if preview.exists() else thumbnail  # a video's frames have no preview
     pictures = Pictures(thumbnail, larger, sheet.colours or {})
-    return sheet._replace(file=folder / sheet_file(name), pictures=pictures)
+    return sheet._replace(
+        file=folder / sheet_file(name), pictures=pictures, errors=errors.get(sheet.errors)
+    )
 
 
 def _thumbnail_file(name: str) -> str:

@@ -4,14 +4,15 @@ import numpy as np
 import pytest
 import torch
 
-import unite
-from unite.cli.tables import totals_table
+from tests.support.commands import CONST, TINY, unite
+from unite.building import splits
 from unite.inference.held_out import held_out_measures
 from unite.inference.measure.intervals import Entry, interval_columns, pieces_of
 from unite.inference.trained import load_trained
 from unite.measuring.tables import read_rows
 from unite.settings.layers import Layer
 from unite.storage.selection import find_checkpoint
+from unite.tasks.measures import stored_measures
 from unite.tasks.totals import fit_errors
 
 TRUE = np.random.default_rng(0).integers(20, 60, 40)
@@ -33,7 +34,8 @@ def errors(n_images=40, names=("weed",)):
 def entries(n, of=errors(), pieces=1.0, **columns):  # noqa: B008
     row = {"class": "weed", "area": 40.0 * pieces, "count": round(40 * pieces)}
     return [
-        Entry({"image": f"{i}.jpg", **row, **columns}, 1000.0 * pieces, of, pieces) for i in range(n)
+        Entry({"image": f"{i}.jpg", **row, **columns}, 1000.0 * pieces, of, pieces)
+        for i in range(n)
     ]
 
 
@@ -98,3 +100,59 @@ def test_errors_hold_only_for_the_weights_and_settings_that_were_validated(tiny_
     scale = trained.image_sizes.scale(trained.cfg.INPUT_SHORT_SIDE)
     assert pieces_of(trained, 400 * pixels, (scale / 2, scale / 2)) == pytest.approx(100)
     assert pieces_of(trained, 1.3 * pixels, (scale, scale)) == 1
+
+
+@pytest.fixture(scope="module")
+def validated(tmp_path_factory):
+    """A run with enough held-out images, which lie in the folder `photos` beside it."""
+    folder = tmp_path_factory.mktemp("validated")
+    unite("train", CONST, "--out", folder / "run", "--epochs", 1, *TINY, "--set", "ROOMS.N_VAL=9")
+    trained = load_trained(find_checkpoint(folder / "run"), torch.device("cpu"))
+    frames = splits.validation_samples(trained.cfg).frames
+    (folder / "photos").mkdir()
+    for index in range(len(frames)):
+        frames.image(index).save(folder / f"photos/{index}.png")
+    return folder, trained
+
+
+def totals(folder):
+    return {row["class"]: row for row in read_rows(folder / "totals.csv")}
+
+
+def test_predict_measures_as_validation_did_and_its_intervals_hold_the_labels(validated, tmp_path):
+    folder, trained = validated
+    arguments = (folder / "run", folder / "photos", "--out", tmp_path, "--format", "csv")
+    printed, rows = unite("predict", *arguments).stdout, totals(tmp_path)
+    classes = stored_measures(trained.record["details"])["seg"]["classes"]
+    for name, scores in classes.items():
+        share, count, row = scores["share"], scores["count"], rows[name]
+        assert 100 * row["share"] == pytest.approx(share["predicted"], abs=0.02)
+        assert row["count"] == pytest.approx(count["predicted"], abs=1)
+        if share["images"] < 5:
+            assert (row["share_low"], "Under 5" in row["note"]) == (None, True)
+        else:
+            assert row["share_low"] < share["true"] / 100 < row["share_high"]
+            assert row["count_low"] <= count["true"] <= row["count_high"]
+    assert f"{rows['wall']['share_low']:.2%} to {rows['wall']['share_high']:.2%}" in printed
+
+    unite("measure", tmp_path, "--out", tmp_path, "--set", "PIXEL_SIZE=2mm")
+    in_mm = ends(totals(tmp_path)["wall"], "area")
+    assert in_mm == pytest.approx([4 * end for end in ends(rows["wall"], "area")], rel=1e-4)
+
+
+@pytest.mark.slow
+def test_an_exported_file_has_errors_only_if_they_are_its_own(validated, tmp_path):
+    folder, trained = validated
+
+    def exported(*options):
+        unite("export", folder / "run", "--out", tmp_path / "a.onnx", "--task", "seg", *options)
+        return held_out_measures(
+            load_trained((tmp_path / "a.onnx").rename(tmp_path / "b.onnx"), trained.device)
+        )[0]
+
+    of_the_run = held_out_measures(trained)[0]["seg"]["classes"]["wall"]
+    assert exported("--size", 40, 48)["seg"]["classes"]["wall"] == of_the_run
+    assert exported("--size", 64, 64) == {}
+    in_int8 = exported("--size", 64, 64, "--int8")["seg"]["classes"]["wall"]
+    assert in_int8["share"]["true"] == of_the_run["share"]["true"]
+    assert in_int8 != of_the_run
