@@ -30,8 +30,8 @@ from unite.inference.measure.subjects import (
     Subject,
     legends_of,
 )
-from unite.inference.results_page import Pictures
 from unite.inference.predict.journal import Journal
+from unite.inference.results_page import Pictures
 from unite.inference.trained import Trained
 from unite.inference.writers.base import RECORDS, PredictedImage, Writer
 from unite.inference.writers.preview import preview_file

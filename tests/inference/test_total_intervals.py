@@ -25,7 +25,7 @@ MODELS = {
 
 def errors(n_images=40, names=("weed",)):
     task = {
-        measure: {"images": n_images, "models": dict.fromkeys(names, list(model))}
+        measure: {"images": n_images, "models": dict.fromkeys(names, tuple(model))}
         for measure, model in MODELS.items()
     }
     return {"reason": "", "tasks": {"seg": task}}
