@@ -99,10 +99,10 @@ def interval_columns(entries: Sequence[Entry]) -> Row:
     elif predicted:
         notes.append(f"No interval. {reason}.")
     columns: Row = {}
-    for place, side in enumerate(("low", "high")):
-        area, count = (ends[key][place] if key in ends else None for key in (SHARE, COUNT))
-        columns |= {f"area_{side}": area, f"share_{side}": area and area / whole}
-        columns[f"count_{side}"] = None if count is None else round(count)
+    areas, counts = ends.get(SHARE, ()), ends.get(COUNT, ())
+    shares = [area / whole for area in areas]
+    for key, pair in (("area", areas), (SHARE, shares), (COUNT, [*map(round, counts)])):
+        columns[f"{key}_low"], columns[f"{key}_high"] = pair or (None, None)
     return columns | {"note": " ".join(notes[:1] if not ends else notes) or None}
 
 
