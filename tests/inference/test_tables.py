@@ -17,6 +17,7 @@ from tests.support import commands
 from tests.support.datasets import TIMES, film, save
 from tests.support.scenes import LEFT, TOP, box, write_map, write_shapes
 from unite.inference.measure import subjects
+from unite.inference.measure.intervals import interval_columns
 from unite.inference.predict import parts, pipeline
 from unite.inference.predict.files import predict_files
 from unite.inference.trained import load_trained, model_path
@@ -31,6 +32,8 @@ from unite.utils.isolation import isolated
 
 NAMES = ["background", "=crate", "007", "absent"]
 TABLES = ("images.csv", "objects.csv", "totals.csv")
+
+OF_THE_MODEL = {*COLUMNS, *interval_columns([])}  # the columns that masks alone cannot give
 
 
 def picture(shift=0):
@@ -156,7 +159,9 @@ def test_measuring_the_masks_gives_what_the_format_does(predict, tmp_path, tasks
     unite.measure(out, "measured")
     predict("csv", tasks=tasks)
     for name in TABLES:
-        rows = [{k: v for k, v in row.items() if k not in COLUMNS} for row in read_rows(out / name)]
+        rows = [
+            {k: v for k, v in row.items() if k not in OF_THE_MODEL} for row in read_rows(out / name)
+        ]
         assert list(read_rows(tmp_path / "measured" / name)) == rows
     rows = read(out / "objects.csv", "image", "x", "y", "area")
     assert ("map.tif", str(LEFT + 22.5), str(TOP - 17.5), "75") in rows
