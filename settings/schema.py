@@ -235,7 +235,7 @@ SECTIONS = {
             "`auto` [decides for each image](commands.md#photo-or-raster)", FREE),
         "PIXEL_SIZE": Setting("", pixel_size,
             "The true size of an image's pixel with its unit, such as `0.5mm`, for [the tables of "
-            "measures](measuring.md#units). It changes no prediction, and holds only for the "
+            "measures](units.md#units). It changes no prediction, and holds only for the "
             "command that it is given to", FREE),
         "INFERENCE.WINDOW": Setting([640, 1024], list_of(side(original_size=-1), 2),
             "The largest height and width that the network sees at once, after the resize to "
