@@ -26,14 +26,18 @@ _STEPS, _STEPS_FOR_SCENES, _EPOCHS = 800, 1000, 6
 _CROP, _CROP_FOR_SCENES = 140, 224
 
 # For objects. Lengths are in the network's pixels.
-_LEAST_DIAMETER, _MOST_DIAMETER = 24, 80  # of the median object
+_LEAST_DIAMETER, _MOST_DIAMETER = 24, 96  # of the median object
 _LEAST_SMALL_DIAMETER = 10  # below which shrinking does not take the small objects
 _LEAST_ZOOM, _MOST_ZOOM = 0.1, 2
 _SAME_ZOOM = 1.1  # images are not resized by less than this factor
 _ONE_FRAMING = 0.75  # the least `growth` at which all images are resized to one shorter side
 _SCALE_JITTER = 1.25
+_LEAST_SCALE, _SHRUNK_DIAMETER = (
+    0.55,
+    52,
+)  # views of large objects shrink further, to show small ones
 _OBJECT_VIEW_SIDE, _OBJECT_WINDOW = 336, 504
-_OBJECT_VIEWS = 560  # of all images together, where each has few
+_OBJECT_VIEWS, _MOST_OBJECT_VIEWS = 800, 24  # of all images together, and of each
 _LEAST_OBJECT_CROP, _MOST_OBJECT_CROP, _CROP_DIAMETERS = 140, 196, 3.2
 _OBJECT_STEPS = 1600
 
@@ -242,10 +246,12 @@ def _plan_for_objects(draft: Draft, data: Measures, objects: ObjectSizes, on_gpu
     _choose_turns(draft, is_upright)
     # With INPUT_SHORT_SIDE=0, the range of scales is what resizes the training images.
     middle = 1.0 if draft.settings["INPUT_SHORT_SIDE"] else zoom
-    scales = [round(middle / _SCALE_JITTER, 3), round(middle * _SCALE_JITTER, 3)]
+    diameter = zoom * objects.median
+    smallest = min(max(_SHRUNK_DIAMETER / diameter, _LEAST_SCALE), 1 / _SCALE_JITTER)
+    scales = [round(middle * smallest, 3), round(middle * _SCALE_JITTER, 3)]
     draft.choose(
         "Augmentation",
-        f"{draft.reasons['Augmentation']} Each view is larger or smaller by up to {_SCALE_JITTER}.",
+        f"{draft.reasons['Augmentation']} Views are resized by {smallest:.2g} to {_SCALE_JITTER}.",
         {"TRAIN.RANDOM_SCALE": True, "TRAIN.SCALE_RANGE": scales},
     )
 
@@ -253,14 +259,13 @@ def _plan_for_objects(draft: Draft, data: Measures, objects: ObjectSizes, on_gpu
         parts = _choose_views(draft, data)
     else:
         parts = _choose_object_tiles(draft, data, zoom, zoom * objects.large)
-    views = max(min(round(_OBJECT_VIEWS / data.n_training / 2) * 2, 8), 2 * parts)
+    views = max(min(round(_OBJECT_VIEWS / data.n_training / 2) * 2, _MOST_OBJECT_VIEWS), 2 * parts)
     draft.choose(
         "Views",
         f"{views} fixed views of each of the {data.n_training} images, with cached features.",
         {"TRAIN.VIEWS": views},
     )
     if not on_gpu and draft.settings.get("MODEL.FROZEN_STAGES", -1) == -1:
-        diameter = zoom * objects.median
         least = _CROP_FOR_SCENES if is_upright else _LEAST_OBJECT_CROP
         wanted = max(min(_CROP_DIAMETERS * diameter, _MOST_OBJECT_CROP), least, diameter)
         sides = (side for side in draft.settings["TRAIN.OUTPUT_SIZE"] if side > 0)
