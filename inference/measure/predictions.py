@@ -94,7 +94,7 @@ class Predictions:
         self._corrections = cache(partial(Corrections, self._journal))
         self._errors = errors_in(self._journal)
         self._corrected: dict[str, None] = {}
-        self._lost: list[str] = []
+        self._lost: list[Path | None] = []  # None where the folder does not tell the path
         self._masks = self._find_masks()
         self._usual_legends = cache(self._guess_legends)
 
@@ -197,7 +197,7 @@ class Predictions:
         source = source_at(entry.image) if entry.image else None
         if source and content_digest(source, self._digest_of) == entry.origin.content:
             return source
-        self._lost.append(str(entry.image or entry.name))
+        self._lost.append(entry.image)
         return None
 
     # What predict has measured
@@ -334,22 +334,26 @@ class Predictions:
         return read
 
     def _with_table(self, entry: _Entry, masks: Masks, corrected: str) -> Masks:
-        """Add the objects' classes and scores, unless the masks have changed since."""
-        table = self._folder / f"{masks.legend.objects}/{entry.name}.csv"
-        if not (masks.legend.objects and table.is_file()) or corrected.endswith(_SUFFIXES):
+        """Add the objects' classes and scores. For corrected masks, only a changed table counts."""
+        file = f"{masks.legend.objects}/{entry.name}.csv"
+        table, has_new_masks = self._folder / file, corrected.endswith(_SUFFIXES)
+        if not (masks.legend.objects and table.is_file()) or (
+            has_new_masks and self._origin_of(file)
+        ):
             return masks
-        count = max(int(np.max(layers.ids, initial=0)) for layers in masks.strips())  # type: ignore[arg-type]
-        names = masks.legend.object_classes.names
-        with suppress(KeyError, ValueError, TypeError):
-            rows = {row["id"]: row for row in read_rows(table)}
-            ordered = [rows[number] for number in range(1, count + 1)]
-            classes = np.array([names.index(row["class"]) for row in ordered], np.int32)
-            scores = np.array([row["score"] for row in ordered], float)
-            return replace(masks, classes=classes, scores=scores)
+        classes, names = masks.classes_by_vote(), masks.legend.object_classes.names
+        scores, is_listed = np.full(len(classes), np.nan), np.zeros(len(classes), bool)
+        with suppress(KeyError, ValueError, TypeError, IndexError):
+            for row in read_rows(table):
+                if (place := row["id"] - 1) < len(classes):
+                    classes[place], scores[place] = names.index(row["class"]), row["score"]
+                    is_listed[place] = True
+            if has_new_masks or is_listed.all():
+                return replace(masks, classes=classes, scores=scores)
         raise UserError(
-            f"{table} must have the columns id, class and score, separated by commas, and a row "
-            f"for each id up to {count}, with one of these classes: {', '.join(names)}. To remove "
-            "an object, erase it in the mask."
+            f"{table} must be UTF-8, with commas between the columns id, class and score. It needs "
+            f"a row for each id up to {len(classes)}, with one of these classes: "
+            f"{', '.join(names)}. To remove an object, erase it in the mask."
         )
 
     def _tell(self) -> None:
@@ -359,11 +363,17 @@ class Predictions:
                 "Your corrections count in place of the predictions: %s%s.",
                 *(", ".join(files[:_MOST_NAMED]), more),
             )
-        if self._lost:
+        lacking = "Their rows lack the means of the bands, and any scale that only the image states"
+        if moved := list(filter(None, self._lost)):
             log.warning(
-                "%d images were not found as they were predicted, such as %s. Their rows lack the "
-                "means of the bands, and any pixel size that only the image's file states.",
-                *(len(self._lost), self._lost[0]),
+                "%d images have moved or changed since they were predicted, such as %s. %s.",
+                *(len(moved), moved[0], lacking),
+            )
+        if n_unknown := len(self._lost) - len(moved):
+            log.warning(
+                "%s does not say which images %d of its masks are of. %s. If an earlier release "
+                "predicted them, run that command again.",
+                *(self._folder, n_unknown, lacking),
             )
 
 

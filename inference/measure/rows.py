@@ -85,16 +85,8 @@ def _image_columns(subject: Subject) -> Row:
 def _objects(masks: Masks) -> Objects | None:
     if not masks.legend.objects:
         return None
-
-    def ids() -> Iterator[np.ndarray]:
-        return (layers.ids for layers in masks.strips() if layers.ids is not None)
-
-    rule, classes = masks.legend.object_classes, masks.classes
-    if classes is None:
-        count = max(int(strip.max(initial=0)) for strip in ids())
-        pieces = ((s.ids, s.classes) for s in masks.strips() if s.ids is not None)
-        classes = rule.of_pieces(pieces, count)
-    return Objects(rule.names, classes, ids())
+    classes = masks.classes_by_vote() if masks.classes is None else masks.classes
+    return Objects(masks.legend.object_classes.names, classes, masks.id_strips())
 
 
 def _strips(subject: Subject, masks: Masks, view: DepthView | None) -> Iterator[Strip]:

@@ -79,6 +79,15 @@ class Masks:
     scores: np.ndarray | None = None
     corrected: str = ""
 
+    def id_strips(self) -> Iterator[np.ndarray]:
+        return (layers.ids for layers in self.strips() if layers.ids is not None)
+
+    def classes_by_vote(self) -> np.ndarray:
+        """Return the `classes` that the classes under the objects decide."""
+        count = max(int(strip.max(initial=0)) for strip in self.id_strips())
+        pieces = ((s.ids, s.classes) for s in self.strips() if s.ids is not None)
+        return self.legend.object_classes.of_pieces(pieces, count)
+
 
 class Depths(NamedTuple):
     """These read an image's depth and camera, where they are not simply in files beside it."""

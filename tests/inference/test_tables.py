@@ -239,27 +239,42 @@ def test_an_erased_object_and_a_changed_class_count(predict):
     out = predict(tasks=("seg", "instances"))
     ids = np.array(Image.open(out / "instances/a.png"))
     save(out / "instances/a.png", np.where(ids == 1, 0, ids).astype(np.uint16))
-    table = out / "instances/b.csv"
-    table.write_text(table.read_text().replace("1,'=crate", "1,absent"))
+    for table, old in ((out / "instances/a.csv", "3,'007"), (out / "instances/b.csv", "1,'=crate")):
+        table.write_text(table.read_text().replace(old, f"{old[0]},absent"), "utf-8-sig")
     assert picked(unite.measure(out).objects, "image", "id", "class") == [
         ("a.png", 2, "=crate"),
-        ("a.png", 3, "007"),
+        ("a.png", 3, "absent"),
         ("b.png", 1, "absent"),
         ("b.png", 2, "=crate"),
         ("b.png", 3, "007"),
     ]
+    table.write_text(table.read_text().replace(",", ";"))
+    with pytest.raises(unite.UserError, match="commas between"):
+        unite.measure(out)
 
 
 def test_masks_are_measured_without_their_photos_or_their_journal(predict, tmp_path, caplog):
     out = predict()
     shutil.rmtree(tmp_path / "photos")
     assert picked(unite.measure(out).objects, "image", "area")[0] == ("a.png", 400)
-    assert "2 images were not found" in caplog.text
+    assert "2 images have moved" in caplog.text
     (out / ".unite-predictions.jsonl").unlink()
     assert picked(unite.measure(out).totals, "class", "area")[2] == ("class_2", 500)
     named = unite.measure(out, settings={"CLASS_NAMES": NAMES})
     assert picked(named.totals, "class", "count")[::2] == [("background", None), ("007", 2)]
     assert "corrected" not in named.images[0]
+
+
+def test_an_earlier_releases_folder_has_its_classes_from_its_polygons(predict, caplog):
+    out = predict("labelme")
+    lines = (journal := out / ".unite-predictions.jsonl").read_text().splitlines()
+    journal.write_text("\n".join(line for line in lines if line.startswith("[")))
+    _correct_labelme(out)
+    assert picked(unite.measure(out).objects, "class")[2:] == [("=crate",), ("007",)]
+    assert "labelme/a.json" in caplog.text
+    assert "which images 2 of its masks" in caplog.text
+    predict()
+    assert unite.measure(out).objects[-1]["mean_3"] == 11
 
 
 def test_no_table_of_the_users_is_replaced(predict, tmp_path):
