@@ -303,8 +303,8 @@ def evaluate(
         trust: Whether to open a .pt2 file. That can run any code that its author put in it.
 
     Returns:
-        For one model, its metrics, `classes`, `class_iou`, `never_predicted`, `objects`, `tasks`
-        and `step`, and as `intervals` the ends of each headline metric's 95% interval.
+        For one model, its metrics, `classes`, `class_iou`, `never_predicted`, `objects`,
+        `measures`, `tasks` and `step`, and as `intervals` each headline metric's 95% interval.
         For a list, each model's results as `runs`, and their `differences` from the first.
 
     Raises:
