@@ -105,7 +105,7 @@ def errors_on_nyud(run: Path, nyud: Path) -> list[dict[str, np.ndarray]]:
         regions = region_map(frames.label(index, "seg", kind, None), model.class_names)
         true = sizes_of(DepthView(frames.label(index, "depth", DepthMap(), None), rays), regions)
         scored = np.isfinite(true[0]) & (np.bincount(regions.ravel())[1:] >= LEAST_PIXELS)
-        arrays = model.predict(frames.source(index).file)
+        arrays = model.predict(nyud / frames.name(index))
         both, alone = (
             (sizes_of(DepthView(arrays["depth"], rays, normals), regions) / true - 1)[:, scored]
             for normals in (arrays["normal"], None)

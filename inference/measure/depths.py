@@ -137,7 +137,8 @@ def _from_a_sensor(
         settings.get(f"TASKS.{DEPTH}.{key}", settings.get(f"LABELS.DEPTH_{key}"))
         for key in ("UNIT", "RANGE")
     )
-    kind = DepthMap(unit or 0, tuple(limits or (0, 0)), camera.depth_unit)
+    near, far = limits or (0, 0)
+    kind = DepthMap(unit or 0, (near, far), camera.depth_unit)
     metres = _checked(sensor(kind), image)
     if (doubt := kind.doubt(metres)) and _is_new(doubt):
         log.warning("Check the true sizes of %s: %s.", image, doubt)
