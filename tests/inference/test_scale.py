@@ -65,6 +65,7 @@ def run(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         for module in ("training.feature_summary", "inference.trained"):
             patch.setattr(f"unite.{module}.described_map", changes_by_distance)
+        patch.setattr("unite.inference.trained.expose_maps", lambda net: None)  # the true maps
         yield trained_on_squares(tmp_path_factory.mktemp("scale"))
 
 
