@@ -97,19 +97,21 @@ def main() -> None:
     for index in range(len(samples)):
         predictor = predictor_of_sample(trained, samples, index, labels := samples.load(index))
         masks = predict_image(predictor, trained.tasks, network_input(labels), device)
-        batches = ({name: of[name][None] for name in trained.tasks} for of in (masks, labels))
-        evaluator.update_predictions(*batches, index)
+        predicted, true = (
+            {name: of[name][None] for name in trained.tasks} for of in (masks, labels)
+        )
+        evaluator.update_predictions(predicted, true, index)
         sizes.append((sizes_of(trained, labels), sizes_of(trained, masks)))
 
-    errors, intervals = [], []
+    errors, intervals = [], list[list[object]]()
     for held_out in held_out_by_task(trained.tasks, evaluator.state(), samples.frames).values():
         for name, by_measure in held_out.by_class():
             for measure, pairs in by_measure.items():
                 if pairs.true.any():
                     errors.append([name, measure, *error_row(pairs.true, pairs.predicted)])
                     intervals += ([name, measure, *row] for row in interval_rows(pairs))
-    for key in sorted({key for true, _ in sizes for key in true}):
-        both = [(true.get(key, 0), predicted.get(key, 0)) for true, predicted in sizes]
+    for key in sorted({key for of_labels, _ in sizes for key in of_labels}):
+        both = [[of.get(key, 0) for of in of_image] for of_image in sizes]
         both = [pair for pair in both if all(pair) or key[1] == "length"]  # nothing has no width
         errors.append([*key, *error_row(*np.transpose(both))])
     titles = ["", "", "true mean", "error %", "bias %", "median error %"]

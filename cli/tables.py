@@ -91,7 +91,7 @@ def totals_table(totals: Sequence[Mapping[str, Any]]) -> str:
         for cells, row in zip(rows, shown, strict=True):
             cells += [_amount(row.get("surface_m2"), "m²"), row.get("depth", "")]
     for key, form in (("area", _figure), ("share", "{:.2%}".format), ("count", "{:,}".format)):
-        ends = [(row.get(f"{key}_low"), row.get(f"{key}_high")) for row in shown]
+        ends: list[Any] = [(row.get(f"{key}_low"), row.get(f"{key}_high")) for row in shown]
         # An area in pixels says no more than the share does.
         is_wanted = key != "area" or any(row["unit"] != PIXELS for row in shown)
         if is_wanted and any(low is not None for low, _ in ends):

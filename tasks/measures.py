@@ -51,10 +51,10 @@ def amount_state(
         is_labelled = task.valid(labels[task.name][row : row + 1])[0].cpu().numpy()
         if not (n_labelled := np.count_nonzero(is_labelled)):
             continue
-        masks = (
+        predicted, true = (
             {name: of[name][row].cpu().numpy() for name in names} for of in (predictions, labels)
         )
-        if (amounts := task.amounts(*masks, is_labelled)) is not None:
+        if (amounts := task.amounts(predicted, true, is_labelled)) is not None:
             classes = np.union1d(0, np.flatnonzero(amounts.any(1)))  # an empty image needs a row
             image = np.tile([index, *is_labelled.shape, n_labelled], (len(classes), 1))
             tables.append(np.column_stack([image, classes, amounts[classes]]))

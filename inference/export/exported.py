@@ -23,8 +23,10 @@ Runner = Callable[[Tensor], Mapping[str, Tensor]]
 
 _KEYS = ("settings", "input", "outputs", "step", "normal_axes")
 # Not every file has these.
-_LATER_KEYS = ("plugins", "images", "window", "image_sizes", "features", "features_at")
-_LATER_KEYS += ("fields_of_view", "measures")
+_LATER_KEYS = (
+    *("plugins", "images", "window", "image_sizes", "features", "features_at"),
+    *("fields_of_view", "measures"),
+)
 _MOST_PIXELS = 2**21  # limits the input's size, since a file gives all its outputs at once
 
 

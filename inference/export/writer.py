@@ -96,7 +96,7 @@ def _export_trained(trained: Trained, form: Form, path: Path) -> dict[str, Any]:
     predictor = build.predictor(trained.cfg, trained.predictor.net, windows=False)
     write = partial(export_model, predictor, trained.tasks, metadata, form=form, frames=frames)
     units = {name: task.disagreement_unit for name, task in trained.tasks.items()}
-    report = {"checked_on": f"{len(frames)} {source}", "units": units}
+    report: dict[str, Any] = {"checked_on": f"{len(frames)} {source}", "units": units}
     if samples is None:
         return report | {"differences": write(path)}
     with replacing(path) as small:
