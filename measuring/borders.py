@@ -5,7 +5,7 @@ from functools import cached_property
 import numpy as np
 from scipy.spatial import KDTree
 
-from unite.measuring.runs import Runs, ranges
+from unite.measuring.runs import Runs, components, ranges
 
 _PASSES = 4  # of smoothing, for square pixels
 _MOST_OBLONG = 8  # pixels that are more oblong are smoothed no further
@@ -43,6 +43,8 @@ class Borders:
         smooth = self._smoothed(pixels, passes[self.owners])
         # Smoothing draws every bend inwards. What it took, smoothed too, puts the bends back.
         smooth += self._smoothed(pixels - smooth, passes[self.owners])
+        # The true border lies within half a pixel, which keeps narrow teeth from melting away.
+        smooth = pixels + (smooth - pixels).view(float).clip(-0.5, 0.5).view(complex)
         self.points = smooth.real * steps[self.owners, 0] + smooth.imag * steps[self.owners, 1]
 
     def _smoothed(self, points: np.ndarray, passes: np.ndarray) -> np.ndarray:
@@ -60,7 +62,7 @@ class Borders:
         counts = np.diff(self.firsts, append=len(x))
 
         def across(angles: np.ndarray) -> np.ndarray:
-            cos, sin = np.float32([np.cos(angles), np.sin(angles)]).repeat(counts, axis=1)
+            cos, sin = np.array([np.cos(angles), np.sin(angles)], np.float32).repeat(counts, axis=1)
             reach = x * cos + y * sin
             return np.maximum.reduceat(reach, self.firsts) - np.minimum.reduceat(reach, self.firsts)
 
@@ -113,6 +115,15 @@ def border_sides(runs: Runs) -> np.ndarray:
     """Return how many sides of pixels each thing's border has. The runs are as for `Borders`."""
     columns, next_end = _ends(runs)
     return np.bincount(runs.values.repeat(2), 1 + np.abs(columns[next_end] - columns))
+
+
+def without_strays(runs: Runs, least_area: int) -> Runs:
+    """Drop the things' pieces of under `least_area` pixels, but keep the largest of each thing."""
+    _, next_end = _ends(runs)
+    pieces = components(len(runs.rows), np.arange(len(next_end)) // 2, next_end // 2)
+    areas = np.bincount(pieces, runs.lengths)[pieces]
+    largest = np.maximum.reduceat(areas, np.flatnonzero(np.diff(runs.values, prepend=-1)))
+    return runs.take(areas >= np.minimum(largest, least_area)[runs.values])
 
 
 def _ends(runs: Runs) -> tuple[np.ndarray, np.ndarray]:

@@ -83,7 +83,7 @@ def centre_lines(
     graph = _Graph(owners, places, depths.at(owners, places), _edges(owners, rows, columns))
     graph = _centred(_trimmed(_pruned(_pruned(graph))), depths)
 
-    lengths = np.bincount(graph.edges[0], graph.edge_lengths / 2, len(graph.owners))
+    lengths = np.bincount(graph.edges[0], graph.edge_lengths / 2, len(graph.owners)).astype(float)
     tips, extensions = _extensions(graph, depths, cell_sides)
     lengths[tips] += extensions
     return CentreLines(graph.owners, graph.places, lengths)

@@ -32,7 +32,8 @@ class Gatherer:
 
     def __init__(self) -> None:
         # For each open thing: its sums, its count of runs, and those runs in pieces of 3×N.
-        self._sums, self._sizes = np.empty((0, 0)), np.empty(0)
+        self._sums: np.ndarray = np.empty((0, 0))
+        self._sizes: np.ndarray = np.empty(0)
         self._held: list[list[np.ndarray]] = []
         # For each strip whose finished things wait: their ids, values, sums and sizes, and runs.
         self._finished: list[tuple[np.ndarray, ...]] = []

@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from unite.data.formats.class_names import BACKGROUND
+from unite.measuring.borders import without_strays
 from unite.measuring.gathering import Gatherer, Things
-from unite.measuring.regions import ObjectJoiner, RegionJoiner
+from unite.measuring.regions import LEAST_AREA, ObjectJoiner, RegionJoiner
 from unite.measuring.runs import Runs
 from unite.measuring.shapes import shapes_of
 from unite.measuring.units import PIXELS, Scale
@@ -192,22 +193,23 @@ class Measurement:
 
     def _areas_and_sums(self, runs: Runs, strip: Strip) -> list[np.ndarray]:
         if self._scale.varies_across:
-            rows, columns = np.indices(strip.classes.shape, sparse=True)
+            rows, columns = np.arange(len(strip.classes))[:, None], np.arange(runs.stops[-1])
             areas = runs.sums(self._scale.areas(runs.rows[0] + rows + 0.5, columns + 0.5))[0]
         else:
             areas = runs.lengths * self._scale.areas(runs.rows + 0.5, 0)
         return [areas, *(runs.sums(layer)[0] for layer in strip.sums.values())]
 
     def _measured(self, things: Things) -> Iterator[Measured]:
-        pixels, x, y, cuts, areas, *rest = things.sums
+        (pixels, x, y, cuts, areas), rest = things.sums[:5], things.sums[5:]
         x, y, sums, means = x / pixels, y / pixels, rest[: len(self._sums)], rest[len(self._sums) :]
         shapes, courses = np.full((len(_SHAPE), len(x)), np.nan), {}
         if len(whole := np.flatnonzero(things.has_runs)):
             places = [0] if self._scale.is_uniform else whole
             matrices = np.array([self._scale.at(y[n], x[n]) for n in places])
-            *shapes[:, whole], lines = shapes_of(
-                things.runs, np.resize(matrices, (len(whole), 2, 2))
-            )
+            # A stray pixel far from its object would add all that way to the length.
+            runs = without_strays(things.runs, LEAST_AREA) if self._objects else things.runs
+            measures = shapes_of(runs, np.resize(matrices, (len(whole), 2, 2)))
+            shapes[:, whole], lines = measures[: len(_SHAPE)], measures.courses
             courses = {whole[n]: line for n, line in lines.items()}
         classes = self._class_of_id[things.values] if self._objects else things.values
         self._counts += np.bincount(classes, minlength=len(self._names))
@@ -217,7 +219,7 @@ class Measurement:
         for key, total, count in zip(self._means, means[::2], means[1::2], strict=True):
             columns[key] = total / np.where(count, count, np.nan)
         columns |= {"touches_edge": cuts > 0, **dict(zip(self._sums, sums, strict=True))}
-        cells = [np.where(np.isnan(v), None, v).tolist() for v in columns.values()]
+        cells = [np.where(np.isnan(v), np.array(None), v).tolist() for v in columns.values()]
         keys, centres = ["id", "class", *columns, "unit"], np.stack([x, y, shapes[1]], 1)[:, None]
         for n, (number, place, *values) in enumerate(
             zip(things.ids.tolist(), classes, *cells, strict=True)

@@ -74,14 +74,17 @@ def shapes_of(runs: Runs, matrices: np.ndarray) -> Shapes:
             thin_runs = runs.take(is_thin[runs.values])
             owners, places, parts = centre_lines(thin_runs, steps, depths, rough_widths, circles)
             along = np.bincount(owners, parts, len(areas))
-            is_thin &= along > 2 * circles  # which a few blobs that are one object are not
+            # A few blobs that are one object have hardly any centre line.
+            is_thin &= along > np.maximum(2 * circles, np.sqrt(2 * areas))
             lengths[is_thin], widths[is_thin] = along[is_thin], areas[is_thin] / along[is_thin]
             max_widths[is_thin] = np.maximum(circles, widths)[is_thin]
             x = places.imag / steps[owners, 1].imag
             y = (places.real - x * steps[owners, 1].real) / steps[owners, 0].real
             points = np.stack([x + lefts[owners], y + tops[owners], parts * sizes[owners]], 1)
             starts = owners.searchsorted(np.arange(len(areas) + 1))
-            courses = {n: points[starts[n] : starts[n + 1]] for n in np.flatnonzero(is_thin)}
+            courses = {
+                n: points[starts[n] : starts[n + 1]] for n in np.flatnonzero(is_thin).tolist()
+            }
     return Shapes(perimeters * sizes, lengths * sizes, widths * sizes, max_widths * sizes, courses)
 
 

@@ -244,10 +244,10 @@ class GeoPackageWriter(MapWriter):
         for number, (features, polygons) in enumerate(batches):
             fields = {"class": np.array([feature.name for feature in features], object)}
             fields |= {key: np.full(len(features), text, object) for key, text in _COVERS.items()}
-            fields["region_id"] = np.array([one.region_id for one in features], np.int32)
             if self.object_names:
                 fields["object_id"] = np.array([one.object_id for one in features], np.int32)
                 fields["score"] = np.array([one.score for one in features], float)
+            fields["region_id"] = np.array([one.region_id for one in features], np.int32)
             nulls = [column == 0 if key.endswith("_id") else None for key, column in fields.items()]
             try:
                 raw.write(

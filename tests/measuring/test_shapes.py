@@ -134,3 +134,12 @@ def test_a_long_thing_is_thinned_in_tiles_with_the_same_result(monkeypatch):
         whole, 2e-3
     )
     assert whole[:, 2] == pytest.approx(truth[2], rel=0.01)
+
+
+def test_a_stray_pixel_does_not_lengthen_its_object_but_a_second_piece_does():
+    ids = np.zeros((50, 60), np.int32)
+    ids[:20, :20], ids[10, 50], ids[30:, :20], ids[30:, 25:35] = 1, 1, 2, 2
+    strips, objects = [Strip(0 * ids, ids)], Objects(["grain"], np.zeros(2, int), [ids])
+    rows = [row for row, _ in Measurement(strips, ["background"], objects).objects()]
+    sizes = [row[key] for row in rows for key in ("length", "width")]
+    assert sizes == pytest.approx([20, 20, 35, 20], rel=0.02)
