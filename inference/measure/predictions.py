@@ -236,6 +236,14 @@ class Predictions:
             subject, pictures=Pictures(preview, preview, {}) if preview.exists() else None
         )
 
+    def _confidences(self, entry: _Entry, task: str) -> np.ndarray | None:
+        """Return each region's confidence, if `predict` has measured these masks in any way."""
+        if not (self._record(entry.name) and self._origin_of(file := sheet_file(entry.name))):
+            return None
+        rows = (row for row in read_rows(self._folder / file) if row.get("task", task) == task)
+        pairs = np.fromiter(((row["id"], row["confidence"]) for row in rows), (float, 2))
+        return pairs[pairs[:, 0].argsort(), 1]
+
     # Reading the masks
 
     def _polygons(self, entry: _Entry, legend: Legend) -> Corrections:
@@ -284,8 +292,11 @@ class Predictions:
                 valid = partial(_valid, read, max(len(legend.class_names), 1))
                 scene = Scene(entry.name, placed)
                 one = self._polygons(entry, legend).masks(entry.name, file, legend, scene, valid)
-            else:
+            elif legend.objects:
                 one = self._with_table(entry, Masks(legend, in_strips(source.size, read)), file)
+            else:
+                scores = None if file else self._confidences(entry, legend.task)
+                one = Masks(legend, in_strips(source.size, read), scores=scores)
             masks.append(replace(one, corrected=file))
         if not image:  # the tables still name it, and not its mask
             source = _Lost(source, entry)
@@ -337,9 +348,7 @@ class Predictions:
         """Add the objects' classes and scores. For corrected masks, only a changed table counts."""
         file = f"{masks.legend.objects}/{entry.name}.csv"
         table, has_new_masks = self._folder / file, corrected.endswith(_SUFFIXES)
-        if not (masks.legend.objects and table.is_file()) or (
-            has_new_masks and self._origin_of(file)
-        ):
+        if not table.is_file() or (has_new_masks and self._origin_of(file)):
             return masks
         classes, names = masks.classes_by_vote(), masks.legend.object_classes.names
         scores, is_listed = np.full(len(classes), np.nan), np.zeros(len(classes), bool)

@@ -148,6 +148,7 @@ def test_frames_and_pages_get_rows_and_frames_no_masks(predict, tmp_path):
     predict(frames=True)
     in_mm = unite.measure(out, settings={"PIXEL_SIZE": "1mm"}).objects
     assert picked(in_mm, "frame", "time", "area", "mean_3")[-1] == (4, 0.24, 260, 11)
+    assert set(picked(in_mm, "confidence")) == {(0.8,)}
 
 
 @pytest.mark.parametrize(
