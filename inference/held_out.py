@@ -23,6 +23,8 @@ def held_out_measures(trained: Trained) -> tuple[dict[str, Any], str]:
                 {},
                 f"The errors were measured with another {key}. For an interval, leave it as it was",
             )
+    if not any(task.measured_classes for task in trained.tasks.values()):
+        return {}, "Validation does not measure this kind of task"
     if trained.is_exported:
         lacking = (
             "This file does not carry the model's errors. For an interval, predict with the run"

@@ -85,10 +85,11 @@ class Evaluator:
         sums: dict[str, Any] = dict.fromkeys(self.tasks, 0)
         held: dict[str, list[Tensor]] = {}
         # The predicted strips of each segmentation, to measure and to give objects their classes.
+        giving_classes = {task.classes_from for task in self.tasks.values()}
         classes: dict[str, list[Tensor]] = {
             name: []
             for name, task in self.tasks.items()
-            if task.class_names and not task.needs_whole_image
+            if (task.measured_classes or name in giving_classes) and not task.needs_whole_image
         }
 
         for rows, outputs in strips:
