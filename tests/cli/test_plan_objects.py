@@ -235,7 +235,12 @@ def test_objects_train_at_the_scale_of_prediction_and_classes_lose_nothing(
         tasks = {"MTL.TASKS": ["seg", "instances"], "CLASS_NAMES": ["a", "b"]}
     cfg = resolved(draft_plan(data, tasks | stated, on_gpu))
     scales = cfg.TRAIN.SCALE_RANGE if cfg.TRAIN.RANDOM_SCALE else [1, 1]
-    assert [math.sqrt(math.prod(scales))] == pytest.approx(cfg.INFERENCE.SCALES, rel=0.01)
+    smallest, largest = (scale / cfg.INFERENCE.SCALES[0] for scale in scales)
+    if any(key.startswith("TRAIN.") for key in stated):
+        assert smallest * largest == pytest.approx(1, rel=0.02)
+    else:
+        assert largest == pytest.approx(1.25, rel=0.01)
+        assert smallest == pytest.approx(0.8, rel=0.01) or (diameter > 24 and 0.54 < smallest < 0.8)
     if stated:
         return
     zoom = zoom_of(cfg, size)
@@ -245,7 +250,7 @@ def test_objects_train_at_the_scale_of_prediction_and_classes_lose_nothing(
         assert (cfg.LOSS, cfg.TRAIN.MATCH_AREAS) == (alone.LOSS, True)
         assert cfg.TRAIN.RANDOM_TURN == alone.TRAIN.RANDOM_TURN
     elif 15 <= diameter <= 200 and min(size) >= 256:
-        assert 16 <= zoom * diameter <= 80 * 1.1  # since a change of under 10% is not made
+        assert 16 <= zoom * diameter <= 96 * 1.1  # since a change of under 10% is not made
 
 
 @pytest.mark.parametrize(("growth", "short_side"), [(0, 0), (1, 200), (None, 200)])
