@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from unite.modules.descriptors import ViewSummary, noting_maps, summarise_views
+from unite.modules.descriptors import ViewSummary, described_map, noting_maps, summarise_views
 from unite.modules.resampling import mixed_rows, resampled
 from unite.modules.tracing import is_compiling
 from unite.modules.unite_net import UNITENet, resize
@@ -184,21 +184,24 @@ class Predictor(nn.Module):
             outputs[task] = F.pad(outputs[task].float(), (0, 0, 0, 0, 0, 1), value=-1e4)[:, places]
         return outputs
 
-    def _coarse(self, view: Tensor, scale: float) -> Outputs:
+    def _coarse(self, view: Tensor, scale: float, is_padded: bool = False) -> Outputs:
         """Return this scale's share of the mean output, at the heads' resolution."""
+        summaries = self.summaries if scale == self._usual_scale and not is_padded else None
         if self.zoom:
             height, width = view.shape[2:]
             least = [max(round(side * scale), MIN_SIDE) for side in self.padded_to]
             if height < least[0] or width < least[1]:
                 padded = _mirrored_to(view, least)
+                if summaries is not None:
+                    summaries += summarise_views(view, self._unpadded_map(view, padded))
                 return {
                     task: resize(output, padded.shape[2:])[..., :height, :width]
-                    for task, output in self._coarse(padded, scale).items()
+                    for task, output in self._coarse(padded, scale, True).items()
                 }
-        if self.summaries is not None and scale == self._usual_scale:
+        if summaries is not None:
             with noting_maps() as maps:
                 outputs = self._head_outputs(view)
-            self.summaries += summarise_views(view, maps.pop() if maps else None)
+            summaries += summarise_views(view, maps.pop() if maps else None)
         else:
             outputs = self._head_outputs(view)
         if self._mirror:
@@ -207,6 +210,17 @@ class Predictor(nn.Module):
                 outputs[task] = (outputs[task] + signs * output.flip(3)) / 2
         gains = {t: scale ** self._zoom_powers.get(t, 0) / len(self._scales) for t in outputs}
         return {task: output * gains[task] for task, output in outputs.items()}
+
+    def _unpadded_map(self, view: Tensor, padded: Tensor) -> Tensor | None:
+        """Return the described map of a window that the network gets with mirrored padding.
+
+        That takes a pass of its own, since DINOv2 finds any symmetric image unfamiliar. A window
+        that is mostly padding gets none, since its size alone would make it so.
+        """
+        is_small = 2 * view.numel() < padded.numel() or min(view.shape[2:]) < MIN_SIDE
+        if is_small or not isinstance(self.net, UNITENet):
+            return None
+        return described_map(self.net, view)
 
     def _strips_at(self, scale: float, image: Tensor, strips: Sequence[range]) -> Iterator[Outputs]:
         view = self.view(image, scale)

@@ -158,6 +158,19 @@ def test_a_part_of_a_raster_is_unfamiliar(trained, tiny_run, tmp_path, monkeypat
     assert "In part unlike any training image" in caplog.text
 
 
+def test_a_small_raster_is_described_without_its_padding(trained):
+    def judged(side):
+        predictor = trained.predictor.zoomed((1, 1), (48, 48), (48, 48)).summarising()
+        predict_image(predictor, trained.tasks, image[0, :, :side, :side], CPU)
+        return trained.training_features.judge_seen(predictor)
+
+    image = batch(texture(0, size=(40, 40)))
+    with torch.no_grad():
+        expected = descriptors(described_map(trained.predictor.net, image))[0]
+    np.testing.assert_allclose(judged(40).descriptor, expected, atol=1e-6)
+    assert judged(33).verdict == "not checked"
+
+
 def test_runs_of_frames_are_named_together(caplog):
     frames = [Flag("blank", "a.mp4", number) for number in (7, 0, 2, 1, 9, 10)]
     tell_flags([*frames, Flag("blank", "b.png"), *(Flag("unfamiliar", f"{n}") for n in range(60))])
