@@ -23,6 +23,7 @@ from unite.utils.logs import log
 _KNOTS = (129, 33)  # rows and columns at which the pixels of a large map are measured
 _CONSTANT = 1e-4  # the share by which a map's pixels may vary and count as equal
 _NEARLY_TRUE = 0.002  # a projection that is off by less, as UTM is, keeps its round numbers
+_MOST_OFF = 0.03  # the share by which a pixel's area between the knots may be wrong
 _SAME = 0.01  # the share by which PIXEL_SIZE may differ from a file's size and agree with it
 
 
@@ -117,8 +118,8 @@ class Units:
         self._trained_with = trained_with
         self._told: set[str] = set()
 
-    def scale_of(self, source: Source) -> Scale:
-        """Return an image's scale."""
+    def scale_of(self, source: Source, with_advice: bool = False) -> Scale:
+        """Return an image's scale. The advice is how an image with no scale can get one."""
         try:
             stated, origin = _stated_scale(source)
         except UserError:
@@ -132,7 +133,8 @@ class Units:
             self._tell(logging.INFO, origin, f"{source} is measured in {scale.unit}, {how}.")
         else:
             scale = PIXELS
-            self._tell_of_pixels(source, origin)
+            if origin or with_advice:
+                self._tell_of_pixels(source, origin)
         return replace(scale, georeference=source.georeference)
 
     def _given_scale(
@@ -175,6 +177,12 @@ class Units:
 def _stated_scale(source: Source) -> tuple[Scale | None, str]:
     """Return the scale that a file states with its origin, or else None with any special reason."""
     if (place := source.georeference) and (scale := _ground_scale(place, source.size)):
+        if not _follows(scale, place):
+            raise UserError(
+                f"The pixels of {source} change their size on the ground too quickly to be "
+                "measured, as at the Earth's rim in a satellite's view. Reproject it with "
+                "gdalwarp, or measure it in pixels with --set PIXEL_SIZE=1px."
+            )
         return scale, "CRS"
     if not (isinstance(source, TiffPage) and (calibration := source.calibration())):
         lacking = "not all of it lies on the Earth" if place and place.crs else "it has no CRS"
@@ -208,10 +216,26 @@ def _ground_scale(place: Georeference, size: Size) -> Scale | None:
     return Scale("m", middle if _agree(knots, middle, _CONSTANT) else knots, size)
 
 
-def _knots(place: Georeference, size: Size, counts: Size) -> np.ndarray:
-    """Measure evenly spaced pixels from the first to the last, for `Scale.knots`."""
+def _follows(scale: Scale, place: Georeference) -> bool:
+    """Return whether a map's scale gives the true areas of the pixels halfway between its knots."""
+    if _agree(scale.knots, scale.knots[:, :1, :1], _MOST_OFF):
+        return True
+    halfway = _evenly_spaced(scale.size, (2 * _KNOTS[0] - 1, 2 * _KNOTS[1] - 1))
+    heights, widths, cosines = _knots(place, scale.size, halfway[0].shape)
+    true = heights * widths * np.sqrt(1 - cosines**2)
+    limits = _MOST_OFF * true.clip(min=np.nanmedian(true))  # at a pole, pixels shrink to nothing
+    return not (np.abs(scale.areas(*halfway) - true) > limits).any()
+
+
+def _evenly_spaced(size: Size, counts: Size) -> Sequence[np.ndarray]:
+    """Return the rows and the columns of a grid of places, from the first pixel to the last."""
     axes = (np.linspace(0.5, side - 0.5, count) for side, count in zip(size, counts, strict=True))
-    rows, columns = np.meshgrid(*axes, indexing="ij")
+    return np.meshgrid(*axes, indexing="ij")
+
+
+def _knots(place: Georeference, size: Size, counts: Size) -> np.ndarray:
+    """Measure evenly spaced pixels, for `Scale.knots`."""
+    rows, columns = _evenly_spaced(size, counts)
     return _sides(place.ground_steps(rows.ravel(), columns.ravel())).reshape(3, *counts)
 
 

@@ -26,9 +26,9 @@ def rows_of(
 ) -> Iterator[Row]:
     """Yield the row of each of a subject's objects. Add those of its classes and zones to lists."""
     options = options.with_defaults(subject.settings)
-    scale = options.units.scale_of(subject.source)
-    units = {"unit": scale.unit, "area_unit": f"{scale.unit}²"}
     view, depth = depth_view(subject, options.settings)
+    scale = options.units.scale_of(subject.source, with_advice=view is None)
+    units = {"unit": scale.unit, "area_unit": f"{scale.unit}²"}
 
     def sized(row: Row, with_place: bool = False) -> Row:
         return true_sizes(row | units, depth, with_place) if depth else row | units

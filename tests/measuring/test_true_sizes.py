@@ -166,6 +166,7 @@ def test_bad_depth_is_not_replaced_by_the_predicted(
 
 
 def test_arrays_have_true_sizes_only_with_depth_and_a_camera(caplog):
+    caplog.set_level("INFO", "unite")
     mask = np.zeros(SIZE, bool)
     mask[4:16, 30:42] = True
     (row,) = unite.measure(mask, depth=np.full(SIZE, 2.0), settings={"CAMERA": CAMERA}).objects
@@ -173,7 +174,9 @@ def test_arrays_have_true_sizes_only_with_depth_and_a_camera(caplog):
     assert row["surface_m2"] == pytest.approx((12 * 2 / 38.4) ** 2, rel=1e-3)
     assert [row["right_m"], row["ahead_m"], row["up_m"]] == pytest.approx(place, abs=1e-3)
     assert (row["area"], row["unit"], row["depth"]) == (144, "px", "sensor")
+    assert "PIXEL_SIZE" not in caplog.text
     assert "depth" not in unite.measure(mask).objects[0]
+    assert "PIXEL_SIZE" in caplog.text
     assert seen(unite.measure(mask, depth=np.full(SIZE, 2.0)).images) == ("refused", 0)
     assert "its camera is not known. Add --set CAMERA" in caplog.text
 

@@ -228,3 +228,13 @@ def test_a_polar_cap_has_the_ellipsoids_area():
     list(measurement.objects())
     expected = area_between(-90, latitude, 360)
     assert measurement.classes()[1]["area"] == pytest.approx(expected, rel=1e-3)
+
+
+def test_the_earths_rim_is_refused_and_the_middle_of_that_view_is_measured():
+    view = "+proj=geos +h=35786023 +ellps=WGS84"
+    disc = on_map(view, (1e4, 0, -5.5e6, 0, -1e4, 5.5e6), (1100, 1100))
+    with pytest.raises(unite.UserError, match=r"The map .* gdalwarp"):
+        pixel_of(disc)
+    assert pixel_of(disc, "1px") == (1, 1, "px")
+    middle = on_map(view, (1e4, 0, -2e6, 0, -1e4, 2e6), (400, 400))
+    assert Units().scale_of(middle).areas(200, 200) == pytest.approx(1e8, rel=1e-3)
