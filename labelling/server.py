@@ -111,6 +111,8 @@ class _Handler(BaseHTTPRequestHandler):
         if route == "change":
             changes = [Change(_place(place), before, after) for place, before, after in body]
             return self.server.session.change(changes)
+        if route == "lost":
+            return self.server.session.settle_lost(int(body[0]), bool(body[1]))
         if route == "rename":
             return self.server.session.rename(*map(str, body))
         raise LookupError(route)

@@ -3,10 +3,10 @@
 import io
 import threading
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import suppress
 from functools import lru_cache
-from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -26,7 +26,9 @@ _FEW_LEFT = 60  # questions, at which the next round is chosen
 _FIRST_LOOK = 10  # seconds, for images that have no answer yet
 _LEAST_LOOK, _PER_QUESTION = 5, 0.75  # seconds. A later look ends before the open questions do
 _FIT_WAIT = 0.3  # seconds for which a question waits for a guess that knows the latest answer
-_N_RECENT = 8
+_QUICK_FIT = 1000  # answers. With N times as many, the guess learns from N new ones at a time
+_MOST_KEPT = 500  # earlier questions, which are asked again if their answers go
+_N_RECENT, _N_NAMED = 8, 3
 _PHOTO_SIDE, _CLOSE_SIDE = 1400, 320  # at most, in pixels
 _CLOSE_SHARE = 0.25  # of the shorter side
 _GUESS_FACTOR = 6  # pixels of the guess's picture, along each side of a patch
@@ -39,8 +41,8 @@ class Session:
         self._suggester, self._answers = suggester, suggester.answers
         self._asked = suggester.first_round(_ROUND, _FIRST_LOOK)
         self._is_exhausted, self._trouble = False, ""
-        self._taught = self._answers.read()
-        self._guesser = suggester.guesser(self._taught)
+        self._taught_at, self._taught_classes = self._answers.version, self._names()
+        self._guesser = suggester.guesser(self._answers.read())
         self._fitting = ThreadPoolExecutor(1)
         self._answered = threading.Event()
         self._image = lru_cache(4)(self._read_image)
@@ -49,7 +51,8 @@ class Session:
         """Choose the next round whenever few questions are left. Only an exception ends this."""
         try:
             while True:
-                self._answered.wait(2)
+                if not self._answered.wait(2):
+                    self._answers.tidy()
                 self._answered.clear()
                 try:
                     self._top_up()
@@ -60,17 +63,23 @@ class Session:
                     self._trouble = str(error)
         finally:
             self._fitting.shutdown(cancel_futures=True)
+            self._answers.tidy()
+            with suppress(UserError):  # `check` names a broken file
+                if n_lost := self._answers.lost(0)[0]:
+                    message = "%s has lost %d of your answers. `unite label` offers them back."
+                    log.warning(message, self._answers.path, n_lost)
 
     def _top_up(self) -> None:
-        pending = self._open(self._answers.read())
+        pending = self._open()
         if len(pending) <= _FEW_LEFT and not self._is_exhausted:
             seconds = max(_LEAST_LOOK, _PER_QUESTION * len(pending))
             places = self._suggester.next_round(_ROUND, pending, seconds)
-            self._asked, self._is_exhausted = [*dict.fromkeys([*self._asked, *places])], not places
+            self._asked = [*dict.fromkeys([*self._asked[-_MOST_KEPT:], *places])]
+            self._is_exhausted = not places
 
-    def _open(self, answers: Mapping[Place, str]) -> list[Place]:
+    def _open(self) -> list[Place]:
         unreadable = self._suggester.unreadable
-        return [at for at in self._asked if at not in answers and at.image not in unreadable]
+        return [at for at in self._answers.unanswered(self._asked) if at.image not in unreadable]
 
     def _is_readable(self, place: Place) -> bool:
         try:
@@ -80,20 +89,25 @@ class Session:
         return place.image not in self._suggester.unreadable
 
     def state(self, wanted: Place | None = None) -> dict[str, Any]:
-        """Return all that the page shows. It asks about `wanted`, or else the next open place."""
-        answers = self._answers.read()
-        wait([self._fitting.submit(self._learn)], _FIT_WAIT)
-        colours, listed = self._colours(answers), self._fixed_names()
-        counts = Counter(name.casefold() for name in answers.values())
-        recent = (place for place in reversed(answers) if place.image in self._suggester.members)
-        place = wanted or next(filter(self._is_readable, self._open(answers)), None)
+        """Return all that the page shows. It asks about `wanted`, or else the next open place.
+
+        This follows each answer, so nothing in it may take longer with more answers.
+        """
+        answers, fit = self._answers, self._fitting.submit(self._learn)
+        wait([fit], _FIT_WAIT if len(answers) < _QUICK_FIT else 0)
+        colours, listed, counts = self._colours(), self._fixed_names(), Counter[str]()
+        for name, count in answers.class_counts().items():
+            counts[name.casefold()] += count
+        place = wanted or next(filter(self._is_readable, self._open()), None)
         return {
-            "file": str(self._answers.path),
+            "file": str(answers.path),
             "n_answers": len(answers),
-            "question": place and self._question(place, answers, list(colours)),
+            "question": place and self._question(place, list(colours)),
             "is_exhausted": self._is_exhausted,
             "trouble": self._trouble,
-            "recent": [{"place": at, "name": answers[at]} for at in islice(recent, _N_RECENT)],
+            "lost": answers.lost(1),
+            "refused": self._refused(counts),
+            "recent": [{"place": at, "name": n} for at, n in answers.recent(_N_RECENT).items()],
             "classes": [
                 {"name": name, "colour": colour, "count": counts[name.casefold()]}
                 | {"is_listed": name in listed}
@@ -101,41 +115,56 @@ class Session:
             ],
         }
 
+    def _refused(self, counts: Counter[str]) -> tuple[int, list[str]]:
+        """Return the number of rows that `check` would refuse, and some of the reasons."""
+        n_rows, reasons = self._answers.refused(_N_NAMED)
+        listed = {name.casefold() for name in self._suggester.listed_classes}
+        for name in () if self._suggester.takes_new_classes else self._names():
+            if name.casefold() not in listed and (count := counts[name.casefold()]):
+                n_rows += count
+                reasons.append(f"CLASS_NAMES lacks “{name}”. Add it there, or merge the class.")
+        return n_rows, reasons[:_N_NAMED]
+
     def _learn(self) -> None:
-        if (answers := self._answers.read()) != self._taught:
-            self._guesser, self._taught = self._suggester.guesser(answers), answers
+        version, names = self._answers.version, self._names()
+        is_due = version - self._taught_at > len(self._answers) // _QUICK_FIT
+        if is_due or names != self._taught_classes:
+            self._guesser = self._suggester.guesser(self._answers.read())
+            self._taught_at, self._taught_classes = version, names
 
     def _fixed_names(self) -> list[str]:
         return [*self._suggester.listed_classes, *self._suggester.model_classes]
 
-    def _names(self, answers: Mapping[Place, str]) -> list[str]:
+    def _names(self) -> list[str]:
         """Return every class that can be chosen."""
-        return distinct([*self._fixed_names(), *answers.values()])
+        return distinct([*self._fixed_names(), *self._answers.class_counts()])
 
-    def _colours(self, answers: Mapping[Place, str]) -> dict[str, Colour]:
-        return dict(zip(names := self._names(answers), class_colours(names), strict=True))
+    def _colours(self) -> dict[str, Colour]:
+        return dict(zip(names := self._names(), class_colours(names), strict=True))
 
-    def _question(
-        self, place: Place, answers: Mapping[Place, str], names: Sequence[str]
-    ) -> dict[str, Any]:
+    def _question(self, place: Place, names: Sequence[str]) -> dict[str, Any]:
         spellings = {name.casefold(): name for name in names}
         pixel = self._suggester.pixels.get(place)
         ranking = (name.casefold() for name in self._guesser.ranking(*pixel)) if pixel else ()
         likely = [spellings[name] for name in ranking if name in spellings]
+        answer = self._answers.get(place)  # which comes first, so that Enter alone keeps it
         return {
             "place": place,
             "size": self._image(place.image).size,
-            "answer": answers.get(place),
+            "answer": answer,
             "guess": next(iter(likely), None),
-            "choices": distinct([*likely, *names]),
+            "choices": distinct([spellings.get((answer or "").casefold(), ""), *likely, *names]),
         }
 
     def change(self, changes: Sequence[Change]) -> list[Change]:
-        """Write the changes to the file, and return them with their names as it holds them."""
+        """Write the changes that still fit the file, and return those as it holds them."""
         changes = [Change(at, before, after and class_name(after)) for at, before, after in changes]
-        self._answers.apply(changes)
+        made = self._answers.apply(changes)
         self._answered.set()
-        return changes
+        return made
+
+    def settle_lost(self, n_shown: int, restore: bool) -> list[Change]:
+        return self._answers.settle_lost(n_shown, restore)
 
     def rename(self, old: str, typed: str) -> list[Change]:
         """Rename a class in all its points. If another class has that name, the two merge."""
@@ -150,8 +179,7 @@ class Session:
             )
         if not (new := class_name(typed)):
             raise UserError("A class needs a name. Type one.")
-        names = self._names(self._answers.read())
-        spellings = {name.casefold(): name for name in names if name != old}
+        spellings = {name.casefold(): name for name in self._names() if name != old}
         return self._answers.rename(old, spellings.get(new.casefold(), new))
 
     def photo(self, image: str) -> bytes:
@@ -174,7 +202,7 @@ class Session:
         if (probabilities := guesser(features.flatten(0, 1), of_model)) is not None:
             maps = probabilities.T.reshape(1, -1, height, width)
             likeliest = F.interpolate(maps, scale_factor=_GUESS_FACTOR, mode="bilinear")[0].max(0)
-            colours = self._colours(self._answers.read())
+            colours = self._colours()
             opaque = {name.casefold(): (*rgb, 255) for name, rgb in colours.items()}
             palette = [opaque.get(name.casefold(), (0, 0, 0, 0)) for name in guesser.names]
             pixels = np.array(palette, np.uint8)[likeliest.indices.numpy()]

@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cache
 from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -61,6 +62,7 @@ class Suggester:
         answers: The data set's points file.
         members: Every image, by its name.
         listed_classes: The classes that the masks, the class list or the settings name.
+        takes_new_classes: Whether a run would accept a point of another class than those.
         model_classes: The trained model's classes, if there is one.
         unreadable: The images that were left out, since they cannot be read.
         pixels: What is known of each place that was answered or asked about.
@@ -70,11 +72,15 @@ class Suggester:
         self, experiment: Path, start: Path, settings: dict[str, Any], checkpoint: Path | None
     ) -> None:
         reuse_freed_memory()
-        cfg, self._folder, cache_settings = _open_for_labelling(experiment, start, settings)
+        cfg, self._folder, stated = _open_for_labelling(experiment, start, settings)
+        cache_settings = {k: v for k, v in stated.items() if k.startswith("CACHE.")}
+        self.takes_new_classes = not _stated_classes(stated) and (
+            self._folder.classes == self._folder.reader.class_names
+        )
         self._task, self._skip_bad = build.tasks(cfg)["seg"], cfg.SKIP_BAD_FRAMES
         self.listed_classes = self._folder.classes
         self.members = _members(self._folder, cfg)
-        self.answers = Answers(self._folder.points_file, self.members.keys())
+        self.answers = Answers(self._folder.points_file, self.members.keys(), cache(self._size_of))
         self.answers.read()  # so that a broken file is refused before any network loads
         self.pixels: dict[Place, Pixels] = {}
         self.unreadable: set[str] = set()
@@ -176,6 +182,13 @@ class Suggester:
                 self.leave_out(member.name, error)
         return candidates
 
+    def _size_of(self, image: str) -> tuple[int, int] | None:
+        member = self.members[image]
+        try:
+            return member.frames.source(member.number).size
+        except UserError:  # which is reported when the image is looked at
+            return None
+
     def leave_out(self, image: str, error: UserError) -> None:
         """Ask no more about an image that cannot be read."""
         if image not in self.unreadable:
@@ -229,12 +242,16 @@ def _members(folder: Folder, cfg: CfgNode) -> dict[str, pool.Member]:
     return members
 
 
+def _stated_classes(stated: Mapping[str, Any]) -> tuple[str, ...]:
+    return tuple(stated.get("TASKS.seg.CLASS_NAMES") or stated.get("CLASS_NAMES", ()))
+
+
 def _open_for_labelling(
     experiment: Path, start: Path, settings: dict[str, Any]
 ) -> tuple[CfgNode, Folder, dict[str, Any]]:
     """Load the settings and the data folder, even if they lack the two classes that a run needs.
 
-    Also return those settings of the cache that the experiment or the user states.
+    Also return the settings that the experiment or the user states.
     """
     seg = {k: v[:1] if has(k, PER_TASK) else v for k, v in settings.items()}
     seg |= {"MTL.TASKS": ["seg"], "MTL.N_OUTPUT_PER_TASK": [], "MODEL.INIT_WEIGHTS": [1, 0]}
@@ -246,12 +263,11 @@ def _open_for_labelling(
             "your data set's folder in place of the experiment."
         )
     stated = {k: v for layer in loaded.layers[:-1] for k, v in layer.parsed().items()} | settings
-    names = tuple(stated.get("TASKS.seg.CLASS_NAMES") or stated.get("CLASS_NAMES", ()))
     folder = own_folder(flatten(loaded.cfg))
-    names = names or folder.reader.class_names
+    names = _stated_classes(stated) or folder.reader.class_names
     counted = {"MTL.N_OUTPUT_PER_TASK": stated.get("MTL.N_OUTPUT_PER_TASK", [])[:1]}
     if len(names) > 1 or folder.has_mask_files():
         loaded = load_experiment(experiment, start, Overrides(seg if names else seg | counted))
         names = names or tuple(build.tasks(loaded.cfg)["seg"].class_names)
     folder = replace(folder, classes=names, spreads_points=False, to_label=True)
-    return loaded.cfg, folder, {k: v for k, v in stated.items() if k.startswith("CACHE.")}
+    return loaded.cfg, folder, stated

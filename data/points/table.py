@@ -1,18 +1,19 @@
 """Read and edit the CSV file of single labelled points. docs/points.md describes it."""
 
+import codecs
 import csv
 import io
 import math
 import re
 import unicodedata
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from unite.data.formats.base import Point
 from unite.data.formats.class_names import IGNORED, tidy_name
 from unite.utils.errors import UserError
-from unite.utils.files import read_text
+from unite.utils.files import reading
 from unite.utils.isolation import cached_for_the_call
 from unite.utils.logs import log
 
@@ -38,7 +39,7 @@ class Row(NamedTuple):
     line: int
 
 
-class _Record(NamedTuple):
+class Record(NamedTuple):
     line: int  # its first, since a quoted note may have several
     cells: list[str]
     text: str
@@ -47,7 +48,7 @@ class _Record(NamedTuple):
 class Table(NamedTuple):
     rows: tuple[Row, ...] = ()
     # The whole file, so that it can be edited and nothing lost.
-    records: tuple[_Record, ...] = (_Record(1, list(COLUMNS), ",".join(COLUMNS) + "\n"),)
+    records: tuple[Record, ...] = (Record(1, list(COLUMNS), ",".join(COLUMNS) + "\n"),)
     delimiter: str = ","
     header: tuple[str, ...] = COLUMNS
 
@@ -60,12 +61,22 @@ class Table(NamedTuple):
 @cached_for_the_call
 def read_points(path: Path) -> Table:
     """Read the points file; a missing one is empty. A row with no class is a skipped point."""
-    table = parse_points(read_text(path) if path.is_file() else "", path)
+    with reading(path, "UTF-8 text", "Save it as UTF-8"):
+        content = path.read_bytes() if path.is_file() else b""
+    table = parse_points(decoded(content, path), path)
     if not table.has_columns:
         log.warning(
             "%s is not used. To hold labels, its first line must be %s.", path, ",".join(COLUMNS)
         )
     return table
+
+
+def decoded(content: bytes, path: Path) -> str:
+    """Return a points file's text, without a last row that `unite label` had not finished."""
+    if content.startswith(codecs.BOM_UTF8) and content.endswith(b"\0"):
+        content = content[: content.rfind(b"\n") + 1]
+    with reading(path, "UTF-8 text", "Save it as UTF-8"):
+        return io.TextIOWrapper(io.BytesIO(content), "utf-8-sig").read()
 
 
 def parse_points(text: str, path: Path) -> Table:
@@ -95,36 +106,75 @@ def parse_points(text: str, path: Path) -> Table:
     marks |= {"."} if delimiter == "," or (delimiter == "\t" and not marks) else set()
     rows = []
     for line, image, x, y, name in stated:
-        name = "" if name == IGNORED else tidy_name(_unguarded(name, "class"))
-        point = Point(_pixels(x, marks, path, line), _pixels(y, marks, path, line), name)
-        rows.append(Row(_unguarded(image, "image"), point, line))
+        point = Point(_pixels(x, marks, path, line), _pixels(y, marks, path, line), _class_in(name))
+        rows.append(Row(unguarded(image, "image"), point, line))
     _refuse_fractions(rows, path)
     return empty._replace(rows=tuple(rows))
 
 
-def new_row(table: Table, image: str, x: int, y: int, name: str) -> str:
-    """Return the line that adds a point to the table's file."""
+def new_row(
+    table: Table, image: str, x: int, y: int, name: str, notes: Mapping[str, str]
+) -> Record:
+    """Return the record that adds a point to the table's file. `notes` are its further cells."""
     stated = {"image": guarded(image, "image"), "x": x, "y": y, "class": guarded(name, "class")}
-    return _line([str(stated.get(column, "")) for column in table.header], table.delimiter)
+    cells = [str({**notes, **stated}.get(column, "")) for column in table.header]
+    return Record(0, cells, _line(cells, table.delimiter))
 
 
-def with_classes(table: Table, names: Mapping[int, str | None]) -> str:
-    """Return the table's text, with other classes in some lines. None removes its line.
+def notes_of(table: Table, record: Record) -> dict[str, str]:
+    """Return a row's cells in the further columns, if they are not empty."""
+    cells = zip(table.header, record.cells, strict=False)
+    return {column: cell for column, cell in cells if cell and column not in ("", *COLUMNS)}
 
-    A name that a spreadsheet would alter gets its apostrophe, in whichever row it is.
-    """
-    rows, lines = {row.line for row in table.rows}, []
-    for line, cells, text in table.records:
-        if (name := names.get(line, "")) is None:
-            continue
-        edited = cells + [""] * (len(table.header) - len(cells)) if line in names else [*cells]
-        for place, column in enumerate(table.header[: len(edited)] if line in rows else ()):
-            if column == "class" and line in names:
-                edited[place] = guarded(name, column)
-            elif column in _NOT_TEXT and _NOT_TEXT[column].match(cell := edited[place].strip()):
-                edited[place] = cell if cell.startswith("'") else f"'{cell}"
-        lines.append(text if edited == cells else _line(edited, table.delimiter))
-    return "".join(lines)
+
+def class_of(table: Table, record: Record) -> str:
+    return _class_in(_padded(record.cells, table)[table.header.index("class")].strip())
+
+
+def _class_in(cell: str) -> str:
+    return "" if cell == IGNORED else tidy_name(unguarded(cell, "class"))
+
+
+def with_class(table: Table, record: Record, name: str) -> Record:
+    """Return a row's record with another class."""
+    cells = _padded(record.cells, table)
+    cells[table.header.index("class")] = guarded(name, "class")
+    return _with_cells(table, record, cells)
+
+
+def with_columns(
+    table: Table, records: Iterable[Record], columns: Sequence[str]
+) -> tuple[Table, list[Record]]:
+    """Return the table and all its records, with further columns."""
+    wider, edited, titles = table._replace(header=(*table.header, *columns)), [], columns
+    for record in records:
+        if any(map(str.strip, record.cells)):
+            cells = [*record.cells[: len(table.header)], *titles]
+            record, titles = _with_cells(table, record, _padded(cells, wider)), ()
+        edited.append(record)
+    return wider, edited
+
+
+def guarded_records(table: Table) -> Iterator[Record]:
+    """Yield the records, with an apostrophe before each name that a spreadsheet would alter."""
+    rows = {row.line for row in table.rows}
+    texts = [(i, _NOT_TEXT[column]) for i, column in enumerate(table.header) if column in _NOT_TEXT]
+    for record in table.records:
+        cells = [*record.cells]
+        for i, not_text in texts if record.line in rows else ():
+            if i < len(cells) and not_text.match(cell := cells[i].strip()):
+                cells[i] = cell if cell.startswith("'") else f"'{cell}"
+        yield _with_cells(table, record, cells)
+
+
+def _padded(cells: list[str], table: Table) -> list[str]:
+    return cells + [""] * (len(table.header) - len(cells))
+
+
+def _with_cells(table: Table, record: Record, cells: list[str]) -> Record:
+    if cells == record.cells:
+        return record
+    return Record(record.line, cells, _line(cells, table.delimiter))
 
 
 def _line(cells: Iterable[str], delimiter: str) -> str:
@@ -133,7 +183,7 @@ def _line(cells: Iterable[str], delimiter: str) -> str:
     return delimiter.join(quoted) + "\n"
 
 
-def _records(text: str, delimiter: str, path: Path) -> list[_Record]:
+def _records(text: str, delimiter: str, path: Path) -> list[Record]:
     """Split CSV text into records, and refuse a quote that takes in the lines after it."""
     lines = io.StringIO(text.removesuffix("\n") + "\n").readlines()
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
@@ -143,7 +193,7 @@ def _records(text: str, delimiter: str, path: Path) -> list[_Record]:
             part = lines[start : reader.line_num]
             if any("\n" in cell for cell in cells):  # strict only here, to allow `"a" ,` elsewhere
                 list(csv.reader(part, reader.dialect, strict=True))
-            records.append(_Record(start + 1, cells, "".join(part)))
+            records.append(Record(start + 1, cells, "".join(part)))
             start = reader.line_num
     except csv.Error:
         raise _open_quote(path, start + 1) from None
@@ -159,7 +209,7 @@ def guarded(name: str, column: str) -> str:
     return f"'{name}" if _NOT_TEXT[column].match(name) else name
 
 
-def _unguarded(cell: str, column: str) -> str:
+def unguarded(cell: str, column: str) -> str:
     return cell.removeprefix("'") if _NOT_TEXT[column].match(cell) else cell
 
 
@@ -233,8 +283,8 @@ def images_of(rows: Sequence[Row], images: Iterable[str], path: Path) -> dict[st
     for image in images:
         if (parts := _parts(image))[-1] in wanted:
             by_name.setdefault(parts[-1], {})[parts] = image
-    image_of = {}
-    for row in rows:
+    image_of: dict[str, str] = {}
+    for row in (row for row in rows if row.image not in image_of):
         stated = _parts(row.image)
         alike = by_name.get(stated[-1], {})
         fitting = [alike[stated[i:]] for i in range(len(stated)) if stated[i:] in alike][:1]

@@ -8,7 +8,10 @@ import signal
 import socket
 import subprocess
 import threading
+import tracemalloc
+from collections import Counter
 from contextlib import suppress
+from unittest import mock
 from urllib.parse import urlsplit
 
 import pytest
@@ -18,7 +21,8 @@ from hypothesis import strategies as st
 import unite
 from tests.support.commands import BIN, offline_environment, refusal, sets
 from tests.support.labelling import SMALL, labelling, rows, write_photos
-from unite.labelling import answers
+from unite.data.points.table import parse_points, read_points, standing
+from unite.labelling import answers, saved_file
 from unite.labelling.answers import Answers, Change, Place
 
 
@@ -59,6 +63,18 @@ def test_only_the_page_with_the_token_reads_or_writes(tmp_path):
         assert (tmp_path / "points.csv").read_text() == broken
 
 
+def test_a_class_that_the_settings_lack_is_named(tmp_path, monkeypatch, caplog):
+    monkeypatch.setitem(SMALL, "CLASS_NAMES", ["red", "green"])
+    with labelling(write_photos(tmp_path, 1)) as launch:
+        address = call(launch)[1]
+        for name in ("Red", "pink"):
+            call(address, "change", [[question(address)["place"], None, name]])
+        n_rows, [reason] = json.loads(call(address, "state")[1])["refused"]
+        assert (n_rows, "CLASS_NAMES lacks “pink”" in reason) == (1, True)
+        (tmp_path / "points.csv").unlink()
+    assert "has lost 2 of your answers" in caplog.text
+
+
 def test_an_image_that_is_gone_is_left_out(tmp_path):
     with labelling(write_photos(tmp_path, 2)) as launch:
         address = call(launch)[1]
@@ -96,18 +112,96 @@ def test_a_kill_loses_at_most_the_answer_in_flight(tmp_path, seed):
     assert unite.check(root, settings=SMALL)["files"]["unused"] == {}
 
 
-@given(st.lists(st.tuples(st.integers(0, 3), st.none() | st.text("a7'=\",; é", max_size=3))))
-def test_the_file_follows_any_changes_and_keeps_what_else_it_holds(tmp_path_factory, steps):
+def test_the_work_of_an_answer_does_not_grow_with_the_file(tmp_path):
+    """Counts calls and memory, which a busy machine leaves alone. A copy of 8,000 takes 290 kB."""
+    image, path = "images/0 <i>&,.png", write_photos(tmp_path, 2) / "points.csv"
+    lines = (f'"{image}",{n % 129},{n // 129},{"ab"[n % 2]}\n' for n in range(8000))
+    path.write_text("image,x,y,class\n" + "".join(lines), "utf-8-sig")
+    calls, work = [], {}
+    with labelling(tmp_path) as launch:
+        address = call(launch)[1]
+        for before, after in [(None, "a"), ("a", None), (None, "b"), ("b", "a")] * 2:
+            if before is None:
+                place = question(address)["place"]
+            calls.clear()
+            threading.setprofile(lambda *_: calls.append(0))  # each request has a new thread
+            tracemalloc.start()
+            try:
+                assert json.loads(call(address, "change", [[place, before, after]])[1])
+                question(address)
+                peak = tracemalloc.get_traced_memory()[1]
+                work.setdefault((before, after), []).append((len(calls), peak))
+            finally:
+                tracemalloc.stop()
+                threading.setprofile(None)
+    for of_one_kind in work.values():
+        n_calls, n_bytes = map(min, zip(*of_one_kind, strict=True))
+        assert n_calls < 8000
+        assert n_bytes < 200_000
+    assert [row[3] for row in rows(tmp_path)[8000:]] == ["b", "a", "a"]
+
+
+@given(
+    st.lists(st.tuples(st.integers(0, 3), st.none() | st.text("a7'=\",; é", max_size=3))),
+    st.sampled_from([0, 1000]),
+    st.integers(0, 9),
+)
+def test_the_file_follows_any_changes_and_keeps_what_else_it_holds(
+    tmp_path_factory, steps, few_rows, killed_at
+):
     path = tmp_path_factory.mktemp("answers") / "points.csv"
     start = 'note;image;x;y;class\n"two\nlines";a.png;9,5;9;mine\n\n'
     path.write_text(start, newline="\r\n")
-    expected = {Place("images/a.png", 9, 9): "mine"}
-    for x, typed in steps:
+    expected, store = {Place("images/a.png", 9, 9): "mine"}, Answers(path, ["images/a.png"])
+    for number, (x, typed) in enumerate(steps):
         place, name = Place("images/a.png", x, 2), typed and answers.class_name(typed)
-        Answers(path, [place.image]).apply([Change(place, expected.pop(place, None), name)])
+        store = Answers(path, [place.image]) if number == killed_at else store
+        with mock.patch.object(answers, "_FEW_ROWS", few_rows):
+            assert store.apply([Change(place, expected.pop(place, None), name)])
         expected |= {} if name is None else {place: name}
-    assert Answers(path, ["images/a.png"]).read() == expected
-    assert path.read_text("utf-8-sig").startswith(start)
+        in_file = standing(parse_points(path.read_text("utf-8-sig"), path).rows)
+        assert {int(row.point.x): row.point.name for row in in_file} == {
+            place.x: name for place, name in expected.items()
+        }
+        assert (store.read(), store.class_counts()) == (expected, Counter(expected.values()))
+    store.tidy()
+    assert len(parse_points(text := path.read_text("utf-8-sig"), path).rows) == len(expected)
+    assert text.startswith(start)
+    assert Answers(path, ["images/a.png"]).lost(1) == (0, [])
+
+
+@given(st.lists(st.tuples(st.integers(0, 2), st.sampled_from([None, "", "a", "b"]))), st.data())
+def test_any_older_copy_is_made_good_after_a_restart(tmp_path_factory, steps, data):
+    (path := tmp_path_factory.mktemp("answers") / "points.csv").write_text("image,x,y,class\n")
+    store, copies = Answers(path, ["a.png"]), [path.read_text()]
+    for x, name in steps:
+        place = Place("a.png", x, 2)
+        store.apply([Change(place, store.get(place), name)], {place: {"how": f"={x}"}})
+        copies.append(path.read_text())
+    given = store.read()
+    path.write_text(data.draw(st.sampled_from(copies)) + "a.png,7,7,mine\n", newline="\r\n")
+    store = Answers(path, ["a.png"])
+    store.settle_lost(store.lost(0)[0], restore=True)
+    assert store.read() == given | {Place("a.png", 7, 7): "mine"}
+    assert store.notes("how") == {place: f"={place.x}" for place in given}
+
+
+def test_a_rename_reaches_every_row_and_is_undone(tmp_path):
+    lines = ["a.png,1,1,cat", "a.png,1,1,dog", "a.png,2,2,Cat", "gone.png,3,3,cat"]
+    (path := tmp_path / "points.csv").write_text("\n".join(["image,x,y,class", *lines]))
+    changes = (store := Answers(path, ["a.png"])).rename("cat", "lion")
+    assert [row[3] for row in rows(tmp_path)[1:]] == ["lion", "dog", "lion", "lion"]
+    store.apply([Change(place, after, before) for place, before, after in changes])
+    assert [row[3] for row in rows(tmp_path)[2:]] == ["dog", "Cat", "cat"]
+    store.apply([Change(Place("a.png", 1, 1), "dog", None)])
+    assert store.refused(1) == (1, ["Line 3: gone.png is no training or validation image."])
+
+
+def test_half_a_row_is_no_answer(tmp_path):
+    (path := tmp_path / "points.csv").write_text("image,x,y,class\na,1,1,c\0\0\0", "utf-8-sig")
+    assert not read_points(path).rows
+    Answers(path, ["a"]).apply([Change(Place("a", 1, 1), None, "cat")])
+    assert rows(tmp_path)[1:] == [["a", "1", "1", "cat"]]
 
 
 def test_what_another_program_writes_meanwhile_stays(tmp_path, monkeypatch):
@@ -116,7 +210,8 @@ def test_what_another_program_writes_meanwhile_stays(tmp_path, monkeypatch):
     (path := tmp_path / "points.csv").symlink_to(target)
     store, change = Answers(path, ["a.png"]), [Change(Place("a.png", 1, 2), None, "cat")]
     with monkeypatch.context() as patch:
-        patch.setattr(answers, "sync", lambda _: path.write_text("image,x,y,class\na.png,5,5,dog"))
+        other = "image,x,y,class\na.png,5,5,dog"
+        patch.setattr(saved_file, "sync", lambda _: path.write_text(other))
         with pytest.raises(unite.UserError, match="Another program"):
             store.apply(change)
     store.apply(change)

@@ -159,14 +159,12 @@ def test_the_file_is_the_only_store(user, photos, open_tab):
     assert names(photos) == ["table", "chair", "sofa", "lamp", "bed"]
     assert "Change “lamp”" in user.text("#title")
     user.press("Escape")
-    user.press("Escape")
     user.answer("rug")
     user.press("Control", "s")
     assert names(photos) == ["table", "chair", "sofa", "lamp", "bed", "rug"]
 
     path.write_text(path.read_text().replace("rug", "mat"))
-    for _ in range(2):
-        user.press("Control", "z")
+    user.press("Control", "z")
     assert names(photos) == ["table", "chair", "sofa", "lamp", "bed", "mat"]
 
     path.unlink()
@@ -239,3 +237,60 @@ def test_it_learns_and_goes_on_to_the_next_rounds(open_tab, photos, monkeypatch)
     user.tab.keys(("down", "Enter"), ("up", "Enter"))
     user.wait("document.body.innerText.includes('does not answer')")
     user.tab.close()
+
+
+@pytest.mark.slow("firefox")
+def test_two_tabs_clash_and_undo_passes_what_the_other_changed(user, photos, open_tab):
+    user.answer("grass")
+    other = User(open_tab(user.see("location.href")))
+    other.answer("bush")
+    user.answer("tree")
+    assert "another tab" in user.text("#message")
+    assert names(photos) == ["grass", "bush"]
+    user.answer("tree")
+    assert names(photos) == ["grass", "tree"]
+
+    user.answer("sky")
+    other.answer("grass", "")  # Enter alone keeps what the first tab said
+    assert names(photos) == ["grass", "tree", "sky"]
+    user.answer("__ignore__", "road")  # a name that is refused stays in the box, but selected
+    assert names(photos) == ["grass", "tree", "sky", "road"]
+
+    other.reload()
+    other.click("#recent button")
+    other.answer("path")
+    other.tab.close()
+    user.press("Control", "z")
+    assert "Passed over 1 point" in user.text("#message")
+    assert names(photos) == ["grass", "tree", "sky", "path"]
+    user.press("Control", "z")
+    assert names(photos) == ["grass", "tree", "path"]
+    user.press("Control", "y")
+    assert sorted(names(photos)) == ["grass", "path", "sky", "tree"]
+
+
+@pytest.mark.slow("firefox")
+def test_an_editor_saves_an_older_copy_and_rows_that_check_refuses(user, photos):
+    user.answer("a", "b")
+    older = (path := photos / "points.csv").read_text("utf-8-sig")
+    user.answer("<b>", "d")
+    assert user.see("$('lost').hidden && $('refused').hidden")
+    path.write_text(older.replace(",a\n", ",mine\n"), newline="\r\n")
+    user.answer("e")
+    assert "lost 2 answers, such as “d”" in user.text("#lost")
+    user.click("#restore")
+    assert names(photos) == ["mine", "b", "e", "<b>", "d"]
+    assert user.see("$('lost').hidden")
+
+    path.write_text(older + 'gone.png,5,5,typo\n"images/0 <i>&,.png",130,5,typo\ngone.png,6,6,\n')
+    user.reload()
+    user.click("#forget")
+    user.reload()
+    assert user.see("$('lost').hidden && !$('refused').hidden")
+    assert "2 rows of the file. Line 4: gone.png is no" in user.text("#refused")
+    assert "Line 5: x=130, y=5 is outside images/0 <i>&,.png" in user.text("#refused")
+    assert user.see("state.n_answers") == 2
+    assert "typo" not in user.text("#classes")
+    read_points.cache_clear()  # since `label` still runs, in this process
+    with pytest.raises(unite.UserError, match=r"2 problems\. .* line 4: gone"):
+        unite.check(photos, settings=SMALL)

@@ -21,7 +21,7 @@ from unite.building.resolve import resolve
 from unite.data.frames import Frame
 from unite.data.labels import ClassMap
 from unite.data.points.masks import Cell, Footprint, paint, pixel_weights, spread
-from unite.data.points.table import read_points, with_classes
+from unite.data.points.table import guarded_records, read_points
 from unite.data.sampling.augment import Augmentation
 from unite.data.synthetic.rooms import CLASS_NAMES
 from unite.settings.layers import Layer
@@ -126,7 +126,8 @@ def test_names_stay_text_in_a_spreadsheet_and_read_back(tmp_path):
     risky, plain = ["=1+1", "-wall", "@a", "007", "1-2", "May 5", "TRUE"], ["sofa", "'s", "maybe"]
     rows = "".join(f"=a.png,3,3,{name}\n" for name in risky + plain)
     (tmp_path / "a.csv").write_text(f"image,x,y,class\n{rows}")
-    text = with_classes(read_points(tmp_path / "a.csv"), {})  # which `unite label` writes
+    records = guarded_records(read_points(tmp_path / "a.csv"))  # which `unite label` writes
+    text = "".join(record.text for record in records)
     expected = [["'=a.png", "3", "3", name] for name in [f"'{name}" for name in risky] + plain]
     assert list(csv.reader(text.splitlines()))[1:] == expected
     (tmp_path / "b.csv").write_text(text)
@@ -134,7 +135,7 @@ def test_names_stay_text_in_a_spreadsheet_and_read_back(tmp_path):
     assert [(row.image, row.point.name) for row in table.rows] == [
         ("=a.png", name) for name in risky + plain
     ]
-    assert with_classes(table, {}) == text
+    assert tuple(guarded_records(table)) == table.records
 
 
 def test_another_programs_file_is_left_alone(tmp_path, caplog):
