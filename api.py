@@ -210,8 +210,9 @@ def check(
         sheet: A .png file in which to draw the labels over some training images.
 
     Returns:
-        The data's `format`, its `problems` and `warnings`, a summary of each of its `splits`, and
-        its `files`: `n_used`, and under `unused` the names of the others by reason.
+        The data's `format`, its `problems` and `warnings`, a summary of each of its `splits`, the
+        number of `skipped_points`, and its `files`: `n_used`, and under `unused` the names of the
+        others by reason.
 
     Raises:
         UserError: If an argument or a setting is wrong, `sheet` is a file of the data set, or the

@@ -313,6 +313,10 @@ def survey(cfg: CfgNode) -> Survey:
             findings.warnings += _judge_labels(cfg, parts[split], trained_on=split == "train")
         for name, part in parts.items():
             findings.add(name, part)
+    if cfg.DATASET_NAME == "folder" and "seg" in cfg.MTL.TASKS:
+        with findings.noting_errors():
+            rows = own_folder(flatten(cfg)).point_rows
+            findings.skipped_points = sum(not row.point.name for row in rows)
     return findings
 
 

@@ -30,6 +30,7 @@ def check_data(experiment: ExperimentFile, picture: Path | None) -> dict[str, An
         _refuse_data_file(picture, cfg)
     survey = splits.survey(cfg)
     findings = {key: getattr(survey, key) for key in ("format", "problems", "warnings", "splits")}
+    findings["skipped_points"] = survey.skipped_points
     findings["files"] = survey.account and asdict(survey.account)
     if count := len(survey.problems):
         problems = f"{count} problems" if count > 1 else "1 problem"

@@ -12,6 +12,8 @@ import numpy as np
 from unite.data.account import Account
 from unite.data.frames import Frames
 from unite.data.labels import ClassMap, LabelKind, ObjectMap
+from unite.data.points import table as points
+from unite.data.points.masks import FEW_ANSWERS
 from unite.data.preflight import skipped_as_incomplete
 from unite.data.workers import read_each
 from unite.tasks import Task
@@ -75,6 +77,19 @@ def _objects(areas: list[np.ndarray]) -> dict[str, Any]:
     }
 
 
+def _answers(frames: Frames, task: Task) -> dict[str, Any]:
+    """Count each class's rows of points.csv, and tell whether the task has no other labels."""
+    rows = [row for index in range(len(frames)) for row in frames.point_rows(index)]
+    if task.name != "seg" or not rows:
+        return {}
+    counts = Counter(row.point.name.casefold() for row in rows)
+    files = filter(None, (frames.labelled(index).get(task.name) for index in range(len(frames))))
+    return {
+        "answers": {name: counts[name.casefold()] for name in task.class_names},
+        "has_only_points": all(file.endswith(points.FILE) for file in files),
+    }
+
+
 class Survey:
     """Reads a data set's splits, and collects their problems, warnings and statistics."""
 
@@ -82,6 +97,7 @@ class Survey:
         self._tasks, self._skip_bad = tasks, skip_bad
         self.format = ""
         self.account: Account | None = None
+        self.skipped_points = 0
         self._kinds = {name: task.label_kind for name, task in tasks.items()}
         self.problems: list[str] = []
         self.warnings: list[str] = []
@@ -149,11 +165,15 @@ class Survey:
                 f"See {', '.join(names[:3])}."
             )
         self.problems = list(dict.fromkeys(self.problems))
+        answers = {name: _answers(frames, task) for name, task in self._tasks.items()}
         tasks = {
             name: {
                 "labelled_images": labelled[name],
                 "valid_pixel_percent": 100 * float(np.sum(counts[name])) / max(pixels, 1),
-                **self._classes(split, task, counts[name], seen[name], labelled[name]),
+                **self._classes(
+                    split, task, counts[name], seen[name], labelled[name], answers[name]
+                ),
+                **answers[name],
                 **(_objects(areas[name]) if name in areas else {}),
             }
             for name, task in self._tasks.items()
@@ -161,13 +181,21 @@ class Survey:
         self.splits = {split: {"images": len(frames), "tasks": tasks}, **self.splits}
 
     def _classes(
-        self, split: str, task: Task, counts: np.ndarray, seen: np.ndarray, n_images: int
+        self,
+        split: str,
+        task: Task,
+        counts: np.ndarray,
+        seen: np.ndarray,
+        n_images: int,
+        of_points: Mapping[str, Any],
     ) -> dict[str, Any]:
         if not task.class_names or not np.sum(counts):
             return {}
         names = task.class_names
         absent = [name for name, count in zip(names, counts, strict=True) if not count]
-        if split == "train" and absent == [names[0]] and names[0].lower() != "background":
+        only_points = of_points.get("has_only_points")
+        lacks_first = absent == [names[0]] and names[0].lower() != "background"
+        if split == "train" and lacks_first and not only_points:
             self.warnings.append(
                 f"Only the first class, {names[0]}, is absent from training. If the masks count "
                 f"from 1, set LABELS.OFFSET to 1; if it is a heading, remove it."
@@ -184,6 +212,12 @@ class Survey:
             for name, images, share in zip(names, seen.tolist(), shares, strict=True)
             if images and (images < min(_FEW_IMAGES, n_images / 4) or share < _FEW_PIXELS)
         ]
+        if only_points:
+            rare = [
+                f"{name} ({count} answer{'s' if count > 1 else ''})"
+                for name, count in of_points["answers"].items()
+                if 0 < count < FEW_ANSWERS
+            ]
         if rare and split == "train":
             self.warnings.append(
                 f"These classes of {task.name} may be too rare to learn: {', '.join(rare)}. "

@@ -19,6 +19,7 @@ from unite.data.formats.base import LABEL_FORMAT, Format
 from unite.data.formats.labelme import LabelMe
 from unite.data.formats.object_masks import CellposeMasks, MaskForEachObject
 from unite.data.formats.paths import names_in, role_of
+from unite.data.formats.photos import Photos
 from unite.data.formats.plain import Plain
 from unite.utils.errors import UserError
 from unite.utils.isolation import cached_for_the_call
@@ -33,7 +34,7 @@ _CHOOSE = "Choose one with LABELS.FORMAT."
 def recognise(root: Path, chosen: str = "auto") -> Format:
     """Return the reader for the data set in `root`, in the `chosen` format or the one that fits.
 
-    A folder of no known format counts as plain, whose errors then say what is missing.
+    A folder of no known format counts as one of photos. With no labels, an error says so later.
     """
     tried = FORMATS
     if chosen != "auto":
@@ -68,7 +69,7 @@ def recognise(root: Path, chosen: str = "auto") -> Format:
         raise UserError(
             f"{root} holds no {FORMATS[chosen].title}. Correct DATASET_DIR or LABELS.FORMAT."
         )
-    return Plain(root)
+    return Photos(root)
 
 
 def _both(readers: dict[str, Format]) -> str:

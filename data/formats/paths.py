@@ -1,15 +1,17 @@
 """List a data set's folders, and tell splits and stems from names."""
 
 import os
+import posixpath
 import re
 import unicodedata
 from collections.abc import Collection, Iterable, Iterator
 from functools import lru_cache
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from unite.data.index import FileIndex
 from unite.utils.files import IMAGE_SUFFIXES, files_under, refuse_unlistable
 
+_MARKS_OF_OUTPUT = (".unite-predictions.jsonl", "history.jsonl")
 _ROLES = {
     "train": "train(ing)?",
     "val": "val(id(ation)?)?",
@@ -42,6 +44,14 @@ def names_in(folder: Path, folders: bool = False) -> list[str]:
 def split_folders(root: Path) -> list[str]:
     """Return the folders that are named like splits, or else [""] for the root itself."""
     return [n for n in names_in(root, folders=True) if role_of(n) or n == "default"] or [""]
+
+
+def output_folders(root: Path, names: Iterable[str]) -> Iterator[str]:
+    """Yield the folders under `root` that `predict` or `train` wrote, with a final slash."""
+    folders = {PurePosixPath(name) for name in set(map(posixpath.dirname, names))}
+    for folder in {f for inner in folders for f in (inner, *inner.parents) if f.name}:
+        if any((root / folder / mark).exists() for mark in _MARKS_OF_OUTPUT):
+            yield f"{folder}/"
 
 
 def images_in(folder: Path) -> Iterator[str]:

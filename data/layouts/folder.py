@@ -4,6 +4,7 @@ import json
 import math
 import os
 import re
+import shlex
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -20,6 +21,7 @@ from unite.data.formats.masks import MaskFormat
 from unite.data.formats.matching import UNLABELLED, report_orphans
 from unite.data.formats.object_masks import CellposeMasks, MaskForEachObject, joined_masks
 from unite.data.formats.paths import joined, names_in, role_of, stems_under
+from unite.data.formats.photos import Photos
 from unite.data.formats.plain import label_folders
 from unite.data.frames import FileFrames, Frames, spread
 from unite.data.geometry.camera import CAMERA_SUFFIXES, Camera, given_camera, read_camera
@@ -50,6 +52,7 @@ from unite.utils.isolation import cached_for_the_call
 _N_TRIED = 5
 _LARGEST_TRIED = 2**24  # pixels of a mask that is read only for a hint
 _GEOMETRY = ("normal", "depth")
+_USUAL = ("seg", OBJECTS, *_GEOMETRY)
 
 _cached_extent = cached_for_the_call(overhang.extent_of)  # a command opens a split many times
 
@@ -162,6 +165,8 @@ class Folder:
                     "more shapes in QGIS, or correct those of `predict --format gpkg`."
                 )
             return BlockFrames(reader, role, tasks, self.void_uncovered)
+        if isinstance(reader, Photos) and not (self.to_label or any(map(self.has_labels, _USUAL))):
+            raise UserError(self._nothing(role))
         has_points = "seg" in tasks and not self.to_label and self.point_rows
         clicked = self._clicked(index, role) if has_points else {}
         derived = "normal" in tasks and self.derives_normals()
@@ -266,6 +271,13 @@ class Folder:
                 "polygons as COCO JSON, or masks."
             )
         titles = ", ".join(form.title for form in FORMATS.values() if form.has_masks)
+        if isinstance(self.reader, Photos) and self.reader.splits_for(role):
+            return (
+                f"{self.path} has no labels that unite reads. It holds {holds}. To label its "
+                f"photos, run `unite label {shlex.quote(str(self.path))}`. Or put images in "
+                f"images/ and masks in seg/, or give an unzipped export: {titles}. For another "
+                "format, name a plug-in that reads it in PLUGINS."
+            )
         return (
             f"{self.path / role / 'images'} is missing or holds no image, and {self.path} is no "
             f"export that unite reads. It holds {holds}. Put the images in that folder, or give "
@@ -276,6 +288,8 @@ class Folder:
     def _has_files(self, task: str) -> bool:
         if isinstance(self.reader, Scenes):
             return False
+        if isinstance(self.reader, Photos):
+            return self.reader.has_files(task)
         splits, root = self.reader.splits_in_use, self.reader.root
         return any(label_folders(root, split, task) for split in ("", *splits))
 
@@ -430,7 +444,8 @@ class _Frames(FileFrames):
         self._reader_gives_objects = folder.reader_gives_objects()
         self.format = self._reader.title
         if clicked:
-            self.format += f", and {points.FILE}"
+            has_others = self._reader.has_masks or folder.has_mask_files()
+            self.format = f"{self.format}, and {points.FILE}" if has_others else points.FILE
         if derived:
             self.format += ", with normals derived from depth"
         extents = self._sampled_extents() if isinstance(self._reader, LabelFormat) else []

@@ -13,6 +13,7 @@ from unite.data.labels import NormalMap
 from unite.utils.errors import UserError
 
 WORTH_A_FRAME = 40  # roughly how many points count as much as a fully labelled frame
+FEW_ANSWERS = 10  # a class with fewer points than this is reported as having too few
 DENSE = 0.5  # a mask with at least this share of labelled pixels counts as dense
 
 _REACH = 0.18  # of the shorter side: how far a point spreads

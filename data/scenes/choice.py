@@ -7,6 +7,7 @@ import numpy as np
 
 from unite.data.formats import recognise
 from unite.data.formats.base import Format
+from unite.data.formats.photos import Photos
 from unite.data.formats.plain import Plain, label_folders
 from unite.data.frames import spread
 from unite.data.points import table as points
@@ -36,12 +37,11 @@ def reader_of(root: Path, chosen: str, options: SceneOptions) -> Format:
             )
         return Scenes(root, options)
     reader = recognise(root, chosen)
-    if chosen != "auto" or not isinstance(reader, Plain) or _has_other_labels(reader):
+    if chosen != "auto" or not isinstance(reader, Plain) or reader.has_objects():
         return reader
-    if reader.has_objects():
-        return reader
-    if reader.splits:
-        return Scenes(reader.root, options) if _holds_scenes(reader, options) else reader
+    if not isinstance(reader, Photos):
+        holds_scenes = not _has_other_labels(reader) and _holds_scenes(reader, options)
+        return Scenes(reader.root, options) if holds_scenes else reader
     files = scene_files(root)
     has_labels = files.has_shapes or (files.labels and _has_maps(files))
     return Scenes(root, options) if files.images and has_labels else reader

@@ -3,18 +3,17 @@
 import posixpath
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from pathlib import Path, PurePosixPath
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
 
 from unite.data.formats.label_format import start_of
 from unite.data.formats.matching import UNLABELLED
-from unite.data.formats.paths import role_of, split_suffix
+from unite.data.formats.paths import output_folders, role_of, split_suffix
 from unite.utils.files import IMAGE_SUFFIXES, files_under
 from unite.utils.isolation import cached_for_the_call
 
 SHAPE_SUFFIXES = (".geojson", ".gpkg", ".shp")
 
-_MARKS_OF_OUTPUT = (".unite-predictions.jsonl", "history.jsonl")
 _SIDECARS = (".shx", ".dbf", ".prj", ".cpg", ".qix", ".aux.xml", ".ovr", ".msk", ".tfw")
 _MASK = re.compile(r"\w*masks?|labels?|seg|annotations?|gt|(ground)?truth|classes")
 _OBJECTS = re.compile(r"instances?(ids|masks?)?")
@@ -32,7 +31,7 @@ class SceneFiles:
         self.root = root
         self._names = [n for n in files_under(root, None) if "__MACOSX" not in n]
         names = [name for name in self._names if UNLABELLED not in name.split("/")]
-        outputs = tuple(_output_folders(root, names))
+        outputs = tuple(output_folders(root, names))
         predicted = [name for name in names if name.startswith(outputs)]
         names = [name for name in names if not name.startswith(outputs)]
         self.left_out = dict.fromkeys(predicted, "predictions and runs")
@@ -89,14 +88,6 @@ class SceneFiles:
 
 
 scene_files = cached_for_the_call(SceneFiles)  # since a command opens a folder many times
-
-
-def _output_folders(root: Path, names: Iterable[str]) -> Iterator[str]:
-    """Yield the folders under `root` that `predict` or `train` wrote, with a final slash."""
-    folders = {PurePosixPath(name) for name in set(map(posixpath.dirname, names))}
-    for folder in {f for inner in folders for f in (inner, *inner.parents) if f.name}:
-        if any((root / folder / mark).exists() for mark in _MARKS_OF_OUTPUT):
-            yield f"{folder}/"
 
 
 def words(name: str) -> list[str]:
