@@ -757,21 +757,30 @@ def suggest(
     out: Place | None = None,
     *,
     count: int = 500,
+    images: int | None = None,
     run: Place | None = None,
     settings: Settings = None,
 ) -> list[dict[str, Any]]:
-    """Choose the points to label next, for another tool to ask about. `label` asks by itself.
+    """Choose what to label next: photos to outline, or points for another tool to ask about.
+
+    With `images`, it picks the photos without outlines that a trained model doubts most, and that
+    are unlike the outlined ones and each other. It writes a copy of each, with its prediction for
+    LabelMe. Otherwise it chooses points, as `label` does for its own page.
 
     Args:
         experiment: A data set's folder, a run that was planned from one, a Determined YAML file, or
-            an installed recipe such as `const.yaml`.
-        out: A .json file to write the result to.
+            an installed recipe such as `const.yaml`. With `images` it is the trained run, or else
+            the data set's folder if `run` is given.
+        out: A .json file to write the points to. With `images` it is the folder for the photos,
+            which by default is `corrections` in the data set.
         count: The number of points to choose.
+        images: The number of photos to pick, in place of points.
         run: A trained model, whose uncertainty then also guides the choice.
         settings: Settings that override the experiment's, such as `{"DATASET_DIR": "mydata"}`.
 
     Returns:
-        Each point's `image`, `x` and `y`, and up to ten likeliest `classes`, best first.
+        Each point's `image`, `x` and `y`, and up to ten likeliest `classes`, best first. With
+        `images`: each photo's `image`, `file` to correct, `doubt` and `familiarity`.
 
     Raises:
         UserError: If an argument, a setting or a file is wrong.
@@ -779,6 +788,8 @@ def suggest(
     from unite.utils.atomic import write_text
     from unite.utils.text import to_json
 
+    if images is not None:
+        return _suggest_photos(experiment, out, images, run, settings)
     if out and as_path(out).suffix.lower() in (".html", ".htm"):
         raise UserError(f"To answer in a browser, run `unite label`. {out} must end in .json.")
     path = output_file(out, ".json", inputs=[experiment, run or experiment]) if out else None
@@ -806,6 +817,24 @@ def cache(folder: Place | None = None, *, clear: bool = False) -> dict[str, Any]
     from unite.utils.cache_folder import cache_root, describe
 
     return describe(cache_root(as_path(folder) if folder else ""), clear)
+
+
+def _suggest_photos(
+    experiment: Place, out: Place | None, images: int, run: Place | None, settings: Settings
+) -> list[dict[str, Any]]:
+    from unite.inference.trained import checkpoint_path, load_trained
+    from unite.labelling.photos import suggest_photos
+    from unite.storage.experiment_file import find_experiment
+    from unite.utils.devices import default_device
+
+    check_counts(images=images)
+    if (folder := as_path(out) if out else None) and folder.suffix.lower() == ".json":
+        raise UserError(f"With --images, --out is the folder for the photos. It is {out}.")
+    if run and "DATASET_DIR" not in (settings := find_experiment(experiment, settings).settings):
+        raise UserError(f"{experiment} is no data set. With --images, give RUN or DATA --run RUN.")
+    layer, checkpoint = as_layer(settings), checkpoint_path(run or experiment, best=False)
+    trained = load_trained(checkpoint, default_device(), [layer])
+    return suggest_photos(trained, checkpoint, images, folder)
 
 
 def _suggester(experiment: Place, run: Place | None, settings: Settings) -> Suggester:

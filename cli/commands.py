@@ -12,7 +12,14 @@ import click
 
 import unite
 from unite.cli import options
-from unite.cli.tables import audit_lines, cache_lines, quantised_lines, survey_lines, totals_table
+from unite.cli.tables import (
+    audit_lines,
+    cache_lines,
+    pick_lines,
+    quantised_lines,
+    survey_lines,
+    totals_table,
+)
 from unite.utils.text import to_json
 
 T = TypeVar("T")
@@ -340,13 +347,22 @@ def label(**arguments: Any) -> None:
 
 @click.command()
 @options.experiment
-@options.count("--count", "How many points to choose.")
+@options.count("--images", "Pick N photos to outline. EXPERIMENT is then a trained run.")
+@options.count("--count", "How many points to choose, without --images.")
 @options.path("--run", "RUN", "A trained model, whose doubts then count too.")
-@options.path("--out", "FILE.json", "Without it, the points are printed.")
+@options.path(
+    "--out",
+    "PATH",
+    "The folder for the photos, in place of DATA/corrections. Or a .json file for the points, "
+    "which are otherwise printed.",
+)
 @options.settings
 def suggest(**arguments: Any) -> None:
-    """Choose the points to label next, for another tool to ask about."""
+    """Choose photos to outline next, or points for another tool to ask about."""
     asked = unite.suggest(**arguments)
+    if arguments["images"]:
+        click.echo("\n".join(pick_lines(asked, bool(arguments["out"]))))
+        return
     if not arguments["out"]:
         click.echo(to_json(asked))
     images = len({question["image"] for question in asked})

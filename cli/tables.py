@@ -1,5 +1,7 @@
-"""The terminal's text for a check, an audit, totals, the cache and a quantised file."""
+"""The terminal's text for a check, an audit, picks, totals, the cache and a quantised file."""
 
+import os
+import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -56,6 +58,19 @@ def survey_lines(findings: Mapping[str, Any]) -> Iterator[str]:
     yield from (f"Problem: {problem}" for problem in findings["problems"])
     if not findings["problems"]:
         yield "No problems."
+
+
+def pick_lines(picks: Sequence[Mapping[str, Any]], is_elsewhere: bool) -> Iterator[str]:
+    """Yield the lines that show the photos which `unite.suggest` picked, and the next step."""
+    folder = os.path.commonpath([os.path.dirname(pick["file"]) for pick in picks])
+    rows = [
+        [os.path.relpath(pick["file"], folder), f"{pick['doubt']:.2f}", pick["familiarity"]]
+        for pick in picks
+    ]
+    yield in_columns([["file", "doubt", "familiarity"], *rows])
+    yield f"\nCorrect these predictions, and save them:\n\n    labelme {shlex.quote(folder)}\n"
+    copying = "copy that folder into the data set, and " if is_elsewhere else ""
+    yield f"Then {copying}train again, with --from and this run."
 
 
 def audit_lines(suspects: Mapping[str, Any]) -> Iterator[str]:

@@ -79,6 +79,12 @@ def hold_out_scenes(
     return Subset(frames, rest), Subset(frames, np.flatnonzero(split.held))
 
 
+def copies_among(frames: Frames) -> np.ndarray:
+    """Return a number for each image, which it shares with what a hold-out takes for its copies."""
+    names = [frames.name(index) for index in range(len(frames))]
+    return _find_relations(names, contents_of(frames), False, ()).copies
+
+
 def _find_relations(
     names: Sequence[str], contents: Contents, with_clips: bool, twins: Sequence[tuple[int, int]]
 ) -> _Relations:

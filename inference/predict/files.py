@@ -25,6 +25,7 @@ from unite.inference.predict.pipeline import Pipeline
 from unite.inference.predict.shares import check_is_shared, share_of
 from unite.inference.trained import Trained, load_trained
 from unite.inference.writers import writers_for
+from unite.inference.writers.base import Writer
 from unite.inference.writers.geotiff import gets_geotiffs
 from unite.measuring.options import Options
 from unite.measuring.zones import Zones
@@ -69,11 +70,13 @@ def predict_files(
     frames: bool = False,
     options: Options = Options(),  # noqa: B008
     slot: Slot = Slot(),  # noqa: B008
+    writers: Sequence[Writer] = (),
 ) -> list[Path]:
     """Add the predictions for images and videos to `out`, and return the inputs that have them.
 
     `model` is where `trained` was loaded from. An input that cannot be read is logged and skipped,
-    and raises a UserError at the end. Each slot does a share, and gets the whole result.
+    and raises a UserError at the end. Each slot does a share, and gets the whole result. `writers`
+    take the place of the `formats` and of the files that every prediction gets.
     """
     if not inputs or out.is_file():
         raise UserError(f"Give images, and a folder for --out. It is {out}.")
@@ -83,7 +86,8 @@ def predict_files(
         if options.zones:
             _check_zones(options.zones, sources)
         frames = frames or bool({*formats} - {"overlay", "csv"})
-        folder = OutputFolder(out, writers_for(trained, formats, options), overwrite, frames)
+        writers = writers or writers_for(trained, formats, options)
+        folder = OutputFolder(out, writers, overwrite, frames)
         origins = folder.admit(_origins(sources, trained, model, slot), model)
     if slot.size > 1:
         check_is_shared(out, slot)
