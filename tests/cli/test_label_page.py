@@ -274,19 +274,19 @@ def test_an_editor_saves_an_older_copy_and_rows_that_check_refuses(user, photos)
     user.answer("a", "b")
     older = (path := photos / "points.csv").read_text("utf-8-sig")
     user.answer("<b>", "d")
-    assert user.see("$('lost').hidden && $('refused').hidden")
+    assert user.box("#lost")["height"] == user.box("#refused")["height"] == 0
     path.write_text(older.replace(",a\n", ",mine\n"), newline="\r\n")
     user.answer("e")
     assert "lost 2 answers, such as “d”" in user.text("#lost")
     user.click("#restore")
     assert names(photos) == ["mine", "b", "e", "<b>", "d"]
-    assert user.see("$('lost').hidden")
+    assert user.box("#lost")["height"] == 0
 
     path.write_text(older + 'gone.png,5,5,typo\n"images/0 <i>&,.png",130,5,typo\ngone.png,6,6,\n')
     user.reload()
     user.click("#forget")
     user.reload()
-    assert user.see("$('lost').hidden && !$('refused').hidden")
+    assert user.box("#lost")["height"] == 0 < user.box("#refused")["height"]
     assert "2 rows of the file. Line 4: gone.png is no" in user.text("#refused")
     assert "Line 5: x=130, y=5 is outside images/0 <i>&,.png" in user.text("#refused")
     assert user.see("state.n_answers") == 2
