@@ -43,6 +43,7 @@ __all__ = [
     "Run",
     "RunError",
     "UserError",
+    "accept",
     "audit",
     "cache",
     "check",
@@ -798,6 +799,28 @@ def suggest(
     if path:
         write_text(path, to_json(questions))
     return questions
+
+
+@isolated()
+def accept(
+    predictions: Place, images: str | Iterable[str] = (), *, everything: bool = False
+) -> list[dict[str, str]]:
+    """Accept some predictions as right, so that they count as labels although they are untouched.
+
+    Args:
+        predictions: A data set, a folder of predictions, or one predicted file.
+        images: The images' names or stems. They may be left out if there is only one.
+        everything: Whether to accept every untouched prediction there.
+
+    Returns:
+        The `image` and the `file` of each prediction that was accepted.
+
+    Raises:
+        UserError: If a name fits no untouched prediction, or those of several images.
+    """
+    from unite.data.marks.accepting import accept
+
+    return accept(as_path(predictions), as_names(images), everything)
 
 
 def cache(folder: Place | None = None, *, clear: bool = False) -> dict[str, Any]:

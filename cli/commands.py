@@ -370,6 +370,21 @@ def suggest(**arguments: Any) -> None:
 
 
 @click.command()
+@options.paths("predictions", "FOLDER")
+@click.argument("images", metavar="[IMAGE...]", nargs=-1)
+@click.option("--all", "everything", is_flag=True, help="Accept every prediction in FOLDER.")
+def accept(**arguments: Any) -> None:
+    """Accept predictions as right, so that they are labels although you have changed nothing.
+
+    FOLDER is a data set, a folder of predictions, or one predicted file. IMAGE is an image's name.
+    """
+    if not (accepted := unite.accept(**arguments)):
+        return click.echo(f"{arguments['predictions']} holds no untouched predictions.")
+    for one in accepted:
+        click.echo(f"Accepted {one['image']}, in {one['file']}")
+
+
+@click.command()
 @click.argument("folder", type=Path, metavar="[DIR]", required=False)
 @click.option("--clear", is_flag=True, help="Remove all cached features.")
 @options.as_json
@@ -388,5 +403,5 @@ def _counted(inputs: list[Path]) -> str:
     return " and ".join(counts) or "0 images"
 
 
-COMMANDS = [init, check, label, suggest, audit, train, search, compare, pull]
+COMMANDS = [init, check, label, suggest, accept, audit, train, search, compare, pull]
 COMMANDS += [evaluate, score, predict, measure, export, report, cache]

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from unite.data import marks
 from unite.data.frames import Frames
 from unite.data.sources.sidecars import is_sidecar, sidecar_names
 from unite.utils.files import IMAGE_SUFFIXES, LABEL_SUFFIXES, VIDEO_SUFFIXES, files_under
@@ -68,7 +69,8 @@ def account_for(
         if (path := os.path.join(prefix, name)) in used:
             n_used += 1
         else:
-            unused.setdefault(reasons.get(path) or _likely_reason(name), []).append(name)
+            reason = reasons.get(path) or (marks.is_untouched(Path(path)) and marks.UNTOUCHED)
+            unused.setdefault(reason or _likely_reason(name), []).append(name)
     return Account(n_used, unused)
 
 

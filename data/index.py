@@ -27,6 +27,7 @@ class FileIndex:
         self.n_incomplete = 0  # the frames left out because of a missing file
         self.warnings: list[str] = []
         self.left_out: dict[str, str] = {}  # by file, the reason why it is not used
+        self.untouched: set[tuple[str, str]] = set()  # images, and files that only predict them
         self._keys, self._ends, self._pattern_of = bytearray(), array("Q", [0]), array("I")
         self._patterns: list[_Pattern] = []
         self._numbers: dict[_Pattern, int] = {}

@@ -9,6 +9,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
+from unite.data import marks
 from unite.data.formats.class_names import BACKGROUND, tidy_names
 from unite.data.formats.paths import role_of
 from unite.data.index import FileIndex
@@ -90,6 +91,14 @@ class Format(ABC):
     def grouping(self, image: str, path: Path) -> bytes:
         """Return what tells an entry's objects apart, as far as its `part` leaves that out."""
         return b""
+
+    def is_untouched(self, image: str, path: Path) -> bool:
+        """Return whether an image's label file is a prediction that nobody has corrected."""
+        return marks.is_untouched(path)
+
+    def is_prediction(self, image: str, path: Path) -> bool:
+        """Return whether an entry's label began as a prediction, corrected or not."""
+        return marks.is_prediction(path)
 
     def points(self, path: Path) -> list[Point]:
         """Return the points of a label file that holds only points. Its mask is then all void."""

@@ -26,6 +26,8 @@ from unite.data.formats.label_format import (
 from unite.data.formats.paths import role_of
 from unite.data.formats.shapes import Shape, box_outline, turned
 from unite.data.index import FileIndex
+from unite.data.marks.checksums import ACCEPTED_MARK, MARK, NO_CORNERS
+from unite.data.marks.polygons import are_nudged
 from unite.data.sources import Size
 from unite.utils.errors import UserError
 from unite.utils.files import read_text, reading
@@ -128,7 +130,7 @@ class Coco(LabelFormat):
         used = set()
         for image in content["images"]:
             size = image.get("height"), image.get("width")
-            drawing = Drawing(_image_name(str(image["file_name"])), size=size, split=split)
+            drawing = Drawing(image_name(str(image["file_name"])), size=size, split=split)
             for entry in by_image.pop(str(image["id"])):
                 used.add(category := str(entry.category_id))
                 if category not in names:
@@ -141,6 +143,8 @@ class Coco(LabelFormat):
                     drawing.unused.append("key points, or have no outline or under three points")
                     if entry.is_pose:
                         self._files_with_poses.add(path)
+            drawing.is_untouched = _is_untouched(drawing, image.get(MARK))
+            drawing.is_prediction = MARK in image or ACCEPTED_MARK in image
             yield drawing
         # Roboflow adds a parent category, which may have a child's name.
         parents = [category.get("supercategory") for category in content["categories"]]
@@ -178,6 +182,22 @@ class Coco(LabelFormat):
                 taken.update(listing.image for listing in self.listings(other, index))
         images = (listing.image for listing in self.listings(split, index))
         return {image: by_image[image] for image in images if image not in taken}
+
+
+def _is_untouched(drawing: Drawing, mark: object) -> bool:
+    """Return whether an image's annotations are as `predict` wrote them."""
+    if not drawing.shapes:
+        return mark == NO_CORNERS
+    rings = []
+    for shape in drawing.shapes:
+        try:
+            corners = [np.array(ring, float).reshape(-1, 2) for ring in shape.outlines((0, 0))]
+        except (TypeError, ValueError, LookupError):  # reported when the shape is drawn
+            return False
+        if not corners:
+            return False
+        rings += [(shape.name, ring) for ring in corners]
+    return are_nudged(rings)
 
 
 def _parse(path: Path) -> dict[str, Any]:
@@ -232,7 +252,7 @@ def _too_few_points(outline: Any) -> bool:
     )
 
 
-def _image_name(stated: str) -> str:
+def image_name(stated: str) -> str:
     """Return an image's path under its folder. Of a server's path, only the name counts."""
     parts = stated.replace("\\", "/").split("/")
     return parts[-1] if not parts[0] or ".." in parts else stated
@@ -253,11 +273,11 @@ def _coco_files(folder: Path) -> list[Path]:
         return usual
     rest = [path for path in paths if path not in usual]
     if not usual:
-        return [path for path in rest if _is_coco(path)]
+        return [path for path in rest if is_coco(path)]
     return usual + [p for p in rest if not p.name.startswith(_OTHER_TASKS) and _has_outlines(p)]
 
 
-def _is_coco(path: Path) -> bool:
+def is_coco(path: Path) -> bool:
     start = start_of(path, 4096)
     keys = set(re.findall(rb'"(\w+)"\s*:', start))
     if path.name == "notes.json":  # Label Studio's list of categories, in its YOLO export
@@ -270,7 +290,7 @@ def _is_coco(path: Path) -> bool:
 
 def _has_outlines(path: Path) -> bool:
     """Return whether a file has every part of a COCO file of outlines, without parsing it."""
-    if not _is_coco(path):
+    if not is_coco(path):
         return False
     with reading(path, "JSON"):
         content = path.read_bytes()

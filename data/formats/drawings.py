@@ -32,6 +32,8 @@ class Drawing:
             that has any is refused.
         label: The path under the root of the file that holds the shapes, if that is not the file
             that is being read. It is "" if nobody has labelled the image.
+        is_prediction: Whether it began as a prediction of unite. A plug-in leaves this out.
+        is_untouched: Whether nobody has corrected that prediction, so that it is no label.
     """
 
     image: str
@@ -41,6 +43,8 @@ class Drawing:
     unused: list[str] = field(default_factory=list)
     unknown: list[str] = field(default_factory=list)
     label: str | None = None
+    is_prediction: bool = False
+    is_untouched: bool = False
 
     def tidied(self) -> "Drawing":
         """Drop the shapes with too few points. Make those with no class void, under the rest."""
@@ -67,12 +71,22 @@ class Drawing:
 class Listing:
     """A listing keeps a drawing packed into bytes, since objects take ten times the memory."""
 
-    __slots__ = ("_packed", "image", "is_empty", "key", "label", "stated")
+    __slots__ = (
+        "_packed",
+        "image",
+        "is_empty",
+        "is_prediction",
+        "is_untouched",
+        "key",
+        "label",
+        "stated",
+    )
 
     def __init__(self, drawing: Drawing, label: str) -> None:
         self.stated, self.label = drawing.image, label
         self.image = self.key = ""  # as in an Entry, once the image has been looked for
         self.is_empty = not any(shape.form for shape in drawing.shapes)
+        self.is_prediction, self.is_untouched = drawing.is_prediction, drawing.is_untouched
         self._packed = pickle.dumps(drawing)
 
     def drawing(self) -> Drawing:

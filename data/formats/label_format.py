@@ -214,11 +214,14 @@ class LabelFormat(Format):
         entries, undrawn = [], []
         in_use = cache(lambda label: self._in_use[self.root / label])  # joining paths is slow
         for image, listings in by_image.items():
-            if not is_set_aside(index, image):
-                entries.append(entry := Entry(image, listings[0].key, listings[0].label))
-                in_use(entry.label)[image] = listings
-                if entry.label and all(listing.is_empty for listing in listings):
-                    undrawn.append(image)
+            if is_set_aside(index, image):
+                continue
+            index.untouched.update((image, one.label) for one in listings if one.is_untouched)
+            key, listings = listings[0].key, [one for one in listings if not one.is_untouched]
+            entries.append(entry := Entry(image, key, listings[0].label if listings else ""))
+            in_use(entry.label)[image] = listings
+            if entry.label and all(listing.is_empty for listing in listings):
+                undrawn.append(image)
         report_undrawn(index, source, undrawn, len(entries))
         return entries
 
@@ -272,10 +275,19 @@ class LabelFormat(Format):
         label_of = pair_by_stem(
             index, self.files[split], images_folder, lambda path: self.only_drawing(path).image
         )
+        for image, label in label_of.items():
+            if label and self.is_untouched(image, self.root / label):
+                index.untouched.add((image, label))
+                label_of[image] = ""
         undrawn = [image for image, label in label_of.items() if label and self.is_empty(label)]
         report_undrawn(index, self.root / split, undrawn, len(label_of))
         inner = {i: i.removeprefix(f"{split}/").removeprefix("images/") for i in label_of}
         return [Entry(i, split_suffix(inner[i])[0], label) for i, label in label_of.items()]
+
+    def is_prediction(self, image: str, path: Path) -> bool:
+        if self.one_file_per_image:
+            return super().is_prediction(image, path)
+        return any(one.is_prediction for one in self._in_use.get(path, {}).get(image, ()))
 
     def is_empty(self, file: str) -> bool:
         """Return whether an image's own label file has no shapes."""

@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageDraw
 
+from unite.data import marks
 from unite.data.formats.base import Point
 from unite.data.formats.class_names import BACKGROUND, IGNORED, listed_names, tidy_name
 from unite.data.formats.drawings import Drawing
@@ -137,6 +138,7 @@ class LabelMe(LabelFormat):
 
     def drawn_classes(self) -> list[str]:
         paths = (self.root / file for split in self.splits_in_use for file in self.files[split])
+        paths = (path for path in paths if not marks.is_untouched(path))
         # Converting the points to numbers would take most of the time.
         labels = {str(s["label"]) for path in paths for s in self._parse(path, str)["shapes"]}
         names = (tidy_name(label) for label in labels if label.strip())

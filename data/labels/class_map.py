@@ -11,6 +11,7 @@ from PIL import Image
 
 from unite.data.labels.kind import LabelKind
 from unite.data.labels.object_map import AS_OBJECTS, looks_like_objects
+from unite.data.marks.pixels import palette_without_mark
 from unite.data.sources import FileSource
 from unite.data.sources.arrays import one_channel
 from unite.data.sources.source import Raw
@@ -38,7 +39,7 @@ class Palette(NamedTuple):
 
 def palette_of(image: Image.Image, path: Path) -> Palette:
     """Return the palette of an image of the mode P, which was read from `path`."""
-    channels = image.getpalette() or []
+    channels = palette_without_mark(image)
     return Palette(path, tuple(zip(channels[::3], channels[1::3], channels[2::3], strict=True)))
 
 

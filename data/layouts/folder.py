@@ -31,6 +31,7 @@ from unite.data.labels import OBJECTS, ClassMap, DepthMap, LabelKind, NormalMap,
 from unite.data.labels.depth_map import read_depth_values
 from unite.data.labels.object_map import AS_OBJECTS, looks_like_objects, renumbered, stored_numbers
 from unite.data.layouts.beside import in_own_folders, labels_beside, orphans_of
+from unite.data.layouts.untouched import has_own_labels, report_untouched, without_untouched
 from unite.data.points import table as points
 from unite.data.points.masks import Cell, Footprint, cells_of, paint
 from unite.data.points.masks import spread as spread_points
@@ -178,6 +179,7 @@ class Folder:
             if self.spreads_points and "seg" in tasks:
                 labels |= self._surfaces(index, split, entries, tasks, clicked)
             self._add(index, role, split, entries, labels, tasks)
+        report_untouched(index, role)
         if not (len(index) or index.problems or index.missing):
             raise UserError(self._nothing(role))
         if not (len(index) or index.problems):
@@ -291,7 +293,8 @@ class Folder:
         if isinstance(self.reader, Photos):
             return self.reader.has_files(task)
         splits, root = self.reader.splits_in_use, self.reader.root
-        return any(label_folders(root, split, task) for split in ("", *splits))
+        folders = (name for split in ("", *splits) for name in label_folders(root, split, task))
+        return any(task == "seg" or has_own_labels(root / name) for name in folders)
 
     def derives_normals(self) -> bool:
         places = [self.reader.root / split for split in ("", *self.reader.splits_in_use)]
@@ -307,7 +310,7 @@ class Folder:
         if task == "seg" and isinstance(self.reader, MaskFormat):
             self.reader.note_palettes(index)
         if task == "seg" and self.reader.has_masks:
-            return {entry.image: [entry.label] for entry in entries if entry.label}
+            return without_untouched(index, {e.image: [e.label] for e in entries if e.label})
         if task == OBJECTS and self.reader_gives_objects():
             if isinstance(self.reader, LabelFormat):
                 self.reader.note_crowds(index, split)
@@ -330,7 +333,9 @@ class Folder:
             )
         else:
             report_orphans(index, orphans)
-        return {entry.image: labels[entry.key] for entry in entries if entry.key in labels}
+        return without_untouched(
+            index, {e.image: labels[e.key] for e in entries if e.key in labels}
+        )
 
     def _with_cameras(
         self, index: FileIndex, split: str, entries: Sequence[Entry]
@@ -365,19 +370,23 @@ class Folder:
         partly = tasks and self.reader.has_masks
         if self.point_rows or self.to_label:
             partly = tasks and not (self.to_label or any(map(self.has_labels, _GEOMETRY)))
+        predicted = {image for image, _ in index.untouched} if tasks and not self.to_label else ()
         for image, key, _ in entries:
             image_labels = {task: files[image] for task, files in labels.items() if image in files}
-            if image_labels.keys() & tasks or not partly:
+            if image_labels.keys() & tasks or not (partly or image in predicted):
                 _add_pages(index, key, image, image_labels)
             else:
                 index.left_out[image] = "images that have no label"
         if self.to_label:
             return
+        dropped = index.left_out.keys() & predicted  # which have a warning of their own
+        entries = [entry for entry in entries if entry.image not in dropped]
         for task in tasks:
             if task in ("seg", OBJECTS) and self.reader.has_masks and index.missing and not index:
                 continue  # `open` says that no label has its image
             if entries and not labels[task] and (role == "train" or not any(labels.values())):
                 hint = ", give depth and a camera.json" if task == "normal" else ""
+                hint += ", correct or accept the predictions" if predicted else ""
                 index.problems.append(
                     f"{index.root / split / task} holds no {task} label with an image's stem. "
                     f"Put them there, named as their images{hint}, or drop {task} from MTL.TASKS."

@@ -3,7 +3,8 @@
 import posixpath
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from copy import copy
 from pathlib import Path
 
 from unite.data.formats.label_format import start_of
@@ -79,6 +80,16 @@ class SceneFiles:
         if self.has_shapes:
             return [name for name in self.shapes if not is_area(name)]
         return self.masks or self.objects
+
+    def without(self, labels: Collection[str], reason: str) -> "SceneFiles":
+        """Return these files, with some labels left out."""
+        rest = copy(self)
+        rest.left_out = self.left_out | dict.fromkeys(self.with_sidecars(labels), reason)
+        rest.shapes, rest.masks, rest.objects = (
+            [name for name in names if name not in labels]
+            for names in (self.shapes, self.masks, self.objects)
+        )
+        return rest
 
     def with_sidecars(self, names: Iterable[str]) -> list[str]:
         """Return these files, and those that belong to them, such as a shapefile's table."""

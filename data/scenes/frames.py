@@ -53,8 +53,8 @@ class Scenes(Format):
 
     def __init__(self, root: Path, options: SceneOptions) -> None:
         super().__init__(root)
-        self._options, self._files = options, scene_files(root)
         self.labels = _labels(root, options.attribute, options.line_width)
+        self._options, self._files = options, self.labels.files
         self._has_shapes = self._files.has_shapes
         self.has_classes = self._has_shapes or bool(self._files.masks)
 

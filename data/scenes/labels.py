@@ -12,6 +12,8 @@ import numpy as np
 
 from unite.data.formats.class_names import listed_names
 from unite.data.formats.shapes import LINE_WIDTH
+from unite.data.marks import UNTOUCHED, untouched_message
+from unite.data.marks.maps import is_untouched
 from unite.data.scenes.area import labelled_area
 from unite.data.scenes.blocks import IN_PIXELS, Block, Scene, outline, reprojected
 from unite.data.scenes.files import SceneFiles, is_area, pair_by_name, split_of
@@ -104,7 +106,9 @@ class SceneLabels:
 
     def __init__(self, files: SceneFiles, attribute: str, line_width: float) -> None:
         self.root: Path = files.root
-        self.warnings, self.missing, self.left_out = list[str](), list[str](), dict(files.left_out)
+        self.warnings, self.missing = list[str](), list[str]()
+        self.files = files = self._without_untouched(files)
+        self.left_out = dict(files.left_out)
         self.listed = listed_names(files.root / files.class_list)
         optional("shapely", self.root / files.labels[0])
         scenes = self._open(files.images)
@@ -135,6 +139,15 @@ class SceneLabels:
                 self.used.update(one.objects)
         self.scenes = self._within_areas(labelled, placed)
         self._report(scenes, list(dict.fromkeys([*files.labels, *files.objects])))
+
+    def _without_untouched(self, files: SceneFiles) -> SceneFiles:
+        names = (*files.shapes, *files.masks, *files.objects)
+        if not (untouched := {name for name in names if is_untouched(self.root / name)}):
+            return files
+        if not (files := files.without(untouched, UNTOUCHED)).labels:
+            raise UserError(untouched_message(self.root, untouched, "No other label is left. "))
+        self.warnings.append(untouched_message(self.root, untouched))
+        return files
 
     def _open(self, names: Sequence[str]) -> list[Scene]:
         scenes = []

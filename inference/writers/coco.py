@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from unite.data.marks.checksums import MARK, NO_CORNERS
+from unite.data.marks.polygons import IN_CORNERS, nudged
 from unite.data.sources import Source
 from unite.inference.trained import Trained
 from unite.inference.writers.base import PredictedImage
@@ -43,7 +45,14 @@ class CocoWriter(PolygonWriter):
         mask, ids = self.regions(image.predictions), self.ids(image.predictions)
         shapes, pieces = [], defaultdict(list)
         outlines = polygons(mask, self.class_names, 0, True, ids)
-        for area, number, points, is_object, region_id in outlines:
+        names = [
+            self.class_and_score(image, one.number)[0]
+            if one.is_object
+            else self.class_names[one.number]
+            for one in outlines
+        ]
+        rings = nudged([(name, one.points) for name, one in zip(names, outlines, strict=True)])
+        for (area, number, _, is_object, region_id), points in zip(outlines, rings, strict=True):
             if is_object:
                 pieces[number].append(points)
             else:
@@ -55,7 +64,8 @@ class CocoWriter(PolygonWriter):
                 shape = _shape(pieces[object_id], area, object_id=object_id, score=score)
                 shapes.append((name, shape))
         file, (height, width) = image.name + paths["copy"].suffix, mask.shape
-        return _Record({"file_name": file, "height": height, "width": width}, shapes)
+        entry = {"file_name": file, "height": height, "width": width}
+        return _Record(entry | {MARK: IN_CORNERS if shapes else NO_CORNERS}, shapes)
 
     def summarise(self, records: Mapping[str, Any], folder: Path) -> Sequence[str]:
         """Join the images that the COCO file already holds with those that have records."""
@@ -80,7 +90,7 @@ class CocoWriter(PolygonWriter):
 def _shape(outlines: Sequence[np.ndarray], area: float, **further_fields: float) -> str:
     """Return an annotation without its `_IDS`, as JSON."""
     points = np.concatenate(outlines)
-    box = [*points.min(0).tolist(), *np.ptp(points, axis=0).round(1).tolist()]
+    box = [*points.min(0).tolist(), *np.ptp(points, axis=0).round(2).tolist()]
     segmentation = [outline.ravel().tolist() for outline in outlines]
     fields = {"iscrowd": 0, "segmentation": segmentation, "area": area, "bbox": box}
     return json.dumps(fields | further_fields)

@@ -13,6 +13,7 @@ from xml.etree import ElementTree
 import numpy as np
 from tifffile import TiffFile
 
+from unite.data.marks.checksums import MARK, Rows
 from unite.data.sources import Source
 from unite.data.sources.source import Window
 from unite.utils.errors import RunError, UserError
@@ -78,6 +79,7 @@ class GeoTiff:
         self._source, self._name = source, name
         self._no_data, self._classes = no_data, classes
         self._file: Any = None
+        self._rows = Rows(source.size[0])
 
     def __enter__(self) -> "GeoTiff":
         return self
@@ -91,6 +93,7 @@ class GeoTiff:
             self._file = self._file or self._open(len(bands), bands.dtype)
             bands = np.where(valid, bands, bands.dtype.type(self._file.nodata))
             self._file.write(bands, window=(rows, (window.left, window.left + window.width)))
+        self._rows.add(window.top, np.moveaxis(bands, 0, 2))
 
     def _open(self, n_bands: int, dtype: np.dtype) -> Any:
         import rasterio
@@ -129,6 +132,7 @@ class GeoTiff:
         with self._gdal_errors(), self._file as file:
             if error:
                 return
+            file.update_tags(**{MARK: self._rows.checksum})
             if n_levels:
                 # The nearest pixel keeps each class's share. The commonest would lose thin things.
                 file.build_overviews([2 << level for level in range(n_levels)], Resampling.nearest)

@@ -7,6 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from unite.data.formats.class_names import BACKGROUND
+from unite.data.marks.checksums import MARK
+from unite.data.marks.polygons import ACCEPTED, labelme_checksum
 from unite.data.sources import Source
 from unite.inference.trained import Trained
 from unite.inference.writers.base import PredictedImage
@@ -52,7 +54,8 @@ class LabelMeWriter(PolygonWriter):
             shapes.append({"label": _label(name), **shape, "flags": {}})
         content: dict[str, Any] = {
             "version": "5.4.1",
-            "flags": {},
+            "flags": {ACCEPTED: False},
+            MARK: labelme_checksum(shapes),
             "shapes": shapes,
             "imagePath": paths["copy"].name,
             "imageData": None,

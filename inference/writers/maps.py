@@ -14,6 +14,7 @@ from typing import Any, ClassVar, NamedTuple, TextIO
 import numpy as np
 from torch import Tensor
 
+from unite.data.marks.checksums import MARK, NO_CORNERS, Corners
 from unite.data.sources import Source
 from unite.inference.trained import Trained
 from unite.inference.writers.base import PredictedImage
@@ -159,24 +160,28 @@ class GeoJsonWriter(MapWriter):
             for entry, colour in zip(by_class.values(), class_colours(names), strict=True):
                 entry["objectType"] = "annotation"
                 entry["classification"] = {"name": entry["class"], "color": colour}
-        most_points = 0
+        most_points, corners, properties = 0, Corners(), dict[str, Any]()
         with paths["polygons"].open("w", encoding="ascii") as file:
             file.write('{"type":"FeatureCollection","features":[')
             longest_edge = degrees.longest_edge if degrees else math.inf
             features = self.features(image, placing, longest_edge)
             for number, (name, pieces, object_id, score, region_id) in enumerate(features):
+                if number:  # properties come late, since the last feature's hold the mark
+                    file.write(f',"properties":{_json(properties)}}},')
                 properties = by_class[name]
                 if object_id:
                     properties = properties | {"object_id": object_id, "score": score}
                 else:
                     properties = properties | {"region_id": region_id}
-                file.write(f'{"," if number else ""}\n{{"type":"Feature",')
-                file.write(f'"properties":{_json(properties)},"geometry":')
+                file.write('\n{"type":"Feature","geometry":')
                 if degrees and degrees.passes_180:
                     pieces = [side for rings in pieces for side in cut_at_180(rings)]
+                pieces = [_counted(rings, name, corners) for rings in pieces]
                 most_points = max(_write_geometry(file, pieces), most_points)
-                file.write("}")
-            file.write("\n]}\n")
+            if properties:
+                file.write(f',"properties":{_json(properties | {MARK: corners.checksum})}}}\n]}}\n')
+            else:
+                file.write(f'\n],"{MARK}":"{NO_CORNERS}"}}\n')
         if most_points > _MOST_POINTS:
             log.warning(
                 "A polygon of %s has %d points. If QGIS or GDAL calls it too complex, use --format "
@@ -196,6 +201,13 @@ def _degrees(source: Source) -> Degrees | None:
             f"{source} cannot be outlined in longitude and latitude, since {error}. Use --format "
             "gpkg in place of geojson."
         ) from None
+
+
+def _counted(rings: Rings, name: str, corners: Corners) -> Rings:
+    """Yield the rings, and add each to the checksum of the file's mark."""
+    for ring in rings:
+        corners.add(name, ring[:-1])
+        yield ring
 
 
 def _write_geometry(file: TextIO, pieces: list[Rings]) -> int:
@@ -241,13 +253,15 @@ class GeoPackageWriter(MapWriter):
         georeference = image.source.georeference
         assert georeference  # see `check`
         batches = _as_binary(self.features(image, in_crs(georeference)))
-        for number, (features, polygons) in enumerate(batches):
+        for number, (features, polygons, checksum) in enumerate(batches):
             fields = {"class": np.array([feature.name for feature in features], object)}
             fields |= {key: np.full(len(features), text, object) for key, text in _COVERS.items()}
             if self.object_names:
                 fields["object_id"] = np.array([one.object_id for one in features], np.int32)
                 fields["score"] = np.array([one.score for one in features], float)
             fields["region_id"] = np.array([one.region_id for one in features], np.int32)
+            fields[MARK] = np.full(len(features), None, object)
+            fields[MARK][-1:] = checksum
             nulls = [column == 0 if key.endswith("_id") else None for key, column in fields.items()]
             try:
                 raw.write(
@@ -261,6 +275,7 @@ class GeoPackageWriter(MapWriter):
                     geometry_type="MultiPolygon",
                     crs=georeference.crs,
                     append=number > 0,
+                    layer_metadata=None if features else {MARK: NO_CORNERS},
                     dataset_options={"VERSION": "1.2"},  # older GDALs warn of a newer one
                 )
             except (errors.DataSourceError, errors.DataLayerError) as error:
@@ -270,17 +285,20 @@ class GeoPackageWriter(MapWriter):
                 ) from error
 
 
-def _as_binary(features: Iterable[_Feature]) -> Iterator[tuple[list[_Feature], list[bytes]]]:
-    """Yield batches of features and of their MultiPolygons as WKB. The last batch may be empty."""
-    batch, polygons, n_bytes = list[_Feature](), list[bytes](), 0
+def _as_binary(
+    features: Iterable[_Feature],
+) -> Iterator[tuple[list[_Feature], list[bytes], str | None]]:
+    """Yield batches of features, with their MultiPolygons as WKB. The last has the checksum."""
+    batch, polygons, n_bytes, corners = list[_Feature](), list[bytes](), 0, Corners()
     for feature in features:
-        pieces = list(map(_wkb, feature.pieces))
+        if n_bytes > _BATCH_BYTES:
+            yield batch, polygons, None
+            batch, polygons, n_bytes = [], [], 0
+        pieces = [_wkb(_counted(rings, feature.name, corners)) for rings in feature.pieces]
         polygons.append(b"".join([struct.pack("<BII", 1, 6, len(pieces)), *pieces]))
         batch.append(feature._replace(pieces=[]))
-        if (n_bytes := n_bytes + len(polygons[-1])) > _BATCH_BYTES:
-            yield batch, polygons
-            batch, polygons, n_bytes = [], [], 0
-    yield batch, polygons
+        n_bytes += len(polygons[-1])
+    yield batch, polygons, corners.checksum
 
 
 def _wkb(rings: Rings) -> bytes:

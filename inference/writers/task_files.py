@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from unite.data.marks.pixels import mark
 from unite.data.sources import Source
 from unite.inference.writers.base import PredictedImage, Writer
 from unite.inference.writers.geotiff import GeoTiff, geotiff_files, gets_geotiffs
@@ -29,6 +30,7 @@ class TaskFileWriter(Writer):
             return self._write_geotiffs(image, paths)
         for name, task in self.tasks.items():
             task.write(image.predictions[name], paths[name])
+            mark(paths[name])
 
     def _write_geotiffs(self, image: PredictedImage, paths: Mapping[str, Path]) -> None:
         with ExitStack() as stack:
@@ -58,3 +60,4 @@ class PngWriter(TaskFileWriter):
     def write(self, image: PredictedImage, paths: Mapping[str, Path]) -> None:
         for name, task in self.tasks.items():
             task.write_png(image.predictions[name], paths[name])
+            mark(paths[name])
