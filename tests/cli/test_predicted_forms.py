@@ -115,6 +115,7 @@ def test_polygons_are_read_back_within_a_few_points(tmp_path_factory, form, seed
         root = tmp_path_factory.mktemp(form)
         images = {"x": (mask * 60, mask), "y": (255 - mask * 60, mask)}
         write_masks(root, form, [first, "a", "b", "c"], images)
+        assert len(unite.accept(root / form, everything=True)) == 2
         return validation_set(root / form, tasks=["seg"]).load(0)["seg"].numpy()
 
     with pytest.MonkeyPatch.context() as patch:  # move no border
@@ -165,6 +166,7 @@ def test_the_commands_polygons_open_in_cocos_library_and_train_the_next_run(tiny
     content = json.loads((out / "labelme/b.json").read_text())
     assert Image.open(out / "labelme" / content["imagePath"]).size == (120, 160)
     for form in POLYGON_FORMATS:
+        assert len(unite.accept(out / form, everything=True)) == 2
         own = settings(out / form, tasks=["seg"])
         assert unite.score(CONST, out, settings=own)["pixel_acc"] > 97
 

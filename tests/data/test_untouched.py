@@ -241,7 +241,11 @@ def test_neither_training_nor_validation_gets_a_prediction(tmp_path):
     assert sides(root) == [["10.png", "11.png"], ["12.png"]]
     found = api.check(root)
     assert f"{UNTOUCHED}: 1, as in {root / 'val/seg/b.png'}" in str(found["warnings"])
-    assert found["unused"][UNTOUCHED] == ["train/depth/a.npy", "train/seg/a.png", "val/seg/b.png"]
+    assert found["files"]["unused"][UNTOUCHED] == [
+        "train/depth/a.npy",
+        "train/seg/a.png",
+        "val/seg/b.png",
+    ]
 
 
 def test_a_name_that_two_images_have_needs_its_folder(tmp_path):

@@ -17,6 +17,7 @@ from rasterio import Affine, features, warp
 
 from tests.data.test_scenes import pasted, settings
 from tests.inference.test_tracing import noise, regions_of
+from unite import accept
 from unite.data.sources import source_at
 from unite.inference.predict.journal import Origin
 from unite.inference.predict.output_folder import OutputFolder
@@ -107,7 +108,7 @@ def test_the_polygons_lie_on_their_input_and_give_the_mask(tmp_path, form, grid)
 )
 def test_the_polygons_are_read_back_as_labels(tmp_path, form, grid, first_class):
     mask, names = np.where(MASK == 255, 0, MASK).repeat(4, 0), [first_class, *NAMES[1:]]
-    written(tmp_path, form, mask, *grid, names=names)
+    assert accept(written(tmp_path, form, mask, *grid, names=names))
     (tmp_path / "class_names.txt").write_text("\n".join(names), encoding="utf-8")
     with isolated():
         np.testing.assert_array_equal(pasted(settings(tmp_path))["a.tif"], mask)

@@ -25,6 +25,7 @@ from tests.data.test_scenes import settings
 from tests.support.commands import ROOT
 from tests.support.datasets import save, validation_set
 from tests.support.fields import wedges
+from unite import accept
 from unite.building import build, splits
 from unite.data.sources import source_at
 from unite.inference.objects import ObjectTable
@@ -133,6 +134,7 @@ def test_labelme_has_a_group_for_each_object_and_background_only_in_holes(tmp_pa
 def test_polygons_are_read_back_as_the_same_objects(tmp_path, form, first_class):
     ids, seg = beach()
     written(tmp_path, form, ids, seg if first_class else None, first_class)
+    assert accept(tmp_path / form, everything=True)
     countable = {"TASKS__instances__CLASSES": COUNTABLE} if first_class else {}
     sample = validation_set(tmp_path / form, tasks=["seg", "instances"], **countable).load(0)
     read = sample["instances"].numpy()
@@ -181,6 +183,7 @@ def test_features_are_read_back_as_the_same_objects(tmp_path, form):
     for file in ("a.tif", f"{form}/a.{form}"):
         (tmp_path / "out" / file).rename(tmp_path / file.rpartition("/")[2])
     shutil.rmtree(tmp_path / "out")
+    assert accept(tmp_path, "a.tif")
     with isolated():
         cfg = settings(
             tmp_path, MTL__TASKS=["seg", "instances"], TASKS__instances__CLASSES=COUNTABLE
