@@ -12,6 +12,8 @@ from tifffile import TiffFile
 from unite.data.marks.checksums import MARK, Rows, as_text, stated_in
 from unite.utils.files import optional
 
+NOT_YET = as_text(0)  # holds the place of a GeoTIFF's checksum
+
 _START = 2**16  # bytes of a PNG, which hold its palette and its comment
 _PNG_HEADER = 33  # bytes
 # A mask's mark is three unused colours of its palette, which more editors keep than a comment.
@@ -32,6 +34,17 @@ def mark(path: Path) -> None:
         header, _, values = content[len(_MARKED_ARRAY) :].partition(b"\n")
         if len(header) < _ARRAY_HEADER:
             path.write_bytes(_MARKED_ARRAY + header.ljust(_ARRAY_HEADER - 1) + b"\n" + values)
+
+
+def mark_tiff(path: Path, checksum: str) -> None:
+    """Put the checksum in place of NOT_YET. GDAL would move the tags, and crash on a full disk."""
+    with TiffFile(path, mode="r+") as file:
+        tag = file.pages.first.tags[_GDAL_METADATA]
+        item = f'"{MARK}">{NOT_YET}'.encode()
+        file.filehandle.seek(tag.valueoffset)
+        end = file.filehandle.read(tag.count).index(item) + len(item)
+        file.filehandle.seek(tag.valueoffset + end - len(NOT_YET))
+        file.filehandle.write(checksum.encode())
 
 
 def _marked_png(path: Path) -> bytes:

@@ -14,6 +14,7 @@ import numpy as np
 from tifffile import TiffFile
 
 from unite.data.marks.checksums import MARK, Rows
+from unite.data.marks.pixels import NOT_YET, mark_tiff
 from unite.data.sources import Source
 from unite.data.sources.source import Window
 from unite.utils.errors import RunError, UserError
@@ -118,6 +119,7 @@ class GeoTiff:
                 bigtiff="if_safer",
             )
         file.descriptions = [self._name] * n_bands
+        file.update_tags(**{MARK: NOT_YET})
         if self._classes:
             file.write_colormap(1, {i: tuple(rgb) for i, (_, rgb) in enumerate(self._classes)})
             file.update_tags(1, **{f"CLASS_{i}": name for i, (name, _) in enumerate(self._classes)})
@@ -132,12 +134,12 @@ class GeoTiff:
         with self._gdal_errors(), self._file as file:
             if error:
                 return
-            file.update_tags(**{MARK: self._rows.checksum})
             if n_levels:
                 # The nearest pixel keeps each class's share. The commonest would lose thin things.
                 file.build_overviews([2 << level for level in range(n_levels)], Resampling.nearest)
         if not _is_whole(self._path, 1 + n_levels):
             raise self._cannot_write("it was cut short")
+        mark_tiff(self._path, self._rows.checksum)
         if self._sidecar:
             names = [name for name, _ in self._classes]
             self._sidecar.write_bytes(_sidecar_text(_crs_for_sidecar(self._source), names))

@@ -195,7 +195,8 @@ def test_only_what_is_corrected_or_accepted_is_a_label(tmp_path, form):
     assert f"Accepted b, in {file_of(data, form, 'b')}" in unite("accept", data, "b.png").stdout
     masks, _ = opened(data)
     assert list(masks) == ["a", "b"]
-    assert (masks["b"] == mask_of("b")).mean() > (0.98 if form in ("labelme", "coco") else 0.9999)
+    is_right = masks["b"][:64] == mask_of("b")  # since a map's block is padded to a square
+    assert is_right.mean() > 0.98 if form in ("labelme", "coco") else is_right.all()
 
 
 @pytest.mark.parametrize("form", FORMS)
