@@ -7,6 +7,9 @@ import torch
 from PIL import Image
 
 import unite
+from tests.support.scenes import write_map
+from unite.inference.measure import subjects
+from unite.inference.predict import parts, rasters
 from unite.measuring.tables import read_rows
 from unite.storage.checkpoint import RECORD_KEY
 
@@ -77,6 +80,30 @@ def test_objects_with_no_classes_have_areas_in_zones(tmp_path):
     objects, zones = measures.objects, measures.zones
     assert [(r["area"], r["count"]) for r in zones if r["class"] == "object"] == [(41, 1), (75, 1)]
     assert [(r["zone"], r["zone_number"]) for r in objects] == [("=right", 2), ("007", 1)]
+
+
+def test_zones_split_a_raster_that_is_predicted_in_parts(tiny_run, tmp_path, monkeypatch):
+    monkeypatch.setattr(parts, "_MOST_WHOLE", 0)
+    monkeypatch.setattr(rasters, "TILE", 48)
+    monkeypatch.setattr(subjects, "_TILE", 16)
+    pixels = np.random.default_rng(0).integers(1, 255, (110, 64, 3), np.uint8)
+    pixels[:11] = 0
+    write_map(tmp_path / "map.tif", pixels, nodata=0)
+    out, zones = tmp_path / "out", halves(tmp_path / "zones.json", 20, (110, 64))
+    unite.predict(tiny_run, tmp_path / "map.tif", out, zones=zones)
+    rows, mask = list(read_rows(out / "zones.csv")), tifffile.imread(out / "seg/map.tif")[11:]
+    counts = [np.bincount(h.ravel(), minlength=len(rows) // 2) for h in np.hsplit(mask, [20])]
+    assert [row["area"] for row in rows] == pytest.approx(np.concatenate(counts) / 4)
+    assert {row["seen"] for row in rows} == {0.9}
+
+
+def test_zones_split_the_true_surface_of_a_wall(tmp_path):
+    mask, depth = np.ones((48, 64), bool), np.full((48, 64), 2.0)
+    settings, zones = {"CAMERA": [50, 50, 31.5, 23.5]}, halves(tmp_path / "zones.json")
+    rows = unite.measure(mask, depth=depth, settings=settings, zones=zones).zones
+    expected = np.array([0, 20.5, 0, 43.5]) * 48 * (2 / 50) ** 2
+    assert [row["surface_m2"] for row in rows] == pytest.approx(expected, rel=1e-3)
+    assert {row["depth"] for row in rows} == {"sensor"}
 
 
 def test_a_pixel_size_that_a_model_has_stored_is_only_mentioned(tiny_run, photos, tmp_path, caplog):
