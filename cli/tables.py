@@ -23,6 +23,7 @@ def in_columns(rows: Sequence[Sequence[str]]) -> str:
 def survey_lines(findings: Mapping[str, Any]) -> Iterator[str]:
     """Yield the lines that show the result of `unite.check`."""
     shares: dict[str, dict[str, float]] = {}
+    answers: dict[str, Mapping[str, int]] = {}  # by split
     if findings["format"]:
         yield f"Format: {findings['format']}"
     if files := findings["files"]:
@@ -36,10 +37,13 @@ def survey_lines(findings: Mapping[str, Any]) -> Iterator[str]:
     for split, summary in findings["splits"].items():
         yield f"{split}: {summary['images']} images"
         for task, coverage in summary["tasks"].items():
-            yield (
-                f"  {task:<9} {coverage['labelled_images']} labelled, "
-                f"{coverage['valid_pixel_percent']:.1f}% of all pixels valid"
-            )
+            amounts = [f"{coverage['labelled_images']} labelled"]
+            if not (only_points := coverage.get("has_only_points")):
+                amounts.append(f"{coverage['valid_pixel_percent']:.1f}% of all pixels valid")
+            if "answers" in coverage:
+                answers[split] = coverage["answers"]
+                amounts.append(f"{sum(answers[split].values())} answers")
+            yield f"  {task:<9} {', '.join(amounts)}"
             if "objects" in coverage:
                 yield (
                     f"  {'':<9} {coverage['objects']} objects, up to {coverage['most_objects']} in "
@@ -47,12 +51,12 @@ def survey_lines(findings: Mapping[str, Any]) -> Iterator[str]:
                 )
             if coverage.get("absent_classes"):
                 yield f"  {'':<9} absent: {', '.join(coverage['absent_classes'])}"
-            for name, share in coverage.get("class_percent", {}).items():
-                shares.setdefault(name, {})[split] = share
-    if shares:
-        yield "\n" + "".join(f"{split + ' %':>8}" for split in next(iter(shares.values())))
-        for name, by_split in shares.items():
-            yield "".join(f"{share:8.2f}" for share in by_split.values()) + f"  {name}"
+            if "class_percent" in coverage and not only_points:
+                shares.setdefault(split, {}).update(coverage["class_percent"])
+    yield from _by_class(shares, "%", ".2f")
+    yield from _by_class(answers, "answers", "d")
+    if answers or findings["skipped_points"]:
+        yield f"Skipped points: {findings['skipped_points']}"
     yield ""
     yield from (f"Warning: {warning}" for warning in findings["warnings"])
     yield from (f"Problem: {problem}" for problem in findings["problems"])
@@ -71,6 +75,16 @@ def pick_lines(picks: Sequence[Mapping[str, Any]], is_elsewhere: bool) -> Iterat
     yield f"\nCorrect these predictions, and save them:\n\n    labelme {shlex.quote(folder)}\n"
     copying = "copy that folder into the data set, and " if is_elsewhere else ""
     yield f"Then {copying}train again, with --from and this run."
+
+
+def _by_class(splits: Mapping[str, Mapping[str, float]], unit: str, form: str) -> Iterator[str]:
+    """Yield a table with a column for each split, and a row for each class."""
+    if splits:
+        width = len(f" train {unit}")
+        yield "\n" + "".join(f"{split} {unit}".rjust(width) for split in splits)
+        for name in dict.fromkeys(name for figures in splits.values() for name in figures):
+            cells = (format(figures.get(name, 0), f"{width}{form}") for figures in splits.values())
+            yield f"{''.join(cells)}  {name}"
 
 
 def audit_lines(suspects: Mapping[str, Any]) -> Iterator[str]:
