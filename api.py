@@ -733,7 +733,7 @@ def label(
 ) -> None:
     """Open a page that asks about single points, and write each answer to the data's points.csv.
 
-    It serves the page on this machine alone, and returns after Ctrl-C.
+    It serves the page on this machine alone. After Ctrl-C it logs a summary, and returns.
 
     Args:
         experiment: A data set's folder, a run that was planned from one, or a Determined YAML file.
@@ -746,10 +746,13 @@ def label(
     """
     from unite.labelling.server import Server
     from unite.labelling.session import Session
+    from unite.storage.experiment_file import find_experiment
 
     check_counts(least=0, port=port)
     with Server(port) as server:
-        server.serve(Session(_suggester(experiment, run, settings)))
+        server.serve(session := Session(_suggester(experiment, run, settings)))
+    file = find_experiment(experiment, settings)
+    session.progress.log_summary(as_path(experiment), file, None if run is None else as_path(run))
 
 
 @isolated()

@@ -33,11 +33,18 @@ def directions(features: Tensor) -> Tensor:
     return F.normalize(features - features.mean(0), dim=1)
 
 
-def choose(unit: Tensor, probabilities: Tensor | None, count: int, rng: torch.Generator) -> Tensor:
+def choose(
+    unit: Tensor,
+    probabilities: Tensor | None,
+    count: int,
+    rng: torch.Generator,
+    groups: Tensor | None = None,
+) -> Tensor:
     """Return up to `count` indices: the candidate nearest to each centre of a weighted k-means.
 
     A candidate weighs more the less sure its class is, and the rarer. The least sure ones alone
-    would be outliers, and similar to each other.
+    would be outliers, and similar to each other. `groups` gives each candidate a group, or -1 for
+    none. Each group then gets a choice before any other candidate is taken.
     """
     weights = torch.ones(len(unit))
     if probabilities is not None and probabilities.shape[1] > 1:
@@ -52,7 +59,11 @@ def choose(unit: Tensor, probabilities: Tensor | None, count: int, rng: torch.Ge
         sums = (1e-12 * centres).index_add_(0, nearest, unit * weights[:, None])
         centres = sums / sums.norm(dim=1, keepdim=True).clamp(min=1e-30)
     free, chosen = torch.ones(len(unit), dtype=torch.bool), []
+    groups = torch.full((len(unit),), -1) if groups is None else groups
+    waiting = groups >= 0
     for alike in (row for part in centres.split(_CHUNK // 16) for row in part @ unit.T):
-        chosen.append(int(alike.masked_fill(~free, -2).max(0).indices))
+        allowed = waiting if waiting.any() else free
+        chosen.append(int(alike.masked_fill(~allowed, -2).max(0).indices))
         free[chosen[-1]] = False
+        waiting &= groups != groups[chosen[-1]]
     return torch.tensor(sorted(chosen))

@@ -12,9 +12,11 @@ from yacs.config import CfgNode
 
 from unite.building import build
 from unite.building.resolve import resolve
-from unite.data.frames import Frame
+from unite.data.frames import Frame, Frames
 from unite.data.sampling.augment import Augmentation
 from unite.data.sampling.samples import channels_first
+from unite.data.splits.inventory import Inventory
+from unite.data.splits.seen import Seen
 from unite.inference.trained import load_trained, settings_at
 from unite.modules import UNITENet
 from unite.modules.backbones import backbone_named
@@ -86,6 +88,11 @@ class TrainedModel:
         self._predictor = build.predictor(trained.cfg, net, frozen_source=cache).eval()
         self._device, self._short_side = trained.device, trained.cfg.INPUT_SHORT_SIDE
         self.class_names = model_classes
+        self._seen = Seen.from_record(trained.record).everything
+
+    def has_seen(self, frames: Frames) -> bool:
+        """Return whether the model was trained or validated on any of these images."""
+        return bool((self._seen.find(Inventory.of(frames)).copy >= 0).any())
 
     @torch.no_grad()
     def __call__(self, image: Image.Image, places: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """Select the frames of one labelling round, and the candidate points and labels in each."""
 
 import os
+from collections import Counter
 from collections.abc import Container, Iterable
 from hashlib import sha256
 from itertools import zip_longest
@@ -13,6 +14,7 @@ from torch import Tensor
 
 from unite.data.frames import Frames
 from unite.data.points.masks import WORTH_A_FRAME, is_sparse, pieces
+from unite.labelling.answers import Place
 
 _LEAST_FRAMES, _MOST_MASKS = 1000, 300
 _ON_BORDERS = 0.3  # the share of patches, least like their neighbours, that are never asked about
@@ -26,6 +28,10 @@ class Member(NamedTuple):
     number: int
     teaches: bool  # whether the probe learns from it; False for a validation frame
 
+    @property
+    def is_labelled(self) -> bool:
+        return "seg" in self.frames.labelled(self.number)
+
 
 def chosen(members: Iterable[Member], asked: Container[str], n_answers: int) -> list[Member]:
     """Return the pool's frames, chosen by name alone so that later rounds hit the feature cache.
@@ -37,7 +43,7 @@ def chosen(members: Iterable[Member], asked: Container[str], n_answers: int) -> 
     for member in sorted(members, key=_rank):
         if member.name in asked:
             first.append(member)
-        elif "seg" not in member.frames.labelled(member.number):
+        elif not member.is_labelled:
             open_.append(member)
         elif member.teaches:
             masked.append(member)
@@ -70,6 +76,28 @@ def candidates(
     if gaps is not None:
         places = places[~torch.from_numpy(gaps)[_cells(places, torch.tensor(gaps.shape))]]
     return places[torch.randperm(len(places), generator=rng)[:count]]
+
+
+def random_places(
+    size: Tensor, gaps: np.ndarray | None, count: int, rng: torch.Generator
+) -> Tensor:
+    """Return `count` places as `candidates` does, but each pixel that has data is as likely."""
+    height, width = size.tolist()
+    pixels = torch.randint(
+        height * width - (0 if gaps is None else gaps.sum()), [count], generator=rng
+    )
+    if gaps is not None:
+        pixels = torch.from_numpy(np.flatnonzero(~gaps))[pixels]
+    return (torch.stack([pixels // width, pixels % width], 1) + 0.5) / size
+
+
+def in_turns(places: Iterable[Place], earlier: Counter[str]) -> list[Place]:
+    """Order questions so that each is of the image that has had the fewest, with the `earlier`."""
+    counts, turns = earlier.copy(), {}
+    for place in places:
+        turns[place] = counts[place.image]
+        counts[place.image] += 1
+    return sorted(turns, key=turns.__getitem__)
 
 
 def labelled_places(mask: np.ndarray, void: np.ndarray, rng: torch.Generator) -> Tensor:

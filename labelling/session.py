@@ -16,6 +16,7 @@ from PIL import Image
 
 from unite.data.points.table import distinct
 from unite.labelling.answers import Change, Place, class_name
+from unite.labelling.progress import Progress
 from unite.labelling.suggest import Suggester
 from unite.tasks.colours import Colour, class_colours
 from unite.utils.errors import UserError
@@ -41,8 +42,9 @@ class Session:
         self._suggester, self._answers = suggester, suggester.answers
         self._asked = suggester.first_round(_ROUND, _FIRST_LOOK)
         self._is_exhausted, self._trouble = False, ""
-        self._taught_at, self._taught_classes = self._answers.version, self._names()
+        self._taught_at, self._taught_classes = self._answers.version, self._suggester.class_names()
         self._guesser = suggester.guesser(self._answers.read())
+        self.progress = Progress(suggester)
         self._fitting = ThreadPoolExecutor(1)
         self._answered = threading.Event()
         self._image = lru_cache(4)(self._read_image)
@@ -56,6 +58,8 @@ class Session:
                 self._answered.clear()
                 try:
                     self._top_up()
+                    self.progress.measure()
+                    self._ask_about_new_images()
                     self._trouble = ""
                 except UserError as error:  # the user may mend the file, and go on
                     if str(error) != self._trouble:
@@ -72,10 +76,20 @@ class Session:
     def _top_up(self) -> None:
         pending = self._open()
         if len(pending) <= _FEW_LEFT and not self._is_exhausted:
-            seconds = max(_LEAST_LOOK, _PER_QUESTION * len(pending))
-            places = self._suggester.next_round(_ROUND, pending, seconds)
-            self._asked = [*dict.fromkeys([*self._asked[-_MOST_KEPT:], *places])]
-            self._is_exhausted = not places
+            self._add_round(_ROUND, max(_LEAST_LOOK, _PER_QUESTION * len(pending)))
+
+    def _ask_about_new_images(self) -> None:
+        if n_added := self._suggester.take_up_new_images():
+            self._is_exhausted = False
+            self._add_round(min(2 * n_added, _ROUND), _LEAST_LOOK)
+
+    def _add_round(self, count: int, seconds: float) -> None:
+        queue = self._suggester.next_round(count, pending := self._open(), seconds)
+        answered = [place for place in self._asked if place not in queue]
+        self._asked, self._is_exhausted = (
+            [*answered[-_MOST_KEPT:], *queue],
+            len(queue) == len(pending),
+        )
 
     def _open(self) -> list[Place]:
         unreadable = self._suggester.unreadable
@@ -95,13 +109,11 @@ class Session:
         """
         answers, fit = self._answers, self._fitting.submit(self._learn)
         wait([fit], _FIT_WAIT if len(answers) < _QUICK_FIT else 0)
-        colours, listed, counts = self._colours(), self._fixed_names(), Counter[str]()
-        for name, count in answers.class_counts().items():
-            counts[name.casefold()] += count
+        colours, counts = self._colours(), self._suggester.class_counts()
         place = wanted or next(filter(self._is_readable, self._open()), None)
         return {
             "file": str(answers.path),
-            "n_answers": len(answers),
+            **self.progress.state(),
             "question": place and self._question(place, list(colours)),
             "is_exhausted": self._is_exhausted,
             "trouble": self._trouble,
@@ -110,7 +122,7 @@ class Session:
             "recent": [{"place": at, "name": n} for at, n in answers.recent(_N_RECENT).items()],
             "classes": [
                 {"name": name, "colour": colour, "count": counts[name.casefold()]}
-                | {"is_listed": name in listed}
+                | {"is_listed": name in self._suggester.listed_classes}
                 for name, colour in colours.items()
             ],
         }
@@ -119,28 +131,22 @@ class Session:
         """Return the number of rows that `check` would refuse, and some of the reasons."""
         n_rows, reasons = self._answers.refused(_N_NAMED)
         listed = {name.casefold() for name in self._suggester.listed_classes}
-        for name in () if self._suggester.takes_new_classes else self._names():
+        for name in () if self._suggester.takes_new_classes else self._suggester.class_names():
             if name.casefold() not in listed and (count := counts[name.casefold()]):
                 n_rows += count
                 reasons.append(f"CLASS_NAMES lacks “{name}”. Add it there, or merge the class.")
         return n_rows, reasons[:_N_NAMED]
 
     def _learn(self) -> None:
-        version, names = self._answers.version, self._names()
+        version, names = self._answers.version, self._suggester.class_names()
         is_due = version - self._taught_at > len(self._answers) // _QUICK_FIT
         if is_due or names != self._taught_classes:
             self._guesser = self._suggester.guesser(self._answers.read())
             self._taught_at, self._taught_classes = version, names
 
-    def _fixed_names(self) -> list[str]:
-        return [*self._suggester.listed_classes, *self._suggester.model_classes]
-
-    def _names(self) -> list[str]:
-        """Return every class that can be chosen."""
-        return distinct([*self._fixed_names(), *self._answers.class_counts()])
-
     def _colours(self) -> dict[str, Colour]:
-        return dict(zip(names := self._names(), class_colours(names), strict=True))
+        names = self._suggester.class_names()
+        return dict(zip(names, class_colours(names), strict=True))
 
     def _question(self, place: Place, names: Sequence[str]) -> dict[str, Any]:
         spellings = {name.casefold(): name for name in names}
@@ -159,7 +165,7 @@ class Session:
     def change(self, changes: Sequence[Change]) -> list[Change]:
         """Write the changes that still fit the file, and return those as it holds them."""
         changes = [Change(at, before, after and class_name(after)) for at, before, after in changes]
-        made = self._answers.apply(changes)
+        made = self._answers.apply(changes, self.progress.notes(at for at, _, _ in changes))
         self._answered.set()
         return made
 
@@ -173,14 +179,12 @@ class Session:
                 f"The data set's class list has {old!r}. Rename it there, start unite label again, "
                 "and then merge the old name into the new one."
             )
-        if old in self._suggester.model_classes:
-            raise UserError(
-                f"The model has {old!r}. To rename it, start unite label without --run."
-            )
         if not (new := class_name(typed)):
             raise UserError("A class needs a name. Type one.")
-        spellings = {name.casefold(): name for name in self._names() if name != old}
-        return self._answers.rename(old, spellings.get(new.casefold(), new))
+        spellings = {name.casefold(): name for name in self._suggester.class_names() if name != old}
+        changes = self._answers.rename(old, new := spellings.get(new.casefold(), new))
+        self._suggester.model_names.rename(old, new)
+        return changes
 
     def photo(self, image: str) -> bytes:
         """Return the whole image as a JPEG."""

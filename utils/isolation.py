@@ -19,6 +19,12 @@ def cached_for_the_call(function: _Function) -> _Function:
     return cast(_Function, cached)
 
 
+def forget_cached() -> None:
+    """Drop all that is cached for the call, as a long one must when its files have changed."""
+    for cached in _caches:
+        cached.cache_clear()
+
+
 @contextmanager
 def isolated() -> Iterator[None]:
     """Log to the console, and then restore the state that unite, Determined or torch change."""
@@ -34,7 +40,7 @@ def isolated() -> Iterator[None]:
         undo.callback(random.setstate, random.getstate())
         undo.callback(np.random.set_state, np.random.get_state())
         undo.callback(setattr, torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark)
-        undo.callback(lambda: [cached.cache_clear() for cached in _caches])
+        undo.callback(forget_cached)
         try:
             yield
         finally:

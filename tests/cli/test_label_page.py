@@ -1,6 +1,7 @@
 """The labelling page, with real key events in Chromium and in Firefox."""
 
 import io
+import shlex
 import threading
 import time
 
@@ -10,10 +11,11 @@ from PIL import Image
 
 import unite
 from tests.support.browsers import tabs_of
+from tests.support.commands import unite as command
 from tests.support.datasets import add_line
 from tests.support.labelling import COLOURS, SMALL, labelling, rows, truth, write_photos
 from unite.data.points.table import parse_points, read_points
-from unite.labelling import session
+from unite.labelling import curve, session, suggest
 from unite.tasks.colours import class_colours
 
 HOSTILE = '</script><b>"a", b; 壁'
@@ -134,15 +136,7 @@ def test_nothing_is_taken_for_a_point_that_is_not_shown_yet(user, photos, monkey
     assert names(photos) == ["a", "b", "d"]
 
 
-@pytest.fixture
-def short_rounds(monkeypatch):
-    """A round asks about one photo after another, so a short one soon reaches the second."""
-    monkeypatch.setattr(session, "_ROUND", 15)
-    monkeypatch.setattr(session, "_FEW_LEFT", 3)
-
-
 @pytest.mark.slow("firefox")
-@pytest.mark.usefixtures("short_rounds")
 def test_the_file_is_the_only_store(user, photos, open_tab):
     path = photos / "points.csv"
     user.answer("tabel", "chair")
@@ -171,7 +165,7 @@ def test_the_file_is_the_only_store(user, photos, open_tab):
     user.reload()
     assert (user.text("#count"), user.text("#classes")) == ("Answers: 0", "")
     given = []
-    while len({image for image, _ in given}) < 2 or len({name for _, name in given}) < 2:
+    while any(len({image for image, name in given if name == one}) < 2 for one in "ab"):
         given.append((user.place[0], "ab"[len(given) % 2]))
         user.answer(given[-1][1])
     assert names(photos) == [name for _, name in given]
@@ -223,7 +217,6 @@ def test_it_learns_and_goes_on_to_the_next_rounds(open_tab, photos, monkeypatch)
             user.answer(name)
         assert rows(photos, ";") == earlier + given
         assert len({tuple(row[2:]) for row in given}) == 16
-        assert f"right in {sum(right)} of the last {len(right)}." in user.text("#rate")
         assert sum(right[-6:]) >= 4
 
         user.wait("document.images.guess.complete && !document.images.guess.hidden")
@@ -294,3 +287,105 @@ def test_an_editor_saves_an_older_copy_and_rows_that_check_refuses(user, photos)
     read_points.cache_clear()  # since `label` still runs, in this process
     with pytest.raises(unite.UserError, match=r"2 problems\. .* line 4: gone"):
         unite.check(photos, settings=SMALL)
+
+
+def answer_truly(user, count, spelled=str):
+    """Returns the photos that were asked about."""
+    asked = []
+    for _ in range(count):
+        image, x, _ = user.place
+        user.see(f"answer({spelled(truth(image, x))!r})")  # which is quicker than keys
+        user.wait()
+        asked.append(image)
+    return asked
+
+
+@pytest.mark.slow("firefox")
+def test_short_sittings_cover_a_plain_folder_and_lead_to_a_run(open_tab, tmp_path, caplog):
+    photos, asked = write_photos(tmp_path / "my photos", 12, folder=""), []
+    for count in (2, 5, 6):
+        with labelling(photos) as address:
+            asked += answer_truly(user := User(open_tab(address)), count, str.title)
+            assert f"in {min(len(asked), 12)} of 12 photos" == user.text("#coverage")
+            user.tab.close()
+        words = shlex.split(caplog.records[-1].getMessage().splitlines()[-1])
+        assert words[:3] == ["unite", "label" if count == 2 else "train", str(photos)]
+    command(*words[1:], "--out", run := tmp_path / "run", "--batches", 2, "--batch-size", 2)
+
+    path = photos / "points.csv"
+    path.write_text(path.read_text().replace(",Red", ",pink"))
+    with labelling(photos, run=run) as address:
+        user = User(open_tab(address))
+        assert set(user.see("state.question.choices")) == {"pink", "Green", "Blue"}
+        user.see("startRenaming('Green')")
+        user.answer("blue")
+        assert set(user.see("state.question.choices")) == {"pink", "Blue"}
+        user.press("Control", "z")
+        assert set(user.see("state.question.choices")) == {"pink", "Green", "Blue"}
+        user.tab.close()
+    assert caplog.records[-1].getMessage().endswith(f"--from {run}")
+
+
+@pytest.mark.slow("firefox")
+def test_a_photo_that_is_added_is_asked_about_once_it_is_whole(user, photos, tmp_path):
+    answer_truly(user, 3)
+    content = (write_photos(tmp_path / "more", 4) / (name := "images/3 <i>&,.png")).read_bytes()
+    (photos / name).write_bytes(content[:60])
+    user.wait("busy || act(), state.coverage.includes('of 4 photos')")
+    (photos / name).write_bytes(content)
+    user.wait(f"busy || act(), state.question.place[0] === {name!r}")
+    user.wait()
+    answer_truly(user, 1)
+    assert user.text("#coverage") == "in 4 of 4 photos"
+
+
+@pytest.mark.slow("firefox")
+def test_it_says_whether_that_is_enough_after_a_restart_too(open_tab, photos, caplog, monkeypatch):
+    monkeypatch.setattr(suggest, "_ONE_DRAWN_IN", 2)
+    with labelling(photos) as address:
+        user = User(open_tab(address))
+        user.press(" ")
+        user.answer("<b>rare")
+        assert "You have given" in user.text("#enough")
+        answer_truly(user, 16)
+        monkeypatch.setattr(curve, "LEAST_DRAWN", 4)
+        answer_truly(user, 1)
+        user.tab.close()
+    assert 4 <= (n_drawn := (photos / "points.csv").read_text().count(",random")) < 17
+    printed = caplog.records[-1].getMessage()
+    assert "Answers: 18 in 3 of 3 photos, and 1 skipped." in printed
+    with labelling(photos) as address:
+        user = User(open_tab(address))
+        user.wait("busy || act(), state.curve.length > 0")
+        assert user.text("#count") == "Answers: 18"
+        few, accuracy = user.see(
+            "[...document.querySelectorAll('#enough div')].map(line => line.textContent)"
+        )
+        assert "fewer than 10 answers: <b>rare (1), " in few
+        assert few in printed
+        assert accuracy in printed
+        last = user.see("state.curve.at(-1)")
+        assert f"{last[1]:.0%} of" in accuracy
+        assert n_drawn - int(accuracy.split(" of ")[1].split()[0]) in (0, 1)  # the skipped one
+        assert (last[0], user.see("document.querySelectorAll('#curve circle').length")) == (18, 5)
+        user.tab.close()
+
+
+@pytest.mark.slow("firefox")
+def test_the_choices_are_in_view_in_half_a_screen(user, photos):
+    user.tab.resize(683, 700)
+    for warned in (False, True):
+        lines = [f'"images/0 <i>&,.png",{n},1,class {n}' for n in range(9)]
+        lines += [f"gone{n}.png,1,1,a" for n in range(3) if warned]
+        (photos / "points.csv").write_text("\n".join(["image,x,y,class", *lines]))
+        user.reload()
+        assert user.see("[innerWidth, innerHeight, document.getElementById('lost').hidden]") == [
+            683,
+            700,
+            not warned,
+        ]
+        for selector in ("#choices button:nth-child(9)", "#close", "#search", "#photo"):
+            box = user.box(selector)
+            assert 0 <= box["left"] < box["right"] <= 683
+            assert 0 <= box["top"] < box["bottom"] <= 700
+        user.answer("")

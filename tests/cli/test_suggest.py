@@ -16,6 +16,8 @@ from tests.support.commands import unite as command
 from tests.support.datasets import add_line, write_folder
 from tests.support.labelling import COLOURS, SMALL, truth, write_photos
 from unite.labelling import choosing, pool
+from unite.labelling.curve import learning_curve
+from unite.labelling.guesses import Examples
 from unite.training.feature_cache import FeatureCache
 
 RECIPE = ROOT / "experiments/folder/dinov2.yaml"
@@ -127,4 +129,42 @@ def test_a_round_with_little_time_asks_about_the_images_that_it_saw(photos):
     suggester = unite.api._suggester(photos, None, SMALL)
     first = suggester.next_round(50, (), seconds=0)
     assert (len(first), len({place.image for place in first})) == (6, 1)
-    assert not set(first) & set(suggester.next_round(50, first, seconds=0))
+    both = suggester.next_round(50, first, seconds=0)
+    assert (len(set(both)), len({place.image for place in both[:2]})) == (12, 2)
+
+
+def test_each_group_gets_a_choice_however_sure_and_alike_its_candidates_are():
+    rng = torch.Generator().manual_seed(0)
+    for n_groups in (1, 5, 10, 20):
+        groups = torch.randint(-1, n_groups, [600], generator=rng)
+        unit = choosing.directions(torch.randn(600, 8, generator=rng))
+        sure = torch.where(groups < 0, 0.5, 1.0)
+        chosen = choosing.choose(unit, torch.stack([sure, 1 - sure], 1), 10, rng, groups)
+        assert len(set(groups[chosen].tolist()) - {-1}) == min(n_groups, 10)
+
+
+def test_a_random_place_is_any_pixel_that_has_data():
+    gaps, size = np.random.default_rng(0).random((3, 5)) < 0.4, torch.tensor([3, 5])
+    places = pool.random_places(size, gaps, 9000, torch.Generator().manual_seed(0))
+    counts = np.zeros((3, 5))
+    np.add.at(counts, tuple((places * size).long().T.numpy()), 1)
+    assert counts == pytest.approx(~gaps * 9000 / (~gaps).sum(), rel=0.12)
+
+
+@pytest.mark.parametrize(
+    ("n_classes", "n_answers", "trend"), [(2, 800, "level"), (100, 400, "rising"), (2, 100, "")]
+)
+def test_the_curve_tells_a_learned_subject_from_one_that_needs_more(n_classes, n_answers, trend):
+    """Each class has a feature of its own, so a guess is right just if the class was taught."""
+    rng = torch.Generator().manual_seed(0)
+    classes = torch.randint(n_classes, [n_answers], generator=rng)
+    features = 20 * torch.eye(n_classes)[classes]
+    if not trend:
+        features = torch.randn(n_answers, 8, generator=rng)
+    images, drawn = [str(n % 4) for n in range(n_answers)], range(0, n_answers, 5)
+    examples = Examples(list(features.split(1)), [str(n) for n in classes.tolist()], images)
+    curve = learning_curve(examples, range(1, n_answers + 1), drawn)
+    assert (curve.trend, curve.counts[-2:]) == (trend, [n_answers // 2, n_answers])
+    for count, accuracy in zip(curve.counts, curve.accuracies, strict=True) if trend else ():
+        taught = [classes[n] in classes[:count][torch.arange(count) % 4 != n % 4] for n in drawn]
+        assert accuracy == pytest.approx(np.mean(taught))

@@ -50,6 +50,9 @@ class ChromiumTab:
         self.evaluate, self.screenshot = page.evaluate, page.screenshot
         self.goto(address)
 
+    def resize(self, width, height):
+        self._page.set_viewport_size({"width": width, "height": height})
+
     def keys(self, *events):
         """Each event is "down" or "up", and a key."""
         for kind, key in events:
@@ -84,6 +87,10 @@ class FirefoxTab:
 
     def evaluate(self, expression):
         return self._driver.execute_script(f"return {expression}", sandbox=None)
+
+    def resize(self, width, height):
+        across, down = self.evaluate("[outerWidth - innerWidth, outerHeight - innerHeight]")
+        self._driver.set_window_rect(width=width + across, height=height + down)
 
     def screenshot(self):
         return self._driver.screenshot(format="binary", full=False)

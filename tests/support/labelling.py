@@ -19,20 +19,22 @@ SMALL = SMALL_OWN_DATA | {"INPUT_SHORT_SIDE": 97}
 
 
 def truth(image, x):
-    return list(COLOURS)[(int(image.rpartition("/")[2][0]) + (x >= 64)) % 3]
+    return list(COLOURS)[(int(image.rpartition("/")[2].split()[0]) + (x >= 64)) % 3]
 
 
-def write_photos(root, count=8):
+def write_photos(root, count=8, folder="images"):
     """Each has two halves, of two of three colours."""
     for name in (f"{number} <i>&,.png" for number in range(count)):
         row = np.array([COLOURS[truth(name, x)] for x in range(129)], "B")
-        save(root / "images" / name, np.tile(row, (97, 1, 1)))
+        save(root / folder / name, np.tile(row, (97, 1, 1)))
     return root
 
 
 def rows(root, delimiter=","):
+    """Without the column that marks the random points."""
     with (root / "points.csv").open(encoding="utf-8-sig", newline="") as file:
-        return list(csv.reader(file, delimiter=delimiter))
+        table = list(csv.reader(file, delimiter=delimiter))
+    return [row[:-1] for row in table] if table[0][-1] == "drawn" else table
 
 
 @contextmanager
