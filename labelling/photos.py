@@ -33,7 +33,7 @@ from unite.utils.progress import track
 T = TypeVar("T")
 
 _LEAST_TRIED, _TRIED_FOR_A_PICK = 300, 10  # candidates that the model predicts
-_MOST_KNOWN = 300  # outlined photos that a candidate is compared with, and as many that wait
+_MOST_KNOWN = 300  # outlined photos that a candidate is compared with, and as many picked ones
 _SIDE, _LONGEST = 280, 1120  # of the view that a descriptor is of
 _LEAST_DOUBT = 1e-6  # so that photos without any doubt are still told apart by their distance
 
@@ -94,7 +94,7 @@ def suggest_photos(
     if len(candidates) < count:
         log.warning("You asked for %d photos, and %d can be picked.", count, len(candidates))
     elsewhere = [source for source in photos.unlabelled if digest_of(source.name) in waiting]
-    picks = _picks(trained, candidates, [photos.outlined, photos.waiting + elsewhere], count)
+    picks = _picks(trained, candidates, [photos.outlined, photos.picked + elsewhere], count)
     predict_files(trained, checkpoint, [Path(p.source.name) for p in picks], out, writers=[writer])
     names = {origin.content: name for name, origin in Journal(out).names.items()}
     return [

@@ -32,13 +32,13 @@ class Photos(NamedTuple):
 
     Attributes:
         outlined: The training images that have a mask or shapes.
-        waiting: Those with a prediction that nobody has corrected yet.
+        picked: The copies of the photos that were picked before, which may wait for a correction.
         unlabelled: The rest, which may have points, less any copy of another of the images.
     """
 
     root: Path
     outlined: list[FileSource]
-    waiting: list[FileSource]
+    picked: list[FileSource]
     unlabelled: list[FileSource]
 
 
@@ -64,11 +64,10 @@ def sort_photos(cfg: CfgNode, record: Record) -> Photos:
         if folder.reader.splits_for(role)
         for name in _names(every.open(role, []))
     }
-    rest = {*_names(training)} - outlined - scored
     copies = {f"{CORRECTIONS}/{n}" for n in files_under(root / CORRECTIONS, IMAGE_SUFFIXES)}
-    waiting = {n for n in rest | copies if (root / n).with_suffix(".json").is_file()} - outlined
-    others, free = sorted(outlined | scored | waiting | copies), sorted(rest - waiting - copies)
-    groups = outlined, waiting, _new(root, free, others, record)
+    others = outlined | scored | copies
+    new = _new(root, sorted({*_names(training)} - others), sorted(others), record)
+    groups = outlined, copies - outlined, new
     return Photos(root, *([source_at(root / name) for name in sorted(g)] for g in groups))
 
 
