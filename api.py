@@ -767,9 +767,9 @@ def suggest(
 ) -> list[dict[str, Any]]:
     """Choose what to label next: photos to outline, or points for another tool to ask about.
 
-    With `images`, it picks the photos without outlines that a trained model doubts most, and that
-    are unlike the outlined ones and each other. It writes a copy of each, with its prediction for
-    LabelMe. Otherwise it chooses points, as `label` does for its own page.
+    With `images`, it picks the photos that are least like the outlined ones and each other. It
+    writes a copy of each, with a trained model's prediction to correct in LabelMe.
+    Otherwise it chooses points, as `label` does for its own page.
 
     Args:
         experiment: A data set's folder, a run that was planned from one, a Determined YAML file, or
@@ -784,7 +784,7 @@ def suggest(
 
     Returns:
         Each point's `image`, `x` and `y`, and up to ten likeliest `classes`, best first. With
-        `images`: each photo's `image`, `file` to correct, `doubt` and `familiarity`.
+        `images`: each photo's `image`, and the `file` to correct.
 
     Raises:
         UserError: If an argument, a setting or a file is wrong.

@@ -32,11 +32,20 @@ _ROWS, _PATCH = 20, 14
 _STEP, _N_ROUNDS = 5, 2
 _COVERED = 0.15  # of a patch, by the rarest class that it then has, so that thin classes count
 
+
+def _by_doubt_and_distance(doubts: Tensor, vectors: Tensor, known: Tensor, count: int) -> list[int]:
+    picks: list[int] = []
+    for _ in range(count):
+        gaps = distances(vectors, torch.cat([known, vectors[picks]]))
+        picks.append(int((doubts * gaps).argmax()))
+    return picks
+
+
 _RULES: dict[str, Callable[[Tensor, Tensor, Tensor, int], Sequence[int]]] = {
     "random": lambda doubts, vectors, known, count: range(count),  # since the photos are shuffled
-    "suggested": pick_photos,
+    "suggested": lambda doubts, *others: pick_photos(*others),
     "doubt alone": lambda doubts, vectors, known, count: doubts.topk(count).indices.tolist(),
-    "distance alone": lambda doubts, *others: pick_photos(torch.ones_like(doubts), *others),
+    "doubt × distance": _by_doubt_and_distance,
 }
 
 

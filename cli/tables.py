@@ -1,8 +1,8 @@
 """The terminal's text for a check, an audit, picks, totals, the cache and a quantised file."""
 
-import os
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from tabulate import tabulate
@@ -66,13 +66,12 @@ def survey_lines(findings: Mapping[str, Any]) -> Iterator[str]:
 
 def pick_lines(picks: Sequence[Mapping[str, Any]], is_elsewhere: bool) -> Iterator[str]:
     """Yield the lines that show the photos which `unite.suggest` picked, and the next step."""
-    folder = os.path.commonpath([os.path.dirname(pick["file"]) for pick in picks])
-    rows = [
-        [os.path.relpath(pick["file"], folder), f"{pick['doubt']:.2f}", pick["familiarity"]]
-        for pick in picks
-    ]
-    yield in_columns([["file", "doubt", "familiarity"], *rows])
-    yield f"\nCorrect these predictions, and save them:\n\n    labelme {shlex.quote(folder)}\n"
+    lists = (folder / "labels.txt" for folder in Path(picks[0]["file"]).parents)
+    folder = (labels := next(filter(Path.exists, lists))).parent
+    rows = [[str(Path(pick["file"]).relative_to(folder)), pick["image"]] for pick in picks]
+    yield in_columns([["prediction", "photo"], *rows])
+    yield "\nCorrect each prediction, or tick the flag `accepted` if it is right, and save it:\n"
+    yield f"    {shlex.join(['labelme', str(folder), '--labels', str(labels)])}\n"
     copying = "copy that folder into the data set, and " if is_elsewhere else ""
     yield f"Then {copying}train again, with --from and this run."
 

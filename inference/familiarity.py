@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from unite.modules import Predictor
-from unite.modules.descriptors import ViewSummary, distances, from_texts
+from unite.modules.descriptors import ViewSummary, distances, from_texts, summarise_views
 
 FAMILIAR, PARTLY, UNFAMILIAR = "familiar", "partly unfamiliar", "unfamiliar"
 BLANK, NOT_CHECKED = "blank", "not checked"
@@ -91,6 +91,11 @@ class TrainingFeatures:
     def judge_seen(self, predictor: Predictor) -> Familiarity:
         """Return the familiarity of the one image that a `summarising` predictor has predicted."""
         return self.judge(window_table(predictor.summarised, predictor.summaries or ()))
+
+
+def is_blank_view(view: Tensor) -> bool:
+    """Return whether the one image of a batch is blank, as `TrainingFeatures.judge` would say."""
+    return bool(summarise_views(view, None)[0].contrast <= _FLAT)
 
 
 def familiar_distance(known: Tensor) -> float:

@@ -1,10 +1,10 @@
 """Pick the photos that are most worth outlining, and write them out to be corrected."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache, partial
 from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,8 +16,7 @@ from unite.data.labels import OBJECTS
 from unite.data.sampling.samples import channels_first
 from unite.data.sources import FileSource
 from unite.data.sources.photos import read_rgb
-from unite.inference.familiarity import BLANK
-from unite.inference.predict.arrays import predict_arrays
+from unite.inference.familiarity import is_blank_view
 from unite.inference.predict.files import predict_files
 from unite.inference.predict.journal import Journal, content_digest, digest_of, file_digest
 from unite.inference.trained import Trained
@@ -30,33 +29,23 @@ from unite.utils.logs import log
 from unite.utils.memory import reuse_freed_memory
 from unite.utils.progress import track
 
-T = TypeVar("T")
-
-_LEAST_TRIED, _TRIED_FOR_A_PICK = 300, 10  # candidates that the model predicts
+_LEAST_TRIED, _TRIED_FOR_A_PICK = 300, 10  # candidates
 _MOST_KNOWN = 300  # outlined photos that a candidate is compared with, and as many picked ones
 _SIDE, _LONGEST = 280, 1120  # of the view that a descriptor is of
-_LEAST_DOUBT = 1e-6  # so that photos without any doubt are still told apart by their distance
 
 
-class _Candidate(NamedTuple):
-    source: FileSource
-    descriptor: Tensor
-    doubt: float
-    familiarity: str
+def pick_photos(vectors: Tensor, known: Tensor, count: int) -> list[int]:
+    """Return up to `count` indices of `vectors`, which like `known` are photos' descriptors.
 
-
-def pick_photos(doubts: Tensor, vectors: Tensor, known: Tensor, count: int) -> list[int]:
-    """Return up to `count` indices of photos, the most useful first.
-
-    Each has the largest product of its doubt and its distance from the nearest photo that is
-    `known` or picked before it. `vectors` and `known` hold descriptors.
+    Each is the farthest from its nearest photo that is known or was picked before it. Weighting
+    that distance by the model's doubt picked no better, and needs a prediction for every photo.
     """
-    gaps = distances(vectors, known) if len(known) else torch.ones(len(vectors))
+    gaps = distances(vectors, known) if len(known) else torch.full([len(vectors)], torch.inf)
     picks: list[int] = []
     for _ in range(min(count, len(vectors))):
-        picks.append(best := int((doubts.clamp(min=_LEAST_DOUBT) * gaps).argmax()))
-        gaps = gaps.minimum(distances(vectors, vectors[best, None]))
-        gaps[best] = -1
+        picks.append(farthest := int(gaps.argmax()))
+        gaps = gaps.minimum(distances(vectors, vectors[farthest, None]))
+        gaps[farthest] = -1
     return picks
 
 
@@ -88,24 +77,23 @@ def suggest_photos(
         out.mkdir(parents=True, exist_ok=True)
     if len(tried) == most < len(shuffled):
         log.info("Picking among %d of the %d photos without outlines.", most, len(shuffled))
-    predicted = _each_readable(partial(_candidate, trained), tried, "predicting")
-    if not (candidates := [one for one in predicted if one.familiarity != BLANK]):
+    if not (candidates := dict(_described(trained, tried, "looking at new photos"))):
         raise nothing_left
     if len(candidates) < count:
         log.warning("You asked for %d photos, and %d can be picked.", count, len(candidates))
     elsewhere = [source for source in photos.unlabelled if digest_of(source.name) in waiting]
-    picks = _picks(trained, candidates, [photos.outlined, photos.picked + elsewhere], count)
-    predict_files(trained, checkpoint, [Path(p.source.name) for p in picks], out, writers=[writer])
-    names = {origin.content: name for name, origin in Journal(out).names.items()}
-    return [
-        {
-            "image": source.name,
-            "file": str(out / writer.file_to_correct.format(name=names[content(source)])),
-            "doubt": doubt,
-            "familiarity": familiarity,
-        }
-        for source, _, doubt, familiarity in picks
-    ]
+    groups = photos.outlined, photos.picked + elsewhere
+    compared = [group[index] for group in groups for index in spread(group, _MOST_KNOWN)]
+    rows = [vector for _, vector in _described(trained, compared, "looking at known photos")]
+    sources, vectors = list(candidates), torch.stack([*candidates.values()])
+    known = torch.stack(rows) if rows else vectors[:0]
+    picks = [sources[index] for index in pick_photos(vectors, known, count)]
+    predict_files(trained, checkpoint, [Path(pick.name) for pick in picks], out, writers=[writer])
+    files = {
+        origin.content: out / writer.file_to_correct.format(name=name)
+        for name, origin in Journal(out).names.items()
+    }
+    return [{"image": pick.name, "file": str(files[content(pick)])} for pick in picks]
 
 
 def _writer(trained: Trained, checkpoint: Path) -> LabelMeWriter:
@@ -119,41 +107,21 @@ def _writer(trained: Trained, checkpoint: Path) -> LabelMeWriter:
     return LabelMeWriter(trained, OBJECTS if OBJECTS in trained.tasks else "seg")
 
 
-def _each_readable(
-    look: Callable[[FileSource], T], sources: Sequence[FileSource], label: str
-) -> Iterator[T]:
+@torch.no_grad()
+def _described(
+    trained: Trained, sources: Sequence[FileSource], label: str
+) -> Iterator[tuple[FileSource, Tensor]]:
+    """Yield each photo that is readable and not blank, with a descriptor of the whole of it.
+
+    A checkpoint's own descriptors would not do: they are of crops, and old checkpoints have none.
+    """
     for source in track(sources, label, "image"):
         try:
-            yield look(source)
+            image = read_rgb(source, trained.cfg.INPUT_STRETCH)
         except UserError as error:
             log.warning("Skipped: %s", error)
-
-
-@torch.no_grad()
-def _descriptor(trained: Trained, source: FileSource) -> Tensor:
-    """Describe a whole photo. A checkpoint's descriptors are of crops, and old ones have none."""
-    image = read_rgb(source, trained.cfg.INPUT_STRETCH)
-    width, height = (min(round(side * _SIDE / min(image.size)), _LONGEST) for side in image.size)
-    view = channels_first(np.array(image.resize((width, height))))[None].to(trained.device)
-    return descriptors(described_map(trained.predictor.net, view))[0].cpu()
-
-
-def _candidate(trained: Trained, source: FileSource) -> _Candidate:
-    descriptor = _descriptor(trained, source)
-    arrays = predict_arrays(trained, source, None, confidence=False, doubt=True)
-    return _Candidate(source, descriptor, float(arrays["doubt"]), str(arrays["familiarity"]))
-
-
-def _picks(
-    trained: Trained,
-    candidates: Sequence[_Candidate],
-    known: Sequence[Sequence[FileSource]],
-    count: int,
-) -> list[_Candidate]:
-    """Pick among the candidates, and compare them with a sample of each group of `known` photos."""
-    doubts = torch.tensor([candidate.doubt for candidate in candidates])
-    vectors = torch.stack([candidate.descriptor for candidate in candidates])
-    compared = [group[index] for group in known for index in spread(group, _MOST_KNOWN)]
-    rows = list(_each_readable(partial(_descriptor, trained), compared, "comparing"))
-    indices = pick_photos(doubts, vectors, torch.stack(rows) if rows else vectors[:0], count)
-    return [candidates[index] for index in indices]
+            continue
+        width, height = (min(side * _SIDE // min(image.size), _LONGEST) for side in image.size)
+        view = channels_first(np.array(image.resize((width, height))))[None].to(trained.device)
+        if not is_blank_view(view):
+            yield source, descriptors(described_map(trained.predictor.net, view))[0].cpu()

@@ -54,13 +54,11 @@ def test_the_picks_come_with_what_predict_writes(run, tmp_path):
     photos = [run.parent / "data/unlabelled" / copy.name for copy in copies]
     unite.predict(run, photos, tmp_path / "predicted", formats=["labelme"])
     assert len(copies) == 2
-    assert f"labelme '{out}/labelme'" in printed
+    assert f"labelme '{out}/labelme' --labels '{out}/labelme/labels.txt'" in printed
     assert {path.name for path in out.glob("[!.]*")} == {"labelme"}
     for file in (out / "labelme").iterdir():
         assert file.read_bytes() == (tmp_path / "predicted/labelme" / file.name).read_bytes()
-    for photo in photos:
-        doubt = unite.load(run).predict(photo, doubt=True)["doubt"]
-        assert f"{photo.stem}.json  {doubt:.2f}" in printed
+    assert all(f"{photo.stem}.json  " in printed and str(photo) in printed for photo in photos)
 
 
 def test_each_round_picks_other_photos_and_keeps_the_corrections(run, data):
@@ -117,22 +115,25 @@ def test_what_it_cannot_pick_from_is_refused(run, tiny_run, data):
     assert "whole number from 1" in refusal("suggest", run, "--images", 0)
 
 
-def test_it_picks_one_doubtful_photo_of_each_new_kind():
-    kinds = torch.arange(60) % 6
-    vectors = F.normalize(torch.eye(8)[kinds] + 0.02 * torch.randn(60, 8))
-    doubts = torch.where(kinds == 5, 0.0, 0.3 + 0.5 * torch.rand(60))
-    picks = pick_photos(doubts, vectors, torch.eye(8)[:2], 3)
-    assert sorted(kinds[picks].tolist()) == [2, 3, 4]
+def test_it_picks_one_photo_of_each_new_kind(run, data):
+    rng = np.random.default_rng(0)
+    stripes = np.tile(np.arange(48) // 8 % 2 * 255, (40, 1))
+    for number in range(3):
+        green = rng.integers(0, 60, (40, 48, 3)) + np.array([0, 190, 0])
+        save(data / f"unlabelled/green {number}.png", green.astype("B"))
+        save(data / f"unlabelled/striped {number}.png", np.roll(stripes, 3 * number).astype("B"))
+    picks = unite.suggest(data, images=2, run=run)
+    assert {Path(pick["file"]).stem[:-2] for pick in picks} == {"green", "striped"}
+    (third,) = unite.suggest(data, images=1, run=run)  # while those wait for their corrections
+    assert Path(third["file"]).stem.isdigit()
 
 
 @pytest.mark.parametrize("seed", range(5))
-def test_the_picks_follow_the_stated_rule(seed):
+def test_each_pick_is_the_farthest_photo(seed):
     torch.manual_seed(seed)
     vectors, known = F.normalize(torch.randn(20 + seed, 4)).split([20, seed])
-    doubts = torch.rand(20)
-    picks = pick_photos(doubts, vectors, known, 25)
-    assert sorted(picks) == sorted(pick_photos(0 * doubts, vectors[[0] * 20], known, 25))
-    assert sorted(picks) == list(range(20))
+    picks = pick_photos(vectors, known, 25)
+    assert sorted(picks) == sorted(pick_photos(vectors[[0] * 20], known, 25)) == list(range(20))
     for turn in range(not seed, 20):
         gaps = cdist(vectors, torch.cat([known, vectors[picks[:turn]]]), "cosine").min(1)
-        assert picks[turn] == (doubts.numpy() * gaps).argmax()
+        assert picks[turn] == gaps.argmax()
