@@ -62,4 +62,5 @@ def _trend(right: Tensor) -> str:
     gain, error = gains.mean(), (gains.var() / len(gains) + (0.5 / len(gains)) ** 2).sqrt()
     if gain + 1.64 * error < _SMALL_GAIN:
         return "level"
-    return "rising" if gain > error else ""
+    last_gain = (right[-1] - right[-2]).mean()
+    return "rising" if gain > error and last_gain > _SMALL_GAIN / 2 else ""

@@ -1,6 +1,7 @@
 """The labelling page, with real key events in Chromium and in Firefox."""
 
 import io
+import re
 import shlex
 import threading
 import time
@@ -310,6 +311,9 @@ def test_short_sittings_cover_a_plain_folder_and_lead_to_a_run(open_tab, tmp_pat
             user.tab.close()
         words = shlex.split(caplog.records[-1].getMessage().splitlines()[-1])
         assert words[:3] == ["unite", "label" if count == 2 else "train", str(photos)]
+    checked = command("check", *words[2:]).stdout
+    counts = re.search(r"(\d+) +(\d+)  Red\n", checked).groups()
+    assert sum(map(int, counts)) == names(photos).count("Red")
     command(*words[1:], "--out", run := tmp_path / "run", "--batches", 2, "--batch-size", 2)
 
     path = photos / "points.csv"

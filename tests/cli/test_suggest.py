@@ -17,7 +17,7 @@ from tests.support.datasets import add_line, write_folder
 from tests.support.labelling import COLOURS, SMALL, truth, write_photos
 from unite.labelling import choosing, pool
 from unite.labelling.curve import learning_curve
-from unite.labelling.guesses import Examples
+from unite.labelling.guesses import Examples, Guesser, ModelNames
 from unite.training.feature_cache import FeatureCache
 
 RECIPE = ROOT / "experiments/folder/dinov2.yaml"
@@ -141,6 +141,19 @@ def test_each_group_gets_a_choice_however_sure_and_alike_its_candidates_are():
         sure = torch.where(groups < 0, 0.5, 1.0)
         chosen = choosing.choose(unit, torch.stack([sure, 1 - sure], 1), 10, rng, groups)
         assert len(set(groups[chosen].tolist()) - {-1}) == min(n_groups, 10)
+
+
+@pytest.mark.parametrize(("is_own", "expected"), [(True, ["", "sky"]), (False, ["tabel", "sky"])])
+def test_where_a_model_sees_a_renamed_class_the_guess_is_the_new_name(is_own, expected):
+    names = ModelNames(["tabel", "SKY"], is_own)
+    assert names.today(["table", "sky"]) == expected
+    if not is_own:  # whose classes the data set need not have, so the user must merge them
+        names.rename("tabel", "table")
+    features = torch.eye(2).repeat(20, 1)
+    examples = Examples(list(features.split(1)), ["table", "sky"] * 20, ["a"] * 40)
+    guesser = Guesser(examples, names.today(examples.names))
+    assert guesser.ranking(features[:1], torch.tensor([[0.9, 0.1]])) == ["table", "sky"]
+    assert guesser.ranking(features[:1], torch.tensor([[0.0, 1.0]])) == ["sky", "table"]
 
 
 def test_a_random_place_is_any_pixel_that_has_data():
