@@ -45,6 +45,7 @@ class Session:
         self._taught_at, self._taught_classes = self._answers.version, self._suggester.class_names()
         self._guesser = suggester.guesser(self._answers.read())
         self.progress = Progress(suggester)
+        self.progress.measure()
         self._fitting = ThreadPoolExecutor(1)
         self._answered = threading.Event()
         self._image = lru_cache(4)(self._read_image)

@@ -239,8 +239,9 @@ class Suggester:
         features = [self.pixels[place].features for place in places]
         examples = Examples(features, [answers[at] for at in places], [at.image for at in places])
         for of_mask in list(self._from_masks.values()):
-            for column, more in zip(examples, of_mask, strict=True):
-                column.extend(more)
+            examples.features.extend(of_mask.features)
+            examples.names.extend(of_mask.names)
+            examples.images.extend(of_mask.images)
         return examples
 
     def features(self, image: Image.Image) -> Tensor:

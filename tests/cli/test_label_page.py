@@ -360,7 +360,6 @@ def test_it_says_whether_that_is_enough_after_a_restart_too(open_tab, photos, ca
     assert "Answers: 18 in 3 of 3 photos, and 1 skipped." in printed
     with labelling(photos) as address:
         user = User(open_tab(address))
-        user.wait("busy || act(), state.curve.length > 0")
         assert user.text("#count") == "Answers: 18"
         few, accuracy = user.see(
             "[...document.querySelectorAll('#enough div')].map(line => line.textContent)"
