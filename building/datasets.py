@@ -112,6 +112,7 @@ def own_folder(values: Values, may_cut: bool = False) -> Folder:
             values["LABELS.LINE_WIDTH"],
             may_cut,
         ),
+        values["LABELS.JOIN"],
     )
 
 
@@ -175,7 +176,7 @@ DATASETS = {
         lambda v, label: own_folder(v).class_names(label) if _is_there(v) else (),
         None,
         lambda v, split, labels: own_folder(v).open(split, labels),
-        has_split=lambda v, split: bool(own_folder(v).reader.splits_for(split)),
+        has_split=lambda v, split: bool(own_folder(v).splits_for(split)),
         infers_classes=lambda v, label: label == "seg" and not own_folder(v).reader.lists_classes(),
         has_usual_axes=lambda v: _is_there(v) and own_folder(v).derives_normals(),
         derived={},

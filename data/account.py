@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from unite.data import marks
+from unite.data.formats.matching import UNLABELLED
 from unite.data.frames import Frames
 from unite.data.sources.sidecars import is_sidecar, sidecar_names
 from unite.utils.files import IMAGE_SUFFIXES, LABEL_SUFFIXES, VIDEO_SUFFIXES, files_under
@@ -82,6 +83,8 @@ def _files(frames: Frames) -> set[str]:
 
 def _likely_reason(name: str) -> str:
     suffix = os.path.splitext(name)[1].lower()
+    if suffix in IMAGE_SUFFIXES and UNLABELLED in name.split("/"):
+        return "images that wait to be labelled"
     if suffix in LABEL_SUFFIXES and (task := next((p for p in name.split("/") if p in _TASKS), "")):
         return f"{task} labels that are for no image in use, or for no task in MTL.TASKS"
     known = (reason for suffixes, reason in _REASONS.items() if suffix in suffixes)

@@ -66,7 +66,7 @@ class Members:
     def _open(self) -> set[str]:
         """Open the splits, and return the names of the images that are new."""
         folder, added = self._folder, {}
-        for role in ("train", "val") if folder.reader.splits_for("val") else ("train",):
+        for role in ("train", "val") if folder.splits_for("val") else ("train",):
             frames = ForTasks(folder.open(role, ["seg"]), {"seg": "seg"}, self._cfg.INPUT_STRETCH)
             refuse_problems(frames, self._cfg.SKIP_BAD_FRAMES)
             for number in range(len(frames)):
@@ -103,7 +103,7 @@ def open_for_labelling(
         )
     stated = {k: v for layer in loaded.layers[:-1] for k, v in layer.parsed().items()} | settings
     folder = own_folder(flatten(loaded.cfg))
-    names = stated_classes(stated) or folder.reader.class_names
+    names = stated_classes(stated) or folder.classes_of_masks()
     counted = {"MTL.N_OUTPUT_PER_TASK": stated.get("MTL.N_OUTPUT_PER_TASK", [])[:1]}
     if len(names) > 1 or folder.has_mask_files():
         loaded = load_experiment(experiment, start, Overrides(seg if names else seg | counted))

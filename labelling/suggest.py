@@ -78,7 +78,7 @@ class Suggester:
         cfg, self._folder, stated = open_for_labelling(experiment, start, settings)
         cache_settings = {k: v for k, v in stated.items() if k.startswith("CACHE.")}
         self.takes_new_classes = not stated_classes(stated) and (
-            self._folder.classes == self._folder.reader.class_names
+            self._folder.classes == self._folder.classes_of_masks()
         )
         self._task, self._skip_bad = build.tasks(cfg)["seg"], cfg.SKIP_BAD_FRAMES
         self.listed_classes = self._folder.classes

@@ -10,6 +10,7 @@ from yacs.config import CfgNode
 
 from unite.building.datasets import own_folder
 from unite.building.splits import seen_by
+from unite.data.formats.corrections import CORRECTIONS
 from unite.data.frames import FileFrames, Frames, Subset
 from unite.data.index import FileIndex
 from unite.data.labels import OBJECTS
@@ -23,8 +24,6 @@ from unite.data.splits.seen import Record
 from unite.settings.layers import flatten
 from unite.utils.errors import UserError
 from unite.utils.files import IMAGE_SUFFIXES, files_under
-
-CORRECTIONS = "corrections"  # the data set's folder for the photos that were picked
 
 
 class Photos(NamedTuple):
@@ -49,7 +48,7 @@ def sort_photos(cfg: CfgNode, record: Record) -> Photos:
             f"--images picks among your own photos, and this run's DATASET_NAME is "
             f"{cfg.DATASET_NAME}. Give a run of `unite train DATA`."
         )
-    if isinstance((folder := own_folder(flatten(cfg))).reader, Scenes):
+    if isinstance((folder := own_folder(flatten(cfg) | {"LABELS.JOIN": True})).reader, Scenes):
         raise UserError(
             f"{folder.path} is read as {folder.reader.title}, and has no photos to pick. Correct "
             "the shapes of `predict --format gpkg` in QGIS."
@@ -61,7 +60,7 @@ def sort_photos(cfg: CfgNode, record: Record) -> Photos:
     scored = {
         name
         for role in ("val", "test")
-        if folder.reader.splits_for(role)
+        if folder.splits_for(role)
         for name in _names(every.open(role, []))
     }
     copies = {f"{CORRECTIONS}/{n}" for n in files_under(root / CORRECTIONS, IMAGE_SUFFIXES)}

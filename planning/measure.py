@@ -11,12 +11,12 @@ from yacs.config import CfgNode
 
 from unite.building import build, splits
 from unite.building.datasets import own_folder
-from unite.data.formats.base import Format
 from unite.data.formats.class_names import tidy_name
 from unite.data.formats.labelme import LabelMe
 from unite.data.formats.shapes import Shape
 from unite.data.frames import Frames, spread
 from unite.data.labels import ClassMap, ObjectMap
+from unite.data.layouts.folder import Folder
 from unite.data.points import table as points
 from unite.data.points.masks import is_sparse
 from unite.data.scenes.blocks import Block
@@ -109,13 +109,13 @@ def sample_objects(cfg: CfgNode, name: str) -> ObjectSample:
     labelled = [index for index in labelled if needed <= frames.labelled(index).keys()]
     censuses, n, typical = [], len(class_names), measure_sizes(frames, 0)
     is_small = typical and typical.typical_side <= _SMALL_SIDE
-    reader = own_folder(flatten(cfg)).reader if cfg.DATASET_NAME == "folder" else None
+    folder = own_folder(flatten(cfg)) if cfg.DATASET_NAME == "folder" else None
     balances = Counter[str]()  # each class's lines, less its other shapes
     for index in (labelled[i] for i in spread(labelled, _N_IF_SMALL if is_small else _N_MEASURED)):
         try:
             size = frames.source(index).size
             labels = {task: _middle(_decoded(frames, index, tasks[task], size)) for task in needed}
-            for shape in _shapes_that_may_be_lines(reader, frames, index):
+            for shape in _shapes_that_may_be_lines(folder, frames, index):
                 balances[tidy_name(shape.name)] += 1 if shape.is_line else -1
         except UserError:
             if not cfg.SKIP_BAD_FRAMES:
@@ -127,14 +127,15 @@ def sample_objects(cfg: CfgNode, name: str) -> ObjectSample:
     return ObjectSample(censuses, class_names, +balances)
 
 
-def _shapes_that_may_be_lines(reader: Format | None, frames: Frames, index: int) -> Sequence[Shape]:
+def _shapes_that_may_be_lines(folder: Folder | None, frames: Frames, index: int) -> Sequence[Shape]:
     """Return a frame's shapes, if its format has a tool for lines."""
     image, label = frames.name(index), frames.labelled(index).get("seg", "")
-    if isinstance(reader, Scenes):
-        return reader.shapes(image)
-    if isinstance(reader, LabelMe) and label and not label.endswith(points.FILE):
-        return [shape for shape in reader.only_drawing(frames.root / label).shapes if shape.form]
-    return []
+    if folder and isinstance(scenes := folder.reader, Scenes):
+        return scenes.shapes(image)
+    if not (folder and label) or label.endswith(points.FILE):
+        return []
+    reader, image, path = folder.reading_of(image, label)
+    return reader.shapes_of(image, path) if isinstance(reader, LabelMe) else []
 
 
 def _decoded(frames: Frames, index: int, task: Task, size: tuple[int, int]) -> np.ndarray:

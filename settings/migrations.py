@@ -46,6 +46,7 @@ _AS_IT_WAS: dict[str, Callable[[Values], Any]] = {
     "MODEL.FIT_INPUT": _was_trained_unshifted,
     "MODEL.ALIGN_LAYERS": lambda values: not values["MTL.BACKBONE_TYPE"].startswith("timm:"),
     "LOSS.GAPS": lambda _: 0.0,
+    "LABELS.JOIN": lambda _: False,
     "TRAIN.REFRESH_BN": lambda _: False,
     "TRAIN.SPLIT_BY_CONTENT": lambda _: False,
     "TRAIN.SPLIT_BY_CLASS": lambda _: False,
@@ -161,6 +162,7 @@ def upgrade_identity(identity: Values) -> dict[str, Any]:
 def settings_of_a_begun_search(identity: Values) -> dict[str, Any]:
     """Return the settings by which a search goes on with its hold-out, its loss and its trunk."""
     earlier: dict[str, Any] = {"TRAIN.SPLIT_BY_CLASS": False, "LOSS.GAPS": 0.0}
+    earlier["LABELS.JOIN"] = False
     trunks = identity.get("MTL.BACKBONE_TYPE") or identity.get("the range of MTL.BACKBONE_TYPE", "")
     if "timm:" in trunks:
         earlier["MODEL.ALIGN_LAYERS"] = False

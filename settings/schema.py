@@ -85,9 +85,12 @@ SECTIONS = {
             "The value of unlabelled pixels in masks. With over 255 classes, 255 stands for 65535",
             ENCODING),
         "LABELS.FORMAT": Setting("auto", text,
-            "The [label format](formats.md) of a `folder`, needed where two formats fit: "
+            "The main [label format](formats.md) of a `folder`: "
             "`masks`, `coco`, `yolo`, `scenes` and so on. `auto` detects it", PLACE,
             needs=[need.OWN_DATA]),
+        "LABELS.JOIN": Setting(True, switch,
+            "Whether labels in [other formats and folders](formats.md#several-formats-at-once) "
+            "join those of the main format", needs=[need.OWN_DATA]),
         "LABELS.UNCOVERED": Setting("background", one_of(("background", "void")),
             "The label of pixels that no drawn shape covers: `background`, or `void` to "
             "leave them unlabelled, as for scribbles", needs=[need.OWN_DATA]),

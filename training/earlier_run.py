@@ -39,6 +39,7 @@ _ZOOM = ("INFERENCE.SCALES", "TRAIN.RANDOM_SCALE", "TRAIN.SCALE_RANGE")
 _BLOCKS = ("BLOCKS.SIDE", "BLOCKS.PIXEL_SIZE")
 _OF_THE_LABELS = [key for key in SCHEMA if key.startswith("LABELS.") or key == "IGNORE_LABEL"]
 _OF_THE_LABELS.remove("LABELS.FORMAT")  # which is told from the new folder
+_OF_THE_LABELS.remove("LABELS.JOIN")  # so that corrections count, whichever release made that run
 
 
 def inherited_settings(experiment: Experiment, stated: Collection[str]) -> dict[str, Any]:

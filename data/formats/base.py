@@ -18,7 +18,7 @@ from unite.data.sources import FileSource, Size
 
 LABEL_FORMAT = "label format"  # the role in which formats are registered
 
-_HELD_OUT = re.compile(
+HELD_OUT = re.compile(
     r"(?i)(?<![a-z])(mini|e)?(val(id(ation)?|uation)?|test|dev|h[oe]ld.?out)(?![a-z])"
 )
 
@@ -142,7 +142,7 @@ class Format(ABC):
         if role != "train":
             return named
         without_role = [name for name in self.splits if not role_of(name)]
-        return named + [name for name in without_role if not (named and _HELD_OUT.search(name))]
+        return named + [name for name in without_role if not (named and HELD_OUT.search(name))]
 
     def peers_of(self, split: str) -> list[str]:
         """Return the splits that are read together with this one, and itself."""

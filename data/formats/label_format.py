@@ -295,6 +295,14 @@ class LabelFormat(Format):
             return not self.only_drawing(self.root / file).shapes
         return False
 
+    def shapes_of(self, image: str, path: Path) -> list[Shape]:
+        """Return an entry's shapes that cover an area."""
+        if self.one_file_per_image:
+            drawings = [self.only_drawing(path)]
+        else:
+            drawings = [one.drawing() for one in self._in_use[path][image]]
+        return [shape for drawing in drawings for shape in drawing.shapes if shape.form]
+
     def _drawings(self, image: str, path: Path, size: Size) -> list[tuple[Path, Drawing]]:
         """Return an entry's drawings with their files. Refuse any that is for another size."""
         if self.one_file_per_image:

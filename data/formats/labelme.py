@@ -8,7 +8,7 @@ import posixpath
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -91,10 +91,13 @@ class LabelMe(LabelFormat):
 
     def find_files(self) -> Iterator[Path]:
         for split in split_folders(self.root):
-            tried = islice(_json_files(self.root / split), N_TRIED)
-            if not any(_KEYS.search(start_of(path, _START)) for path in tried):
-                continue
-            for path in _json_files(self.root / split):
+            yield from self.files_among(_json_files(self.root / split))
+
+    def files_among(self, paths: Iterator[Path]) -> Iterator[Path]:
+        """Yield those of some JSON files that are LabelMe's, if any of the first ones is."""
+        tried = list(islice(paths, N_TRIED))
+        if any(_KEYS.search(start_of(path, _START)) for path in tried):
+            for path in chain(tried, paths):
                 if _NO_SHAPES.search(start := start_of(path, _START)):
                     self._empty_files.add(path.relative_to(self.root).as_posix())
                 if _KEYS.search(start) or not start:  # a file of no bytes is a damaged label
@@ -144,9 +147,12 @@ class LabelMe(LabelFormat):
         names = (tidy_name(label) for label in labels if label.strip())
         return sorted(names, key=lambda name: (name != BACKGROUND, name))
 
+    def has_files_in_seg(self) -> bool:
+        return any(any(files_under(self.root / split / "seg", {".json"})) for split in self.splits)
+
     def is_stray(self) -> bool:
         """Return whether no JSON file is in a folder seg, or belongs to an image that is there."""
-        if any(any(files_under(self.root / split / "seg", {".json"})) for split in self.splits):
+        if self.has_files_in_seg():
             return False
         index = FileIndex(self.root)
         return not any(entry.label for split in self.splits for entry in self.entries(split, index))

@@ -49,7 +49,8 @@ class MaskFormat(Format):
         if self._palettes:
             kind = replace(kind, palette=self._palettes[0])
         numbers = self._class_numbers
-        if len(numbers) == kind.n_classes and not (kind.value_map or kind.colours):
+        # Points and further labels may add classes, which follow the listed ones.
+        if 0 < len(numbers) <= kind.n_classes and not (kind.value_map or kind.colours):
             unlisted = set(range(kind.offset, kind.offset + kind.n_classes)) - {kind.ignore_label}
             no_class = dict.fromkeys(unlisted, -2)
             kind = replace(

@@ -56,10 +56,16 @@ class Yolo(LabelFormat):
         splits = yolo_yaml.find_splits(root)
         if any(self.find_files()):
             # Beside COCO's or LabelMe's files, text files with no data.yaml are only by-products.
-            return splits if described or not (Coco(root).splits or LabelMe(root).splits) else {}
+            return splits if described or not self._are_by_products() else {}
         # An empty folder of labels gets this format's error, unless there are masks to read.
         empty = any(f.is_dir() and not any(files_under(f, LABEL_SUFFIXES)) for f in self._folders)
         return splits if described and empty and not yolo_yaml.masks_name(root, splits) else {}
+
+    def _are_by_products(self) -> bool:
+        """Return whether COCO's or LabelMe's files may have all that the text files have."""
+        drawn = {path.stem for path in LabelMe(self.root).find_files()}
+        texts = {path.stem for path in self.find_files()} - {Path(_CLASSES).stem}
+        return bool(Coco(self.root).splits or (drawn and texts <= drawn))
 
     def find_files(self) -> Iterator[Path]:
         return (folder / name for folder in self._folders for name in files_under(folder, {".txt"}))

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
+from pathlib import Path
 
 from unite.data.formats.base import Entry, Format
 from unite.data.formats.matching import UNLABELLED, match_labels, match_names
@@ -34,6 +35,13 @@ def labels_beside(
             s: path for s, path in files.items() if not role_of(s.rpartition("/")[0].split("/")[0])
         }
     return labels, [path for path in files.values() if path not in used]
+
+
+def waiting_images(index: FileIndex, top: Path) -> dict[str, str]:
+    """Return the images of unlabelled/ by key. It lies in the root, or above it in `top`."""
+    outer = Path(os.path.relpath(top / UNLABELLED, index.root)).as_posix()
+    folder = UNLABELLED if (index.root / UNLABELLED).is_dir() else outer
+    return stems_under(index, folder, IMAGE_SUFFIXES)
 
 
 def in_own_folders(

@@ -1,48 +1,44 @@
-"""Read the user's data: a folder in one of the label formats, with other labels beside."""
+"""Index the user's data: a folder with a main label format, and other labels beside it."""
 
-import json
 import math
 import os
 import re
 import shlex
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
-
 from unite.data.account import what_it_holds
-from unite.data.formats import FORMATS, overhang
+from unite.data.formats import FORMATS
 from unite.data.formats.base import Entry, Format
 from unite.data.formats.class_names import listed_names
 from unite.data.formats.label_format import LabelFormat
 from unite.data.formats.masks import MaskFormat
-from unite.data.formats.matching import UNLABELLED, report_orphans
-from unite.data.formats.object_masks import CellposeMasks, MaskForEachObject, joined_masks
-from unite.data.formats.paths import joined, names_in, role_of, stems_under
+from unite.data.formats.matching import UNLABELLED, match_labels, report_orphans
+from unite.data.formats.object_masks import CellposeMasks, MaskForEachObject
+from unite.data.formats.paths import joined, role_of, split_suffix
 from unite.data.formats.photos import Photos
 from unite.data.formats.plain import label_folders
-from unite.data.frames import FileFrames, Frames, spread
-from unite.data.geometry.camera import CAMERA_SUFFIXES, Camera, given_camera, read_camera
-from unite.data.geometry.derived_normals import normals_from_depth
+from unite.data.frames import Frames, spread
+from unite.data.geometry.camera import CAMERA_SUFFIXES, given_camera, read_camera
 from unite.data.index import FileIndex
-from unite.data.labels import OBJECTS, ClassMap, DepthMap, LabelKind, NormalMap, ObjectMap
+from unite.data.labels import OBJECTS, DepthMap
 from unite.data.labels.depth_map import read_depth_values
 from unite.data.labels.object_map import AS_OBJECTS, looks_like_objects, renumbered, stored_numbers
-from unite.data.layouts.beside import in_own_folders, labels_beside, orphans_of
+from unite.data.layouts.beside import in_own_folders, labels_beside, orphans_of, waiting_images
+from unite.data.layouts.folder_frames import GEOMETRY, FolderFrames
+from unite.data.layouts.further_label import lacking_class
+from unite.data.layouts.mixture import Mixture
 from unite.data.layouts.untouched import has_own_labels, report_untouched, without_untouched
 from unite.data.points import table as points
-from unite.data.points.masks import Cell, Footprint, cells_of, paint
-from unite.data.points.masks import spread as spread_points
+from unite.data.points.masks import Footprint
 from unite.data.scenes.choice import reader_of
 from unite.data.scenes.frames import BlockFrames, SceneOptions, Scenes
-from unite.data.sources import FileSource, Size, source_at, sources_in
-from unite.data.sources.arrays import upright
+from unite.data.sources import source_at, sources_in
 from unite.data.sources.photos import needs_stretch
 from unite.utils.errors import UserError
 from unite.utils.files import (
-    IMAGE_SUFFIXES,
     LABEL_SUFFIXES,
     TIFF_SUFFIXES,
     files_under,
@@ -52,10 +48,9 @@ from unite.utils.isolation import cached_for_the_call
 
 _N_TRIED = 5
 _LARGEST_TRIED = 2**24  # pixels of a mask that is read only for a hint
-_GEOMETRY = ("normal", "depth")
-_USUAL = ("seg", OBJECTS, *_GEOMETRY)
+_USUAL = ("seg", OBJECTS, *GEOMETRY)
 
-_cached_extent = cached_for_the_call(overhang.extent_of)  # a command opens a split many times
+_mixture_of = cached_for_the_call(Mixture)  # a command opens a split many times
 
 
 @dataclass(frozen=True)
@@ -72,11 +67,22 @@ class Folder:
     footprint: Footprint = Footprint()  # noqa: RUF009
     spreads_points: bool = False
     scenes: SceneOptions = SceneOptions()  # noqa: RUF009
+    joins: bool = True  # whether further formats and folders of labels join the main one
     to_label: bool = False  # whether to keep the images with no label, and to leave out points.csv
 
     @property
     def reader(self) -> Format:
-        return reader_of(self.path, self.format, self.scenes)
+        """Return the reader of the main format."""
+        return reader_of(self.path, self.format, self.scenes, self.joins)
+
+    @property
+    def mixture(self) -> Mixture:
+        reader = self.reader
+        return _mixture_of(reader, self.path, self.joins and not isinstance(reader, Scenes))
+
+    def splits_for(self, role: str) -> list[str]:
+        """Return the splits with this role. Further labels may bring the only one."""
+        return self.reader.splits_for(role) or [role] * (role in self.mixture.new_images.values())
 
     @property
     def points_file(self) -> Path:
@@ -88,19 +94,40 @@ class Folder:
     def point_rows(self) -> Sequence[points.Row]:
         return points.read_points(self.points_file).rows
 
+    def reading_of(self, image: str, label: str) -> tuple[Format, str, Path]:
+        """Return the reader of an image's label file, and its names for the image and the file."""
+        if (further := self.mixture.labels.get(image)) and further.file == label:
+            return further.reader, further.entry.image, further.path
+        return self.reader, image, self.reader.root / label
+
+    def is_only_points(self, image: str, label: str) -> bool:
+        reader, _, path = self.reading_of(image, label)
+        return bool(reader.points(path))
+
     def class_names(self, task: str) -> tuple[str, ...]:
         """Return a task's class names, or nothing if only the settings can name them."""
         if task == "seg":
-            names = self.reader.class_names
-            if not names and self.point_rows and (self.classes or self.has_mask_files()):
-                return ()
-            return points.with_classes_of(self.point_rows, names)
+            is_unlisted = not self.reader.class_names and (self.point_rows or self.mixture.in_use)
+            return (
+                () if is_unlisted and (self.classes or self.has_mask_files()) else self._classes()
+            )
         return listed_names(self.reader.root / class_file(task))
+
+    def classes_of_masks(self) -> tuple[str, ...]:
+        """Return the classes by which masks and shapes are numbered, as far as the data says."""
+        is_named = self.reader.class_names or not self.has_mask_files()
+        return self._classes() if self.mixture.in_use and is_named else self.reader.class_names
+
+    def _classes(self) -> tuple[str, ...]:
+        names = points.with_classes_of(self.point_rows, self.reader.class_names)
+        return self.mixture.classes_after(names)
 
     def has_labels(self, task: str) -> bool:
         if task == "seg" and isinstance(self.reader, Scenes):
             return self.reader.has_classes
         if task == "seg" and (self.reader.has_masks or any(r.point.name for r in self.point_rows)):
+            return True
+        if task == "seg" and self.mixture.in_use and not self.has_object_masks():
             return True
         if task == OBJECTS:
             return self.has_objects()
@@ -108,7 +135,11 @@ class Folder:
 
     def has_objects(self) -> bool:
         """Return whether any of the labels tell objects apart, as shapes do."""
-        return self._has_files(OBJECTS) or self.reader.has_objects()
+        if self._has_files(OBJECTS) or self.reader.has_objects():
+            return True
+        # A few corrections must not add a task to a data set of masks or points.
+        is_drawn = any(isinstance(a.reader, LabelFormat) for a in self.mixture.in_use.values())
+        return is_drawn and not (self.reader.has_masks or self.has_mask_files() or self.point_rows)
 
     def has_object_masks(self) -> bool:
         """Return whether there are masks that serve only to tell objects apart."""
@@ -171,7 +202,10 @@ class Folder:
         has_points = "seg" in tasks and not self.to_label and self.point_rows
         clicked = self._clicked(index, role) if has_points else {}
         derived = "normal" in tasks and self.derives_normals()
-        for split in reader.splits_for(role):
+        self.mixture.report(index, role)
+        if "seg" in tasks and role == "train":
+            self._note_further_classes(index)
+        for split in self.splits_for(role):
             entries = self._entries(split, index)
             labels = {task: self._labels(index, split, entries, task) for task in tasks}
             for image in (entry.image for entry in entries if entry.image in clicked):
@@ -188,15 +222,29 @@ class Folder:
                 f"{index.missing[0]} The folder holds {what_it_holds(self.path)}. Restore the "
                 "images, or export with the images."
             )
-        return _Frames(index, self, derived, clicked)
+        return FolderFrames(index, self, derived, clicked)
 
     def _entries(self, split: str, index: FileIndex) -> list[Entry]:
         """Return a split's entries. Unlabelled images have a folder, as most tools omit them."""
-        entries = list(self.reader.entries(split, index))
-        if split in self.reader.splits_for("train")[:1] and (self.to_label or self.point_rows):
-            more, known = stems_under(index, UNLABELLED, IMAGE_SUFFIXES), {e.image for e in entries}
+        reader, mixture = self.reader, self.mixture
+        entries = list(reader.entries(split, index)) if split in reader.splits else []
+        if split in self.splits_for(role := role_of(split) or "train")[:1]:
+            entries += mixture.entries(role, entries)
+        if split in self.splits_for("train")[:1] and (self.to_label or self.point_rows):
+            more, known = waiting_images(index, self.path), {e.image for e in entries}
             entries += [Entry(image, key) for key, image in more.items() if image not in known]
-        return entries
+        return [entry for entry in entries if entry.image not in mixture.copies]
+
+    def _note_further_classes(self, index: FileIndex) -> None:
+        """Warn of the classes that further labels add to a list, since one may be misspelt."""
+        listed = self.reader.class_names or points.with_classes_of(self.point_rows, ())
+        if self.classes and (new := self.mixture.classes_beyond(self.classes)):
+            index.problems += [lacking_class(path, name) for name, path in new.items()]
+        elif listed and (new := self.mixture.classes_beyond(listed)):
+            added = ", ".join(f"{name} (in {path})" for name, path in new.items())
+            index.warnings.append(
+                f"Some labels add classes: {added}. Correct any that is misspelt."
+            )
 
     def _labels(
         self, index: FileIndex, split: str, entries: Sequence[Entry], task: str
@@ -206,7 +254,10 @@ class Folder:
             return {image: files for image, files in depths.items() if self.camera or files[1:]}
         if task == "depth":  # a camera's file may give the unit
             return self._with_cameras(index, split, entries)
-        return self._files(index, split, entries, task)
+        files = self._files(index, split, entries, task)
+        return (
+            self.mixture.joined(files, entries, task, index) if task in ("seg", OBJECTS) else files
+        )
 
     def _surfaces(
         self,
@@ -219,7 +270,7 @@ class Folder:
         """Return the normal and depth files of the images with points, if those are not tasks."""
         if not (clicked or self.reader.may_hold_points):
             return {}
-        extra_tasks = [task for task in _GEOMETRY if task not in tasks and self.has_labels(task)]
+        extra_tasks = [task for task in GEOMETRY if task not in tasks and self.has_labels(task)]
         if not extra_tasks:
             return {}
         wanted = set(clicked)
@@ -236,7 +287,8 @@ class Folder:
         """Return the rows that have a class, by image."""
         reader, path = self.reader, self.points_file
         unchecked = FileIndex(reader.root)
-        images = (e.image for s in reader.splits_in_use for e in self._entries(s, unchecked))
+        splits = [*self.splits_for("train"), *self.splits_for("val")] or reader.splits_in_use
+        images = (entry.image for split in splits for entry in self._entries(split, unchecked))
         clicked, lost = points.by_image([r for r in self.point_rows if r.point.name], images, path)
         if lost and role == "train":
             index.n_incomplete += len({row.image for row in lost})
@@ -252,7 +304,8 @@ class Folder:
                 "it there, or if a run was trained without it, train a new one."
             )
         listed = self.reader.class_names
-        if listed and role == "train" and (new := self.class_names("seg")[len(listed) :]):
+        new = points.with_classes_of(self.point_rows, listed)[len(listed) :]
+        if listed and role == "train" and new:
             index.warnings.append(f"{path} adds these classes: {', '.join(new)}.")
         return clicked
 
@@ -307,6 +360,8 @@ class Folder:
     ) -> dict[str, list[str]]:
         """Return a task's label files, by image."""
         self.reader.note_role(index, split)
+        new = [entry for entry in entries if entry.image in self.mixture.new_images]
+        entries = [e for e in entries if e.image not in self.mixture.new_images] if new else entries
         if task == "seg" and isinstance(self.reader, MaskFormat):
             self.reader.note_palettes(index)
         if task == "seg" and self.reader.has_masks:
@@ -319,6 +374,11 @@ class Folder:
         keys = [entry.key for entry in entries]
         by_key, orphans = labels_beside(index, split, task, keys, LABEL_SUFFIXES)
         labels = {key: [name] for key, name in by_key.items()}
+        if new and orphans:  # apart, since their names may not end as the others' do
+            stems = {split_suffix(name.rpartition("/")[2])[0]: name for name in orphans}
+            by_key = match_labels([entry.key for entry in new], stems)[0]
+            labels |= {key: [name] for key, name in by_key.items()}
+            entries, orphans = [*entries, *new], [n for n in orphans if n not in by_key.values()]
         if task == OBJECTS and orphans:
             unmatched = [key for key in keys if key not in labels]
             folder = label_folders(index.root, split, task)[0]
@@ -368,8 +428,9 @@ class Folder:
         images.
         """
         partly = tasks and self.reader.has_masks
-        if self.point_rows or self.to_label:
-            partly = tasks and not (self.to_label or any(map(self.has_labels, _GEOMETRY)))
+        has_only_further = self.mixture.in_use and not (partly or self.has_mask_files())
+        if self.point_rows or self.to_label or has_only_further:
+            partly = tasks and not (self.to_label or any(map(self.has_labels, GEOMETRY)))
         predicted = {image for image, _ in index.untouched} if tasks and not self.to_label else ()
         for image, key, _ in entries:
             image_labels = {task: files[image] for task, files in labels.items() if image in files}
@@ -426,166 +487,3 @@ def _add_pages(index: FileIndex, key: str, image: str, labels: Mapping[str, list
 def class_file(task: str) -> str:
     """Return the name of the file that lists a task's classes."""
     return "class_names.txt" if task == "seg" else f"{task}_class_names.txt"
-
-
-class _Frames(FileFrames):
-    def __init__(
-        self,
-        index: FileIndex,
-        folder: Folder,
-        derived: bool,
-        clicked: Mapping[str, list[points.Row]],
-    ) -> None:
-        super().__init__(index)
-        self._clicked, self._points_file = clicked, folder.points_file
-        self.may_hold_points = bool(clicked) or folder.reader.may_hold_points
-        self._classes = folder.classes or (
-            folder.class_names("seg") if self.may_hold_points else ()
-        )
-        self._folder, self._reader, self._derived = folder, folder.reader, derived
-        self._derived |= self.may_hold_points and folder.spreads_points and folder.derives_normals()
-        self._camera = given_camera(folder.camera) if self._derived else None
-        places = (*self._reader.splits_for("train"), "")
-        names = (joined(at, f"camera{suffix}") for at in places for suffix in CAMERA_SUFFIXES)
-        self._cameras = [name for name in names if (index.root / name).is_file()]
-        lists = (name for name in names_in(index.root) if name.endswith("_class_names.txt"))
-        self.description_files = [*self._reader.description_files(), *lists, *self._cameras]
-        self._reader_gives_objects = folder.reader_gives_objects()
-        self.format = self._reader.title
-        if clicked:
-            has_others = self._reader.has_masks or folder.has_mask_files()
-            self.format = f"{self.format}, and {points.FILE}" if has_others else points.FILE
-        if derived:
-            self.format += ", with normals derived from depth"
-        extents = self._sampled_extents() if isinstance(self._reader, LabelFormat) else []
-        self._has_uncut_shapes = overhang.are_uncut(extents)
-        self.problems = [*self.problems, *overhang.problems_of_split(extents)]
-
-    def _sampled_extents(self) -> list[overhang.Extent]:
-        extents = []
-        for index in spread(self, min(overhang.N_TRIED, len(self))):
-            labels = self.labelled(index)
-            label = labels.get("seg") or (self._reader_gives_objects and labels.get(OBJECTS))
-            with suppress(UserError):  # reported when the frame is read
-                if label and not label.endswith(points.FILE):
-                    size, orientation, *_ = self.source(index).header
-                    if self._folder.orientation == "stored" and orientation > 4:
-                        size = size[::-1]
-                    name = self.name(index)
-                    extents.append(_cached_extent(self._reader, name, self.root / label, size))
-        return [extent for extent in extents if extent]
-
-    def files(self, index: int) -> list[Path]:
-        files = super().files(index)
-        return [*files, self._points_file] if self.name(index) in self._clicked else files
-
-    def parts(self, index: int) -> dict[Path, bytes]:
-        image, paths = self.name(index), super().files(index)[1:]
-        parts = {path: part for path in paths if (part := self._reader.part(image, path))}
-        if image in self._clicked:
-            parts[self._points_file] = json.dumps([r.point for r in self._clicked[image]]).encode()
-        return parts
-
-    def grouping(self, index: int) -> bytes:
-        return self._reader.grouping(self.name(index), self.root / self.labelled(index)[OBJECTS])
-
-    def point_rows(self, index: int) -> Sequence[points.Row]:
-        return points.standing(self._clicked.get(self.name(index), ()))
-
-    def camera(self, index: int) -> Camera | None:
-        names = self.index.labels(index).get("normal", [])[1:] or self._cameras
-        return self._camera or (read_camera(self.index.root / names[0]) if names else None)
-
-    def doubts(self, index: int) -> list[str]:
-        unsure = self._folder.orientation == "auto" and not self._reader.surely_upright
-        drawn = any(not name.endswith(points.FILE) for name in self.labelled(index).values())
-        if unsure and drawn and self.source(index).header.orientation != 1:
-            return [
-                "the photo has an EXIF rotation, and its labels are taken as upright. Set "
-                "LABELS.ORIENTATION to upright, or to stored if they were drawn without it"
-            ]
-        return []
-
-    def read_label(
-        self, index: int, task: str, kind: LabelKind, source: FileSource, size: Size | None
-    ) -> np.ndarray:
-        turn = self.source(index).header.orientation if self._folder.orientation == "stored" else 1
-        if task == "normal" and self._derived and isinstance(kind, NormalMap):
-            return self._normals(source, self.companions(index, task), turn, kind)
-        if isinstance(kind, NormalMap) and turn != 1:
-            raise UserError(
-                f"{source} holds directions, which LABELS.ORIENTATION cannot turn. Save the "
-                "photo and all its labels upright, or derive normals from depth."
-            )
-        if task == "seg" and isinstance(kind, ClassMap):
-            return self._mask(index, source, kind, size or self.source(index).size, turn)
-        if task == OBJECTS and isinstance(kind, ObjectMap):
-            return self._objects(index, size, turn)
-        if task == "depth" and isinstance(kind, DepthMap) and not kind.unit:
-            cameras = self.companions(index, task)
-            camera = read_camera(cameras[0]) if cameras else given_camera(self._folder.camera)
-            kind = replace(kind, camera_unit=camera.depth_unit) if camera else kind
-        label = kind.read(source)
-        return label if turn == 1 else upright(label, turn)
-
-    def _objects(self, index: int, size: Size | None, turn: int) -> np.ndarray:
-        sources = [source_at(self.root / name) for name in self.index.labels(index)[OBJECTS]]
-        first = sources[0].file
-        if self._reader_gives_objects:
-            image, size = self.name(index), size or self.source(index).size
-            stored = size[::-1] if turn > 4 else size
-            ids = self._reader.objects(image, sources, stored, self._folder.void_uncovered)
-            if not self._has_uncut_shapes:
-                overhang.refuse_far(overhang.extent_of(self._reader, image, first, stored))
-        elif sources[1:] or first.parent.name == Path(self.name(index)).stem != first.stem:
-            ids = joined_masks(sources)  # from instances/STEM/
-        else:
-            ids = ObjectMap().read(sources[0])
-        return ids if turn == 1 else upright(ids, turn)
-
-    def _mask(
-        self, index: int, label: FileSource, kind: ClassMap, size: Size, turn: int
-    ) -> np.ndarray:
-        image, path, folder = self.name(index), label.file, self._folder
-        mask = np.full(size, kind.invalid)
-        source = f"{self._points_file}, for {image},"
-        clicked = [row.point for row in self._clicked.get(image, ())]
-        cells = cells_of(clicked, self._classes, size, source)
-        if path.name != points.FILE:
-            stored = size[::-1] if turn > 4 else size
-            mask = self._reader.mask(image, label, kind, stored, folder.void_uncovered)
-            if not self._has_uncut_shapes:
-                overhang.refuse_far(overhang.extent_of(self._reader, image, path, stored))
-            mask = mask if turn == 1 else upright(mask, turn)
-            drawn = cells_of(self._reader.points(path), self._classes, stored, str(path))
-            if drawn and turn != 1:
-                turned = upright(paint(np.full(stored, kind.invalid), drawn, 1), turn)
-                drawn = [Cell(r, c, turned[r, c]) for r, c in np.argwhere(turned != kind.invalid)]
-            cells[:0] = drawn
-        if not cells or mask.shape != size:  # the caller refuses a mask of the wrong size
-            return mask
-        if folder.spreads_points:
-            try:
-                normals, depth = (
-                    self.label(index, task, reader, size) if task in self.labelled(index) else None
-                    for task, reader in zip(_GEOMETRY, (NormalMap(), folder.depth), strict=True)
-                )
-            except UserError as error:
-                off = "Points spread by it, unless LABELS.SPREAD_POINTS is false."
-                raise UserError(f"{error} {off}") from None
-            mask = spread_points(mask, kind.invalid, cells, normals, depth)
-        return paint(mask, cells, folder.footprint.side(size))
-
-    def _normals(
-        self, source: FileSource, cameras: list[Path], turn: int, kind: NormalMap
-    ) -> np.ndarray:
-        camera: Camera = self._camera or read_camera(cameras[0])
-        reader = replace(self._folder.depth, camera_unit=camera.depth_unit)
-        depth = reader.decode(reader.read(source))
-        right, up = camera.rays((depth.shape[0], depth.shape[1]), source)
-        if turn != 1:  # the rays turn with the pixels, and then the axes do
-            x, z = (upright(np.broadcast_to(rays, depth.shape), turn) for rays in (right, up))
-            right, up = (z[0], x[:, :1]) if turn > 4 else (x[0], z[:, :1])
-            right, up = right * np.sign(right[-1] - right[0]), up * np.sign(up[0] - up[-1])
-        normals = normals_from_depth(upright(depth, turn), right, up)
-        return np.roll(normals, kind.x_channel, 2) if kind.x_channel else normals

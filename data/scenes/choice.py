@@ -27,7 +27,7 @@ _N_TRIED = 16
 
 
 @cached_for_the_call
-def reader_of(root: Path, chosen: str, options: SceneOptions) -> Format:
+def reader_of(root: Path, chosen: str, options: SceneOptions, joins: bool) -> Format:
     """Return the reader for the data set in `root`. Any other format that fits goes first."""
     if chosen == SCENES:
         if not (scene_files(root).images and scene_files(root).labels):
@@ -36,7 +36,7 @@ def reader_of(root: Path, chosen: str, options: SceneOptions) -> Format:
                 "LABELS.FORMAT."
             )
         return Scenes(root, options)
-    reader = recognise(root, chosen)
+    reader = recognise(root, chosen, joins)
     if chosen != "auto" or not isinstance(reader, Plain) or reader.has_objects():
         return reader
     if not isinstance(reader, Photos):

@@ -8,6 +8,7 @@ import numpy as np
 
 from unite.data.frames import Frames, Joined
 from unite.data.scenes.blocks import Block, overlaps
+from unite.data.sources import Source
 from unite.data.splits.contents import SIDE, Contents, contents_of, thumbnail
 from unite.data.splits.inventory import Inventory
 
@@ -79,13 +80,19 @@ def repeats(training: Frames, validation: Frames) -> dict[int, int]:
             return True
         if _largest_gap(a.thumbnails[index], b.thumbnails[row]) > _ALIKE:
             return False
-        sources = training.source(index), validation.source(row)
-        return _largest_gap(*(thumbnail(image, _CLOSE_UP) for image in sources)) <= _ALIKE_CLOSE_UP
+        return look_alike(training.source(index), validation.source(row))
 
     copies = {index: row for index, row in enumerate(rows) if row >= 0 and is_copy(index, row)}
     pairs = same_ground(Joined([training, validation]))[0]
     across = pairs[(pairs[:, 0] < len(training)) & (pairs[:, 1] >= len(training))]
     return dict((across - (0, len(training))).tolist()) | copies
+
+
+def look_alike(first: Source, second: Source) -> bool:
+    """Return whether two images show the same, even in their small objects."""
+    return (
+        _largest_gap(thumbnail(first, _CLOSE_UP), thumbnail(second, _CLOSE_UP)) <= _ALIKE_CLOSE_UP
+    )
 
 
 def same_ground(frames: Frames) -> tuple[np.ndarray, np.ndarray]:

@@ -72,6 +72,8 @@ def find_evaluation_set(
     models = {name: settings_at(place) for name, place in places.items()}
     overrides = layer.parsed()
     stored = {key: value for cfg in models.values() for key, value in flatten(cfg).items()}
+    if "DATASET_DIR" in overrides:  # only an older run's own data is read as that run read it
+        stored["LABELS.JOIN"] = True
     values = stored | overrides
     data = {key: value for key, value in values.items() if _is_of_the_data(key)}
     has_val = DATASETS[values["DATASET_NAME"]].has_split(values, "val")

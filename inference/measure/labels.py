@@ -111,7 +111,7 @@ def _labelled_images(
         for index in range(len(frames)):
             if not (files := frames.labelled(index)):
                 n_unlabelled += 1
-            elif folder and folder.reader.points(frames.root / next(iter(files.values()))):
+            elif folder and folder.is_only_points(frames.name(index), next(iter(files.values()))):
                 n_with_points += 1
             else:
                 images.setdefault(frames.name(index), (frames, index))

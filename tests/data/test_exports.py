@@ -189,14 +189,15 @@ def test_where_two_readings_fit(tmp_path, caplog):
     exports.coco_roboflow(tmp_path)
     exports.roboflow_masks(tmp_path)
     with pytest.raises(unite.UserError, match=r"\(coco\) and as .*\(roboflow\).*LABELS.FORMAT"):
-        check(tmp_path)
-    assert check(tmp_path, **{"LABELS.FORMAT": "roboflow"})["format"] == "Roboflow's masks"
+        check(tmp_path, **{"LABELS.JOIN": False})
+    assert check(tmp_path)["format"] == "Roboflow's masks"
+    assert check(tmp_path, **{"LABELS.FORMAT": "coco"})["format"] == "COCO JSON"
     with pytest.raises(unite.UserError, match="holds no YOLO"):
         check(tmp_path, **{"LABELS.FORMAT": "yolo"})
 
     exports.suffixed_masks(plain := tmp_path / "plain")  # as it was read before there were exports
     exports.labelme(plain, "images", "images")
-    assert "plain" in check(plain)["format"]
+    assert "plain" in check(plain, **{"LABELS.JOIN": False})["format"]
     assert re.search(r"\(masks\) and as .*\(labelme\).*LABELS.FORMAT", caplog.text)
 
 

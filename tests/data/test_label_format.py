@@ -61,8 +61,8 @@ def test_the_setting_chooses_it_and_names_the_remedy_without_the_plugin(settings
         unite.check(RECIPE, settings=chosen | {"PLUGINS": []})
     exports.coco_at_the_root(settings["DATASET_DIR"])
     with pytest.raises(unite.UserError, match=r"\(coco\) and as .*\(outlines\)"):
-        unite.check(RECIPE, settings=settings)
-    assert unite.check(RECIPE, settings=chosen)["format"] == "outlines as JSON"
+        unite.check(RECIPE, settings=settings | {"LABELS.JOIN": False})
+    assert unite.check(RECIPE, settings=chosen)["format"].startswith("outlines as JSON")
 
 
 def test_an_error_in_its_reader_names_the_file(settings):
