@@ -26,7 +26,7 @@ from unite.utils.errors import UserError
 from unite.utils.files import IMAGE_SUFFIXES, files_under
 
 
-class Photos(NamedTuple):
+class SortedPhotos(NamedTuple):
     """These are the photos of the data set at `root`, apart from validation and test images.
 
     Attributes:
@@ -41,7 +41,7 @@ class Photos(NamedTuple):
     unlabelled: list[FileSource]
 
 
-def sort_photos(cfg: CfgNode, record: Record) -> Photos:
+def sort_photos(cfg: CfgNode, record: Record) -> SortedPhotos:
     """Sort the photos of the data set that `cfg` names, for the model with this `record`."""
     if cfg.DATASET_NAME != "folder":
         raise UserError(
@@ -67,7 +67,7 @@ def sort_photos(cfg: CfgNode, record: Record) -> Photos:
     others = outlined | scored | copies
     new = _new(root, sorted({*_names(training)} - others), sorted(others), record)
     groups = outlined, copies - outlined, new
-    return Photos(root, *([source_at(root / name) for name in sorted(g)] for g in groups))
+    return SortedPhotos(root, *([source_at(root / name) for name in sorted(g)] for g in groups))
 
 
 def _names(frames: Frames) -> list[str]:

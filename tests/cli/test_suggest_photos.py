@@ -75,6 +75,8 @@ def test_each_round_picks_other_photos_and_keeps_the_corrections(run, data):
     assert len(names(first + second, data)) == len({p["file"] for p in first + second}) == 7
     assert all(Path(p["file"]).is_relative_to(data / "corrections") for p in first + second)
     assert before == {file: Path(file).read_bytes() for file in before}
+    findings = unite.check(data)["splits"]["train"]["tasks"]["seg"]
+    assert findings["labelled_images"] == 5 + 1  # the correction, and no untouched prediction
     assert "no photo left" in refusal("suggest", data, "--run", run, "--images", 1)
 
 
@@ -82,7 +84,7 @@ def test_copies_held_out_blank_and_broken_photos_are_not_picked(run, data):
     for number in (0, 10, 100, 101):
         save(data / f"unlabelled/copy of {number}.jpg", frame(number)["image"], quality=95)
     shutil.move(data / "val/images/100.png", data / "unlabelled/was held out.png")
-    shutil.rmtree(data / "val")
+    shutil.rmtree(data / "val/seg")
     save(data / "unlabelled/black.png", np.zeros((*SIZES[0], 3), "B"))
     (data / "unlabelled/broken.png").write_text("no picture")
     save(data / "train/images/no mask.png", frame(30)["image"])
@@ -101,6 +103,19 @@ def test_a_new_photo_under_an_old_name_replaces_nothing(run, data):
     for number in (10, 11):
         copy = Image.open(data / f"corrections/labelme/{number}.png")
         assert np.array_equal(copy, frame(number)["image"])
+
+
+def test_of_a_plain_folder_with_many_photos_it_reads_a_sample(run, tmp_path, monkeypatch, caplog):
+    for number in range(12):
+        save(tmp_path / f"photos/{number}.jpg", frame(number + 50)["image"])
+    monkeypatch.setattr("unite.labelling.photos._LEAST_TRIED", 2)
+    picks = [unite.suggest(tmp_path / "photos", images=1, run=run)[0] for _ in range(2)]
+    assert "among 10 of the 12" in caplog.text
+    assert "among 10 of the 11" in caplog.text
+    assert len(names(picks, tmp_path / "photos")) == 2
+    assert {Path(pick["file"]).parent for pick in picks} == {
+        tmp_path / "photos/corrections/labelme"
+    }
 
 
 def test_what_it_cannot_pick_from_is_refused(run, tiny_run, data):
