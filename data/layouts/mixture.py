@@ -141,10 +141,11 @@ class Mixture:
     def titles(self) -> str:
         """Describe the further formats that are in use, to follow the main one's title."""
         counts = Counter(label.reader.title for label in self.in_use.values())
-        return "".join(
-            f", with {title} for {n} {'more ' * (title == self.main.title)}image{'s' * (n > 1)}"
+        parts = " and ".join(
+            f"{title} for {n} {'more ' * (title == self.main.title)}image{'s' * (n > 1)}"
             for title, n in counts.items()
         )
+        return parts and f", with {parts}"
 
     def _goes_first(self, image: str, main_label: str) -> bool:
         """Return whether an image's further label goes before the main format's."""

@@ -8,14 +8,14 @@ from PIL import Image
 
 import unite
 from tests.support import exports, more_exports
-from tests.support.commands import ROOT, SMALL_OWN_DATA
+from tests.support.commands import ROOT
 from tests.support.datasets import add_line, save
 from tests.support.exports import NAMES, labelme_json, mask, photo, write_json
+from tests.support.labelling import SMALL
 from unite.data.labels import OBJECTS, ClassMap, ObjectMap
 from unite.data.layouts.folder import Folder
 from unite.data.marks.checksums import MARK
 from unite.data.marks.polygons import labelme_checksum
-from unite.settings.migrations import upgrade_settings
 from unite.utils.isolation import isolated
 
 RECIPE = ROOT / "experiments/folder/cpu.yaml"
@@ -221,15 +221,12 @@ def test_faults_of_further_labels_are_named(tmp_path):
     assert "f6.json cannot be read" in problems
 
 
-def test_an_older_run_reads_its_data_as_it_did_and_a_run_from_it_takes_the_corrections(tmp_path):
-    with_masks(data := tmp_path / "data")
-    photo(data / "corrections/f5.png", 5)
-    drawn(data / "corrections/f5.json", 5, DRUM)
-    settings = SMALL_OWN_DATA | {"DATASET_DIR": data}
-    older = {"LABELS.JOIN": upgrade_settings({})["LABELS.JOIN"]}
-    options = {"batches": 1, "batch_size": 2}
-    first = unite.train(RECIPE, tmp_path / "first", settings=settings | older, **options)
-    assert "Training on 2 images" in (first.path / "train.log").read_text()
-    settings["TRAIN.START_FROM"] = first.path
-    second = unite.train(RECIPE, tmp_path / "second", settings=settings, **options)
-    assert "Training on 3 images" in (second.path / "train.log").read_text()
+def test_points_are_asked_only_on_images_that_no_correction_covers(tmp_path):
+    for number in range(3):
+        photo(tmp_path / f"f{number}.png", number)
+    add_line(tmp_path / "points.csv", "image,x,y,class\nf0.png,1,1,background")
+    predicted(tmp_path / "corrections/f1.json", 1)
+    recipe = RECIPE.with_name("dinov2.yaml")
+    questions = unite.suggest(recipe, count=6, settings=SMALL | {"DATASET_DIR": tmp_path})
+    assert {question["image"] for question in questions} == {"f0.png", "f2.png"}
+    assert set(questions[0]["classes"]) == set(NAMES)

@@ -19,6 +19,7 @@ from tests.support.commands import (
     unite,
 )
 from tests.support.datasets import save
+from tests.support.exports import labelme_json, photo, write_json
 from tests.support.studies import in_this_process
 from unite.storage.run_folder import RunFolder
 from unite.utils.yaml_files import read_yaml
@@ -94,10 +95,13 @@ def test_a_planned_run_keeps_its_tasks_though_its_data_has_objects(made_by, tmp_
         ids = np.zeros((48, 64), np.uint16)
         ids[2:10, 2:6], ids[2:10, 6:10] = 1, 2
         save(data / "instances" / mask.name, ids)
+    photo(data / "corrections/new.png", 5)  # which only the later run takes, with its classes
+    write_json(data / "corrections/new.json", labelme_json(5))
     run = shutil.copytree(old / "run", tmp_path / "run")
     resumed = unite("train", run, "--resume", "--set", f"DATASET_DIR={data}")
     later = unite("train", data, "--from", old / "whole", "--out", "later", "--batches", 1)
     assert "Resuming" in resumed.stderr
+    assert ["LabelMe JSON for 1 image" in one.stderr for one in (resumed, later)] == [False, True]
     assert "Not learned, since the earlier run has none" in later.stderr
     for folder in (run, tmp_path / "later"):
         assert read_yaml(folder / "config.yaml")["MTL"]["TASKS"] == ["seg"]
