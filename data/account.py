@@ -70,7 +70,8 @@ def account_for(
         if (path := os.path.join(prefix, name)) in used:
             n_used += 1
         else:
-            reason = reasons.get(path) or (marks.is_untouched(Path(path)) and marks.UNTOUCHED)
+            is_untouched = path not in reasons and marks.is_untouched(Path(path))
+            reason = marks.UNTOUCHED if is_untouched else reasons.get(path, "")
             unused.setdefault(reason or _likely_reason(name), []).append(name)
     return Account(n_used, unused)
 
