@@ -37,9 +37,14 @@ def correct(path):
 
 def sides(run):
     """Return the numbers of the photos that a run trained on, and of those that it held out."""
-    seen, paths = Seen.from_record(record_at(find_checkpoint(Path(run)))), Path("photos").glob("*.jpg")
+    seen, paths = (
+        Seen.from_record(record_at(find_checkpoint(Path(run)))),
+        Path("photos").glob("*.jpg"),
+    )
     by_stem = {crc32(path.stem.encode()): path.stem for path in paths}
-    return [{by_stem[stem] for stem in part.rows["stem"]} for part in (seen.training, seen.validation)]
+    return [
+        {by_stem[stem] for stem in part.rows["stem"]} for part in (seen.training, seen.validation)
+    ]
 
 
 def test_the_manual_leads_through_two_rounds(tmp_path, monkeypatch):
@@ -79,4 +84,4 @@ def test_the_manual_leads_through_two_rounds(tmp_path, monkeypatch):
     assert {p.stem for p in picked} - trained_later - held_out_later == {left.stem}
     assert "second against first" in unite(*evaluate).stdout
     for results in api.evaluate(evaluate[1:3], per_frame=True)["runs"].values():
-        assert {Path(row["image"]).stem for row in results["frames"]} == held_out_later
+        assert {Path(name).stem for name in results["frames"]} == held_out_later
