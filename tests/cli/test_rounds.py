@@ -57,7 +57,8 @@ def test_the_manual_leads_through_two_rounds(tmp_path, monkeypatch):
     add_photos(range(8))
 
     assert label == ["label", "photos"]
-    with labelling(tmp_path / "photos") as address:
+    with labelling(tmp_path / "photos") as opened:
+        address = call(opened)[1]
         for _ in range(24):
             asked = next(filter(None, (question(address) for _ in range(1000))))
             answer = [asked["place"], None, "shade" if asked["place"][1] < 64 else "sun"]
@@ -66,7 +67,7 @@ def test_the_manual_leads_through_two_rounds(tmp_path, monkeypatch):
     trained, held_out = sides("runs/first")
 
     add_photos(range(8, 12))
-    assert f"labelme {tmp_path / labelme[0]}" in unite(*suggest).stdout
+    assert shlex.join(["labelme", *labelme]) in unite(*suggest).stdout.replace(f"{tmp_path}/", "")
     picked = sorted(Path(labelme[0]).glob("*.json"), key=lambda path: -int(path.stem))
     assert len(picked) == 10
     assert not held_out & {path.stem for path in picked}
