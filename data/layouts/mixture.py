@@ -31,6 +31,10 @@ _LISTS = ("class_names.txt", "labels.txt")
 _COPIES = "copies of images that the data set has elsewhere"
 _REPLACED = "labels of images that have another, which goes first"
 _WITHOUT_IMAGE = "labels that match no image, or several"
+_SET_ASIDE = (
+    "images and labels of the main format outside its folders, which train only if you move them "
+    f"there or into {CORRECTIONS}/"
+)
 _EMPTY = "label files with no shapes, for images that wait to be labelled"
 
 
@@ -262,6 +266,11 @@ class Mixture:
         is_waiting = UNLABELLED in image.split("/") and not label.is_correction
         if is_waiting and isinstance(label.reader, LabelFormat) and _is_blank(label):
             self._notes.left_out.setdefault(label.file, _EMPTY)
+            return
+        # A folder such as old/ or rejected/ has the main format, and holds what must not train.
+        is_foreign = image not in self._roles and not (is_waiting or label.is_correction)
+        if is_foreign and label.reader.title == self.main.title:
+            self._notes.left_out |= dict.fromkeys((image, label.file), _SET_ASIDE)
             return
         if image in self.labels:
             self._passed_over[image].insert(0, self.labels[image].file)

@@ -106,19 +106,35 @@ def test_a_folder_of_corrections_adds_to_every_format_and_renumbers_nothing(tmp_
 
 @pytest.mark.parametrize("write", [*exports.WRITERS, *more_exports.WRITERS])
 def test_every_format_joins_masks_by_the_names_of_its_classes(tmp_path, write):
-    write(tmp_path / "batch2")
-    own_names, own, _ = read(tmp_path / "batch2")
+    batch = "corrections" if write is exports.suffixed_masks else "batch2"  # the main format
+    write(tmp_path / batch)
+    own_names, own, _ = read(tmp_path / batch)
     photo(tmp_path / "images/a.png", 9)
     save(tmp_path / "seg/a.png", 7 * np.uint8(mask(9) == 2))
     add_line(tmp_path / "class_names.txt", "0,Background\n7,Pallet")
     names, found, _ = read(tmp_path)
     assert names[:2] == ("Background", "Pallet")
     np.testing.assert_array_equal(found.pop("images/a.png"), mask(9) == 2)
-    assert [name.removeprefix("batch2/") for name in found] == sorted(own)
+    assert [name.removeprefix(f"{batch}/") for name in found] == sorted(own)
     for name, values in own.items():
-        joined = np.char.lower(np.take(names, found[f"batch2/{name}"], mode="clip"))
+        joined = np.char.lower(np.take(names, found[f"{batch}/{name}"], mode="clip"))
         np.testing.assert_array_equal(joined, np.take(own_names, values, mode="clip"))
-    assert len(read(tmp_path, "val")[1]) == len(read(tmp_path / "batch2", "val")[1])
+    assert len(read(tmp_path, "val")[1]) == len(read(tmp_path / batch, "val")[1])
+
+
+@pytest.mark.parametrize("write", [with_masks, exports.coco_roboflow])
+def test_images_that_are_set_aside_in_the_main_format_do_not_train(tmp_path, write):
+    write(tmp_path)
+    before = read(tmp_path)[1]
+    write(tmp_path / "rejected")
+    for path in (tmp_path / "rejected").rglob("*.*"):
+        if path.suffix != ".json" and path.parent.name not in ("seg", "rejected"):
+            photo(path, 20 + int(path.stem[-1]))
+    np.testing.assert_equal(read(tmp_path)[1], before)
+    unused = unite.check(RECIPE, settings={"DATASET_DIR": tmp_path})["files"]["unused"]
+    assert any("into corrections/" in reason for reason in unused)
+    (tmp_path / "rejected").rename(tmp_path / "corrections")
+    assert len(read(tmp_path)[1]) == 2 * len(before)
 
 
 def test_the_rule_for_an_image_with_two_labels(tmp_path):
