@@ -186,13 +186,14 @@ def measure(**arguments: Any) -> None:
 
 
 def _tables(out: Path, zones: Path | None) -> str:
-    """Return each class's totals from a folder's tables, and the paths of the others."""
-    from unite.inference.measure.sheets import IMAGES, OBJECTS, TOTALS, ZONES
+    """Return each class's totals from a folder's tables, and the paths of the other files."""
+    from unite.inference.measure.sheets import IMAGES, OBJECTS, PAGE, TOTALS, ZONES
     from unite.measuring.tables import read_rows
 
     totals = totals_table(list(read_rows(out / TOTALS)))
     files = (IMAGES, OBJECTS, ZONES) if zones else (IMAGES, OBJECTS)
-    return f"{totals}\n\nTables: {', '.join(str(out / file) for file in files)}"
+    paths = ", ".join(str(out / file) for file in files)
+    return f"{totals}\n\nTables: {paths}\nPage:   {out / PAGE}"
 
 
 @click.command()
