@@ -58,13 +58,15 @@ class ErrorModel(NamedTuple):
         above = (self.bias_high * scale_ends).max() - self.bias * scale
         # A raster's amount lies as unevenly in its pieces as that of the held-out images did.
         unevenness = np.clip(pieces, 1, self.n_images / self.n_effective)
+        squares = (weights**2 / pieces) @ (unevenness * scales**2)
         variance = max(
             self.variance_by_scale * (weights**2 / pieces) @ scales,
-            self.variance_by_square * (weights**2 / pieces) @ (unevenness * scales**2),
+            self.variance_by_square * squares,
         )
         scatter = students_t(max(self.n_effective, 2)) * math.sqrt(variance)
         # The hold-out may have missed a rare kind of image on which the model fails altogether.
-        unseen = scale / self.n_effective
+        # This is the root mean square of that loss, since a few new images may hold one or none.
+        unseen = math.sqrt((scale / self.n_effective) ** 2 + squares / self.n_effective)
         untested = weights @ (values - self.largest).clip(0)
         low = max(middle - math.hypot(below, scatter, unseen, untested), 0)
         high = max(middle + math.hypot(above, scatter, unseen, untested), 0)

@@ -35,10 +35,17 @@ def test_the_interval_is_of_the_true_total_and_so_may_leave_out_the_predicted_on
 def test_more_new_images_narrow_it_only_as_far_as_the_bias_is_known():
     model = fit_errors(*held_out())
     one, many, more = (
-        np.ptp(model.interval(amounts([0.06] * n), False)) / n for n in (1, 1000, 10**5)
+        np.ptp(model.interval(amounts([0.06] * n), False)) / n for n in (1, 10**4, 10**6)
     )
     assert one > 2 * many
     assert more == pytest.approx(many, rel=0.01)
+
+
+def test_a_few_images_are_allowed_one_whole_failure_that_the_hold_out_missed():
+    """With 30 held out and 20 new, the worst image is among the new ones two times in five."""
+    low, high = fit_errors(*np.ones((2, 30))).interval(amounts([1.0] * 20), False)
+    assert low < 19
+    assert high > 21
 
 
 def test_a_raster_counts_as_about_as_many_images_as_it_covers():
