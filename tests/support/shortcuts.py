@@ -124,7 +124,9 @@ def _reading_once(read_tensors):
             return read_tensors(path, mmap)
         key = hashlib.sha1(path.read_bytes()).digest(), torch.load  # which some tests replace
         state = states.pop(key, None) or read_tensors(path)
-        if not (isinstance(state, dict) and checkpoint.RECORD_KEY in state):
+        if not (
+            isinstance(state, dict) and {checkpoint.RECORD_KEY, "models_state_dict"} <= {*state}
+        ):
             return state
         states[key] = state
         if len(states) > _MOST_STATES:
