@@ -15,7 +15,7 @@ from unite.planning.timing import fit_to_minutes, time_costs
 from unite.settings.layers import nest
 from unite.settings.loop import Length
 from unite.settings.mounts import in_a_container
-from unite.training.earlier_run import earlier_resolution, inherited_settings
+from unite.training.earlier_run import earlier_resolution, earlier_shape, inherited_settings
 from unite.utils.devices import default_device
 from unite.utils.logs import log, quiet_log
 from unite.utils.trial_folders import INSTALLED, OWN_DATA_RECIPE
@@ -35,6 +35,7 @@ def plan_run(folder: Path, overrides: Overrides, minutes: float | None, slots: i
     recipe = read_experiment(INSTALLED / OWN_DATA_RECIPE)
     with quiet_log():  # the run gives each warning about the data once
         first = experiment_from(recipe, _SOURCE, INSTALLED, Overrides(stated))
+        inherited: dict[str, Any] = {}
         if first.cfg.TRAIN.START_FROM:
             inherited = earlier_resolution(first.cfg, stated) | inherited_settings(first, stated)
             stated = inherited | stated
@@ -44,7 +45,13 @@ def plan_run(folder: Path, overrides: Overrides, minutes: float | None, slots: i
         first = experiment_from(recipe, _SOURCE, INSTALLED, Overrides(stated))
         data = measure(first.cfg, choice.sizes)
         on_gpu = default_device().type == "cuda"
-        draft = draft_plan(data, stated | {"MTL.TASKS": list(first.cfg.MTL.TASKS)}, on_gpu)
+        stated |= {"MTL.TASKS": list(first.cfg.MTL.TASKS)}
+        if first.cfg.TRAIN.START_FROM:  # the run keeps that model, whatever the rules would choose
+            chosen, shape = draft_plan(data, stated, on_gpu).chosen, earlier_shape(first.cfg)
+            inherited |= {
+                k: v for k, v in shape.items() if k not in stated and chosen.get(k, v) != v
+            }
+        draft = draft_plan(data, inherited | stated, on_gpu, inherited.keys() - overrides.settings)
         if choice.reason:
             draft.reasons = {"Objects": choice.reason} | draft.reasons
         batch_size = overrides.batch_size or BATCH_SIZE

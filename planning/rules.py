@@ -1,7 +1,7 @@
 """The rules that choose a run's settings from its data's measures. docs/plan.md states them."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from statistics import geometric_mean
 from typing import Any
@@ -52,13 +52,14 @@ class Draft:
     reasons: dict[str, str] = field(default_factory=dict)  # by topic
     steps: int = 0
     n_workers: int = 0
+    inherited: Collection[str] = ()  # the keys of `stated` that come from an earlier run
 
     def choose(self, topic: str, reason: str, settings: Mapping[str, Any]) -> None:
         self.chosen |= settings
-        if overridden := [f"{key}={self.stated[key]}" for key in settings if key in self.stated]:
-            rest = len(overridden) < len(settings)
-            reason = f"{reason} But you set " if rest else "You set "
-            reason += f"{' and '.join(overridden)}."
+        if keys := [key for key in settings if key in self.stated]:
+            who = "the earlier run has" if set(keys) <= set(self.inherited) else "you set"
+            reason = f"{reason} But {who}" if len(keys) < len(settings) else who.capitalize()
+            reason += f" {' and '.join(f'{key}={self.stated[key]}' for key in keys)}."
         self.reasons[topic] = reason
 
     @property
@@ -66,9 +67,11 @@ class Draft:
         return self.chosen | dict(self.stated)
 
 
-def draft_plan(data: Measures, stated: Mapping[str, Any], on_gpu: bool) -> Draft:
+def draft_plan(
+    data: Measures, stated: Mapping[str, Any], on_gpu: bool, inherited: Collection[str] = ()
+) -> Draft:
     """Apply the rules. The settings in `stated` stay as they are, and later rules follow them."""
-    draft = Draft(stated)
+    draft = Draft(stated, inherited=inherited)
     has_bands = data.bands or stated.get("INPUT_BANDS")
     if data.geometry or (data.has_only_points and not data.objects):
         _plan_for_surfaces(draft, data)

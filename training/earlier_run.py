@@ -49,7 +49,7 @@ def inherited_settings(experiment: Experiment, stated: Collection[str]) -> dict[
     data set, its way of reading labels applies too, unless the experiment has a way of its own.
     """
     current, earlier = flatten(experiment.cfg), earlier_settings(experiment.cfg)
-    inherited = _shape(experiment.cfg) | earlier_resolution(experiment.cfg, stated)
+    inherited = earlier_shape(experiment.cfg) | earlier_resolution(experiment.cfg, stated)
     if earlier["DATASET_NAME"] == current["DATASET_NAME"]:
         written = {key for layer in experiment.layers for key in layer.parsed()}
         inherited |= {key: earlier[key] for key in _OF_THE_LABELS if key not in written}
@@ -79,7 +79,7 @@ def earlier_settings(cfg: CfgNode) -> dict[str, Any]:
 def refuse_other_models(cfg: CfgNode, ranged: Collection[str], stated: Collection[str]) -> None:
     """Refuse a search that varies the model's shape, since all trials take the earlier run's."""
     current = flatten(cfg)
-    for key, earlier in _shape(cfg).items():
+    for key, earlier in earlier_shape(cfg).items():
         if key in ranged or (key in stated and current.get(key) != earlier):
             raise UserError(
                 f"With {KEY}, every trial has that run's model, so {key} cannot differ. "
@@ -87,7 +87,7 @@ def refuse_other_models(cfg: CfgNode, ranged: Collection[str], stated: Collectio
             )
 
 
-def _shape(cfg: CfgNode) -> dict[str, Any]:
+def earlier_shape(cfg: CfgNode) -> dict[str, Any]:
     """Return the earlier run's settings that shape its model."""
     earlier = earlier_settings(cfg)
     options = [key for key in earlier if key.startswith("OPTIONS.") and has(key, FIXED)]

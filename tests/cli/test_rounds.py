@@ -76,7 +76,9 @@ def test_the_manual_leads_through_two_rounds(tmp_path, monkeypatch):
     unite("accept", "photos", accepted.stem)
     for path in corrected:
         correct(path)
-    assert f"{UNTOUCHED}: 1, as in" in unite(*second, *QUICK).stderr
+    said = unite(*second, *QUICK).stderr
+    assert f"{UNTOUCHED}: 1, as in" in said
+    assert "The earlier run has MODEL.HEAD=pyramid." in said
 
     trained_later, held_out_later = sides("runs/second")
     assert trained < trained_later
