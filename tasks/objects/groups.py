@@ -86,9 +86,13 @@ def scores_of(sums: np.ndarray) -> np.ndarray:
 
     The first is the mean probability of an object. The second is how well the flows point at the
     group's centroid. The third is how well they cancel, which they do not in a piece of an object.
+    A group that is no thicker than a line gets half of that, since such a one forms on the seam
+    between two objects, where their flows cancel.
     """
     units = np.array([UNIT, UNIT, UNIT, 1, 1, 1, UNIT])[:, None]
     probability, flow_x, flow_y, x, y, squares, products = sums[1:] / (sums[0] * units)
     spread = np.sqrt((squares - x * x - y * y).clip(min=1e-3))
     inward = (flow_x * x + flow_y * y - products) / spread
-    return probability * inward.clip(0, 1) * (1 - np.hypot(flow_x, flow_y)).clip(min=0)
+    scores = probability * inward.clip(0, 1) * (1 - np.hypot(flow_x, flow_y)).clip(min=0)
+    is_line = 12 * spread**2 > sums[0] ** 2 - 1.5  # for a straight line, that is exactly n² − 1
+    return np.where(is_line, scores / 2, scores)

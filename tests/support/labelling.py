@@ -2,6 +2,7 @@
 
 import csv
 import queue
+import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -19,7 +20,7 @@ SMALL = SMALL_OWN_DATA | {"INPUT_SHORT_SIDE": 97}
 
 
 def truth(image, x):
-    return list(COLOURS)[(int(image.rpartition("/")[2].split()[0]) + (x >= 64)) % 3]
+    return list(COLOURS)[(int(re.match(r"\d+", image.rpartition("/")[2])[0]) + (x >= 64)) % 3]
 
 
 def write_photos(root, count=8, folder="images"):
