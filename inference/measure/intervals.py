@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from unite.data.formats.class_names import BACKGROUND
 from unite.inference.familiarity import FLAGS
 from unite.inference.held_out import held_out_measures
 from unite.inference.measure.subjects import legends_of
@@ -87,7 +88,7 @@ def interval_columns(entries: Sequence[Entry]) -> Row:
         for measure in (SHARE,) if row[COUNT] is None else (SHARE, COUNT):
             if values := by_measure[measure]["models"].get(row["class"]):
                 ends[measure] = _ends(ErrorModel(*values), entries, measure)
-            else:
+            elif row["class"] != BACKGROUND:  # which a model with only objects does not score
                 notes.append(_why_no_model(by_measure[measure]["images"], bool(ends)))
         if flagged and ends:
             notes.append(

@@ -84,6 +84,10 @@ def test_a_note_stands_in_place_of_an_interval_that_would_not_hold(some, words):
     assert set(columns.values()) == {None}
 
 
+def test_the_background_of_objects_asks_for_no_more_labels():
+    assert interval_columns(entries(3, **{"class": "background"}))["note"] is None
+
+
 def test_errors_hold_only_for_the_weights_and_settings_that_were_validated(tiny_run):
     place, cpu = find_checkpoint(tiny_run), torch.device("cpu")
     trained = load_trained(place, cpu)
