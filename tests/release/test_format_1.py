@@ -56,6 +56,7 @@ def test_it_evaluates_predicts_and_reports_alike(release, tmp_path, name):
 
     def cells(page):
         text = page.read_text(encoding="utf-8").partition("All settings")[0]
+        text = re.sub("<h2>Predicted against true.*?<h2>", "", text, flags=re.S)  # which is newer
         text = re.sub(r'(<td class="bar".*?</td>).*?</tr>', r"\1", text, flags=re.S)  # only the IoU
         return re.findall(r">([-+\d.]+)</td>", text), len(
             re.findall(r"<img(?![^>]*other tasks)", text)
