@@ -388,9 +388,9 @@ def predict(
     settings: Settings = None,
     formats: str | Iterable[str] = (),
     frames: bool = False,
-    zones: Place | None = None,
     trust: bool = False,
     slots: int = 1,
+    zones: Place | None = None,
 ) -> list[Path]:
     """Predict every task for images or videos, and add the predictions to a folder.
 
@@ -407,9 +407,9 @@ def predict(
         formats: Any of `csv`, `png`, `overlay`, `confidence`, `coco`, `labelme`, `geojson`,
             `gpkg` and `ply`, or a plug-in's. docs/files.md says what each one writes.
         frames: Whether to write the files of each frame of a video too.
-        zones: A file of polygons, such as plots, which get rows in zones.csv. It implies `csv`.
         slots: The number of GPUs, or of CPU processes, that share the inputs, and a large raster's
             windows.
+        zones: A file of polygons, such as plots, which get rows in zones.csv. It implies `csv`.
         trust: Whether to open a .pt2 file. That can run any code that its author put in it.
 
     Returns:

@@ -36,7 +36,7 @@ Result = dict[str, float]
 _SEEDS = ("seed-0", "seed-1", "seed-2")
 _RUNS = (*_SEEDS, "regions", "cellpose")
 _FIGURES = ("PQ", "F1", "count_error")
-_CELLPOSE = "cellpose==3.1.1.2"
+_PACKAGES = ("cellpose==3.1.1.2", "pillow")  # of Cellpose's environment
 # As unite's commands do, which makes a step on a CPU faster.
 _REUSE_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1)}
 _HEADER = "| Subject | Method | PQ | F1 | Count error (%) | Minutes × threads | GB |"
@@ -85,7 +85,7 @@ def cellposes_python(place: Path) -> Path:
     """Return the Python of an environment at `place`, after installing Cellpose there."""
     if not (python := place / "bin/python").exists():
         venv.create(place, with_pip=True)
-    subprocess.run([python, "-m", "pip", "install", "--quiet", _CELLPOSE], check=True)
+    subprocess.run([python, "-m", "pip", "install", "--quiet", *_PACKAGES], check=True)
     return python
 
 
@@ -173,7 +173,7 @@ def main() -> None:
     parser.add_argument("data", type=Path, nargs="+")
     parser.add_argument("--out", type=Path, default=Path("runs/objects"))
     parser.add_argument("--only", nargs="+", choices=_RUNS, help="do these runs, with no table")
-    parser.add_argument("--cellpose", type=Path, help="a Python that has Cellpose 3.1 already")
+    parser.add_argument("--cellpose", type=Path, help="a Python that has Cellpose 3.1 and Pillow")
     parser.add_argument("--minutes", type=float, help="how long Cellpose trains, at least")
     given = parser.parse_args()
     given.out, subjects = given.out.resolve(), [data.resolve() for data in given.data]

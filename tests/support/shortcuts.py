@@ -140,6 +140,8 @@ def _copy_of_model(state):
     """Copy the weights and the record. Tensors that are one in the file stay one."""
     copies, weights = {}, copy.copy(state["models_state_dict"][0])
     for name, tensor in weights.items():
+        if not torch.is_tensor(tensor):  # a module's extra state
+            continue
         if (place := (tensor.data_ptr(), tensor.shape, tensor.stride())) not in copies:
             copies[place] = tensor.clone()
         weights[name] = copies[place]
