@@ -761,9 +761,9 @@ def suggest(
     out: Place | None = None,
     *,
     count: int = 500,
-    images: int | None = None,
     run: Place | None = None,
     settings: Settings = None,
+    images: int | None = None,
 ) -> list[dict[str, Any]]:
     """Choose what to label next: photos to outline, or points for another tool to ask about.
 
@@ -778,9 +778,9 @@ def suggest(
         out: A .json file to write the points to. With `images` it is the folder for the photos,
             which by default is `corrections` in the data set.
         count: The number of points to choose.
-        images: The number of photos to pick, in place of points.
         run: A trained model, whose uncertainty then also guides the choice.
         settings: Settings that override the experiment's, such as `{"DATASET_DIR": "mydata"}`.
+        images: The number of photos to pick, in place of points.
 
     Returns:
         Each point's `image`, `x` and `y`, and up to ten likeliest `classes`, best first. With
