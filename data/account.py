@@ -12,11 +12,11 @@ from pathlib import Path
 
 from unite.data import marks
 from unite.data.formats.matching import UNLABELLED
+from unite.data.formats.plain import BUILT_IN_TASKS
 from unite.data.frames import Frames
 from unite.data.sources.sidecars import is_sidecar, sidecar_names
 from unite.utils.files import IMAGE_SUFFIXES, LABEL_SUFFIXES, VIDEO_SUFFIXES, files_under
 
-_TASKS = ("seg", "instances", "normal", "depth", "edge")
 _REASONS = {
     LABEL_SUFFIXES: "images or masks that no label file names, or the layout has no place for",
     (".json", ".xml", ".txt", ".csv", ".yaml", ".yml"): "text that the layout does not read",
@@ -86,7 +86,9 @@ def _likely_reason(name: str) -> str:
     suffix = os.path.splitext(name)[1].lower()
     if suffix in IMAGE_SUFFIXES and UNLABELLED in name.split("/"):
         return "images that wait to be labelled"
-    if suffix in LABEL_SUFFIXES and (task := next((p for p in name.split("/") if p in _TASKS), "")):
+    if suffix in LABEL_SUFFIXES and (
+        task := next((p for p in name.split("/") if p in BUILT_IN_TASKS), "")
+    ):
         return f"{task} labels that are for no image in use, or for no task in MTL.TASKS"
     known = (reason for suffixes, reason in _REASONS.items() if suffix in suffixes)
     return next(known, "files that are no images or labels")

@@ -5,12 +5,9 @@ from collections.abc import Iterable, Mapping
 from unite.data.formats.base import Entry
 from unite.data.formats.matching import UNLABELLED
 from unite.data.formats.paths import by_stem, output_folders, role_of
-from unite.data.formats.plain import Plain, label_folders
+from unite.data.formats.plain import BUILT_IN_TASKS, Plain, label_folders
 from unite.data.index import FileIndex
-from unite.data.labels import OBJECTS
 from unite.utils.files import IMAGE_SUFFIXES, files_under
-
-_TASKS = ("seg", OBJECTS, "normal", "depth", "edge")
 
 
 class Photos(Plain):
@@ -36,7 +33,7 @@ class Photos(Plain):
         """Return whether a task has a folder of labels. One of JPEGs has photos instead."""
         return any(self._label_folders(split, [task]) for split in self.splits_in_use)
 
-    def _label_folders(self, split: str, tasks: Iterable[str] = _TASKS) -> list[str]:
+    def _label_folders(self, split: str, tasks: Iterable[str] = BUILT_IN_TASKS) -> list[str]:
         named = (folder for task in tasks for folder in label_folders(self.root, split, task))
         return [f for f in named if not any(files_under(self.root / f, (".jpg", ".jpeg")))]
 

@@ -8,10 +8,12 @@ from unite.data.formats.class_names import listed_names
 from unite.data.formats.masks import MaskFormat
 from unite.data.formats.paths import joined, names_in, split_folders, stems_under
 from unite.data.index import FileIndex
+from unite.data.labels import OBJECTS
 from unite.utils.files import LABEL_SUFFIXES, files_under
 from unite.utils.parts import register
 
 MASK_FOLDERS = ("seg", "masks", "annotations", "labels")  # in order of preference
+BUILT_IN_TASKS = ("seg", OBJECTS, "normal", "depth", "edge")  # each names its labels' folder
 
 
 @register("masks")

@@ -9,8 +9,7 @@ from typing import NamedTuple
 
 from unite.data import marks
 from unite.data.formats.coco import Coco, image_name, is_coco
-from unite.data.formats.plain import MASK_FOLDERS
-from unite.data.labels import OBJECTS
+from unite.data.formats.plain import BUILT_IN_TASKS, MASK_FOLDERS
 from unite.data.marks import maps
 from unite.data.marks.checksums import ACCEPTED_MARK, MARK
 from unite.data.marks.pixels import save_without_mark
@@ -22,7 +21,7 @@ from unite.utils.files import IMAGE_SUFFIXES, TIFF_SUFFIXES, files_under, read_t
 
 _SUFFIXES = {".json", ".npy", ".png", *TIFF_SUFFIXES, *SHAPE_SUFFIXES}
 # In these folders, files of the same name are one image's tasks and formats.
-_OF_ONE_IMAGE = {*MASK_FOLDERS, OBJECTS, "normal", "depth", "edge", "images"}
+_OF_ONE_IMAGE = {*MASK_FOLDERS, *BUILT_IN_TASKS, "images"}
 _OF_ONE_IMAGE |= {"labelme", "coco", "geojson", "gpkg"}
 
 
