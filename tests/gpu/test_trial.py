@@ -23,7 +23,7 @@ def scored_on_the_cpu(run):
     command = [
         sys.executable,
         "-m",
-        "unite.cli",
+        "unite",
         "evaluate",
         run,
         "--set=SPEED.PRECISION=auto",
