@@ -23,7 +23,8 @@ def for_training(cfg: CfgNode) -> Augmentation:
             "of their channels points up. Set it to false."
         )
     shared = _of_section(cfg, cfg.TRAIN, cfg.INPUT_SHORT_SIDE)
-    return replace(shared, turn=cfg.TRAIN.RANDOM_TURN, transforms=transforms(cfg))
+    turn, paste = cfg.TRAIN.RANDOM_TURN, cfg.TRAIN.RANDOM_PASTE
+    return replace(shared, turn=turn, transforms=transforms(cfg), paste=paste)
 
 
 def for_validation(cfg: CfgNode) -> Augmentation:

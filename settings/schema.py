@@ -33,7 +33,7 @@ from unite.settings.values import (
 from unite.utils import parts
 
 RUN_SECTION = "RUN"  # the section of a run's config.yaml that holds no settings
-OPTIMISERS, SCHEDULES = ("SGD", "AdamW"), ("OneCycle", "Poly", "Cosine", "Step")
+OPTIMISERS, SCHEDULES = ("SGD", "AdamW", "Muon"), ("OneCycle", "Poly", "Cosine", "Step")
 MOMENTUM_SWING = 0.05  # how far OneCycle moves the momentum up and down
 
 
@@ -184,6 +184,9 @@ SECTIONS = {
         "TRAIN.RANDOM_TURN": Setting(False, switch,
             "Whether to [turn](data.md#augmentation) training images by random quarter turns. "
             "With `TRAIN.RANDOM_MIRROR`, that includes vertical flips", TRAINING),
+        "TRAIN.RANDOM_PASTE": Setting(False, switch,
+            "Whether half of the training views get [copies of objects](data.md#augmentation), "
+            "so that more objects touch", TRAINING),
         "TRAIN.RANDOM_CROP": Setting(True, switch,
             "Whether to place the training crop at random. False places it in the centre",
             TRAINING),
@@ -394,7 +397,8 @@ SECTIONS = {
             "`reproducibility.experiment_seed` here, and a master draws one for each trial",
             TRAINING),
         "OPTIMIZER": Setting("SGD", one_of(OPTIMISERS),
-            "The optimiser: `SGD` or `AdamW`. AdamW needs far lower rates for adapters, fusion "
+            "The optimiser: `SGD`, `AdamW`, or `Muon`, which orthogonalises the hidden matrices' "
+            "updates and takes AdamW's rates. Those are far lower than SGD's for adapters, fusion "
             "layers and heads, so set their learning-rate factors near 1", TRAINING),
         "BASE_LR": Setting(1e-3, number(0),
             "The base learning rate. Each parameter group's peak rate is this times the group's "

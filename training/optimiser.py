@@ -17,6 +17,7 @@ from unite.modules import UNITENet
 from unite.settings.layers import flatten
 from unite.settings.schema import MOMENTUM_SWING
 from unite.tasks import WEIGHTINGS, Weighting
+from unite.training.muon import Muon, is_matrix
 from unite.utils.errors import UserError
 from unite.utils.parts import is_built_in
 
@@ -62,6 +63,7 @@ OPTIMISERS: dict[str, Callable[[list[dict[str, Any]], float], torch.optim.Optimi
     "AdamW": lambda groups, momentum: torch.optim.AdamW(
         groups, betas=(momentum, 0.999), **_fused()
     ),
+    "Muon": Muon,
 }
 
 
@@ -88,10 +90,25 @@ def make_optimiser(
             if chosen := [p for p in parameters if p.requires_grad and (p not in exempt) == decays]:
                 decay = cfg.WEIGHT_DECAY if decays else 0.0
                 groups.append({"params": chosen, "name": name, "lr": rate, "weight_decay": decay})
+    if cfg.OPTIMIZER == "Muon":
+        groups = _with_matrices_apart(groups, net)
     if weighting is not None and (learned := list(weighting.parameters())):
         rate = cfg.BASE_LR * cfg.WEIGHTING_FACTOR
         groups.append({"params": learned, "name": "weighting", "lr": rate, "weight_decay": 0.0})
     return OPTIMISERS[cfg.OPTIMIZER](groups, cfg.MOMENTUM)
+
+
+def _with_matrices_apart(groups: list[dict[str, Any]], net: UNITENet) -> list[dict[str, Any]]:
+    """Split each group for Muon. A head's last layer is no hidden matrix: its rows are outputs."""
+    heads = [net.branch(task).head for task in net.branches]
+    layers = [getattr(head, head.output_layer, None) for head in heads]
+    last = {p for layer in layers if layer is not None for p in layer.parameters()}
+    return [
+        group | {"params": chosen, "matrices": matrices}
+        for group in groups
+        for matrices in (True, False)
+        if (chosen := [p for p in group["params"] if (is_matrix(p) and p not in last) == matrices])
+    ]
 
 
 def current_rates(optimiser: torch.optim.Optimizer) -> dict[str, float]:

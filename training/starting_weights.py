@@ -68,7 +68,7 @@ class StartingWeights:
     def _load(self, branch: Branch, task: str, entry: str) -> int:
         if entry == "imagenet":
             backbone = backbone_named(self.backbone)
-            for_adamw = backbone.imagenet_for_adamw if self.optimiser == "AdamW" else ""
+            for_adamw = backbone.imagenet_for_adamw if self.optimiser != "SGD" else ""
             if not (repository := for_adamw or backbone.imagenet):
                 usual = backbone.default_weights.replace("imagenet", "random")
                 raise UserError(f"{_KEY}: {self.backbone} has no ImageNet weights. Use {usual}.")

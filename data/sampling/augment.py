@@ -13,6 +13,7 @@ from torchvision.transforms.functional import adjust_hue, adjust_saturation
 
 from unite.data.frames import Frame
 from unite.data.labels import LabelKind
+from unite.data.sampling.pasting import with_pasted_objects
 from unite.data.sampling.transforms import Transform, transformed
 
 _JITTER = 0.05
@@ -70,6 +71,7 @@ class View:
     scale: float
     mirror: bool
     quarter_turns: int = 0  # anticlockwise, after the mirror
+    pasted_parity: int | None = None  # of the ids of the objects that are pasted, if any are
 
     @property
     def nbytes(self) -> int:
@@ -88,7 +90,9 @@ class View:
             sample[task] = kind.mirrored(label) if self.mirror else label
             for _ in range(self.quarter_turns):
                 sample[task] = kind.turned(sample[task])
-        return sample
+        if self.pasted_parity is None:
+            return sample
+        return with_pasted_objects(sample, kinds, self.pasted_parity)
 
 
 @dataclass(frozen=True)
@@ -106,6 +110,7 @@ class Augmentation:
     jitter: bool = False
     turn: bool = False
     transforms: Sequence[Transform] = ()
+    paste: bool = False
 
     def __call__(
         self, frame: Frame, kinds: Mapping[str, LabelKind], rng: np.random.Generator
@@ -123,7 +128,7 @@ class Augmentation:
         """Draw a random view of the frame.
 
         `flip` replaces the random choice to mirror. `size` replaces the size from `own_size`, and
-        the image is scaled to fit it. A `clean` view gets none of the `transforms`.
+        the image is scaled to fit it. A `clean` view gets no `transforms` and no pasted objects.
         """
         zoom, coin, top, left, hue, saturation = rng.random(6).tolist()
         base = self.short_side / min(frame.image.size) if self.short_side else 1.0
@@ -148,7 +153,9 @@ class Augmentation:
         if self.transforms and not clean:
             planes = transformed(planes, self.transforms, rng)
         labels = {task: _nearest(label, rows, columns) for task, label in frame.labels.items()}
-        return View(planes.transpose(1, 2, 0), labels, rows, columns, scale, mirror, quarter_turns)
+        parity = int(rng.integers(2)) if self.paste and not clean and rng.random() < 0.5 else None
+        pixels = planes.transpose(1, 2, 0)
+        return View(pixels, labels, rows, columns, scale, mirror, quarter_turns, parity)
 
     def own_size(self, height: int, width: int) -> tuple[int, int]:
         """Return the default size of the views of an image with this height and width."""

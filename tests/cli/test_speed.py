@@ -70,7 +70,7 @@ def test_half_precision_tracks_float32_and_resumes_exactly(tmp_path, precision):
     assert full["validation_loss"] == pytest.approx(metrics(run)["validation_loss"], rel=0.05)
 
 
-@pytest.mark.parametrize("optimiser", ["SGD", "AdamW"])
+@pytest.mark.parametrize("optimiser", ["SGD", "AdamW", "Muon"])
 def test_the_memory_format_may_change_on_resume(tmp_path, optimiser):
     """As it does between a CPU and a GPU. The optimiser's state has to follow the weights."""
     experiment = variant(tmp_path, "min_checkpoint_period: {epochs: 1}", PAUSED)
@@ -137,9 +137,9 @@ def test_inductor_trains_as_eager_torch_does_alone_and_on_two_slots(tmp_path, mo
 )
 def test_optimisers_are_fused_only_where_that_works(monkeypatch, version, fused):
     monkeypatch.setattr(torch, "__version__", TorchVersion(version))
-    for name, make in OPTIMISERS.items():
+    for name in ("SGD", "AdamW"):
         monkeypatch.setattr(torch.optim, name, optimiser := Mock())
-        make([], 0.9)
+        OPTIMISERS[name]([], 0.9)
         assert optimiser.call_args.kwargs.get("fused") is fused
 
 
