@@ -6,7 +6,7 @@ All of this needs only some sums over each group's pixels, and which groups touc
 import numpy as np
 
 UNIT = 100  # what a probability or a flow of 1 is in a field
-_LEAST_SCORE = 0.13  # a higher one gains a little PQ, but makes the counts too low
+_LEAST_SCORE = 0.2  # a higher one gains a little PQ, but makes the counts too low
 
 
 def sums_of(

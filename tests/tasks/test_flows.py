@@ -70,11 +70,19 @@ def test_targets_agree_with_a_float64_oracle_for_any_shapes_and_in_a_batch(seed)
             points = np.argwhere(ids == number)[:, ::-1].astype(float)
             inside, *flows, weights = target[:, ids == number]
             (middle,) = np.flatnonzero(np.hypot(*flows) == 0)
-            gaps = np.square(points - points.mean(0)).sum(1)
+            outside = np.argwhere(np.pad(ids, 1) != number)[:, ::-1] - 1
+            masses = abs(points[:, None] - outside).max(2).min(1) ** 2
+            gaps = np.square(points - np.average(points, 0, masses)).sum(1)
             assert gaps[middle] <= gaps.min() + 1 / 16
             toward = (points[middle] - points).T
             np.testing.assert_allclose(flows, toward / np.hypot(*toward).clip(min=1), atol=1e-6)
             np.testing.assert_allclose(weights, inside / np.sqrt(len(points)), rtol=1e-6)
+
+
+@pytest.mark.parametrize("size", [(1, 1), (5, 7)])
+def test_an_object_that_fills_the_image_has_the_images_middle(size):
+    flows = targets(np.ones(size))[0, 1:3]
+    assert (flows.norm(dim=0) == 0).nonzero().tolist() == [[size[0] // 2, size[1] // 2]]
 
 
 @given(seeds, st.integers(0, 3), st.booleans())
