@@ -26,20 +26,19 @@ _STEPS, _STEPS_FOR_SCENES, _EPOCHS = 800, 1000, 6
 _CROP, _CROP_FOR_SCENES = 140, 224
 
 # For objects. Lengths are in the network's pixels.
-_LEAST_DIAMETER, _MOST_DIAMETER = 24, 96  # of the median object
+_LEAST_DIAMETER, _MOST_DIAMETER = 32, 96  # of the median object
 _LEAST_SMALL_DIAMETER = 10  # below which shrinking does not take the small objects
 _LEAST_ZOOM, _MOST_ZOOM = 0.1, 2
 _SAME_ZOOM = 1.1  # images are not resized by less than this factor
 _ONE_FRAMING = 0.75  # the least `growth` at which all images are resized to one shorter side
 _SCALE_JITTER = 1.25
-_LEAST_SCALE, _SHRUNK_DIAMETER = (
-    0.55,
-    52,
-)  # views of large objects shrink further, to show small ones
+_ENLARGEMENT = 1.2  # of predicted images over training's, so that fewer small objects are lost
+_LEAST_SCALE, _SHRUNK_DIAMETER = 0.55, 52  # views of large objects shrink more, to show small ones
 _OBJECT_VIEW_SIDE, _OBJECT_WINDOW = 336, 504
 _OBJECT_VIEWS, _MOST_OBJECT_VIEWS = 800, 24  # of all images together, and of each
 _LEAST_OBJECT_CROP, _MOST_OBJECT_CROP, _CROP_DIAMETERS = 140, 196, 3.2
 _OBJECT_STEPS = 1600
+_KEYS_OF_SCALE = ("INPUT_SHORT_SIDE", "INFERENCE.SCALES", "TRAIN.RANDOM_SCALE", "TRAIN.SCALE_RANGE")
 
 
 @dataclass
@@ -245,18 +244,25 @@ def _plan_for_objects(draft: Draft, data: Measures, objects: ObjectSizes, on_gpu
     """Let the objects' diameters decide, but give classes no less than they would get alone."""
     is_upright = data.uprightness > _UPRIGHT
     _choose_detail(draft, data)
-    zoom = _choose_zoom(draft, data, objects, is_upright)
+    # Classes' areas are matched in training's views, which must then be like predicted images.
+    is_free = not data.has_classes and not any(key in draft.stated for key in _KEYS_OF_SCALE)
+    enlargement = _ENLARGEMENT if is_free else 1.0
+    zoom = _choose_zoom(draft, data, objects, is_upright, enlargement) / enlargement
     _choose_turns(draft, is_upright)
-    # With INPUT_SHORT_SIDE=0, the range of scales is what resizes the training images.
-    middle = 1.0 if draft.settings["INPUT_SHORT_SIDE"] else zoom
     diameter = zoom * objects.median
     smallest = min(max(_SHRUNK_DIAMETER / diameter, _LEAST_SCALE), 1 / _SCALE_JITTER)
+    # With INPUT_SHORT_SIDE=0, the range of scales is what resizes the training images.
+    middle = 1 / enlargement if draft.settings["INPUT_SHORT_SIDE"] else zoom
     scales = [round(middle * smallest, 3), round(middle * _SCALE_JITTER, 3)]
-    draft.choose(
-        "Augmentation",
-        f"{draft.reasons['Augmentation']} Views are resized by {smallest:.2g} to {_SCALE_JITTER}.",
-        {"TRAIN.RANDOM_SCALE": True, "TRAIN.SCALE_RANGE": scales},
+    reason = (
+        f"{draft.reasons['Augmentation']} Views have {smallest / enlargement:.2f} to "
+        f"{_SCALE_JITTER / enlargement:.2f} times that resolution."
     )
+    settings = {"TRAIN.RANDOM_SCALE": True, "TRAIN.SCALE_RANGE": scales}
+    if not data.has_classes:
+        reason += " Half of them get copies of their objects, so that more objects touch."
+        settings["TRAIN.RANDOM_PASTE"] = True
+    draft.choose("Augmentation", reason, settings)
 
     if data.has_classes and draft.settings["INPUT_SHORT_SIDE"]:
         parts = _choose_views(draft, data)
@@ -275,6 +281,8 @@ def _plan_for_objects(draft: Draft, data: Measures, objects: ObjectSizes, on_gpu
         crop = _in_patches(min([wanted, *sides]))
         reason = f"The head trains on crops of {crop} pixels, or {crop / diameter:.1f} diameters."
         draft.choose("Crops", reason, {"TRAIN.HEAD_CROP": crop})
+        reason = "Muon, with which the head learns more in the same steps."
+        draft.choose("Optimiser", reason, {"OPTIMIZER": "Muon"})
     _choose_length(draft, data.n_training * parts, _OBJECT_STEPS, _EPOCHS)
 
 
@@ -305,7 +313,9 @@ def _zoom_for_objects(objects: ObjectSizes) -> float:
     return 1.0 if 1 / _SAME_ZOOM < zoom < _SAME_ZOOM else zoom
 
 
-def _choose_zoom(draft: Draft, data: Measures, objects: ObjectSizes, is_upright: bool) -> float:
+def _choose_zoom(
+    draft: Draft, data: Measures, objects: ObjectSizes, is_upright: bool, enlargement: float
+) -> float:
     """Choose the resolution for objects. Return the factor by which it resizes a typical image."""
     shorter, stated = min(data.size), draft.stated
     zoom = _zoom_for_objects(objects)
@@ -315,6 +325,7 @@ def _choose_zoom(draft: Draft, data: Measures, objects: ObjectSizes, is_upright:
         by_factor = zoom == 1 and (shorter > _MOST_VIEW_SIDE or not data.has_classes)
     else:
         by_factor = objects.growth < _ONE_FRAMING
+    zoom *= enlargement
     side = stated.get(
         "INPUT_SHORT_SIDE", 0 if by_factor else max(round(zoom * shorter), 3 * _PATCH)
     )

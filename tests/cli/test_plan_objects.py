@@ -225,7 +225,7 @@ def zoom_of(cfg, size):
         ]
     ),
 )
-def test_objects_train_at_the_scale_of_prediction_and_classes_lose_nothing(
+def test_objects_train_near_the_scale_of_prediction_and_classes_lose_nothing(
     size, diameter, growth, width, uprightness, on_gpu, stated
 ):
     data = replace(CELLS, size=size, objects=ObjectSizes(diameter, diameter, diameter, growth))
@@ -239,8 +239,12 @@ def test_objects_train_at_the_scale_of_prediction_and_classes_lose_nothing(
     if any(key.startswith("TRAIN.") for key in stated):
         assert smallest * largest == pytest.approx(1, rel=0.02)
     else:
+        enlargement = 1 if width or stated else 1.2
+        smallest, largest = enlargement * smallest, enlargement * largest
         assert largest == pytest.approx(1.25, rel=0.01)
         assert smallest == pytest.approx(0.8, rel=0.01) or (diameter > 24 and 0.54 < smallest < 0.8)
+    assert (not width) == cfg.TRAIN.RANDOM_PASTE
+    assert ("AdamW" if on_gpu else "Muon") == cfg.OPTIMIZER
     if stated:
         return
     zoom = zoom_of(cfg, size)
@@ -250,16 +254,16 @@ def test_objects_train_at_the_scale_of_prediction_and_classes_lose_nothing(
         assert (cfg.LOSS, cfg.TRAIN.MATCH_AREAS) == (alone.LOSS, True)
         assert cfg.TRAIN.RANDOM_TURN == alone.TRAIN.RANDOM_TURN
     elif 15 <= diameter <= 200 and min(size) >= 256:
-        assert 16 <= zoom * diameter <= 96 * 1.1  # since a change of under 10% is not made
+        assert 29 <= zoom * diameter / 1.2 <= 96 * 1.1  # since a change of under 10% is not made
 
 
-@pytest.mark.parametrize(("growth", "short_side"), [(0, 0), (1, 200), (None, 200)])
+@pytest.mark.parametrize(("growth", "short_side"), [(0, 0), (1, 240), (None, 240)])
 def test_only_images_at_one_pixel_scale_are_resized_by_a_factor(growth, short_side, monkeypatch):
     monkeypatch.setattr("unite.planning.rules._MOST_DIAMETER", 50)
     data = replace(CELLS, objects=ObjectSizes(80, 100, 120, growth))
     chosen = draft_plan(data, {}, on_gpu=False).settings
     assert chosen["INPUT_SHORT_SIDE"] == short_side
-    assert chosen.get("INFERENCE.SCALES") == (None if short_side else [0.5])
+    assert chosen.get("INFERENCE.SCALES") == (None if short_side else [0.6])
 
 
 @pytest.mark.slow
@@ -268,7 +272,7 @@ def test_a_factor_holds_for_rasters_exports_and_later_runs(tmp_path, monkeypatch
     data = write_cells(tmp_path / "data", (48, 96, 144, 48), with_classes=False)
     small = {key: value for key, value in SMALL.items() if key != "INPUT_SHORT_SIDE"}
     small |= {"INFERENCE.WINDOW": [72, 72], "INFERENCE.MIRROR": False}
-    monkeypatch.setattr("unite.planning.rules._zoom_for_objects", lambda _: 1.5)
+    monkeypatch.setattr("unite.planning.rules._zoom_for_objects", lambda _: 1.5 / 1.2)
     run = api.train(data, settings=small, batches=30, batch_size=2)
     assert read_yaml(run.path / "plan.yaml")["hyperparameters"]["INFERENCE"]["SCALES"] == [1.5]
 
