@@ -5,6 +5,8 @@ import sys
 import pytest
 
 from benchmarks import gpu_check
+from tests.gpu.test_trial import scored_on_the_cpu
+from tests.support.commands import metrics
 
 
 def test_a_part_that_fails_or_hangs_hides_no_other(tmp_path, monkeypatch, request):
@@ -49,3 +51,7 @@ def test_without_a_gpu_it_says_how_to_rehearse_and_does(tmp_path, monkeypatch):
     sys.argv.append("--cpu")
     gpu_check.main()
     assert "standing in for a GPU" in (tmp_path / "gpu-check.md").read_text()
+
+
+def test_the_command_by_which_its_trials_are_scored_on_a_cpu(tiny_run):
+    assert scored_on_the_cpu(tiny_run)["mIoU"] == pytest.approx(metrics(tiny_run)["mIoU"], abs=0.01)

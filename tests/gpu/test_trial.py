@@ -20,15 +20,8 @@ SMALL = [] if ON_GPU else sets(STAND_IN | {"ROOMS.SIZE": [49, 65], "ROOMS.N_VAL"
 
 
 def scored_on_the_cpu(run):
-    command = [
-        sys.executable,
-        "-m",
-        "unite",
-        "evaluate",
-        run,
-        "--set=SPEED.PRECISION=auto",
-        "--json",
-    ]
+    command = [sys.executable, "-m", "unite", "evaluate", run, "--json"]
+    command.append("--set=SPEED.PRECISION=auto")
     hidden = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
     return json.loads(subprocess.check_output(command, cwd=ROOT, env=hidden))
 
