@@ -184,10 +184,12 @@ def _check_together(cfg: CfgNode) -> None:
             "TRAIN.OUTPUT_SIZE to a tile's size."
         )
     cycles = cfg.SCHEDULER == "OneCycle" and cfg.CYCLE_MOMENTUM
-    if cycles and not MOMENTUM_SWING <= cfg.MOMENTUM <= 1 - MOMENTUM_SWING:
+    highest = cfg.MOMENTUM + MOMENTUM_SWING  # AdamW and Muon divide by 1 minus that
+    is_too_high = highest > 1 or (highest == 1 and cfg.OPTIMIZER != "SGD")
+    if cycles and (is_too_high or cfg.MOMENTUM < MOMENTUM_SWING):
         raise UserError(
-            f"OneCycle would move MOMENTUM ({cfg.MOMENTUM}) by ±{MOMENTUM_SWING}, out of 0..1. "
-            "Change it, or set CYCLE_MOMENTUM to false."
+            f"OneCycle would move MOMENTUM ({cfg.MOMENTUM}) by ±{MOMENTUM_SWING}, but it has to "
+            "stay from 0 to under 1. Change it, or set CYCLE_MOMENTUM to false."
         )
 
 

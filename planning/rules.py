@@ -32,13 +32,12 @@ _LEAST_ZOOM, _MOST_ZOOM = 0.1, 2
 _SAME_ZOOM = 1.1  # images are not resized by less than this factor
 _ONE_FRAMING = 0.75  # the least `growth` at which all images are resized to one shorter side
 _SCALE_JITTER = 1.25
-_ENLARGEMENT = 1.2  # of predicted images over training's, so that fewer small objects are lost
+_ENLARGEMENT = 1.2  # of predicted images over training's
 _LEAST_SCALE, _SHRUNK_DIAMETER = 0.55, 52  # views of large objects shrink more, to show small ones
 _OBJECT_VIEW_SIDE, _OBJECT_WINDOW = 336, 504
 _OBJECT_VIEWS, _MOST_OBJECT_VIEWS = 800, 24  # of all images together, and of each
 _LEAST_OBJECT_CROP, _MOST_OBJECT_CROP, _CROP_DIAMETERS = 140, 196, 3.2
 _OBJECT_STEPS = 1600
-_KEYS_OF_SCALE = ("INPUT_SHORT_SIDE", "INFERENCE.SCALES", "TRAIN.RANDOM_SCALE", "TRAIN.SCALE_RANGE")
 
 
 @dataclass
@@ -244,25 +243,13 @@ def _plan_for_objects(draft: Draft, data: Measures, objects: ObjectSizes, on_gpu
     """Let the objects' diameters decide, but give classes no less than they would get alone."""
     is_upright = data.uprightness > _UPRIGHT
     _choose_detail(draft, data)
-    # Classes' areas are matched in training's views, which must then be like predicted images.
-    is_free = not data.has_classes and not any(key in draft.stated for key in _KEYS_OF_SCALE)
-    enlargement = _ENLARGEMENT if is_free else 1.0
+    enlargement = _enlargement(data, draft.stated)
     zoom = _choose_zoom(draft, data, objects, is_upright, enlargement) / enlargement
-    _choose_turns(draft, is_upright)
     diameter = zoom * objects.median
-    smallest = min(max(_SHRUNK_DIAMETER / diameter, _LEAST_SCALE), 1 / _SCALE_JITTER)
+    _choose_turns(draft, is_upright)
     # With INPUT_SHORT_SIDE=0, the range of scales is what resizes the training images.
     middle = 1 / enlargement if draft.settings["INPUT_SHORT_SIDE"] else zoom
-    scales = [round(middle * smallest, 3), round(middle * _SCALE_JITTER, 3)]
-    reason = (
-        f"{draft.reasons['Augmentation']} Views have {smallest / enlargement:.2f} to "
-        f"{_SCALE_JITTER / enlargement:.2f} times that resolution."
-    )
-    settings = {"TRAIN.RANDOM_SCALE": True, "TRAIN.SCALE_RANGE": scales}
-    if not data.has_classes:
-        reason += " Half of them get copies of their objects, so that more objects touch."
-        settings["TRAIN.RANDOM_PASTE"] = True
-    draft.choose("Augmentation", reason, settings)
+    _choose_object_augmentation(draft, data, diameter, middle)
 
     if data.has_classes and draft.settings["INPUT_SHORT_SIDE"]:
         parts = _choose_views(draft, data)
@@ -284,6 +271,31 @@ def _plan_for_objects(draft: Draft, data: Measures, objects: ObjectSizes, on_gpu
         reason = "Muon, with which the head learns more in the same steps."
         draft.choose("Optimiser", reason, {"OPTIMIZER": "Muon"})
     _choose_length(draft, data.n_training * parts, _OBJECT_STEPS, _EPOCHS)
+
+
+def _enlargement(data: Measures, stated: Mapping[str, Any]) -> float:
+    """Return how many times as large as in training the images are predicted."""
+    if data.has_classes:  # whose areas are matched in training's views
+        return 1.0
+    follows_range = "TRAIN.SCALE_RANGE" in stated and "INFERENCE.SCALES" not in stated
+    return 1.0 if follows_range or stated.get("TRAIN.RANDOM_SCALE") is False else _ENLARGEMENT
+
+
+def _choose_object_augmentation(
+    draft: Draft, data: Measures, diameter: float, middle: float
+) -> None:
+    """Add copies of objects, and scales around `middle`, at which the median has `diameter`."""
+    smallest = min(max(_SHRUNK_DIAMETER / diameter, _LEAST_SCALE), 1 / _SCALE_JITTER)
+    scales = [round(middle * smallest, 3), round(middle * _SCALE_JITTER, 3)]
+    settings = {"TRAIN.RANDOM_SCALE": True, "TRAIN.SCALE_RANGE": scales}
+    reason = draft.reasons["Augmentation"]
+    if not settings.keys() & draft.stated.keys():
+        reason += f" Views are resized by {smallest:.2g} to {_SCALE_JITTER}."
+    # Copies are mirrored, and would change the classes' areas that are matched.
+    if not data.has_classes and draft.stated.get("TRAIN.RANDOM_MIRROR", True):
+        reason += " Half of the views get copies of their objects, so that more objects touch."
+        settings["TRAIN.RANDOM_PASTE"] = True
+    draft.choose("Augmentation", reason, settings)
 
 
 def _choose_object_tiles(draft: Draft, data: Measures, zoom: float, large: float) -> int:
@@ -343,6 +355,11 @@ def _choose_zoom(
         if zoom != 1:
             settings["INFERENCE.SCALES"] = [zoom]
     reason += f" The median object is then {zoom * objects.median:.0f} pixels across."
+    if enlargement != 1:
+        reason += (
+            f" In training it is {zoom * objects.median / enlargement:.0f}, since fewer small "
+            "objects are lost if they are predicted larger than they were learned."
+        )
     draft.choose("Resolution", reason, settings)
     return zoom
 

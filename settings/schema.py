@@ -398,7 +398,7 @@ SECTIONS = {
             TRAINING),
         "OPTIMIZER": Setting("SGD", one_of(OPTIMISERS),
             "The optimiser: `SGD`, `AdamW`, or `Muon`, which orthogonalises the hidden matrices' "
-            "updates and takes AdamW's rates. Those are far lower than SGD's for adapters, fusion "
+            "updates. AdamW and Muon need far lower rates than SGD for adapters, fusion "
             "layers and heads, so set their learning-rate factors near 1", TRAINING),
         "BASE_LR": Setting(1e-3, number(0),
             "The base learning rate. Each parameter group's peak rate is this times the group's "
@@ -431,9 +431,9 @@ SECTIONS = {
         "MAX_GRAD_NORM": Setting(0.0, number(0),
             "The norm that the whole gradient is clipped to. 0 does not clip", TRAINING),
         "MOMENTUM": Setting(0.9, number(0, below=1),
-            "The momentum of SGD, or β₁ of AdamW", TRAINING),
+            "The momentum of SGD, or β₁ of AdamW and Muon", TRAINING),
         "WEIGHT_DECAY": Setting(2.5e-4, number(0),
-            "The optimiser's weight decay. With AdamW it is decoupled", TRAINING),
+            "The optimiser's weight decay. With AdamW and Muon it is decoupled", TRAINING),
         "DECAY_NORMS_AND_BIASES": Setting(True, switch,
             "Whether weight decay also applies to the norms' parameters and to biases",
             TRAINING, needs=[need.other_than("WEIGHT_DECAY", 0)]),

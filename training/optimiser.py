@@ -102,7 +102,7 @@ def _with_matrices_apart(groups: list[dict[str, Any]], net: UNITENet) -> list[di
     """Split each group for Muon. A head's last layer is no hidden matrix: its rows are outputs."""
     heads = [net.branch(task).head for task in net.branches]
     layers = [getattr(head, head.output_layer, None) for head in heads]
-    last = {p for layer in layers if layer is not None for p in layer.parameters()}
+    last = {p for layer in layers if isinstance(layer, nn.Module) for p in layer.parameters()}
     return [
         group | {"params": chosen, "matrices": matrices}
         for group in groups

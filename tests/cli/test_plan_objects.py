@@ -239,7 +239,7 @@ def test_objects_train_near_the_scale_of_prediction_and_classes_lose_nothing(
     if any(key.startswith("TRAIN.") for key in stated):
         assert smallest * largest == pytest.approx(1, rel=0.02)
     else:
-        enlargement = 1 if width or stated else 1.2
+        enlargement = 1 if width else 1.2
         smallest, largest = enlargement * smallest, enlargement * largest
         assert largest == pytest.approx(1.25, rel=0.01)
         assert smallest == pytest.approx(0.8, rel=0.01) or (diameter > 24 and 0.54 < smallest < 0.8)
@@ -264,6 +264,17 @@ def test_only_images_at_one_pixel_scale_are_resized_by_a_factor(growth, short_si
     chosen = draft_plan(data, {}, on_gpu=False).settings
     assert chosen["INPUT_SHORT_SIDE"] == short_side
     assert chosen.get("INFERENCE.SCALES") == (None if short_side else [0.6])
+
+
+@pytest.mark.parametrize("growth", [0, 1])
+def test_a_plans_own_resolution_gives_the_same_plan_when_it_is_stated(growth):
+    data = replace(CELLS, size=(3000, 4000), objects=ObjectSizes(15, 20, 30, growth))
+    first = draft_plan(data, {}, on_gpu=False)
+    settings = {"INFERENCE.SCALES": [1]} | first.settings
+    resolution = ["INPUT_SHORT_SIDE", "INFERENCE.SCALES"]
+    for keys in (resolution, [*resolution, "TRAIN.RANDOM_SCALE", "TRAIN.SCALE_RANGE"]):
+        again = draft_plan(data, {key: settings[key] for key in keys}, on_gpu=False)
+        assert (again.settings, again.steps) == (settings, first.steps)
 
 
 @pytest.mark.slow

@@ -9,6 +9,7 @@ from unite.building.resolve import resolve
 from unite.settings.layers import Layer
 from unite.settings.schema import SCHEDULES
 from unite.training.optimiser import current_rates, make_optimiser, make_schedule
+from unite.utils.errors import UserError
 
 PEAKS = {
     "R18V1": {"trunk": 1e-3, "fusion": 0.1, "head": 0.05, "fc8_weight": 0.01, "fc8_bias": 0.02},
@@ -66,6 +67,13 @@ def test_momentum(cycle, extremes):
     cfg, _, sgd = setup(MOMENTUM=0.8, CYCLE_MOMENTUM=cycle)
     momenta = [momentum for _, momentum in course(cfg, sgd, 40)]
     assert (min(momenta), max(momenta)) == pytest.approx(extremes)
+
+
+@pytest.mark.parametrize("name", ["AdamW", "Muon"])
+def test_a_momentum_that_would_reach_1_and_give_nan_is_refused(name):
+    with pytest.raises(UserError, match="set CYCLE_MOMENTUM to false"):
+        setup(OPTIMIZER=name, MOMENTUM=0.95)
+    assert setup(MOMENTUM=0.95)[2].param_groups[0]["momentum"] == 0.95
 
 
 @pytest.mark.parametrize("name", SCHEDULES)
