@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from unite.tasks.objects.groups import UNIT, is_object, merged, sums_of, touching
+from unite.tasks.objects.groups import UNIT, merged, sums_of, touching
 
 _STEP = 2  # pixels
 _WEAK = 0.3  # a flow below this length takes a shorter step, or none
@@ -50,7 +50,7 @@ def decode(field: np.ndarray, stride: int = 1) -> Objects:
     """
     groups, n_groups = groups_of(cells := sampled(field, stride))
     leaders, scores = merged(sums_of(groups, n_groups, cells), touching(groups))
-    is_kept = is_object(scores)
+    is_kept = scores >= 0
     id_of_group = np.append(0, (is_kept.cumsum() * is_kept)[leaders]).astype(np.int32)
     ids = id_of_group[grown(groups) if stride > 1 else groups]
     return Objects(enlarged(ids, field[0], stride), scores[is_kept])

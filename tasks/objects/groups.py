@@ -6,7 +6,9 @@ All of this needs only some sums over each group's pixels, and which groups touc
 import numpy as np
 
 UNIT = 100  # what a probability or a flow of 1 is in a field
-_LEAST_SCORE = 0.2  # a higher one gains a little PQ, but makes the counts too low
+_LEAST_SCORE = 0.35  # of a large object
+# A network blurs its flows, so small objects score lower. They need only a share of that score.
+_HALVING_AREA, _LEAST_SHARE = 50, 0.4
 
 
 def sums_of(
@@ -46,7 +48,8 @@ def merged(sums: np.ndarray, pairs: np.ndarray) -> tuple[np.ndarray, np.ndarray]
     The flows of a large object may end at several points, which cut it into wedges. So a group
     joins a neighbour with a higher score if their union scores higher still. It joins only the one
     that gains most, or else a scrap between two objects would merge them. This is repeated with the
-    pairs that gained at first. A union's leader is its first group. The others get the score -1.
+    pairs that gained at first. A union's leader is its first group. The others get the score -1,
+    and so does a union that is no object.
 
     Args:
         sums: What `sums_of` gives.
@@ -65,7 +68,7 @@ def merged(sums: np.ndarray, pairs: np.ndarray) -> tuple[np.ndarray, np.ndarray]
         sums = np.array([np.bincount(joined, terms) for terms in sums])
         unions, pairs = joined[unions], distinct(joined[pairs])
     leaders, scores = np.unique(unions, return_index=True)[1], np.full(n_groups, -1.0)
-    scores[leaders] = scores_of(sums)
+    scores[leaders] = object_scores(sums)
     return leaders[unions], scores
 
 
@@ -76,9 +79,10 @@ def gaining(sums: np.ndarray, pairs: np.ndarray) -> np.ndarray:
     return pairs[:, np.argsort(-gains, kind="stable")[: (gains > 0).sum()]]
 
 
-def is_object(scores: np.ndarray) -> np.ndarray:
-    """Return which groups are kept as objects."""
-    return scores >= _LEAST_SCORE
+def object_scores(sums: np.ndarray) -> np.ndarray:
+    """Return each group's score, or -1 if that is too low for an object of its area."""
+    scores, shares = scores_of(sums), sums[0] / (sums[0] + _HALVING_AREA)
+    return np.where(scores >= _LEAST_SCORE * shares.clip(min=_LEAST_SHARE), scores, -1)
 
 
 def scores_of(sums: np.ndarray) -> np.ndarray:

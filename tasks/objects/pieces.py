@@ -13,15 +13,7 @@ import torch
 
 from unite.tasks.objects import decoding
 from unite.tasks.objects.decoding import HALO, LONGEST_EDGE, Objects
-from unite.tasks.objects.groups import (
-    distinct,
-    gaining,
-    is_object,
-    merged,
-    scores_of,
-    sums_of,
-    touching,
-)
+from unite.tasks.objects.groups import distinct, gaining, merged, object_scores, sums_of, touching
 from unite.utils.paging import empty_tensor
 
 _MARGIN = (LONGEST_EDGE + 1) // 2  # cells, by which a piece reaches into each neighbour
@@ -74,8 +66,8 @@ class Pieces:
         is_at_seam = is_open[pairs].any(0)
         pairs = np.hstack([pairs[:, is_at_seam], gaining(sums, pairs[:, ~is_at_seam])])
         is_open[pairs] = True
-        scores[~is_open] = scores_of(sums[:, ~is_open])
-        is_kept = is_open | is_object(scores)
+        scores[~is_open] = object_scores(sums[:, ~is_open])
+        is_kept = is_open | (scores >= 0)
         numbers = np.append(0, (self._n_groups + is_kept.cumsum()) * is_kept).astype(np.int32)
         self._n_groups += int(is_kept.sum())
         self._firsts.append(self._first_cells(own, n_groups, rows, columns)[is_kept])
@@ -140,7 +132,7 @@ class Pieces:
             np.array([np.bincount(summed, terms) for terms in sums]),
             distinct(wholes[opened.searchsorted(pairs)]),
         )
-        kept = np.flatnonzero(is_object(scores))
+        kept = np.flatnonzero(scores >= 0)
         kept = kept[firsts[kept].argsort()]
         id_of_group = np.zeros(self._n_groups + 1, np.int32)
         id_of_group[kept + 1] = np.arange(1, len(kept) + 1)

@@ -94,6 +94,14 @@ def test_decoding_the_targets_gives_back_the_objects_however_they_are_turned(see
     assert 0.5 < objects.scores.min() <= objects.scores.max() <= 1
 
 
+@pytest.mark.parametrize(("radius", "is_kept"), [(3, True), (30, False)])
+def test_weak_flows_are_enough_for_a_small_object_but_not_for_a_large_one(radius, is_kept):
+    output = perfect_output(np.hypot(Y - 48, X - 56) < radius)
+    assert len(decoded(output).scores) == 1
+    output[:, 1:] *= 0.32
+    assert len(decoded(output).scores) == is_kept
+
+
 def test_the_mirror_signs_turn_a_mirrored_images_flows_back():
     ids = (np.hypot(X - 30, Y - 40) < 12) + 2 * ((abs(X - 70) < 9) & (abs(Y - 20) < 4))
     back = perfect_output(ids[:, ::-1]).flip(3) * torch.tensor(TASK.mirror_signs)[:, None, None]
