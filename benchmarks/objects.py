@@ -1,9 +1,10 @@
 """python -m benchmarks.objects DATA...: `unite train DATA` beside Cellpose 3.1 from scratch.
 
-Each DATA has images/ and instances/ in train/ and in val/. Each of unite's three seeds starts from
-an empty feature cache, and its whole command is timed. Cellpose then trains from random weights, in
-an environment of its own, for at least as long as the slowest seed took. Its pretrained models are
-not compared. The row `regions` is the connected regions of the first seed's foreground.
+Each DATA has images/ and instances/ in train/ and in val/. The first of unite's three seeds starts
+from an empty feature cache, and its whole command is timed. The others use that cache. Cellpose
+then trains from random weights, in an environment of its own, for at least as long as the first
+seed took. Its pretrained models are not compared. The row `regions` is the connected regions of
+the first seed's foreground.
 
 A second call adds what is missing, so calls with --only can run side by side, and a last call
 without it prints the table and draws objects.jpg.
@@ -54,12 +55,12 @@ def run_logged(command: list[str | Path], log: Path, **variables: str) -> float:
 
 
 def run_unite(data: Path, folder: Path, seed: int) -> Result:
-    cache, started = folder / "cache", time.monotonic()
+    cache = folder.with_name(_SEEDS[0]) / "cache"
+    started = time.monotonic()
     command: list[str | Path] = [sys.executable, "-m", "unite", "train", data, "--seed", str(seed)]
     command += ["--out", folder / "run", "--set", f"CACHE.DIR={cache}"]
     gb = run_logged(command, folder / "log.txt")
     cost = {"minutes": (time.monotonic() - started) / 60, "threads": torch.get_num_threads()}
-    shutil.rmtree(cache, ignore_errors=True)  # which a GPU's plan does not make
     metrics = json.loads((folder / "run/metrics.json").read_text())
     return {name: metrics[name] for name in _FIGURES} | cost | {"gb": gb}
 
@@ -108,13 +109,13 @@ def result_of(data: Path, name: str, given: argparse.Namespace) -> Result:
 
 
 def new_result(data: Path, name: str, folder: Path, given: argparse.Namespace) -> Result:
-    if name == "regions":
+    if name in (*_SEEDS[1:], "regions"):
         result_of(data, _SEEDS[0], given)
+    if name == "regions":
         return run_regions(data, folder, folder.with_name(_SEEDS[0]) / "run")
     if name == "cellpose":
-        minutes = given.minutes or max(
-            core_minutes(result_of(data, seed, given)) / torch.get_num_threads() for seed in _SEEDS
-        )
+        threads = torch.get_num_threads()
+        minutes = given.minutes or core_minutes(result_of(data, _SEEDS[0], given)) / threads
         python = given.cellpose or cellposes_python(given.out / "cellpose-environment")
         return run_cellpose(data, folder, python, minutes)
     return run_unite(data, folder, _SEEDS.index(name))
@@ -125,9 +126,11 @@ def core_minutes(result: Result) -> float:
 
 
 def rows(data: Path, given: argparse.Namespace) -> list[list[str]]:
-    """Return a subject's rows. unite's has the seeds' mean, and their most time and memory."""
+    """Return a subject's rows. unite's has the seeds' mean, and the first seed's time."""
     *seeds, regions, cellpose = (result_of(data, name, given) for name in _RUNS)
-    slowest = max(seeds, key=core_minutes) | {"gb": max(seed["gb"] for seed in seeds)}
+    first = seeds[0] | {"gb": max(seed["gb"] for seed in seeds)}
+    # A GPU's plan makes no cache.
+    shutil.rmtree(given.out / data.name / _SEEDS[0] / "cache", ignore_errors=True)
 
     def cost(result: Result) -> list[str]:
         return [f"{result['minutes']:.1f} × {result['threads']}", f"{result['gb']:.1f}"]
@@ -138,10 +141,10 @@ def rows(data: Path, given: argparse.Namespace) -> list[list[str]]:
     of_seeds = ([seed[name] for seed in seeds] for name in _FIGURES)
     means = [f"{fmean(values):.1f} ± {stdev(values):.1f}" for values in of_seeds]
     rival = "Cellpose from scratch"
-    if core_minutes(cellpose) < core_minutes(slowest):
+    if core_minutes(cellpose) < core_minutes(first):
         rival += ", which had less time"
     return [
-        [data.name, "unite", *means, *cost(slowest)],
+        [data.name, "unite", *means, *cost(first)],
         [data.name, "Its connected regions", *figures(regions), "", ""],
         [data.name, rival, *figures(cellpose), *cost(cellpose)],
     ]
